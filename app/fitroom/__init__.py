@@ -1,0 +1,3 @@
+"""Fitroom. These modules are internal: the command line and its files are the public surface."""
+
+__version__ = "0.1.0"

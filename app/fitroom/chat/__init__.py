@@ -1,0 +1,1 @@
+"""The streaming client and stored conversations."""

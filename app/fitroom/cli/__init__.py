@@ -1,0 +1,1 @@
+"""The command line: arguments in, a workflow, text or JSON out."""

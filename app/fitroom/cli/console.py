@@ -1,0 +1,114 @@
+"""The terminal: results on standard output, and progress and questions on standard error."""
+
+import re
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+import msgspec
+
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled
+from fitroom.domain.task import Answer, Progress, Question, Task, answer_unattended
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = {True: 0.1, False: 5.0}  # on a terminal, and in a log
+
+
+def printable(text: str) -> str:
+    """Text from a model or a hub must not steer the terminal."""
+    return _CONTROLS.sub("", text)
+
+
+def print_json(value: object) -> None:
+    """Print one line of ASCII. Dataclasses become objects, and a figure that is not finite null."""
+    import json
+
+    click.echo(json.dumps(msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*headers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+class _Terminal:
+    def __init__(self, yes: bool) -> None:
+        self._yes = yes
+        self._live = sys.stderr.isatty()
+        self._step = ""
+        self._shown_at = 0.0
+        self._open_width = 0
+
+    def report(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if (
+            progress.step == self._step
+            and now - self._shown_at < _SECONDS_BETWEEN_LINES[self._live]
+        ):
+            return
+        self._step, self._shown_at = progress.step, now
+        percent = "" if progress.fraction is None else f"{progress.fraction:.0%}"
+        line = printable("  ".join(filter(None, (progress.step, percent, progress.figures))))
+        if self._live:
+            line = line[: shutil.get_terminal_size().columns - 1]
+            click.echo(f"\r{line.ljust(self._open_width)}", err=True, nl=False)
+            self._open_width = len(line)
+        else:
+            click.echo(line, err=True)
+
+    def clear(self) -> None:
+        if self._open_width:
+            click.echo(f"\r{' ' * self._open_width}\r", err=True, nl=False)
+            self._open_width = 0
+
+    def tell(self, notice: str) -> None:
+        self.clear()
+        click.echo(printable(notice), err=True)
+
+    def ask(self, question: Question) -> Answer:
+        if self._yes or not (self._live and sys.stdin.isatty()):
+            answer = Answer(question.choices[0].key) if self._yes else answer_unattended(question)
+            self.tell(question.text)
+            return answer
+        self.tell(question.text)
+        for number, label in enumerate([*(c.label for c in question.choices), "Cancel"], 1):
+            self.tell(f"  {number}. {label}")
+        allowed = click.IntRange(1, len(question.choices) + 1)
+        number = click.prompt("Choose", default=1, type=allowed, err=True)
+        if number > len(question.choices):
+            raise Cancelled
+        choice = question.choices[number - 1]
+        if choice.picks is None:
+            return Answer(choice.key)
+        return Answer(choice.key, Path(click.prompt(choice.picks.title(), err=True)).expanduser())
+
+
+@contextmanager
+def terminal_task(yes: bool = False) -> Iterator[Task]:
+    """A task that talks to the terminal. Ctrl-C and SIGTERM cancel it; a second one insists."""
+    cancel, terminal = Cancel(), _Terminal(yes)
+
+    def interrupt(*_: object) -> None:
+        if cancel.requested:
+            raise KeyboardInterrupt
+        cancel.request()
+
+    previous = {kind: signal.signal(kind, interrupt) for kind in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield Task(cancel, terminal.report, terminal.tell, terminal.ask)
+    finally:
+        terminal.clear()
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)

@@ -1,0 +1,80 @@
+"""Finds the command, runs it, and turns any failure into one message and an exit status."""
+
+import importlib
+import io
+import logging
+import sys
+
+import click
+
+from fitroom import __version__
+from fitroom.cli.console import print_json, printable
+from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.storage.app_log import start_log
+from fitroom.storage.workspace import Workspace
+
+# Each is the `command` of the module of that name, imported only when it is needed.
+COMMANDS = {
+    "scan": "scan",
+    "fit": "fit",
+    "plan": "plan",
+    "try": "try_on",
+    "pull": "pull",
+    "serve": "serve",
+    "ask": "ask",
+    "bench": "bench",
+    "tune": "tune",
+    "models": "models",
+    "engine": "engine",
+    "profile": "profile",
+    "doctor": "doctor",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(
+            f"fitroom.cli.{COMMANDS[cmd_name]}"
+        ).command
+        return command
+
+
+@click.group("fitroom", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="fitroom %(version)s")
+def commands() -> None:
+    """See which local language models fit this computer, and run them.
+
+    Without a command, opens the window. MODEL is a GGUF path, owner/repo:QUANT or starter.
+    """
+
+
+def run_command(arguments: list[str]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a legacy code page cannot spell every answer
+    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    workspace = Workspace.default()
+    start_log(workspace.logs)
+    try:
+        status = commands.main(arguments, "fitroom", standalone_mode=False, obj=workspace)
+    except click.ClickException as error:
+        return _fail(FitroomError("usage", error.format_message()), "--json" in ours, 2)
+    except click.Abort:
+        return _fail(Cancelled(), "--json" in ours)
+    except Exception as error:
+        if not isinstance(error, FitroomError):
+            logging.getLogger(__name__).exception("A command failed")
+        return _fail(explain(error), "--json" in ours)
+    return status or 0
+
+
+def _fail(error: FitroomError, as_json: bool, status: int = 1) -> int:
+    click.echo(printable(f"fitroom: {error.message}\n{error.detail}".rstrip()), err=True)
+    if as_json:
+        print_json({"error": {"code": error.code, "message": error.message}})
+    return status

@@ -1,0 +1,1 @@
+"""Frozen values, errors, progress and cancellation. Standard library only."""

@@ -1,0 +1,47 @@
+"""Failures that a user is meant to read."""
+
+import errno
+from enum import StrEnum
+
+
+class Fix(StrEnum):
+    """A remedy that the window can offer as a button."""
+
+    RETRY = "retry"
+    REPLAN = "replan"
+    MTP_OFF = "mtp_off"
+    DOWNLOAD_AGAIN = "download_again"
+    UPDATE_ENGINE = "update_engine"
+    OTHER_PORT = "other_port"
+    OPEN_SETTINGS = "open_settings"
+
+
+class FitroomError(Exception):
+    """A failure whose message names the cause. `code` is public: `--json` prints it."""
+
+    def __init__(self, code: str, message: str, fix: Fix | None = None, detail: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.fix = fix
+        self.detail = detail
+
+
+class Cancelled(FitroomError):
+    def __init__(self) -> None:
+        super().__init__("cancelled", "Cancelled.")
+
+
+def explain(error: Exception) -> FitroomError:
+    """Put any exception into words that can be shown."""
+    if isinstance(error, FitroomError):
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        where = f": {error.filename}" if error.filename else ""
+        code = "disk_full" if error.errno == errno.ENOSPC else "system"
+        return FitroomError(code, f"{error.strerror}{where}.")
+    return FitroomError(
+        "unexpected",
+        f"Fitroom met a problem that it did not expect ({type(error).__name__}: {error}). "
+        "The details are in its log; `fitroom doctor` prints a report.",
+    )

@@ -1,0 +1,40 @@
+"""Figures from a running engine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timings:
+    """One answer's figures so far. None is unknown."""
+
+    tokens: int = 0
+    prompt_tokens: int | None = None  # the whole prompt
+    cached_tokens: int | None = None  # the part of it that was not read again
+    decode_tps: float | None = None
+    prefill_tps: float | None = None
+    ttft_ms: float | None = None
+    draft_tokens: int = 0
+    draft_accepted: int = 0
+
+    @property
+    def acceptance(self) -> float | None:
+        return self.draft_accepted / self.draft_tokens if self.draft_tokens else None
+
+
+@dataclass(frozen=True)
+class DeviceHeld:
+    id: str
+    used_mib: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    decode_tps: float
+    prefill_tps: float | None
+    ttft_ms: float | None
+    devices: tuple[DeviceHeld, ...] = ()
+    ram_used_mib: int | None = None
+    decode_tps_range: tuple[float, float] | None = None  # the slowest and the fastest run
+    acceptance: float | None = None
+    depth: int = 0
+    notes: tuple[str, ...] = ()

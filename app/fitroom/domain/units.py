@@ -1,0 +1,29 @@
+"""Units, and how figures are written: files in GB, memory in GiB."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def file_size(size_bytes: float) -> str:
+    if size_bytes >= 1e9:
+        return f"{size_bytes / 1e9:.1f} GB"
+    return f"{size_bytes / 1e6:.0f} MB" if size_bytes >= 1e6 else f"{size_bytes / 1e3:.0f} kB"
+
+
+def memory(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB".replace(".0 ", " ") if mib >= 1024 else f"{mib:.0f} MiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def tokens(count: int) -> str:
+    return f"{count // 1024}K" if count and count % 1024 == 0 else f"{count:,}"
+
+
+def speed(tokens_per_second: float) -> str:
+    digits = 0 if tokens_per_second >= 10 else 1
+    return f"{tokens_per_second:.{digits}f} tok/s"

@@ -1,0 +1,1 @@
+"""The programs that run a model: install, probe, supervise, diagnose."""

@@ -1,0 +1,1 @@
+"""The scan of this machine, and its live readings."""

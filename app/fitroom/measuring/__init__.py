@@ -1,0 +1,1 @@
+"""Benchmarks, try-ons and the tuner."""

@@ -1,0 +1,1 @@
+"""Model files: headers, the catalogue, hub listings and the local library."""

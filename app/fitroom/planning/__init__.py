@@ -1,0 +1,1 @@
+"""Pure functions from a machine, a shape and wishes to a plan."""

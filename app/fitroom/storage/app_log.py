@@ -1,0 +1,19 @@
+"""Fitroom's own log: two files of at most a megabyte."""
+
+import logging
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+
+def start_log(folder: Path) -> None:
+    handler: logging.Handler
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handler = RotatingFileHandler(
+            folder / "fitroom.log", maxBytes=1_000_000, backupCount=1, encoding="utf-8", delay=True
+        )
+    except OSError:  # the first real write to this folder reports the cause
+        handler = logging.NullHandler()
+    logging.raiseExceptions = False  # a full disk must not print tracebacks
+    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    logging.getLogger("fitroom").setLevel(logging.INFO)

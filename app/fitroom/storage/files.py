@@ -1,0 +1,77 @@
+"""Small files, written whole or not at all, and read however an editor saved them."""
+
+import codecs
+import os
+import tempfile
+from pathlib import Path
+
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError
+
+MAX_TEXT_BYTES = 1_000_000
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace the file in one step. Only its owner can read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".draft")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)
+    except OSError as error:
+        raise FitroomError("unreadable_file", f"Cannot read {path}: {error.strerror}.") from error
+    if len(raw) > max_bytes:
+        limit = units.file_size(max_bytes)
+        raise FitroomError("file_too_large", f"{path} is larger than the limit of {limit}.")
+    return decode_text(raw)
+
+
+def decode_text(raw: bytes) -> str:
+    """Read UTF-8, UTF-16, UTF-32 or a Windows code page, with any line endings."""
+    text = raw.decode(_encoding(raw), errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(raw: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if raw.startswith(mark):
+            return encoding
+    even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
+    if abs(even - odd) > min(len(raw), 4096) / 8:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    try:
+        raw.decode()
+    except UnicodeDecodeError:
+        return _code_page(raw)
+    return "utf-8"
+
+
+def _code_page(raw: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    pages = [*(f"cp{n}" for n in range(1250, 1259)), "cp874", "cp932", "gb18030", "cp949", "cp950"]
+    guesses = from_bytes(raw, cp_isolation=pages)
+    best = guesses.best()
+    if best is None:
+        return "cp1252"
+    # Short Western text reads as well in other Latin pages; then the commonest one wins.
+    ties = [guess for guess in guesses if guess.chaos <= best.chaos]
+    return "cp1252" if any("cp1252" in g.could_be_from_charset for g in ties) else best.encoding

@@ -1,0 +1,1 @@
+"""HTTP sessions, and resumable, verified downloads."""

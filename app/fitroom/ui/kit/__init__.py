@@ -1,0 +1,1 @@
+"""Widgets and adapters that every page uses."""

@@ -1,0 +1,117 @@
+"""Runs a blocking workflow off the UI thread, and brings its news back."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from PySide6.QtCore import QObject, Qt, Signal
+from PySide6.QtWidgets import QWidget
+
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.feed import Feed
+from fitroom.domain.task import Answer, Progress, Question, Task
+from fitroom.ui.kit.dialogs import QuestionDialog
+from fitroom.ui.kit.watch import watch
+
+T = TypeVar("T")
+_running: dict[threading.Thread, Cancel] = {}
+
+
+class Job(QObject):
+    """One piece of work at a time: starting another cancels the first and ignores its outcome."""
+
+    progressed = Signal(object)  # a Progress, or None once the work is over
+    told = Signal(str)
+    failed = Signal(object)  # a FitroomError; cancelling is not a failure
+    _posted = Signal(object)
+
+    def __init__(self, owner: QWidget, on_failure: Callable[[FitroomError], object]) -> None:
+        super().__init__(owner)
+        self._owner = owner
+        self._cancel: Cancel | None = None
+        self._progress: Feed[Progress | None] = Feed(None)
+        watch(self._progress, self, self.progressed.emit)
+        self.failed.connect(on_failure)
+        self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
+
+    @property
+    def busy(self) -> bool:
+        return self._cancel is not None
+
+    def start(self, work: Callable[[Task], T], done: Callable[[T], object] | None = None) -> None:
+        self.cancel()
+        self._cancel = cancel = Cancel()
+        thread = threading.Thread(
+            target=self._run, args=(work, done, cancel), name="fitroom-job", daemon=True
+        )
+        _running[thread] = cancel
+        thread.start()
+
+    def cancel(self) -> None:
+        """Work that returns a result all the same still reaches `done`."""
+        if self._cancel:
+            self._cancel.request()
+
+    def _run(
+        self, work: Callable[[Task], Any], done: Callable[[Any], object] | None, cancel: Cancel
+    ) -> None:
+        def report(progress: Progress) -> None:
+            if self._cancel is cancel:
+                self._progress.publish(progress)
+
+        def tell(notice: str) -> None:
+            self._post(lambda: self.told.emit(notice))
+
+        outcome: Callable[[], object] | None = None
+        try:
+            result = work(Task(cancel, report, tell, partial(self._ask, cancel)))
+            outcome = partial(done, result) if done else None
+        except Cancelled:
+            pass
+        except Exception as error:
+            if not isinstance(error, FitroomError):
+                logging.getLogger(__name__).exception("A job failed")
+            outcome = partial(self._fail, explain(error))
+        self._post(partial(self._finish, cancel, outcome))
+        del _running[threading.current_thread()]
+
+    def _ask(self, cancel: Cancel, question: Question) -> Answer:
+        answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        with cancel.calling(lambda: answers.put(None)):
+            self._post(lambda: QuestionDialog(self._owner, question, answers.put).open())
+            answer = answers.get()
+        if answer is None:
+            raise Cancelled
+        return answer
+
+    def _post(self, call: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the owner is gone
+            self._posted.emit(call)
+
+    def _call(self, call: Callable[[], object]) -> None:
+        call()
+
+    def _fail(self, error: FitroomError) -> None:
+        self.failed.emit(error)
+
+    def _finish(self, cancel: Cancel, outcome: Callable[[], object] | None) -> None:
+        if self._cancel is cancel:
+            self._cancel = None
+            self._progress.publish(None)
+            if outcome:
+                outcome()
+
+
+def finish_jobs(seconds: float = 15) -> None:
+    """Cancel every job, and wait for them to put their things away."""
+    deadline, jobs = time.monotonic() + seconds, dict(_running)
+    for cancel in jobs.values():
+        cancel.request()
+    for thread in jobs:
+        thread.join(max(deadline - time.monotonic(), 0))

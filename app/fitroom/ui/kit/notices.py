@@ -1,0 +1,84 @@
+"""How a page shows work in progress, a notice and a failure."""
+
+from collections.abc import Callable, Mapping
+
+from PySide6.QtWidgets import QFrame, QProgressBar
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.task import Progress
+from fitroom.ui.kit.theme import GAP, WIDE
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    button,
+    clear,
+    code_view,
+    column,
+    label,
+    row,
+    set_role,
+)
+
+Actions = Mapping[str, Callable[[], object]]
+_LOOKS = {"info": ("info", ""), "warning": ("warning-box", "⚠ "), "danger": ("danger-box", "⚠ ")}
+
+
+class Banner(QFrame):
+    """A sentence, with the buttons that act on it. Hidden while there is nothing to say."""
+
+    def __init__(self, dismissible: bool = True) -> None:
+        super().__init__()
+        self._dismissible = dismissible
+        self.text = label(wrap=True)
+        self._detail = code_view("Details")
+        self._detail.setMaximumHeight(96)
+        self._buttons = row()
+        top = row(self.text, self._buttons, spacing=WIDE)
+        top.setStretch(0, 1)
+        layout = column(top, self._detail)
+        layout.setContentsMargins(WIDE, GAP, GAP, GAP)
+        self.setLayout(layout)
+        self.hide()
+
+    def say(
+        self, text: str, actions: Actions | None = None, tone: str = "info", detail: str = ""
+    ) -> None:
+        role, mark = _LOOKS[tone]
+        set_role(self, role)
+        self.text.setText(mark + text)
+        self._detail.setPlainText(detail)
+        self._detail.setVisible(bool(detail))
+        clear(self._buttons)
+        for name, action in (actions or {}).items():
+            self._buttons.addWidget(button(name, action))
+        if self._dismissible:
+            self._buttons.addWidget(button("Dismiss", self.hide, "quiet"))
+        self.show()
+
+    def fail(self, error: FitroomError, actions: Actions | None = None) -> None:
+        self.say(error.message, actions, "danger", error.detail)
+
+
+class ProgressPanel(QFrame):
+    """The current step of long work, with Cancel. Hidden while there is none."""
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        super().__init__()
+        self.setProperty("role", "card")
+        self.step, self.figures = label(role="strong", wrap=True), label(role="muted")
+        self._bar = QProgressBar(textVisible=False)
+        self._bar.setAccessibleName("Progress")
+        self.cancel = button("Cancel", cancel)
+        words = row(self.step, self.figures)
+        words.setStretch(0, 1)
+        self.setLayout(
+            row(column(STRETCH, words, self._bar, STRETCH), self.cancel, spacing=WIDE, margin=WIDE)
+        )
+        self.hide()
+
+    def show_progress(self, progress: Progress | None) -> None:
+        self.setVisible(progress is not None)
+        if progress is not None:
+            self.step.setText(progress.step)
+            self.figures.setText(progress.figures)
+            self._bar.setMaximum(0 if progress.fraction is None else 1000)
+            self._bar.setValue(round((progress.fraction or 0) * 1000))

@@ -1,0 +1,103 @@
+"""The colours, type scale and spacing of the whole window, in light and dark."""
+
+from dataclasses import asdict, dataclass
+from string import Template
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor, QGuiApplication, QPalette
+from PySide6.QtWidgets import QApplication
+
+from fitroom.storage.resources import resource
+
+SMALL, GAP, WIDE, MARGIN = 4, 8, 14, 20  # every distance between widgets is one of these
+
+
+@dataclass(frozen=True)
+class Colours:
+    window: str
+    surface: str
+    raised: str
+    border: str
+    text: str
+    muted: str
+    accent: str
+    on_accent: str
+    selected: str
+    good: str
+    warning: str
+    danger: str
+    ram: str  # the GPU's colour is the accent
+
+
+LIGHT = Colours(
+    window="#f5f6f8",
+    surface="#ffffff",
+    raised="#eceef2",
+    border="#d6dae1",
+    text="#1b1f27",
+    muted="#5b6472",
+    accent="#0b7268",
+    on_accent="#ffffff",
+    selected="#dcf0ed",
+    good="#1a7337",
+    warning="#8f5a00",
+    danger="#bf2a2a",
+    ram="#6d5bd0",
+)
+DARK = Colours(
+    window="#14171c",
+    surface="#1c2027",
+    raised="#272c35",
+    border="#363d49",
+    text="#e7eaf0",
+    muted="#9ba5b4",
+    accent="#3cc7b5",
+    on_accent="#06231f",
+    selected="#1b3a39",
+    good="#5ccb7d",
+    warning="#e9b44c",
+    danger="#ff8580",
+    ram="#a596f5",
+)
+_ROLES = {
+    "Window": "window",
+    "WindowText": "text",
+    "Base": "surface",
+    "AlternateBase": "raised",
+    "Text": "text",
+    "Button": "surface",
+    "ButtonText": "text",
+    "ToolTipBase": "surface",
+    "ToolTipText": "text",
+    "PlaceholderText": "muted",
+    "Highlight": "accent",
+    "HighlightedText": "on_accent",
+    "Accent": "accent",
+    "Link": "accent",
+}
+
+
+def colours() -> Colours:
+    """The colours in use. Read them when painting; QEvent.PaletteChange says that they changed."""
+    return DARK if QGuiApplication.palette().window().color().lightness() < 128 else LIGHT
+
+
+def apply_theme(app: QApplication, name: str) -> None:
+    """Use the theme called light or dark; any other name follows the system."""
+    system_is_dark = app.styleHints().colorScheme() == Qt.ColorScheme.Dark
+    wanted = {"light": LIGHT, "dark": DARK}.get(name, DARK if system_is_dark else LIGHT)
+    if app.styleSheet() and wanted == colours():
+        return
+    values = asdict(wanted)
+    palette = QPalette(QColor(wanted.surface), QColor(wanted.window))
+    for role, colour in _ROLES.items():
+        palette.setColor(QPalette.ColorRole[role], QColor(values[colour]))
+    if not app.styleSheet():
+        app.setStyle("Fusion")
+        font = app.font()
+        font.setFamilies(["Segoe UI", ".AppleSystemUIFont", "Inter", "Noto Sans", font.family()])
+        font.setPixelSize(13)
+        app.setFont(font)
+    app.setPalette(palette)
+    sheet = Template(resource("themes", "window.qss").read_text(encoding="utf-8"))
+    app.setStyleSheet(sheet.substitute(values, icons=resource("icons").as_posix()))

@@ -1,0 +1,108 @@
+"""The main window: a sidebar, the pages, the work in progress and the status strip."""
+
+import importlib
+from functools import partial
+
+from PySide6.QtCore import QSize, Qt
+from PySide6.QtGui import QIcon, QKeySequence
+from PySide6.QtWidgets import QButtonGroup, QFrame, QPushButton, QStackedWidget, QWidget
+
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.task import Progress, Task
+from fitroom.domain.wishes import Wishes
+from fitroom.storage.resources import resource
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
+from fitroom.ui.kit.theme import GAP, MARGIN, SMALL
+from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row
+from fitroom.workflows.runtime import Runtime
+
+# The page `name` is the class `NamePage` in ui/name/page.py, made when it is first shown.
+PAGES = ("models", "chat", "server", "tune", "library", "engines", "settings")
+
+
+def _icon(name: str) -> QIcon:
+    return QIcon(str(resource("icons", f"{name}.svg")))
+
+
+class MainWindow(QWidget):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self.runtime = runtime
+        self.page_name = ""
+        self._pages: dict[str, QWidget] = {}
+        self._tabs: dict[str, QPushButton] = {}
+        self._stack = QStackedWidget()
+        self.banner = Banner()
+        self._launch = Job(self, self.show_error)
+        self.progress = ProgressPanel(self._launch.cancel)
+        self._launch.progressed.connect(self.progress.show_progress)
+        self._launch.told.connect(self.show_notice)
+        news = column(self.banner, self.progress)
+        news.setContentsMargins(MARGIN, 0, MARGIN, GAP)
+        body = column(self._stack, news, spacing=0)
+        body.setStretch(0, 1)
+        self._layout = column(row(self._sidebar(), body, spacing=0), spacing=0)
+        self._layout.setStretch(0, 1)
+        self.setLayout(self._layout)
+        self.setWindowTitle("Fitroom")
+        self.setWindowIcon(_icon("fitroom"))
+        self.resize(1280, 720)
+
+    def _sidebar(self) -> QFrame:
+        group = QButtonGroup(self)
+        for number, name in enumerate(PAGES, 1):
+            tab = button(
+                f" {name.title()}", partial(self.show_page, name), "page", f"Ctrl+{number}"
+            )
+            tab.setIcon(_icon(name))
+            tab.setIconSize(QSize(18, 18))
+            tab.setCheckable(True)
+            tab.setShortcut(QKeySequence(f"Ctrl+{number}"))
+            tab.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+            group.addButton(tab)
+            self._tabs[name] = tab
+        logo = label()
+        logo.setPixmap(_icon("fitroom").pixmap(24, 24))
+        brand = row(logo, label("Fitroom", "heading"), STRETCH, margin=GAP)
+        *tabs, settings = self._tabs.values()
+        sidebar = panel(
+            column(brand, *tabs, STRETCH, settings, spacing=SMALL, margin=GAP), "sidebar"
+        )
+        sidebar.setFixedWidth(136)
+        return sidebar
+
+    def page(self, name: str) -> QWidget:
+        if name not in self._pages:
+            module = importlib.import_module(f"fitroom.ui.{name}.page")
+            self._pages[name] = getattr(module, f"{name.title()}Page")(self)
+            self._stack.addWidget(self._pages[name])
+        return self._pages[name]
+
+    def show_page(self, name: str) -> None:
+        self._stack.setCurrentWidget(self.page(name))
+        self._tabs[name].setChecked(True)
+        self.page_name = name
+
+    def show_source(self, source: str) -> None:
+        self.show_page("models")
+        self.page("models").open_source(source)  # type: ignore[attr-defined]
+
+    def run(self, ref: str, wishes: Wishes, profile: str | None = None) -> None:
+        def work(task: Task) -> None:
+            task.report(Progress("Getting ready"))
+            from fitroom.workflows.launch import run_model
+
+            run_model(self.runtime, ref, wishes, task, profile)
+
+        self.banner.hide()
+        self._launch.start(work, lambda _: self.show_page("chat"))
+
+    def show_error(self, error: FitroomError) -> None:
+        actions: Actions = {}
+        if error.fix is Fix.OPEN_SETTINGS:
+            actions = {"Open Settings": partial(self.show_page, "settings")}
+        self.banner.fail(error, actions)
+
+    def show_notice(self, text: str) -> None:
+        self.banner.say(text)

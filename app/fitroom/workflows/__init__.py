@@ -1,0 +1,1 @@
+"""What a user asks for, as blocking functions, and the Runtime that owns what lives long."""

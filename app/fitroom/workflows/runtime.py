@@ -1,0 +1,66 @@
+"""Owns what lives as long as the app does, and closes it in order."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+
+from fitroom.storage.workspace import Workspace
+
+if TYPE_CHECKING:
+    from fitroom.workflows.answers import Answers
+    from fitroom.workflows.downloads import DownloadQueue
+    from fitroom.workflows.gauges import Gauges
+    from fitroom.workflows.server import ServerKeeper
+
+
+class _Service(Protocol):
+    def close(self) -> None: ...
+
+
+S = TypeVar("S", bound=_Service)
+# An answer is saved before its server goes, and the gauges stop asking a server that is leaving.
+_CLOSING_ORDER = ("answers", "downloads", "gauges", "server")
+
+
+class Runtime:
+    """Each service is made on first use, so that the window paints before their imports load."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._services: dict[str, _Service] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def server(self) -> "ServerKeeper":
+        from fitroom.workflows.server import ServerKeeper
+
+        return self._service("server", lambda: ServerKeeper(self.workspace))
+
+    @property
+    def gauges(self) -> "Gauges":
+        from fitroom.workflows.gauges import Gauges
+
+        return self._service("gauges", lambda: Gauges(self.workspace, self.server))
+
+    @property
+    def downloads(self) -> "DownloadQueue":
+        from fitroom.workflows.downloads import DownloadQueue
+
+        return self._service("downloads", lambda: DownloadQueue(self.workspace))
+
+    @property
+    def answers(self) -> "Answers":
+        from fitroom.workflows.answers import Answers
+
+        return self._service("answers", lambda: Answers(self.workspace, self.server))
+
+    def _service(self, name: str, make: Callable[[], S]) -> S:
+        with self._lock:
+            if name not in self._services:
+                self._services[name] = make()
+            return cast(S, self._services[name])
+
+    def close(self) -> None:
+        for name in _CLOSING_ORDER:
+            if service := self._services.get(name):
+                service.close()

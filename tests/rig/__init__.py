@@ -1,0 +1,1 @@
+"""Real engines, stand-in models, simulated cards and loopback servers for the tests."""

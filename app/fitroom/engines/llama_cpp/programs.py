@@ -1,0 +1,45 @@
+"""Where llama.cpp's programs lie: in a folder, beside one another, or on the user's PATH."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from fitroom.domain.errors import FitroomError, Fix
+
+_SUFFIX = ".exe" if sys.platform == "win32" else ""
+_SERVERS = ("llama-server", "llama")  # some builds are one program with subcommands
+_INNER_FOLDERS = (".", "bin", "Library/bin", "build/bin", "build/bin/Release")
+# An app started from the Dock or a desktop menu does not get the shell's PATH.
+_USUAL_FOLDERS = ("/opt/homebrew/bin", "/usr/local/bin") if sys.platform == "darwin" else ()
+
+
+def find_server(path: Path) -> Path:
+    """The server that `path` is, or that the folder `path` holds."""
+    path = path.expanduser().absolute()
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise FitroomError("engine_missing", f"There is no engine at {path}.", Fix.UPDATE_ENGINE)
+    for name in _SERVERS:
+        for inner in _INNER_FOLDERS:
+            if (server := path / inner / f"{name}{_SUFFIX}").is_file():
+                return server
+    raise FitroomError("engine_missing", f"There is no llama-server in {path}.", Fix.UPDATE_ENGINE)
+
+
+def on_path(name: str) -> Path | None:
+    folders = os.pathsep.join([os.environ.get("PATH", ""), *_USUAL_FOLDERS])
+    found = shutil.which(name, path=folders)
+    return Path(found).absolute() if found else None
+
+
+def tool_command(server: Path, subcommand: str, *names: str) -> tuple[str, ...] | None:
+    """The command for one of the tools of the build that `server` belongs to."""
+    if server.stem == "llama" and subcommand:
+        return (str(server), subcommand)
+    for folder in (server.parent, server.resolve().parent):
+        for name in names:
+            if (program := folder / f"{name}{_SUFFIX}").is_file():
+                return (str(program),)
+    return None

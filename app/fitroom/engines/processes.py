@@ -1,0 +1,74 @@
+"""How an engine's programs are started: out of sight, and in a clean environment."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import FitroomError
+
+# These set llama.cpp's flags behind the back of the command that we show.
+_HIDDEN_FLAGS = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY")
+_POLL_S = 0.1
+
+
+def child_options(extra_env: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Popen keywords for any child: `env`, and on Windows `creationflags`."""
+    env = {k: v for k, v in os.environ.items() if not k.upper().startswith(_HIDDEN_FLAGS)}
+    if getattr(sys, "frozen", False):
+        _forget_bundled_libraries(env)
+    options: dict[str, Any] = {"env": env | dict(extra_env or {})}
+    if sys.platform == "win32":
+        import ctypes
+
+        # Children inherit this mode. Without it a missing DLL opens a dialog, and they never end.
+        ctypes.windll.kernel32.SetErrorMode(0x0001 | 0x0002)
+        options["creationflags"] = subprocess.CREATE_NO_WINDOW
+    return options
+
+
+def _forget_bundled_libraries(env: dict[str, str]) -> None:
+    """PyInstaller points the loader at its own libraries, which may be older than an engine's."""
+    env.pop("LD_LIBRARY_PATH", None)
+    if original := env.pop("LD_LIBRARY_PATH_ORIG", None):
+        env["LD_LIBRARY_PATH"] = original
+    if sys.platform == "win32":
+        import ctypes
+
+        ctypes.windll.kernel32.SetDllDirectoryW(None)
+
+
+def run_tool(
+    argv: Sequence[str | Path], cancel: Cancel, timeout_s: float
+) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end, whatever its exit status. Raise if it cannot start or hangs."""
+    command = [str(part) for part in argv]
+    cancel.check()
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            **child_options(),
+        )
+    except OSError as error:
+        message = f"{command[0]} cannot be started: {error.strerror}."
+        raise FitroomError("engine_broken", message) from error
+    with process:
+        try:
+            for _ in range(max(1, round(timeout_s / _POLL_S))):
+                try:
+                    output, errors = process.communicate(timeout=_POLL_S)
+                except subprocess.TimeoutExpired:
+                    cancel.check()
+                else:
+                    return subprocess.CompletedProcess(command, process.returncode, output, errors)
+        finally:
+            process.kill()
+    raise FitroomError("engine_timeout", f"{command[0]} did not answer in {timeout_s:.0f} s.")

@@ -26,6 +26,7 @@ machine_option = click.option(
 depth_option = click.option(
     "--depth", type=click.IntRange(0, MAX_CONTEXT), default=0, help="Tokens already in the context."
 )
+engine_option = click.option("--engine", metavar="X", help="An engine's name, a program or a URL.")
 profile_option = click.option("--profile", metavar="NAME", help="Start from this profile.")
 
 
@@ -37,7 +38,7 @@ def _draft_tokens(_: click.Context, __: click.Parameter, text: str | None) -> in
 
 
 _WISH_OPTIONS = (
-    click.option("--engine", metavar="X", help="An engine's name, a program or a URL."),
+    engine_option,
     click.option(
         "--aim",
         type=click.Choice(Aim, case_sensitive=False),

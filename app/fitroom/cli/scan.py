@@ -1,0 +1,39 @@
+"""`fitroom scan`"""
+
+import click
+
+from fitroom.cli.console import print_json, print_table, terminal_task
+from fitroom.cli.options import engine_option, json_option
+from fitroom.domain import units
+from fitroom.domain.machine_words import cpu_facts, gpu_facts, ram_facts
+from fitroom.domain.wishes import Wishes
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.engines import current_engine
+from fitroom.workflows.scan import scan
+
+
+@click.command("scan")
+@engine_option
+@json_option
+@click.pass_obj
+def command(workspace: Workspace, engine: str | None, as_json: bool) -> None:
+    """Describe this machine. Its JSON is a machine file for --machine."""
+    with terminal_task() as task:
+        installed = current_engine(workspace, Wishes(engine=engine), task)
+        machine = scan(workspace, task, installed, measure=True)
+        for note in machine.notes:
+            task.tell(note)
+    if as_json:
+        print_json(machine)
+        return
+    rows = [("Processor", machine.cpu.name, cpu_facts(machine)), ("RAM", "", ram_facts(machine))]
+    for gpu in machine.gpus:
+        rows.append(
+            (gpu.id, gpu.name, gpu_facts(gpu) + f" · driver {gpu.driver}" * bool(gpu.driver))
+        )
+    if not machine.gpus:
+        rows.append(("GPU", "None", "models run on the processor"))
+    if machine.disk_free_mib is not None:
+        free = units.file_size(machine.disk_free_mib * units.MIB)
+        rows.append(("Disk", str(workspace.models_folder()), f"{free} free"))
+    print_table(("Part", "Name", "Details"), rows)

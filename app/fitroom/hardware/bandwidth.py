@@ -1,0 +1,36 @@
+"""How fast the processor reads RAM, which decides the speed of whatever is kept there."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from fitroom.domain.units import MIB
+
+_READ_SHARE_OF_PEAK = 0.8  # published speeds come with rated peaks, which no read reaches
+_MAX_THREADS = 16
+_TOTAL_MIB = 1024  # several times the largest desktop cache
+_ROUNDS = 4
+
+
+def measure_ram_gbps(cores: int, free_mib: int) -> float:
+    """Scan a block on each core at once, and convert the best round to a rated peak."""
+    import numpy as np
+
+    threads = min(cores, _MAX_THREADS)
+    block_bytes = max(min(_TOTAL_MIB, 256 * threads, free_mib // 4) // threads, 4) * MIB
+    together = threading.Barrier(threads, timeout=30)
+
+    def scan(_: int) -> list[tuple[float, float]]:
+        block = np.ones(block_bytes, np.uint8)
+        spans = []
+        for _ in range(_ROUNDS):
+            together.wait()
+            began = time.perf_counter()
+            block.max()
+            spans.append((began, time.perf_counter()))
+        return spans
+
+    with ThreadPoolExecutor(threads, "fitroom-bandwidth") as pool:
+        rounds = zip(*pool.map(scan, range(threads)), strict=True)
+    seconds = min(max(end for _, end in spans) - min(spans)[0] for spans in rounds)
+    return round(threads * block_bytes / seconds / 1e9 / _READ_SHARE_OF_PEAK, 1)

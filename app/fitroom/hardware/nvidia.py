@@ -1,0 +1,127 @@
+"""NVIDIA cards through NVML. The library can be missing or hang, and any field unsupported."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import pynvml
+
+from fitroom.domain.machine import Gpu
+from fitroom.domain.readings import GpuReading
+from fitroom.domain.units import MIB
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 8.0  # waking a laptop's sleeping card takes a few
+_ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80  # heat and power brakes; the power cap is normal under load
+_turn = threading.Lock()
+
+
+class Unreadable(Exception):
+    """There is an NVIDIA driver, and it does not answer."""
+
+
+def cards() -> tuple[Gpu, ...]:
+    def describe_all() -> tuple[Gpu, ...]:
+        return tuple(_describe(index, handle) for index, handle in enumerate(_handles()))
+
+    try:
+        return _patiently(describe_all)
+    except pynvml.NVMLError as error:
+        if error.value in _ABSENT:
+            return ()
+        raise Unreadable(str(error)) from error
+
+
+def reading(gpu: Gpu) -> GpuReading | None:
+    def read() -> GpuReading | None:
+        for handle in _handles():
+            if _optional(pynvml.nvmlDeviceGetUUID, handle) == gpu.uuid:
+                return _read(gpu, handle)
+        return None
+
+    try:
+        return _patiently(read)
+    except (pynvml.NVMLError, Unreadable):
+        return None
+
+
+def _patiently(work: Callable[[], T]) -> T:
+    """Give up on a call that hangs. It keeps the turn, so hung threads do not pile up."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            _initialise()
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        finally:
+            _turn.release()
+
+    if _turn.acquire(timeout=PATIENCE_SECONDS):
+        thread = threading.Thread(target=run, name="fitroom-nvml", daemon=True)
+        thread.start()
+        thread.join(PATIENCE_SECONDS)
+    if not outcome.done():
+        raise Unreadable(f"no answer in {PATIENCE_SECONDS:.0f} s")
+    return outcome.result()
+
+
+@functools.cache
+def _initialise() -> None:
+    pynvml.nvmlInit()
+
+
+def _handles() -> list[Any]:
+    indices = range(pynvml.nvmlDeviceGetCount())
+    found = (_optional(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices)
+    return [handle for handle in found if handle is not None]
+
+
+def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _describe(index: int, handle: Any) -> Gpu:
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    clock_mhz = _optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
+    bus_bits = _optional(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
+    capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    return Gpu(
+        name=_optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        backend="cuda",
+        vram_mib=memory.total // MIB if memory else 0,
+        free_mib=memory.free // MIB if memory else 0,
+        gbps=round(clock_mhz * bus_bits / 4000, 1) if clock_mhz and bus_bits else None,
+        unified=memory is None,  # boards that share RAM report no memory of their own
+        id=f"CUDA{index}",
+        uuid=_optional(pynvml.nvmlDeviceGetUUID, handle),
+        driver=_optional(pynvml.nvmlSystemGetDriverVersion),
+        compute_capability=capability[0] + capability[1] / 10 if capability else None,
+        pcie_generation=_optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+        pcie_width=_optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
+        pcie_max_width=_optional(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+    )
+
+
+def _read(gpu: Gpu, handle: Any) -> GpuReading:
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    load = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
+    brakes = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    return GpuReading(
+        gpu.id,
+        gpu.name,
+        gpu.vram_mib,
+        used_mib=memory.used // MIB if memory else None,
+        load_percent=load.gpu if load else None,
+        celsius=_optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        watts=milliwatts / 1000 if milliwatts else None,
+        throttled=bool((brakes or 0) & _SLOWDOWNS),
+    )

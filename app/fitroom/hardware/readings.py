@@ -1,0 +1,34 @@
+"""Live figures for the gauges. Reading them starts no process."""
+
+from collections.abc import Sequence
+
+import psutil
+
+from fitroom.domain.machine import Gpu
+from fitroom.domain.readings import GpuReading, Readings
+from fitroom.domain.units import MIB
+from fitroom.hardware import nvidia
+from fitroom.hardware.system import system
+
+
+def read_hardware(gpus: Sequence[Gpu]) -> Readings:
+    total, available = system.memory_bytes()
+    return Readings(
+        ram_mib=total // MIB,
+        ram_used_mib=(total - available) // MIB,
+        swap_used_mib=psutil.swap_memory().used // MIB,
+        gpus=tuple(_reading(gpu) for gpu in gpus),
+    )
+
+
+def process_memory_mib(pid: int) -> int | None:
+    """Resident memory, with the mapped part of the model that has been read."""
+    try:
+        return psutil.Process(pid).memory_info().rss // MIB
+    except psutil.Error:
+        return None
+
+
+def _reading(gpu: Gpu) -> GpuReading:
+    read = nvidia.reading if (gpu.uuid or "").startswith("GPU-") else system.reading
+    return read(gpu) or GpuReading(gpu.id, gpu.name, gpu.vram_mib)

@@ -1,0 +1,69 @@
+"""The machine to plan for: this one as it is now, or one that is only described."""
+
+import json
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fitroom.domain.engine import Engine
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.machine import Machine
+from fitroom.domain.task import Progress, Task
+from fitroom.domain.units import MIB
+from fitroom.hardware.bandwidth import measure_ram_gbps
+from fitroom.hardware.machine_file import presets, read_machine
+from fitroom.hardware.scan import scan_hardware
+from fitroom.storage.files import write_atomically
+from fitroom.storage.workspace import Workspace
+
+_BANDWIDTH_LASTS_SECONDS = 7 * 24 * 3600
+
+
+def scan(
+    workspace: Workspace, task: Task, engine: Engine | None = None, measure: bool = False
+) -> Machine:
+    """`measure` probes the RAM even if a recent figure is remembered."""
+    machine = scan_hardware(engine.capabilities.gpus if engine else None)
+    task.cancel.check()
+    return replace(
+        machine,
+        ram_gbps=_ram_gbps(workspace, machine, task, measure),
+        disk_free_mib=_disk_free_mib(workspace.models_folder()),
+    )
+
+
+def load_machine(file_or_preset: Path | str) -> Machine:
+    path, known = Path(file_or_preset), presets()
+    if path.exists():
+        return read_machine(path)
+    if (name := str(file_or_preset).lower()) in known:
+        return known[name][1]
+    message = f"There is no machine file {path}. The presets are {', '.join(known)}."
+    raise FitroomError("bad_machine_file", message)
+
+
+def _ram_gbps(workspace: Workspace, machine: Machine, task: Task, measure: bool) -> float:
+    """The best recent reading: other work can only lower one, and plans should not flicker."""
+    path = workspace.cache / "bandwidth.json"
+    hardware = f"{machine.cpu.name} {machine.cpu.cores} {round(machine.ram_mib / 1024)}"
+    best = 0.0
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        if time.time() - path.stat().st_mtime < _BANDWIDTH_LASTS_SECONDS:
+            best = float(json.loads(path.read_bytes())[hardware])
+    if best and not measure:
+        return best
+    task.report(Progress("Measuring the speed of the memory"))
+    reading = measure_ram_gbps(machine.cpu.cores, machine.ram_free_mib)
+    if reading > best:
+        with suppress(OSError):  # a full disk does not stop a scan
+            write_atomically(path, json.dumps({hardware: reading}).encode())
+    return max(reading, best)
+
+
+def _disk_free_mib(folder: Path) -> int | None:
+    for place in (folder, *folder.parents):
+        with suppress(OSError):
+            return shutil.disk_usage(place).free // MIB
+    return None

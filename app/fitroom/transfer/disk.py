@@ -1,0 +1,72 @@
+"""The disk's side of a transfer: room, checksums, and failures in plain words."""
+
+import errno
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.task import Task
+from fitroom.transfer.pace import Meter
+
+CHUNK_BYTES = 1 << 20
+
+
+def free_bytes(folder: Path) -> int:
+    """Free space where `folder` is, or will be once it is made."""
+    folder = folder.absolute()
+    return shutil.disk_usage(
+        next((place for place in (folder, *folder.parents) if place.exists()), folder)
+    ).free
+
+
+def check_room(folder: Path, needed_bytes: int, label: str) -> None:
+    if needed_bytes > (free := free_bytes(folder)):
+        message = (
+            f"Not enough disk space: {label} needs {units.file_size(needed_bytes)} more, and "
+            f"{folder} has {units.file_size(free)} free. Make room, or choose another folder."
+        )
+        raise FitroomError("disk_full", message, Fix.OPEN_SETTINGS)
+
+
+def read_chunks(path: Path, task: Task, step: str) -> Iterator[bytes]:
+    meter, done, total = Meter(task, step), 0, path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            task.cancel.check()
+            yield chunk
+            done += len(chunk)
+            meter.show(done, total)
+
+
+def digest_of(path: Path, task: Task, step: str) -> "hashlib._Hash":
+    digest = hashlib.sha256()
+    for chunk in read_chunks(path, task, step):
+        digest.update(chunk)
+    return digest
+
+
+def sha256_of(path: Path, task: Task, step: str = "") -> str:
+    return digest_of(path, task, step or f"Checking {path.name}").hexdigest()
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Word a failure to write in `folder`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"The disk that holds {folder} is full. Make room, and it will carry on."
+            raise FitroomError("disk_full", message, Fix.RETRY) from error
+        if error.errno == errno.EFBIG:
+            message = (
+                f"The disk that holds {folder} is full, or takes no file this large "
+                "(FAT32 stops at 4 GB). Make room, or choose another folder."
+            )
+            raise FitroomError("disk_full", message, Fix.OPEN_SETTINGS) from error
+        message = f"Cannot write in {folder}: {error.strerror or error}."
+        raise FitroomError("unwritable_folder", message, Fix.OPEN_SETTINGS) from error

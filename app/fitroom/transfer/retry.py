@@ -1,0 +1,119 @@
+"""Which failures of a server are worth another try, how long to wait, and how to word them."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import urlsplit
+
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.task import Task
+
+if TYPE_CHECKING:
+    import requests
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Patience:
+    waits_s: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30, 60)  # between tries that gain nothing
+    tries_unanswered: int = 3  # a server that never answered is likelier offline than busy
+    longest_wait_s: float = 900  # that a 429 may ask for
+    connect_s: float = 10
+    stall_s: float = 30
+
+    @property
+    def timeout(self) -> tuple[float, float]:
+        return self.connect_s, self.stall_s
+
+
+class Setback(Exception):
+    """A failure that another try may cure. `cause` is a sentence without its full stop."""
+
+    def __init__(self, code: str, cause: str, wait_s: float = 0) -> None:
+        super().__init__(cause)
+        self.code, self.cause, self.wait_s = code, cause, wait_s
+
+
+def host_of(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def check_not_busy(response: "requests.Response") -> None:
+    """Raise a Setback for a status that means "later"."""
+    host, status = host_of(response.url), response.status_code
+    if status == 429:
+        raise Setback("rate_limited", f"{host} is limiting requests", _asked_wait_s(response))
+    if status >= 500 or status == 408:
+        raise Setback("server_error", f"{host} answered {status}", _asked_wait_s(response))
+
+
+def _asked_wait_s(response: "requests.Response") -> float:
+    asked = response.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked):
+        return float(asked)
+    try:
+        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0)
+    except (ValueError, OverflowError):
+        # Hugging Face puts this on every answer, so it is a wait only under a 429.
+        window = re.search(r"\bt=([0-9]{1,9})", response.headers.get("RateLimit", ""))
+        return float(window[1]) if window and response.status_code == 429 else 0
+
+
+def _as_setback(error: Exception, host: str) -> Setback:
+    import requests
+    import urllib3
+
+    if isinstance(error, Setback):
+        return error
+    if isinstance(error, requests.exceptions.SSLError) and "certificate" in str(error).lower():
+        message = (
+            f"The certificate of {host} is not trusted. Check this computer's clock; behind a "
+            "company proxy, add its root certificate to the system's store."
+        )
+        raise FitroomError("bad_certificate", message) from error
+    if isinstance(error, requests.exceptions.ProxyError):
+        return Setback("offline", f"Cannot reach {host} through the proxy that is set")
+    if isinstance(error, requests.exceptions.ReadTimeout | urllib3.exceptions.ReadTimeoutError):
+        return Setback("stalled", f"{host} stopped answering")
+    if isinstance(error, requests.exceptions.ConnectionError):
+        return Setback("offline", f"Cannot reach {host}. Check the network connection")
+    if isinstance(error, requests.RequestException | urllib3.exceptions.HTTPError):
+        return Setback("connection_lost", f"The connection to {host} broke")
+    raise error
+
+
+def persist(
+    attempt: Callable[[], T],
+    url: str,
+    task: Task,
+    patience: Patience,
+    waiting: Callable[[str], None],
+    gained: Callable[[], int] = lambda: 0,
+) -> T:
+    """Call `attempt` until it returns. Patience is renewed whenever `gained` reaches a new high."""
+    failures, best, answered = 0, gained(), False
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            task.cancel.check()
+            setback = _as_setback(error, host_of(url))
+        if gained() > best:
+            failures, best, answered = 0, gained(), True
+        answered = answered or setback.code != "offline"
+        limit = len(patience.waits_s)
+        if setback.wait_s > patience.longest_wait_s:
+            message = f"{setback.cause}. Try again in {units.duration(setback.wait_s)}."
+            raise FitroomError(setback.code, message, Fix.RETRY)
+        if failures >= (limit if answered else min(limit, patience.tries_unanswered - 1)):
+            raise FitroomError(setback.code, f"{setback.cause}.", Fix.RETRY)
+        deadline = time.monotonic() + max(setback.wait_s, patience.waits_s[failures])
+        failures += 1
+        while (left_s := deadline - time.monotonic()) > 0:
+            waiting(f"{setback.cause}. Trying again in {units.duration(max(left_s, 1))}")
+            task.cancel.sleep(min(left_s, 1))

@@ -1,0 +1,58 @@
+"""What llama.cpp knows about each architecture and its files do not say."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Recurrence(Enum):
+    """Which layers keep a state of fixed size."""
+
+    NONE = auto()
+    ALL = auto()
+    BESIDE_ATTENTION = auto()  # every layer has both
+    WITHOUT_KV_HEADS = auto()
+    WITHOUT_KV_HEADS_OR_FFN = auto()  # some layers hold only a feed-forward network
+    BETWEEN_ATTENTION = auto()  # all but every full_attention_interval-th
+
+
+@dataclass(frozen=True)
+class Family:
+    recurrence: Recurrence = Recurrence.NONE
+    # One layer in this many attends to everything and the others to a window; 0: none does.
+    # None where the engine ignores a window that the file names.
+    window_period: int | None = None
+    full_attention_first: bool = False  # in each period; otherwise it comes last
+    window: int = 0  # where the file names none
+    layers_with_kv: int | None = None  # later layers reuse an earlier one's cache
+    mtp: bool = False  # the engine can draft with this architecture's head
+
+
+_PLAIN = """
+    apertus arcee arctic baichuan bailingmoe bailingmoe2 bitnet bloom chameleon chatglm codeshell
+    cogvlm command-r dbrx deci deepseek deepseek2 dots1 ernie4_5 ernie4_5-moe exaone falcon gemma
+    glm4 glm4moe gpt2 gptneox granite granitemoe grok grovemoe hunyuan-dense hunyuan-moe hunyuan_vl
+    internlm2 jais jais2 llama maincoder minicpm minicpm3 minimax-m2 mistral3 mistral4 mpt nemotron
+    olmo olmoe openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plm qwen qwen2 qwen2moe
+    qwen2vl qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm starcoder starcoder2
+    xverse
+"""
+_GROUPS = {
+    _PLAIN: Family(),
+    "gemma2": Family(window_period=2, window=4096),
+    "gemma3": Family(window_period=6),
+    "gemma3n": Family(window_period=5, layers_with_kv=20),
+    "gemma4 mimo2 step35": Family(window_period=0),  # their files list the layers
+    "gpt-oss": Family(window_period=2),
+    "afmoe cohere2 exaone4 exaone-moe olmo2": Family(window_period=4),
+    "llama4": Family(window_period=4, window=8192),
+    "plamo3": Family(window_period=8),
+    "smallthinker": Family(window_period=4, full_attention_first=True),
+    "arwkv7 mamba mamba2 rwkv6 rwkv6qwen2 rwkv7": Family(Recurrence.ALL),
+    "falcon-h1": Family(Recurrence.BESIDE_ATTENTION),
+    "granitehybrid jamba kimi-linear plamo2": Family(Recurrence.WITHOUT_KV_HEADS),
+    "lfm2 lfm2moe": Family(Recurrence.WITHOUT_KV_HEADS, window_period=0),
+    "nemotron_h nemotron_h_moe": Family(Recurrence.WITHOUT_KV_HEADS_OR_FFN),
+    "qwen3next": Family(Recurrence.BETWEEN_ATTENTION),
+    "qwen35 qwen35moe": Family(Recurrence.BETWEEN_ATTENTION, mtp=True),
+}
+FAMILIES = {name: family for names, family in _GROUPS.items() for name in names.split()}

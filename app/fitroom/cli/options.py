@@ -11,6 +11,7 @@ from fitroom.domain.wishes import KV_TYPES, Aim, Wishes
 
 MAX_CONTEXT = 16_777_216
 MAX_DRAFT_TOKENS = 16
+_COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 yes_option = click.option(
@@ -69,6 +70,12 @@ def wish_options(command: Callable[..., None]) -> Callable[..., None]:
         if given["raw_flags"] and not given["raw_flags"][0].startswith("-"):
             extra = given["raw_flags"][0]
             raise click.UsageError(f"Unexpected argument {extra!r}. Quote text that has spaces.")
+        # Typing a default is a wish too: it overrides a profile.
+        typed = click.get_current_context().get_parameter_source
+        at_default = {"mtp": given["mtp"] is None, "aim": given["aim"] is Aim.CHAT}
+        given["reset"] = tuple(
+            name for name, it_is in at_default.items() if it_is and typed(name) is _COMMAND_LINE
+        )
         wishes = Wishes(**{name: value for name, value in given.items() if value is not None})
         command(*arguments, wishes=wishes, **options)
 

@@ -1,0 +1,260 @@
+"""Streams an answer from any server that speaks OpenAI's chat protocol."""
+
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from fitroom.chat.refusals import refusal
+from fitroom.chat.request import ChatRequest, Json, request_body
+from fitroom.chat.thinking import TagSplitter
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.measurement import Timings
+from fitroom.domain.server import Endpoint
+from fitroom.domain.task import Progress
+
+if TYPE_CHECKING:
+    import requests
+
+__all__ = ["ChatRequest", "Delta", "Written", "posted", "stream_chat"]
+
+CONNECT_TIMEOUT_S = 10
+SILENCE_TIMEOUT_S = 600  # a server without progress reports says nothing while it reads a prompt
+MAX_LINE_BYTES = 16_000_000
+_MAX_ERROR_BYTES = 65_536
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    content: str = ""
+    reasoning: str = ""
+    timings: Timings = Timings()  # noqa: RUF009  (frozen) the whole answer's, so far
+    progress: Progress | None = None  # while the prompt is read
+    finish_reason: str | None = None  # only on the last: stop, length or the server's own word
+    was_thinking: bool = False  # a lone closing tag showed that all earlier content was thinking
+
+
+@dataclass
+class Written:
+    """The deltas so far, put together."""
+
+    content: str = ""
+    reasoning: str = ""
+    timings: Timings = Timings()  # noqa: RUF009
+    finish_reason: str | None = None
+
+    def add(self, delta: Delta) -> None:
+        if delta.was_thinking:
+            self.reasoning, self.content = self.reasoning + self.content, ""
+        self.content += delta.content
+        self.reasoning += delta.reasoning
+        self.timings, self.finish_reason = delta.timings, delta.finish_reason
+
+
+# Decoding straight into these skips every other field, which keeps the cost of a token small.
+class _Text(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Text | None = None
+    finish_reason: str | None = None
+
+
+class _ServerTimings(msgspec.Struct):
+    cache_n: int = 0
+    prompt_n: int = 0
+    prompt_per_second: float | None = None
+    predicted_n: int = 0
+    predicted_per_second: float | None = None
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _PromptProgress(msgspec.Struct):
+    total: int = 0
+    cache: int = 0
+    processed: int = 0
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    timings: _ServerTimings | None = None
+    usage: _Usage | None = None
+    prompt_progress: _PromptProgress | None = None
+    error: Any = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
+
+
+class _Clock:
+    """The server's own figures where it gives them, and ours where it does not."""
+
+    def __init__(self) -> None:
+        self._asked_at = time.perf_counter()
+        self._first_at: float | None = None
+        self._last_at = 0.0
+        self._tokens = 0
+        self._prompt_tokens: int | None = None
+        self._server: _ServerTimings | None = None
+
+    def read(self, chunk: _Chunk, has_text: bool) -> Timings:
+        if has_text:
+            self._last_at = time.perf_counter()
+            self._first_at = self._first_at or self._last_at
+            self._tokens += 1
+        if chunk.usage is not None:
+            self._tokens = chunk.usage.completion_tokens or self._tokens
+            self._prompt_tokens = chunk.usage.prompt_tokens
+        self._server = server = chunk.timings or self._server
+        ttft_ms = None if self._first_at is None else (self._first_at - self._asked_at) * 1000
+        if server is not None and server.predicted_n > 0:
+            return Timings(
+                tokens=server.predicted_n,
+                prompt_tokens=server.cache_n + server.prompt_n,
+                cached_tokens=server.cache_n,
+                # The first token comes with the prompt, so on its own it took no time.
+                decode_tps=server.predicted_per_second if server.predicted_n > 1 else None,
+                prefill_tps=server.prompt_per_second,
+                ttft_ms=ttft_ms,
+                draft_tokens=server.draft_n,
+                draft_accepted=server.draft_n_accepted,
+            )
+        seconds = self._last_at - (self._first_at or self._last_at)
+        decode_tps = (self._tokens - 1) / seconds if seconds > 0 else None
+        return Timings(self._tokens, self._prompt_tokens, decode_tps=decode_tps, ttft_ms=ttft_ms)
+
+
+def stream_chat(
+    endpoint: Endpoint, request: ChatRequest, cancel: Cancel
+) -> Generator[Delta, None, None]:
+    """Yield the answer as it is written. The last delta has the finish reason and final figures.
+
+    Cancelling, or closing the generator, drops the connection, which stops the engine.
+    """
+    body, clock, tags = request_body(endpoint, request), _Clock(), TagSplitter()
+    finish_reason, timings = None, Timings()
+    with posted(endpoint, "/v1/chat/completions", body, cancel) as response:
+        for chunk in _chunks(endpoint, response):
+            if chunk is None:
+                finish_reason = finish_reason or "stop"
+                break
+            choice = chunk.choices[0] if chunk.choices else _Choice()
+            text = choice.delta or _Text()
+            finish_reason = choice.finish_reason or finish_reason
+            if reasoning := text.reasoning_content or text.reasoning or "":
+                tags.leave_tags_alone()
+            timings = clock.read(chunk, bool(text.content or reasoning))
+            if text.content or reasoning:
+                content, tagged, was_thinking = tags.feed(text.content or "")
+                yield Delta(content, reasoning + tagged, timings, was_thinking=was_thinking)
+            elif (read := chunk.prompt_progress) is not None:
+                done, total = read.processed - read.cache, read.total - read.cache
+                yield Delta(timings=timings, progress=Progress("Reading the prompt", done, total))
+    yield Delta(*tags.finish(), timings, finish_reason=finish_reason)
+    if finish_reason is None:
+        raise _cut_short()
+
+
+@contextmanager
+def posted(
+    endpoint: Endpoint, route: str, body: Json, cancel: Cancel
+) -> Iterator["requests.Response"]:
+    """The response, still unread. Any failure, then or while it is read, becomes a sentence."""
+    import requests
+    import urllib3
+
+    from fitroom.transfer.http import is_loopback, session
+
+    headers = {"Content-Type": "application/json"}
+    if endpoint.api_key:
+        headers["Authorization"] = f"Bearer {endpoint.api_key}"
+    connected = False
+    try:
+        with (
+            session(cancel, direct=is_loopback(endpoint.url)) as client,
+            client.post(
+                endpoint.url.rstrip("/") + route,
+                data=msgspec.json.encode(body),
+                headers=headers,
+                timeout=(CONNECT_TIMEOUT_S, SILENCE_TIMEOUT_S),
+                stream=True,
+                allow_redirects=False,  # the conversation goes only where the user was told
+            ) as response,
+        ):
+            connected = True
+            if response.status_code != 200:
+                said = next(response.iter_content(_MAX_ERROR_BYTES), b"")
+                raise refusal(endpoint, response.status_code, _error_in(said))
+            yield response
+    except (requests.ReadTimeout, urllib3.exceptions.ReadTimeoutError) as error:
+        message = f"The server said nothing for {SILENCE_TIMEOUT_S:g} seconds."
+        raise FitroomError("timeout", message, Fix.RETRY) from error
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        if connected:
+            raise _cut_short() from error
+        secure = isinstance(error, requests.exceptions.SSLError)
+        cause = "its certificate was not accepted" if secure else "it does not answer"
+        message = f"Cannot reach the server at {endpoint.url}: {cause}."
+        raise FitroomError("unreachable", message, Fix.RETRY) from error
+
+
+def _chunks(endpoint: Endpoint, response: "requests.Response") -> Iterator[_Chunk | None]:
+    """Each event of the stream; None is its closing mark."""
+    if "html" in response.headers.get("Content-Type", ""):
+        raise _not_a_stream(endpoint)
+    arrivals = iter(lambda: response.raw.read1(65_536, decode_content=True), b"")
+    for line in _lines(endpoint, arrivals):
+        name, _, value = line.partition(b":")
+        if name == b"error":  # how older llama.cpp builds report one mid-stream
+            raise refusal(endpoint, 200, _error_in(value))
+        if name != b"data" or not (value := value.strip()):
+            continue
+        try:
+            chunk = None if value == b"[DONE]" else _decode_chunk(value)
+        except (ValueError, RecursionError) as error:
+            raise _not_a_stream(endpoint) from error
+        if chunk is not None and chunk.error:
+            raise refusal(endpoint, 200, chunk.error)
+        yield chunk
+
+
+def _lines(endpoint: Endpoint, arrivals: Iterable[bytes]) -> Iterator[bytes]:
+    unfinished = b""
+    for arrival in arrivals:
+        *lines, unfinished = (unfinished + arrival).split(b"\n")
+        yield from lines
+        if len(unfinished) > MAX_LINE_BYTES:
+            raise _not_a_stream(endpoint)
+    if unfinished.endswith(b"[DONE]"):  # any other line without its end was cut
+        yield unfinished
+
+
+def _error_in(body: bytes) -> Any:
+    try:
+        value = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")
+    return value.get("error") or value if isinstance(value, dict) else value
+
+
+def _cut_short() -> FitroomError:
+    message = "The connection to the server ended before the answer did."
+    return FitroomError("stream_cut", message, Fix.RETRY)
+
+
+def _not_a_stream(endpoint: Endpoint) -> FitroomError:
+    message = f"The server at {endpoint.url} did not answer in OpenAI's chat protocol."
+    return FitroomError("bad_response", message)

@@ -1,0 +1,40 @@
+"""Notices an answer that has fallen into repeating itself."""
+
+_PROBE_CHARS = 48
+_MAX_PERIOD_CHARS = 2000
+_CHECK_EVERY_CHARS = 200
+
+
+def is_looping(text: str, repeats: int = 4, min_chars: int = 600) -> bool:
+    """Whether `text` ends in one passage, `repeats` times over and for at least `min_chars`."""
+    if len(text) < min_chars:
+        return False
+    probe, end = text[-_PROBE_CHARS:], len(text) - 1
+    earliest = max(len(text) - _PROBE_CHARS - _MAX_PERIOD_CHARS, 0)
+    # The last words may also occur inside the passage, so try a few of their earlier places.
+    for _ in range(8):
+        if (start := text.rfind(probe, earliest, end)) < 0:
+            break
+        period = len(text) - _PROBE_CHARS - start
+        tail = text[-max(period * repeats, min_chars) :]
+        if len(tail) >= period * repeats and tail[period:] == tail[:-period]:
+            return True
+        end = start + _PROBE_CHARS - 1
+    return False
+
+
+class LoopWatch:
+    """Looks at a growing text now and then, so that a token costs next to nothing."""
+
+    def __init__(self) -> None:
+        self._checked_chars = 0
+        self._looping = False
+
+    def looping(self, text: str) -> bool:
+        if abs(len(text) - self._checked_chars) >= _CHECK_EVERY_CHARS:
+            self._checked_chars, self._looping = len(text), is_looping(text)
+        return self._looping
+
+    def hopeless(self, text: str) -> bool:
+        """Whether it has gone on for longer than anybody would have asked for."""
+        return self.looping(text) and is_looping(text, repeats=12, min_chars=8000)

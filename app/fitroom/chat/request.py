@@ -1,0 +1,66 @@
+"""What is asked of a chat endpoint, and how each dialect spells it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fitroom.domain.model import Sampling
+from fitroom.domain.server import Endpoint
+
+Json = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Sequence[Json]  # as in OpenAI's protocol: {"role": "user", "content": "Hello"}
+    sampling: Sampling | None = None  # None leaves each value to the server
+    thinking: bool | None = None
+    max_tokens: int | None = None
+    extra: Json = field(default_factory=dict)  # laid over the body as it is
+
+
+def _template_switch(thinking: bool) -> Json:
+    return {"chat_template_kwargs": {"enable_thinking": thinking}}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    always: Json
+    sampling_keys: tuple[str, ...]  # a strict server answers 400 to any other
+    thinking: Callable[[bool], Json]
+    resume: Json | None  # makes it write on from a final assistant message; None if it cannot
+
+
+_COMMON = ("temperature", "top_p", "presence_penalty")
+_USAGE = {"stream_options": {"include_usage": True}}
+_RESUME = {"continue_final_message": True, "add_generation_prompt": False}
+_DIALECTS = {
+    "llama.cpp": Dialect(
+        {"timings_per_token": True, "return_progress": True},
+        (*_COMMON, "top_k", "min_p"),
+        _template_switch,
+        _RESUME,
+    ),
+    "vllm": Dialect(_USAGE, (*_COMMON, "top_k", "min_p"), _template_switch, _RESUME),
+    # Ollama refuses to switch thinking on for a model without it, and it is on by default.
+    "ollama": Dialect(_USAGE, _COMMON, lambda on: {} if on else {"reasoning_effort": "none"}, None),
+    "openai": Dialect(_USAGE, _COMMON, lambda on: {}, None),
+}
+
+
+def dialect_of(endpoint: Endpoint) -> Dialect:
+    return _DIALECTS.get(endpoint.dialect, _DIALECTS["openai"])
+
+
+def request_body(endpoint: Endpoint, request: ChatRequest) -> dict[str, Any]:
+    dialect = dialect_of(endpoint)
+    body = {"model": endpoint.model, "messages": list(request.messages), "stream": True}
+    body.update(dialect.always)
+    if request.sampling is not None:
+        values = asdict(request.sampling)
+        body.update({key: values[key] for key in dialect.sampling_keys})
+    if request.thinking is not None:
+        body.update(dialect.thinking(request.thinking))
+    if request.max_tokens is not None:
+        body["max_tokens"] = request.max_tokens
+    return body | dict(request.extra)

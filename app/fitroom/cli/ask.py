@@ -1,0 +1,139 @@
+"""`fitroom ask MODEL PROMPT`"""
+
+import sys
+from dataclasses import replace
+
+import click
+
+from fitroom.chat.client import Delta, Written
+from fitroom.cli.console import print_json, printable, terminal_task
+from fitroom.cli.options import json_option, profile_option, wish_options, yes_option
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.storage.files import decode_text
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.ask import Query, ask
+
+MAX_PROMPT_BYTES = 16_000_000
+
+
+@click.command("ask")
+@click.argument("model")
+@click.argument("prompt")
+@wish_options
+@click.option("--system", metavar="TEXT", default="", help="A system prompt.")
+@click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
+@click.option("--temperature", type=click.FloatRange(0, 2), help="0 takes the likeliest word.")
+@click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="Stop after this many.")
+@profile_option
+@yes_option
+@json_option
+@click.pass_obj
+def command(
+    workspace: Workspace,
+    model: str,
+    prompt: str,
+    wishes: Wishes,
+    system: str,
+    thinking: bool | None,
+    temperature: float | None,
+    max_tokens: int | None,
+    profile: str | None,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Answer one question: install, download, serve, answer and stop.
+
+    With - as the PROMPT, read it from standard input.
+    """
+    prompt = _standard_input() if prompt == "-" else _spelt(prompt)
+    if not prompt.strip():
+        raise click.UsageError("The prompt is empty.")
+    query = Query(prompt, _spelt(system), thinking, temperature, max_tokens)
+    with terminal_task(yes) as task:
+        printer = _Printer(task, quiet=as_json)
+        try:
+            told = replace(task, tell=printer.tell)
+            written = ask(workspace, model, query, wishes, told, profile, printer.show)
+        finally:
+            printer.end_line()
+        if written.timings.decode_tps:
+            task.tell(_figures(written))
+    if as_json:
+        print_json(_answer_json(written))
+
+
+class _Printer:
+    """The answer goes to standard output, and the thinking to a terminal's standard error."""
+
+    def __init__(self, task: Task, quiet: bool) -> None:
+        self._task, self._quiet = task, quiet
+        self._open_on_stderr: bool | None = None  # None while no line is open
+        self._progress_open = True
+
+    def show(self, delta: Delta) -> None:
+        if self._quiet:
+            return
+        if delta.reasoning and sys.stderr.isatty():
+            self._write(click.style(printable(delta.reasoning), dim=True), on_stderr=True)
+        if delta.was_thinking:
+            self.end_line()
+        if delta.content:
+            self._write(printable(delta.content), on_stderr=False)
+
+    def tell(self, notice: str) -> None:
+        self.end_line()
+        self._task.tell(notice)
+
+    def end_line(self) -> None:
+        if self._open_on_stderr is not None:
+            click.echo(err=self._open_on_stderr)
+            self._open_on_stderr = None
+
+    def _write(self, text: str, on_stderr: bool) -> None:
+        if self._progress_open and sys.stderr.isatty():
+            self._task.tell("")  # takes the place of the last line of progress
+        self._progress_open = False
+        if self._open_on_stderr != on_stderr:
+            self.end_line()
+        self._open_on_stderr = on_stderr
+        click.echo(text, nl=False, err=on_stderr)
+
+
+def _standard_input() -> str:
+    raw = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(raw) > MAX_PROMPT_BYTES:
+        limit = units.file_size(MAX_PROMPT_BYTES)
+        raise FitroomError("too_large", f"The prompt is larger than the limit of {limit}.")
+    return decode_text(raw)
+
+
+def _spelt(argument: str) -> str:
+    """Bytes that are not UTF-8 reach Python as lone surrogates, which JSON cannot carry."""
+    return decode_text(argument.encode(errors="surrogateescape"))
+
+
+def _figures(written: Written) -> str:
+    timings = written.timings
+    parts = [f"{timings.tokens:,} tokens", units.speed(timings.decode_tps or 0)]
+    if timings.acceptance is not None:
+        parts.append(f"MTP {timings.acceptance:.0%} accepted")
+    return " · ".join(parts)
+
+
+def _answer_json(written: Written) -> dict[str, object]:
+    timings = written.timings
+    return {
+        "content": written.content,
+        "reasoning": written.reasoning,
+        "finish_reason": written.finish_reason,
+        "tokens": timings.tokens,
+        "prompt_tokens": timings.prompt_tokens,
+        "decode_tps": timings.decode_tps,
+        "prefill_tps": timings.prefill_tps,
+        "ttft_ms": timings.ttft_ms,
+        "draft_tokens": timings.draft_tokens,
+        "draft_accepted": timings.draft_accepted,
+    }

@@ -1,0 +1,68 @@
+"""Prompts of any length for timing. They vary, because MTP is flattered by text that repeats."""
+
+import random
+from collections.abc import Iterator
+
+# Prose and code take turns: MTP's guesses are accepted far more often on code.
+REQUESTS = (
+    "Write a long story about a lighthouse keeper who finds a map in a bottle.",
+    "Write a complete Python module with an LRU cache class, with type hints and unit tests.",
+    "Explain at length how rivers shape valleys, and what happens when a dam is built.",
+    "Write a long C program that parses CSV files with quoted fields and prints column totals.",
+    "Write a long letter that persuades a town council to keep its library open on Sundays.",
+    "Write a JavaScript class for a priority queue, then use it in a complete path finder.",
+)
+_WORDS = {
+    "who": "the ferryman/a young surveyor/her neighbour/the night nurse/an old printer/the judge/"
+    "a travelling cook/the station master/his apprentice/a beekeeper/the harbour pilot",
+    "did": "repaired/described/borrowed/measured/painted/forgot/ordered/questioned/carried/sold",
+    "what": "a copper kettle/the north gate/several ledgers/an orchard wall/the weekly timetable/"
+    "a crate of lemons/the broken telescope/two winter coats/a bridge of planks/the last lantern",
+    "when": "before dawn/during the flood/after the harvest/on market day/in late November/"
+    "while the bells rang/without much hope/for a small fee/as the tide turned/once again",
+    "name": "total/index/buffer/offset/record/cursor/limit/weight/queue/parent/score/margin",
+    "verb": "merge/scan/load/rank/split/count/encode/filter/resize/flush",
+}
+_SENTENCES = (
+    "{when}, {who} {did} {what}.",
+    "{who} {did} {what} {when}, and nobody asked why.",
+    "it is said that {who} {did} {what} {number} times.",
+    "why {who} {did} {what} {when} was never written down.",
+)
+_FUNCTIONS = (
+    "def {verb}_{name}(rows):\n    return [row.{name} for row in rows if row.size > {number}]",
+    "int {verb}_{name}(int *v, int n) {{\n  int s = {number};\n  while (n--) s ^= v[n];\n"
+    "  return s;\n}}",
+    "const {verb} = (items) => items.map((item) => item.{name} * {number}).filter(Boolean);",
+    "SELECT {name}, COUNT(*) FROM {verb}_log WHERE age < {number} GROUP BY {name};",
+)
+
+
+def _paragraphs(seed: int) -> Iterator[str]:
+    chance = random.Random(seed)
+    choices = {slot: words.split("/") for slot, words in _WORDS.items()}
+
+    def fill(templates: tuple[str, ...]) -> str:
+        words = {slot: chance.choice(options) for slot, options in choices.items()}
+        return chance.choice(templates).format(**words, number=chance.randrange(2, 500))
+
+    while True:
+        yield " ".join(fill(_SENTENCES).capitalize() for _ in range(3))
+        yield fill(_FUNCTIONS)
+
+
+def filler(characters: int, seed: int) -> str:
+    """Mixed prose and code. A longer text of the same seed starts with the shorter one."""
+    parts, length, paragraphs = [], 0, _paragraphs(seed)
+    while length < characters:
+        parts.append(next(paragraphs) + "\n\n")
+        length += len(parts[-1])
+    return "".join(parts)[: max(characters, 0)]
+
+
+def prompt(number: int, characters: int) -> str:
+    """The prompt of one run: notes that pad it to about this length, then a request."""
+    request = REQUESTS[number % len(REQUESTS)]
+    lead = "\n\nSet those notes aside. "
+    notes = filler(characters - len(lead) - len(request), seed=number + 1)
+    return notes + lead + request if notes else request

@@ -1,0 +1,84 @@
+"""Profiles in SQLite. Every machine's are kept; one machine has one default for each model."""
+
+import logging
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+
+from fitroom.domain.errors import FitroomError
+from fitroom.profiles.profile import Origin, Profile, checked_name
+from fitroom.storage.database import Database
+
+MAX_PROFILES = 2000
+
+
+def all_profiles(database: Database) -> list[Profile]:
+    # Planning must work, and leave nothing behind, in a data folder that has no store yet.
+    return _read(database.connection()) if database.path.exists() else []
+
+
+def offered(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
+    """This machine's profiles for the model, then the nearest other machine's under free names."""
+    for_model = [profile for profile in profiles if profile.origin.has_model_of(here)]
+    own = _own(for_model, here)
+    others = [profile for profile in for_model if profile not in own]
+    if not others:
+        return own
+    nearest = min(others, key=lambda profile: here.hardware.distance(profile.origin.hardware))
+    borrowed = [
+        replace(profile, is_default=False)
+        for profile in _own(others, nearest.origin)
+        if not any(mine.is_called(profile.name) for mine in own)
+    ]
+    return own + borrowed
+
+
+def save(database: Database, profile: Profile, overwrite: bool = False) -> Profile:
+    """Add a profile, or change the one with its id. `overwrite` replaces one of the same name."""
+    profile = replace(profile, name=checked_name(profile.name))
+    with database.transaction() as connection:
+        stored = _read(connection)
+        if profile.id is None and len(stored) >= MAX_PROFILES:
+            message = f"There are {MAX_PROFILES} profiles, which is the limit. Delete some first."
+            raise FitroomError("too_many_profiles", message)
+        for sibling in _own(stored, profile.origin):
+            if sibling.id == profile.id:
+                continue
+            if sibling.is_called(profile.name):
+                if not overwrite:
+                    message = f"This model already has a profile called “{sibling.name}”."
+                    raise FitroomError("profile_exists", message)
+                connection.execute("DELETE FROM profiles WHERE id = ?", (sibling.id,))
+            elif sibling.is_default and profile.is_default:
+                _write(connection, replace(sibling, is_default=False))
+        return _write(connection, profile)
+
+
+def delete(database: Database, profile: Profile) -> None:
+    database.connection().execute("DELETE FROM profiles WHERE id = ?", (profile.id,))
+
+
+def _own(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
+    return [
+        profile
+        for profile in profiles
+        if profile.origin.has_model_of(here) and profile.origin.hardware.is_like(here.hardware)
+    ]
+
+
+def _read(connection: sqlite3.Connection) -> list[Profile]:
+    profiles = []
+    for row in connection.execute("SELECT id, body FROM profiles ORDER BY id"):
+        try:
+            profiles.append(replace(msgspec.json.decode(row["body"], type=Profile), id=row["id"]))
+        except msgspec.DecodeError as error:  # one bad row must not stop every launch
+            logging.getLogger(__name__).warning("Profile %s is unreadable: %s", row["id"], error)
+    return profiles
+
+
+def _write(connection: sqlite3.Connection, profile: Profile) -> Profile:
+    body = msgspec.json.encode(replace(profile, id=None)).decode()
+    query = "INSERT OR REPLACE INTO profiles (id, body) VALUES (?, ?)"
+    return replace(profile, id=connection.execute(query, (profile.id, body)).lastrowid)

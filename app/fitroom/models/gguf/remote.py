@@ -1,7 +1,7 @@
 """A file on a hub, read by HTTP range."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import requests
 
@@ -30,7 +30,7 @@ class RemoteFile:
         self,
         client: requests.Session,
         name: str,
-        url: Callable[[], str],
+        url: str,
         headers: Mapping[str, str],
         cancel: Cancel,
     ) -> None:
@@ -77,7 +77,7 @@ class RemoteFile:
 
     def _request(self, offset: int, length: int) -> requests.Response:
         self.close()
-        url, headers = self._redirected or (self._url(), self._headers)
+        url, headers = self._redirected or (self._url, self._headers)
         wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
         response = self._response = self._client.get(
             url, headers={**headers, **wanted}, stream=True, timeout=_TIMEOUT_S

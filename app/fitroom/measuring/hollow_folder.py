@@ -1,0 +1,46 @@
+"""The folder in which a try-on keeps its files. Whoever holds the lock owns what is in it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fitroom.domain.task import Task
+from fitroom.storage.locks import locked
+from fitroom.storage.workspace import Workspace
+
+
+def _folder(workspace: Workspace) -> Path:
+    return workspace.cache / "try-on"
+
+
+def _lock(workspace: Workspace) -> Path:
+    return workspace.locks / "try-on.lock"
+
+
+@contextmanager
+def hollow_folder(workspace: Workspace, task: Task) -> Iterator[Path]:
+    """An empty folder, for one try-on at a time: two at once would slow each other."""
+    folder = _folder(workspace)
+    with locked(_lock(workspace), task, "Waiting for another try-on to finish"):
+        remove(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield folder
+        finally:
+            remove(folder)
+
+
+def remove(folder: Path) -> None:
+    """Windows keeps a file that an engine has open; a later sweep takes it."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def sweep(workspace: Workspace) -> None:
+    """Remove what a killed try-on left, unless one is running."""
+    if not _folder(workspace).exists():
+        return
+    from filelock import FileLock
+
+    with suppress(OSError), FileLock(_lock(workspace), timeout=0):  # Timeout is an OSError
+        remove(_folder(workspace))

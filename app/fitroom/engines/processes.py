@@ -18,6 +18,7 @@ _POLL_S = 0.1
 def child_options(extra_env: Mapping[str, str] | None = None) -> dict[str, Any]:
     """Popen keywords for any child: `env`, and on Windows `creationflags`."""
     env = {k: v for k, v in os.environ.items() if not k.upper().startswith(_HIDDEN_FLAGS)}
+    env["GGML_NO_BACKTRACE"] = "1"  # or a crash waits for a debugger, whose output buries the cause
     if getattr(sys, "frozen", False):
         _forget_bundled_libraries(env)
     options: dict[str, Any] = {"env": env | dict(extra_env or {})}

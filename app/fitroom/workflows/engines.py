@@ -1,36 +1,94 @@
 """Which llama.cpp a command uses: the one named, the default, the user's own, or a new one."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fitroom.domain.engine import Engine
-from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.engine import Engine, Kind
+from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp.builds import known_builds, probe_build
+from fitroom.engines.llama_cpp.builds import EngineSettings, known_builds, named_build, probe_build
+from fitroom.engines.llama_cpp.host import describe_host
 from fitroom.engines.llama_cpp.probe import probe
+from fitroom.engines.llama_cpp.rpc import with_workers
+from fitroom.engines.names import engine_kind, is_program
+from fitroom.hardware.scan import scan_hardware
 from fitroom.storage.workspace import Workspace
 
 
 def installed_engines(workspace: Workspace, task: Task) -> tuple[Engine, ...]:
     """Every llama.cpp that starts, the default first."""
-    engines = []
-    for build in known_builds(workspace):
-        with suppress(FitroomError):
-            engines.append(probe_build(workspace, build, task.cancel))
-        task.cancel.check()
-    return tuple(engines)
+    return tuple(_working(workspace, task))
 
 
 def current_engine(workspace: Workspace, wishes: Wishes, task: Task) -> Engine | None:
-    if wishes.engine and ("/" in wishes.engine or "\\" in wishes.engine):
-        return probe(Path(wishes.engine), task.cancel, cache=workspace.cache)
-    return next(iter(installed_engines(workspace, task)), None)
+    """The llama.cpp that a launch would use, or None where it would install one."""
+    engine = _named(workspace, wishes, task)
+    if engine is None:
+        suitable = (e for e in _working(workspace, task) if not _lack(workspace, e, wishes, False))
+        engine = next(suitable, None)
+    return with_workers(engine, wishes.rpc, task.cancel) if engine else None
 
 
 def ensure_engine(
     workspace: Workspace, wishes: Wishes, task: Task, needs_mtp: bool = False
 ) -> Engine:
-    if engine := current_engine(workspace, wishes, task):
+    if engine_kind(workspace, wishes.engine) is not Kind.LLAMA_CPP:
+        message = f"This needs llama.cpp, and cannot be done with “{wishes.engine}”."
+        raise FitroomError("unsupported_engine", message)
+    engine = _named(workspace, wishes, task) or _find_or_install(workspace, wishes, task, needs_mtp)
+    return with_workers(engine, wishes.rpc, task.cancel)
+
+
+def _named(workspace: Workspace, wishes: Wishes, task: Task) -> Engine | None:
+    name = (wishes.engine or "").strip()
+    if name.casefold() in ("", Kind.LLAMA_CPP) or engine_kind(workspace, name) != Kind.LLAMA_CPP:
+        return None
+    if is_program(name):
+        return probe(Path(name), task.cancel, cache=workspace.cache)
+    return probe_build(workspace, named_build(workspace, name), task.cancel)
+
+
+def _find_or_install(workspace: Workspace, wishes: Wishes, task: Task, needs_mtp: bool) -> Engine:
+    passed_over: dict[str, Engine] = {}
+    for engine in _working(workspace, task, task.tell):
+        if not (lack := _lack(workspace, engine, wishes, needs_mtp)):
+            return engine
+        passed_over.setdefault(f"{engine.server[0]} {lack}", engine)
+    from fitroom.workflows.engine_install import install_recommended
+
+    for reason in passed_over:
+        task.tell(f"{reason}, so Fitroom installs a build of its own.")
+    try:
+        return install_recommended(workspace, task)
+    except FitroomError as error:
+        if isinstance(error, Cancelled) or not passed_over:
+            raise
+        reason, engine = next(iter(passed_over.items()))
+        task.tell(f"No better engine could be installed, so it is used although {reason}.")
         return engine
-    raise FitroomError("engine_missing", "No engine is installed.", Fix.UPDATE_ENGINE)
+
+
+def _working(
+    workspace: Workspace, task: Task, tell: Callable[[str], None] = lambda notice: None
+) -> Iterator[Engine]:
+    for build in known_builds(workspace):
+        try:
+            yield probe_build(workspace, build, task.cancel)
+        except FitroomError as error:
+            task.cancel.check()
+            tell(f"The engine “{build.name}” is passed over. {error.message}")
+
+
+def _lack(workspace: Workspace, engine: Engine, wishes: Wishes, needs_mtp: bool) -> str | None:
+    """Why an engine will not do. The default does: it was chosen, or the best to be had."""
+    capabilities = engine.capabilities
+    if wishes.rpc and not capabilities.rpc:
+        return "cannot use workers"
+    if engine.name == workspace.settings.read(EngineSettings).default:
+        return None
+    if needs_mtp and not capabilities.mtp:
+        return "is too old for multi-token prediction (MTP)"
+    if not capabilities.gpus and describe_host(scan_hardware()).graphics == "card":
+        return "does not see the GPU"
+    return None

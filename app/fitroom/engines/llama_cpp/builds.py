@@ -12,11 +12,13 @@ import msgspec
 
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.engine import Engine
+from fitroom.domain.errors import FitroomError
 from fitroom.engines.llama_cpp.probe import probe
 from fitroom.engines.llama_cpp.programs import on_path
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 
+CHECKED_BUILD = "b11669"  # what a first install gets: the suite has run on it
 # Written last, so that a folder without it is an install that was interrupted.
 _RECORD = "fitroom-engine.json"
 
@@ -61,6 +63,25 @@ def known_builds(workspace: Workspace) -> tuple[Build, ...]:
     if server := on_path("llama-server"):
         builds.append(Build("system", str(server), Origin.PATH))
     return tuple(sorted(builds, key=lambda build: build.name != settings.default))
+
+
+def named_build(workspace: Workspace, name: str) -> Build:
+    builds = known_builds(workspace)
+    for build in builds:
+        if build.name.casefold() == name.strip().casefold():
+            return build
+    names = ", ".join([*(build.name for build in builds), "llama.cpp", "ollama", "vllm"])
+    message = (
+        f"No engine is called “{name}”. The names are {names}. "
+        "To run a program, give its path, such as ./llama-server."
+    )
+    raise FitroomError("unknown_engine", message)
+
+
+def make_default(workspace: Workspace, name: str) -> None:
+    others = [build.name for build in known_builds(workspace) if build.name != name]
+    if workspace.settings.read(EngineSettings).default != name:
+        workspace.settings.update(EngineSettings, default=name, previous=next(iter(others), None))
 
 
 def tag_number(tag: str | None) -> int:

@@ -16,6 +16,7 @@ from fitroom.domain.engine import Capabilities, Engine
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.machine import Gpu
 from fitroom.engines.llama_cpp import printouts
+from fitroom.engines.llama_cpp.diagnosis import diagnose
 from fitroom.engines.llama_cpp.programs import find_server, tool_command
 from fitroom.engines.processes import run_tool
 from fitroom.storage.files import write_atomically
@@ -46,7 +47,7 @@ def probe(server: Path, cancel: Cancel, name: str = "", cache: Path | None = Non
         expert_cache="--moe-cache-mib" in facts.flags,
         rpc="--rpc" in facts.flags,
         vectorised=facts.vector is None or not _FAST_VECTORS.isdisjoint(facts.vector),
-        gpus=list_gpus(command, cancel) if "--list-devices" in facts.flags else (),
+        gpus=_list_gpus(command, cancel) if "--list-devices" in facts.flags else (),
         flags=facts.flags,
         vector=facts.vector or (),
     )
@@ -59,9 +60,9 @@ def probe(server: Path, cancel: Cancel, name: str = "", cache: Path | None = Non
     )
 
 
-def list_gpus(command: Sequence[str], cancel: Cancel, flags: Sequence[str] = ()) -> tuple[Gpu, ...]:
+def _list_gpus(command: Sequence[str], cancel: Cancel) -> tuple[Gpu, ...]:
     # Only the verbose log says which Vulkan devices share the computer's memory.
-    return printouts.read_gpus(_printed([*command, "-v", *flags, "--list-devices"], cancel))
+    return printouts.read_gpus(_printed([*command, "-v", "--list-devices"], cancel))
 
 
 def _printed(argv: Sequence[str], cancel: Cancel) -> str:
@@ -73,9 +74,9 @@ def _printed(argv: Sequence[str], cancel: Cancel) -> str:
 
 
 def broken_engine(program: str, status: int, log: str) -> FitroomError:
-    lines = [line.strip()[:300] for line in log.splitlines() if line.strip()]
-    message = f"The engine {program} does not start: it ended with status {status}."
-    return FitroomError("engine_broken", message, Fix.UPDATE_ENGINE, "\n".join(lines[-5:]))
+    cause = diagnose([line[:300] for line in log.splitlines() if line.strip()], status)
+    message = f"{program} does not work. {cause.message}"
+    return FitroomError("engine_broken", message, Fix.UPDATE_ENGINE, cause.detail)
 
 
 def _remembered_facts(

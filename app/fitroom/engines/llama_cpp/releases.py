@@ -1,0 +1,107 @@
+"""llama.cpp's official releases, as GitHub's API lists them."""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+
+import msgspec
+import requests
+
+from fitroom.domain import units
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.transfer.http import is_loopback, session
+
+UNREACHABLE = "releases_unreachable"
+_API = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
+_TAG = re.compile(r"b\d{1,9}")
+_TIMEOUTS_S = (4, 15)  # short, because a newcomer behind a firewall waits this out
+_MAX_BYTES = 5_000_000
+
+
+@dataclass(frozen=True)
+class Asset:
+    name: str
+    size: int
+    browser_download_url: str
+    digest: str | None = None
+    state: str = "uploaded"
+
+    @property
+    def sha256(self) -> str | None:
+        found = re.fullmatch(r"sha256:([0-9a-f]{64})", (self.digest or "").lower())
+        return found[1] if found else None
+
+
+@dataclass(frozen=True)
+class Release:
+    tag_name: str
+    assets: tuple[Asset, ...]
+
+    @property
+    def files(self) -> dict[str, Asset]:
+        """Those that have finished uploading, by name."""
+        return {asset.name: asset for asset in self.assets if asset.state == "uploaded"}
+
+
+def fetch_release(version: str, cancel: Cancel) -> Release:
+    """`version` is a build, with or without its b, or `latest`."""
+    version = version.strip().lower()
+    if version == "latest":
+        latest = _release("latest", cancel)
+        pointer = latest.files.get("nightly-tag.txt")
+        if pointer is None:
+            return latest
+        # A numbered version has no programs of its own, and names the build that has them.
+        version = (_get(pointer.browser_download_url, cancel) or b"").decode(errors="replace")
+    tag = f"b{version.strip().removeprefix('b')}"
+    if not _TAG.fullmatch(tag):
+        message = f"“{version[:40]}” is not a llama.cpp build. Give one such as b11669, or latest."
+        raise FitroomError("unknown_release", message)
+    return _release(f"tags/{tag}", cancel)
+
+
+def _release(path: str, cancel: Cancel) -> Release:
+    api = (os.environ.get("FITROOM_RELEASES_URL") or _API).rstrip("/")
+    body = _get(f"{api}/{path}", cancel)
+    if body is None:
+        name = path.removeprefix("tags/")
+        raise FitroomError("unknown_release", f"llama.cpp has no release “{name}” on GitHub.")
+    try:
+        return msgspec.json.decode(body, type=Release)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise _unreachable("answered with something other than a release") from error
+
+
+def _get(url: str, cancel: Cancel) -> bytes | None:
+    try:
+        with (
+            session(cancel, direct=is_loopback(url)) as client,
+            client.get(url, timeout=_TIMEOUTS_S, stream=True) as response,
+        ):
+            if response.status_code == 404:
+                return None
+            if not response.ok:
+                raise _refusal(response)
+            body = b""
+            for piece in response.iter_content(1 << 16):
+                body += piece
+                if len(body) > _MAX_BYTES:
+                    raise _unreachable(f"sent more than {units.file_size(_MAX_BYTES)} for a list")
+            return body
+    except requests.RequestException as error:
+        raise _unreachable("cannot be reached") from error
+
+
+def _refusal(response: requests.Response) -> FitroomError:
+    reset = response.headers.get("X-RateLimit-Reset", "")
+    if response.headers.get("X-RateLimit-Remaining") == "0" and reset.isdecimal():
+        wait = units.duration(max(int(reset) - time.time(), 1))
+        return _unreachable(f"allows this network no more requests for {wait}")
+    return _unreachable(f"answered with status {response.status_code}")
+
+
+def _unreachable(what: str) -> FitroomError:
+    message = f"GitHub, where llama.cpp's official builds are, {what}."
+    return FitroomError(UNREACHABLE, message, Fix.RETRY)

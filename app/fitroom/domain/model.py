@@ -1,6 +1,7 @@
 """A model that can be run: one quant, with its companions, here or on a hub."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -12,6 +13,7 @@ class ModelFile:
     repo: str | None = None
     revision: str | None = None
     path: Path | None = None  # set when the whole file is on this computer
+    branch: str | None = None  # the revision that the user named, unless that is main
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,19 @@ class Model:
         """The file to give an engine, once every shard is here."""
         return self.files[0].path if all(file.path for file in self.files) else None
 
+    def needed(self, vision: bool) -> tuple[ModelFile, ...]:
+        """Every file that a launch reads."""
+        companions = (self.mtp_head, self.projector if vision else None)
+        return (*self.files, *(file for file in companions if file))
+
+    def with_files(self, change: Callable[[ModelFile], ModelFile]) -> "Model":
+        return replace(
+            self,
+            files=tuple(map(change, self.files)),
+            projector=self.projector and change(self.projector),
+            mtp_head=self.mtp_head and change(self.mtp_head),
+        )
+
 
 @dataclass(frozen=True)
 class Repository:
@@ -58,3 +73,4 @@ class Repository:
     card_url: str | None = None
     live: bool = False  # listed just now, and not from the catalogue or a cache
     notes: tuple[str, ...] = ()
+    chosen: str | None = None  # the ref of the model that the source named, if it named one

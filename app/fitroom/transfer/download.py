@@ -38,8 +38,12 @@ def download(
     task: Task,
     cap: SpeedCap | None = None,
     patience: Patience | None = None,
+    damaged: bool = False,
 ) -> str:
-    """Return the file's sha256. After a failure or a cancel, calling again carries on."""
+    """Return the file's sha256. After a failure or a cancel, calling again carries on.
+
+    A `target` with other contents is replaced in the end; if it is only `damaged`, it is mended.
+    """
     partial = Partial(target)
     with writing_to(target.parent), partial.held(task):
         wanted = source.sha256.lower() if source.sha256 else None
@@ -50,6 +54,9 @@ def download(
             and sha256_of(target, task) == wanted
         ):
             return wanted
+        if damaged and wanted and target.is_file() and not partial.size_bytes:
+            partial.discard()
+            target.replace(partial.path)
         source = replace(source, sha256=wanted, label=source.label or target.name)
         return _Transfer(source, partial, task, cap or SpeedCap(), patience or Patience()).run()
 

@@ -1,0 +1,39 @@
+"""`fitroom pull`."""
+
+import click
+
+from fitroom.cli.console import print_json, printable, terminal_task
+from fitroom.cli.options import json_option, yes_option
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.find import find_model
+from fitroom.workflows.pull import pull
+
+
+@click.command("pull")
+@click.argument("ref", metavar="MODEL")
+@click.option("--vision", is_flag=True, help="Also fetch the projector, which sees images.")
+@yes_option
+@json_option
+@click.pass_obj
+def command(workspace: Workspace, ref: str, vision: bool, yes: bool, as_json: bool) -> None:
+    """Download a model, and print its path.
+
+    Run it again to carry on after an interruption, or to get a file that the publisher replaced.
+    """
+    with terminal_task(yes) as task:
+        model = pull(workspace, find_model(workspace, ref, task, fresh=True), task, vision)
+        if vision and model.projector is None:
+            task.tell(f"{model.ref} has no projector, so it cannot see images.")
+    if as_json:
+        print_json(
+            {
+                "model": model.ref,
+                "path": model.path,
+                "files": [file.path for file in model.files],
+                "bytes": model.size_bytes,
+                "projector": model.projector and model.projector.path,
+                "mtp_head": model.mtp_head and model.mtp_head.path,
+            }
+        )
+    else:
+        click.echo(printable(str(model.path)))

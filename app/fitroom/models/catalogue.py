@@ -1,0 +1,128 @@
+"""The repositories that Fitroom knows without a network, and what it knows of their models."""
+
+import functools
+import re
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from fitroom.domain.model import Model, ModelFile, Repository, Sampling
+from fitroom.models.listing import Listing, group_files
+from fitroom.models.starter import STARTER
+from fitroom.storage.resources import resource
+
+HUB_URL = "https://huggingface.co"
+
+
+@dataclass(frozen=True)
+class _Family:
+    geometry: str
+    sampling: str | None = None
+    licence: str | None = None
+    kl_mean: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    repo: str
+    title: str
+    summary: str
+    mtp: bool | None  # None where nobody has looked
+    measured: bool  # whether its family's kl_mean describes this publisher's quants
+    bytes: dict[str, int | None]
+
+
+@dataclass(frozen=True)
+class _Data:
+    sampling: dict[str, dict[str, Sampling]]
+    families: dict[str, _Family]
+    repositories: tuple[_Entry, ...]
+
+
+@functools.cache
+def _data() -> _Data:
+    return msgspec.json.decode(resource("catalogue.json").read_bytes(), type=_Data)
+
+
+@functools.cache
+def catalogue() -> tuple[Repository, ...]:
+    """The headline model first and the starter last."""
+    listings = (catalogue_listing(entry.repo) for entry in _data().repositories)
+    described = (describe(listing) for listing in listings if listing)
+    return (*(repository for repository in described if repository.models), STARTER)
+
+
+def _entry(repo: str) -> _Entry | None:
+    return next((e for e in _data().repositories if e.repo.casefold() == repo.casefold()), None)
+
+
+def family_of(name: str) -> str | None:
+    words = f"-{re.sub(r'[ _/:]', '-', name).casefold()}-"
+    return next((known for known in _data().families if f"-{known.casefold()}-" in words), None)
+
+
+def catalogue_listing(repo: str) -> Listing | None:
+    """A file of unknown size is left out until a hub lists it."""
+    if (entry := _entry(repo)) is None:
+        return None
+    sized = ((name, size) for name, size in entry.bytes.items() if size)
+    files = tuple(ModelFile(name, size, repo=entry.repo) for name, size in sized)
+    return Listing(entry.repo, files, _data().families[family_of(entry.repo) or ""].licence)
+
+
+def describe(listing: Listing) -> Repository:
+    """Any repository's quants, with whatever the catalogue can add."""
+    quants, entry = group_files(listing), _entry(listing.ref)
+    models = tuple(annotate(model, entry and entry.repo) for model in quants.models)
+    notes = [sentence for _, sentence in quants.incomplete]
+    if quants.refused:
+        names = ", ".join(repr(name[:80]) for name in quants.refused[:3])
+        notes.append(f"Files with unsafe names were left out: {names}.")
+    if listing.gated:
+        notes.append("It is gated: accept its terms on the model card, and add an access token.")
+    if entry and entry.mtp is False and models and (advice := mtp_advice(models[0])):
+        notes.append(advice)
+    return Repository(
+        listing.ref,
+        entry.title if entry else listing.ref,
+        models,
+        entry.summary if entry else "",
+        listing.licence,
+        f"{HUB_URL}/{listing.ref.partition('@')[0]}",
+        notes=tuple(notes),
+    )
+
+
+def annotate(model: Model, repo: str | None = None) -> Model:
+    """Add the publisher's sampling and the geometry, if the model's name gives its family away."""
+    entry, name = _entry(repo or ""), family_of(model.name)
+    if name is None:
+        return model
+    family = _data().families[name]
+    model = replace(
+        model,
+        sampling=tuple(_data().sampling.get(family.sampling or "", {}).items()),
+        geometry=family.geometry,
+    )
+    if entry is None:
+        return model
+    return replace(
+        model,
+        name=name,
+        kl_mean=family.kl_mean.get(model.quant) if entry.measured else None,
+        mtp_expected=model.mtp_expected or bool(entry.mtp),
+    )
+
+
+def mtp_advice(model: Model) -> str | None:
+    """What to say of a model whose header shows no MTP head, if the catalogue has one that does."""
+    family = family_of(model.name)
+    for entry in _data().repositories:
+        if family and entry.mtp and family_of(entry.repo) == family:
+            if model.ref.casefold().startswith(f"{entry.repo.casefold()}:"):
+                return None
+            return (
+                f"This {family} has no MTP head, which drafts tokens ahead and can make answers "
+                f"faster. {entry.repo} has one."
+            )
+    return None

@@ -1,0 +1,94 @@
+"""Converts the starter model from bfloat16 safetensors to a Q8_0 GGUF, without PyTorch."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from fitroom.domain.task import Progress, Task
+
+
+def convert(sources: Mapping[str, Path], target: Path, task: Task) -> None:
+    """`sources` are the publisher's files by name. Their checksums have vouched for them."""
+    config, tokenizer, chat = (
+        json.loads(sources[name].read_bytes())
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
+    )
+    writer = gguf.GGUFWriter(target, "llama")
+    _describe(writer, config)
+    _add_tokenizer(writer, config, tokenizer, chat["chat_template"])
+    with sources["model.safetensors"].open("rb") as file:
+        _add_weights(writer, config, file, task)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+    with target.open("r+b") as written:
+        os.fsync(written.fileno())
+
+
+def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+    writer.add_name("SmolLM2 135M Instruct")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+
+def _add_tokenizer(
+    writer: gguf.GGUFWriter, config: Mapping[str, Any], tokenizer: Mapping[str, Any], template: str
+) -> None:
+    ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    special = {token["content"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType["CONTROL" if t in special else "NORMAL"] for t in tokens]
+    )
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(template)
+
+
+def _add_weights(
+    writer: gguf.GGUFWriter, config: Mapping[str, Any], file: BinaryIO, task: Task
+) -> None:
+    table_bytes = int.from_bytes(file.read(8), "little")
+    table = json.loads(file.read(table_bytes))
+    table.pop("__metadata__", None)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    for number, (name, entry) in enumerate(table.items()):
+        task.cancel.check()
+        task.report(Progress("Converting the starter model", number, len(table)))
+        first, last = entry["data_offsets"]
+        file.seek(8 + table_bytes + first)
+        widened = np.frombuffer(file.read(last - first), np.uint16).astype(np.uint32)
+        widened <<= 16  # a bfloat16 is the upper half of a float32
+        tensor = widened.view(np.float32).reshape(entry["shape"])
+        if count := heads.get(name.split(".")[-2]):
+            tensor = _interleave(tensor, count)
+        kind = gguf.GGMLQuantizationType["Q8_0" if tensor.ndim == 2 else "F32"]
+        gguf_name = names.get_name(name, [".weight"]) or name
+        writer.add_tensor(gguf_name, gguf.quantize(tensor, kind), raw_dtype=kind)
+
+
+def _interleave(matrix: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """Reorder rows from split-half rotary pairs to the adjacent pairs that the engine rotates."""
+    return matrix.reshape(heads, 2, -1, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)

@@ -1,0 +1,190 @@
+"""Listing and search through huggingface_hub.
+
+Its requests travel through our own session, which brings cancelling, time limits, the system's
+certificates and a visible wait on 429, and which sends no telemetry.
+"""
+
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+import httpx2
+import huggingface_hub
+import requests
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.hf_api import BlobLfsInfo, RepoFile
+
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.model import ModelFile
+from fitroom.domain.task import Progress, Task
+from fitroom.models.address import Address, is_repo
+from fitroom.models.hub import Hub
+from fitroom.models.listing import Listing
+from fitroom.transfer.http import session
+from fitroom.transfer.retry import Patience, check_not_busy, host_of, persist
+
+T = TypeVar("T")
+MAX_ANSWER_BYTES = 20_000_000
+MAX_FILES = 5_000  # GGUF files in one repository
+MAX_TREE_ENTRIES = 100_000
+MAX_RESULTS = 30
+_caller: ContextVar[tuple[Hub, requests.Session, Patience]] = ContextVar("caller")
+
+
+class _ThroughOurSession(httpx2.BaseTransport):
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        hub, client, patience = _caller.get()
+        url, body = str(request.url), bytearray()
+        headers = hub.headers_for(url)
+        with client.get(url, headers=headers, stream=True, timeout=patience.timeout) as response:
+            check_not_busy(response)
+            for chunk in response.iter_content(1 << 16):
+                body += chunk
+                if len(body) > MAX_ANSWER_BYTES:
+                    raise _too_large(f"{MAX_ANSWER_BYTES // 10**6} MB")
+        kept = [
+            (k, v) for k, v in response.headers.items() if k.lower() in ("link", "x-error-code")
+        ]
+        return httpx2.Response(response.status_code, headers=kept, content=bytes(body))
+
+
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+huggingface_hub.set_client_factory(
+    lambda: httpx2.Client(transport=_ThroughOurSession(), trust_env=False)
+)
+
+
+class HubClient:
+    def __init__(self, hub: Hub, task: Task, patience: Patience) -> None:
+        self._hub, self._task, self._patience = hub, task, patience
+        self._api = HfApi(endpoint=hub.endpoint, token=False)
+        self._host = host_of(hub.endpoint)
+
+    def search(self, words: str) -> tuple[str, ...]:
+        """GGUF repositories, the most downloaded first."""
+
+        def ask() -> tuple[str, ...]:
+            found = self._api.list_models(
+                search=words, filter="gguf", sort="downloads", limit=MAX_RESULTS
+            )
+            return tuple(model.id for model in found if is_repo(model.id))
+
+        try:
+            return self._call(ask)
+        except HfHubHTTPError as error:
+            status = error.response.status_code
+            message = f"{self._host} refused the search ({status}). Paste owner/repo instead."
+            raise FitroomError("search_failed", message) from error
+
+    def listing(self, address: Address) -> Listing:
+        try:
+            return self._call(lambda: self._list(address))
+        except HfHubHTTPError as error:
+            refusal = self._refusal(error, address)
+        if refusal.code == "unknown_repository" and (spelt := self._spelling(address.repo)):
+            return self.listing(replace(address, repo=spelt))
+        raise refusal
+
+    def _spelling(self, repo: str) -> str | None:
+        """The hub redirects a name in other letter case; a mirror may not."""
+        try:
+            found = self.search(repo.partition("/")[2])
+        except FitroomError:
+            self._task.cancel.check()
+            return None
+        alike = [name for name in found if name.casefold() == repo.casefold()]
+        return alike[0] if alike and repo not in alike else None
+
+    def _list(self, address: Address) -> Listing:
+        info = self._api.model_info(address.repo, revision=address.branch, files_metadata=True)
+        repo = info.id if is_repo(info.id) else address.repo
+        commit = info.sha if re.fullmatch(r"[0-9a-f]{7,64}", info.sha or "") else None
+        facts = {file.rfilename: (file.size, file.lfs) for file in info.siblings or ()}
+        facts = {name: known for name, known in facts.items() if name.lower().endswith(".gguf")}
+        if info.siblings is None or not all(lfs for _, lfs in facts.values()):
+            facts |= self._tree(repo, commit or address.branch)
+        if len(facts) > MAX_FILES:
+            raise _too_large(f"{MAX_FILES:,} GGUF files")
+        revision = commit or address.branch or "main"
+        files = tuple(
+            ModelFile(name, *_size_and_sha256(*known), repo, revision, branch=address.branch)
+            for name, known in facts.items()
+        )
+        card = info.card_data.to_dict() if info.card_data else {}
+        tagged = (tag[8:] for tag in info.tags or () if tag.startswith("license:"))
+        licence = card.get("license_name") or card.get("license") or next(tagged, None)
+        licence = ", ".join(licence) if isinstance(licence, list) else licence
+        ref = replace(address, repo=repo).ref
+        return Listing(ref, files, str(licence)[:100] if licence else None, bool(info.gated))
+
+    def _tree(
+        self, repo: str, revision: str | None
+    ) -> dict[str, tuple[int | None, BlobLfsInfo | None]]:
+        """Mirrors often leave sizes and checksums out of the first answer."""
+        try:
+            entries = self._api.list_repo_tree(repo, recursive=True, revision=revision)
+            return {
+                entry.path: (entry.size, entry.lfs)
+                for entry in islice(entries, MAX_TREE_ENTRIES)
+                if isinstance(entry, RepoFile) and entry.path.lower().endswith(".gguf")
+            }
+        except HfHubHTTPError:
+            return {}
+
+    def _call(self, ask: Callable[[], T]) -> T:
+        def attempt() -> T:
+            with session(self._task.cancel) as client:
+                caller = _caller.set((self._hub, client, self._patience))
+                try:
+                    return ask()
+                except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+                    message = (
+                        f"{self._host} did not answer as a model hub does. "
+                        "Sign in to the network, or check the mirror in Settings."
+                    )
+                    raise FitroomError("bad_answer", message, Fix.RETRY) from error
+                finally:
+                    _caller.reset(caller)
+
+        def waiting(sentence: str) -> None:
+            self._task.report(Progress(sentence))
+
+        return persist(attempt, self._hub.endpoint, self._task, self._patience, waiting)
+
+    def _refusal(self, error: HfHubHTTPError, address: Address) -> FitroomError:
+        status, code = error.response.status_code, error.response.headers.get("X-Error-Code")
+        if code == "RevisionNotFound":
+            message = f"{address.repo} has no branch or commit called {address.branch}."
+            return FitroomError("unknown_revision", message)
+        if code == "GatedRepo":
+            message = (
+                f"{address.repo} is gated. Accept its terms on its model card, and put an access "
+                "token of that account in Settings or in HF_TOKEN."
+            )
+            return FitroomError("gated", message, Fix.OPEN_SETTINGS)
+        if status == 401 and self._hub.token and code != "RepoNotFound":
+            message = f"{self._host} refused the access token. Replace it in Settings or HF_TOKEN."
+            return FitroomError("bad_token", message, Fix.OPEN_SETTINGS)
+        if status in (401, 403, 404):
+            message = (
+                f"{self._host} has no repository called {address.repo}. "
+                "Check the spelling; a private one needs an access token."
+            )
+            return FitroomError("unknown_repository", message)
+        return FitroomError("server_error", f"{self._host} answered {status}.", Fix.RETRY)
+
+
+def _size_and_sha256(size: int | None, lfs: BlobLfsInfo | None) -> tuple[int | None, str | None]:
+    size, sha256 = (lfs.size, str(lfs.sha256).lower()) if lfs else (size, "")
+    return (
+        size if isinstance(size, int) and 0 < size < 1 << 50 else None,
+        sha256 if re.fullmatch(r"[0-9a-f]{64}", sha256) else None,
+    )
+
+
+def _too_large(limit: str) -> FitroomError:
+    return FitroomError("too_large", f"The hub's listing is over the limit of {limit}.")

@@ -1,0 +1,154 @@
+"""The library's tables: files on this computer, models pulled, and pulls not yet finished."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from fitroom.domain.model import Model
+from fitroom.models.facts import Facts, read_facts
+from fitroom.models.gguf.header import Landmarks
+from fitroom.models.stores import Found, Store, look_at
+from fitroom.storage.database import Database
+
+SavedState = Literal["queued", "paused", "failed"]
+
+
+@dataclass(frozen=True)
+class KnownFile:
+    path: Path
+    store: Store
+    title: str | None
+    size_bytes: int
+    mtime_ns: int
+    facts: Facts
+    sha256: str | None = None  # as computed here
+    expected_sha256: str | None = None  # as published
+    forgotten: bool = False
+
+    @property
+    def damaged(self) -> bool:
+        return len({self.sha256, self.expected_sha256} - {None}) == 2
+
+    def is_same(self, found: Found | None) -> bool:
+        return found is not None and (
+            (found.size_bytes, found.mtime_ns) == (self.size_bytes, self.mtime_ns)
+        )
+
+    def is_unchanged(self) -> bool:
+        return self.is_same(look_at(self.path, self.store))
+
+
+@dataclass(frozen=True)
+class UnfinishedPull:
+    model: Model
+    vision: bool
+    state: SavedState
+    reason: str = ""
+
+
+def examine(found: Found, known: KnownFile | None, landmarks: Landmarks | None = None) -> KnownFile:
+    """What is known of a file, reading its header only if it is new or has changed."""
+    locked_out = known and known.facts.error and known.facts.error[0] == "unreadable_file"
+    if known and known.is_same(found) and not locked_out:
+        return replace(known, store=found.store, title=found.title)
+    return KnownFile(
+        found.path,
+        found.store,
+        found.title,
+        found.size_bytes,
+        found.mtime_ns,
+        read_facts(found.path, landmarks),
+        expected_sha256=found.named_sha256 or (known.expected_sha256 if known else None),
+        forgotten=bool(known and known.forgotten),
+    )
+
+
+class Index:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def files(self) -> dict[Path, KnownFile]:
+        files = {}
+        for row in self._database.connection().execute("SELECT * FROM known_files"):
+            path, root = Path(os.fsdecode(row["path"])), Path(os.fsdecode(row["root"]))
+            with suppress(ValueError, msgspec.ValidationError):  # the next scan reads it again
+                files[path] = KnownFile(
+                    path,
+                    Store(row["owner"], root),
+                    row["title"] and json.loads(row["title"]),
+                    row["size_bytes"],
+                    row["mtime_ns"],
+                    msgspec.convert(json.loads(row["facts"]), Facts),
+                    row["sha256"],
+                    row["expected_sha256"],
+                    bool(row["forgotten"]),
+                )
+        return files
+
+    def change_files(self, save: Iterable[KnownFile] = (), drop: Iterable[Path] = ()) -> None:
+        # json, unlike msgspec and SQLite, can write a name that is not valid Unicode.
+        rows = [
+            (
+                *map(os.fsencode, (file.path, file.store.root)),
+                *(file.store.owner, file.title and json.dumps(file.title)),
+                *(file.size_bytes, file.mtime_ns, file.sha256, file.expected_sha256),
+                *(json.dumps(vars(file.facts)), file.forgotten),
+            )
+            for file in save
+        ]
+        gone = [(os.fsencode(path),) for path in drop]
+        if rows or gone:
+            with self._database.transaction() as connection:
+                connection.executemany("DELETE FROM known_files WHERE path = ?", gone)
+                connection.executemany(
+                    "REPLACE INTO known_files VALUES (?,?,?,?,?,?,?,?,?,?)", rows
+                )
+
+    def pulled(self) -> list[Model]:
+        rows = self._database.connection().execute("SELECT model FROM pulled_models ORDER BY rowid")
+        return [model for row in rows if (model := _decode(row["model"]))]
+
+    def save_pulled(self, model: Model) -> None:
+        self._execute("REPLACE INTO pulled_models VALUES (?, ?)", model.ref, _encode(model))
+
+    def drop_pulled(self, ref: str) -> None:
+        self._execute("DELETE FROM pulled_models WHERE ref = ?", ref)
+
+    def unfinished(self) -> list[UnfinishedPull]:
+        rows = self._database.connection().execute("SELECT * FROM unfinished_pulls ORDER BY rowid")
+        return [
+            UnfinishedPull(model, bool(row["vision"]), row["state"], row["reason"])
+            for row in rows
+            if (model := _decode(row["model"]))
+        ]
+
+    def save_unfinished(self, pull: UnfinishedPull) -> None:
+        self._execute(
+            "INSERT INTO unfinished_pulls VALUES (?, ?, ?, ?, ?) ON CONFLICT (ref) DO UPDATE SET"
+            " model = excluded.model, vision = excluded.vision,"
+            " state = excluded.state, reason = excluded.reason",
+            *(pull.model.ref, _encode(pull.model), pull.vision, pull.state, pull.reason),
+        )
+
+    def drop_unfinished(self, ref: str) -> None:
+        self._execute("DELETE FROM unfinished_pulls WHERE ref = ?", ref)
+
+    def _execute(self, statement: str, *values: object) -> None:
+        self._database.connection().execute(statement, values)
+
+
+def _encode(model: Model) -> str:
+    """Without paths: a file is found by its checksum, wherever it has been moved."""
+    return msgspec.json.encode(model.with_files(lambda file: replace(file, path=None))).decode()
+
+
+def _decode(text: str) -> Model | None:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(text, type=Model)
+    return None

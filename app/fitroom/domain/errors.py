@@ -14,6 +14,25 @@ class Fix(StrEnum):
     UPDATE_ENGINE = "update_engine"
     OTHER_PORT = "other_port"
     OPEN_SETTINGS = "open_settings"
+    IMAGES_OFF = "images_off"
+    DROP_FLAGS = "drop_flags"
+
+    @property
+    def label(self) -> str:
+        return _LABELS[self]
+
+
+_LABELS = {
+    Fix.RETRY: "Try again",
+    Fix.REPLAN: "Plan again",
+    Fix.MTP_OFF: "Turn MTP off",
+    Fix.DOWNLOAD_AGAIN: "Download again",
+    Fix.UPDATE_ENGINE: "Update the engine",
+    Fix.OTHER_PORT: "Use another port",
+    Fix.OPEN_SETTINGS: "Open Settings",
+    Fix.IMAGES_OFF: "Run without images",
+    Fix.DROP_FLAGS: "Run without my flags",
+}
 
 
 class FitroomError(Exception):

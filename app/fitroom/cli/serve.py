@@ -1,0 +1,155 @@
+"""`fitroom serve`: keep a model answering until interrupted."""
+
+import queue
+import sys
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import click
+
+from fitroom.cli.console import print_json, terminal_task
+from fitroom.cli.options import json_option, profile_option, wish_options, yes_option
+from fitroom.cli.plan import plan_json
+from fitroom.domain.errors import Cancelled
+from fitroom.domain.server import Phase, ServerState
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.launch import run_model
+from fitroom.workflows.pull import pull
+from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.server import Overrides
+from fitroom.workflows.server_settings import MAX_SLEEP_SECONDS, ServerSettings, api_key, keep_port
+
+_POLL_S = 0.2
+_EVENTS = {
+    (Phase.READY, Phase.SLEEPING): ("sleeping", "Asleep. The next request wakes it."),
+    (Phase.SLEEPING, Phase.READY): ("awake", "Awake."),
+    (Phase.READY, Phase.STARTING): ("restarting", "The engine has failed. Restarting it."),
+    (Phase.SLEEPING, Phase.STARTING): ("restarting", "The engine has failed. Restarting it."),
+}
+
+
+def _print_key(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(api_key(context.obj))
+        context.exit()
+
+
+class _Events:
+    """Events go to standard output as JSON if that was asked for, and else to the terminal."""
+
+    def __init__(self, as_json: bool, task: Task) -> None:
+        self._as_json, self._task = as_json, task
+
+    def say(self, event: str, message: str, **more: object) -> None:
+        if self._as_json:
+            print_json({"event": event, "message": message, **more})
+        else:
+            self._task.tell(message)
+
+    def ready(self, state: ServerState) -> None:
+        assert state.endpoint and state.launch
+        endpoint = state.endpoint
+        serving = f"Serving {state.launch.model.name}. Ctrl-C stops it."
+        self.say(
+            "ready",
+            serving,
+            url=endpoint.url,
+            api_key=endpoint.api_key,
+            model=endpoint.model,
+            pid=state.pid,
+            plan=plan_json(state.launch.plan, list(state.argv)),
+        )
+        if not self._as_json:
+            # What is not a terminal is usually a service's log.
+            key = endpoint.api_key if sys.stdout.isatty() else "see `fitroom serve --print-key`"
+            click.echo(
+                f"OpenAI base URL     {endpoint.api_url}\nAnthropic base URL  {endpoint.url}"
+            )
+            click.echo(f"Model               {endpoint.model}\nKey                 {key}")
+
+    def change(self, old: ServerState, new: ServerState) -> None:
+        if new.told > old.told:
+            self.say("notice", new.notices[-1])
+        if event := _EVENTS.get((old.phase, new.phase)):
+            self.say(*event)
+        elif (old.phase, new.phase) == (Phase.STARTING, Phase.READY):
+            self.ready(new)
+
+
+@click.command("serve")
+@click.argument("model")
+@wish_options
+@profile_option
+@click.option("--host", help="The address to listen on. 0.0.0.0 shares it with your network.")
+@click.option("--port", type=click.IntRange(0, 65535), help="This time only. 0 is any free port.")
+@click.option(
+    "--sleep",
+    "sleep_seconds",
+    type=click.IntRange(0, MAX_SLEEP_SECONDS),
+    metavar="SECONDS",
+    help="Free the memory after this long without a request. 0 never does.",
+)
+@click.option(
+    "--print-key",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_key,
+    help="Print the key that clients need, and exit.",
+)
+@yes_option
+@json_option
+@click.pass_obj
+def command(
+    workspace: Workspace,
+    model: str,
+    wishes: Wishes,
+    profile: str | None,
+    host: str | None,
+    port: int | None,
+    sleep_seconds: int | None,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Serve a model to other programs, until interrupted."""
+    given = {"host": host, "sleep_seconds": sleep_seconds}
+    overrides = Overrides(port, {k: v for k, v in given.items() if v not in (None, "")}, yes)
+    states: queue.SimpleQueue[ServerState] = queue.SimpleQueue()
+    with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
+        events = _Events(as_json, task)
+        runtime.server.state.subscribe(states.put)
+        try:
+            state = run_model(runtime, model, wishes, task, profile, overrides, fetch=pull)
+            while states.get() is not state:
+                pass  # the task has already told of these
+            if port is None:
+                _keep_usual_port(workspace, state)
+            events.ready(state)
+            _follow(state, states, events, task)
+        except Cancelled:
+            if not task.cancel.requested:  # a question was declined
+                raise
+        runtime.close()
+        events.say("stopped", "Stopped.")
+
+
+def _keep_usual_port(workspace: Workspace, state: ServerState) -> None:
+    settings = workspace.settings.read(ServerSettings)
+    if state.endpoint and urlsplit(state.endpoint.url).port == settings.port:
+        keep_port(workspace, settings.port)
+
+
+def _follow(
+    state: ServerState, states: "queue.SimpleQueue[ServerState]", events: _Events, task: Task
+) -> None:
+    while state.failure is None:
+        task.cancel.check()
+        try:
+            latest = states.get(timeout=_POLL_S)
+        except queue.Empty:
+            continue
+        events.change(state, latest)
+        state = latest
+    raise state.failure

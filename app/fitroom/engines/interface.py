@@ -1,0 +1,79 @@
+"""What every kind of engine is told when it starts, and what it offers once it has."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.measurement import DeviceHeld
+from fitroom.domain.server import Activity, Endpoint
+from fitroom.domain.task import Task
+from fitroom.engines.log import EngineLog
+
+LOOPBACK = "127.0.0.1"
+EVERY_ADDRESS = "0.0.0.0"
+_REACHED_AT = {EVERY_ADDRESS: LOOPBACK, "::": "::1"}
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@dataclass(frozen=True)
+class Patience:
+    """When an engine counts as hung. Checks are counted, so a computer's sleep is not a hang."""
+
+    check_s: float = 5.0
+    silent_checks: int = 6  # it neither answers nor uses the processor
+    stuck_checks: int = 120  # it is alive, and its work does not advance
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    port: int
+    api_key: str = field(repr=False)
+    host: str = LOOPBACK
+    alias: str = "fitroom"
+    sleep_seconds: int = 0  # 0 stays awake
+    browser_origins: str = "localhost"
+    extra_flags: tuple[str, ...] = ()
+    log: EngineLog = field(default_factory=EngineLog)  # one log can span several starts
+    patience: Patience = field(default_factory=Patience)
+
+    @property
+    def url(self) -> str:
+        """Where programs on this computer reach it."""
+        return http_url(_REACHED_AT.get(self.host, self.host), self.port)
+
+
+class StartedEngine(Protocol):
+    @property
+    def endpoint(self) -> Endpoint: ...
+
+    @property
+    def pid(self) -> int | None:
+        """None for a server that is not ours."""
+
+    @property
+    def argv(self) -> tuple[str, ...]: ...
+
+    @property
+    def log(self) -> EngineLog: ...
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What the user should know about the way it was started."""
+
+    def wait_until_ready(self, task: Task) -> None:
+        """Report progress until it answers, or raise the diagnosis."""
+
+    def failure(self, task: Task) -> FitroomError | None:
+        """Why it can no longer serve. Asked several times a second, so it paces its own checks."""
+
+    def activity(self) -> Activity:
+        """Returns at once, and never wakes the engine."""
+
+    def held(self) -> tuple[DeviceHeld, ...]:
+        """Its memory on each GPU, by its own account. Returns at once."""
+
+    def stop(self) -> None:
+        """Return once its memory and port are free. Safe to repeat."""

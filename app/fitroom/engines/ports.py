@@ -1,0 +1,40 @@
+"""Which ports are free. Found by binding, so that no other program is ever contacted."""
+
+import errno
+import socket
+import sys
+
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.engines.interface import EVERY_ADDRESS, LOOPBACK
+
+_TAKEN = {errno.EADDRINUSE, errno.EACCES, 10013}  # the last: Windows has reserved it
+
+
+def _bind(host: str, port: int) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        if sys.platform != "win32":  # there, this option would take a port from its owner
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port))
+        except (OSError, TypeError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in _TAKEN:
+                raise
+            message = f"Cannot listen on {host!r}: it is not an address of this computer."
+            raise FitroomError("bad_host", message, Fix.OPEN_SETTINGS) from error
+        bound: int = probe.getsockname()[1]
+        return bound
+
+
+def is_free(port: int, host: str = LOOPBACK) -> bool:
+    # Windows and macOS let one address be bound beside a server on all of them, and the reverse.
+    hosts = {host} if sys.platform == "linux" else {host, LOOPBACK, EVERY_ADDRESS}
+    try:
+        for address in hosts:
+            _bind(address, port)
+    except OSError:
+        return False
+    return True
+
+
+def free_port(host: str = LOOPBACK) -> int:
+    return _bind(host, 0)

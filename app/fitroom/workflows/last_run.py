@@ -1,0 +1,35 @@
+"""The model that ran last, as the user asked for it."""
+
+import logging
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fitroom.domain.wishes import Wishes
+from fitroom.storage.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked to run, before any planning."""
+
+    SECTION: ClassVar[str] = "last_run"
+    ref: str = ""
+    wishes: Wishes = Wishes()  # noqa: RUF009 (it is frozen)
+    profile: str | None = None
+
+
+def last_request(workspace: Workspace) -> Request | None:
+    request = workspace.settings.read(Request)
+    return request if request.ref else None
+
+
+def last_run(workspace: Workspace) -> tuple[str, Wishes] | None:
+    request = last_request(workspace)
+    return (request.ref, request.wishes) if request else None
+
+
+def remember_run(workspace: Workspace, request: Request) -> None:
+    try:
+        workspace.settings.update(Request, **vars(request))
+    except OSError as error:  # a full disk is no reason to fail a server that is running
+        logging.getLogger(__name__).warning("The last model was not saved: %s", error)

@@ -1,0 +1,73 @@
+"""The server's options and its key."""
+
+import re
+import secrets
+from dataclasses import dataclass
+from typing import ClassVar
+from urllib.parse import urlsplit
+
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.server import Endpoint
+from fitroom.engines.interface import LOOPBACK
+from fitroom.storage.locks import locked
+from fitroom.storage.workspace import Workspace
+
+DEFAULT_PORT = 8460
+MAX_SLEEP_SECONDS = 7 * 24 * 3600
+SHARING_WARNING = (
+    "The server is open to your network. Every request needs the key, but nothing is encrypted: "
+    "share it only on a network that you trust."
+)
+# llama.cpp splits keys at commas, and the snippets put the key into shells and JSON.
+_USABLE_KEY = re.compile(r"[A-Za-z0-9._~+/=-]{8,256}")
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    SECTION: ClassVar[str] = "server"
+    port: int = DEFAULT_PORT
+    port_given: bool = False  # clients may know it, so it changes only with consent
+    host: str = LOOPBACK
+    sleep_seconds: int = 0  # 0 stays awake
+    browser_origins: str = "localhost"
+    start_last_model: bool = False
+    keep_in_tray: bool = False
+
+    @property
+    def port_is_fixed(self) -> bool:
+        return self.port_given or self.port != DEFAULT_PORT
+
+    @property
+    def is_shared(self) -> bool:
+        return not (self.host.startswith("127.") or self.host.lower() in ("localhost", "::1"))
+
+
+def check_key(key: str) -> str:
+    if not _USABLE_KEY.fullmatch(key):
+        message = "The server's key must be 8 to 256 letters, digits or any of . _ ~ + / = -"
+        raise FitroomError("bad_api_key", message, Fix.OPEN_SETTINGS)
+    return key
+
+
+def new_key() -> str:
+    return f"fitroom-{secrets.token_urlsafe(24)}"
+
+
+def api_key(workspace: Workspace) -> str:
+    """The key that clients use. It is made on first use, and then kept."""
+    with locked(workspace.locks / "api-key.lock"):
+        if not (key := workspace.secrets.get("api_key")):
+            workspace.secrets.set("api_key", key := new_key())
+    return check_key(key)
+
+
+def keep_port(workspace: Workspace, port: int) -> None:
+    workspace.settings.update(ServerSettings, port=port, port_given=True)
+
+
+def note_address_given(workspace: Workspace, endpoint: Endpoint) -> None:
+    """Clients may now know this address. A port that they knew before is not forgotten for it."""
+    settings = workspace.settings.read(ServerSettings)
+    ours = endpoint.api_key == workspace.secrets.get("api_key")
+    if ours and not settings.port_is_fixed and (port := urlsplit(endpoint.url).port):
+        keep_port(workspace, port)

@@ -30,7 +30,7 @@ from fitroom.workflows.find import list_quants
 from fitroom.workflows.plan import with_defaults
 from fitroom.workflows.profiles import resolve_wishes
 from fitroom.workflows.scan import scan
-from fitroom.workflows.shapes import UNREACHABLE, exact_shape, known_shape
+from fitroom.workflows.shapes import UNREACHABLE, can_be_read, exact_shape, known_shape
 
 _READERS = 4
 _FITTING = (Verdict.GPU, Verdict.SPLIT, Verdict.CPU)
@@ -48,6 +48,18 @@ class Fitting:
     profiles: Mapping[str, Wishes] = field(default_factory=dict)  # defaults, by model ref
     problems: Mapping[str, FitroomError] = field(default_factory=dict)  # by model ref
     dense_models: tuple[tuple[Repository, Model, Shape], ...] = ()  # the catalogue's
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The listing's, and why some rows stay approximate."""
+        causes = [error.message for ref, error in self.problems.items() if ref in self.shapes]
+        why = [f"{cause} Rows whose header was not read are approximate." for cause in causes[:1]]
+        return (*self.repository.notes, *why)
+
+    def require_a_plan(self) -> None:
+        """When no quant could be read, the first one's problem is everybody's."""
+        if self.problems and not self.shapes:
+            raise next(iter(self.problems.values()))
 
     def wishes_for(self, model: Model, wishes: Wishes) -> Wishes:
         """What a launch of this model would ask for."""
@@ -112,7 +124,9 @@ def open_fitting(
         fitting = replace(fitting, profiles=_default_profiles(workspace, fitting, task))
     publish = on_update or (lambda _: None)
     publish(fitting)
-    for model, outcome in _read_headers(workspace, _unread(fitting) if online else [], task):
+    # A hub that could not list the files will not serve them either.
+    unread = _unread(fitting) if online and repository.live else []
+    for model, outcome in _read_headers(workspace, unread, task):
         fitting = _learn(fitting, model, outcome)
         publish(fitting)
     return fitting
@@ -180,7 +194,8 @@ def _unread(fitting: Fitting) -> list[Model]:
     return [
         model
         for model in fitting.repository.models
-        if model.ref not in fitting.problems
+        if can_be_read(model)
+        and model.ref not in fitting.problems
         and (model.ref not in fitting.shapes or fitting.shapes[model.ref].approximate)
     ]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.model import Model, ModelFile
@@ -14,11 +15,23 @@ from fitroom.models.gguf.header import Header, local_source, parse_header, read_
 from fitroom.models.gguf.shape import shape_of
 from fitroom.storage.workspace import Workspace
 
-UNREACHABLE = ("offline", "rate_limited")  # failures that say nothing about the file
+# Failures that say nothing about the file, and would meet the next one too.
+UNREACHABLE = (
+    "offline",
+    "rate_limited",
+    "server_error",
+    "stalled",
+    "connection_lost",
+    "bad_certificate",
+    "gated",
+    "forbidden",
+)
 
 
 def read_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
-    """Approximate only when the hub cannot be reached and the catalogue knows the model."""
+    """Approximate only when the header cannot be reached and the catalogue knows the model."""
+    if not can_be_read(model) and (shape := approximate_shape(model)):
+        return shape
     if not all(file.path for file in model_files(model)):
         task.report(Progress(f"Reading the header of {model.quant}"))
     try:
@@ -52,6 +65,11 @@ def known_shape(workspace: Workspace, model: Model) -> Shape | None:
     return approximate_shape(model)
 
 
+def can_be_read(model: Model) -> bool:
+    """The starter has no GGUF file until it has been converted here."""
+    return all(file.path or file.repo for file in model.files)
+
+
 def model_files(model: Model) -> tuple[ModelFile, ...]:
     """Those that make its Shape. A model that is here runs without a head that is not."""
     head = model.mtp_head
@@ -61,8 +79,8 @@ def model_files(model: Model) -> tuple[ModelFile, ...]:
 @contextmanager
 def open_file(workspace: Workspace, file: ModelFile, task: Task) -> Iterator[ByteSource]:
     if file.path:
-        with local_source(file.path) as source:
-            yield source
+        with local_source(file.path) as local:
+            yield local
         return
     if file.repo is None:
         raise FitroomError("missing_shard", f"{file.name} is missing.")
@@ -70,11 +88,9 @@ def open_file(workspace: Workspace, file: ModelFile, task: Task) -> Iterator[Byt
     from fitroom.transfer.http import session
     from fitroom.workflows.find import file_source
 
-    origin = file_source(workspace, file)
-    with session(task.cancel) as client:
-        remote = RemoteFile(client, file.name, origin.url, origin.headers, task.cancel)
-        with closing(remote):
-            yield remote
+    source = replace(file_source(workspace, file), label=file.name)
+    with session(task.cancel) as client, closing(RemoteFile(client, source, task)) as remote:
+        yield remote
 
 
 def _known_header(cache: HeaderCache, file: ModelFile) -> Header | None:

@@ -23,8 +23,8 @@ class Family:
     window_period: int | None = None
     full_attention_first: bool = False  # in each period; otherwise it comes last
     window: int = 0  # where the file names none
+    forced_window: int = 0  # whichever the file names
     layers_with_kv: int | None = None  # later layers reuse an earlier one's cache
-    mtp: bool = False  # the engine can draft with this architecture's head
 
 
 _PLAIN = """
@@ -43,16 +43,23 @@ _GROUPS = {
     "gemma3n": Family(window_period=5, layers_with_kv=20),
     "gemma4 mimo2 step35": Family(window_period=0),  # their files list the layers
     "gpt-oss": Family(window_period=2),
-    "afmoe cohere2 exaone4 exaone-moe olmo2": Family(window_period=4),
+    "afmoe cohere2 exaone4 exaone-moe mellum muse-glimmer olmo2": Family(window_period=4),
+    "cohere2moe laguna": Family(window_period=4, full_attention_first=True),
     "llama4": Family(window_period=4, window=8192),
     "plamo3": Family(window_period=8),
-    "smallthinker": Family(window_period=4, full_attention_first=True),
+    "smallthinker": Family(window_period=4, full_attention_first=True, forced_window=4096),
     "arwkv7 mamba mamba2 rwkv6 rwkv6qwen2 rwkv7": Family(Recurrence.ALL),
     "falcon-h1": Family(Recurrence.BESIDE_ATTENTION),
-    "granitehybrid jamba kimi-linear plamo2": Family(Recurrence.WITHOUT_KV_HEADS),
-    "lfm2 lfm2moe": Family(Recurrence.WITHOUT_KV_HEADS, window_period=0),
+    "granitehybrid jamba kimi-linear lfm2moe plamo2": Family(Recurrence.WITHOUT_KV_HEADS),
+    "lfm2": Family(Recurrence.WITHOUT_KV_HEADS, window_period=0),
     "nemotron_h nemotron_h_moe": Family(Recurrence.WITHOUT_KV_HEADS_OR_FFN),
-    "qwen3next": Family(Recurrence.BETWEEN_ATTENTION),
-    "qwen35 qwen35moe": Family(Recurrence.BETWEEN_ATTENTION, mtp=True),
+    "qwen3next qwen35 qwen35moe": Family(Recurrence.BETWEEN_ATTENTION),
 }
 FAMILIES = {name: family for names, family in _GROUPS.items() for name in names.split()}
+
+_LATER_HEADS = """
+    bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 glm-dsa glm4moe glm5-next hy_v3 mimo2
+    nemotron_h_moe qwen3next qwen4exp step35
+"""
+# The oldest build that is known to draft with each architecture's MTP head; 0 is any with MTP.
+MTP_BUILDS = {"qwen35": 0, "qwen35moe": 0} | dict.fromkeys(_LATER_HEADS.split(), 11_669)

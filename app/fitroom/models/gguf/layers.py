@@ -40,6 +40,7 @@ def _window(fields: Fields, family: Family, index: int) -> int | None:
     window = fields.number("attention.sliding_window", family.window)
     if family.window_period is None or not window:
         return None
+    window = family.forced_window or window
     pattern = "attention.sliding_window_pattern"
     if fields.is_list(pattern):
         return window if fields.number(pattern, layer=index) else None

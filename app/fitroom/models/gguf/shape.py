@@ -7,7 +7,7 @@ from dataclasses import replace
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.shape import Shape, Tensor
 from fitroom.models.gguf.cursor import damaged
-from fitroom.models.gguf.families import FAMILIES, Family
+from fitroom.models.gguf.families import FAMILIES, MTP_BUILDS, Family
 from fitroom.models.gguf.fields import Fields
 from fitroom.models.gguf.header import MAX_KEPT_ITEMS, Header, Skipped
 from fitroom.models.gguf.layers import head_length, layer_of
@@ -35,7 +35,7 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
     head = tuple(tensor for tensor in tensors if _block(tensor) >= count)
     if not head and len(headers) > shard_count:
         head = _separate_head(headers[shard_count], architecture, count)
-    if not family.mtp or not any(".nextn." in tensor.name for tensor in head):
+    if architecture not in MTP_BUILDS or not any(".nextn." in tensor.name for tensor in head):
         head = ()  # the engine does not load blocks that it cannot draft with
     blocks = count + len({_block(tensor) for tensor in head})
     layers = tuple(layer_of(fields, family, index, count) for index in range(blocks))

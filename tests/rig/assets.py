@@ -58,6 +58,10 @@ def conda_engine(build):
     return conda_package(f"llama-{build}", f"llama.cpp =={build} cpu*") / "bin" / "llama-server"
 
 
+def ollama():
+    return conda_package("ollama", "ollama * cpu*") / "bin" / "ollama"
+
+
 def vulkan_driver():
     return conda_package("lavapipe", "mesa-lavapipe") / "lib" / "libvulkan_lvp.so"
 
@@ -103,6 +107,7 @@ def prepare():
     recent_engine()
     conda_engine(9222)
     conda_engine(8646)
+    ollama()
     vulkan_driver()
     starter()
 

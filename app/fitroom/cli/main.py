@@ -10,6 +10,7 @@ import click
 from fitroom import __version__
 from fitroom.cli.console import print_json, printable
 from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.measuring.hollow_folder import sweep
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
 
@@ -27,6 +28,7 @@ COMMANDS = {
     "models": "models",
     "engine": "engine",
     "profile": "profile",
+    "worker": "worker",
     "doctor": "doctor",
 }
 
@@ -61,6 +63,7 @@ def run_command(arguments: list[str]) -> int:
     workspace = Workspace.default()
     start_log(workspace.logs)
     try:
+        sweep(workspace)  # what a killed try-on left
         status = commands.main(arguments, "fitroom", standalone_mode=False, obj=workspace)
     except click.ClickException as error:
         return _fail(FitroomError("usage", error.format_message()), "--json" in ours, 2)

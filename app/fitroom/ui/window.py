@@ -1,10 +1,13 @@
 """The main window: a sidebar, the pages, the work in progress and the status strip."""
 
 import importlib
+from collections import deque
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-from PySide6.QtCore import QSize, Qt
-from PySide6.QtGui import QIcon, QKeySequence
+from PySide6.QtCore import QSize, Qt, QTimer
+from PySide6.QtGui import QDragEnterEvent, QDropEvent, QIcon, QKeySequence, QPaintEvent
 from PySide6.QtWidgets import QButtonGroup, QFrame, QPushButton, QStackedWidget, QWidget
 
 from fitroom.domain.errors import FitroomError, Fix
@@ -15,10 +18,12 @@ from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
 from fitroom.ui.kit.theme import GAP, MARGIN, SMALL
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row
+from fitroom.ui.status_strip import StatusStrip
 from fitroom.workflows.runtime import Runtime
 
 # The page `name` is the class `NamePage` in ui/name/page.py, made when it is first shown.
 PAGES = ("models", "chat", "server", "tune", "library", "engines", "settings")
+_MAX_NOTICES = 4
 
 
 def _icon(name: str) -> QIcon:
@@ -30,6 +35,8 @@ class MainWindow(QWidget):
         super().__init__()
         self.runtime = runtime
         self.page_name = ""
+        self.painted = False
+        self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
         self._pages: dict[str, QWidget] = {}
         self._tabs: dict[str, QPushButton] = {}
         self._stack = QStackedWidget()
@@ -42,9 +49,9 @@ class MainWindow(QWidget):
         news.setContentsMargins(MARGIN, 0, MARGIN, GAP)
         body = column(self._stack, news, spacing=0)
         body.setStretch(0, 1)
-        self._layout = column(row(self._sidebar(), body, spacing=0), spacing=0)
-        self._layout.setStretch(0, 1)
-        self.setLayout(self._layout)
+        self.strip = StatusStrip(self)
+        self.setLayout(column(row(self._sidebar(), body, spacing=0), self.strip, spacing=0))
+        self.setAcceptDrops(True)
         self.setWindowTitle("Fitroom")
         self.setWindowIcon(_icon("fitroom"))
         self.resize(1280, 720)
@@ -90,19 +97,77 @@ class MainWindow(QWidget):
 
     def run(self, ref: str, wishes: Wishes, profile: str | None = None) -> None:
         def work(task: Task) -> None:
-            task.report(Progress("Getting ready"))
             from fitroom.workflows.launch import run_model
 
             run_model(self.runtime, ref, wishes, task, profile)
 
-        self.banner.hide()
-        self._launch.start(work, lambda _: self.show_page("chat"))
+        self._start(work, lambda: self.show_page("chat"))
 
     def show_error(self, error: FitroomError) -> None:
         actions: Actions = {}
         if error.fix is Fix.OPEN_SETTINGS:
-            actions = {"Open Settings": partial(self.show_page, "settings")}
+            actions = {error.fix.label: partial(self.show_page, "settings")}
+        elif error.fix is Fix.UPDATE_ENGINE and not self._launched:
+            actions = {"Open Engines": partial(self.show_page, "engines")}
+        elif error.fix and self._launched:
+            actions = {error.fix.label: partial(self._apply, error.fix)}
+        self._notices.clear()
         self.banner.fail(error, actions)
 
     def show_notice(self, text: str) -> None:
-        self.banner.say(text)
+        """Notices add up until they are dismissed, so that none hides the one before it."""
+        if self.banner.isHidden():
+            self._notices.clear()
+        if text not in self._notices:
+            self._notices.append(text)
+        self.banner.say("\n".join(self._notices))
+
+    @property
+    def _launched(self) -> bool:
+        return self.runtime.server.request is not None
+
+    def _apply(self, fix: Fix) -> None:
+        def work(task: Task) -> None:
+            from fitroom.workflows.fixes import apply_fix
+
+            apply_fix(self.runtime, fix, task)
+
+        self._start(work, lambda: None)
+
+    def _start(self, work: Callable[[Task], None], done: Callable[[], None]) -> None:
+        def announced(task: Task) -> None:
+            task.report(Progress("Getting ready"))
+            work(task)
+
+        self.banner.hide()
+        self._launch.start(announced, lambda _: done())
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        if not self.painted:
+            self.painted = True
+            QTimer.singleShot(0, self, self._wake)
+
+    def _wake(self) -> None:
+        """Start what runs in the background, with its imports off the UI thread."""
+        runtime = self.runtime
+
+        def work(_: Task) -> None:
+            runtime.gauges.start()
+            runtime.downloads.resume_saved()
+
+        def done(_: None) -> None:
+            from fitroom.ui.server.presence import attach
+
+            self.strip.start()
+            attach(self)
+
+        Job(self, self.show_error).start(work, done)
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        if any(url.isLocalFile() for url in event.mimeData().urls()):
+            event.acceptProposedAction()
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
+        self.show_page("library")
+        self.page("library").add_paths(paths)  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from string import Template
+from typing import cast
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor, QGuiApplication, QPalette
@@ -77,6 +78,10 @@ _ROLES = {
 }
 
 
+def application() -> QApplication:
+    return cast(QApplication, QApplication.instance())
+
+
 def colours() -> Colours:
     """The colours in use. Read them when painting; QEvent.PaletteChange says that they changed."""
     return DARK if QGuiApplication.palette().window().color().lightness() < 128 else LIGHT
@@ -84,6 +89,9 @@ def colours() -> Colours:
 
 def apply_theme(app: QApplication, name: str) -> None:
     """Use the theme called light or dark; any other name follows the system."""
+    if app.property("theme") is None:
+        app.styleHints().colorSchemeChanged.connect(lambda: apply_theme(app, app.property("theme")))
+    app.setProperty("theme", name)
     system_is_dark = app.styleHints().colorScheme() == Qt.ColorScheme.Dark
     wanted = {"light": LIGHT, "dark": DARK}.get(name, DARK if system_is_dark else LIGHT)
     if app.styleSheet() and wanted == colours():

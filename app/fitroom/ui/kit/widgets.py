@@ -46,6 +46,12 @@ def label(text: str = "", role: str = "", wrap: bool = False, tip: str = "") -> 
     return widget
 
 
+def show_text(widget: QLabel, text: str) -> None:
+    """A label with nothing to say takes no room."""
+    widget.setText(text)
+    widget.setVisible(bool(text))
+
+
 def button(text: str, action: Callable[[], object], role: str = "", tip: str = "") -> QPushButton:
     widget = QPushButton(text.replace("&", "&&"))
     widget.setProperty("role", role)

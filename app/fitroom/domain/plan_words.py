@@ -1,0 +1,39 @@
+"""A plan's verdict and speed in a few words, the same in the window and on the command line."""
+
+from fitroom.domain import units
+from fitroom.domain.plan import Plan, Verdict
+
+LONG_PROMPT_TOKENS = 20_000  # about what a coding agent sends to begin with
+
+
+def verdict_words(plan: Plan) -> str:
+    missing = f"{units.memory(plan.missing_mib)} more RAM"
+    return {
+        Verdict.GPU: "Fits on the GPU" + "s" * (len(plan.devices) > 1),
+        Verdict.SPLIT: "Fits in GPU and RAM",
+        Verdict.CPU: "Fits in RAM",
+        Verdict.DISK: f"Slow without {missing}" if plan.missing_mib else "Pages from disk",
+        Verdict.NO: f"Needs {missing}" if plan.missing_mib else "Does not fit",
+    }[plan.verdict]
+
+
+def speed_words(plan: Plan) -> str:
+    if plan.decode_tps is None or plan.verdict is Verdict.NO:
+        return ""
+    return "~" * (not plan.measured) + units.speed(plan.decode_tps)
+
+
+def range_words(plan: Plan) -> str:
+    if not speed_words(plan):
+        return ""
+    if plan.measured or plan.decode_tps_range is None:
+        return "measured here" * plan.measured
+    low, high = (units.speed(tps).removesuffix(" tok/s") for tps in plan.decode_tps_range)
+    return f"estimate, {low} to {high}"
+
+
+def prompt_wait_words(plan: Plan) -> str:
+    if not plan.prefill_tps or plan.verdict is Verdict.NO:
+        return ""
+    wait = units.duration(max(LONG_PROMPT_TOKENS / plan.prefill_tps, 1))
+    return f"A {LONG_PROMPT_TOKENS:,}-token prompt takes about {wait}."

@@ -1,0 +1,64 @@
+"""A plan in full: its memory, its reasons, and behind disclosures its parts and command."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from PySide6.QtWidgets import QWidget
+
+from fitroom.domain import units
+from fitroom.domain.machine import Machine
+from fitroom.domain.plan import Plan
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.memory_bar import MemoryBar, pools
+from fitroom.ui.kit.theme import SMALL
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    Disclosure,
+    button,
+    clear,
+    code_view,
+    column,
+    copy_text,
+    label,
+    panel,
+    row,
+    show_text,
+)
+
+
+class PlanView(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar = MemoryBar()
+        self._warnings = label(role="warning", wrap=True)
+        self._reasons = label(role="muted", wrap=True, tip=f"{terms.MTP}\n\n{terms.CONTEXT}")
+        self._parts = column(spacing=SMALL // 2)
+        self._command = code_view("Command")
+        self._command.setFixedHeight(150)
+        copy = button("Copy", lambda: copy_text(self._command.toPlainText()))
+        command = panel(column(self._command, row(STRETCH, copy)))
+        self._show_command = Disclosure("Show command", command)
+        folded = column(
+            Disclosure("Why these settings", self._reasons),
+            Disclosure("Where the memory goes", panel(self._parts)),
+            self._show_command,
+            spacing=0,
+        )
+        self.setLayout(column(self._bar, self._warnings, folded))
+
+    def show_plan(self, plan: Plan, machine: Machine, argv: Sequence[str] = ()) -> None:
+        self._bar.show_plan(plan, machine)
+        show_text(self._warnings, "\n\n".join(f"⚠ {warning}" for warning in plan.warnings))
+        self._reasons.setText("\n\n".join(plan.reasons))
+        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+        self._command.setPlainText(join(argv))
+        self._show_command.setVisible(bool(argv))
+        clear(self._parts)
+        for pool in pools(plan, machine):
+            if pool.parts_mib:
+                self._parts.addWidget(label(pool.name, "strong"))
+            for part, mib in pool.parts_mib:
+                figure = label(units.memory(mib), "muted")
+                self._parts.addLayout(row(label(part, "muted"), STRETCH, figure))

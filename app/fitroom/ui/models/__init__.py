@@ -1,0 +1,1 @@
+"""The Models page: which quants fit, and how fast they will run."""

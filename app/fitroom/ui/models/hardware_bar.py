@@ -1,0 +1,101 @@
+"""The machine that the table is planned for: this one, a preset, or one that the user describes."""
+
+from collections.abc import Callable
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtWidgets import QComboBox, QDialog, QFormLayout, QSpinBox, QWidget
+
+from fitroom.domain.machine import Machine
+from fitroom.domain.machine_words import cpu_facts, gpu_facts, ram_facts, short_name
+from fitroom.hardware.machine_file import machine_from
+from fitroom.ui.kit.theme import GAP, MARGIN
+from fitroom.ui.kit.widgets import STRETCH, button, clear, column, label, row
+
+_CUSTOM = "Other hardware…"
+# The label, the range, the first value and the unit of each figure of a described machine.
+_FIGURES = {
+    "cards": ("Graphics cards", 0, 8, 1, ""),
+    "vram": ("Memory on each", 1, 192, 16, " GiB"),
+    "gpu_gbps": ("Its bandwidth", 10, 8000, 448, " GB/s"),
+    "cores": ("Processor cores", 1, 256, 8, ""),
+    "ram": ("RAM", 2, 2048, 32, " GiB"),
+    "ram_gbps": ("RAM bandwidth", 5, 2000, 51, " GB/s"),
+}
+
+
+class HardwareBar(QWidget):
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.what_if: Machine | None = None
+        self._facts = row(label("Looking at this computer…", "muted"), spacing=MARGIN)
+        self.choice = QComboBox()
+        self.choice.setAccessibleName("Plan for")
+        self.choice.addItems(["This computer", _CUSTOM])
+        self.choice.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToContents)
+        self.choice.activated.connect(self._choose)
+        self._index = 0
+        self.setLayout(row(self._facts, STRETCH, label("Plan for", "muted"), self.choice))
+
+    def offer(self, presets: dict[str, tuple[str, Machine]]) -> None:
+        for title, machine in presets.values():
+            self.choice.insertItem(self.choice.count() - 1, title, machine)
+
+    def show_machine(self, machine: Machine) -> None:
+        cards = [gpu for gpu in machine.gpus if not gpu.unified] or machine.gpus
+        facts = [(short_name(gpu.name), gpu_facts(gpu)) for gpu in cards[:1]]
+        if len(cards) > 1:
+            others = "\n".join(f"{short_name(gpu.name)}: {gpu_facts(gpu)}" for gpu in cards)
+            facts = [(f"{facts[0][0]} and {len(cards) - 1} more", facts[0][1])]
+        else:
+            others = ""
+        facts = facts or [("No graphics card", "Models run on the processor")]
+        facts += [(short_name(machine.cpu.name), cpu_facts(machine)), ("RAM", ram_facts(machine))]
+        clear(self._facts)
+        for name, figures in facts:
+            title = label(name, "strong", tip=others)
+            self._facts.addLayout(column(title, label(figures, "caption"), spacing=0))
+
+    def _choose(self, index: int) -> None:
+        if self.choice.itemText(index) == _CUSTOM:
+            self.choice.setCurrentIndex(self._index)
+            MachineDialog(self, lambda machine: self._use(index, machine)).open()
+        else:
+            self._use(index, self.choice.itemData(index))
+
+    def _use(self, index: int, machine: Machine | None) -> None:
+        self._index, self.what_if = index, machine
+        self.choice.setCurrentIndex(index)
+        self.changed.emit()
+
+
+class MachineDialog(QDialog):
+    def __init__(self, parent: QWidget, described: Callable[[Machine], object]) -> None:
+        super().__init__(parent)
+        self.setWindowTitle("Other hardware")
+        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        form = QFormLayout()
+        form.setSpacing(GAP)
+        self.figures: dict[str, QSpinBox] = {}
+        for key, (name, least, most, first, unit) in _FIGURES.items():
+            self.figures[key] = QSpinBox(minimum=least, maximum=most, value=first, suffix=unit)
+            form.addRow(name, self.figures[key])
+        hint = label("Two channels of DDR4-3200 give 51 GB/s, and of DDR5-6000, 96.", "caption")
+        accept = button("Plan for it", self.accept, "primary")
+        buttons = row(STRETCH, button("Cancel", self.reject), accept)
+        self.setLayout(column(form, hint, buttons, margin=MARGIN))
+        accept.setDefault(True)
+        self.accepted.connect(lambda: described(self._machine()))
+
+    def _machine(self) -> Machine:
+        given = {key: box.value() for key, box in self.figures.items()}
+        card = {"name": "Graphics card", "backend": "cuda", "vram_mib": given["vram"] * 1024}
+        return machine_from(
+            {
+                "cpu": {"name": "Processor", "cores": given["cores"]},
+                "ram_mib": given["ram"] * 1024,
+                "ram_gbps": given["ram_gbps"],
+                "gpus": [card | {"gbps": given["gpu_gbps"]}] * given["cards"],
+            }
+        )

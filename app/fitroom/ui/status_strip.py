@@ -1,0 +1,119 @@
+"""The strip that is always visible: the server's state, its speed, and the memory in use."""
+
+from PySide6.QtCore import QRectF
+from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtWidgets import QFrame, QWidget
+
+from fitroom.domain import units
+from fitroom.domain.gauges import GaugeState
+from fitroom.domain.machine_words import short_name
+from fitroom.domain.server import Phase, ServerState
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.memory_bar import BAR_HEIGHT, Pool, paint_pool
+from fitroom.ui.kit.sparkline import Sparkline
+from fitroom.ui.kit.theme import GAP, MARGIN, SMALL, WIDE
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.kit.widgets import STRETCH, button, clear, label, row, set_role, show_text, tooltip
+from fitroom.ui.shell import Shell
+
+_MARKS = {Phase.READY: ("●", "good"), Phase.FAILED: ("⚠", "danger"), Phase.STOPPED: ("○", "muted")}
+_SOURCES = {"engine": " (this model)", "planned": " (planned)"}
+_SPARK_SAMPLES = 60
+_ROOM_FOR_BARS = 4  # with more gauges than this, only their figures fit
+
+
+class _Bar(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.pool = Pool("", 1, 0, 0)
+        self.setFixedSize(56, BAR_HEIGHT)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            paint_pool(painter, QRectF(self.rect()), self.pool)
+
+
+class Gauge(QWidget):
+    def __init__(self, name: str, meaning: str, with_bar: bool) -> None:
+        super().__init__()
+        self._bar, self.figure = _Bar(), label()
+        self.setToolTip(tooltip(meaning))
+        self.setAccessibleName(meaning)
+        self.setLayout(row(label(name, "muted"), self._bar, self.figure))
+        self._bar.setVisible(with_bar)
+
+    def show_use(self, used_mib: int | None, total_mib: int, is_ram: bool, remark: str) -> None:
+        used = "–" if used_mib is None else f"{used_mib / 1024:.1f}"
+        text = f"{used} / {units.memory(total_mib)}{remark}"
+        if text != self.figure.text():
+            self.figure.setText(text)
+            self._bar.pool = Pool("", total_mib, 0, used_mib or 0, is_ram)
+            self._bar.update()
+
+
+class StatusStrip(QFrame):
+    def __init__(self, shell: Shell) -> None:
+        super().__init__()
+        self._shell = shell
+        self.setProperty("role", "strip")
+        self._mark, self.state = label("○", "muted"), label("No model running")
+        self.speed = label(role="strong", tip="Tokens a second, in the latest answer.")
+        self.mtp = label(tip=terms.MTP)
+        self._spark = Sparkline()
+        self._spark.setFixedSize(90, 20)
+        self._alerts = button("", lambda: shell.show_page("server"), "link")
+        self.gauges: dict[str, Gauge] = {}
+        self._memory = row(spacing=MARGIN)
+        live = (self.speed, self._spark, self.mtp, self._alerts)
+        layout = row(row(self._mark, self.state), *live, STRETCH, self._memory, spacing=MARGIN)
+        layout.setContentsMargins(WIDE + SMALL, SMALL, MARGIN, SMALL)
+        self.setLayout(layout)
+        self.setFixedHeight(20 + 2 * GAP)
+        for widget in live:
+            widget.hide()
+
+    def start(self) -> None:
+        runtime = self._shell.runtime
+        watch(runtime.server.state, self, self._show_server)
+        watch(runtime.gauges.state, self, self._show_gauges)
+
+    def _show_server(self, server: ServerState) -> None:
+        mark, role = _MARKS.get(server.phase, ("◐", "muted"))
+        self._mark.setText(mark)
+        set_role(self._mark, role)
+        words = "No model running"
+        if server.launch and server.phase is not Phase.STOPPED:
+            model = server.launch.model
+            words = f"{model.name[:32]} {model.quant[:20]} · {server.phase}"
+        self.state.setText(words)
+
+    def _show_gauges(self, gauges: GaugeState) -> None:
+        show_text(self.speed, f"{gauges.decode_tps:.1f} tok/s" if gauges.decode_tps else "")
+        show_text(self.mtp, "" if gauges.acceptance is None else f"MTP {gauges.acceptance:.0%}")
+        recent = gauges.history[-_SPARK_SAMPLES:]
+        moving = any(sample.decode_tps for sample in recent)
+        self._spark.setVisible(moving)
+        if moving:
+            self._spark.show_series([(sample.at_s, sample.decode_tps) for sample in recent])
+        count = len(gauges.warnings)
+        self._alerts.setText(f"⚠ {count} warning{'s' * (count > 1)}")
+        self._alerts.setVisible(bool(count))
+        if (readings := gauges.readings) is None:
+            return
+        names = {
+            gpu.id: ("VRAM" if len(readings.gpus) == 1 else f"GPU {place}", short_name(gpu.name))
+            for place, gpu in enumerate(readings.gpus, 1)
+        } | {"RAM": ("RAM", "RAM")}
+        if list(names) != list(self.gauges):
+            clear(self._memory)
+            self.gauges = {
+                key: Gauge(name, f"{whose}: memory in use", len(names) <= _ROOM_FOR_BARS)
+                for key, (name, whose) in names.items()
+            }
+            for gauge in self.gauges.values():
+                self._memory.addWidget(gauge)
+        sources = dict(gauges.memory_sources)
+        for gpu in readings.gpus:
+            remark = _SOURCES.get(sources.get(gpu.id, ""), "")
+            self.gauges[gpu.id].show_use(gpu.used_mib, gpu.total_mib, False, remark)
+        self.gauges["RAM"].show_use(readings.ram_used_mib, readings.ram_mib, True, "")

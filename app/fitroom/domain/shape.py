@@ -38,3 +38,5 @@ class Shape:
     projector_bytes: int = 0  # 0 where there is no vision projector
     modelled: bool = True  # False where `layers` cannot be trusted for this architecture
     approximate: bool = False  # True where this comes from the catalogue and not from a header
+    mtp_build: int = 0  # the oldest engine build known to draft with this head
+    block_count: int | None = None  # the main file's own, by which the engine deals out layers

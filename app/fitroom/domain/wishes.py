@@ -33,3 +33,4 @@ class Wishes:
     engine: str | None = None  # a URL, a program or a name
     rpc: tuple[str, ...] = ()
     raw_flags: tuple[str, ...] = ()
+    reset: tuple[str, ...] = ()  # fields asked for at their default, over a profile

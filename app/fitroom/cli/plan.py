@@ -1,0 +1,102 @@
+"""`fitroom plan`: where one launch would put every byte, how fast it should run, and why."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from fitroom.cli import options
+from fitroom.cli.console import print_json, printable, terminal_task
+from fitroom.domain import units
+from fitroom.domain.plan import LONG_PROMPT_TOKENS, Plan, Verdict
+from fitroom.domain.wishes import Wishes
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.preview import Preview, preview
+
+# These are public, so they are listed: a field added to Plan does not become a promise by itself.
+_PUBLIC_FIELDS = (
+    *("verdict", "context", "slots", "kv", "ubatch", "threads", "mtp_draft", "vision"),
+    *("gpu_layers", "n_cpu_moe", "moe_cache_mib", "load_mode", "reserve_mib"),
+    *("ram_used_mib", "ram_growth_mib", "missing_mib"),
+    *("decode_tps", "decode_tps_range", "prefill_tps", "prompt_wait_s", "measured", "approximate"),
+    *("reasons", "warnings"),
+)
+_VERDICTS = {
+    Verdict.GPU: "fits on the GPU",
+    Verdict.SPLIT: "fits, split between the GPU and RAM",
+    Verdict.CPU: "fits in RAM, and runs on the processor",
+    Verdict.REMOTE: "runs on another computer",
+    Verdict.DISK: "runs slowly, partly from disk",
+    Verdict.NO: "does not fit",
+}
+
+
+def plan_json(plan: Plan, argv: Sequence[str]) -> dict[str, object]:
+    devices = [
+        {"id": d.id, "name": d.name, "weights_mib": d.weights_mib, "used_mib": d.used_mib}
+        for d in plan.devices
+    ]
+    fields = {name: getattr(plan, name) for name in _PUBLIC_FIELDS}
+    return fields | {"devices": devices, "argv": list(argv)}
+
+
+@click.command("plan")
+@click.argument("model")
+@options.machine_option
+@options.depth_option
+@options.profile_option
+@options.json_option
+@click.pass_obj
+@options.wish_options
+def command(
+    workspace: Workspace,
+    model: str,
+    wishes: Wishes,
+    machine_file: Path | None,
+    profile: str | None,
+    as_json: bool,
+) -> None:
+    """Plan one launch, without downloading or starting anything."""
+    with terminal_task() as task:
+        found = preview(workspace, model, wishes, task, profile, machine_file)
+    if as_json:
+        extras = {"longest_context": found.longest_context, "bottlenecks": found.bottlenecks}
+        print_json(plan_json(found.plan, found.argv) | extras)
+    else:
+        click.echo(printable("\n".join(_lines(found))))
+
+
+def _lines(found: Preview) -> Iterator[str]:
+    plan = found.plan
+    rough = " (approximate: its header has not been read)" if plan.approximate else ""
+    yield f"{found.title} {_VERDICTS[plan.verdict]}{rough}."
+    yield from _speeds(plan)
+    if found.longest_context:
+        yield f"The longest context that fits is {units.tokens(found.longest_context)} tokens."
+    places = [(f"{d.name} ({d.id})", d.used_mib, d.parts_mib) for d in plan.devices]
+    for name, used_mib, parts in (*places, ("RAM", plan.ram_used_mib, plan.ram_parts_mib)):
+        if used_mib:
+            yield f"\n{name}: {units.memory(used_mib)}"
+            yield from (f"  {part:<22}{mib:>8,} MiB" for part, mib in parts)
+    sections = {"Why": plan.reasons, "Warnings": plan.warnings, "Held back by": found.bottlenecks}
+    for heading, sentences in sections.items():
+        if sentences:
+            yield f"\n{heading}:"
+            yield from (f"  - {sentence}" for sentence in sentences)
+    if found.argv:
+        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+        yield f"\nCommand:\n  {join(found.argv)}"
+
+
+def _speeds(plan: Plan) -> Iterator[str]:
+    if plan.decode_tps and plan.decode_tps_range:
+        low, high = plan.decode_tps_range
+        basis = "measured here" if plan.measured else f"an estimate, {low:.3g} to {high:.3g}"
+        condition = "If it fitted, it would write" if plan.verdict is Verdict.NO else "It writes"
+        yield f"{condition} about {units.speed(plan.decode_tps)} ({basis})."
+    if plan.prompt_wait_s:
+        wait = units.duration(plan.prompt_wait_s)
+        yield f"A prompt of {LONG_PROMPT_TOKENS:,} tokens takes about {wait} to read."

@@ -1,0 +1,36 @@
+"""What measurements and the engine's own accounting have taught us about one machine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A measured speed, beside what the uncorrected speed model gives for the same launch."""
+
+    model_key: str
+    settings_key: str
+    read_bytes: int  # for one token; models that read alike teach each other most
+    processor_share: float  # of a token's time
+    mtp: bool
+    decode_tps: float
+    expected_decode_tps: float
+    prefill_tps: float | None = None
+    expected_prefill_tps: float | None = None
+    decode_tps_range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Correction:
+    """How much more than our own sums the engine counted on one GPU. It can be negative."""
+
+    model_key: str
+    context: int
+    device: str
+    mib: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    observations: tuple[Observation, ...] = ()  # the newest first
+    corrections: tuple[Correction, ...] = ()
+    margin_mib: int = 0  # added to the reserve, because a plan of ours ran out of memory

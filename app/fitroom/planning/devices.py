@@ -1,0 +1,83 @@
+"""Which GPUs are worth using, in what combinations, and how fast their memory is."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations
+
+from fitroom.domain.machine import Gpu, Machine
+from fitroom.domain.wishes import Wishes
+
+DEFAULT_RAM_GBPS = 51.2  # two channels of DDR4-3200
+_WORKER_GBPS = 50.0  # nothing is known of an RPC worker, so take it for a processor
+_TYPICAL_GBPS = ((6144, 224.0), (8192, 290.0), (12288, 430.0), (16384, 550.0))  # by MiB of VRAM
+_LARGE_CARD_GBPS = 900.0
+_ID_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "metal": "MTL", "rpc": "RPC"}
+_SLOWER_THAN_ITS_PROCESSOR = re.compile(r"\b(U?HD Graphics|Iris)\b", re.IGNORECASE)
+_MOST_FOR_EVERY_COMBINATION = 3
+
+
+def with_ids(machine: Machine) -> Machine:
+    """Name each GPU as the engine would, where no engine has."""
+    if all(gpu.id for gpu in machine.gpus):
+        return machine
+    seen: Counter[str] = Counter()
+    gpus = []
+    for gpu in machine.gpus:
+        prefix = _ID_PREFIXES.get(gpu.backend, "Vulkan")
+        gpus.append(replace(gpu, id=gpu.id or f"{prefix}{seen[prefix]}"))
+        seen[prefix] += 1
+    return replace(machine, gpus=tuple(gpus))
+
+
+def is_worker(gpu: Gpu) -> bool:
+    return gpu.backend == "rpc"
+
+
+def usable_gpus(machine: Machine, wishes: Wishes) -> tuple[Gpu, ...]:
+    """In the engine's own order, which puts workers first and is what a tensor split refers to."""
+    if wishes.gpu_layers == 0:
+        return ()
+    workers = [gpu for gpu in machine.gpus if is_worker(gpu) and wishes.rpc]
+    local = [gpu for gpu in machine.gpus if not is_worker(gpu)]
+    integrated = [
+        gpu for gpu in local if wishes.gpu_layers or not _SLOWER_THAN_ITS_PROCESSOR.search(gpu.name)
+    ]
+    return (*workers, *([gpu for gpu in local if not gpu.unified] or integrated[:1]))
+
+
+def teams(machine: Machine, wishes: Wishes) -> list[tuple[Gpu, ...]]:
+    """The sets of GPUs to try: fewer before more, and faster before slower."""
+    gpus = usable_gpus(machine, wishes)
+    if wishes.tensor_split:
+        return [tuple(g for g, share in zip(gpus, wishes.tensor_split, strict=False) if share)]
+    workers = tuple(filter(is_worker, gpus))
+    cards = sorted(gpus[len(workers) :], key=lambda g: (-gpu_gbps(g, machine), -g.free_mib))
+    found: list[tuple[Gpu, ...]] = [(card,) for card in cards]
+    if wishes.split_mode in ("row", "tensor"):
+        found = [tuple(cards)]
+    elif wishes.split_mode != "none" and len(cards) <= _MOST_FOR_EVERY_COMBINATION:
+        found += [team for n in range(2, len(cards) + 1) for team in combinations(cards, n)]
+    elif wishes.split_mode != "none":
+        roomy = sorted(cards, key=lambda card: -card.free_mib)
+        found += [tuple(c for c in cards if c in roomy[:n]) for n in range(2, len(cards) + 1)]
+    return [workers + team for team in found or [()] if workers + team]
+
+
+def known_gbps(gpu: Gpu, machine: Machine) -> float | None:
+    return gpu.gbps or gpu.rated_gbps or (machine.ram_gbps if gpu.unified else None)
+
+
+def gpu_gbps(gpu: Gpu, machine: Machine) -> float:
+    if known := known_gbps(gpu, machine):
+        return known
+    if is_worker(gpu):
+        return _WORKER_GBPS
+    if gpu.unified:
+        return 2 * DEFAULT_RAM_GBPS
+    return next((gbps for mib, gbps in _TYPICAL_GBPS if gpu.vram_mib <= mib), _LARGE_CARD_GBPS)
+
+
+def ram_gbps(machine: Machine) -> float:
+    shared = (gpu.gbps for gpu in machine.gpus if gpu.unified and gpu.gbps)
+    return machine.ram_gbps or next(shared, DEFAULT_RAM_GBPS)

@@ -1,0 +1,72 @@
+"""Corrects the speed model by what has been measured on this machine."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fitroom.domain.calibration import Observation
+from fitroom.planning.identity import digest
+from fitroom.planning.job import Job, Layout, Settings
+
+_MOST_CONSULTED = 8
+_DEPTH_STEP = 2048  # measurements this close in depth are of the same thing
+_OTHER_MTP_WEIGHT = 0.1
+_SHARE_SCALE = 0.15
+
+
+class Factors(NamedTuple):
+    decode: float = 1.0
+    prefill: float = 1.0
+    trust: float = 0.0  # 1 where a model like this one was measured in a placement like this one
+
+
+def settings_key(job: Job, settings: Settings, layout: Layout) -> str:
+    wishes, sums = job.wishes, job.sums
+    # Free memory drifts by a tensor or two between a measurement and the next look at it.
+    moved_layers = layout.experts_in_ram * sums.layers // max(len(sums.expert_names), 1)
+    return digest(
+        tuple(settings),
+        [gpu.id for gpu in layout.gpus],
+        (layout.ram_layers, moved_layers, job.threads, wishes.depth // _DEPTH_STEP),
+        (wishes.moe_cache_mib or 0, wishes.split_mode or "layer", wishes.mtp_p_min or 0.0),
+    )
+
+
+class Experience:
+    """The measurements that bear on one model."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        read_bytes = max(job.sums.read_bytes, 1)
+        # A model a tenth of the size meets other limits, and says next to nothing.
+        rated = [
+            (math.exp(-(math.log(max(seen.read_bytes, 1) / read_bytes) ** 2) / 2), seen)
+            for seen in job.calibration.observations
+        ]
+        rated.sort(key=lambda pair: -pair[0])
+        self._rated = rated[:_MOST_CONSULTED]
+
+    def exact(self, settings: Settings, layout: Layout) -> Observation | None:
+        job = self._job
+        own = [seen for seen in job.calibration.observations if seen.model_key == job.sums.key]
+        key = settings_key(job, settings, layout) if own else ""
+        return next((seen for seen in own if seen.settings_key == key), None)
+
+    def factors(self, processor_share: float, mtp: bool) -> Factors:
+        if not self._rated:
+            return Factors()
+        decode, prefill, trust = [], [], 0.0
+        for likeness, seen in self._rated:
+            apart = abs(seen.processor_share - processor_share)
+            weight = likeness * math.exp(-apart / _SHARE_SCALE)
+            weight *= 1 if seen.mtp == mtp else _OTHER_MTP_WEIGHT
+            trust = max(trust, likeness * (1 - apart**2))
+            decode.append((weight, seen.decode_tps / seen.expected_decode_tps))
+            if seen.prefill_tps and seen.expected_prefill_tps:
+                prefill.append((weight, seen.prefill_tps / seen.expected_prefill_tps))
+        return Factors(_mean(decode) ** trust, _mean(prefill) ** trust, trust)
+
+
+def _mean(ratios: Sequence[tuple[float, float]]) -> float:
+    total = sum(weight for weight, _ in ratios)
+    return math.exp(sum(w * math.log(ratio) for w, ratio in ratios) / total) if total else 1.0

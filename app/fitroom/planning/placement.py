@@ -1,0 +1,150 @@
+"""Finds the layout that keeps the most on a team of GPUs.
+
+A model leaves the GPUs in one fixed order: expert tensors from the first layer on, since a token
+reads few of them, and then whole layers. So the search is for the first step of that order at
+which the rest fits.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from fitroom.domain.machine import Gpu
+from fitroom.domain.units import MIB
+from fitroom.planning import caches
+from fitroom.planning.devices import gpu_gbps
+from fitroom.planning.job import Layout
+from fitroom.planning.ledger import Accountant
+from fitroom.planning.sums import Share, Sums
+
+_ALIKE = 1.15  # cards whose bandwidths are this close share the spare room evenly
+
+
+def place(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
+    """None where these GPUs cannot help. A user's placement comes back even if it overflows."""
+    return _Packer(accountant, gpus).search()
+
+
+def bounds_by_shares(sums: Sums, ram_layers: int, shares: Sequence[float]) -> tuple[int, ...]:
+    """Deal out the layers as the engine does for --tensor-split: by count, whatever their size."""
+    dealt, total = sums.blocks + 1 - ram_layers, sum(shares)
+    # The nudge keeps a boundary that falls exactly on a layer from rounding up.
+    stops = (ram_layers - int(-(dealt * upto / total - 1e-6) // 1) for upto in accumulate(shares))
+    return (ram_layers, *(min(stop, sums.layers) for stop in stops))
+
+
+class _Packer:
+    def __init__(self, accountant: Accountant, gpus: tuple[Gpu, ...]) -> None:
+        self._accountant, self._gpus = accountant, gpus
+        self._job = job = accountant.job
+        self._sums = sums = job.sums
+        settings = accountant.settings
+        self._full = caches.kv_bytes(sums, Share(full_values=1), settings)
+        self._window = caches.kv_bytes(sums, Share(window_values=1), settings)
+        self._copies = caches.state_bytes(Share(state_bytes=1), settings)
+        self._shares = [share for share in job.wishes.tensor_split or () if share]
+        self._draft_experts_in_ram = (job.wishes.n_cpu_moe or 0) > sums.layers
+        self._rooms: dict[tuple[bool, bool], list[float]] = {}
+
+    def search(self) -> Layout | None:
+        experts, layers = self._ranges()
+
+        def step(number: int) -> tuple[int, int]:
+            ram_layers = layers[max(number - len(experts) + 1, 0)]
+            moved = experts[min(number, len(experts) - 1)]
+            return max(moved, self._sums.first_expert[ram_layers]), ram_layers
+
+        # The first step is apart from the order: it needs no room for staging weights from RAM.
+        steps, found = range(len(experts) + len(layers) - 1), 0
+        if not self._pack(*step(0)):
+            found = bisect_left(steps, True, lo=1, key=lambda n: bool(self._pack(*step(n))))
+        if found < len(steps):
+            return self._layout(*step(found))
+        if not self._job.pinned:
+            return None
+        moved, ram_layers = step(steps[-1])
+        shares = self._shares or [max(gpu.free_mib, 1) for gpu in self._gpus]
+        bounds = bounds_by_shares(self._sums, ram_layers, shares)
+        return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram)
+
+    def _ranges(self) -> tuple[range, range]:
+        """How many expert tensors, and how many whole layers, the wishes allow in RAM."""
+        sums, wishes = self._sums, self._job.wishes
+        experts, layers = range(len(sums.expert_names) + 1), range(max(sums.layers, 1))
+        if not self._job.capabilities.offers("--n-cpu-moe"):
+            experts = range(1)
+        elif wishes.n_cpu_moe is not None:
+            moved = sums.first_expert[min(wishes.n_cpu_moe, sums.layers)]
+            experts = range(moved, moved + 1)
+            layers = layers if moved == len(sums.expert_names) else range(1)
+        if wishes.gpu_layers is not None:
+            ram_layers = min(max(sums.blocks + 1 - wishes.gpu_layers, 0), sums.layers)
+            layers = range(ram_layers, ram_layers + 1)
+        return experts, layers
+
+    def _layout(self, moved: int, ram_layers: int) -> Layout:
+        bounds = self._pack(moved, ram_layers)
+        if len(self._gpus) > 1 and not self._shares:
+            bounds = self._balanced(moved, ram_layers) or bounds
+        return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram)
+
+    def _balanced(self, moved: int, ram_layers: int) -> tuple[int, ...]:
+        """Leave the spare room on the slowest GPUs, and evenly among those."""
+        rooms, layers = self._room(moved, ram_layers), self._sums.layers
+        needed = self._bytes_before(layers, moved) - self._bytes_before(ram_layers, moved)
+        speeds = [gpu_gbps(gpu, self._job.machine) for gpu in self._gpus]
+        in_step = self._job.wishes.split_mode in ("row", "tensor")
+        slow = [in_step or speed <= _ALIKE * min(speeds) for speed in speeds]
+        spare, layer = (sum(rooms) - needed) / sum(slow), needed / max(layers - ram_layers, 1)
+        for slack in (0.5, 1, 2, 4):
+            trimmed = [
+                min(room, max(room - spare, layer) + slack * layer) if is_slow else room
+                for room, is_slow in zip(rooms, slow, strict=True)
+            ]
+            if bounds := self._pack(moved, ram_layers, trimmed):
+                return bounds
+        return ()
+
+    def _pack(
+        self, moved: int, ram_layers: int, rooms: list[float] | None = None
+    ) -> tuple[int, ...]:
+        """Each GPU's first layer, and the end; empty if the layers do not fit."""
+        rooms, layers = rooms or self._room(moved, ram_layers), self._sums.layers
+        dealt = bounds_by_shares(self._sums, ram_layers, self._shares) if self._shares else ()
+        bounds = [ram_layers]
+        for index, room in enumerate(rooms):
+            limit = self._bytes_before(bounds[-1], moved) + room
+            if index == len(rooms) - 1:
+                stop = layers
+            elif dealt:
+                stop = dealt[index + 1]
+            else:
+                ends = range(layers + 1)
+                stop = bisect_right(ends, limit, key=lambda n: self._bytes_before(n, moved)) - 1
+            if room < 0 or self._bytes_before(stop, moved) > limit:
+                return ()
+            bounds.append(stop)
+        return tuple(bounds)
+
+    def _bytes_before(self, layer: int, moved: int) -> float:
+        sums = self._sums
+        before = sums.running[layer]
+        return (
+            before.dense_bytes
+            + sums.expert_bytes[max(sums.first_expert[layer], moved)]
+            + before.full_values * self._full
+            + before.window_values * self._window
+            + before.state_bytes * self._copies
+        )
+
+    def _room(self, moved: int, ram_layers: int) -> list[float]:
+        """The bytes that each GPU has for layers."""
+        kind = (moved > 0, ram_layers > 0)
+        if kind not in self._rooms:
+            sketch = Layout(self._gpus, (ram_layers,), moved, self._draft_experts_in_ram)
+            self._rooms[kind] = [
+                (gpu.free_mib - self._job.reserve_mib) * MIB
+                - sum(self._accountant.fixed_parts(sketch, index).values())
+                for index, gpu in enumerate(self._gpus)
+            ]
+        return self._rooms[kind]

@@ -1,0 +1,219 @@
+"""From a machine, a shape and wishes to a plan. Pure, and quick enough to run on every row."""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+from itertools import pairwise
+
+from fitroom.domain.calibration import Calibration
+from fitroom.domain.engine import Capabilities
+from fitroom.domain.machine import Gpu, Machine
+from fitroom.domain.plan import LONG_PROMPT_TOKENS, DeviceUse, Plan, Verdict
+from fitroom.domain.shape import Shape
+from fitroom.domain.units import MIB
+from fitroom.domain.wishes import Wishes
+from fitroom.planning import explain
+from fitroom.planning.devices import known_gbps, with_ids
+from fitroom.planning.job import Job
+from fitroom.planning.ledger import WEIGHTS, Parts, total_mib
+from fitroom.planning.prefill import prefill_seconds
+from fitroom.planning.ram_use import RamUse, ram_use
+from fitroom.planning.search import CONTEXTS, Candidate, Search
+from fitroom.planning.sums import sums_of
+from fitroom.planning.supported import supported_wishes
+
+OFFICIAL_BUILD = Capabilities()
+UNCALIBRATED = Calibration()
+_CONTEXT_STEP = 1024
+# Half-widths of the speed range, as logarithms. They add as independent errors do.
+_SPREADS = {
+    "model": 0.20,
+    "mtp": 0.17,  # its gain depends on the text
+    "mtp with weights in RAM": 0.20,  # no published row has both
+    "unknown bandwidth": 0.30,
+    "expert cache": 0.60,  # reports run from half speed to double
+    "disk": 0.90,
+    "rough shape": 0.20,
+}
+_MEASURED_SPREAD = 0.05
+
+
+def job_for(
+    machine: Machine,
+    shape: Shape,
+    wishes: Wishes,
+    capabilities: Capabilities = OFFICIAL_BUILD,
+    calibration: Calibration = UNCALIBRATED,
+) -> tuple[Job, tuple[str, ...]]:
+    """The question to answer, and a warning for each wish that had to go."""
+    asked = Job(with_ids(machine), shape, sums_of(shape), wishes, capabilities, calibration)
+    supported, dropped = supported_wishes(asked)
+    return replace(asked, wishes=supported), dropped
+
+
+def plan(
+    machine: Machine,
+    shape: Shape,
+    wishes: Wishes,
+    capabilities: Capabilities = OFFICIAL_BUILD,
+    calibration: Calibration = UNCALIBRATED,
+) -> Plan:
+    job, dropped = job_for(machine, shape, wishes, capabilities, calibration)
+    search = Search(job)
+    chosen = search.best()
+    ram = ram_use(job, chosen)
+    made = _with_speeds(_memory_plan(job, chosen, ram), search, chosen)
+    return replace(
+        made,
+        reasons=explain.reasons(search, chosen, made, ram),
+        warnings=dropped + explain.warnings(search, chosen, made, ram),
+    )
+
+
+def longest_context(
+    machine: Machine,
+    shape: Shape,
+    wishes: Wishes,
+    capabilities: Capabilities = OFFICIAL_BUILD,
+    calibration: Calibration = UNCALIBRATED,
+) -> int:
+    """The longest context that stays in memory, GPUs and RAM together; 0 if none does."""
+    job, _ = job_for(machine, shape, replace(wishes, context=None), capabilities, calibration)
+    search, most = Search(job), shape.context_length or CONTEXTS[wishes.aim]
+    if search.verdict_at(most).in_memory:
+        return most
+    contexts = range(_CONTEXT_STEP, most, _CONTEXT_STEP)
+    fitting = bisect_left(contexts, True, key=lambda n: not search.verdict_at(n).in_memory)
+    return fitting * _CONTEXT_STEP
+
+
+def _memory_plan(job: Job, chosen: Candidate, ram: RamUse) -> Plan:
+    sums, wishes = job.sums, job.wishes
+    settings, layout, ledger = chosen.settings, chosen.layout, chosen.ledger
+    moved_layers = 0
+    if layout.gpus and layout.experts_in_ram:
+        moved_layers = bisect_right(sums.first_expert, layout.experts_in_ram) - 1
+    partly_moved = sums.expert_names[sums.first_expert[moved_layers] : layout.experts_in_ram]
+    if layout.gpus and layout.draft_experts_in_ram:
+        moved_layers += sums.draft.layers
+    # Our own ignorance is no reason to refuse a model.
+    verdict = Verdict.DISK if ledger.verdict is Verdict.NO and _guessing(job) else ledger.verdict
+    return Plan(
+        verdict=verdict,
+        context=settings.context,
+        slots=settings.slots,
+        kv=settings.kv,
+        ubatch=settings.ubatch,
+        threads=job.threads,
+        mtp_draft=settings.draft_tokens,
+        gpu_layers=_gpu_layers(job, chosen),
+        n_cpu_moe=moved_layers,
+        vision=wishes.vision,
+        devices=tuple(map(_device_use, layout.gpus, ledger.gpus)),
+        ram_used_mib=total_mib(ledger.ram),
+        ram_parts_mib=_in_mib(ledger.ram),
+        mtp_p_min=wishes.mtp_p_min or 0.0,
+        moe_cache_mib=(wishes.moe_cache_mib or 0) if layout.experts_in_ram else 0,
+        load_mode=ram.load_mode,
+        split_mode=wishes.split_mode or "layer",
+        repack=ram.repack,
+        ram_tensors=partly_moved if layout.gpus else (),
+        tensor_split=_tensor_split(job, chosen),
+        engine_fits=_engine_fits(job),
+        reserve_mib=job.reserve_mib,
+        cache_ram_mib=ram.cache_mib,
+        checkpoints=ram.checkpoints,
+        ram_growth_mib=ram.growth_mib,
+        missing_mib=ledger.missing_mib,
+        short_of=ledger.overfull.name if ledger.overfull else "RAM",
+        approximate=job.shape.approximate,
+        raw_flags=wishes.raw_flags,
+    )
+
+
+def _guessing(job: Job) -> bool:
+    return not job.shape.modelled and not job.pinned
+
+
+def _engine_fits(job: Job) -> bool:
+    flags = job.wishes.raw_flags
+    asked = bool({("--fit", "on"), ("-fit", "on")} & set(pairwise(flags)))
+    wanted = _guessing(job) or (asked and not job.pinned)
+    return wanted and job.capabilities.offers("--fit")
+
+
+def _gpu_layers(job: Job, chosen: Candidate) -> int:
+    if not chosen.layout.gpus:
+        return 0
+    placed = job.sums.blocks + 1 - chosen.layout.ram_layers  # the output counts as a layer
+    return min(job.wishes.gpu_layers or placed, placed)
+
+
+def _tensor_split(job: Job, chosen: Candidate) -> tuple[float, ...]:
+    if len(chosen.layout.gpus) < 2:
+        return ()
+    if job.wishes.tensor_split:
+        return tuple(share for share in job.wishes.tensor_split if share)
+    bounds = (*chosen.layout.bounds[:-1], job.sums.blocks + 1)
+    return tuple(stop - start for start, stop in pairwise(bounds))
+
+
+def _device_use(gpu: Gpu, parts: Parts) -> DeviceUse:
+    weights_mib = round(parts[WEIGHTS] / MIB)
+    return DeviceUse(gpu.id, gpu.name, weights_mib, total_mib(parts), _in_mib(parts))
+
+
+def _in_mib(parts: Parts) -> tuple[tuple[str, int], ...]:
+    """Rounded so that they add up to the total: the last, an allowance, takes the difference."""
+    rounded = {name: round(size / MIB) for name, size in parts.items() if size >= MIB / 2}
+    if rounded:
+        rounded[next(reversed(rounded))] += total_mib(parts) - sum(rounded.values())
+    return tuple(rounded.items())
+
+
+def _with_speeds(made: Plan, search: Search, chosen: Candidate) -> Plan:
+    job, settings, layout = search.job, chosen.settings, chosen.layout
+    if chosen.ledger.verdict is Verdict.NO and not chosen.ledger.overfull:
+        return made
+    decode_tps, prefill_tps = chosen.decode_tps, chosen.prefill_tps
+    spread = _spread(job, chosen)
+    if seen := search.experience.exact(settings, layout):
+        decode_tps, prefill_tps = seen.decode_tps, seen.prefill_tps or prefill_tps
+        spread = _MEASURED_SPREAD
+    low, high = decode_tps * math.exp(-spread), decode_tps * math.exp(spread)
+    if seen and seen.decode_tps_range:
+        low, high = min(low, seen.decode_tps_range[0]), max(high, seen.decode_tps_range[1])
+    # Attention makes the later part of a long prompt slower than its start.
+    paged_mib = max(-chosen.ledger.spare_ram_mib, 0)
+    start, midway = (
+        prefill_seconds(job, settings, layout, depth, paged_mib)
+        for depth in (job.wishes.depth, job.wishes.depth + LONG_PROMPT_TOKENS // 2)
+    )
+    return replace(
+        made,
+        decode_tps=_rounded(decode_tps),
+        decode_tps_range=(_rounded(low), _rounded(high)),
+        prefill_tps=_rounded(prefill_tps),
+        prompt_wait_s=_rounded(LONG_PROMPT_TOKENS / prefill_tps * midway / start),
+        measured=seen is not None,
+    )
+
+
+def _spread(job: Job, chosen: Candidate) -> float:
+    layout, drafting = chosen.layout, chosen.settings.draft_tokens > 0
+    unknown = [gpu for gpu in layout.gpus if not known_gbps(gpu, job.machine)]
+    applies = {
+        "model": True,
+        "mtp": drafting,
+        "mtp with weights in RAM": drafting and layout.uses_ram,
+        "unknown bandwidth": bool(unknown) or (layout.uses_ram and not job.machine.ram_gbps),
+        "expert cache": bool(job.wishes.moe_cache_mib and layout.experts_in_ram),
+        "disk": chosen.ledger.spare_ram_mib < 0,
+        "rough shape": not job.shape.modelled,
+    }
+    spread = math.hypot(*(_SPREADS[doubt] for doubt, present in applies.items() if present))
+    return spread * (1 - chosen.factors.trust / 2)
+
+
+def _rounded(figure: float) -> float:
+    return round(figure, 1) if figure >= 1 else float(f"{figure:.2g}")

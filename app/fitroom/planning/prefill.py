@@ -1,0 +1,63 @@
+"""How fast a layout reads a prompt. This is bound by arithmetic, and by the link to the card.
+
+It is rougher than the decode model: no table of measurements stands behind these figures.
+"""
+
+from fitroom.domain.machine import Gpu
+from fitroom.domain.units import MIB
+from fitroom.planning.decode import DISK_BYTES_PER_S
+from fitroom.planning.devices import gpu_gbps, is_worker
+from fitroom.planning.job import Job, Layout, Settings
+from fitroom.planning.ledger import ram_share
+from fitroom.planning.sums import Share
+
+# Useful operations a second for each byte a second: a card's arithmetic grows with its memory.
+_FLOPS_PER_BYTE = {"cuda": 80.0, "metal": 20.0, "rpc": 6.0}
+_OTHER_FLOPS_PER_BYTE = 45.0
+_CORE_FLOPS = {True: 45e9, False: 12e9}  # with and without vector kernels
+_MIXTURE_EFFICIENCY = 0.4  # on a GPU: each expert sees only a few tokens of a micro-batch
+_LANE_BYTES_PER_S = {1: 0.2e9, 2: 0.4e9, 3: 0.75e9}
+_FAST_LANE_BYTES_PER_S = 1.0e9  # from PCIe 4 on, RAM and the driver are the limit
+_MTP_FACTOR = 1.05  # its block reads the prompt as well
+
+
+def prefill_seconds(
+    job: Job, settings: Settings, layout: Layout, depth: int, missing_mib: int = 0
+) -> float:
+    """For each token of a prompt, `depth` tokens into the context."""
+    sums, in_ram = job.sums, ram_share(job, layout)
+    seconds = sum(
+        _operations(job, sums.share(start, stop, layout.experts_in_ram), depth) / _flops(job, gpu)
+        for gpu, start, stop in zip(layout.gpus, layout.bounds, layout.bounds[1:], strict=False)
+    )
+    # Some experts are so unpopular that a whole micro-batch passes them by.
+    touched = 0.85 * (1 - (1 - sums.expert_share) ** (settings.ubatch / 4))
+    needed_bytes = in_ram.dense_bytes + in_ram.expert_bytes * touched
+    helper = next((gpu for gpu in layout.gpus if not is_worker(gpu)), None)
+    if helper:  # it fetches the weights in RAM once for each micro-batch
+        seconds += _operations(job, in_ram, depth) / _flops(job, helper)
+        seconds += needed_bytes / _link_bytes_per_s(helper) / settings.ubatch
+    else:
+        cores = min(job.threads, max(job.machine.cpu.cores, 1))
+        flops = cores * _CORE_FLOPS[job.capabilities.vectorised]
+        seconds += _operations(job, in_ram, depth) / flops
+    seconds += min(missing_mib * MIB, needed_bytes) / DISK_BYTES_PER_S / settings.ubatch
+    return max(seconds, 1e-6) * (_MTP_FACTOR if settings.draft_tokens else 1)
+
+
+def _operations(job: Job, share: Share, depth: int) -> float:
+    sums, shape = job.sums, job.shape
+    experts = share.expert_bytes * sums.expert_weights_per_byte * sums.expert_share
+    attention = 2 * share.attention_layers * shape.head_count * shape.head_length * depth
+    return 2 * (share.dense_weights + experts + attention)
+
+
+def _flops(job: Job, gpu: Gpu) -> float:
+    ratio = _FLOPS_PER_BYTE.get(gpu.backend, _OTHER_FLOPS_PER_BYTE)
+    efficiency = _MIXTURE_EFFICIENCY if job.sums.expert_names else 1
+    return gpu_gbps(gpu, job.machine) * 1e9 * ratio * efficiency
+
+
+def _link_bytes_per_s(gpu: Gpu) -> float:
+    lane = _LANE_BYTES_PER_S.get(gpu.pcie_generation or 3, _FAST_LANE_BYTES_PER_S)
+    return lane * (gpu.pcie_width or gpu.pcie_max_width or 16)

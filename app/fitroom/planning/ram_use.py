@@ -1,0 +1,65 @@
+"""How the weights get into RAM, and how much of the rest may fill up during use."""
+
+import math
+from typing import NamedTuple
+
+from fitroom.domain.units import MIB
+from fitroom.domain.wishes import Aim
+from fitroom.planning import caches
+from fitroom.planning.job import Job
+from fitroom.planning.search import Candidate
+
+_HEADROOM_MIB = 1024  # for whatever else the user opens
+_MOST_CHECKPOINTS = {Aim.CHAT: 8, Aim.AGENT: 32}
+_LEAST_CHECKPOINTS = 2  # without any, a recurrent model reads the whole chat again at each turn
+_CONVERSATIONS = {Aim.CHAT: 2, Aim.AGENT: 4}  # an agent's sub-tasks each have their own prefix
+_LEAST_WANTED_CACHE_MIB = {Aim.CHAT: 1024, Aim.AGENT: 8192}
+
+
+class RamUse(NamedTuple):
+    load_mode: str
+    repack: bool
+    checkpoints: int
+    cache_mib: int
+    growth_mib: int
+    conversation_mib: int  # what remembering one full context takes
+    capped: bool  # the cache is smaller than we would like
+
+
+def ram_use(job: Job, chosen: Candidate) -> RamUse:
+    sums, settings, aim = job.sums, chosen.settings, job.wishes.aim
+    left_mib = chosen.ledger.spare_ram_mib - _HEADROOM_MIB - job.calibration.margin_mib
+    roomy, left_mib = left_mib >= 0, max(left_mib, 0)
+
+    checkpoint_mib = caches.checkpoint_bytes(sums, settings) / MIB
+    checkpoints = _MOST_CHECKPOINTS[aim]
+    if checkpoint_mib:
+        affordable = int(left_mib / 3 / (checkpoint_mib * settings.slots))
+        checkpoints = max(min(checkpoints, affordable), _LEAST_CHECKPOINTS)
+    checkpoints_mib = math.ceil(checkpoints * checkpoint_mib * settings.slots)
+
+    kv_mib = caches.kv_bytes(sums, sums.running[-1], settings._replace(slots=1)) / MIB
+    conversation_mib = math.ceil(kv_mib + (1 + checkpoints) * checkpoint_mib)
+    wanted_mib = max(_CONVERSATIONS[aim] * conversation_mib, _LEAST_WANTED_CACHE_MIB[aim])
+    cache_mib = max(min(wanted_mib, left_mib - checkpoints_mib), 0)
+
+    load_mode = job.wishes.load_mode or _load_mode(job, chosen, roomy)
+    return RamUse(
+        load_mode,
+        # A repacked copy is private, so it cannot be paged from the file, and a mapping adds to it.
+        roomy or load_mode in ("none", "mlock", "dio"),
+        checkpoints,
+        cache_mib,
+        cache_mib + checkpoints_mib,
+        conversation_mib,
+        cache_mib < wanted_mib,
+    )
+
+
+def _load_mode(job: Job, chosen: Candidate, roomy: bool) -> str:
+    """Mapping drags the whole file through RAM, but its pages can be dropped and not swapped."""
+    if not roomy or not job.shape.modelled:
+        return "mmap"
+    shares_ram = any(gpu.unified for gpu in chosen.layout.gpus)
+    crowds_ram = job.sums.total_bytes / MIB > chosen.ledger.spare_ram_mib and not shares_ram
+    return "none" if chosen.layout.uses_ram or crowds_ram else "mmap"

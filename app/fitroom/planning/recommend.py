@@ -1,0 +1,141 @@
+"""Which quant to take, how good each is, and what holds a machine back."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fitroom.domain import units
+from fitroom.domain.machine import Gpu, Machine
+from fitroom.domain.model import Model
+from fitroom.domain.plan import Plan, Verdict
+from fitroom.domain.shape import Shape
+from fitroom.planning.devices import with_ids
+from fitroom.planning.sums import sums_of
+
+FLOOR_BITS = 4.0
+_LEVELS = (  # the least bits for each weight, and what that means
+    (0.0, "much reduced"),
+    (3.0, "reduced"),
+    (FLOOR_BITS, "good"),
+    (5.5, "near the original"),
+)
+_DRIFT = "Below four bits for each weight, answers can drift or loop."
+_SPEED_PER_DIVERGENCE = 12  # 0.01 of KL divergence is worth 12% of speed
+_AMPLE_TPS = 60  # beyond this, speed counts for half
+_SWAPPING_MIB = 1024
+_DESKTOP_MIB = 1536  # of VRAM: more than this is another program's
+
+
+@dataclass(frozen=True)
+class Quality:
+    bits_per_weight: float
+    level: int  # 1 to 4
+    warning: str | None = None
+    label: str = ""
+    kl_mean: float | None = None  # published; lower is closer to the original
+
+
+@dataclass(frozen=True)
+class Picks:
+    best: str | None = None
+    fastest: str | None = None
+    finest: str | None = None
+    reason: str = ""
+
+
+class _Row(NamedTuple):
+    ref: str
+    plan: Plan
+    quality: Quality
+    tps: float
+
+
+def quality(model: Model, shape: Shape) -> Quality:
+    sums = sums_of(shape)
+    bits = round(8 * sums.total_bytes / max(sums.total_weights, 1), 2)
+    level = sum(bits >= least for least, _ in _LEVELS)
+    warning = _DRIFT if bits < FLOOR_BITS else None
+    return Quality(bits, level, warning, _LEVELS[level - 1][1], model.kl_mean)
+
+
+def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
+    rated = [_Row(m.ref, plan, quality(m, shape), plan.decode_tps or 0) for m, shape, plan in rows]
+    running = [row for row in rated if row.plan.verdict is not Verdict.NO and row.tps]
+    fitting = [row for row in running if row.plan.verdict.in_memory]
+    if not fitting:
+        return _least_bad(rated, running)
+    sound = [row for row in fitting if not row.quality.warning]
+    best = max(sound or fitting, key=_merit)
+    fastest = max(fitting, key=lambda row: (row.tps, row.quality.bits_per_weight))
+    finest = max(fitting, key=lambda row: (row.quality.bits_per_weight, row.tps))
+    if not sound:
+        reason = f"Nothing of four bits or more fits, and this is the best that does. {_DRIFT}"
+    elif len(fitting) == 1:
+        reason = "The only quant here that fits."
+    elif best is finest:
+        reason = "The highest quality that fits, and smaller quants gain little speed."
+    else:
+        reason = "The best balance: finer quants cost more speed than they add in quality."
+    return Picks(best.ref, fastest.ref, finest.ref, reason)
+
+
+def _least_bad(rated: list[_Row], running: list[_Row]) -> Picks:
+    if not rated:
+        return Picks()
+    nearest = min(running or rated, key=lambda row: row.plan.missing_mib)
+    where = "RAM" if nearest.plan.short_of == "RAM" else f"on {nearest.plan.short_of}"
+    need = f"needs {units.memory(nearest.plan.missing_mib)} more {where}"
+    if not running:
+        return Picks(reason=f"No quant fits: the smallest {need}.")
+    return Picks(nearest.ref, reason=f"No quant fits in memory. This one {need}, and will be slow.")
+
+
+def _merit(row: _Row) -> float:
+    speed = math.log(row.tps) - math.log(max(row.tps / _AMPLE_TPS, 1)) / 2
+    # Every row goes by this curve, drawn through Qwen3.6-35B-A3B's published divergences, so that
+    # a row with a figure of its own is not set against one with a guess.
+    divergence = 0.04 * 2 ** (-1.75 * (row.quality.bits_per_weight - 3.85))
+    return speed - _SPEED_PER_DIVERGENCE * divergence
+
+
+def bottlenecks(machine: Machine, plan: Plan) -> tuple[str, ...]:
+    """What the user could change to make this plan faster, the weightiest first."""
+    used = {device.id for device in plan.devices}
+    gpus = [gpu for gpu in with_ids(machine).gpus if gpu.id in used or not used]
+    return (*_of_ram(machine, plan), *(note for gpu in gpus for note in _of_gpu(gpu, plan)))
+
+
+def _of_ram(machine: Machine, plan: Plan) -> Iterator[str]:
+    if machine.swap_used_mib > _SWAPPING_MIB and machine.ram_free_mib < machine.ram_mib / 4:
+        swapped = units.memory(machine.swap_used_mib)
+        yield f"This computer is swapping ({swapped} on disk). Closing programs would help."
+    if plan.missing_mib and plan.short_of == "RAM":
+        missing, taken_mib = units.memory(plan.missing_mib), machine.ram_mib - machine.ram_free_mib
+        if plan.missing_mib < taken_mib / 2:
+            taken = units.memory(taken_mib)
+            yield f"Other programs hold {taken} of RAM. Freeing {missing} would let this fit."
+        else:
+            yield f"RAM is the limit: {missing} more would let this fit."
+    elif plan.verdict is not Verdict.GPU and not plan.cache_ram_mib and not plan.missing_mib:
+        yield "RAM is nearly full, so earlier prompts cannot be kept and must be read again."
+
+
+def _of_gpu(gpu: Gpu, plan: Plan) -> Iterator[str]:
+    if gpu.unified or gpu.backend == "rpc":
+        return
+    held_mib = gpu.vram_mib - gpu.free_mib
+    if held_mib > _DESKTOP_MIB and plan.verdict is not Verdict.GPU:
+        held = units.memory(held_mib)
+        yield f"Other programs hold {held} of {gpu.name}. Closing them would make room."
+    if gpu.gbps and gpu.rated_gbps and gpu.gbps < 0.9 * gpu.rated_gbps:
+        yield (
+            f"The memory of {gpu.name} runs at {gpu.gbps:.0f} GB/s, below its rated "
+            f"{gpu.rated_gbps:.0f}. Check its clock and power settings."
+        )
+    width, most = gpu.pcie_width, gpu.pcie_max_width or 16
+    if width and (width < most or width <= 4) and plan.verdict in (Verdict.SPLIT, Verdict.DISK):
+        yield (
+            f"{gpu.name} has a PCIe link of only {width} lane{'s' * (width > 1)}, "
+            "which slows long prompts while part of the model is in RAM."
+        )

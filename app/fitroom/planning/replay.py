@@ -1,0 +1,103 @@
+"""Reads a finished plan back, to set what the engine did beside what we would have said."""
+
+from dataclasses import replace
+
+from fitroom.domain.calibration import Correction, Observation
+from fitroom.domain.engine import Capabilities
+from fitroom.domain.machine import Machine
+from fitroom.domain.measurement import Measurement
+from fitroom.domain.plan import Plan
+from fitroom.domain.shape import Shape
+from fitroom.domain.units import MIB
+from fitroom.domain.wishes import Wishes
+from fitroom.planning.decode import decode_time
+from fitroom.planning.job import Job, Layout, Settings, processor_only
+from fitroom.planning.learning import settings_key
+from fitroom.planning.ledger import DRIVER, Accountant
+from fitroom.planning.placement import bounds_by_shares
+from fitroom.planning.planner import job_for
+from fitroom.planning.prefill import prefill_seconds
+
+_NOISE_MIB = 48  # a smaller difference is not worth showing the user two figures
+
+
+def settings_of(plan: Plan) -> Settings:
+    return Settings(plan.context, plan.slots, plan.kv, plan.ubatch, plan.mtp_draft)
+
+
+def layout_of(job: Job, plan: Plan) -> Layout | None:
+    """None if the plan was made for GPUs that this machine does not have."""
+    sums, by_id = job.sums, {gpu.id: gpu for gpu in job.machine.gpus}
+    if not plan.devices:
+        return processor_only(sums)
+    if any(device.id not in by_id for device in plan.devices):
+        return None
+    ram_layers = min(max(sums.blocks + 1 - plan.gpu_layers, 0), sums.layers)
+    moved = sums.first_expert[min(plan.n_cpu_moe, sums.layers)] + len(plan.ram_tensors)
+    return Layout(
+        tuple(by_id[device.id] for device in plan.devices),
+        bounds_by_shares(sums, ram_layers, plan.tensor_split or (1,)),
+        max(moved, sums.first_expert[ram_layers]),
+        draft_experts_in_ram=plan.n_cpu_moe > sums.layers,
+    )
+
+
+def observe(
+    machine: Machine,
+    shape: Shape,
+    wishes: Wishes,
+    capabilities: Capabilities,
+    plan: Plan,
+    measurement: Measurement,
+) -> Observation | None:
+    """None where the measurement says nothing about the speed model."""
+    job, _ = job_for(machine, shape, replace(wishes, depth=measurement.depth), capabilities)
+    settings, layout = settings_of(plan), layout_of(job, plan)
+    if layout is None or not 0 < measurement.decode_tps < float("inf"):
+        return None
+    paged_mib = plan.missing_mib if plan.short_of == "RAM" else 0
+    decode = decode_time(job, settings, layout, paged_mib)
+    return Observation(
+        model_key=job.sums.key,
+        settings_key=settings_key(job, settings, layout),
+        read_bytes=job.sums.read_bytes,
+        processor_share=decode.processor_share,
+        mtp=plan.mtp_draft > 0,
+        decode_tps=measurement.decode_tps,
+        expected_decode_tps=1 / decode.seconds,
+        prefill_tps=measurement.prefill_tps,
+        expected_prefill_tps=1
+        / prefill_seconds(job, settings, layout, job.wishes.depth, paged_mib),
+        decode_tps_range=measurement.decode_tps_range,
+    )
+
+
+def corrections(
+    machine: Machine,
+    shape: Shape,
+    wishes: Wishes,
+    capabilities: Capabilities,
+    plan: Plan,
+    counted_mib: dict[str, int],
+) -> tuple[Correction, ...]:
+    """How far llama-fit-params is from our sums for the same thing.
+
+    That tool leaves out MTP and the projector, and keeps logits for a whole micro-batch, which a
+    recent server does not. So we count as it does, and carry over only the difference.
+    """
+    job, _ = job_for(machine, shape, replace(wishes, vision=False), capabilities)
+    layout = layout_of(job, plan)
+    if layout is None:
+        return ()
+    settings = settings_of(plan)._replace(draft_tokens=0, outputs=plan.ubatch)
+    ledger = Accountant(job, settings).ledger(layout)
+    differences = {
+        gpu.id: counted_mib[gpu.id] - round((sum(parts.values()) - parts[DRIVER]) / MIB)
+        for gpu, parts in zip(layout.gpus, ledger.gpus, strict=True)
+        if gpu.id in counted_mib
+    }
+    return tuple(
+        Correction(job.sums.key, plan.context, device, mib)
+        for device, mib in differences.items()
+        if abs(mib) > _NOISE_MIB
+    )

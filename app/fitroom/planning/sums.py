@@ -1,0 +1,194 @@
+"""A shape added up once, so that any run of layers costs a subtraction and not a walk."""
+
+import math
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from fitroom.domain.shape import Shape, Tensor
+from fitroom.planning.identity import digest
+
+_BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
+# What --n-cpu-moe moves, in the order in which a partly moved layer gives them up.
+_EXPERTS = re.compile(r"ffn_(down|gate_up|gate|up)_(?:ch)?exps")
+_EXPERT_ORDER = ("down", "gate_up", "gate", "up")
+_LOOKED_UP = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
+
+
+class Share(NamedTuple):
+    """The part of a model that one device works on."""
+
+    layers: int = 0
+    dense_bytes: int = 0  # read for every token
+    dense_weights: int = 0
+    expert_bytes: int = 0  # of which a token reads a few
+    full_values: int = 0  # KV elements for each token, in layers that attend to all of them
+    window_values: int = 0  # the same under a sliding window
+    state_bytes: int = 0
+    attention_layers: int = 0
+
+
+@dataclass(frozen=True)
+class Sums:
+    key: str
+    layers: int
+    blocks: int  # as the engine counts them, with MTP's
+    running: tuple[Share, ...]  # of the layers before each index, and of all at the end
+    expert_names: tuple[str, ...]
+    expert_bytes: tuple[int, ...]  # of the tensors before each index
+    first_expert: tuple[int, ...]  # each layer's first index into those two
+    expert_share: float  # of all experts, used by one token
+    expert_weights_per_byte: float
+    lookup_bytes: int  # embeddings, which always stay in RAM
+    output: Share
+    output_is_tied: bool  # the embeddings serve as the output matrix, so a GPU needs a copy
+    draft: Share  # the MTP blocks
+    draft_lookup_bytes: int
+    draft_output_bytes: int  # a separate head's own copy
+    window: int
+    widest_layer_values: int
+    largest_expert_bytes: int
+    largest_dense_bytes: int
+    activation_floats: int  # alive at once, for each token of a micro-batch
+    total_bytes: int
+    total_weights: int
+
+    def share(self, start: int, stop: int, experts_in_ram: int = 0) -> Share:
+        """Layers `start` to `stop`, less those of the first expert tensors that lie in them."""
+        a, b = self.running[start], self.running[stop]
+        low = max(self.first_expert[start], experts_in_ram)
+        high = max(self.first_expert[stop], experts_in_ram)
+        return Share(
+            stop - start,
+            b.dense_bytes - a.dense_bytes,
+            b.dense_weights - a.dense_weights,
+            self.expert_bytes[high] - self.expert_bytes[low],
+            b.full_values - a.full_values,
+            b.window_values - a.window_values,
+            b.state_bytes - a.state_bytes,
+            b.attention_layers - a.attention_layers,
+        )
+
+    @property
+    def read_bytes(self) -> int:
+        whole = self.running[-1]
+        experts = round(whole.expert_bytes * self.expert_share)
+        return whole.dense_bytes + experts + self.output.dense_bytes
+
+
+# By identity, because hashing a shape's tensors takes longer than planning from its sums.
+_known: dict[int, Sums] = {}
+
+
+def sums_of(shape: Shape) -> Sums:
+    if (sums := _known.get(id(shape))) is None:
+        sums = _known[id(shape)] = _add_up(shape)
+        weakref.finalize(shape, _known.pop, id(shape), None)
+    return sums
+
+
+def _add_up(shape: Shape) -> Sums:
+    layers, geometry = len(shape.layers), shape.layers + shape.mtp_layers
+    blocks: list[list[Tensor]] = [[] for _ in geometry]
+    outside: list[Tensor] = []
+    head_copies: list[Tensor] = []
+    for tensor in shape.tensors:
+        match = _BLOCK.match(tensor.name)
+        if match and match[2].startswith("draft."):
+            head_copies.append(tensor)
+        elif match and int(match[1]) < len(blocks):
+            blocks[int(match[1])].append(tensor)
+        else:
+            outside.append(tensor)
+
+    experts = [_expert_tensors(block) for block in blocks]
+    shares = [_block_share(shape, n, block) for n, block in enumerate(blocks)]
+    moved = [pair for layer in experts[:layers] for pair in layer]
+    routed = [tensor for tensor in shape.tensors if _EXPERTS.search(tensor.name)]
+    dense = [t for block in blocks for t in block if not _EXPERTS.search(t.name)]
+    lookups = [tensor for tensor in outside if tensor.name.startswith(_LOOKED_UP)]
+    output = [tensor for tensor in outside if not tensor.name.startswith(_LOOKED_UP)]
+    tied = all(tensor.name != "output.weight" for tensor in output)
+    if tied:
+        output += [tensor for tensor in lookups if tensor.name == "token_embd.weight"]
+    total_bytes = _bytes(shape.tensors)
+    return Sums(
+        key=digest(shape.architecture, layers, len(shape.tensors), total_bytes),
+        layers=layers,
+        blocks=max(shape.block_count or len(geometry), layers),
+        running=tuple(accumulate(shares[:layers], _together, initial=Share())),
+        expert_names=tuple(name for name, _ in moved),
+        expert_bytes=tuple(accumulate((size for _, size in moved), initial=0)),
+        first_expert=tuple(accumulate(map(len, experts[:layers]), initial=0)),
+        expert_share=min(shape.experts_used / max(shape.expert_count, 1), 1.0) or 1.0,
+        expert_weights_per_byte=_weights(routed) / max(_bytes(routed), 1),
+        lookup_bytes=_bytes(lookups),
+        output=Share(dense_bytes=_bytes(output), dense_weights=_weights(output)),
+        output_is_tied=tied,
+        draft=_together(Share(), *shares[layers:]),
+        draft_lookup_bytes=_bytes(t for t in head_copies if "token_embd" in t.name),
+        draft_output_bytes=_bytes(t for t in head_copies if "token_embd" not in t.name),
+        window=max((layer.window or 0 for layer in geometry), default=0),
+        widest_layer_values=max((share.full_values for share in shares), default=0),
+        largest_expert_bytes=max((size for _, size in moved), default=0),
+        largest_dense_bytes=max((tensor.size_bytes for tensor in dense), default=0),
+        activation_floats=_activation_floats(shape),
+        total_bytes=total_bytes,
+        total_weights=_weights(shape.tensors),
+    )
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.size_bytes for tensor in tensors)
+
+
+def _weights(tensors: Iterable[Tensor]) -> int:
+    return sum(math.prod(tensor.dims) for tensor in tensors)
+
+
+def _together(*shares: Share) -> Share:
+    return Share(*map(sum, zip(*shares, strict=True)))
+
+
+def _expert_tensors(block: list[Tensor]) -> list[tuple[str, int]]:
+    """Each matrix together with its bias and scales, which share the start of its name."""
+    sizes: Counter[tuple[int, str]] = Counter()
+    for tensor in block:
+        if match := _EXPERTS.search(tensor.name):
+            sizes[_EXPERT_ORDER.index(match[1]), tensor.name[: match.end()]] += tensor.size_bytes
+    return [(name, size) for (_, name), size in sorted(sizes.items())]
+
+
+def _block_share(shape: Shape, index: int, block: list[Tensor]) -> Share:
+    layer = (shape.layers + shape.mtp_layers)[index]
+    dense = [tensor for tensor in block if not _EXPERTS.search(tensor.name)]
+    values = layer.key_values + layer.value_values
+    return Share(
+        layers=1,
+        dense_bytes=_bytes(dense),
+        dense_weights=_weights(dense),
+        expert_bytes=_bytes(block) - _bytes(dense),
+        full_values=0 if layer.window else values,
+        window_values=values if layer.window else 0,
+        state_bytes=layer.state_bytes,
+        attention_layers=int(values > 0 and not layer.window),
+    )
+
+
+def _activation_floats(shape: Shape) -> int:
+    """The widest moment of a layer: attention, the feed-forward part, or mixing the experts."""
+    width, used = shape.embedding_length, shape.experts_used
+    inner = max(
+        (
+            tensor.dims[0] * (used if _EXPERTS.search(tensor.name) else 1)
+            for tensor in shape.tensors
+            if ".ffn_down" in tensor.name and len(tensor.dims) > 1
+        ),
+        default=4 * width,
+    )
+    attention = 4 * shape.head_count * shape.head_length + 3 * width
+    return max(attention, 3 * inner + 4 * width, (2 * used + 3) * width)

@@ -1,17 +1,22 @@
 """fitroom engine: list, install and choose llama.cpp builds, and name other servers."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from fitroom.cli import engine_others
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, yes_option
-from fitroom.domain.engine import Engine
+from fitroom.domain.engine import Engine, Kind
 from fitroom.domain.task import Task
+from fitroom.engines.names import engine_kind, is_address
+from fitroom.storage.files import MAX_TEXT_BYTES, decode_text
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows import engine_list
+from fitroom.workflows.backends import other_engines
 from fitroom.workflows.engine_list import INSTALLABLE, BuildRow
 
 
@@ -43,8 +48,10 @@ def _cells(row: BuildRow) -> tuple[str, ...]:
 def _list(workspace: Workspace, as_json: bool) -> None:
     with terminal_task() as task:
         builds = engine_list.list_builds(workspace, task)
+        others = other_engines(workspace, task)
     if as_json:
-        print_json({"engines": list(map(_row_json, builds.rows)), "previous": builds.previous})
+        rows = list(map(_row_json, builds.rows))
+        print_json({"engines": rows, "previous": builds.previous, "others": others})
         return
     if builds.rows:
         headers = ("", "Name", "Build", "GPUs seen", "Vector", "MTP", "Expert cache", "RPC")
@@ -55,6 +62,8 @@ def _list(workspace: Workspace, as_json: bool) -> None:
         unseen = [f"It does not see the {card}." for card in row.unseen]
         for note in [row.problem.message] if row.problem else [*unseen, *row.build.notes]:
             click.echo(printable(f"{row.build.name}: {note}"))
+    for engine in others:
+        click.echo(printable(f"Also --engine {engine.name}: {engine.where}"))
 
 
 def _change(
@@ -162,15 +171,35 @@ def rollback(workspace: Workspace, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("program")
+@click.argument("target", metavar="PROGRAM_OR_URL")
 @click.option("--name", help="What --engine is to call it.")
+@click.option(
+    "--key", "has_key", is_flag=True, help="Ask for the server's API key, or read it from a pipe."
+)
 @json_option
 @click.pass_obj
-def add(workspace: Workspace, program: str, name: str | None, as_json: bool) -> None:
-    """Add your own llama-server, or a fork's."""
-    _change(
-        workspace, lambda t: engine_list.add_program(workspace, Path(program), t, name), as_json
-    )
+def add(workspace: Workspace, target: str, name: str | None, has_key: bool, as_json: bool) -> None:
+    """Add your own llama-server, a fork's, or any server that speaks OpenAI's protocol."""
+    if not is_address(target):
+        _change(
+            workspace, lambda t: engine_list.add_program(workspace, Path(target), t, name), as_json
+        )
+        return
+    from fitroom.workflows.other_engines.remote import add_remote
+
+    key = _read_key() if has_key else ""
+    with terminal_task() as task:
+        remote = add_remote(workspace, target, key, task, name)
+    if as_json:
+        print_json(remote)
+    else:
+        click.echo(f"Added. Use it with --engine {remote.name}. {remote.privacy}")
+
+
+def _read_key() -> str:
+    if sys.stdin.isatty():
+        return str(click.prompt("API key", hide_input=True, err=True))
+    return decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES))
 
 
 @command.command()
@@ -178,10 +207,20 @@ def add(workspace: Workspace, program: str, name: str | None, as_json: bool) -> 
 @json_option
 @click.pass_obj
 def remove(workspace: Workspace, name: str, as_json: bool) -> None:
-    """Delete a build that Fitroom installed, or forget one of yours."""
-    with terminal_task() as task:
-        build = engine_list.remove_build(workspace, name, task)
-    if as_json:
-        print_json({"removed": build.name, "deleted": build.ours})
+    """Delete a build that Fitroom installed, or forget a program or a server of yours."""
+    deleted = False
+    if engine_kind(workspace, name) is Kind.REMOTE:
+        from fitroom.workflows.other_engines.remote import remove_remote
+
+        remove_remote(workspace, name)
     else:
-        click.echo(f"Deleted {build.name}." if build.ours else f"Forgot {build.name}.")
+        with terminal_task() as task:
+            deleted = engine_list.remove_build(workspace, name, task).ours
+    if as_json:
+        print_json({"removed": name, "deleted": deleted})
+    else:
+        click.echo(printable(f"Deleted {name}." if deleted else f"Forgot {name}."))
+
+
+for other in engine_others.COMMANDS:
+    command.add_command(other)

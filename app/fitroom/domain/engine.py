@@ -40,3 +40,4 @@ class Engine:
     kind: Kind = Kind.LLAMA_CPP
     rpc_server: tuple[str, ...] | None = None  # the command that lends this computer's memory
     url: str | None = None  # of an engine that is running already
+    dialect: str = "llama.cpp"  # how that one spells OpenAI's protocol

@@ -1,9 +1,11 @@
 """What `--engine` means: with a scheme an address, with a separator a program, or else a name."""
 
 from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
 from typing import ClassVar
 
 from fitroom.domain.engine import Kind
+from fitroom.domain.errors import FitroomError
 from fitroom.storage.workspace import Workspace
 
 
@@ -23,8 +25,19 @@ def is_program(engine: str) -> bool:
 
 def engine_kind(workspace: Workspace, engine: str | None) -> Kind:
     name = (engine or "").strip().casefold()
-    if name in (Kind.OLLAMA, Kind.VLLM):
-        return Kind(name)
+    program = PureWindowsPath(name).name.removesuffix(".exe") if is_program(name) else name
+    if program in (Kind.OLLAMA, Kind.VLLM):
+        return Kind(program)
     if is_address(name) or (name and name in workspace.settings.read(RemoteSettings).addresses):
         return Kind.REMOTE
     return Kind.LLAMA_CPP
+
+
+def given_program(engine: str | None) -> Path | None:
+    """The program that `--engine` names by its path, which must then exist."""
+    if not engine or not is_program(engine):
+        return None
+    path = Path(engine.strip()).expanduser().absolute()
+    if not path.is_file():
+        raise FitroomError("engine_missing", f"There is no program at {path}.")
+    return path

@@ -1,5 +1,6 @@
 """The list of llama.cpp builds, and the changes that a user makes to it."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,7 @@ ORIGINS = {
     Origin.PATH: "Found on your PATH",
 }
 INSTALLABLE = {**BACKENDS, Origin.CONDA.value: "conda-forge (slower)"}
+_BUILD_FOLDERS = ("bin", "build", "release")
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,8 @@ def add_program(workspace: Workspace, path: Path, task: Task, name: str | None =
     from fitroom.engines.llama_cpp.install import check_build
 
     server = find_server(path)
-    name = new_name(workspace, name) if name else _name_for(workspace, server)
+    folder = next(p.name for p in server.parents if p.name.lower() not in _BUILD_FOLDERS)
+    name = new_name(workspace, name) if name else free_name(workspace, f"my-{folder}")
     engine = check_build(workspace, Build(name, str(server), Origin.ADDED), task)
     with locked(workspace.locks / "engine-names.lock"):
         programs = workspace.settings.read(EngineSettings).programs
@@ -157,13 +160,11 @@ def _taken(workspace: Workspace) -> set[str]:
     return {*Kind, Origin.CONDA, "system", *remotes, *(b.name for b in known_builds(workspace))}
 
 
-def _name_for(workspace: Workspace, server: Path) -> str:
-    folders = [p.name for p in server.parents if p.name.lower() not in ("bin", "build", "release")]
-    stem = "my-" + (re.sub(r"[^\w.]+", "-", folders[0]).strip("-.").casefold()[:40] or "engine")
+def free_name(workspace: Workspace, hint: str) -> str:
+    stem = re.sub(r"[^\w.]+", "-", hint).strip("-.").casefold()[:50] or "engine"
+    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
     taken = _taken(workspace)
-    return next(
-        n for n in (stem, *(f"{stem}-{i}" for i in range(2, len(taken) + 3))) if n not in taken
-    )
+    return next(name for name in names if name not in taken)
 
 
 def _refuse_if_running(folder: Path) -> None:

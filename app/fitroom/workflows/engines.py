@@ -25,18 +25,25 @@ def current_engine(workspace: Workspace, wishes: Wishes, task: Task) -> Engine |
     """The llama.cpp that a launch would use, or None where it would install one."""
     engine = _named(workspace, wishes, task)
     if engine is None:
-        suitable = (e for e in _working(workspace, task) if not _lack(workspace, e, wishes, False))
+        suitable = (e for e in _working(workspace, task) if not _lack(workspace, e, False, False))
         engine = next(suitable, None)
     return with_workers(engine, wishes.rpc, task.cancel) if engine else None
 
 
 def ensure_engine(
-    workspace: Workspace, wishes: Wishes, task: Task, needs_mtp: bool = False
+    workspace: Workspace,
+    wishes: Wishes,
+    task: Task,
+    needs_mtp: bool = False,
+    needs_rpc: bool = False,
 ) -> Engine:
     if engine_kind(workspace, wishes.engine) is not Kind.LLAMA_CPP:
         message = f"This needs llama.cpp, and cannot be done with “{wishes.engine}”."
         raise FitroomError("unsupported_engine", message)
-    engine = _named(workspace, wishes, task) or _find_or_install(workspace, wishes, task, needs_mtp)
+    needs_rpc = needs_rpc or bool(wishes.rpc)
+    engine = _named(workspace, wishes, task) or _find_or_install(
+        workspace, needs_mtp, needs_rpc, task
+    )
     return with_workers(engine, wishes.rpc, task.cancel)
 
 
@@ -49,10 +56,10 @@ def _named(workspace: Workspace, wishes: Wishes, task: Task) -> Engine | None:
     return probe_build(workspace, named_build(workspace, name), task.cancel)
 
 
-def _find_or_install(workspace: Workspace, wishes: Wishes, task: Task, needs_mtp: bool) -> Engine:
+def _find_or_install(workspace: Workspace, needs_mtp: bool, needs_rpc: bool, task: Task) -> Engine:
     passed_over: dict[str, Engine] = {}
     for engine in _working(workspace, task, task.tell):
-        if not (lack := _lack(workspace, engine, wishes, needs_mtp)):
+        if not (lack := _lack(workspace, engine, needs_mtp, needs_rpc)):
             return engine
         passed_over.setdefault(f"{engine.server[0]} {lack}", engine)
     from fitroom.workflows.engine_install import install_recommended
@@ -80,10 +87,10 @@ def _working(
             tell(f"The engine “{build.name}” is passed over. {error.message}")
 
 
-def _lack(workspace: Workspace, engine: Engine, wishes: Wishes, needs_mtp: bool) -> str | None:
+def _lack(workspace: Workspace, engine: Engine, needs_mtp: bool, needs_rpc: bool) -> str | None:
     """Why an engine will not do. The default does: it was chosen, or the best to be had."""
     capabilities = engine.capabilities
-    if wishes.rpc and not capabilities.rpc:
+    if needs_rpc and not capabilities.rpc:
         return "cannot use workers"
     if engine.name == workspace.settings.read(EngineSettings).default:
         return None

@@ -11,6 +11,7 @@ from fitroom.planning.planner import longest_context
 from fitroom.planning.recommend import bottlenecks
 from fitroom.profiles.profile import AUTOMATIC
 from fitroom.storage.workspace import Workspace
+from fitroom.workflows.backends import plan_other
 from fitroom.workflows.calibration import load_calibration
 from fitroom.workflows.engines import current_engine
 from fitroom.workflows.find import find_model
@@ -43,11 +44,19 @@ def preview(
     def engine_for(wishes: Wishes) -> Engine | None:
         return None if described and not wishes.engine else current_engine(workspace, wishes, task)
 
+    def elsewhere(wishes: Wishes, profile: str | None) -> Preview | None:
+        other = plan_other(workspace, ref, wishes, task, described, profile)
+        return Preview(other.model.name, other.plan, other.argv) if other else None
+
+    if other := elsewhere(wishes, profile):
+        return other
     model = find_model(workspace, ref, task)
     engine = engine_for(wishes)
     machine = described or scan(workspace, task, engine)
     profile = profile or (AUTOMATIC if described else None)
     asked, wishes = wishes, resolve_wishes(workspace, model, machine, wishes, profile, task)
+    if other := elsewhere(wishes, None):  # the profile names another kind of engine
+        return other
     if (wishes.engine, wishes.rpc) != (asked.engine, asked.rpc):
         engine = engine_for(wishes)
         machine = described or scan(workspace, task, engine)

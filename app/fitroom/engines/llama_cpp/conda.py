@@ -69,13 +69,14 @@ async def _install(folder: Path, scratch: Path, task: Task) -> None:
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     records = await asyncio.wait_for(_cancellable(solving, task.cancel), _LISTING_PATIENCE_S)
+    total_bytes = sum(record.size or 0 for record in records)
     installing = rattler.install(
         records,
         folder,
         cache_dir=scratch / "packages",
         execute_link_scripts=False,
         show_progress=False,
-        reporter=_Reporter(task, sum(record.size or 0 for record in records)),
+        reporter=_Reporter(task, total_bytes),  # type: ignore[abstract]  # the rest have defaults
     )
     await _cancellable(installing, task.cancel)
 

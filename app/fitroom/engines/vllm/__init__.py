@@ -1,0 +1,1 @@
+"""vLLM, started from the user's own install."""

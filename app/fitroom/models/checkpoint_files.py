@@ -1,0 +1,60 @@
+"""Finds a checkpoint's config.json and the size of its weights, in a folder or on the hub."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from huggingface_hub.errors import HfHubHTTPError
+
+from fitroom.domain.checkpoint import Checkpoint
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.model import ModelFile
+from fitroom.models.address import Address
+from fitroom.models.checkpoint import MAX_CONFIG_BYTES, read_checkpoint
+from fitroom.models.hub_client import HubClient
+from fitroom.storage.files import decode_text, read_text
+from fitroom.transfer.download import check_status
+from fitroom.transfer.http import session
+
+
+def local_checkpoint(folder: Path) -> Checkpoint:
+    sizes = {file.name: file.stat().st_size for file in folder.glob("*.safetensors")}
+    size_bytes = _weights_bytes(str(folder), sizes)
+    return read_checkpoint(
+        str(folder), read_text(folder / "config.json", MAX_CONFIG_BYTES), size_bytes
+    )
+
+
+class CheckpointClient(HubClient):
+    def checkpoint(self, repo: str) -> Checkpoint:
+        try:
+            return self._call(lambda: self._read(repo))
+        except HfHubHTTPError as error:
+            raise self._refusal(error, Address(repo)) from error
+
+    def _read(self, repo: str) -> Checkpoint:
+        info = self._api.model_info(repo, files_metadata=True)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        size_bytes = _weights_bytes(repo, sizes)
+        source = self._hub.source(ModelFile("config.json", None, repo=repo))
+        with (
+            session(self._task.cancel) as client,
+            client.get(
+                source.url, headers=source.headers, stream=True, timeout=self._patience.timeout
+            ) as response,
+        ):
+            check_status(response, source)
+            config = response.raw.read(MAX_CONFIG_BYTES, decode_content=True)
+        return read_checkpoint(repo, decode_text(config), size_bytes)
+
+
+def _weights_bytes(ref: str, sizes: Mapping[str, int]) -> int:
+    weights = {n: size for n, size in sizes.items() if n.endswith(".safetensors") and "/" not in n}
+    # Mistral publishes the same weights twice.
+    usual = {n: size for n, size in weights.items() if not n.startswith("consolidated")}
+    if not (size_bytes := sum((usual or weights).values())):
+        message = (
+            f"{ref} has no safetensors weights whose size is known. vLLM takes a repository such "
+            "as Qwen/Qwen3.6-35B-A3B-FP8; GGUF files are for llama.cpp."
+        )
+        raise FitroomError("no_safetensors", message)
+    return size_bytes

@@ -1,0 +1,198 @@
+"""Plans a launch of vLLM: the cards, the parallel sizes, the context and MTP."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fitroom.domain import units
+from fitroom.domain.checkpoint import Checkpoint
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.machine import Gpu, Machine
+from fitroom.domain.plan import DeviceUse, Plan, Verdict
+from fitroom.domain.wishes import Wishes
+from fitroom.planning.vllm_layout import WORKING_MIB, Layout, Needs, divides, layouts
+
+Version = tuple[int, ...]
+MTP_WITH_PIPELINE: Version = (0, 30)
+_KV_TYPES = {None: "auto", "f16": "auto", "bf16": "auto", "q8_0": "fp8"}
+_DRAFT_TOKENS = 2
+_SHORTEST_USEFUL, _CONTEXT_WITH_OFFLOAD = 8192, 32_768
+_WORKER_RAM_MIB = 3072
+_SPREAD = 0.35  # of the speed estimate, which rests on two published results
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """Sizes that the user has set. None leaves one to the plan."""
+
+    tensor: int | None = None
+    pipeline: int | None = None
+    nodes: int = 1
+
+
+@dataclass(frozen=True)
+class VllmPlan:
+    plan: Plan
+    tensor: int = 1
+    pipeline: int = 1
+    share: float | None = None
+    offload_gib: int = 0
+
+
+def plan_vllm(
+    machine: Machine,
+    model: Checkpoint,
+    wishes: Wishes,
+    version: Version | None = None,
+    parallel: Parallel = Parallel(),
+) -> VllmPlan:
+    """`version` is the installed vLLM's. Without one, plan for a current release."""
+    kv = _KV_TYPES.get(wishes.kv, "auto")
+    draft = (_DRAFT_TOKENS if wishes.mtp is None else wishes.mtp) if model.mtp_layers else 0
+    vision = wishes.vision and model.vision_bytes > 0
+    kv_value_bytes = 1 if kv == "fp8" else 2
+    needs = Needs(model, wishes.slots or 1, draft, kv_value_bytes, vision, wishes.reserve_mib or 0)
+    asked = min(wishes.context, model.context_length) if wishes.context else None
+    context = asked or min(_CONTEXT_WITH_OFFLOAD, model.context_length)
+    plan = Plan(Verdict.NO, context, needs.slots, kv, 0, 0, draft, 0, 0, vision, (), 0)
+    plan = replace(plan, raw_flags=wishes.raw_flags, approximate=model.approximate)
+    warnings = list(_dropped(machine, model, wishes))
+    gpus = [gpu for gpu in machine.gpus if _usable(gpu)]
+    if not gpus:
+        why = "vLLM needs an NVIDIA or AMD card, and this computer has none. llama.cpp needs none."
+        return VllmPlan(replace(plan, warnings=(why, *warnings)))
+    options = [_for_version(o, version) for o in _allowed(needs, gpus, parallel)]
+    layout = max(options, key=lambda option: _merit(option, asked))
+    if layout.longest_context >= (asked or min(_SHORTEST_USEFUL, context)):
+        context = asked or layout.longest_context
+    else:
+        roomiest = max(options, key=lambda option: (option.cache_mib, option.tensor))
+        short_mib = roomiest.request_mib(context) * needs.slots - roomiest.cache_mib
+        layout = replace(roomiest, offload_gib=max(math.ceil(short_mib / 1024), 0))
+    if draft and not layout.needs.draft_tokens:
+        warnings.append("MTP is off: with pipeline parallelism it needs vLLM 0.30 or later.")
+    plan = _placed(replace(plan, context=context), layout, machine, warnings)
+    reasons = tuple(_reasons(plan, layout, len(gpus)))
+    return VllmPlan(
+        replace(plan, reasons=reasons),
+        layout.tensor,
+        layout.pipeline,
+        layout.share,
+        layout.offload_gib,
+    )
+
+
+def _usable(gpu: Gpu) -> bool:
+    made_by = re.search("NVIDIA|GeForce|RTX|AMD|Radeon", gpu.name) and not gpu.unified
+    return gpu.vram_mib > 0 and (gpu.backend in ("cuda", "rocm") or bool(made_by))
+
+
+def _allowed(needs: Needs, gpus: list[Gpu], parallel: Parallel) -> list[Layout]:
+    options = [
+        layout
+        for layout in layouts(needs, gpus, parallel.nodes)
+        if parallel.pipeline in (None, layout.pipeline)
+        and parallel.tensor in (None, layout.tensor)
+        and divides(needs.checkpoint, layout.tensor)
+    ]
+    if not options:
+        sizes = [str(n) for n in range(1, len(gpus) + 1) if divides(needs.checkpoint, n)]
+        message = (
+            f"Those parallel sizes cannot be used with {len(gpus)} card(s) on each of "
+            f"{parallel.nodes} node(s). The tensor size can be {' or '.join(sizes)}, times the "
+            "pipeline size it must not exceed the cards, and each stage needs a layer."
+        )
+        raise FitroomError("bad_parallel_size", message)
+    return options
+
+
+def _for_version(layout: Layout, version: Version | None) -> Layout:
+    if layout.pipeline > 1 and version and version < MTP_WITH_PIPELINE:
+        return replace(layout, needs=replace(layout.needs, draft_tokens=0))
+    return layout
+
+
+def _merit(layout: Layout, asked: int | None) -> tuple[float, ...]:
+    """Context first, then speed, then room for more requests."""
+    context = min(layout.longest_context, asked or math.inf)
+    return (context, layout.tensor, layout.needs.draft_tokens, layout.pipeline)
+
+
+def _placed(plan: Plan, layout: Layout, machine: Machine, warnings: list[str]) -> Plan:
+    cards, offload_mib = len(layout.gpus), layout.offload_gib * 1024
+    ram_parts = (("Weights", cards * offload_mib), ("vLLM itself", (cards + 1) * _WORKER_RAM_MIB))
+    ram_mib = sum(mib for _, mib in ram_parts)
+    # Embeddings and the output matrix cannot leave the card.
+    overflow_mib = (offload_mib - round(0.9 * layout.weights_mib)) * cards
+    missing_mib = max(ram_mib - machine.ram_free_mib, overflow_mib, 0) if offload_mib else 0
+    verdict = Verdict.NO if missing_mib else Verdict.SPLIT if offload_mib else Verdict.GPU
+    if missing_mib:
+        warnings.insert(0, f"It needs {units.memory(missing_mib)} more memory under vLLM.")
+    if offload_mib:
+        warnings.append(
+            "Weights in RAM cross the PCIe bus for every token, which is slow. llama.cpp with a "
+            "GGUF quant, which computes on them where they lie, suits this computer better."
+        )
+    weights_mib = max(layout.weights_mib - offload_mib, 0)
+    devices = []
+    for gpu in layout.gpus:
+        cache_mib = max(layout.budget_mib(gpu) - weights_mib - WORKING_MIB, 0)
+        parts = (("Weights", weights_mib), ("KV cache", cache_mib), ("Working space", WORKING_MIB))
+        devices.append(DeviceUse(gpu.id, gpu.name, weights_mib, sum(m for _, m in parts), parts))
+    speed = None if missing_mib else layout.decode_tps
+    return replace(
+        plan,
+        verdict=verdict,
+        mtp_draft=layout.needs.draft_tokens,
+        gpu_layers=layout.needs.checkpoint.layers,
+        devices=tuple(devices),
+        ram_used_mib=ram_mib,
+        ram_parts_mib=tuple(part for part in ram_parts if part[1]),
+        missing_mib=missing_mib,
+        decode_tps=speed and round(speed, 1),
+        decode_tps_range=(round(speed * (1 - _SPREAD), 1), round(speed * (1 + _SPREAD), 1))
+        if speed
+        else None,
+        warnings=tuple(warnings),
+    )
+
+
+def _reasons(plan: Plan, layout: Layout, card_count: int) -> Iterator[str]:
+    model, cards = layout.needs.checkpoint, layout.tensor * layout.pipeline
+    if cards > 1:
+        yield (
+            f"Tensor size {layout.tensor} and pipeline size {layout.pipeline}: {cards} cards "
+            f"hold {units.memory(layout.weights_mib)} of weights each."
+        )
+    if len(layout.gpus) > layout.tensor and not divides(model, len(layout.gpus)):
+        yield f"The model's heads and matrices cannot be cut into {len(layout.gpus)} equal parts."
+    if len(layout.gpus) < card_count:
+        yield f"{card_count - len(layout.gpus)} card(s) stay free, as they would add no context."
+    if layout.offload_gib:
+        yield f"As a last resort, {layout.offload_gib} GiB of weights move from each card to RAM."
+    elif plan.context == model.context_length:
+        yield f"The model's whole context of {plan.context:,} tokens fits."
+    else:
+        yield f"The longest context that fits is {layout.longest_context:,} tokens."
+    if cards > 2:
+        requests = int(layout.cache_mib // max(layout.request_mib(plan.context), 1))
+        room = f" There is room for {requests} full requests (--slots)." if requests > 1 else ""
+        yield f"More cards buy context and concurrency rather than speed.{room}"
+    if plan.mtp_draft:
+        yield f"MTP drafts {plan.mtp_draft} tokens ahead."
+    if model.approximate:
+        yield "The hub could not be asked, so this is planned from the catalogue's copy."
+
+
+def _dropped(machine: Machine, model: Checkpoint, wishes: Wishes) -> Iterator[str]:
+    if machine.system != "linux":
+        yield "vLLM runs on Linux. On Windows, start it in WSL and add it as a remote server."
+    if wishes.kv not in _KV_TYPES:
+        yield f"vLLM has no {wishes.kv} KV cache, so 16 bits are used. q8_0 stands for its fp8."
+    if wishes.mtp and not model.mtp_layers:
+        yield "MTP is off: this model has no MTP head."
+    if wishes.vision and not model.vision_bytes:
+        yield "This model cannot see images."
+    if (wishes.context or 0) > model.context_length:
+        yield f"The context was cut to the model's own {model.context_length:,} tokens."

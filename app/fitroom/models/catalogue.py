@@ -73,7 +73,7 @@ def catalogue_listing(repo: str) -> Listing | None:
 def describe(listing: Listing) -> Repository:
     """Any repository's quants, with whatever the catalogue can add."""
     quants, entry = group_files(listing), _entry(listing.ref)
-    models = tuple(annotate(model, entry and entry.repo) for model in quants.models)
+    models = tuple(annotate(model, listing.ref) for model in quants.models)
     notes = [sentence for _, sentence in quants.incomplete]
     if quants.refused:
         names = ", ".join(repr(name[:80]) for name in quants.refused[:3])

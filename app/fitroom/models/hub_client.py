@@ -14,7 +14,7 @@ from typing import TypeVar
 import httpx2
 import huggingface_hub
 import requests
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, ModelCardData
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.hf_api import BlobLfsInfo, RepoFile
 
@@ -114,7 +114,7 @@ class HubClient:
             ModelFile(name, *_size_and_sha256(*known), repo, revision, branch=address.branch)
             for name, known in facts.items()
         )
-        card = info.card_data.to_dict() if info.card_data else {}
+        card = info.card_data or ModelCardData()
         tagged = (tag[8:] for tag in info.tags or () if tag.startswith("license:"))
         licence = card.get("license_name") or card.get("license") or next(tagged, None)
         licence = ", ".join(licence) if isinstance(licence, list) else licence

@@ -13,10 +13,19 @@ import msgspec
 from fitroom.domain.model import Model
 from fitroom.models.facts import Facts, read_facts
 from fitroom.models.gguf.header import Landmarks
-from fitroom.models.stores import Found, Store, look_at
+from fitroom.models.stores import FITROOM, Found, Store, look_at
 from fitroom.storage.database import Database
 
 SavedState = Literal["queued", "paused", "failed"]
+# A scan that began before a download ended must not wipe out the checksum that it recorded.
+_SAVE_FILE = """
+    REPLACE INTO known_files SELECT :path, :root, :owner, :title, :size_bytes, :mtime_ns,
+        :sha256, :expected_sha256, :facts, :forgotten
+    WHERE NOT EXISTS (
+        SELECT 1 FROM known_files WHERE path = :path AND size_bytes = :size_bytes
+        AND mtime_ns = :mtime_ns AND sha256 IS NOT NULL AND :sha256 IS NULL
+    )
+"""
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,7 @@ def examine(found: Found, known: KnownFile | None, landmarks: Landmarks | None =
     locked_out = known and known.facts.error and known.facts.error[0] == "unreadable_file"
     if known and known.is_same(found) and not locked_out:
         return replace(known, store=found.store, title=found.title)
+    ours = found.store.owner == FITROOM  # another program is free to replace its own file
     return KnownFile(
         found.path,
         found.store,
@@ -64,7 +74,7 @@ def examine(found: Found, known: KnownFile | None, landmarks: Landmarks | None =
         found.size_bytes,
         found.mtime_ns,
         read_facts(found.path, landmarks),
-        expected_sha256=found.named_sha256 or (known.expected_sha256 if known else None),
+        expected_sha256=found.named_sha256 or (known.expected_sha256 if known and ours else None),
         forgotten=bool(known and known.forgotten),
     )
 
@@ -94,21 +104,21 @@ class Index:
     def change_files(self, save: Iterable[KnownFile] = (), drop: Iterable[Path] = ()) -> None:
         # json, unlike msgspec and SQLite, can write a name that is not valid Unicode.
         rows = [
-            (
-                *map(os.fsencode, (file.path, file.store.root)),
-                *(file.store.owner, file.title and json.dumps(file.title)),
-                *(file.size_bytes, file.mtime_ns, file.sha256, file.expected_sha256),
-                *(json.dumps(vars(file.facts)), file.forgotten),
-            )
+            {
+                **vars(file),
+                "path": os.fsencode(file.path),
+                "root": os.fsencode(file.store.root),
+                "owner": file.store.owner,
+                "title": file.title and json.dumps(file.title),
+                "facts": json.dumps(vars(file.facts)),
+            }
             for file in save
         ]
         gone = [(os.fsencode(path),) for path in drop]
         if rows or gone:
             with self._database.transaction() as connection:
                 connection.executemany("DELETE FROM known_files WHERE path = ?", gone)
-                connection.executemany(
-                    "REPLACE INTO known_files VALUES (?,?,?,?,?,?,?,?,?,?)", rows
-                )
+                connection.executemany(_SAVE_FILE, rows)
 
     def pulled(self) -> list[Model]:
         rows = self._database.connection().execute("SELECT model FROM pulled_models ORDER BY rowid")

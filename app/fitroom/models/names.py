@@ -44,7 +44,7 @@ def read_name(name: str) -> FileName:
     whole = split[1] if split else re.sub(r"\.gguf$", "", name, flags=re.I)
     folder, _, stem = whole.rpartition("/")
     quant, base = _quant(stem)
-    role = next((role for role, pattern in _ROLES if pattern.search(stem)), "model")
+    role: Role = next((role for role, pattern in _ROLES if pattern.search(stem)), "model")
     if quant is None and role == "model" and "imatrix" in stem.lower():
         role = "other"  # with a quant, the word only says how that was made
     shard, shards = (int(split[2]), max(int(split[3]), 1)) if split else (1, 1)

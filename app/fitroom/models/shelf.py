@@ -1,7 +1,8 @@
 """Where a hub's file belongs on this computer, and whether it is here already."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 from urllib.parse import quote
@@ -14,7 +15,16 @@ from fitroom.models import starter
 from fitroom.models.address import is_repo
 from fitroom.models.index import Index, KnownFile, examine
 from fitroom.models.names import is_safe, shard_name
-from fitroom.models.stores import ADDED, FITROOM, Found, Store, find_files, look_at, other_programs
+from fitroom.models.stores import (
+    ADDED,
+    CHOSEN,
+    FITROOM,
+    Found,
+    Store,
+    find_files,
+    look_at,
+    other_programs,
+)
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.disk import sha256_of
 
@@ -32,6 +42,7 @@ class Shelf:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self.folder = workspace.models_folder().absolute()
+        self.default_folder = (workspace.home / "models").absolute()
         self.index = Index(workspace.database)
         self.known = self.index.files()
 
@@ -40,20 +51,24 @@ class Shelf:
         added = self._workspace.settings.read(LibrarySettings).added
         return [
             *other_programs(),
-            Store(FITROOM, self.folder),
+            Store(FITROOM if self.folder == self.default_folder else CHOSEN, self.folder),
             *(Store(ADDED, Path(place).expanduser()) for place in added),
         ]
 
     def search(self, cancel: Cancel, note: Callable[[str], object]) -> Iterator[Found]:
         """Every GGUF in every store, once, however many links lead to it."""
+        # Our downloads stay ours in another program's folder, or in an earlier models folder.
+        ours = [look_at(path, k.store) for path, k in self.known.items() if self.owns(path)]
+        stored = (found for store in self.stores() for found in find_files(store, cancel, note))
         seen = set()
-        for store in self.stores():
-            for found in find_files(store, cancel, note):
-                if found.inode not in seen:
-                    seen.add(found.inode)
-                    known = self.known.get(found.path)
-                    ours = known and known.store.owner == FITROOM
-                    yield replace(found, store=known.store) if known and ours else found
+        for found in chain(filter(None, ours), stored):
+            if found.inode not in seen:
+                seen.add(found.inode)
+                yield found
+
+    def owns(self, path: Path) -> bool:
+        known = self.known.get(path)
+        return known.store.owner == FITROOM if known else path.is_relative_to(self.default_folder)
 
     def place(self, file: ModelFile) -> Path:
         repo = file.repo or starter.REPO
@@ -65,7 +80,7 @@ class Shelf:
     def check_connected(self) -> None:
         """Making a missing folder anew would fill the system's disk in an absent drive's name."""
         held = any(path.is_relative_to(self.folder) for path in self.known)
-        if held and not self.folder.is_dir() and self.folder != self._workspace.home / "models":
+        if held and not self.folder.is_dir() and self.folder != self.default_folder:
             message = (
                 f"The models folder {self.folder} is offline. "
                 "Connect its drive, or choose another folder in Settings."
@@ -88,6 +103,11 @@ class Shelf:
                 return replace(model, files=tuple(replace(f, path=path) for f, path in shards))
         files = (f if f.path == self.place(f) else replace(f, path=None) for f in model.files)
         return replace(model, files=tuple(files))
+
+    def may_hold(self, model: Model) -> bool:
+        """Whether a pulled model's file is still here, though it may have been touched since."""
+        sha256 = model.files[0].sha256
+        return any(k.expected_sha256 == sha256 and k.path.exists() for k in self.known.values())
 
     def _copies(self, file: ModelFile) -> Iterator[Path]:
         place = self.place(file)
@@ -127,9 +147,13 @@ class Shelf:
         found = look_at(path, Store(FITROOM, self.folder))
         if found is None:
             raise FitroomError("missing_file", f"{path} vanished as soon as it was downloaded.")
-        return self.save(replace(examine(found, None), sha256=sha256, expected_sha256=sha256))
+        if (before := self.known.get(path)) and before.is_same(found):
+            found = replace(found, store=before.store)  # it was there already
+        self.save(replace(examine(found, None), sha256=sha256, expected_sha256=sha256))
+        return self.known[path]
 
-    def save(self, file: KnownFile) -> KnownFile:
-        self.index.change_files([file])
-        self.known[file.path] = file
-        return file
+    def save(self, *files: KnownFile, drop: Sequence[Path] = ()) -> None:
+        self.index.change_files(files, drop)
+        for path in drop:
+            self.known.pop(path, None)
+        self.known.update({file.path: file for file in files})

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
@@ -16,6 +17,7 @@ from fitroom.models.names import read_name, shard_name
 from fitroom.storage.files import read_text
 
 FITROOM, ADDED, HUGGING_FACE, OLLAMA = "Fitroom", "Added", "Hugging Face", "Ollama"
+CHOSEN = "Models folder"  # what lay in the folder that the user chose, and we did not put there
 MAX_DEPTH = 12
 MAX_ENTRIES = 200_000  # looked at under one folder
 _SHA256 = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
@@ -72,7 +74,7 @@ def other_programs() -> list[Store]:
 def _lm_studio(home: Path) -> list[Path]:
     homes = [home / ".lmstudio", home / ".cache" / "lm-studio"]
     with suppress(FitroomError):
-        homes.append(Path(read_text(home / ".lmstudio-home-pointer").strip()))
+        homes.append(Path(read_text(home / ".lmstudio-home-pointer").strip().strip('"')))
     roots = [place / "models" for place in homes]
     for place in homes:
         with suppress(FitroomError, ValueError, LookupError, TypeError, RecursionError):
@@ -146,11 +148,25 @@ def _ollama_blobs(
     for folder in ("manifests", "manifests-v2"):
         for manifest in _walk(root / folder, cancel, note):
             with suppress(FitroomError, ValueError, LookupError, TypeError, RecursionError):
-                for layer in json.loads(read_text(manifest))["layers"]:
-                    blob = str(layer["digest"]).replace(":", "-")
+                for blob in _layers(root, json.loads(read_text(manifest))):
                     titles.setdefault(blob, f"{manifest.parent.name}:{manifest.name}")
     for path in _walk(root / "blobs", cancel, note):
         if _SHA256.fullmatch(path.name) and path.is_file():
             with suppress(OSError), path.open("rb") as file:
                 if file.read(4) == b"GGUF":  # templates and licences are blobs too
                     yield path, titles.get(path.name)
+
+
+def _layers(root: Path, manifest: Any) -> Iterator[str]:
+    """A newer manifest lists other manifests, which are blobs themselves."""
+
+    def blobs(entries: Any) -> list[str]:
+        names = (str(entry["digest"]).replace(":", "-") for entry in entries)
+        return [name for name in names if _SHA256.fullmatch(name)]
+
+    if "layers" in manifest:
+        yield from blobs(manifest["layers"])
+        return
+    for name in blobs(manifest["manifests"]):
+        with suppress(FitroomError):  # one for another runner was never pulled
+            yield from blobs(json.loads(read_text(root / "blobs" / name))["layers"])

@@ -63,7 +63,8 @@ class Partial:
                 lock.acquire(timeout=0.2, poll_interval=0.02)
             except Timeout:
                 if task is None:
-                    raise FitroomError("busy", f"{busy}. Stop it first.") from None
+                    message = f"{self.target.name} is being downloaded. Pause or stop that first."
+                    raise FitroomError("busy", message) from None
                 task.cancel.check()
                 total = (self.identity() or Identity()).size_bytes
                 task.report(Progress(busy, self.size_bytes, total, 0))

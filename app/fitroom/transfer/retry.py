@@ -112,8 +112,12 @@ def persist(
             raise FitroomError(setback.code, message, Fix.RETRY)
         if failures >= (limit if answered else min(limit, patience.tries_unanswered - 1)):
             raise FitroomError(setback.code, f"{setback.cause}.", Fix.RETRY)
-        deadline = time.monotonic() + max(setback.wait_s, patience.waits_s[failures])
+        _wait(max(setback.wait_s, patience.waits_s[failures]), setback.cause, task, waiting)
         failures += 1
-        while (left_s := deadline - time.monotonic()) > 0:
-            waiting(f"{setback.cause}. Trying again in {units.duration(max(left_s, 1))}")
-            task.cancel.sleep(min(left_s, 1))
+
+
+def _wait(seconds: float, cause: str, task: Task, waiting: Callable[[str], None]) -> None:
+    deadline = time.monotonic() + seconds
+    while (left_s := deadline - time.monotonic()) > 0:
+        waiting(f"{cause}. Trying again in {units.duration(max(left_s, 1))}")
+        task.cancel.sleep(min(left_s, 1))

@@ -56,11 +56,11 @@ def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) 
     if named is None:
         return _starter(workspace)
     shelf = Shelf(workspace)
-    here = _downloaded(shelf, named.ref)
     # Only the exact label is safe here: a shorter one may name another quant on the hub.
-    exact = [model for model in here if model.quant.casefold() == (named.pick or "").casefold()]
-    if exact and not fresh:
-        return exact[0]
+    exact = f"{named.ref}:{named.pick}".casefold()
+    for pulled in shelf.index.pulled():
+        if not fresh and pulled.ref.casefold() == exact and shelf.may_hold(pulled):
+            return shelf.locate(pulled)
     repository, listing, failure = _repository(workspace, named, task, online=True)
     if failure or not fresh:
         repository = _with_downloads(workspace, repository)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fitroom.domain import units
-from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.errors import Cancelled, FitroomError, Fix, explain
 from fitroom.domain.model import Model, ModelFile
 from fitroom.domain.task import Choice, Progress, Question, Task
 from fitroom.models import starter
@@ -163,6 +163,12 @@ def _fetch(
     fetched = {}
     for file in missing:
         place = shelf.place(file)
+        if place.is_file() and not shelf.owns(place) and sha256_of(place, task) != file.sha256:
+            message = (
+                f"{place} is a different file that Fitroom did not download, so it will not be "
+                "overwritten. Move it, or choose another models folder."
+            )
+            raise FitroomError("file_exists", message, Fix.OPEN_SETTINGS)
         part = _part_of(task, before, total) if len(model.needed(vision)) > 1 else task
         known = shelf.record(
             place, download(hub.source(file), place, part, cap, damaged=file in broken)

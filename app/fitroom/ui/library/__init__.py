@@ -1,0 +1,1 @@
+"""The Library page: downloads, and the models on this computer."""

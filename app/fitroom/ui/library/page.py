@@ -1,0 +1,274 @@
+"""The Library page."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import Qt, QUrl
+from PySide6.QtGui import QDesktopServices, QShortcut, QShowEvent
+from PySide6.QtWidgets import QLineEdit, QWidget
+
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.ui.kit.dialogs import Picks, confirm, pick_path
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner, ProgressPanel
+from fitroom.ui.kit.theme import MARGIN, SMALL, WIDE
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    Disclosure,
+    button,
+    card,
+    clear,
+    column,
+    label,
+    panel,
+    row,
+    set_role,
+)
+from fitroom.ui.library.downloads import Command, DownloadList
+from fitroom.ui.library.table import ModelTable
+from fitroom.ui.shell import Shell
+from fitroom.workflows import library
+from fitroom.workflows.downloads import Download, QueueState
+from fitroom.workflows.library import Entry, Library
+from fitroom.workflows.move_models import move_models
+
+_EMPTY = (
+    "Models that you download appear here, with the GGUF files of LM Studio, Ollama, llama.cpp "
+    "and the Hugging Face cache. Drop a file or a folder on this window to list it too. "
+    "Nothing is copied."
+)
+
+
+class LibraryPage(QWidget):
+    def __init__(self, shell: Shell) -> None:
+        super().__init__()
+        self._shell, self._workspace = shell, shell.runtime.workspace
+        self._queue = shell.runtime.downloads
+        self._library: Library | None = None
+        self._queue_key: object = None
+        self._dropped: Sequence[Path] = ()
+        self.banner, self._notes = Banner(), Banner(dismissible=False)
+        self._listing, self._action, self._commands = (Job(self, self._fail) for _ in range(3))
+        self._progress = ProgressPanel(self._action.cancel)
+        self._reading = label(role="muted")
+        self._action.progressed.connect(self._progress.show_progress)
+        self._action.progressed.connect(self._show_selection)
+        self._action.told.connect(lambda notice: self.banner.say(notice, tone="warning"))
+        self._action.failed.connect(self.refresh)
+        self._listing.progressed.connect(
+            lambda p: self._reading.setText(f"{p.step}: {p.done} of {p.total}" if p else "")
+        )
+        self.downloads, self.table = DownloadList(self._command), ModelTable()
+        self._lay_out()
+        watch(self._queue.state, self, self._show_queue)
+
+    def _lay_out(self) -> None:
+        adding = row(
+            button("Add folder…", partial(self._pick, "folder"), tip="List it without copying."),
+            button("Add file…", partial(self._pick, "file"), tip="List it without copying."),
+            button("Refresh", self.refresh, tip="Look through the folders again (F5)."),
+        )
+        QShortcut(Qt.Key.Key_F5, self, self.refresh)
+        self._folder, self._use = label(wrap=True), label(role="muted", wrap=True)
+        self._move = button("Move folder…", self._pick_folder, tip="Take the downloads along.")
+        folder = row(column(self._folder, self._use, spacing=SMALL), self._move)
+        folder.setStretch(0, 1)
+        self._places = column(spacing=SMALL)
+        self._added = Disclosure("Folders and files that you added", panel(self._places))
+        self._models = self._models_panel()
+        browse = button("Find a model", partial(self._shell.show_page, "models"), "primary")
+        self._empty = card(
+            label("No models on this computer yet", "heading"),
+            label(_EMPTY, "muted", wrap=True),
+            row(browse, STRETCH),
+        )
+        body = column(self._empty, self._models, STRETCH, spacing=0)
+        body.setStretch(1, 1000)
+        layout = column(
+            row(label("Library", "title"), STRETCH, self._reading, adding, spacing=WIDE),
+            *(self.banner, self._notes, self._progress, self.downloads, body),
+            column(folder, self._added, spacing=SMALL),
+            spacing=WIDE,
+            margin=MARGIN,
+        )
+        layout.setStretchFactor(body, 1)
+        self.setLayout(layout)
+        for widget in (self._empty, self._models, self._added):
+            widget.hide()
+
+    def _models_panel(self) -> QWidget:
+        self._filter = QLineEdit(placeholderText="Filter", clearButtonEnabled=True)
+        self._filter.setAccessibleName("Filter the models")
+        self._filter.setFixedWidth(220)
+        self._filter.textChanged.connect(self.table.show_only)
+        self._filter.textChanged.connect(self._show_selection)
+        self._detail = label(wrap=True)
+        self._run = button("Run", self._on_entry(self._run_entry), "primary")
+        self._fit = button(
+            "Show fit",
+            self._on_entry(lambda entry: self._shell.show_source(entry.model.ref)),
+            tip="See how it fits this computer, and how fast it should be.",
+        )
+        self._verify = button(
+            "Verify", self._on_entry(self._verify_entry), tip="Read it all, and check its sha256."
+        )
+        self._open = button("Open folder", self._on_entry(_open_folder))
+        self._delete = button("Delete…", self._on_entry(self._delete_entry), "danger")
+        self.table.run_asked.connect(self._run.click)
+        self.table.delete_asked.connect(self._delete.click)
+        self.table.currentItemChanged.connect(self._show_selection)
+        actions = row(self._run, self._fit, self._verify, self._open, self._delete)
+        below = row(self._detail, actions, spacing=WIDE)
+        below.setStretch(0, 1)
+        heading = row(label("On this computer", "heading"), STRETCH, self._filter)
+        return panel(column(heading, self.table, below))
+
+    def showEvent(self, event: QShowEvent) -> None:
+        super().showEvent(event)
+        self.refresh()
+
+    def refresh(self, *_: object) -> None:
+        def work(task: Task) -> Library:
+            self._queue.refresh()
+            return library.list_library(self._workspace, task)
+
+        self._listing.start(work, self._show_library)
+
+    def add_paths(self, paths: Iterable[Path]) -> None:
+        """List these files and folders from now on, and select the first model among them."""
+
+        def added(taken: list[Path]) -> None:
+            self._dropped = taken
+            self._filter.clear()
+            self.refresh()
+
+        if self._action.busy:
+            self.banner.say("Wait for the work in progress to finish, and add them again.")
+            return
+        self.banner.hide()
+        self._action.start(partial(library.add_paths, self._workspace, list(paths)), added)
+
+    def _show_library(self, listed: Library) -> None:
+        self._library, dropped, self._dropped = listed, self._dropped, ()
+        new = [
+            e
+            for e in listed.entries
+            if any(f.path.is_relative_to(p) for f in e.shards for p in dropped)
+        ]
+        if dropped and not new:
+            self.banner.say(f"{dropped[0]} is now searched, but it holds no model yet.")
+        self._empty.setVisible(not listed.entries)
+        self._models.setVisible(bool(listed.entries))
+        self.table.show_entries(listed.entries, new[0] if new else None)
+        self._folder.setText(f"Downloads go to {listed.folder}")
+        self._use.setText(_disk_use(listed))
+        self._notes.hide()
+        if listed.notes:
+            self._notes.say(" ".join(listed.notes[:3]), tone="warning")
+        self._added.setVisible(bool(listed.added))
+        clear(self._places)
+        for place in listed.added:
+            remove = button("Remove", partial(self._remove_place, place), "quiet")
+            remove.setAccessibleName(f"Stop listing {place}")
+            line = row(remove, label(place, "muted", wrap=True))
+            line.setStretch(1, 1)
+            self._places.addLayout(line)
+        self._show_selection()
+
+    def _show_selection(self, *_: object) -> None:
+        entry, idle = self.table.entry, not self._action.busy
+        status = entry.status if entry else None
+        mendable = bool(entry and entry.pulled and status in ("damaged", "incomplete"))
+        self._run.setText("Repair and run" if mendable else "Run")
+        self._run.setEnabled(status == "ready" or mendable)
+        self._fit.setEnabled(status in ("ready", "ollama_only"))
+        self._verify.setEnabled(idle and status not in (None, "offline", "incomplete"))
+        self._open.setEnabled(status not in (None, "offline"))
+        self._delete.setText("Delete…" if entry and entry.deletable else "Forget…")
+        self._delete.setEnabled(idle and entry is not None)
+        set_role(self._delete, "danger" if idle and entry and entry.deletable else "")
+        self._move.setEnabled(idle)
+        self._detail.setText((entry.problem or str(entry.path)) if entry else "No model matches.")
+        set_role(self._detail, "warning" if entry and entry.problem else "caption")
+
+    def _show_queue(self, state: QueueState) -> None:
+        self.downloads.show_state(state)
+        key = (state.finished, len(state.downloads))
+        if self._queue_key not in (None, key) and self.isVisible():
+            self.refresh()
+        self._queue_key = key
+
+    def _command(self, command: Command, download: Download) -> None:
+        def send() -> None:
+            self._commands.start(lambda _: getattr(self._queue, command)(download.model.ref))
+
+        if command != "cancel" or not download.progress.done:
+            return send()
+        model, size = download.model, units.file_size(download.progress.done)
+        text = f"Stop downloading {model.name} {model.quant}, and delete the {size} that is here?"
+        return confirm(self, text, "Delete download", send)
+
+    def _on_entry(self, act: Callable[[Entry], object]) -> Callable[[], object]:
+        return lambda: (entry := self.table.entry) and act(entry)
+
+    def _act(self, work: Callable[[Task], str]) -> None:
+        def done(outcome: str) -> None:
+            self.banner.say(outcome)
+            self.refresh()
+
+        self.banner.hide()
+        self._action.start(work, done)
+
+    def _run_entry(self, entry: Entry) -> None:
+        self._shell.run(entry.model.ref, Wishes())
+
+    def _verify_entry(self, entry: Entry) -> None:
+        self._act(lambda task: library.verdict(entry, library.verify(self._workspace, entry, task)))
+
+    def _delete_entry(self, entry: Entry) -> None:
+        runtime = self._shell.runtime
+        self._act(
+            lambda task: library.delete(self._workspace, entry, task, runtime.server.state.value)
+        )
+
+    def _remove_place(self, place: str) -> None:
+        self._commands.start(lambda _: library.remove_added(self._workspace, place), self.refresh)
+
+    def _pick(self, picks: Picks) -> None:
+        kinds = "GGUF models (*.gguf);;All files (*)" if picks == "file" else ""
+        pick_path(self, f"Add a {picks}", picks, lambda path: self.add_paths([path]), kinds=kinds)
+
+    def _pick_folder(self) -> None:
+        pick_path(self, "Move the models folder to", "folder", self.move_folder)
+
+    def move_folder(self, folder: Path) -> None:
+        def work(task: Task) -> str:
+            server = self._shell.runtime.server.state.value
+            moved = units.file_size(move_models(self._workspace, folder, task, server))
+            return f"Moved {moved}. Downloads now go to {folder}."
+
+        size = units.file_size(self._library.own_bytes if self._library else 0)
+        text = f"Move Fitroom's own models ({size}) to {folder}? Other programs' files stay."
+        confirm(self, text, "Move", partial(self._act, work))
+
+    def _fail(self, error: FitroomError) -> None:
+        settings = {"Open Settings": partial(self._shell.show_page, "settings")}
+        self.banner.fail(error, settings if error.fix is Fix.OPEN_SETTINGS else None)
+
+
+def _open_folder(entry: Entry) -> None:
+    QDesktopServices.openUrl(QUrl.fromLocalFile(entry.path.parent))
+
+
+def _disk_use(listed: Library) -> str:
+    parts = [f"{units.file_size(listed.own_bytes)} used" if listed.own_bytes else "Empty"]
+    free = listed.free_bytes
+    parts = ["Offline"] if free is None else [*parts, f"{units.file_size(free)} free"]
+    if listed.other_bytes:
+        parts.append(f"{units.file_size(listed.other_bytes)} of models in other folders")
+    return " · ".join(parts)

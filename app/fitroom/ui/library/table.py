@@ -1,0 +1,117 @@
+"""The table of models on this computer."""
+
+from collections.abc import Sequence
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QKeyEvent
+from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
+
+from fitroom.domain import units
+from fitroom.ui.kit.widgets import tooltip
+from fitroom.workflows.library import Entry
+
+_COLUMNS = {
+    "Model": "",
+    "Quant": "How far the weights are compressed. Fewer bits make a smaller, rougher model.",
+    "Size": "",
+    "Extras": "MTP: it has a head that drafts tokens ahead, which can make answers faster.\n"
+    "Images: its projector is here, so it can see pictures.",
+    "Found in": "Files stay where they are. Only Fitroom's own can be deleted from here.",
+    "Status": "Verified: its sha256 has been compared with the published one.",
+}
+_SIZE = list(_COLUMNS).index("Size")
+_WIDTHS = (0, 130, 84, 110, 116, 130)
+_STATUSES = {
+    "ready": "Ready",
+    "offline": "⚠ Offline",
+    "incomplete": "⚠ Incomplete",
+    "damaged": "⚠ Damaged",
+    "unreadable": "⚠ Unreadable",
+    "ollama_only": "⚠ Ollama only",
+}
+
+
+class _Item(QTreeWidgetItem):
+    def __init__(self, entry: Entry) -> None:
+        extras = (("MTP", entry.has_mtp), ("Images", entry.sees_images))
+        verified = entry.status == "ready" and entry.verified
+        super().__init__(
+            [
+                entry.model.name,
+                "" if entry.shards[0].facts.error else entry.model.quant,
+                units.file_size(entry.size_bytes),
+                ", ".join(word for word, has in extras if has),
+                entry.owner,
+                "Verified" if verified else _STATUSES[entry.status],
+            ]
+        )
+        self.entry = entry
+        self.setToolTip(0, tooltip(str(entry.path)))
+        self.setToolTip(len(_COLUMNS) - 1, tooltip(entry.problem))
+
+    def __lt__(self, other: QTreeWidgetItem) -> bool:
+        tree = self.treeWidget()
+        column = tree.sortColumn() if tree else 0
+        if column == _SIZE and isinstance(other, _Item):
+            return self.entry.size_bytes < other.entry.size_bytes
+        return self.text(column).casefold() < other.text(column).casefold()
+
+
+class ModelTable(QTreeWidget):
+    run_asked = Signal()
+    delete_asked = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: list[_Item] = []
+        self._words: list[str] = []
+        self.setAccessibleName("Models on this computer")
+        self.setRootIsDecorated(False)
+        self.setUniformRowHeights(True)
+        self.setTextElideMode(Qt.TextElideMode.ElideMiddle)
+        self.setHeaderLabels(list(_COLUMNS))
+        for column, (tip, width) in enumerate(zip(_COLUMNS.values(), _WIDTHS, strict=True)):
+            self.headerItem().setToolTip(column, tooltip(tip))
+            self.setColumnWidth(column, width)
+        self.header().setStretchLastSection(False)
+        self.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
+        self.header().setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
+        self.setSortingEnabled(True)
+        self.itemDoubleClicked.connect(self.run_asked)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            self.run_asked.emit()
+        elif event.key() == Qt.Key.Key_Delete:
+            self.delete_asked.emit()
+        else:
+            super().keyPressEvent(event)
+
+    @property
+    def entry(self) -> Entry | None:
+        item = self.currentItem()
+        return item.entry if isinstance(item, _Item) and not item.isHidden() else None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [item.entry for item in self._items]
+
+    def show_entries(self, entries: Sequence[Entry], select: Entry | None = None) -> None:
+        select, scrolled = select or self.entry, self.verticalScrollBar().value()
+        if list(entries) != self.entries:
+            self.clear()
+            self._items = [_Item(entry) for entry in entries]
+            self.addTopLevelItems(self._items)
+            self.verticalScrollBar().setValue(scrolled)
+        for item in self._items:
+            if select and item.entry.path == select.path:
+                self.setCurrentItem(item)
+        self.show_only(" ".join(self._words))
+
+    def show_only(self, words: str) -> None:
+        self._words = words.casefold().split()
+        for item in self._items:
+            text = " ".join((*map(item.text, range(len(_COLUMNS))), item.entry.model.ref))
+            item.setHidden(not all(word in text.casefold() for word in self._words))
+        if self.entry is None:
+            self.setCurrentIndex(self.indexAt(self.viewport().rect().topLeft()))

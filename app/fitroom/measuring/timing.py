@@ -5,7 +5,8 @@ import secrets
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,6 +19,7 @@ from fitroom.domain.task import Progress, Task
 from fitroom.measuring import prompts
 from fitroom.measuring.peaks import Peaks, Served, watching_memory
 
+T = TypeVar("T")
 MIN_CONTEXT = 256
 _USUAL_CHARACTERS_PER_TOKEN = 3.5
 _SAMPLE_CHARACTERS = 400
@@ -126,6 +128,19 @@ class Stopwatch:
             self._characters_per_token = min(characters / timings.prompt_tokens, 6.0)
         return timings
 
+    def _ask(self, route: str, body: dict[str, Any], reply: type[T]) -> T:
+        with posted(self._endpoint, route, body, self._task.cancel) as response:
+            try:
+                return msgspec.json.decode(response.content, type=reply)
+            except msgspec.DecodeError as error:
+                raise _no_figures() from error
+
+    @cached_property
+    def _plain_tokens(self) -> list[int]:
+        """What a model of noise may write: older builds fail on a token that is not whole UTF-8."""
+        text = "".join(prompts.REQUESTS) + prompts.filler(20_000, seed=0)
+        return sorted({*self._ask("/tokenize", {"content": text}, _Tokens).tokens})
+
     def _noise(self, method: Method, tokens: int, prompt_tokens: int, seed: int) -> Timings:
         chance = random.Random(seed)
         body = {
@@ -136,13 +151,10 @@ class Stopwatch:
             "ignore_eos": True,
             "cache_prompt": False,
             "seed": seed + 1,
+            "logit_bias": [[token, 100.0] for token in self._plain_tokens],
             "response_fields": ["timings"],
         }
-        with posted(self._endpoint, "/completion", body, self._task.cancel) as response:
-            try:
-                said = msgspec.json.decode(response.content, type=_Completion).timings
-            except msgspec.DecodeError as error:
-                raise _no_figures() from error
+        said = self._ask("/completion", body, _Completion).timings
         return Timings(
             tokens=said.predicted_n,
             prompt_tokens=said.prompt_n,
@@ -162,6 +174,10 @@ class _CompletionTimings(msgspec.Struct):
     predicted_per_second: float | None = None
     draft_n: int = 0
     draft_n_accepted: int = 0
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
 
 
 class _Completion(msgspec.Struct):

@@ -78,10 +78,10 @@ class Origin:
     engine: str | None = None  # with its build
 
     @classmethod
-    def of(cls, model: Model, machine: Machine, engine: Engine | None = None) -> "Origin":
+    def of(cls, model: Model, hardware: Hardware, engine: Engine | None = None) -> "Origin":
         file = PurePosixPath(model.files[0].name).name if model.files else model.ref
         label = engine_label(engine) if engine else None
-        return cls(model.ref, file, model.size_bytes, Hardware.of(machine), label)
+        return cls(model.ref, file, model.size_bytes, hardware, label)
 
     def has_model_of(self, other: "Origin") -> bool:
         """One file can be named by its repository, or by a path that differs between computers."""

@@ -22,17 +22,17 @@ def all_profiles(database: Database) -> list[Profile]:
 def offered(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
     """This machine's profiles for the model, then the nearest other machine's under free names."""
     for_model = [profile for profile in profiles if profile.origin.has_model_of(here)]
-    own = _own(for_model, here)
-    others = [profile for profile in for_model if profile not in own]
+    mine = own(for_model, here)
+    others = [profile for profile in for_model if profile not in mine]
     if not others:
-        return own
+        return mine
     nearest = min(others, key=lambda profile: here.hardware.distance(profile.origin.hardware))
     borrowed = [
         replace(profile, is_default=False)
-        for profile in _own(others, nearest.origin)
-        if not any(mine.is_called(profile.name) for mine in own)
+        for profile in own(others, nearest.origin)
+        if not any(other.is_called(profile.name) for other in mine)
     ]
-    return own + borrowed
+    return mine + borrowed
 
 
 def save(database: Database, profile: Profile, overwrite: bool = False) -> Profile:
@@ -43,7 +43,7 @@ def save(database: Database, profile: Profile, overwrite: bool = False) -> Profi
         if profile.id is None and len(stored) >= MAX_PROFILES:
             message = f"There are {MAX_PROFILES} profiles, which is the limit. Delete some first."
             raise FitroomError("too_many_profiles", message)
-        for sibling in _own(stored, profile.origin):
+        for sibling in own(stored, profile.origin):
             if sibling.id == profile.id:
                 continue
             if sibling.is_called(profile.name):
@@ -60,7 +60,7 @@ def delete(database: Database, profile: Profile) -> None:
     database.connection().execute("DELETE FROM profiles WHERE id = ?", (profile.id,))
 
 
-def _own(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
+def own(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
     return [
         profile
         for profile in profiles

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fitroom.domain.engine import Engine
+from fitroom.domain.engine import Engine, Kind
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model
@@ -10,9 +10,21 @@ from fitroom.domain.plan import Verdict
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Aim, Wishes
 from fitroom.engines.llama_cpp.raw_flags import absorb_flags
+from fitroom.engines.names import engine_kind
+from fitroom.hardware.scan import scan_hardware
 from fitroom.profiles import store
-from fitroom.profiles.profile import AUTOMATIC, PLACEMENT, Origin, Profile, overlay, portable, reset
+from fitroom.profiles.profile import (
+    AUTOMATIC,
+    PLACEMENT,
+    Hardware,
+    Origin,
+    Profile,
+    overlay,
+    portable,
+    reset,
+)
 from fitroom.storage.workspace import Workspace
+from fitroom.workflows.engines import current_engine
 
 # What to give up, step by step, when a tuned or stale profile no longer fits.
 _RETREATS = (PLACEMENT, (*PLACEMENT, "ubatch", "kv", "mtp", "load_mode"))
@@ -28,8 +40,15 @@ def resolve_wishes(
     task: Task,
 ) -> Wishes:
     """Lay `wishes` over the named profile, or else the default. `automatic` names none."""
-    given, here = absorb_flags(wishes), Origin.of(model, machine)
-    found = _starting_profile(workspace, here, given, profile, task)
+    given, here = absorb_flags(wishes), Origin.of(model, Hardware.of(machine))
+    stored = [p for p in store.all_profiles(workspace.database) if p.origin.has_model_of(here)]
+    if (
+        stored
+        and given.engine
+        and (usual := this_hardware(workspace, task)).cpu == machine.cpu.name
+    ):
+        here = replace(here, hardware=usual)
+    found = _starting_profile(store.offered(stored, here), here, given, profile, task)
     if found is None:
         return overlay(Wishes(), given)
     saved = absorb_flags(found.wishes)
@@ -38,16 +57,26 @@ def resolve_wishes(
     if found.tuned and overlay(saved, given).aim != saved.aim:
         saved = reset(saved, (*PLACEMENT, "context", "ubatch", "kv"))  # chosen for the other aim
     saved, engine = _with_engine(workspace, saved, given, task)
-    changes = found.origin.changes_until(Origin.of(model, machine, engine))
+    changes = found.origin.changes_until(Origin.of(model, here.hardware, engine))
     stale = f" It may be stale: {'; '.join(changes)}." if changes else ""
     if stale or not profile:
         task.tell(f"Using the profile “{found.name}”.{stale}")
-    if found.tuned or changes:
+    if (found.tuned or changes) and is_for_llama_cpp(workspace, overlay(saved, given)):
         fitting = _fitting(workspace, model, machine, engine, saved, given, task)
         if fitting != saved:
             task.tell(f"“{found.name}” does not fit now, so its placement was planned again.")
         saved = fitting
     return overlay(saved, given)
+
+
+def this_hardware(workspace: Workspace, task: Task) -> Hardware:
+    """As the usual engine sees it, so that naming another engine does not change the machine."""
+    engine = current_engine(workspace, Wishes(), task)
+    return Hardware.of(scan_hardware(engine.capabilities.gpus if engine else None))
+
+
+def is_for_llama_cpp(workspace: Workspace, wishes: Wishes) -> bool:
+    return engine_kind(workspace, wishes.engine) is Kind.LLAMA_CPP
 
 
 def named(profiles: list[Profile], name: str) -> Profile:
@@ -60,11 +89,10 @@ def named(profiles: list[Profile], name: str) -> Profile:
 
 
 def _starting_profile(
-    workspace: Workspace, here: Origin, given: Wishes, name: str | None, task: Task
+    profiles: list[Profile], here: Origin, given: Wishes, name: str | None, task: Task
 ) -> Profile | None:
     if name is not None and name.strip().casefold() == AUTOMATIC:
         return None
-    profiles = store.offered(store.all_profiles(workspace.database), here)
     if name is not None:
         return named(profiles, name)
     own = [profile for profile in profiles if profile.origin.hardware.is_like(here.hardware)]
@@ -84,8 +112,8 @@ def _with_engine(
     workspace: Workspace, saved: Wishes, given: Wishes, task: Task
 ) -> tuple[Wishes, Engine | None]:
     """The saved wishes and their engine, unless that has gone since they were saved."""
-    from fitroom.workflows.engines import current_engine
-
+    if not is_for_llama_cpp(workspace, overlay(saved, given)):
+        return saved, None
     try:
         return saved, current_engine(workspace, overlay(saved, given), task)
     except FitroomError as error:

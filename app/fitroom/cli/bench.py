@@ -1,0 +1,183 @@
+"""`fitroom bench`: measure a model, or compare depths, quants, profiles or engines."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fitroom.cli.console import print_json, print_table, printable, terminal_task
+from fitroom.cli.options import (
+    depth_option,
+    json_option,
+    profile_option,
+    wish_options,
+    yes_option,
+)
+from fitroom.domain import units
+from fitroom.domain.measurement import Measurement
+from fitroom.domain.plan import Plan
+from fitroom.domain.task import Task
+from fitroom.domain.wish_table import SETTINGS
+from fitroom.domain.wishes import Wishes
+from fitroom.measuring.exports import (
+    FIGURES,
+    FORMATS,
+    HEADERS,
+    UNKNOWN,
+    export_results,
+    format_of,
+    measurement_json,
+    result_json,
+    table_row,
+)
+from fitroom.measuring.results import Result, Study, stored_results
+from fitroom.measuring.timing import Method
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.runtime import Runtime
+
+__all__ = ["command", "measurement_json", "print_measurement"]
+
+_USUAL = Method()
+_MAX_DEPTHS = 32
+
+
+def print_measurement(measurement: Measurement, plan: Plan | None = None) -> None:
+    lines = {name: show(measurement) for name, show in FIGURES.items()}
+    if plan and plan.decode_tps:
+        lines["Predicted"] = units.speed(plan.decode_tps)
+    for name, figure in lines.items():
+        if figure != UNKNOWN:
+            click.echo(f"{name:<14}{figure}")
+    for note in measurement.notes:
+        click.echo(printable(note))
+
+
+def _depths(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...]:
+    words = text.split(",") if text else []
+    try:
+        depths = tuple(0 if w.strip() == "0" else SETTINGS["context"].parse(w) for w in words)
+    except ValueError:
+        depths = (None,)
+    if None in depths or len(depths) > _MAX_DEPTHS:
+        raise click.BadParameter(f"use up to {_MAX_DEPTHS} depths, such as 0,4096,16K.")
+    return depths
+
+
+def _count(name: str, default: int, lowest: int, highest: int, help_text: str) -> Any:
+    kind = click.IntRange(lowest, highest)
+    return click.option(name, type=kind, default=default, show_default=True, help=help_text)
+
+
+@click.command("bench")
+@click.argument("model", required=False)
+@_count("--tokens", _USUAL.tokens, 2, 65_536, "Tokens to generate in each run.")
+@_count("--runs", _USUAL.runs, 1, 100, "Runs, of which the median is reported.")
+@_count("--warmup", _USUAL.warmup_tokens, 1, 65_536, "Tokens to generate before the runs.")
+@_count("--prompt-tokens", _USUAL.prompt_tokens, 1, 1_048_576, "Length of each run's prompt.")
+@click.option("--random", "random_tokens", is_flag=True, help="Send random tokens, not text.")
+@click.option("--sweep", is_flag=True, help="Measure from an empty context to a full one.")
+@click.option("--depths", callback=_depths, metavar="N,N…", help="Sweep over these depths.")
+@click.option("--quants", is_flag=True, help="Compare the model's downloaded quants.")
+@click.option("--profiles", is_flag=True, help="Compare its profiles with the automatic plan.")
+@click.option("--against", metavar="ENGINE", multiple=True, help="Compare with this engine.")
+@click.option("--against-model", metavar="NAME", help="That engine's own name for the model.")
+@click.option("--history", is_flag=True, help="Show the stored results, and measure nothing.")
+@click.option("--format", "form", type=click.Choice(FORMATS, False), help="Print in this format.")
+@click.option(
+    "--export",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the results to this .csv, .json or .md file.",
+)
+@depth_option
+@profile_option
+@json_option
+@yes_option
+@wish_options
+@click.pass_obj
+def command(
+    workspace: Workspace,
+    model: str | None,
+    wishes: Wishes,
+    history: bool,
+    form: str | None,
+    export: Path | None,
+    as_json: bool,
+    yes: bool,
+    **options: Any,
+) -> None:
+    """Measure a model's speed and memory, and keep the result."""
+    if export:
+        format_of(export)  # refused now, and not after the measuring
+    with terminal_task(yes) as task:
+        if history:
+            results = _stored(workspace, model, task)
+        elif model is None:
+            raise click.UsageError("Name a MODEL to measure, or ask for --history.")
+        else:
+            results = _measure(workspace, model, wishes, options, task)
+    if as_json:
+        first = {} if history else result_json(results[0])
+        print_json(first | {"results": [result_json(result) for result in results]})
+    elif form:
+        click.echo(printable(FORMATS[form](results)), nl=False)
+    else:
+        _print_history(results) if history else _print_results(results)
+    if export:
+        export_results(results, export)
+
+
+def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]:
+    from fitroom.workflows.find import find_model
+
+    results = stored_results(workspace.database, model)
+    if model and not results:  # it may be stored under another spelling
+        return stored_results(workspace.database, find_model(workspace, model, task).ref)
+    return results
+
+
+def _measure(
+    workspace: Workspace, model: str, wishes: Wishes, options: dict[str, Any], task: Task
+) -> list[Result]:
+    from fitroom.workflows.bench import Entry, Programme, benchmark
+
+    asked = {
+        Study.DEPTH: options["sweep"] or options["depths"],
+        Study.QUANTS: options["quants"],
+        Study.PROFILES: options["profiles"],
+        Study.ENGINES: options["against"],
+    }
+    studies = [study for study, wanted in asked.items() if wanted] or [Study.SINGLE]
+    if len(studies) > 1:
+        raise click.UsageError("Choose one of --sweep, --quants, --profiles and --against.")
+    entry = Entry(model, wishes, options["profile"])
+    rivals = tuple(
+        replace(entry, ref=options["against_model"] or model, wishes=replace(wishes, engine=name))
+        for name in options["against"]
+    )
+    counts = (options[key] for key in ("tokens", "warmup", "runs", "prompt_tokens"))
+    method = replace(Method(*counts), depth=wishes.depth)
+    programme = Programme(
+        studies[0], entry, method, options["depths"], rivals, options["random_tokens"]
+    )
+    with closing(Runtime(workspace)) as runtime:
+        return benchmark(runtime, programme, task)
+
+
+def _print_results(results: Sequence[Result]) -> None:
+    first = results[0]
+    print_table(HEADERS, map(table_row, results))
+    lines = [f"\n{first.name}: {first.method}."]
+    lines += dict.fromkeys(f"{result.engine}: {result.settings_text}" for result in results)
+    lines += dict.fromkeys(note for result in results for note in result.measurement.notes)
+    click.echo(printable("\n".join(lines)))
+
+
+def _print_history(results: Sequence[Result]) -> None:
+    if not results:
+        click.echo("No results yet. `fitroom bench MODEL` measures one.")
+        return
+    rows = ([r.at[:16].replace("T", " "), r.name, r.engine, *table_row(r)] for r in results)
+    print_table(("When (UTC)", "Model", "Engine", *HEADERS), rows)

@@ -1,0 +1,35 @@
+"""The settings that the tuner varies, and how far the planner is usually wrong about each."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from fitroom.domain.wishes import Aim
+from fitroom.measuring.belief import Axis
+
+# The sways follow published results: MTP from −24% to +28% with experts in RAM, and the expert
+# cache from half speed to double, with a further gain that only the two together showed. An
+# overfilled card lost over a third of its speed with no error, which spare expert layers cure.
+_AXES = (
+    Axis("mtp", (), 0.2, ordered=True, first_is_off=True, with_others=(("moe_cache_mib", 0.22),)),
+    Axis("mtp_p_min", (), 0.025, needs="mtp"),
+    Axis("n_cpu_moe", (), 0.15, ordered=True, first_is_off=True),
+    Axis("moe_cache_mib", (), 0.3, ordered=True, first_is_off=True),
+    Axis("ubatch", (), 0.015, ordered=True),
+    Axis("kv", (), 0.025),
+    Axis("threads", (), 0.05, ordered=True),
+    Axis("load_mode", (), 0.02),
+    Axis("split_mode", (), 0.25),
+    Axis("engine", (), 0.15),
+)
+_SWAYS_ON_PROMPTS = {"ubatch": 0.25, "load_mode": 0.12, "mtp": 0.08, "moe_cache_mib": 0.15}
+NAMES = tuple(axis.name for axis in _AXES)
+
+
+def axes_for(values: Mapping[str, Sequence[Hashable]], aim: Aim) -> tuple[Axis, ...]:
+    """An axis for each setting that has more than one value to choose from."""
+    sways = _SWAYS_ON_PROMPTS if aim is Aim.AGENT else {}
+    return tuple(
+        replace(axis, values=tuple(values[axis.name]), sway=sways.get(axis.name, axis.sway))
+        for axis in _AXES
+        if len(values.get(axis.name, ())) > 1
+    )

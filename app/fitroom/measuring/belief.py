@@ -1,0 +1,86 @@
+"""What the trials so far say about settings that have not been tried.
+
+A Gaussian process over the logarithm of measured speed divided by the planner's estimate. Each
+setting has an effect of its own, and a few pairs a joint one, so that a trial which changes two
+settings teaches something about both.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Point = tuple[int, ...]  # for each axis, the index of its value
+Floats = NDArray[np.float64]
+
+LOAD_NOISE = 0.02  # how far two loads of the same settings lie apart, until we have seen it
+_LEVEL = 1.0  # how wrong the planner may be about the machine as a whole
+_UNEXPLAINED = 0.012  # what is particular to one combination
+_SWITCH_SHARE = 0.5  # of an axis's variance, which lies between off and on
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    values: tuple[Hashable, ...]
+    sway: float  # by what share the planner is typically wrong about this setting's effect
+    ordered: bool = False  # neighbouring values behave alike
+    first_is_off: bool = False
+    needs: str | None = None  # the axis that must be on for this one to matter
+    with_others: tuple[tuple[str, float], ...] = ()  # the sway of each joint effect
+
+    def likeness(self) -> Floats:
+        """How alike the planner's errors are for each two values, from 0 to 1."""
+        places = np.arange(len(self.values), dtype=np.float64)
+        if not self.ordered:
+            return np.eye(len(places))
+        reach = max(len(places) / 2.5, 1.0)
+        near = np.exp(-0.5 * (np.subtract.outer(places, places) / reach) ** 2)
+        if not self.first_is_off:
+            return near
+        same_side = np.equal.outer(places > 0, places > 0)
+        return np.asarray(same_side * (_SWITCH_SHARE + (1 - _SWITCH_SHARE) * near))
+
+
+class Belief:
+    def __init__(self, axes: Sequence[Axis], errors: Mapping[Point, Sequence[float]]) -> None:
+        """`errors` has the log of measured over estimated speed, for each load of each point."""
+        self._axes = axes
+        self._tried = np.array(list(errors))
+        means = np.array([np.mean(values) for values in errors.values()])
+        noise = np.diag([LOAD_NOISE**2 / len(values) for values in errors.values()])
+        self._level = float(means[0])
+        self._inverse = np.linalg.inv(self._covariance(self._tried, self._tried) + noise)
+        self._weights = self._inverse @ (means - self._level)
+
+    def against(self, points: Sequence[Point], base: Point) -> tuple[Floats, Floats]:
+        """For each point, the expected error less that of `base`, and how unsure that is."""
+        both = np.array([base, *points])
+        to_tried = self._covariance(both, self._tried)
+        apart = to_tried[1:] - to_tried[0]
+        to_base = self._covariance(both, both[:1])[:, 0]
+        variance = 2 * (to_base[0] - to_base[1:]) - ((apart @ self._inverse) * apart).sum(axis=1)
+        return apart @ self._weights, np.sqrt(np.maximum(variance, 1e-12))
+
+    def _covariance(self, left: NDArray[np.int64], right: NDArray[np.int64]) -> Floats:
+        alike = {
+            axis.name: axis.likeness()[np.ix_(left[:, place], right[:, place])]
+            for place, axis in enumerate(self._axes)
+        }
+        total = _LEVEL + _UNEXPLAINED**2 * (left[:, None] == right[None, :]).all(axis=2)
+        for axis in self._axes:
+            # Halved, because a sway is that of the difference between two values.
+            total += axis.sway**2 / 2 * alike[axis.name]
+            for other, sway in axis.with_others:
+                if other in alike:
+                    total += sway**2 / 2 * alike[axis.name] * alike[other]
+        return np.asarray(total)
+
+
+def expected_gain(mean: float, spread: float) -> float:
+    """The mean of the positive part of a normal distribution."""
+    z = mean / spread
+    below, density = (1 + math.erf(z / math.sqrt(2))) / 2, math.exp(-z * z / 2) / math.tau**0.5
+    return mean * below + spread * density

@@ -1,0 +1,127 @@
+"""A measurement with all that is needed to judge it, and the store that keeps every one."""
+
+import logging
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from fitroom.domain.engine import Kind
+from fitroom.domain.machine import Machine
+from fitroom.domain.measurement import Measurement
+from fitroom.domain.plan import Plan
+from fitroom.domain.server import Launch
+from fitroom.domain.wish_table import SETTINGS
+from fitroom.engines.llama_cpp.server_command import without_our_flags
+from fitroom.measuring.timing import Method
+from fitroom.storage.database import Database
+
+MAX_LISTED = 2000
+
+
+class Study(StrEnum):
+    """What differs among the results of one run."""
+
+    SINGLE = "single"
+    DEPTH = "depth"
+    QUANTS = "quants"
+    PROFILES = "profiles"
+    ENGINES = "engines"
+    TUNE = "tune"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What the planner expected before it was told the result."""
+
+    decode_tps: float | None = None
+    decode_tps_range: tuple[float, float] | None = None
+    prefill_tps: float | None = None
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Prediction":
+        return cls(plan.decode_tps, plan.decode_tps_range, plan.prefill_tps)
+
+
+@dataclass(frozen=True)
+class Result:
+    run: str  # shared by the results of one sweep or comparison
+    study: Study
+    label: str  # what sets it apart in its run
+    at: str  # ISO 8601, in UTC
+    model: str  # its ref
+    name: str
+    quant: str
+    engine: str
+    machine: Machine | None  # None where the engine runs on another computer
+    settings: dict[str, Any]  # by a profile's keys
+    method: Method
+    measurement: Measurement
+    predicted: Prediction
+    id: int | None = None
+
+    @property
+    def settings_text(self) -> str:
+        known = ((key, value) for key, value in self.settings.items() if key in SETTINGS)
+        return ", ".join(f"{key} {SETTINGS[key].show(value)}" for key, value in known)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def plan_values(plan: Plan) -> dict[str, Any]:
+    """What a plan chose, by the key of the wish that would pin it."""
+    alike = ("context", "slots", "vision", "kv", "mtp_p_min", "n_cpu_moe", "gpu_layers")
+    more = ("moe_cache_mib", "ubatch", "threads", "load_mode", "split_mode")
+    return {"mtp": plan.mtp_draft} | {key: getattr(plan, key) for key in (*alike, *more)}
+
+
+def settings_of(launch: Launch) -> dict[str, Any]:
+    """The settings that had an effect. Of another engine's, only the context is ours to know."""
+    plan = launch.plan
+    if launch.engine.kind is not Kind.LLAMA_CPP:
+        return {"context": plan.context} if plan.context else {}
+    values = plan_values(plan) | {"raw_flags": without_our_flags(plan.raw_flags)[0]}
+    relevant = {
+        "slots": plan.slots > 1,
+        "vision": plan.vision,
+        "mtp_p_min": plan.mtp_draft,
+        "n_cpu_moe": plan.devices and plan.n_cpu_moe,
+        "gpu_layers": plan.devices,
+        "moe_cache_mib": plan.moe_cache_mib,
+        "split_mode": len(plan.devices) > 1,
+        "raw_flags": values["raw_flags"],
+    }
+    return {key: values[key] for key in SETTINGS if key in values and relevant.get(key, True)}
+
+
+def save_result(database: Database, result: Result) -> Result:
+    query, body = "INSERT INTO results (model, body) VALUES (?, ?)", msgspec.json.encode(result)
+    cursor = database.connection().execute(query, (result.model, body.decode()))
+    return replace(result, id=cursor.lastrowid)
+
+
+def stored_results(database: Database, model: str | None = None) -> list[Result]:
+    """The latest results, oldest first: all, or each run in which the model took part."""
+    if not database.path.exists():
+        return []
+    query = """
+        SELECT id, body FROM results WHERE :model IS NULL OR json_extract(body, '$.run') IN
+            (SELECT json_extract(body, '$.run') FROM results WHERE model = :model)
+        ORDER BY id DESC LIMIT :limit"""
+    results = []
+    for row in database.connection().execute(query, {"model": model, "limit": MAX_LISTED}):
+        try:
+            results.append(replace(msgspec.json.decode(row["body"], type=Result), id=row["id"]))
+        except msgspec.DecodeError as error:
+            logging.getLogger(__name__).warning("Result %s is unreadable: %s", row["id"], error)
+    return results[::-1]
+
+
+def delete_run(database: Database, run: str) -> None:
+    database.connection().execute(
+        "DELETE FROM results WHERE json_extract(body, '$.run') = ?", [run]
+    )

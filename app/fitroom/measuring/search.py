@@ -1,0 +1,287 @@
+"""The tuner's search. It decides what to load next and who won, and loads nothing itself."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fitroom.measuring.belief import LOAD_NOISE, Axis, Belief, Point, expected_gain
+
+SMALLEST_GAIN = 0.02  # below this, a change is not worth making however quiet the machine
+MAX_ROUNDS = 4
+_MAX_EXPLORING = 24
+_HOPELESS_FAILURES = 3
+_WORTH_A_LOAD = 0.002  # the expected gain below which the search has nothing left to hope for
+_COST_OF_A_CHANGE = 0.004  # keeps settings that do nothing from riding along with a winner
+_SHARP_FALL = 0.4  # a spill says "not this", and its depth says nothing about the neighbours
+_SHORTLIST, _MAX_PLANS = 12, 80  # asking the planner about every combination would take seconds
+_ROOMY_LOADS = 16  # with more than these, two rounds of confirmation are set aside and not one
+_CAUTION = 0.3  # deviations taken off what is believed of settings that were never loaded
+_Worth = Callable[[Point, Callable[[Point], float | None]], float]
+
+
+class Purpose(StrEnum):
+    EXPLORE = "explore"
+    CONFIRM = "confirm"
+    ENDURE = "endure"  # confirm, and then read a long prompt
+
+
+class Ending(StrEnum):
+    WON = "won"
+    UNCONFIRMED = "unconfirmed"  # clearly ahead in its trial, and the search stopped there
+    TOO_CLOSE = "too_close"
+    NOTHING_BETTER = "nothing_better"
+
+
+@dataclass(frozen=True)
+class Space:
+    axes: tuple[Axis, ...]
+    start: Point
+    estimate: Callable[[Point], float | None]  # the planner's score; None for what cannot run
+
+
+@dataclass(frozen=True)
+class Load:
+    point: Point
+    purpose: Purpose
+
+
+@dataclass(frozen=True)
+class Finding:
+    ending: Ending
+    point: Point  # the challenger, or the start where there is none
+    gain: float = 0.0  # as a share
+    noise: float = 0.0  # the gain that it had to exceed
+
+
+class Search:
+    """Ask for `next_load`, carry it out, `record` its score, and read the `finding` at any time."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._estimates: dict[Point, float | None] = {}
+        self._scores: dict[Point, list[float]] = {}  # logarithms, one for each load
+        self._failed: list[Point] = []
+        self._loads = 0
+        self._challenger: Point | None = None
+        self._duel: list[float] = []  # the start's score, the challenger's, the start's…
+        self.exhausted = False  # it stopped for want of ideas, and not of time
+
+    def next_load(self, loads_left: float) -> Load | None:
+        start = self._space.start
+        if not self._loads:
+            return Load(start, Purpose.EXPLORE)
+        if loads_left < 1 or (not self._scores and self._loads >= _HOPELESS_FAILURES):
+            return None
+        if self._challenger is None:
+            reserve = 4 if self._loads + loads_left > _ROOMY_LOADS else 2
+            # The first load reads the disk, so it overstates what the next ones will cost.
+            if loads_left >= 1 + reserve or self._loads == 1:
+                if self._loads < _MAX_EXPLORING and (point := self._most_promising()):
+                    return Load(point, Purpose.EXPLORE)
+                self.exhausted = True
+            self._challenger = self._finalist()
+        return None if self._challenger is None else self._duel_load(self._challenger, loads_left)
+
+    def record(self, load: Load, score: float | None) -> None:
+        """`score` is higher for faster, and None for a load that failed."""
+        self._loads += 1
+        if score is None:
+            self._failed.append(load.point)
+            self._scores.pop(load.point, None)  # what fails one time in two is no use either
+            self._challenger, self._duel = None, []
+            return
+        self._scores.setdefault(load.point, []).append(math.log(score))
+        if load.purpose is not Purpose.EXPLORE:
+            self._duel.append(math.log(score))
+
+    def finding(self) -> Finding:
+        start = self._space.start
+        leader = self._challenger if self._challenger in self._scores else self._leader()
+        if leader is None or leader == start:
+            return Finding(Ending.NOTHING_BETTER, start)
+        if start not in self._scores:
+            return Finding(Ending.WON if self._duel else Ending.UNCONFIRMED, leader)
+        # Only the duel counts: the trial that made it the leader may have been a lucky one.
+        leads = [new - old for old, new in zip(self._duel[::2], self._duel[1::2], strict=False)]
+        lead = statistics.fmean(leads) if leads else self._lead_of(leader)
+        noise = max(self._noise() * math.sqrt(2 / max(len(leads), 1)) * 1.65, SMALLEST_GAIN)
+        ending = Ending.TOO_CLOSE if lead <= noise else Ending.WON if leads else Ending.UNCONFIRMED
+        return Finding(ending, leader, math.expm1(lead), math.expm1(noise))
+
+    def _duel_load(self, challenger: Point, loads_left: float) -> Load | None:
+        if self._space.start not in self._scores:
+            return None if self._duel else Load(challenger, Purpose.ENDURE)
+        rounds, is_mid_round = divmod(len(self._duel), 2)
+        if is_mid_round:
+            return Load(challenger, Purpose.CONFIRM if rounds else Purpose.ENDURE)
+        finding = self.finding()
+        settled = rounds >= 2 and (finding.ending is Ending.WON or finding.gain < SMALLEST_GAIN)
+        if settled or rounds >= MAX_ROUNDS or loads_left < 2:
+            return None
+        return Load(self._space.start, Purpose.CONFIRM)
+
+    def _noise(self) -> float:
+        """The deviation between loads of the same settings. Few loads lean on the usual figure."""
+        repeats = [scores for scores in self._scores.values() if len(scores) > 1]
+        squares = sum(statistics.variance(scores) * (len(scores) - 1) for scores in repeats)
+        freedom = sum(len(scores) - 1 for scores in repeats)
+        return math.sqrt((squares + LOAD_NOISE**2) / (freedom + 1))
+
+    def _lead_of(self, point: Point) -> float:
+        if self._space.start not in self._scores:
+            return math.inf
+        ours, theirs = (statistics.fmean(self._scores[p]) for p in (point, self._space.start))
+        return ours - theirs
+
+    def _estimate(self, point: Point) -> float | None:
+        if point not in self._estimates:
+            estimate = self._space.estimate(point)
+            self._estimates[point] = math.log(estimate) if estimate else None
+        return self._estimates[point]
+
+    def _belief(self) -> Belief:
+        errors = {
+            point: [score - (self._estimate(point) or 0) for score in scores]
+            for point, scores in self._scores.items()
+        }
+        floor = statistics.median_high(e for each in errors.values() for e in each) - _SHARP_FALL
+        clipped = {point: [max(e, floor) for e in each] for point, each in errors.items()}
+        return Belief(self._space.axes, clipped)
+
+    def _leader(self) -> Point | None:
+        """The tried point that is probably fastest, by its own score and by its neighbours'."""
+        if not self._scores:
+            return None
+        top = max(map(statistics.fmean, self._scores.values()))
+        close = [p for p, s in self._scores.items() if statistics.fmean(s) > top - 3 * LOAD_NOISE]
+        errors, _ = self._belief().against(close, close[0])
+        merits = [
+            error + (self._estimate(point) or 0) - _COST_OF_A_CHANGE * self._changes(point)
+            for point, error in zip(close, errors, strict=True)
+        ]
+        return close[merits.index(max(merits))]
+
+    def _finalist(self) -> Point | None:
+        """The leader, or a safer bet that combines values which have all run: the duel tests it."""
+        start, leader = self._space.start, self._leader()
+        if leader is None or start not in self._scores:
+            return leader
+        proven = [set(values) for values in zip(*self._scores, strict=True)]
+        blends = [
+            point
+            for point in self._around(leader)
+            if all(value in values for value, values in zip(point, proven, strict=True))
+            if self._is_open(point)
+        ]
+        points = [leader, *blends]
+        errors, spreads = self._belief().against(points, leader)
+        cautious = dict(zip(points, errors - _CAUTION * spreads, strict=True))
+
+        def merit(point: Point, estimate: Callable[[Point], float | None]) -> float:
+            cost = _COST_OF_A_CHANGE * self._changes(point)
+            return float(cautious[point] + (estimate(point) or 0) - cost)
+
+        best = max(
+            [leader, *self._shortlist(blends, merit)], key=lambda p: merit(p, self._estimate)
+        )
+        lead = self._lead_of(leader) + merit(best, self._estimate) - merit(leader, self._estimate)
+        return best if best != start and lead >= SMALLEST_GAIN else None
+
+    def _shortlist(self, points: Sequence[Point], worth: _Worth) -> list[Point]:
+        """The best few by rough estimates, of those that the planner says can run."""
+        ranked = sorted(points, key=lambda point: -worth(point, self._rough_estimate))
+        runnable = (point for point in ranked[:_MAX_PLANS] if self._estimate(point) is not None)
+        return list(itertools.islice(runnable, _SHORTLIST))
+
+    def _most_promising(self) -> Point | None:
+        leader = self._leader()
+        centre = leader or self._space.start
+        points = [point for point in self._around(centre) if self._is_open(point)]
+        if not points:
+            return None
+        if leader is None:
+            runnable = [p for p in points if _apart(p, centre) == 1 and self._estimate(p)]
+            return max(runnable, key=self._novelty, default=None)
+        errors, spreads = self._belief().against(points, leader)
+        beliefs = dict(zip(points, zip(errors, spreads, strict=True), strict=True))
+
+        def hope(point: Point, estimate: Callable[[Point], float | None]) -> float:
+            error, spread = beliefs[point]
+            lead = error + (estimate(point) or 0) - (estimate(leader) or 0)
+            extra_changes = self._changes(point) - self._changes(leader)
+            return expected_gain(lead - _COST_OF_A_CHANGE * extra_changes, spread)
+
+        hopes = {point: hope(point, self._estimate) for point in self._shortlist(points, hope)}
+        if hopes and max(hopes.values()) > _WORTH_A_LOAD:
+            return max(hopes, key=hopes.__getitem__)
+        return self._untouched(points, leader)
+
+    def _untouched(self, points: Sequence[Point], leader: Point) -> Point | None:
+        """With time to spare, every setting gets one trial, unless the planner halves it."""
+        tried = [*self._scores, *self._failed]
+        constant = [place for place in range(len(leader)) if len({p[place] for p in tried}) == 1]
+        least = (self._estimate(leader) or 0) - math.log(2)
+        fresh = {
+            point: estimate
+            for point in points
+            if _apart(point, leader) == 1 and any(point[at] != leader[at] for at in constant)
+            if (estimate := self._estimate(point)) is not None and estimate > least
+        }
+        return max(fresh, key=fresh.__getitem__, default=None)
+
+    def _novelty(self, point: Point) -> tuple[int, float]:
+        """After nothing but failures: the change least like theirs, then the most cautious."""
+        return min(_apart(point, failed) for failed in self._failed), -(self._estimate(point) or 0)
+
+    def _rough_estimate(self, point: Point) -> float:
+        """The sum of what the planner expects of each change on its own."""
+        start = self._space.start
+        base = self._estimate(start) or 0
+        singles = (_moved(start, place, value) for place, value in enumerate(point))
+        return sum(e - base for single in singles if (e := self._estimate(single)) is not None)
+
+    def _changes(self, point: Point) -> int:
+        return _apart(point, self._space.start)
+
+    def _around(self, centre: Point) -> list[Point]:
+        """Every point that differs in one or two settings."""
+        near = list(self._steps(centre))
+        far = (point for step in near for point in self._steps(step))
+        return list(dict.fromkeys(map(self._tidy, (*near, *far))))
+
+    def _steps(self, point: Point) -> Iterator[Point]:
+        for place, axis in enumerate(self._space.axes):
+            yield from (_moved(point, place, value) for value in range(len(axis.values)))
+
+    def _tidy(self, point: Point) -> Point:
+        """A setting that has no effect goes back to where it started."""
+        values = {axis.name: value for axis, value in zip(self._space.axes, point, strict=True)}
+        return tuple(
+            start if axis.needs and values.get(axis.needs) == 0 else value
+            for axis, value, start in zip(self._space.axes, point, self._space.start, strict=True)
+        )
+
+    def _is_open(self, point: Point) -> bool:
+        """Not tried, and without the values that are to blame for a failure."""
+        if point in self._scores or point in self._failed:
+            return False
+        for failed in self._failed if self._scores else ():
+            unproven = [
+                place
+                for place, value in enumerate(failed)
+                if all(good[place] != value for good in self._scores)
+            ]
+            if unproven and all(point[place] == failed[place] for place in unproven):
+                return False
+        return True
+
+
+def _moved(point: Point, place: int, value: int) -> Point:
+    return (*point[:place], value, *point[place + 1 :])
+
+
+def _apart(one: Point, other: Point) -> int:
+    return sum(a != b for a, b in zip(one, other, strict=True))

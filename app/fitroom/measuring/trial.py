@@ -1,0 +1,79 @@
+"""One trial of the tuner: short runs on a loaded engine, and the score that they earn."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.measurement import Measurement, Timings
+from fitroom.domain.plan import Plan
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Aim
+from fitroom.measuring.peaks import Served, watching_memory
+from fitroom.measuring.timing import Method, Stopwatch, summarise
+
+_AGENT_TURN = (4096, 256)  # tokens read and written: a file or a tool's output, and a short reply
+_DECODING_SHARE = 1 / 150  # of the budget, for one run
+_PROMPT_SHARES = {Aim.CHAT: 1 / 1000, Aim.AGENT: 1 / 60}
+_PROMPT_TOKENS = {Aim.CHAT: (32, 256), Aim.AGENT: (256, 4096)}
+_LONG_PROMPT_TOKENS = (512, 16_384)
+_COLLAPSE = 0.25  # of its own speed, below which a long prompt has broken it and not just slowed it
+
+
+@dataclass(frozen=True)
+class Timed:
+    score: float
+    measurement: Measurement
+    runs: tuple[Timings, ...]
+    long_prompt_tokens: int = 0
+    long_prompt_s: float = 0.0
+
+
+def score(aim: Aim, decode_tps: float | None, prefill_tps: float | None) -> float | None:
+    """Tokens a second: written ones for chat, and read and written ones of an agent's turn."""
+    if aim is Aim.CHAT or not decode_tps:
+        return decode_tps
+    read, written = _AGENT_TURN
+    return (read + written) / (read / prefill_tps + written / decode_tps) if prefill_tps else None
+
+
+def _between(value: float, limits: tuple[int, int]) -> int:
+    return int(min(max(value, limits[0]), limits[1]))
+
+
+def trial_method(aim: Aim, plan: Plan, budget_s: float) -> Method:
+    """One prose and one code prompt, sized by the expected speed to suit the budget."""
+    tokens = _between((plan.decode_tps or 0) * budget_s * _DECODING_SHARE, (32, 128))
+    prompt_tokens = (plan.prefill_tps or 0) * budget_s * _PROMPT_SHARES[aim]
+    return Method(tokens, tokens // 4, 2, _between(prompt_tokens, _PROMPT_TOKENS[aim])).within(
+        plan.context
+    )
+
+
+def long_prompt_tokens(plan: Plan, prefill_tps: float, seconds: float) -> int:
+    """As long as the time allows, but past one micro-batch, whose buffers fill only then."""
+    wanted = max(_between(prefill_tps * seconds, _LONG_PROMPT_TOKENS), plan.ubatch * 5 // 4)
+    return min(wanted, plan.context * 3 // 4)
+
+
+def run_trial(
+    server: Served, aim: Aim, method: Method, context: int, long_prompt: int, task: Task
+) -> Timed:
+    """Raises where the engine fails, or collapses after a prompt of `long_prompt` tokens."""
+    stopwatch = Stopwatch(server.endpoint, task, context)
+    with watching_memory(server) as peaks:
+        stopwatch.warm_up(method)
+        runs = tuple(stopwatch.run(method, number) for number in range(method.runs))
+    measurement, began = summarise(runs, peaks=peaks), time.monotonic()
+    # All tokens over all time: a median would drop the prose or the code.
+    decode_tps = statistics.harmonic_mean([run.decode_tps for run in runs if run.decode_tps])
+    earned = score(aim, decode_tps, measurement.prefill_tps) or decode_tps
+    if not long_prompt:
+        return Timed(earned, measurement, runs)
+    after = stopwatch.run(Method(24, prompt_tokens=long_prompt).within(context), 0)
+    if (after.decode_tps or 0) < _COLLAPSE * decode_tps:
+        message = f"After a long prompt it fell to {units.speed(after.decode_tps or 0)}."
+        raise FitroomError("collapsed", message)
+    tokens = after.prompt_tokens or long_prompt
+    return Timed(earned, measurement, runs, tokens, time.monotonic() - began)

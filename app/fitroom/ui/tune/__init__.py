@@ -1,0 +1,1 @@
+"""The Tune page: the tuner, benchmarks and profiles."""

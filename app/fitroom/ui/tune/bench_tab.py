@@ -1,0 +1,176 @@
+"""Runs benchmarks, and shows and exports the stored ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtWidgets import QLineEdit, QWidget
+
+from fitroom.domain.feed import Feed
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.measuring.exports import export_results, to_markdown
+from fitroom.measuring.results import Result, Study, delete_run, stored_results
+from fitroom.measuring.timing import Method
+from fitroom.ui.kit.dialogs import confirm, pick_path
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    button,
+    card,
+    column,
+    copy_text,
+    label,
+    panel,
+    row,
+    scrolling,
+)
+from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.inputs import Picker, number
+from fitroom.ui.tune.results_view import METRICS, ResultsView, local_time
+
+_STUDIES = {
+    Study.SINGLE: "This model",
+    Study.DEPTH: "As the context fills",
+    Study.QUANTS: "Its downloaded quants",
+    Study.PROFILES: "Its profiles",
+    Study.ENGINES: "Two engines",
+}
+_EVERY_RUN = "all"
+_MAX_DRAWN = 60
+_KINDS = {"CSV…": "csv", "JSON…": "json", "Markdown…": "md"}
+
+
+class BenchTab(QWidget):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__()
+        self._desk, self._database = desk, desk.shell.runtime.workspace.database
+        self._ref = ""
+        self._engine: str | None = None
+        self._stored: list[Result] = []
+        self._latest: Feed[Result | None] = Feed(None)
+        self._reading, self._writing = Job(self, desk.banner.fail), Job(self, desk.banner.fail)
+        self.view = ResultsView()
+        self._none = label("No results for this model yet. Every result is kept here.", "muted")
+        self._shown = panel(column(self._make_toolbar(), self.view))
+        parts = (self._make_controls(), self._none, self._shown, STRETCH)
+        self.setLayout(column(scrolling(column(*parts))))
+        self._shown.hide()
+        watch(self._latest, self, lambda result: result and self._read(result.run))
+
+    def _make_controls(self) -> QWidget:
+        usual = Method()
+        self.study = Picker("What to measure", ((text, s.value) for s, text in _STUDIES.items()))
+        self.engine, self.rival = Picker("Engine"), Picker("Other engine")
+        self.rival_model = QLineEdit(placeholderText="Its name for the model, if it has another")
+        self.rival_model.setAccessibleName("The other engine's name for the model")
+        self.tokens = number("Tokens in each run", usual.tokens, 8, 8192, " tokens")
+        self.runs = number("Runs", usual.runs, 1, 50, " runs")
+        self.start = button("Measure", self._measure, "primary")
+        self._against = panel(row(label("Against"), self.rival, self.rival_model))
+        self._against.hide()
+        self.study.currentIndexChanged.connect(
+            lambda: self._against.setVisible(self.study.currentData() == Study.ENGINES)
+        )
+        what = (self.study, label("on"), self.engine)
+        return card(
+            row(*what, STRETCH, self.runs, label("of"), self.tokens, self.start), self._against
+        )
+
+    def _make_toolbar(self) -> QWidget:
+        self.run, self.metric = Picker("Result"), Picker("Figure", ((m, m) for m in METRICS))
+        for picker in (self.run, self.metric):
+            picker.currentIndexChanged.connect(self._draw)
+        exports = (
+            button(text, partial(self._export, end), "quiet") for text, end in _KINDS.items()
+        )
+        self._delete = button("Delete", self._ask_to_delete, "quiet")
+        copy = button("Copy for a forum", self._copy, tip="Copies a Markdown table.")
+        save = label("Export", "muted")
+        return panel(row(self.run, self.metric, self._delete, STRETCH, save, *exports, copy))
+
+    def show_engines(self, names: Sequence[str]) -> None:
+        named = [(name, name) for name in names]
+        self.engine.fill([("The usual engine", ""), *named])
+        is_first = self.rival.count() == 0
+        self.rival.fill(named, "ollama" if is_first else None)
+
+    def show_model(self, ref: str, engine: str | None) -> None:
+        self._ref, self._engine = ref, engine
+        self._read()
+
+    def _read(self, select: str | None = None) -> None:
+        ref = self._ref
+        self._reading.start(
+            lambda _: stored_results(self._database, ref), lambda found: self._list(found, select)
+        )
+
+    def _list(self, results: list[Result], select: str | None) -> None:
+        if results and results[-1] not in self._stored:
+            select = select or results[-1].run
+        self._stored = results
+        runs = {
+            result.run: f"{local_time(result)} · {_STUDIES.get(result.study, 'Tuning')}"
+            for result in reversed(results)
+        }
+        items = [(text, run) for run, text in runs.items()]
+        self.run.fill([*items, ("Every result of this model", _EVERY_RUN)], select)
+        self._draw()
+
+    def _chosen(self) -> list[Result]:
+        return [
+            result for result in self._stored if self.run.currentData() in (result.run, _EVERY_RUN)
+        ]
+
+    def _draw(self) -> None:
+        results = self._chosen()
+        self._none.setVisible(not results)
+        self._shown.setVisible(bool(results))
+        self._delete.setEnabled(self.run.currentData() != _EVERY_RUN)
+        if results:
+            self.view.show_results(results[-_MAX_DRAWN:], METRICS[self.metric.currentData()])
+
+    def _measure(self) -> None:
+        runtime, ref, study = self._desk.shell.runtime, self._ref, Study(self.study.currentData())
+        wishes = Wishes(engine=self.engine.currentData() or self._engine)
+        method = Method(tokens=self.tokens.value(), runs=self.runs.value())
+        rival, rival_ref = self.rival.currentData(), self.rival_model.text().strip() or ref
+        if study is Study.ENGINES and not rival:
+            self._desk.banner.say("There is no other engine yet. Add one on the Engines page.")
+            return
+
+        def work(task: Task) -> None:
+            from fitroom.workflows.bench import Entry, Programme, benchmark
+
+            programme = Programme(study, Entry(ref, wishes), method)
+            if study is Study.ENGINES:
+                programme = replace(programme, rivals=(Entry(rival_ref, Wishes(engine=rival)),))
+            benchmark(runtime, programme, task, self._latest.publish)
+
+        self._desk.measure(work, lambda _: None)
+
+    def _copy(self) -> None:
+        copy_text(to_markdown(self._chosen()))
+        self._desk.banner.say("Copied a Markdown table, with the machine and the settings.")
+
+    def _export(self, suffix: str) -> None:
+        results = self._chosen()
+
+        def write(path: Path) -> None:
+            path = path if path.suffix else path.with_suffix(f".{suffix}")
+            self._writing.start(
+                lambda _: export_results(results, path),
+                lambda _: self._desk.banner.say(f"Wrote {path}."),
+            )
+
+        pick_path(self, "Export results", "new file", write, f"results.{suffix}", f"*.{suffix}")
+
+    def _ask_to_delete(self) -> None:
+        run = self.run.currentData()
+
+        def delete() -> None:
+            self._writing.start(lambda _: delete_run(self._database, run), lambda _: self._read())
+
+        confirm(self, f"Delete the results of {self.run.currentText()}?", "Delete", delete)

@@ -1,0 +1,89 @@
+"""A profile's settings beside the plan that they lead to, which follows every keystroke."""
+
+from functools import partial
+
+from PySide6.QtCore import QTimer, Signal
+from PySide6.QtWidgets import QWidget
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.plan_words import prompt_wait_words, range_words, speed_words, verdict_words
+from fitroom.domain.wishes import Wishes
+from fitroom.profiles.shell import write_command
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.plan_view import PlanView
+from fitroom.ui.kit.theme import WIDE
+from fitroom.ui.kit.widgets import STRETCH, button, card, column, copy_text, label, row, show_text
+from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.wish_form import WishForm
+from fitroom.workflows.profile_book import Preview, Subject, preview
+
+_TYPING_MS = 120
+_PLAN_WIDTH = 300
+
+
+class Editor(QWidget):
+    changed = Signal()
+
+    def __init__(self, desk: Desk) -> None:
+        super().__init__()
+        self._desk = desk
+        self._subject: Subject | None = None
+        self._argv: tuple[str, ...] = ()
+        self.wishes: Wishes | None = None  # None while a field cannot be read
+        self._planning = Job(self, self._show_failure)
+        self._pause = QTimer(self, singleShot=True, interval=_TYPING_MS)
+        self._pause.timeout.connect(self._plan)
+        self.form, self._view = WishForm(), PlanView()
+        self.form.edited.connect(self._edited)
+        self.speed, self._details = (
+            label(role="heading", tip=terms.SPEED),
+            label(role="muted", wrap=True),
+        )
+        self._problem = label(role="danger", wrap=True)
+        copies = (
+            button(text, partial(self._copy, shell), "quiet", "Copy the llama-server command.")
+            for shell, text in (("sh", "Copy for shell"), ("powershell", "Copy for PowerShell"))
+        )
+        plan = card(self._problem, self.speed, self._details, self._view, row(*copies, STRETCH))
+        plan.setFixedWidth(_PLAN_WIDTH)
+        both = row(column(self.form, STRETCH), column(plan, STRETCH), spacing=WIDE)
+        both.setStretch(0, 1)
+        self.setLayout(both)
+
+    def show_wishes(self, subject: Subject, wishes: Wishes) -> None:
+        self._subject, self.wishes = subject, wishes
+        self.form.show_wishes(wishes)
+        self._plan()
+
+    def _edited(self) -> None:
+        try:
+            self.wishes = self.form.wishes()
+        except ValueError as error:
+            self.wishes = None
+            show_text(self._problem, f"⚠ {error}")
+        self._pause.start()
+        self.changed.emit()
+
+    def _plan(self) -> None:
+        if self._subject and self.wishes:
+            work = partial(preview, self._desk.shell.runtime, self._subject, self.wishes)
+            self._planning.start(work, self._show_preview)
+
+    def _show_preview(self, shown: Preview) -> None:
+        self._problem.setVisible(self.wishes is None)
+        self._argv = shown.argv
+        plan = shown.plan
+        self.speed.setText(speed_words(plan) or verdict_words(plan))
+        about = (speed_words(plan) and verdict_words(plan), range_words(plan))
+        lines = (" · ".join(filter(None, about)), prompt_wait_words(plan))
+        show_text(self._details, "\n".join(filter(None, lines)))
+        self._view.show_plan(plan, shown.machine, shown.argv)
+        self.form.show_automatic(shown.automatic_text)
+
+    def _show_failure(self, error: FitroomError) -> None:
+        show_text(self._problem, f"⚠ {error.message}")
+
+    def _copy(self, shell: str) -> None:
+        copy_text(write_command(self._argv, shell))
+        self._desk.banner.say("Copied the command.")

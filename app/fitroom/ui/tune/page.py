@@ -1,0 +1,122 @@
+"""The Tune page: one model, with its tuner, its benchmarks and its profiles."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QTabWidget, QWidget
+
+from fitroom.domain.task import Progress, Task
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner, ProgressPanel
+from fitroom.ui.kit.theme import GAP, MARGIN
+from fitroom.ui.kit.widgets import STRETCH, button, card, column, label, panel, row
+from fitroom.ui.shell import Shell
+from fitroom.ui.tune.bench_tab import BenchTab
+from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.inputs import Picker
+from fitroom.ui.tune.profiles_tab import ProfilesTab
+from fitroom.ui.tune.tuner_tab import TunerTab
+
+if TYPE_CHECKING:
+    from fitroom.workflows.tune_choices import Choices, ModelChoice
+
+_MAX_NOTICES = 4
+
+
+class TunePage(QWidget):
+    def __init__(self, shell: Shell) -> None:
+        super().__init__()
+        self._shell = shell
+        self._choices: dict[str, ModelChoice] = {}
+        self._shown: ModelChoice | None = None
+        self._notices: list[str] = []
+        self.banner = Banner()
+        self._listing, self._job = Job(self, self.banner.fail), Job(self, self.banner.fail)
+        self.progress = ProgressPanel(self._job.cancel)
+        self._job.progressed.connect(self._show_progress)
+        self._job.told.connect(self._tell)
+        desk = Desk(shell, self.banner, self._measure)
+        self.tuner, self.bench, self.profiles = TunerTab(desk), BenchTab(desk), ProfilesTab(desk)
+        self.model = Picker("Model")
+        self.model.currentIndexChanged.connect(self._show_model)
+        self.tabs = QTabWidget()
+        self.tabs.setAccessibleName("Tune")
+        tabs = {"Tuner": self.tuner, "Benchmark": self.bench, "Profiles": self.profiles}
+        for title, tab in tabs.items():
+            frame = panel(column(tab))
+            frame.setContentsMargins(0, GAP, 0, 0)
+            self.tabs.addTab(frame, title)
+        self._empty = card(
+            label("There is no model to tune yet", "heading"),
+            label(
+                "Download one, and Fitroom can measure which settings run it fastest here.", "muted"
+            ),
+            row(button("Choose a model", partial(shell.show_page, "models"), "primary"), STRETCH),
+        )
+        self._looking = label("Looking for models…", "muted")
+        head = row(label("Tune", "title"), STRETCH, self._looking, self.model)
+        body = column(head, self.progress, self.banner, self._empty, self.tabs, margin=MARGIN)
+        body.setStretchFactor(self.tabs, 1)
+        body.addStretch(0)
+        self.setLayout(body)
+        for widget in (self._empty, self.tabs, self.model):
+            widget.hide()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        super().showEvent(event)
+        if not (event.spontaneous() or self._job.busy):
+            self._listing.start(self._list, self._show_choices)
+
+    def _list(self, task: Task) -> "Choices":
+        from fitroom.workflows.tune_choices import tune_choices
+
+        return tune_choices(self._shell.runtime, task)
+
+    def _show_choices(self, choices: "Choices") -> None:
+        leads_now = next(iter(self._choices), None)
+        self._choices = {choice.ref: choice for choice in choices.models}
+        first = next(iter(self._choices), None)
+        select = first if first != leads_now and not self._job.busy else None
+        self.model.fill(((c.title, c.ref) for c in choices.models), select)
+        self.bench.show_engines(choices.engines)
+        self._looking.hide()
+        self._empty.setVisible(not choices.models)
+        for widget in (self.tabs, self.model):
+            widget.setVisible(bool(choices.models))
+        self._show_model()
+
+    def _show_model(self) -> None:
+        if choice := self._choices.get(self.model.currentData()):
+            if choice != self._shown:
+                self.banner.hide()
+                self.tuner.show_model(choice.ref, choice.engine)
+            self._shown = choice
+            self.bench.show_model(choice.ref, choice.engine)
+            self.profiles.show_model(choice.ref, choice.engine)
+
+    def _measure(self, work: Callable[[Task], Any], done: Callable[[Any], object]) -> None:
+        def announced(task: Task) -> Any:
+            task.report(Progress("Getting ready"))
+            return work(task)
+
+        self._notices.clear()
+        self.banner.hide()
+        self._job.start(announced, done)
+        self._show_progress(Progress("Getting ready"))
+
+    def _show_progress(self, progress: Progress | None) -> None:
+        busy, was_busy = self._job.busy, not self.model.isEnabled()
+        self.progress.show_progress(progress or (Progress("Getting ready") if busy else None))
+        if busy != was_busy:
+            self.model.setEnabled(not busy)
+            self.tuner.start.setEnabled(not busy)
+            self.bench.start.setEnabled(not busy)
+        if was_busy and not busy and self._shown:  # even a cancelled run may have stored something
+            self.bench.show_model(self._shown.ref, self._shown.engine)
+            self.profiles.show_model(self._shown.ref, self._shown.engine)
+
+    def _tell(self, notice: str) -> None:
+        self._notices = [*(n for n in self._notices if n != notice), notice][-_MAX_NOTICES:]
+        self.banner.say("\n".join(self._notices))

@@ -1,0 +1,258 @@
+"""A model's profiles: the list, what can be done to one, and the editor."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QListWidget, QWidget
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.profiles.profile import AUTOMATIC, Profile
+from fitroom.ui.kit.dialogs import confirm, pick_path
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.theme import SMALL, WIDE
+from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row, scrolling, show_text
+from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.editor import Editor
+from fitroom.ui.tune.inputs import ask_text
+from fitroom.workflows import profile_book as book
+from fitroom.workflows.profile_book import Offer, Subject
+
+Action = Callable[[Subject, Task], Profile | None]  # returns the profile to select
+_TOML = "Profiles (*.toml);;All files (*)"
+_ABOUT_AUTOMATIC = "What Fitroom plans for this computer. Change a value to make a profile of it."
+_PASTE = "Paste a llama-server command. Flags that were removed or never existed are translated."
+
+
+class ProfilesTab(QWidget):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__()
+        self._desk, self._workspace = desk, desk.shell.runtime.workspace
+        self._ref = ""
+        self._engine: str | None = None  # whose own name for a model the ref is
+        self._subject: Subject | None = None
+        self._offers: list[Offer] = []
+        self._drafts: dict[tuple[str, int | None], Wishes] = {}  # edits outlast a look at another
+        self._reading, self._acting = Job(self, self._cannot_read), Job(self, desk.banner.fail)
+        self._acting.told.connect(desk.banner.say)
+        self.list, self.editor = QListWidget(), Editor(desk)
+        self.list.setAccessibleName("Profiles")
+        self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.list.currentRowChanged.connect(self._show_profile)
+        self.editor.changed.connect(self._keep_draft)
+        makers = (
+            button("New…", self._new),
+            button("Paste a command…", self._paste),
+            button("Import…", lambda: pick_path(self, "Import", "file", self._import, kinds=_TOML)),
+        )
+        side = panel(column(self.list, *makers, spacing=SMALL))
+        side.setFixedWidth(180)
+        self._about, self._absent = label(role="muted", wrap=True), label(role="muted", wrap=True)
+        inner = scrolling(column(self._about, self.editor, STRETCH))
+        self._body = panel(row(side, column(self._make_actions(), inner), spacing=WIDE))
+        layout = column(self._absent, self._body)
+        layout.setStretchFactor(self._body, 1)
+        layout.addStretch(0)
+        self.setLayout(layout)
+        self._body.hide()
+
+    def _make_actions(self) -> QWidget:
+        self._of_a_profile = [
+            button("Duplicate…", self._duplicate, "quiet"),
+            button("Rename…", self._rename, "quiet"),
+            button("Export…", self._export, "quiet"),
+            button("Delete…", self._delete, "quiet"),
+        ]
+        self._default = button("Set as default", self._set_default)
+        self._revert, self._save = (
+            button("Revert", self._drop_draft),
+            button("Save", self._keep, "primary"),
+        )
+        self._run = button("Run", self._launch)
+        last = (self._default, self._revert, self._save, self._run)
+        return panel(row(*self._of_a_profile, STRETCH, *last, spacing=SMALL))
+
+    def show_model(self, ref: str, engine: str | None) -> None:
+        if ref != self._ref:
+            self._subject = None
+            self._body.hide()
+            show_text(self._absent, "Reading the model…")
+        self._ref, self._engine = ref, engine
+        self._read()
+
+    def _read(self, select: Profile | None = None) -> None:
+        ref, engine = self._ref, self._engine
+
+        def work(task: Task) -> tuple[Subject, list[Offer]]:
+            subject = book.open_subject(self._desk.shell.runtime, ref, task, engine)
+            return subject, book.offers(self._workspace, subject, task)
+
+        self._reading.start(work, lambda found: self._show_list(*found, select))
+
+    def _cannot_read(self, error: FitroomError) -> None:
+        self._body.hide()
+        show_text(self._absent, f"⚠ {error.message}")
+
+    def _show_list(self, subject: Subject, offers: list[Offer], select: Profile | None) -> None:
+        default = next((o.profile for o in offers if o.profile.is_default), None)
+        is_new = default is not None and all(o.profile.id != default.id for o in self._offers)
+        if select is None and (self._subject is None or is_new):
+            select = default
+        elif select is None and self._offer():
+            select = self._offers[self.list.currentRow() - 1].profile
+        self._subject, self._offers = subject, offers
+        self.list.blockSignals(True)
+        self.list.clear()
+        self.list.addItem("Automatic" + ("" if default else "\ndefault"))
+        self.list.addItems([f"{o.profile.name}\n{o.marks}".strip() for o in offers])
+        places = (n for n, o in enumerate(offers, 1) if select and o.profile.id == select.id)
+        self.list.setCurrentRow(next(places, 0))
+        self.list.blockSignals(False)
+        self._absent.hide()
+        self._body.show()
+        self._show_profile()
+
+    def _offer(self) -> Offer | None:
+        place = self.list.currentRow()
+        return self._offers[place - 1] if 0 < place <= len(self._offers) else None
+
+    def _saved(self) -> Wishes:
+        return offer.wishes if (offer := self._offer()) else Wishes(engine=self._engine)
+
+    def _draft_key(self) -> tuple[str, int | None]:
+        return self._ref, offer.profile.id if (offer := self._offer()) else None
+
+    def _show_profile(self) -> None:
+        if self._subject is None:
+            return
+        offer = self._offer()
+        about = offer.profile.note if offer else _ABOUT_AUTOMATIC
+        if offer and offer.stale:
+            again = "with its placement planned again" if offer.is_borrowed else "checked again"
+            about = f"⚠ Stale: {'; '.join(offer.stale)}. It is shown {again} for this computer."
+        show_text(self._about, about)
+        self.editor.show_wishes(self._subject, self._drafts.get(self._draft_key(), self._saved()))
+        self._show_actions()
+
+    def _show_actions(self) -> None:
+        offer, wishes = self._offer(), self.editor.wishes
+        is_edited = wishes != self._saved()
+        for action in self._of_a_profile:
+            action.setEnabled(offer is not None)
+        has_default = any(other.profile.is_default for other in self._offers)
+        self._default.setVisible(not offer.profile.is_default if offer else has_default)
+        self._revert.setVisible(is_edited)
+        self._save.setText("Save" if offer else "Save as…")
+        self._save.setEnabled(wishes is not None and (is_edited or bool(offer and offer.stale)))
+        self._run.setEnabled(wishes is not None)
+
+    def _keep_draft(self) -> None:
+        if self.editor.wishes is not None:
+            self._drafts[self._draft_key()] = self.editor.wishes
+        self._show_actions()
+
+    def _drop_draft(self) -> None:
+        self._drafts.pop(self._draft_key(), None)
+        self._show_profile()
+
+    def _act(self, action: Action, spends_draft: bool = False) -> None:
+        subject, key = self._subject, self._draft_key()
+
+        def done(profile: Profile | None) -> None:
+            if spends_draft:
+                self._drafts.pop(key, None)
+            self._read(profile)
+
+        if subject:
+            self._desk.banner.hide()
+            self._acting.start(lambda task: action(subject, task), done)
+
+    def _create(self, wishes: Wishes, name: str, spends_draft: bool = False) -> None:
+        def action(subject: Subject, task: Task) -> Profile:
+            return book.create(
+                self._workspace, subject, Profile(name, wishes, subject.origin), task
+            )
+
+        self._act(action, spends_draft)
+
+    def _new(self) -> None:
+        blank = Wishes(engine=self._engine)
+        ask_text(self, "Name of the new profile", "Create", lambda n: self._create(blank, n))
+
+    def _keep(self) -> None:
+        offer, wishes = self._offer(), self.editor.wishes
+        if wishes and offer:
+            self._act(lambda s, task: book.change(self._workspace, s, offer, wishes, task), True)
+        elif wishes:
+            ask_text(
+                self, "Name of the new profile", "Save", lambda n: self._create(wishes, n, True)
+            )
+
+    def _duplicate(self) -> None:
+        if offer := self._offer():
+            wishes, name = self.editor.wishes or offer.wishes, f"{offer.profile.name} copy"
+            ask_text(self, "Name of the copy", "Duplicate", lambda n: self._create(wishes, n), name)
+
+    def _rename(self) -> None:
+        if offer := self._offer():
+
+            def rename(name: str) -> None:
+                self._act(lambda *_: book.rename(self._workspace, offer, name))
+
+            ask_text(self, "New name", "Rename", rename, offer.profile.name)
+
+    def _delete(self) -> None:
+        if offer := self._offer():
+            whose = f" It belongs to {offer.profile.origin.hardware}." * offer.is_borrowed
+            text = f"Delete the profile “{offer.profile.name}”?{whose}"
+            confirm(
+                self,
+                text,
+                "Delete",
+                lambda: self._act(lambda *_: book.delete(self._workspace, offer)),
+            )
+
+    def _set_default(self) -> None:
+        offer = self._offer()
+        self._act(lambda subject, task: book.set_default(self._workspace, subject, offer, task))
+
+    def _export(self) -> None:
+        if offer := self._offer():
+
+            def write(path: Path) -> None:
+                self._acting.start(
+                    lambda _: book.export_file(offer.profile, path),
+                    lambda _: self._desk.banner.say(f"Wrote {path}."),
+                )
+
+            pick_path(self, "Export", "new file", write, "profile.toml", _TOML)
+
+    def _import(self, path: Path) -> None:
+        def action(subject: Subject, task: Task) -> Profile:
+            profile = book.adopt(subject, book.read_file(path), task)
+            name = book.free_name(self._workspace, subject, profile.name)
+            return book.create(self._workspace, subject, replace(profile, name=name), task)
+
+        self._act(action)
+
+    def _paste(self) -> None:
+        def read(text: str) -> None:
+            def action(subject: Subject, task: Task) -> Profile:
+                pasted = book.read_pasted(subject, text)
+                name = book.free_name(self._workspace, subject, "Pasted")
+                profile = Profile(name, pasted.wishes, subject.origin, note="\n".join(pasted.notes))
+                return book.create(self._workspace, subject, profile, task)
+
+            self._act(action)
+
+        ask_text(self, _PASTE, "Make a profile", read, is_long=True)
+
+    def _launch(self) -> None:
+        offer, wishes = self._offer(), self.editor.wishes
+        if offer and wishes == offer.wishes:
+            self._desk.shell.run(self._ref, Wishes(engine=self._engine), offer.profile.name)
+        elif wishes:
+            self._desk.shell.run(self._ref, wishes, AUTOMATIC)

@@ -1,0 +1,113 @@
+"""Stored results as a chart and a table."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem, QWidget
+
+from fitroom.domain import units
+from fitroom.measuring.exports import HEADERS, machine_text, table_row, vram_mib
+from fitroom.measuring.results import Result, Study
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.charts import BarChart, Datum, LineChart
+from fitroom.ui.kit.widgets import card, column, label, tooltip
+
+Figure = Callable[[Result], float | None]
+_TIPS = {
+    "Decode tok/s": "Tokens written a second: the median of the runs.",
+    "Spread": "The slowest and the fastest run.",
+    "Prompt tok/s": "Tokens of a prompt read a second.",
+    "First token": "The wait between sending a prompt and the start of the answer.",
+    "MTP accepted": terms.MTP,
+    "Predicted": "The decode speed that Fitroom expected before this measurement.",
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    words: Callable[[float], str]
+    value: Figure
+    predicted: Figure = lambda result: None
+    spread: Callable[[Result], tuple[float, float] | None] = lambda result: None
+
+
+def _speed(tokens_per_second: float) -> str:
+    return f"{round(tokens_per_second, 1 if tokens_per_second < 100 else 0):g} tok/s"
+
+
+METRICS = {
+    "Decode speed": Metric(
+        _speed,
+        lambda r: r.measurement.decode_tps,
+        lambda r: r.predicted.decode_tps,
+        lambda r: r.measurement.decode_tps_range,
+    ),
+    "Prompt speed": Metric(
+        _speed, lambda r: r.measurement.prefill_tps, lambda r: r.predicted.prefill_tps
+    ),
+    "Time to first token": Metric(lambda ms: f"{ms:,.0f} ms", lambda r: r.measurement.ttft_ms),
+    "Peak VRAM": Metric(units.memory, lambda r: vram_mib(r.measurement)),
+    "Peak RAM": Metric(units.memory, lambda r: r.measurement.ram_used_mib),
+}
+
+
+def local_time(result: Result) -> str:
+    return f"{datetime.fromisoformat(result.at).astimezone():%d %b %H:%M}"
+
+
+class ResultsView(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: Sequence[Result] = ()
+        self.bars = BarChart("Results")
+        self.line = LineChart(
+            "Results by depth", "Tokens already in the context", lambda x: units.tokens(int(x))
+        )
+        self.table = QTreeWidget()
+        self.table.setAccessibleName("Results")
+        self.table.setRootIsDecorated(False)
+        self.table.setUniformRowHeights(True)
+        self.table.setTextElideMode(Qt.TextElideMode.ElideMiddle)
+        self.table.setHeaderLabels(list(HEADERS))
+        self.table.header().setStretchLastSection(False)
+        self.table.header().setSectionResizeMode(QHeaderView.ResizeMode.ResizeToContents)
+        self.table.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
+        for place, header in enumerate(HEADERS):
+            self.table.headerItem().setToolTip(place, tooltip(_TIPS.get(header, "")))
+        self.table.currentItemChanged.connect(self._describe)
+        self._circumstances = label(role="muted", wrap=True)
+        self.setLayout(column(card(self.bars, self.line), self.table, self._circumstances))
+
+    def show_results(self, results: Sequence[Result], metric: Metric) -> None:
+        self._results = results
+        is_one_run = len({result.run for result in results}) == 1
+        is_sweep = is_one_run and results[0].study is Study.DEPTH
+        labels = [r.label if is_one_run else f"{local_time(r)} · {r.label}" for r in results]
+        data = [
+            Datum(name, metric.value(r), metric.spread(r), metric.predicted(r), r.measurement.depth)
+            for name, r in zip(labels, results, strict=True)
+        ]
+        self.line.setVisible(is_sweep)
+        self.bars.setVisible(not is_sweep)
+        (self.line if is_sweep else self.bars).show_data(data, metric.words)
+        self.table.clear()
+        for name, result in zip(labels, results, strict=True):
+            item = QTreeWidgetItem(self.table, [name, *table_row(result)[1:]])
+            item.setToolTip(0, tooltip(f"{name}\n{result.settings_text}"))
+        rows = self.table.sizeHintForRow(0) * len(results)
+        self.table.setFixedHeight(self.table.header().sizeHint().height() + rows + 8)
+        self._describe()
+
+    def _describe(self) -> None:
+        if self._results:
+            place = self.table.currentIndex().row()
+            result = self._results[place if 0 <= place < len(self._results) else 0]
+            lines = (
+                f"{result.label}: {result.engine} on {machine_text(result.machine)}.",
+                f"{result.settings_text}." if result.settings else "",
+                f"{result.method}.",
+                *result.measurement.notes,
+            )
+            self._circumstances.setText(" ".join(filter(None, lines)))

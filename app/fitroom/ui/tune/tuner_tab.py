@@ -1,0 +1,104 @@
+"""One button that finds the fastest settings, with its trials as they come."""
+
+from typing import TYPE_CHECKING
+
+from PySide6.QtWidgets import QWidget
+
+from fitroom.domain.feed import Feed
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Aim, Wishes
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.charts import BarChart, Datum
+from fitroom.ui.kit.theme import SMALL, WIDE
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.kit.widgets import STRETCH, button, card, column, label, row, scrolling, show_text
+from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.inputs import Picker, number
+
+if TYPE_CHECKING:
+    from fitroom.workflows.tune import Tuned
+    from fitroom.workflows.tune_trials import Trial
+
+_ABOUT = (
+    "No rule can tell whether drafting ahead (MTP), the expert cache or another engine build is "
+    "faster on this computer, so Fitroom tries them. It never changes the quant or shortens the "
+    "context. Close other heavy programs first; Cancel keeps the best so far."
+)
+_AIMS = (("Chat: fast answers", Aim.CHAT.value), ("Agents: long prompts", Aim.AGENT.value))
+_SCORES = {
+    Aim.CHAT: "Tokens written a second",
+    Aim.AGENT: "Tokens a second over an agent's turn: 4,096 read and 256 written",
+}
+
+
+class TunerTab(QWidget):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__()
+        self._desk = desk
+        self._ref = ""
+        self._engine: str | None = None
+        self._trials: Feed[tuple[Trial, ...]] = Feed(())
+        self.aim, self.minutes = Picker("Aim", _AIMS), number("Time budget", 5, 1, 240, " min")
+        self.start = button("Find the fastest settings", self._tune, "primary")
+        controls = row(label("For"), self.aim, label("within"), self.minutes, STRETCH, self.start)
+        self._headline, self._words = label(role="heading", wrap=True), label(wrap=True)
+        run = button("Run with these settings", lambda: desk.shell.run(self._ref, Wishes()))
+        outcome = row(column(self._headline, self._words, spacing=SMALL), run, spacing=WIDE)
+        outcome.setStretch(0, 1)
+        self._outcome = card(outcome)
+        self.chart, self._score = BarChart("Trials"), label(role="muted")
+        self._failures = label(role="warning", wrap=True)
+        title = row(label("Trials", "strong"), self._score, STRETCH)
+        self._charted = card(title, self.chart, self._failures)
+        about = card(label(_ABOUT, "muted", wrap=True, tip=terms.MTP), controls)
+        self.setLayout(column(scrolling(column(about, self._outcome, self._charted, STRETCH))))
+        self._outcome.hide()
+        watch(self._trials, self, self._show_trials)
+
+    def show_model(self, ref: str, engine: str | None) -> None:
+        self._ref, self._engine = ref, engine
+        self._outcome.hide()
+        self._trials.publish(())
+
+    def _tune(self) -> None:
+        runtime, ref, minutes = self._desk.shell.runtime, self._ref, self.minutes.value()
+        wishes = Wishes(Aim(self.aim.currentData()), engine=self._engine, reset=("aim",))
+
+        def add(trial: "Trial") -> None:
+            self._trials.publish((*self._trials.value, trial))
+
+        def work(task: Task) -> "Tuned":
+            from fitroom.workflows.tune import tune
+
+            return tune(runtime, ref, wishes, task, minutes, on_trial=add)
+
+        self.show_model(ref, self._engine)
+        self._desk.measure(work, self._show_outcome)
+
+    def _show_outcome(self, tuned: "Tuned") -> None:
+        self._headline.setText(tuned.words[0])
+        self._words.setText("\n".join(tuned.words[1:]))
+        self._outcome.show()
+
+    def _show_trials(self, trials: tuple["Trial", ...]) -> None:
+        self._charted.setVisible(bool(trials))
+        if not trials:
+            return
+        best = max(trials, key=lambda trial: trial.timed.score if trial.timed else 0)
+        first = trials[0].timed
+        data = []
+        for place, trial in enumerate(trials, 1):
+            score = trial.timed.score if trial.timed else None
+            remark = f"{score / first.score - 1:+.0%}" if score and first and place > 1 else ""
+            data.append(
+                Datum(
+                    f"{place}. {trial.title}",
+                    score,
+                    remark=remark if score else "✕ failed",
+                    is_faint=trial.load.point != best.load.point,
+                )
+            )
+        self.chart.show_data(data, lambda score: f"{score:.1f} tok/s")
+        self._score.setText(_SCORES[best.launch.wishes.aim])
+        failures = (f"⚠ {n}. {t.failure}" for n, t in enumerate(trials, 1) if t.failure)
+        show_text(self._failures, "\n".join(failures))

@@ -72,7 +72,7 @@ def filling(tensor: Tensor, has_experts: bool, drafts: bool) -> Filling | None:
     return None
 
 
-def _encode(values: NDArray[np.float32], kind: str) -> bytes:
+def _encode(values: NDArray[np.floating], kind: str) -> bytes:
     if kind == "BF16":
-        return (values.view(np.uint32) >> 16).astype("<u2").tobytes()
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype("<u2").tobytes()
     return values.astype("<f4" if kind == "F32" else "<f2").tobytes()

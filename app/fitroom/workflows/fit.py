@@ -3,6 +3,7 @@
 `open_fitting` does all the reading, so that `fit_table` can follow a slider.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from fitroom.domain.engine import Capabilities, Engine
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model, Repository
-from fitroom.domain.plan import Plan, Verdict
+from fitroom.domain.plan import Plan
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
 from fitroom.domain.wishes import Wishes
@@ -33,7 +34,6 @@ from fitroom.workflows.scan import scan
 from fitroom.workflows.shapes import UNREACHABLE, can_be_read, exact_shape, known_shape
 
 _READERS = 4
-_FITTING = (Verdict.GPU, Verdict.SPLIT, Verdict.CPU)
 _UNREAD = "Its header has not been read yet."
 
 
@@ -106,8 +106,6 @@ def open_fitting(
     repository = list_quants(workspace, source, task, online=online)
     engine = None if what_if and not wishes.engine else current_engine(workspace, wishes, task)
     machine = machine or scan(workspace, task, engine)
-    if what_if and engine:
-        engine = replace(engine, capabilities=replace(engine.capabilities, gpus=None))
     fitting = Fitting(
         repository,
         {},
@@ -139,7 +137,7 @@ def fit_table(fitting: Fitting, wishes: Wishes) -> FitTable:
         for model in fitting.repository.models
     )
     planned = _planned(rows)
-    nothing_fits = planned and not any(plan.verdict in _FITTING for _, _, plan in planned)
+    nothing_fits = planned and not any(plan.verdict.in_memory for _, _, plan in planned)
     return FitTable(rows, recommend(planned), _smaller(fitting, wishes) if nothing_fits else None)
 
 
@@ -158,27 +156,26 @@ def _planned(rows: Sequence[FitRow]) -> list[tuple[Model, Shape, Plan]]:
 
 
 def _smaller(fitting: Fitting, wishes: Wishes) -> Smaller | None:
-    """The largest dense model that fits at a quality which needs no warning."""
     for repository, model, shape in fitting.dense_models:
-        if not quality(model, shape).warning:
-            row = _row(fitting, model, shape, wishes)
-            if row.plan and row.plan.verdict in _FITTING:
-                return Smaller(repository, row)
+        row = _row(fitting, model, shape, wishes)
+        if row.plan and row.plan.verdict.in_memory:
+            return Smaller(repository, row)
     return None
 
 
+@functools.cache
 def _dense_models() -> tuple[tuple[Repository, Model, Shape], ...]:
-    """The model with the most layers and width first, and its smallest quant first."""
-    found = [
-        (repository, model, shape)
-        for repository in catalogue()
-        for model in repository.models
-        if model.geometry != "starter"
-        and (shape := approximate_shape(model))
-        and not shape.expert_count
-    ]
-    found.sort(key=lambda x: (-len(x[2].layers) * x[2].embedding_length, x[1].size_bytes))
-    return tuple(found)
+    """For each size of dense model, the smallest quant that needs no warning; the largest first."""
+    listed = [(repository, model) for repository in catalogue() for model in repository.models]
+    found, settled = [], {"starter"}  # which is only for checking that everything works
+    for repository, model in sorted(listed, key=lambda pair: pair[1].size_bytes):
+        if not model.geometry or model.geometry in settled:
+            continue
+        shape = approximate_shape(model)
+        if shape and (shape.expert_count or not quality(model, shape).warning):
+            settled.add(model.geometry)
+            found.append((repository, model, shape))
+    return tuple(entry for entry in reversed(found) if not entry[2].expert_count)
 
 
 def _default_profiles(workspace: Workspace, fitting: Fitting, task: Task) -> dict[str, Wishes]:

@@ -30,16 +30,16 @@ UNREACHABLE = (
 
 def read_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
     """Approximate only when the header cannot be reached and the catalogue knows the model."""
-    if not can_be_read(model) and (shape := approximate_shape(model)):
-        return shape
-    if not all(file.path for file in model_files(model)):
-        task.report(Progress(f"Reading the header of {model.quant}"))
+    known = known_shape(workspace, model)
+    if known and not (known.approximate and can_be_read(model)):
+        return known
+    task.report(Progress(f"Reading the header of {model.quant}"))
     try:
         return exact_shape(workspace, model, task)
     except FitroomError as error:
-        if error.code not in UNREACHABLE or (shape := approximate_shape(model)) is None:
+        if known is None or error.code not in UNREACHABLE:
             raise
-        return shape
+        return known
 
 
 def exact_shape(workspace: Workspace, model: Model, task: Task) -> Shape:

@@ -14,10 +14,10 @@ from fitroom.domain.shape import Tensor
 from fitroom.models.gguf.cursor import ByteSource, Cursor, damaged, truncated
 from fitroom.models.gguf.types import BY_NUMBER
 
-# Each limit is several times what the largest published models need.
+# Each limit is at least twice what the largest published models need.
 MAX_KEYS = 10_000
 MAX_TENSORS = 30_000
-MAX_STRINGS = 3_000_000  # in all the arrays together
+MAX_STRINGS = 2_000_000  # in all the arrays together
 MAX_NAME_BYTES = 1024
 MAX_KEPT_ITEMS = 1024  # a longer array is skipped; one with an item for each layer is kept
 MAX_KEPT_STRING_BYTES = 1_000_000

@@ -1,5 +1,6 @@
 """From the headers of a model's files to its Shape."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,12 +54,20 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
         expert_count=fields.number("expert_count"),
         experts_used=fields.number("expert_used_count"),
         projector_bytes=projector_bytes,
+        block_count=fields.number("block_count") or count,
+        mtp_build=MTP_BUILDS.get(architecture, 0),
         modelled=architecture in FAMILIES and any(x.key_values or x.state_bytes for x in layers),
     )
 
 
 def _block(tensor: Tensor) -> int:
-    match = _BLOCK.match(tensor.name)
+    """The number of the block that holds it, or -1."""
+    return _block_named(tensor.name)
+
+
+@functools.lru_cache(maxsize=4096)  # every quant of a model has the same names
+def _block_named(name: str) -> int:
+    match = _BLOCK.match(name)
     return int(match[1]) if match else -1
 
 

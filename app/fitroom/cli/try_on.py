@@ -1,0 +1,37 @@
+"""`fitroom try`."""
+
+from contextlib import closing
+
+import click
+
+from fitroom.cli.bench import measurement_json, print_measurement
+from fitroom.cli.console import print_json, terminal_task
+from fitroom.cli.options import depth_option, json_option, profile_option, wish_options, yes_option
+from fitroom.domain.wishes import Wishes
+from fitroom.storage.workspace import Workspace
+
+
+@click.command("try")
+@click.argument("model")
+@wish_options
+@profile_option
+@depth_option
+@yes_option
+@json_option
+@click.pass_obj
+def command(
+    workspace: Workspace, model: str, wishes: Wishes, profile: str | None, yes: bool, as_json: bool
+) -> None:
+    """Measure MODEL on this computer without downloading it.
+
+    Fetches only the header, about 10 MB, and runs the engine on a hollow file of the same shape.
+    """
+    from fitroom.workflows.runtime import Runtime
+    from fitroom.workflows.try_on import run_trial
+
+    with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
+        trial = run_trial(runtime, model, wishes, task, profile)
+    if as_json:
+        print_json(measurement_json(trial.measurement))
+    else:
+        print_measurement(trial.measurement, trial.launch.plan)

@@ -1,0 +1,135 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.server import Phase
+from fitroom.domain.task import Answer, Task
+from fitroom.domain.wishes import Wishes
+from fitroom.measuring.timing import Method
+from fitroom.workflows import launch as launching
+from fitroom.workflows.fit import fit_table, open_fitting
+from fitroom.workflows.launch import run_model
+from fitroom.workflows.try_on import run_trial
+from tests.rig import standin
+from tests.rig.quants import publish, write_quants
+
+REPO = "someone/Tiny-GGUF"
+REF = f"{REPO}:Q4_K_M"
+QUICK = Method(tokens=24, warmup_tokens=2, runs=1, prompt_tokens=16)
+
+
+@pytest.fixture
+def wishes(llama_server):
+    return Wishes(engine=str(llama_server), context=2048, mtp=0, threads=1)
+
+
+@pytest.fixture
+def published(hub, tiny):
+    hub.add(REPO, "Tiny-Q4_K_M.gguf", tiny)
+    return hub
+
+
+def leftovers(workspace):
+    return list(workspace.home.rglob("*.gguf"))
+
+
+def test_it_measures_from_the_header_alone_and_the_table_shows_it(runtime, published, tiny, wishes):
+    def rows():
+        opened = open_fitting(runtime.workspace, REPO, wishes, Task())
+        return {row.model.quant: row.plan for row in fit_table(opened, wishes).rows}
+
+    published.add(REPO, "Tiny-Q8_0.gguf", tiny.read_bytes().replace(b"Stand-in", b"Stand-up"))
+    before = rows()
+    measured = run_trial(runtime, REF, wishes, Task(), method=QUICK).measurement
+    assert measured.prefill_tps > 0 and measured.ttft_ms > 0 and measured.ram_used_mib > 0
+    assert published.bytes_served < tiny.stat().st_size / 20
+    assert not leftovers(runtime.workspace)
+    after = rows()
+    assert after["Q4_K_M"].measured and not before["Q4_K_M"].measured
+    assert after["Q4_K_M"].decode_tps == pytest.approx(measured.decode_tps, rel=0.01)
+
+
+@pytest.mark.parametrize("engine", ["llama_server", "b9222"])
+def test_mtp_runs_at_an_assumed_rate_and_says_so(runtime, published, wishes, engine, request):
+    wishes = replace(wishes, engine=str(request.getfixturevalue(engine)), mtp=2)
+    trial = run_trial(runtime, REF, wishes, Task(), method=QUICK)
+    assert trial.launch.plan.mtp_draft == 2
+    assert trial.measurement.acceptance is None
+    assert "assumes the published rate" in trial.measurement.notes[-1]
+
+
+def test_shards_and_a_projector_are_hollowed_too(
+    runtime, hub, tiny, wishes, tmp_path, llama_server
+):
+    split = [llama_server.with_name("llama-gguf-split"), "--split-max-tensors", "90"]
+    subprocess.run([*split, tiny, tmp_path / "Tiny-Q4_K_M"], check=True, capture_output=True)
+    for shard in tmp_path.glob("Tiny-*.gguf"):
+        hub.add(REPO, f"Q4_K_M/{shard.name}", shard)
+    hub.add(REPO, "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))
+    trial = run_trial(runtime, REF, replace(wishes, vision=True), Task(), method=QUICK)
+    assert len(trial.launch.model.files) > 1
+    assert trial.launch.plan.vision
+    assert trial.measurement.decode_tps > 0
+
+
+def test_an_mtp_head_in_a_file_of_its_own_drafts(runtime, hub, wishes, tmp_path):
+    shape, quant = standin.SHAPES["tiny"], standin.Quant.Q8_0
+    rows = standin.tensors(shape, True, quant, quant)
+    head = [row for row in rows if row[0].startswith(f"blk.{shape.layers}.")]
+    files = {"Tiny-Q4_K_M.gguf": rows[: -len(head)], "mtp-Tiny-Q8_0.gguf": rows[:3] + head}
+    for name, tensors in files.items():
+        standin.write_model(tmp_path / name, shape, name.startswith("mtp"), tensors, accept=0.8)
+        hub.add(REPO, name, tmp_path / name)
+    trial = run_trial(runtime, REF, replace(wishes, mtp=2), Task(), method=QUICK)
+    assert "assumes the published rate" in trial.measurement.notes[-1]  # said only if it drafted
+
+
+def test_a_running_server_is_stopped_only_with_consent_and_comes_back(
+    runtime, published, tiny, wishes
+):
+    first = run_model(runtime, str(tiny), wishes, Task())
+    with pytest.raises(FitroomError, match="is running"):
+        run_trial(runtime, REF, wishes, Task(), method=QUICK)
+    assert runtime.server.state.value.pid == first.pid
+    run_trial(runtime, REF, wishes, Task(ask=lambda q: Answer(q.choices[0].key)), method=QUICK)
+    again = runtime.server.state.value
+    assert (again.phase, again.endpoint) == (Phase.READY, first.endpoint)
+    assert again.pid != first.pid
+
+
+def test_a_model_that_would_swap_is_refused(runtime, hub, wishes, tmp_path, monkeypatch):
+    publish(hub, REPO, write_quants(tmp_path, count=1, vocabulary=2000))
+    real = launching.scan
+    monkeypatch.setattr(
+        launching, "scan", lambda *args: replace(real(*args), ram_free_mib=8000, gpus=())
+    )
+    with pytest.raises(FitroomError, match=r"GiB more RAM than is free") as caught:
+        run_trial(runtime, REPO, wishes, Task(), method=QUICK)
+    assert caught.value.code == "would_swap"
+    assert not leftovers(runtime.workspace)
+
+
+def test_cancelling_leaves_nothing(runtime, published, wishes):
+    def report(progress):
+        if progress.step == "Making a hollow copy":
+            assert leftovers(runtime.workspace)
+            task.cancel.request()
+
+    task = Task(report=report)
+    with pytest.raises(Cancelled):
+        run_trial(runtime, REF, wishes, task, method=QUICK)
+    assert not leftovers(runtime.workspace)
+
+
+def test_what_a_killed_command_leaves_goes_with_the_next(fitroom, workspace, published, wishes):
+    options = ["--engine", wishes.engine, "--ctx", "512", "--mtp", "off", "--json"]
+    command = [sys.executable, "-m", "fitroom", "try", REF, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Making a hollow copy" in line for line in process.stderr)
+        process.kill()
+    measurement = fitroom("try", REF, *options).json
+    assert measurement.keys() >= {"decode_tps", "prefill_tps", "ttft_ms", "devices"}
+    assert not leftovers(workspace)

@@ -3,7 +3,6 @@
 import queue
 import sys
 from contextlib import closing
-from urllib.parse import urlsplit
 
 import click
 
@@ -19,7 +18,7 @@ from fitroom.workflows.launch import run_model
 from fitroom.workflows.pull import pull
 from fitroom.workflows.runtime import Runtime
 from fitroom.workflows.server import Overrides
-from fitroom.workflows.server_settings import MAX_SLEEP_SECONDS, ServerSettings, api_key, keep_port
+from fitroom.workflows.server_settings import MAX_SLEEP_SECONDS, api_key, note_address_given
 
 _POLL_S = 0.2
 _EVENTS = {
@@ -124,8 +123,8 @@ def command(
             state = run_model(runtime, model, wishes, task, profile, overrides, fetch=pull)
             while states.get() is not state:
                 pass  # the task has already told of these
-            if port is None:
-                _keep_usual_port(workspace, state)
+            if port is None and state.endpoint:
+                note_address_given(workspace, state.endpoint)
             events.ready(state)
             _follow(state, states, events, task)
         except Cancelled:
@@ -133,12 +132,6 @@ def command(
                 raise
         runtime.close()
         events.say("stopped", "Stopped.")
-
-
-def _keep_usual_port(workspace: Workspace, state: ServerState) -> None:
-    settings = workspace.settings.read(ServerSettings)
-    if state.endpoint and urlsplit(state.endpoint.url).port == settings.port:
-        keep_port(workspace, settings.port)
 
 
 def _follow(

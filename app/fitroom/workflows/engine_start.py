@@ -16,6 +16,7 @@ from fitroom.models.gguf.header import Header, read_header
 from fitroom.models.gguf.headless import needs_copy, write_without_head
 from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
+from fitroom.workflows.backends import start_other
 
 _COPIED_UNASKED_BYTES = 4_000_000_000
 
@@ -25,6 +26,8 @@ def start_engine(
 ) -> StartedEngine:
     """Returns as soon as it is started. The caller waits until it is ready, and stops it."""
     task.cancel.check()
+    if other := start_other(workspace, launch, options, task):
+        return other
     model = launch.model
     if model.path is None:
         raise FitroomError("missing_file", f"{model.name} is not on this computer.", Fix.RETRY)

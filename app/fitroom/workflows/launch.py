@@ -17,6 +17,7 @@ from fitroom.engines.llama_cpp.raw_flags import absorb_flags
 from fitroom.engines.llama_cpp.server_command import without_our_flags
 from fitroom.engines.ports import free_port
 from fitroom.storage.workspace import Workspace
+from fitroom.workflows.backends import Fetch, prepare_other
 from fitroom.workflows.engine_start import start_engine
 from fitroom.workflows.engines import current_engine, ensure_engine
 from fitroom.workflows.find import find_model
@@ -33,7 +34,10 @@ from fitroom.workflows.shapes import read_shape
 
 __all__ = ["last_run", "prepare_launch", "run_model", "temporary_server"]
 
-Fetch = Callable[[Workspace, Model, Task, bool], Model]
+_ELSEWHERE = (
+    "Choose a smaller quant or model, or run it on another computer or a hosted server "
+    "(the Engines page, or --engine URL)."
+)
 _MEMORY_WISHES = (*SPEED_WISHES, *ROOM_WISHES)
 
 
@@ -51,11 +55,15 @@ def prepare_launch(
     def machine_for(engine: Engine | None) -> Machine:
         return discount(scan(workspace, task, engine))
 
+    if other := prepare_other(workspace, ref, wishes, task, fetch, profile, discount):
+        return other
     model = find_model(workspace, ref, task)
     has_head = bool(read_shape(workspace, model, task).mtp_layers)
     given = absorb_flags(wishes)
     machine = machine_for(current_engine(workspace, wishes, task))
     wishes = resolve_wishes(workspace, model, machine, wishes, profile, task)
+    if other := prepare_other(workspace, ref, wishes, task, fetch, None, discount):
+        return other  # the profile named it
     chosen = frozenset(name for name in _MEMORY_WISHES if getattr(wishes, name) is not None)
     tuned = frozenset(name for name in chosen if profile is None and getattr(given, name) is None)
     engine = ensure_engine(workspace, wishes, task, needs_mtp=has_head and wishes.mtp != 0)
@@ -83,7 +91,7 @@ def prepare_launch(
 def _does_not_fit(model: Model, plan: Plan) -> FitroomError:
     why = " ".join(plan.warnings or plan.reasons[:1])
     message = f"{model.name} ({model.quant}) does not fit this computer. {why}".strip()
-    return FitroomError("does_not_fit", f"{message} Choose a smaller quant or model.")
+    return FitroomError("does_not_fit", f"{message} {_ELSEWHERE}")
 
 
 def run_model(

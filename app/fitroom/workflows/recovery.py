@@ -53,28 +53,33 @@ def without(wishes: Wishes, names: Iterable[str]) -> Wishes:
 
 
 def step_down(
-    workspace: Workspace, launch: Launch, failure: FitroomError, task: Task
+    workspace: Workspace,
+    launch: Launch,
+    failure: FitroomError,
+    task: Task,
+    discount: Callable[[Machine], Machine] | None = None,
 ) -> tuple[Launch, str] | None:
     """A smaller launch and what changed, or None where memory is not the trouble.
 
-    Call it once the engine has gone. It raises where memory is short and nothing smaller may run.
+    It raises where memory is short and nothing smaller may run. `discount` is for an engine that
+    still runs: its shortage is only suspected, so the calibration learns nothing from it.
     """
     if launch.engine.kind is not Kind.LLAMA_CPP:
         return None
     machine = _machine_now(workspace, launch, task)
+    machine = discount(machine) if discount else machine
     taken = _taken_by_others(launch, machine)
     short_of = _SHORT_OF.get(failure.code) or ("gpu" if taken else None)
     if short_of is None:
         return None
-    room = machine
-    if not taken and launch.plan.verdict is not Verdict.NO:
-        room = _squeezed(machine, launch.plan, short_of)
-        if short_of == "gpu" and not launch.plan.raw_flags:
-            record_shortfall(workspace, machine, launch)
+    our_error = not taken and launch.plan.verdict is not Verdict.NO
+    room = _squeezed(machine, launch.plan, short_of) if our_error else machine
     cause = " ".join(filter(None, (failure.message, taken)))
     wishes = without(launch.wishes, launch.tuned)
 
     def smaller_with(wishes: Wishes) -> Plan | None:
+        if our_error and short_of == "gpu":
+            wishes = replace(wishes, reserve_mib=0)  # it lies outside the squeezed room already
         for context in _contexts(wishes, launch.plan):
             asked = replace(wishes, context=context)
             plan = plan_model(workspace, launch.model, asked, task, launch.engine, room)
@@ -86,6 +91,8 @@ def step_down(
 
     if (plan := smaller_with(wishes)) is None:
         wishes, plan = _unpinned(wishes, launch.plan, smaller_with, failure, cause, task)
+    if our_error and short_of == "gpu" and not launch.plan.raw_flags and not discount:
+        record_shortfall(workspace, machine, launch)  # a raw flag may take memory unknown to us
     smaller = Launch(launch.model, wishes, launch.engine, plan, machine)
     for_now = " This lasts until the model is started again." if taken else ""
     return smaller, f"{cause} Fitroom changed the plan: {changes(launch.plan, plan)}.{for_now}"

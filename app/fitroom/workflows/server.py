@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fitroom.domain.cancel import Cancel
+from fitroom.domain.engine import Kind
 from fitroom.domain.errors import Cancelled, FitroomError, Fix, explain
 from fitroom.domain.feed import Feed
 from fitroom.domain.machine import Machine
@@ -126,7 +127,7 @@ class ServerKeeper:
         self.state.publish(ServerState(Phase.STARTING, launch))
         task = replace(task, tell=self._telling(task))
         try:
-            options = self._options(task)
+            options = self._options(launch, task)
             self._bring_up(launch, options, task)
         except BaseException as error:
             self._give_up(error)
@@ -139,7 +140,9 @@ class ServerKeeper:
         thread.start()
         return ready
 
-    def _options(self, task: Task) -> ServeOptions:
+    def _options(self, launch: Launch, task: Task) -> ServeOptions:
+        if launch.engine.kind in (Kind.OLLAMA, Kind.REMOTE):  # they have their own address and key
+            return ServeOptions(0, "", log=self.log, patience=self._patience)
         settings = replace(
             self._workspace.settings.read(ServerSettings), **self._overrides.settings
         )

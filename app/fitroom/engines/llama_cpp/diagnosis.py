@@ -59,7 +59,11 @@ CAUSES = (
         "The engine needs a system library that this computer lacks, or a newer version of one. "
         "Another build may run; on Windows, install the Microsoft Visual C++ Redistributable.",
         Fix.UPDATE_ENGINE,
-        ("error while loading shared libraries", "' not found (required by", "Library not loaded"),
+        (
+            "error while loading shared libraries",
+            r"' not found \(required by",
+            "Library not loaded",
+        ),
         (0xC0000135, 0xC0000139),
     ),
     Cause(

@@ -1,0 +1,1 @@
+"""The Server page, and the app's presence outside its window."""

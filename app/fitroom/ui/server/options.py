@@ -1,0 +1,98 @@
+"""The server's options. Each is saved as it is changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QCheckBox, QSpinBox, QSystemTrayIcon, QWidget
+
+from fitroom.engines.interface import EVERY_ADDRESS, LOOPBACK
+from fitroom.ui.kit.dialogs import confirm
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner
+from fitroom.ui.kit.theme import SMALL, WIDE
+from fitroom.ui.kit.widgets import STRETCH, button, card, column, label, row
+from fitroom.ui.server.presence import follow_settings
+from fitroom.ui.shell import Shell
+from fitroom.workflows.server_settings import MAX_SLEEP_SECONDS, SHARING_WARNING, ServerSettings
+
+_USUAL_SLEEP_MINUTES = 15
+
+
+class OptionsPanel(QWidget):
+    def __init__(self, shell: Shell, restart: Callable[[], object]) -> None:
+        super().__init__()
+        self._shell, self._restart = shell, restart
+        self._job = Job(self, shell.show_error)
+        self._unsaved: dict[str, Any] = {}
+        self._pending = Banner()
+        self.sleep = QCheckBox("Sleep when idle for")
+        self.minutes = QSpinBox(suffix=" min", minimum=1, maximum=MAX_SLEEP_SECONDS // 60)
+        self.minutes.setAccessibleName("Minutes until it sleeps")
+        self.minutes.setValue(_USUAL_SLEEP_MINUTES)
+        self.start_last = QCheckBox("Start the last model when Fitroom opens")
+        self.tray = QCheckBox("Keep running in the tray when the window is closed")
+        self.share = QCheckBox("Share with my local network")
+        self.sleep.clicked.connect(self._save_sleep)
+        self.minutes.editingFinished.connect(self._save_sleep)
+        self.start_last.clicked.connect(lambda on: self._save(start_last_model=on))
+        self.tray.clicked.connect(lambda on: self._save(keep_in_tray=on))
+        self.share.clicked.connect(self._ask_to_share)
+        has_tray = QSystemTrayIcon.isSystemTrayAvailable()
+        self.tray.setEnabled(has_tray)
+        options = (
+            (
+                row(self.sleep, self.minutes, STRETCH),
+                "Frees the memory for games and other work. The next request loads it again.",
+            ),
+            (self.start_last, "Your editor then finds it without your pressing Run."),
+            (self.tray, "Quit from the tray's menu." if has_tray else "This desktop has no tray."),
+            (self.share, "Other computers reach it at this computer's address, with the key."),
+        )
+        rows = (column(box, label(why, "caption"), spacing=SMALL) for box, why in options)
+        settings = button("Open Settings", lambda: shell.show_page("settings"), "quiet")
+        elsewhere = row(label("The port and the key are in Settings.", "muted"), settings, STRETCH)
+        self.setLayout(column(self._pending, card(column(*rows, spacing=WIDE)), elsewhere, STRETCH))
+
+    def showEvent(self, event: QShowEvent) -> None:
+        if not self._job.busy:
+            settings = self._shell.runtime.workspace.settings
+            self._job.start(lambda _: settings.read(ServerSettings), self._show)
+
+    def _show(self, settings: ServerSettings) -> None:
+        self._unsaved = {}
+        self.sleep.setChecked(settings.sleep_seconds > 0)
+        if settings.sleep_seconds > 0:
+            self.minutes.setValue(round(min(settings.sleep_seconds, MAX_SLEEP_SECONDS) / 60))
+        self.minutes.setEnabled(settings.sleep_seconds > 0)
+        self.start_last.setChecked(settings.start_last_model)
+        self.tray.setChecked(settings.keep_in_tray)
+        self.share.setChecked(settings.is_shared)
+        follow_settings(self.window(), settings)
+
+    def _save_sleep(self) -> None:
+        self._save_for_next_start(sleep_seconds=self.minutes.value() * 60 * self.sleep.isChecked())
+
+    def _ask_to_share(self, wanted: bool) -> None:
+        self.share.setChecked(False)
+        if wanted:
+            share = lambda: self._save_for_next_start(host=EVERY_ADDRESS)  # noqa: E731
+            confirm(self, SHARING_WARNING, "Share it", share)
+        else:
+            self._save_for_next_start(host=LOOPBACK)
+
+    def _save_for_next_start(self, **changes: Any) -> None:
+        self._save(**changes)
+        if self._shell.runtime.server.state.value.endpoint:
+            self._pending.say(
+                "This applies from the next start.", {"Restart now": self._restart_now}
+            )
+
+    def _restart_now(self) -> None:
+        self._pending.hide()
+        self._restart()
+
+    def _save(self, **changes: Any) -> None:
+        self._unsaved = unsaved = self._unsaved | changes
+        settings = self._shell.runtime.workspace.settings
+        self._job.start(lambda _: settings.update(ServerSettings, **unsaved), self._show)

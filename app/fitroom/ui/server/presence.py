@@ -1,0 +1,89 @@
+"""What the server does while its page is out of sight: the tray, its news, and starting it."""
+
+from PySide6.QtCore import QObject, Qt
+from PySide6.QtWidgets import QApplication, QMenu, QSystemTrayIcon, QWidget
+
+from fitroom.domain.server import Phase, ServerState
+from fitroom.domain.task import Task
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.shell import Shell
+from fitroom.workflows.last_run import Request, last_request
+from fitroom.workflows.server_settings import ServerSettings
+
+
+def bring_forward(window: QWidget) -> None:
+    window.setWindowState(window.windowState() & ~Qt.WindowState.WindowMinimized)
+    window.show()
+    window.raise_()
+    window.activateWindow()
+
+
+class Presence(QObject):
+    def __init__(self, window: QWidget, shell: Shell) -> None:
+        super().__init__(window)
+        self.tray: QSystemTrayIcon | None = None
+        self._window, self._shell = window, shell
+        self._state = ServerState()
+        self._job = Job(window, shell.show_error)
+        self._job.start(self._read, self._begin)
+        watch(shell.runtime.server.state, self, self._hear)
+
+    def _read(self, task: Task) -> tuple[ServerSettings, Request | None]:
+        workspace = self._shell.runtime.workspace
+        settings = workspace.settings.read(ServerSettings)
+        return settings, last_request(workspace) if settings.start_last_model else None
+
+    def _begin(self, saved: tuple[ServerSettings, Request | None]) -> None:
+        settings, last = saved
+        self.follow(settings)
+        if last and self._shell.runtime.server.request is None:
+            self._shell.run(last.ref, last.wishes, last.profile)
+
+    def follow(self, settings: ServerSettings) -> None:
+        # Without a tray to come back from, a closed window must end the app.
+        stays = settings.keep_in_tray and QSystemTrayIcon.isSystemTrayAvailable()
+        QApplication.setQuitOnLastWindowClosed(not stays)
+        if stays and self.tray is None:
+            self.tray = self._make_tray()
+        if self.tray:
+            self.tray.setVisible(stays)
+
+    def _make_tray(self) -> QSystemTrayIcon:
+        server = self._shell.runtime.server
+        menu = QMenu(self._window)
+        menu.addAction("Open Fitroom", lambda: bring_forward(self._window))
+        menu.addAction("Stop the server", lambda: self._job.start(lambda _: server.stop()))
+        menu.addAction("Quit", QApplication.quit)
+        tray = QSystemTrayIcon(self._window.windowIcon(), self, toolTip="Fitroom")
+        tray.setContextMenu(menu)
+        tray.activated.connect(self._clicked)
+        return tray
+
+    def _clicked(self, reason: QSystemTrayIcon.ActivationReason) -> None:
+        if reason is QSystemTrayIcon.ActivationReason.Trigger:
+            bring_forward(self._window)
+
+    def _hear(self, state: ServerState) -> None:
+        before, self._state = self._state, state
+        if self.tray:
+            self.tray.setToolTip(f"Fitroom: the server is {state.phase}")
+        # What happens during a start is told by whoever asked for it.
+        if not state.restarts or getattr(self._window, "page_name", "") == "server":
+            return
+        if state.failure and before.phase is not Phase.FAILED:
+            self._shell.show_error(state.failure)
+        elif state.told > before.told:
+            self._shell.show_notice(state.notices[-1])
+        if self.tray and state.failure and not self._window.isVisible():
+            self.tray.showMessage("Fitroom", "The server has stopped. Open Fitroom to see why.")
+
+
+def attach(window: QWidget) -> Presence:
+    """Call it once for the main window, after it is shown."""
+    return Presence(window, window)  # type: ignore[arg-type]
+
+
+def follow_settings(window: QWidget, settings: ServerSettings) -> None:
+    if presence := window.findChild(Presence):
+        presence.follow(settings)

@@ -146,7 +146,7 @@ def stream_chat(
     """
     body, clock, tags = request_body(endpoint, request), _Clock(), TagSplitter()
     finish_reason, timings = None, Timings()
-    with posted(endpoint, "/v1/chat/completions", body, cancel) as response:
+    with posted(endpoint, "/chat/completions", body, cancel, api=True) as response:
         for chunk in _chunks(endpoint, response):
             if chunk is None:
                 finish_reason = finish_reason or "stop"
@@ -170,9 +170,12 @@ def stream_chat(
 
 @contextmanager
 def posted(
-    endpoint: Endpoint, route: str, body: Json, cancel: Cancel
+    endpoint: Endpoint, route: str, body: Json, cancel: Cancel, api: bool = False
 ) -> Iterator["requests.Response"]:
-    """The response, still unread. Any failure, then or while it is read, becomes a sentence."""
+    """The response, still unread. Any failure, then or while it is read, becomes a sentence.
+
+    `route` starts at the server's root or, with `api`, at that of its OpenAI protocol.
+    """
     import requests
     import urllib3
 
@@ -186,7 +189,7 @@ def posted(
         with (
             session(cancel, direct=is_loopback(endpoint.url)) as client,
             client.post(
-                endpoint.url.rstrip("/") + route,
+                (endpoint.api_url if api else endpoint.url).rstrip("/") + route,
                 data=msgspec.json.encode(body),
                 headers=headers,
                 timeout=(CONNECT_TIMEOUT_S, SILENCE_TIMEOUT_S),

@@ -25,6 +25,8 @@ class ContextFull(FitroomError):
             if prompt_tokens and context
             else "The conversation is longer than the model's context."
         )
+        if context and prompt_tokens and prompt_tokens <= context:
+            sizes = f"The conversation has filled the context of {context:,} tokens."
         super().__init__("context_full", sizes)
         self.prompt_tokens = prompt_tokens
         self.context = context

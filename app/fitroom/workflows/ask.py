@@ -39,14 +39,16 @@ def ask(
     on_delta: Callable[[Delta], object] = lambda delta: None,
 ) -> Written:
     launch = prepare_launch(workspace, ref, wishes, task, profile)
-    for warning in launch.plan.warnings:
-        task.tell(warning)
     with temporary_server(workspace, launch, task) as server:
         try:
             written = _answer(server.endpoint, _request(ref, query), task, on_delta)
         except ContextFull as error:
             message = f"{error.message} Shorten the prompt, or raise --ctx."
             raise FitroomError(error.code, message) from error
+    if server.endpoint.dialect == "vllm":  # its drafts are in its counters, and not in the stream
+        counts = server.activity()
+        drafts = {"draft_tokens": counts.draft_tokens, "draft_accepted": counts.draft_accepted}
+        written.timings = replace(written.timings, **drafts)
     if written.reasoning and not written.content:
         task.tell("Every token went on thinking. Allow more tokens, or add --no-think.")
     elif written.finish_reason in _ENDINGS:

@@ -1,0 +1,119 @@
+"""Writes one answer: from the request to the message that it becomes."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from fitroom.chat.client import ChatRequest, Delta, Written, stream_chat
+from fitroom.chat.conversation import Conversation, Ending, Message, Stats, last_question
+from fitroom.chat.loops import LoopWatch
+from fitroom.chat.presets import sampling_for
+from fitroom.chat.prompt import prompt_tokens, wire_messages
+from fitroom.chat.refusals import ContextFull
+from fitroom.chat.request import dialect_of
+from fitroom.chat.seat import Seat
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.measurement import Timings
+from fitroom.domain.task import Progress
+
+_GO_ON = "Continue exactly where you stopped. Do not repeat anything."
+_LAST_TOKENS = 24  # with drafting, the engine stops a little short of the context's end
+
+
+@dataclass(frozen=True, slots=True)
+class Live:
+    """An answer as it stands."""
+
+    message: Message
+    progress: Progress | None = None  # before the first token
+    looping: bool = False
+
+
+def write_answer(chat: Conversation, answer: Message, seat: Seat, cancel: Cancel) -> Iterator[Live]:
+    """Write `answer`, or go on with it where it has text. The last value has its ending."""
+    branch = chat.branch_to(answer.parent_id)
+    request = _request(chat, chat.sent(branch), answer, seat)
+    pen, delta = _Pen(answer, seat, chat.left_out), Delta()
+    with closing(stream_chat(seat.endpoint, request, cancel)) as deltas:
+        for delta in deltas:
+            yield pen.write(delta)
+    used = (delta.timings.prompt_tokens or 0) + delta.timings.tokens
+    if delta.finish_reason == "length" and seat.context and used >= seat.context - _LAST_TOKENS:
+        raise ContextFull(used, seat.context)
+
+
+def _request(
+    chat: Conversation, sent: Sequence[Message], answer: Message, seat: Seat
+) -> ChatRequest:
+    options, resume = chat.options, dialect_of(seat.endpoint).resume
+    question = sent[last_question(sent) :][:1]
+    if (
+        not seat.sees
+        and seat.could_see
+        and any(f.is_image for m in question for f in m.attachments)
+    ):
+        raise FitroomError("needs_vision", f"{seat.model} was started without its projector.")
+    # Ollama would drop the oldest turns without a word.
+    estimate = prompt_tokens(options.system_prompt, sent)
+    if seat.endpoint.dialect == "ollama" and seat.context and estimate > seat.context:
+        raise ContextFull(estimate, seat.context)
+    request = ChatRequest(
+        wire_messages(options.system_prompt, sent, seat.sees),
+        sampling_for(options, seat.advice),
+        options.thinking,
+        options.max_tokens,
+    )
+    if resume is not None and (answer.content or answer.reasoning):
+        messages = wire_messages(options.system_prompt, [*sent, answer], seat.sees)
+        return replace(request, messages=messages, thinking=not answer.content, extra=resume)
+    if answer.content:
+        asked = (
+            {"role": "assistant", "content": answer.content},
+            {"role": "user", "content": _GO_ON},
+        )
+        return replace(request, messages=[*request.messages, *asked], thinking=False)
+    return request
+
+
+class _Pen:
+    def __init__(self, start: Message, seat: Seat, left_out: int) -> None:
+        self._start, self._seat, self._left_out = start, seat, left_out
+        self._before = start.stats or Stats()
+        self._written = Written(start.content, start.reasoning)
+        self._loops = LoopWatch()
+        self._first_token_at: float | None = None
+        self._thinking_s = self._before.thinking_s
+
+    def write(self, delta: Delta) -> Live:
+        written, start = self._written, self._start
+        written.add(delta)
+        if delta.content or delta.reasoning or delta.was_thinking:
+            now = time.monotonic()
+            self._first_token_at = self._first_token_at or now
+            if delta.reasoning or delta.was_thinking:
+                self._thinking_s = (self._before.thinking_s or 0) + now - self._first_token_at
+        ending = Ending.WRITING
+        if delta.finish_reason is not None:
+            ending = Ending.LENGTH if delta.finish_reason == "length" else Ending.COMPLETE
+        seat, timings = self._seat, self._with_earlier_part(delta.timings)
+        stats = Stats(seat.model, seat.quant, timings, self._thinking_s, self._left_out)
+        message = Message(
+            *(start.id, start.parent_id, start.role, written.content, written.reasoning),
+            *(ending, start.created_at, stats),
+        )
+        looping = self._loops.looping(written.content or written.reasoning)
+        return Live(message, delta.progress, looping)
+
+    def _with_earlier_part(self, timings: Timings) -> Timings:
+        before = self._before.timings
+        if not before.tokens:
+            return timings
+        return replace(
+            before,
+            tokens=before.tokens + timings.tokens,
+            decode_tps=timings.decode_tps or before.decode_tps,
+            draft_tokens=before.draft_tokens + timings.draft_tokens,
+            draft_accepted=before.draft_accepted + timings.draft_accepted,
+        )

@@ -1,0 +1,94 @@
+"""Reads the text of a file or a PDF that is to go with a message."""
+
+import io
+import math
+import stat
+from pathlib import Path
+
+from fitroom.chat.conversation import Attachment
+from fitroom.chat.prompt import estimate_tokens
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.task import Progress, Task
+from fitroom.storage.files import decode_text
+
+MAX_FILE_BYTES = 100_000_000
+MAX_TEXT_BYTES = 8_000_000  # two million tokens or so: more than any context
+MAX_PDF_PAGES = 2000
+MAX_ATTACHMENTS = 20
+_IMAGE_PATCH_PIXELS = 32  # Qwen's projector makes a token of each square of this size
+_CONTROLS = dict.fromkeys({*range(32)} - {9, 10, 12, 27})
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise refused(path.name, "it is not a file. Attach the files themselves")
+        if status.st_size > MAX_FILE_BYTES:
+            raise _too_large(path.name, MAX_FILE_BYTES)
+        return path.read_bytes()
+    except OSError as error:
+        raise refused(path.name, error.strerror or "it cannot be read") from error
+
+
+def document(name: str, raw: bytes, task: Task) -> Attachment:
+    if raw[:1024].lstrip().startswith(b"%PDF-"):
+        return text_attachment(name, _pdf_text(name, raw, task))
+    sample = decode_text(raw[:4096])
+    if len(sample.translate(_CONTROLS)) < 0.98 * len(sample):
+        raise refused(name, "it is not text, a PDF or an image. Save it as one of those")
+    if len(raw) > MAX_TEXT_BYTES:
+        raise _too_large(name, MAX_TEXT_BYTES)
+    return text_attachment(name, decode_text(raw))
+
+
+def text_attachment(name: str, text: str) -> Attachment:
+    data = text.replace("\0", "").encode(errors="replace")
+    if not data.strip():
+        raise refused(name, "it is empty")
+    if len(data) > MAX_TEXT_BYTES:
+        raise _too_large(name, MAX_TEXT_BYTES)
+    return Attachment(_spelt(name), "text/plain", data, estimate_tokens(text))
+
+
+def image_attachment(name: str, media_type: str, data: bytes, size: tuple[int, int]) -> Attachment:
+    tokens = math.prod(math.ceil(side / _IMAGE_PATCH_PIXELS) for side in size)
+    return Attachment(_spelt(name), media_type, data, tokens)
+
+
+def refused(name: str, cause: str) -> FitroomError:
+    return FitroomError("bad_attachment", f"{_spelt(name)} cannot be attached: {cause}.")
+
+
+def _spelt(name: str) -> str:
+    return " ".join(name.encode(errors="replace").decode().split())
+
+
+def _too_large(name: str, limit_bytes: int) -> FitroomError:
+    return refused(name, f"it is larger than the limit of {units.file_size(limit_bytes)}")
+
+
+def _pdf_text(name: str, raw: bytes, task: Task) -> str:
+    from pypdf import PdfReader
+
+    pages: list[str] = []
+    try:
+        reader = PdfReader(io.BytesIO(raw))
+        if reader.is_encrypted and not reader.decrypt(""):
+            raise refused(name, "it needs a password. Save a copy without one")
+        if len(reader.pages) > MAX_PDF_PAGES:
+            raise refused(name, f"it has more than {MAX_PDF_PAGES:,} pages")
+        for page in reader.pages:
+            task.cancel.check()
+            task.report(Progress(f"Reading {name}", len(pages), len(reader.pages)))
+            pages.append(page.extract_text().strip())
+            if sum(map(len, pages)) > MAX_TEXT_BYTES:
+                raise _too_large(name, MAX_TEXT_BYTES)
+    except FitroomError:
+        raise
+    except Exception as error:  # pypdf raises many kinds on a broken file
+        raise refused(name, f"the PDF cannot be read ({str(error)[:200]})") from error
+    if not any(pages):
+        raise refused(name, "it holds no text. If it is a scan, attach its pages as images")
+    return "\n\n".join(filter(None, pages))

@@ -1,0 +1,164 @@
+"""A conversation is a tree of messages, of which one branch is shown and sent."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from fitroom.domain.measurement import Timings
+from fitroom.domain.model import Sampling
+
+MAX_TITLE_CHARS = 200
+_AUTOMATIC_TITLE_CHARS = 48
+
+
+class Role(StrEnum):
+    USER = "user"
+    ASSISTANT = "assistant"
+
+
+class Ending(StrEnum):
+    COMPLETE = "complete"
+    WRITING = "writing"
+    LENGTH = "length"  # it reached the limit of tokens, or the end of the context
+    STOPPED = "stopped"  # by the user
+    INTERRUPTED = "interrupted"  # the engine or Fitroom went away
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    media_type: str  # text/plain, whose data is UTF-8, or an image's
+    data: bytes = field(repr=False)
+    tokens: int = 0
+    counted: bool = False  # by the model's own tokenizer; otherwise estimated
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+
+@dataclass(frozen=True)
+class Stats:
+    model: str = ""
+    quant: str = ""
+    timings: Timings = field(default_factory=Timings)
+    thinking_s: float | None = None
+    left_out: int = 0  # the first messages that were not in its prompt
+
+
+@dataclass(frozen=True)
+class Message:
+    id: int
+    parent_id: int | None
+    role: Role
+    content: str
+    reasoning: str = ""
+    ending: Ending = Ending.COMPLETE
+    created_at: float = 0
+    stats: Stats | None = None
+    attachments: tuple[Attachment, ...] = ()
+
+    @property
+    def cut_short(self) -> bool:
+        return self.ending not in (Ending.COMPLETE, Ending.WRITING)
+
+
+@dataclass(frozen=True)
+class Options:
+    system_prompt: str = ""
+    thinking: bool = True
+    preset: str = "auto"  # a key of chat.presets.PRESETS
+    sampling: Sampling | None = None  # the custom preset's
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A row of the list of chats. A search adds the message that it found."""
+
+    id: int
+    title: str
+    pinned: bool
+    updated_at: float
+    message_id: int | None = None
+    excerpt: str = ""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A message on the branch that is shown."""
+
+    message: Message
+    versions: tuple[int, ...]  # the ids of it and its siblings, oldest first
+    left_out: bool = False
+
+
+@dataclass(frozen=True)
+class Conversation:
+    id: int = 0
+    title: str = ""
+    pinned: bool = False
+    options: Options = field(default_factory=Options)
+    messages: tuple[Message, ...] = ()  # of every branch; a parent comes before its children
+    leaf_id: int | None = None
+    left_out: int = 0
+    draft: str = ""
+    draft_attachments: tuple[Attachment, ...] = ()
+    created_at: float = 0
+    updated_at: float = 0
+
+    @cached_property
+    def by_id(self) -> dict[int, Message]:
+        return {message.id: message for message in self.messages}
+
+    @cached_property
+    def turns(self) -> tuple[Turn, ...]:
+        """The branch through the leaf, followed on through the newest replies."""
+        children: defaultdict[int | None, list[int]] = defaultdict(list)
+        for message in self.messages:
+            children[message.parent_id].append(message.id)
+        last = self.leaf_id if self.leaf_id in self.by_id else None
+        while children.get(last):
+            last = children[last][-1]
+        branch = self.branch_to(last)
+        first_sent = len(branch) - len(self.sent(branch))
+        return tuple(
+            Turn(message, tuple(children[message.parent_id]), index < first_sent)
+            for index, message in enumerate(branch)
+        )
+
+    @property
+    def last(self) -> Message | None:
+        return self.turns[-1].message if self.turns else None
+
+    def branch_to(self, message_id: int | None) -> list[Message]:
+        branch = []
+        while message_id in self.by_id and message_id is not None:
+            branch.append(self.by_id[message_id])
+            message_id = branch[-1].parent_id
+        return branch[::-1]
+
+    def sent(self, branch: Sequence[Message]) -> Sequence[Message]:
+        """The part of a branch that the model is given. The last question always is."""
+        return branch[min(self.left_out, last_question(branch)) :]
+
+
+def last_question(branch: Sequence[Message]) -> int:
+    backwards = range(len(branch) - 1, -1, -1)
+    return next((index for index in backwards if branch[index].role is Role.USER), 0)
+
+
+def automatic_title(text: str, attachments: Sequence[Attachment] = ()) -> str:
+    """The first words of the first message. Asking the model would evict the chat's cache."""
+    lines = (line.strip(" \t#>*`") for line in text[:2000].splitlines() if "```" not in line)
+    words = " ".join(next(filter(None, lines), "").split())
+    sentence = re.match(r".{12,}?([.?!](?= )|[。？！])", words)
+    words = sentence.group() if sentence else words
+    if len(words) > _AUTOMATIC_TITLE_CHARS:
+        head = words[:_AUTOMATIC_TITLE_CHARS]
+        whole_words = head.rpartition(" ")[0]
+        words = (whole_words if len(whole_words) > len(head) / 2 else head).rstrip(",;:") + "…"
+    return words or next((attachment.name for attachment in attachments), "Untitled")

@@ -1,0 +1,43 @@
+"""Typesets LaTeX as SVG."""
+
+import re
+from typing import NamedTuple
+
+MAX_LATEX_CHARS = 2000
+_MAX_PIXELS = 3000
+_SPELLINGS = (
+    (re.compile(r"\\(begin|end)\{(aligned|align|split|alignedat)\*?\}"), r"\\\1{align*}"),
+    (re.compile(r"\\(begin|end)\{equation\*?\}|\\label\{[^}]*\}|\\nonumber"), ""),
+    (re.compile(r"\\tag\{([^}]*)\}"), r"\\qquad(\1)"),
+)
+_DRAWN = {"svg", "g", "path", "rect", "line", "ellipse"}
+
+
+class Formula(NamedTuple):
+    svg: bytes
+    width: float
+    above: float  # its height above the baseline
+    below: float
+
+
+def typeset(latex: str, display: bool, size_px: float, colour: str) -> Formula | None:
+    """None for what cannot be set faithfully, which is then shown as its source."""
+    from xml.etree.ElementTree import tostring
+
+    from ziamath.config import config
+    from ziamath.zmath import Latex
+
+    if len(latex) > MAX_LATEX_CHARS or any(ord(letter) > 0x2BFF for letter in latex):
+        return None  # the math font has no Chinese, for one
+    for pattern, spelling in _SPELLINGS:
+        latex = pattern.sub(spelling, latex)
+    config.svg2 = False  # Qt draws no <use> of a <symbol>
+    try:
+        tree = Latex(latex, size=size_px, inline=not display, color=colour).svgxml()
+    except Exception:  # unfinished or unknown LaTeX raises many kinds
+        return None
+    _, top, width, height = map(float, tree.attrib["viewBox"].split())
+    only_shapes = all(element.tag in _DRAWN for element in tree.iter())
+    if not (only_shapes and 0 < width < _MAX_PIXELS and 0 < height < _MAX_PIXELS):
+        return None
+    return Formula(tostring(tree), width, -top, height + top)

@@ -1,0 +1,47 @@
+"""Turns the inside of a paragraph into spans."""
+
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import urlsplit
+
+from markdown_it.token import Token
+
+from fitroom.chat.markdown.blocks import Span, Style
+
+LINE_BREAK = "\u2028"
+_TOGGLES = {"strong": Style.BOLD, "em": Style.ITALIC, "s": Style.STRUCK}
+_BARE_ADDRESS = re.compile(r"(https?://[!#-&(-;=?-_a-z~]*[\w/=#])", re.ASCII)
+
+
+def is_web_link(address: str) -> bool:
+    """A name before an @ makes an address look like another site's, so those stay text."""
+    try:
+        parts = urlsplit(address)
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and "@" not in parts.netloc
+
+
+def spans_of(tokens: Sequence[Token] | None) -> tuple[Span, ...]:
+    return tuple(span for span in _spans(tokens or ()) if span.text)
+
+
+def _spans(tokens: Sequence[Token]) -> Iterator[Span]:
+    style, link = Style.PLAIN, ""
+    for token in tokens:
+        if token.type == "text" and not link and "://" in token.content:
+            for number, piece in enumerate(_BARE_ADDRESS.split(token.content)):
+                yield Span(piece, style, piece if number % 2 and is_web_link(piece) else "")
+        elif token.tag in _TOGGLES:
+            toggle = _TOGGLES[token.tag]
+            style = style | toggle if token.nesting > 0 else style & ~toggle
+        elif token.tag == "a":
+            link = str(token.attrGet("href") or "")
+        elif token.tag == "br":
+            yield Span(LINE_BREAK)
+        elif token.type == "image":
+            yield Span(f"![{token.content}]({token.attrGet('src')})", style)
+        elif token.type == "math":
+            yield Span(token.content, Style.MATH | Style.DISPLAY if token.block else Style.MATH)
+        else:
+            yield Span(token.content, style | Style.CODE if token.tag == "code" else style, link)

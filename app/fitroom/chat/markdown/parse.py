@@ -1,0 +1,139 @@
+"""Parses Markdown into blocks, each with what it takes to start parsing again from there."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from fitroom.chat.markdown.blocks import Block, Cell, Kind, Span, Style
+from fitroom.chat.markdown.inline import LINE_BREAK, is_web_link, spans_of
+from fitroom.chat.markdown.math_rules import math_rules
+from fitroom.chat.markdown.syntax import Lexers, code_lines
+
+MAX_COLUMNS = 24
+_BULLETS = "•◦▪"
+_BOXES = {"[ ] ": "☐", "[x] ": "☑", "[X] ": "☑"}
+
+
+class Placed(NamedTuple):
+    block: Block
+    line: int  # where it starts in the source
+    openers: tuple[int, ...]  # the earlier lines that open the lists, fence or table around it
+
+
+@cache
+def _parser() -> MarkdownIt:
+    parser = MarkdownIt("commonmark", {"html": False, "maxNesting": 40})
+    parser.enable(["table", "strikethrough"]).use(math_rules)
+    # A definition would change text that is already on the screen, far above it.
+    parser.disable("reference")
+    parser.validateLink = is_web_link  # type: ignore[method-assign, assignment]
+    return parser
+
+
+def parse_plain(source: str, _: Lexers) -> list[Placed]:
+    lines = enumerate(source.split("\n"))
+    return [Placed(Block(Kind.LINE, (Span(text),)), number, ()) for number, text in lines]
+
+
+def parse_markdown(source: str, lexers: Lexers) -> list[Placed]:
+    return _Flattener(lexers).run(_parser().parse(source))
+
+
+class _Flattener:
+    def __init__(self, lexers: Lexers) -> None:
+        self._lexers = lexers
+        self._placed: list[Placed] = []
+        self._items: list[int] = []  # the first line of each open list item
+        self._numbers: list[int] = []  # the last number in each open list
+        self._quotes = 0
+        self._marker = ""
+        self._table_line = 0
+
+    def run(self, tokens: list[Token]) -> list[Placed]:
+        rest = iter(tokens)
+        for token in rest:
+            line = token.map[0] if token.map else 0
+            if token.type == "tr_open":
+                self._row(line, rest)
+            elif token.type in ("paragraph_open", "heading_open"):
+                self._paragraph(line, token, spans_of(next(rest).children))
+            elif token.nesting:
+                self._container(line, token)
+            else:
+                self._leaf(line, token)
+        return self._placed
+
+    def _add(self, line: int, block: Block, *openers: int) -> None:
+        if self._marker and block.kind not in (Kind.TEXT, Kind.HEADING):
+            self._add(line, Block(Kind.TEXT))
+        if self._items or self._quotes:
+            block = block._replace(
+                indent=len(self._items), quotes=self._quotes, marker=self._marker
+            )
+        self._marker = ""
+        earlier = tuple(dict.fromkeys(n for n in (*self._items, *openers) if n < line))
+        self._placed.append(Placed(block, line, earlier))
+
+    def _container(self, line: int, token: Token) -> None:
+        if token.tag == "blockquote":
+            self._quotes += token.nesting
+        elif token.tag == "table":
+            self._table_line = line
+        elif token.tag in ("ul", "ol"):
+            self._numbers = [*self._numbers, -1] if token.nesting > 0 else self._numbers[:-1]
+        elif token.type == "list_item_open":
+            if self._marker:
+                self._add(line, Block(Kind.TEXT))
+            self._marker = _BULLETS[len(self._items) % len(_BULLETS)]
+            if token.info:  # some writers number every item 1
+                self._numbers[-1] = max(int(token.info), self._numbers[-1] + 1)
+                self._marker = f"{self._numbers[-1]}."
+            self._items.append(line)
+        elif token.type == "list_item_close":
+            if self._marker:
+                self._add(self._items[-1], Block(Kind.TEXT))
+            self._items.pop()
+
+    def _paragraph(self, line: int, token: Token, spans: tuple[Span, ...]) -> None:
+        if token.type == "heading_open":
+            self._add(line, Block(Kind.HEADING, spans, level=int(token.tag[1])))
+            return
+        if self._marker and spans and (box := _BOXES.get(spans[0].text[:4])):
+            self._marker, spans = box, (spans[0]._replace(text=spans[0].text[4:]), *spans[1:])
+        self._add(line, Block(Kind.TEXT, spans))
+
+    def _leaf(self, line: int, token: Token) -> None:
+        if token.type == "hr":
+            self._add(line, Block(Kind.RULE))
+        elif token.type == "math_block":
+            self._add(line, Block(Kind.MATH, (Span(token.content, Style.MATH | Style.DISPLAY),)))
+        elif token.type == "open_math":
+            self._add(line, Block(Kind.TEXT, (Span(token.content.replace("\n", LINE_BREAK)),)))
+        else:
+            self._code(line, token)
+
+    def _code(self, line: int, token: Token) -> None:
+        language = next(iter(token.info.split()), "")[:24]
+        self._add(line, Block(Kind.CODE_START, (Span(language),)))
+        # Before the first line of code, the language's name may be only half written.
+        lexer = self._lexers(language.lower()) if language and token.content else None
+        fence = (line,) if token.type == "fence" else ()
+        lines = code_lines(token.content, lexer)
+        for number, spans in enumerate(lines, line + len(fence)):
+            self._add(number, Block(Kind.CODE, spans), *fence)
+        self._add(line + len(fence) + len(lines), Block(Kind.CODE_END), *fence)
+
+    def _row(self, line: int, rest: Iterator[Token]) -> None:
+        cells = []
+        while (opening := next(rest)).type != "tr_close":
+            align = str(opening.attrGet("style") or "left").removeprefix("text-align:")
+            cells.append(Cell(spans_of(next(rest).children), align))
+            next(rest)
+        kind = Kind.TABLE_HEAD if line == self._table_line else Kind.TABLE_ROW
+        block = Block(kind, cells=tuple(cells))
+        if len(cells) > MAX_COLUMNS:  # too narrow to read as columns
+            block = Block(Kind.TEXT, tuple(s for c in cells for s in (*c.spans, Span(" | "))))
+        self._add(line, block, self._table_line, self._table_line + 1)

@@ -1,0 +1,102 @@
+"""Reads a growing text so that the work for a new token does not depend on the text's length.
+
+Only the tail is parsed each time. Blocks are settled, and never looked at again, once parsing
+from the block after them (with the lines that open its list, fence or table) gives the same result.
+"""
+
+from collections.abc import Callable
+
+from fitroom.chat.markdown.blocks import Block, Kind
+from fitroom.chat.markdown.parse import Placed
+from fitroom.chat.markdown.syntax import Lexers
+
+Parse = Callable[[str, Lexers], list[Placed]]
+STEP_CHARS = 1200  # the most new text that one step takes
+MAX_TAIL_CHARS = 5000
+_CODE_LINES_KEPT = 6  # a lexer may change its mind about the last few
+
+
+class BlockStream:
+    def __init__(self, parse: Parse, lexers: Lexers) -> None:
+        self._parse, self._lexers = parse, lexers
+        self.blocks: list[Block] = []
+        self.read_chars = 0
+        self._settled = 0  # blocks
+        self._tail_at = 0
+        self._openers: list[str] = []
+
+    def step(self, text: str) -> int:
+        """Read more of `text`, and return the index of the first block that may have changed.
+
+        If a lexer is not ready, this raises NotReady and nothing has changed.
+        """
+        end = min(len(text), self.read_chars + STEP_CHARS)
+        lines = text[self._tail_at : end].split("\n")
+        placed = self._place(self._openers, lines)
+        first = self._settled
+        grew_a_line = "\n" in text[self.read_chars : end]
+        self.blocks[first:] = [each.block for each in placed]
+        self.read_chars = end
+        if grew_a_line:
+            self._settle(lines, placed, checked=True)
+        if first == self._settled and end - self._tail_at > MAX_TAIL_CHARS:
+            self._settle(lines, placed, checked=False)
+            if first == self._settled:
+                self._break_tail(text[self._tail_at : end], placed)
+        return first
+
+    def _place(self, openers: list[str], lines: list[str]) -> list[Placed]:
+        # A lone carriage return would end a line for the parser, but not for us.
+        source = "\n".join([*openers, *lines]).replace("\r\n", "\n").replace("\r", " ")
+        return [each for each in self._parse(source, self._lexers) if each.line >= len(openers)]
+
+    def _settle(self, lines: list[str], placed: list[Placed], checked: bool) -> None:
+        offset = len(self._openers)
+        index = self._last_start(placed, offset + len(lines) - 1)
+        if index is None:
+            return
+        cut, source = placed[index], [*self._openers, *lines]
+        openers, rest = self._openers_of(cut, source), source[cut.line :]
+        again = [each.block for each in self._place(openers, rest)]
+        if checked and again != [each.block for each in placed[index:]]:
+            return
+        self._tail_at += sum(len(line) + 1 for line in source[offset : cut.line])
+        self._openers = openers
+        self._settled += index
+        self.blocks[self._settled :] = again
+
+    @staticmethod
+    def _last_start(placed: list[Placed], unfinished_line: int) -> int | None:
+        """The last block that begins a line, and cannot turn into part of the one before it."""
+        for index in range(len(placed) - 1, 0, -1):
+            block, line, _ = placed[index]
+            kept = _CODE_LINES_KEPT if block.kind is Kind.CODE else 0
+            starts_line = line > placed[index - 1].line and block.kind is not Kind.CODE_END
+            if starts_line and line + kept < unfinished_line:
+                return index
+        return None
+
+    @staticmethod
+    def _openers_of(cut: Placed, source: list[str]) -> list[str]:
+        openers = [source[number] for number in cut.openers]
+        # After a list item's first line, a paragraph needs a gap to be one of its own.
+        in_leaf = cut.block.kind in (Kind.CODE, Kind.TABLE_ROW)
+        return openers if in_leaf or not openers else [*openers, ""]
+
+    def _break_tail(self, tail: str, placed: list[Placed]) -> None:
+        """One enormous paragraph or line: end it at a line's or a word's end, and go on afresh."""
+        gaps = (tail.rfind(gap, len(tail) // 2) for gap in ("\n", " "))
+        end = next((at + 1 for at in gaps if at >= 0), len(tail))
+        lines = tail[:end].removesuffix("\n").split("\n")
+        placed, source = self._place(self._openers, lines), [*self._openers, *lines]
+        openers: list[str] = []
+        last = placed[-1] if len(placed) > 1 else None
+        if last and last.block.kind is Kind.CODE_END and not "".join(source[last.line :]).strip():
+            placed.pop()  # the fence is still open
+            if placed[-1].block.kind is Kind.CODE:
+                openers = self._openers_of(placed[-1], source)
+        self.blocks[self._settled :] = [each.block for each in placed]
+        if placed and tail[end - 1] != "\n":
+            self.blocks[-1] = self.blocks[-1]._replace(runs_on=True)
+        self._settled, self._openers = len(self.blocks), openers
+        self._tail_at = self.read_chars = self._tail_at + end

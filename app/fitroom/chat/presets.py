@@ -1,0 +1,29 @@
+"""Sampling presets: the publisher's advice for each kind of answer, or the user's own."""
+
+from fitroom.chat.conversation import Options
+from fitroom.domain.model import Sampling
+
+Advice = tuple[tuple[str, Sampling], ...]  # as in Model.sampling
+
+# Each is a name and what it is for. All but the first and last are keys of a model's advice.
+PRESETS = {
+    "auto": ("Automatic", "The publisher's advice, with or without thinking."),
+    "thinking": ("Thinking", "The publisher's advice for reasoning about general questions."),
+    "thinking_code": ("Code", "The publisher's advice for precise work such as programming."),
+    "direct": ("Direct", "The publisher's advice for answers without thinking."),
+    "custom": ("Custom", "Your own values."),
+}
+ENGINE_DEFAULTS = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05, presence_penalty=0)
+
+
+def offered(advice: Advice) -> list[str]:
+    return [key for key in PRESETS if key in ("auto", "custom") or key in dict(advice)]
+
+
+def sampling_for(options: Options, advice: Advice) -> Sampling | None:
+    """None where the publisher gave no advice: the server's own values then hold."""
+    if options.preset == "custom" and options.sampling is not None:
+        return options.sampling
+    by_key = dict(advice)
+    keys = (options.preset, "thinking" if options.thinking else "direct", *by_key)
+    return next((by_key[key] for key in keys if key in by_key), None)

@@ -1,0 +1,94 @@
+"""Turns a branch into the messages of a request, and reckons how much of the context they take."""
+
+import base64
+import re
+from collections.abc import Sequence
+
+from fitroom.chat.conversation import Attachment, Conversation, Message, Role, last_question
+from fitroom.chat.request import Json
+
+_TEMPLATE_TOKENS = 5  # the marks that a chat template puts around a message
+_SHARE_KEPT = 0.6  # of the context, after leaving turns out, so that the chat can go on a while
+
+
+def wire_messages(system_prompt: str, branch: Sequence[Message], sees: bool) -> list[Json]:
+    """Earlier thinking is not sent again. A final answer is one to continue, and keeps its own."""
+    messages: list[Json] = []
+    if system_prompt.strip():
+        messages.append({"role": "system", "content": system_prompt})
+    for message in branch:
+        wire = {"role": message.role.value, "content": _content(message, sees)}
+        if message is branch[-1] and message.reasoning:
+            wire["reasoning_content"] = message.reasoning
+        messages.append(wire)
+    return messages
+
+
+def _content(message: Message, sees: bool) -> str | list[Json]:
+    images = [file for file in message.attachments if file.is_image and sees]
+    files = [_quoted(file) for file in message.attachments if not (file.is_image and sees)]
+    text = "\n\n".join(filter(None, [*files, message.content]))
+    if not images:
+        return text
+    parts: list[Json] = [
+        {"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images
+    ]
+    return [*parts, {"type": "text", "text": text}] if text else parts
+
+
+def _data_url(image: Attachment) -> str:
+    return f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+
+
+def _quoted(file: Attachment) -> str:
+    if file.is_image:
+        return f"[An image, {file.name}, which you cannot see.]"
+    text = file.data.decode(errors="replace").rstrip("\n")
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", text))])
+    return f"File: {file.name}\n{fence}\n{text}\n{fence}"
+
+
+def estimate_tokens(text: str) -> int:
+    # Counting bytes gives a Chinese character most of a token, and an English word about one.
+    return -(-len(text.encode(errors="replace")) * 10 // 37)
+
+
+def message_tokens(message: Message) -> int:
+    files = sum(file.tokens for file in message.attachments)
+    if message.stats and message.stats.timings.tokens and message.content:
+        share = len(message.content) / (len(message.content) + len(message.reasoning))
+        return round(message.stats.timings.tokens * share) + _TEMPLATE_TOKENS
+    return estimate_tokens(message.content) + files + _TEMPLATE_TOKENS
+
+
+def prompt_tokens(system_prompt: str, branch: Sequence[Message]) -> int:
+    return estimate_tokens(system_prompt) + sum(map(message_tokens, branch))
+
+
+def context_used(chat: Conversation) -> int:
+    """What the engine counted for the last answer, where it did, and an estimate of the rest."""
+    branch = [turn.message for turn in chat.turns if not turn.left_out]
+    for index in reversed(range(len(branch))):
+        stats = branch[index].stats
+        if stats and stats.timings.prompt_tokens and stats.left_out == chat.left_out:
+            return stats.timings.prompt_tokens + prompt_tokens("", branch[index:])
+    return prompt_tokens(chat.options.system_prompt, branch)
+
+
+def turns_to_leave_out(
+    chat: Conversation, branch: Sequence[Message], counted: int | None, context: int | None
+) -> int | None:
+    """How many of the branch's first messages to leave out; None if no more of them can be.
+
+    `counted` is the engine's figure for what was sent, to which the estimates are scaled.
+    """
+    sent = chat.sent(branch)
+    first, last = len(branch) - len(sent), last_question(branch)
+    left = prompt_tokens(chat.options.system_prompt, sent)
+    context = context or counted or left  # where the server did not say, it is just full
+    scale = (counted or context) / max(left, 1)
+    for index in range(first + 1, last + 1):
+        left -= message_tokens(branch[index - 1])
+        if branch[index].role is Role.USER and left * scale <= context * _SHARE_KEPT:
+            return index
+    return last if last > first and left * scale < context else None

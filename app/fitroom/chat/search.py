@@ -1,0 +1,69 @@
+"""Full-text search over every message."""
+
+import re
+import sqlite3
+from dataclasses import replace
+
+from fitroom.chat.conversation import Summary
+
+MAX_RESULTS = 200
+_MAX_WORDS = 16
+_EXCERPT_CHARS = 90
+# Scripts that are written without spaces: Thai, Lao, kana, Hangul and the Han ideographs.
+# Each of their characters is indexed as a word, and a query for several becomes a phrase.
+_UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]"
+)
+
+
+def _spaced(text: str) -> str:
+    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
+
+
+def index(connection: sqlite3.Connection, chat_id: int, message_id: int, text: str) -> None:
+    connection.execute(
+        "INSERT OR REPLACE INTO message_words (rowid, words) VALUES (?, ?)",
+        ((chat_id << 32) + message_id, _spaced(text)),
+    )
+
+
+def forget(connection: sqlite3.Connection, chat_id: int) -> None:
+    span = (chat_id << 32, (chat_id + 1) << 32)
+    connection.execute("DELETE FROM message_words WHERE rowid >= ? AND rowid < ?", span)
+
+
+def search(connection: sqlite3.Connection, chats: list[Summary], query: str) -> list[Summary]:
+    """Those of `chats` whose title, or one of whose messages, holds every word of the query."""
+    words = query.replace("\0", " ").split()[:_MAX_WORDS]
+    hits = _hits(connection, words)
+    folded = [word.casefold() for word in words]
+    found = [c for c in chats if c.id in hits or all(w in c.title.casefold() for w in folded)]
+    return [
+        replace(chat, message_id=hit, excerpt=_excerpt(connection, hit, words))
+        if (hit := hits.get(chat.id))
+        else chat
+        for chat in found[:MAX_RESULTS]
+    ]
+
+
+def _hits(connection: sqlite3.Connection, words: list[str]) -> dict[int, int]:
+    """The newest matching message of each chat."""
+    words = [word for word in words if any(map(str.isalnum, word))]
+    if not words:
+        return {}
+    # Quoted, nothing is an operator. The last word may be unfinished; one letter says too little.
+    phrases = " ".join('"' + _spaced(word).replace('"', '""') + '"' for word in words)
+    unfinished = "*" if len(words[-1]) > 1 else ""
+    rows = connection.execute(
+        "SELECT rowid >> 32, max(rowid) & 0xFFFFFFFF FROM message_words "
+        "WHERE message_words MATCH ? GROUP BY 1",
+        (phrases + unfinished,),
+    )
+    return dict(map(tuple, rows))
+
+
+def _excerpt(connection: sqlite3.Connection, message_id: int, words: list[str]) -> str:
+    row = connection.execute("SELECT content FROM messages WHERE id = ?", (message_id,)).fetchone()
+    content: str = row[0] if row else ""
+    start = max(content.lower().find(words[0].lower()) - 12, 0)
+    return "…" * bool(start) + " ".join(content[start : start + _EXCERPT_CHARS].split())

@@ -1,0 +1,258 @@
+"""Conversations in SQLite."""
+
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import msgspec
+
+from fitroom.chat import search
+from fitroom.chat.conversation import (
+    MAX_TITLE_CHARS,
+    Attachment,
+    Conversation,
+    Ending,
+    Message,
+    Options,
+    Role,
+    Stats,
+    Summary,
+    automatic_title,
+)
+from fitroom.domain.errors import FitroomError
+from fitroom.storage.database import Database
+
+T = TypeVar("T")
+_STATS, _OPTIONS = msgspec.json.Decoder(Stats), msgspec.json.Decoder(Options)
+_ROLES, _ENDINGS = {role.value: role for role in Role}, {end.value: end for end in Ending}
+_HAS_MESSAGES = "EXISTS (SELECT 1 FROM messages WHERE chat_id = chats.id)"
+
+
+class ChatStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def tidy(self) -> None:
+        """At start: close the answers that were being written, and remove deleted chats."""
+        with self._database.transaction() as db:
+            open_answers = "SELECT id, chat_id, content FROM messages WHERE ending = 'writing'"
+            for row in db.execute(open_answers).fetchall():
+                search.index(db, row["chat_id"], row["id"], row["content"])
+            db.execute(
+                "DELETE FROM messages WHERE ending = 'writing' AND content || reasoning = ''"
+            )
+            db.execute("UPDATE messages SET ending = 'interrupted' WHERE ending = 'writing'")
+            for row in db.execute("SELECT id FROM chats WHERE deleted_at NOT NULL").fetchall():
+                search.forget(db, row["id"])
+            db.execute("DELETE FROM chats WHERE deleted_at NOT NULL")
+
+    def summaries(self, query: str = "") -> list[Summary]:
+        with self._database.reading() as db:
+            rows = db.execute(
+                "SELECT id, title, pinned, updated_at FROM chats "
+                f"WHERE deleted_at IS NULL AND {_HAS_MESSAGES} "
+                "ORDER BY pinned DESC, updated_at DESC, id DESC"
+            )
+            chats = [Summary(row[0], row[1], bool(row[2]), row[3]) for row in rows]
+            return search.search(db, chats, query) if query.strip() else chats
+
+    def last_opened(self) -> int | None:
+        return self._first_id("deleted_at IS NULL ORDER BY opened_at DESC")
+
+    def blank(self, options: Options) -> int:
+        """The chat without messages, which holds the draft of the next one."""
+        if chat_id := self._first_id(f"deleted_at IS NULL AND NOT {_HAS_MESSAGES}"):
+            return chat_id
+        now = time.time()
+        return self.add_chats([Conversation(options=options, created_at=now, updated_at=now)])[0]
+
+    def load(self, chat_id: int) -> Conversation:
+        with self._database.reading() as db:
+            chat = db.execute("SELECT * FROM chats WHERE id = ?", (chat_id,)).fetchone()
+            if chat is None:
+                raise FitroomError("no_chat", "That chat is no longer in the store.")
+            files: defaultdict[int | None, tuple[Attachment, ...]] = defaultdict(tuple)
+            for row in db.execute("SELECT * FROM attachments WHERE chat_id = ?", (chat_id,)):
+                name, kind, counted = row["name"], row["media_type"], bool(row["counted"])
+                file = Attachment(name, kind, row["data"], row["tokens"], counted)
+                files[row["message_id"]] += (file,)
+            rows = db.execute("SELECT * FROM messages WHERE chat_id = ? ORDER BY id", (chat_id,))
+            messages = tuple(_message(row, files.get(row["id"], ())) for row in rows)
+        return Conversation(
+            id=chat_id,
+            title=chat["title"],
+            pinned=bool(chat["pinned"]),
+            options=_decoded(_OPTIONS, chat["options"]) or Options(),
+            messages=messages,
+            leaf_id=chat["leaf_id"],
+            left_out=chat["left_out"],
+            draft=chat["draft"],
+            draft_attachments=files[None],
+            created_at=chat["created_at"],
+            updated_at=chat["updated_at"],
+        )
+
+    def add_chats(self, chats: Iterable[Conversation]) -> list[int]:
+        """Store copies under new ids: all of them, or none."""
+        with self._database.transaction() as db:
+            return [_insert_chat(db, chat) for chat in chats]
+
+    def add_message(self, chat_id: int, message: Message, from_draft: bool = False) -> Message:
+        """Store a message under a new id, and show its branch."""
+        message = replace(message, created_at=time.time())
+        with self._database.transaction() as db:
+            message = replace(message, id=_insert_message(db, chat_id, message))
+            title = automatic_title(message.content, message.attachments)
+            db.execute(
+                "UPDATE chats SET leaf_id = ?, updated_at = ?, "
+                "title = CASE title WHEN '' THEN ? ELSE title END WHERE id = ?",
+                (message.id, message.created_at, title, chat_id),
+            )
+            if from_draft:
+                db.execute("UPDATE chats SET draft = '' WHERE id = ?", (chat_id,))
+                _replace_draft_attachments(db, chat_id, ())
+        return message
+
+    def save_answer(self, chat_id: int, answer: Message) -> None:
+        """An answer that ended before its first token is removed."""
+        stats = answer.stats and _encoded(answer.stats)
+        with self._database.transaction() as db:
+            if answer.ending is not Ending.WRITING and not (answer.content or answer.reasoning):
+                db.execute("DELETE FROM messages WHERE id = ?", (answer.id,))
+                back = "UPDATE chats SET leaf_id = ? WHERE id = ? AND leaf_id = ?"
+                db.execute(back, (answer.parent_id, chat_id, answer.id))
+                return
+            saved = db.execute(
+                "UPDATE messages SET content = ?, reasoning = ?, ending = ?, stats = ? "
+                "WHERE id = ? AND chat_id = ? AND created_at = ?",  # a restored store reuses ids
+                (
+                    *(answer.content, answer.reasoning, answer.ending.value, stats),
+                    *(answer.id, chat_id, answer.created_at),
+                ),
+            )
+            if saved.rowcount and answer.ending is not Ending.WRITING:
+                search.index(db, chat_id, answer.id, answer.content)
+
+    def set_draft_attachments(self, chat_id: int, attachments: Sequence[Attachment]) -> None:
+        with self._database.transaction() as db:
+            _replace_draft_attachments(db, chat_id, attachments)
+
+    def set_draft(self, chat_id: int, text: str) -> None:
+        self._set(chat_id, "draft", text)
+
+    def set_options(self, chat_id: int, options: Options) -> None:
+        self._set(chat_id, "options", _encoded(options))
+
+    def set_leaf(self, chat_id: int, message_id: int) -> None:
+        self._set(chat_id, "leaf_id", message_id)
+
+    def set_left_out(self, chat_id: int, count: int) -> None:
+        self._set(chat_id, "left_out", count)
+
+    def set_opened(self, chat_id: int) -> None:
+        self._set(chat_id, "opened_at", time.time())
+
+    def set_pinned(self, chat_id: int, pinned: bool) -> None:
+        self._set(chat_id, "pinned", pinned)
+
+    def set_deleted(self, chat_id: int, deleted: bool) -> None:
+        self._set(chat_id, "deleted_at", time.time() if deleted else None)
+
+    def rename(self, chat_id: int, title: str) -> None:
+        if title := " ".join(title.split())[:MAX_TITLE_CHARS]:
+            self._set(chat_id, "title", title)
+
+    def _set(self, chat_id: int, column: str, value: object) -> None:
+        with self._database.transaction() as db:
+            db.execute(f"UPDATE chats SET {column} = ? WHERE id = ?", (value, chat_id))
+
+    def _first_id(self, condition: str) -> int | None:
+        with self._database.reading() as db:
+            row = db.execute(f"SELECT id FROM chats WHERE {condition} LIMIT 1").fetchone()
+        return int(row[0]) if row else None
+
+
+def _encoded(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _decoded(decoder: msgspec.json.Decoder[T], text: str | None) -> T | None:
+    """Missing or unreadable extras must never keep a chat from opening."""
+    try:
+        return decoder.decode(text) if text else None
+    except (ValueError, TypeError):
+        return None
+
+
+def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...]) -> Message:
+    parent_id = row["parent_id"]
+    return Message(
+        row["id"],
+        parent_id if parent_id is not None and parent_id < row["id"] else None,
+        _ROLES.get(row["role"], Role.USER),
+        row["content"],
+        row["reasoning"],
+        _ENDINGS.get(row["ending"], Ending.INTERRUPTED),
+        row["created_at"],
+        _decoded(_STATS, row["stats"]),
+        attachments,
+    )
+
+
+def _insert_chat(db: sqlite3.Connection, chat: Conversation) -> int:
+    chat_id = db.execute(
+        "INSERT INTO chats (title, pinned, options, draft, left_out, created_at, updated_at) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (
+            *(chat.title, chat.pinned, _encoded(chat.options), chat.draft),
+            *(chat.left_out, chat.created_at, chat.updated_at),
+        ),
+    ).lastrowid
+    assert chat_id is not None
+    new_ids: dict[int | None, int | None] = {None: None}
+    for message in chat.messages:
+        ending = Ending.INTERRUPTED if message.ending is Ending.WRITING else message.ending
+        copy = replace(message, parent_id=new_ids[message.parent_id], ending=ending)
+        new_ids[message.id] = _insert_message(db, chat_id, copy)
+    db.execute("UPDATE chats SET leaf_id = ? WHERE id = ?", (new_ids.get(chat.leaf_id), chat_id))
+    _insert_attachments(db, chat_id, None, chat.draft_attachments)
+    return chat_id
+
+
+def _insert_message(db: sqlite3.Connection, chat_id: int, message: Message) -> int:
+    message_id = db.execute(
+        "INSERT INTO messages "
+        "(chat_id, parent_id, role, ending, created_at, stats, reasoning, content) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            *(chat_id, message.parent_id, message.role.value, message.ending.value),
+            *(message.created_at, message.stats and _encoded(message.stats)),
+            *(message.reasoning, message.content),
+        ),
+    ).lastrowid
+    assert message_id is not None
+    _insert_attachments(db, chat_id, message_id, message.attachments)
+    if message.ending is not Ending.WRITING:
+        names = (attachment.name for attachment in message.attachments)
+        search.index(db, chat_id, message_id, "\n".join([message.content, *names]))
+    return message_id
+
+
+def _replace_draft_attachments(
+    db: sqlite3.Connection, chat_id: int, attachments: Sequence[Attachment]
+) -> None:
+    db.execute("DELETE FROM attachments WHERE chat_id = ? AND message_id IS NULL", (chat_id,))
+    _insert_attachments(db, chat_id, None, attachments)
+
+
+def _insert_attachments(
+    db: sqlite3.Connection, chat_id: int, message_id: int | None, files: Sequence[Attachment]
+) -> None:
+    db.executemany(
+        "INSERT INTO attachments (chat_id, message_id, name, media_type, tokens, counted, data) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?)",
+        [(chat_id, message_id, f.name, f.media_type, f.tokens, f.counted, f.data) for f in files],
+    )

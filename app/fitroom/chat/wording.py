@@ -1,0 +1,57 @@
+"""How an answer's figures and its ending are put to the reader."""
+
+from fitroom.chat.conversation import Attachment, Ending, Message, Stats
+from fitroom.domain import units
+
+_ENDINGS = {
+    Ending.LENGTH: "Cut short: it ran out of tokens.",
+    Ending.STOPPED: "Stopped.",
+    Ending.INTERRUPTED: "Interrupted before it was finished.",
+}
+
+
+def model_title(name: str, quant: str) -> str:
+    return name if quant in name else f"{name} {quant}"
+
+
+def stats_line(stats: Stats | None) -> str:
+    if stats is None:
+        return ""
+    timings = stats.timings
+    parts = [
+        model_title(stats.model, stats.quant),
+        units.speed(timings.decode_tps) if timings.decode_tps else "",
+        f"first token in {_seconds(timings.ttft_ms / 1000)}" if timings.ttft_ms else "",
+        counted(timings.tokens, "token") if timings.tokens else "",
+        "" if timings.acceptance is None else f"MTP {timings.acceptance:.0%}",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def ending_note(message: Message) -> str:
+    if message.reasoning and not message.content.strip():
+        if message.ending in (Ending.LENGTH, Ending.COMPLETE):
+            return "Every token went on thinking, so there is no answer yet."
+        if message.ending is Ending.STOPPED:
+            return "Stopped while it was thinking."
+    return _ENDINGS.get(message.ending, "")
+
+
+def thinking_title(seconds: float | None, still_thinking: bool) -> str:
+    if still_thinking:
+        return f"Thinking… {units.duration(seconds or 0)}"
+    return "Thinking" if seconds is None else f"Thought for {_seconds(seconds)}"
+
+
+def attachment_cost(attachment: Attachment) -> str:
+    return "about " * (not attachment.counted) + counted(attachment.tokens, "token")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _seconds(seconds: float) -> str:
+    if seconds >= 10:
+        return units.duration(seconds)
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds:.2f} s"

@@ -1,0 +1,99 @@
+"""The store's rolling backups, and the folder where a damaged store is set aside.
+
+The caller holds the store's lock.
+"""
+
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+GENERATIONS = 2
+_UNSEEN = "unseen"  # stays in a set-aside folder until the user has chosen what to do
+
+
+@dataclass(frozen=True)
+class SetAside:
+    folder: Path
+    backup: Path | None  # the newest one that is sound
+    backup_time: float | None
+
+
+def read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=30)
+
+
+def is_sound(path: Path) -> bool:
+    try:
+        with closing(read_only(path)) as connection:
+            has_tables = connection.execute("SELECT 1 FROM sqlite_master").fetchone()
+            return bool(has_tables) and connection.execute("PRAGMA quick_check(1)").fetchone() == (
+                "ok",
+            )
+    except sqlite3.DatabaseError:
+        return False
+
+
+def copy_store(source: sqlite3.Connection, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    with closing(sqlite3.connect(target)) as copy:
+        source.backup(copy)
+        copy.execute("PRAGMA journal_mode = DELETE")  # one file, complete in itself
+
+
+class Backups:
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._folder = store.parent / "backups"
+        self._damaged = store.parent / "damaged"
+        self._files = [self._folder / f"{store.stem}-{n + 1}.db" for n in range(GENERATIONS)]
+
+    def age_s(self) -> float | None:
+        """How old the newest backup is; None when there is none."""
+        times = [file.stat().st_mtime for file in self._files if file.exists()]
+        return abs(time.time() - max(times)) if times else None
+
+    def add(self, source: sqlite3.Connection) -> bool:
+        """Return False, and keep the older backups as they are, if the store is not sound."""
+        self._folder.mkdir(exist_ok=True)
+        draft = self._folder / "draft.db"
+        try:
+            copy_store(source, draft)
+            if not is_sound(draft):
+                return False
+            newer_files = [draft, *self._files[:-1]]
+            for newer, older in reversed(list(zip(newer_files, self._files, strict=True))):
+                if newer.exists():
+                    newer.replace(older)
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
+    def set_aside(self) -> Path:
+        """Move the store away with its backups, which a new store's would otherwise replace."""
+        self._damaged.mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self._damaged, prefix=time.strftime("%Y%m%d-%H%M%S-")))
+        try:
+            self._store.rename(folder / self._store.name)
+        except OSError:
+            folder.rmdir()
+            raise
+        (folder / _UNSEEN).touch()
+        companions = [self._store.with_name(self._store.name + end) for end in ("-wal", "-shm")]
+        for file in (*companions, *self._files):
+            if file.exists():
+                file.rename(folder / file.name)
+        return folder
+
+    def unseen(self) -> SetAside | None:
+        marks = sorted(self._damaged.glob(f"*/{_UNSEEN}"))
+        if not marks:
+            return None
+        folder = marks[-1].parent
+        backup = next(filter(is_sound, (folder / file.name for file in self._files)), None)
+        return SetAside(folder, backup, backup.stat().st_mtime if backup else None)
+
+    def mark_seen(self, damaged: SetAside) -> None:
+        (damaged.folder / _UNSEEN).unlink(missing_ok=True)

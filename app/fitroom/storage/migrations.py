@@ -1,0 +1,31 @@
+"""Brings a store up to date with the numbered scripts in resources/migrations."""
+
+import sqlite3
+from pathlib import Path
+
+from fitroom.storage.resources import resource
+
+
+def scripts() -> dict[int, Path]:
+    return {int(path.name[:3]): path for path in sorted(resource("migrations").glob("*.sql"))}
+
+
+def latest_version() -> int:
+    return max(scripts(), default=0)
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    return version
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Each script takes effect whole, with its number, or not at all."""
+    version = version_of(connection)
+    for number, script in scripts().items():
+        if number > version:
+            sql = script.read_text(encoding="utf-8")
+            with connection:
+                connection.executescript(
+                    f"BEGIN IMMEDIATE;\n{sql}\n;PRAGMA user_version = {number}; COMMIT;"
+                )

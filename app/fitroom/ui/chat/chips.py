@@ -1,0 +1,70 @@
+"""Attachments as small cards, each with its cost in tokens."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from PySide6.QtCore import QSize, Qt
+from PySide6.QtGui import QImage, QPixmap
+from PySide6.QtWidgets import QFrame, QGridLayout, QWidget
+
+from fitroom.chat.conversation import Attachment
+from fitroom.chat.wording import attachment_cost
+from fitroom.ui.chat.controls import icon, icon_button
+from fitroom.ui.chat.images import thumbnail
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.theme import GAP, SMALL
+from fitroom.ui.kit.widgets import clear, column, label, row
+
+Remove = Callable[[Attachment], object]
+_NAME_PX = 130
+_PER_ROW = 3
+_DRAFT_PICTURE, _SENT_PICTURE = QSize(44, 34), QSize(112, 76)
+
+
+class Chips(QWidget):
+    """With `remove`, those of a draft; without, those of a sent message, set to the right."""
+
+    def __init__(self, remove: Remove | None = None) -> None:
+        super().__init__()
+        self._remove = remove
+        self._shown: Sequence[Attachment] = ()
+        self._grid = QGridLayout(self)
+        self._grid.setContentsMargins(0, 0, 0, 0)
+        self._grid.setSpacing(GAP)
+        self._grid.setAlignment(
+            Qt.AlignmentFlag.AlignLeft if remove else Qt.AlignmentFlag.AlignRight
+        )
+        self.hide()
+
+    def show_files(self, files: Sequence[Attachment]) -> None:
+        if files != self._shown:
+            self._shown = files
+            clear(self._grid)
+            for number, file in enumerate(files):
+                self._grid.addWidget(_Chip(file, self._remove), *divmod(number, _PER_ROW))
+            self.setVisible(bool(files))
+
+
+class _Chip(QFrame):
+    def __init__(self, file: Attachment, remove: Remove | None) -> None:
+        super().__init__()
+        self.setProperty("role", "card")
+        self._picture = label()
+        self._picture.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        self._picture.setPixmap(icon("file").pixmap(24, 24))
+        name = self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_PX)
+        cost = label(attachment_cost(file), "caption")
+        words = column(label(name, tip=file.name), cost, spacing=0)
+        words.setAlignment(Qt.AlignmentFlag.AlignVCenter)
+        self.setLayout(line := row(self._picture, words, margin=SMALL + 2))
+        if remove:
+            line.addWidget(icon_button("close", f"Remove {file.name}", partial(remove, file)))
+        if file.is_image:
+            self._picture.setFixedSize(_DRAFT_PICTURE if remove else _SENT_PICTURE)
+            bounds = self._picture.size() * self.devicePixelRatio()
+            Job(self, lambda error: None).start(lambda task: thumbnail(file, bounds), self._show)
+
+    def _show(self, image: QImage) -> None:
+        if not image.isNull():
+            image.setDevicePixelRatio(self.devicePixelRatio())
+            self._picture.setPixmap(QPixmap.fromImage(image))

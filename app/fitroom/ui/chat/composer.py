@@ -1,0 +1,122 @@
+"""Where a message is put together: its text, attachments and switches, and the context meter."""
+
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QTextCursor
+from PySide6.QtWidgets import QCheckBox, QFileDialog, QFrame, QProgressBar
+
+from fitroom.chat.conversation import Conversation
+from fitroom.chat.prompt import estimate_tokens
+from fitroom.domain import units
+from fitroom.ui.chat.chips import Chips
+from fitroom.ui.chat.controls import icon_button
+from fitroom.ui.chat.images import from_file
+from fitroom.ui.chat.message_box import MessageBox
+from fitroom.ui.kit.theme import GAP, SMALL, WIDE
+from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, set_role, tooltip
+from fitroom.workflows.chats import ChatDesk
+
+_NEARLY_FULL = 0.9
+_CONTEXT_TIP = (
+    "The context is how much the model can keep in mind at once, counted in tokens: "
+    "pieces of words. This is how much of it the conversation and your draft take."
+)
+_THINK_TIP = (
+    "Let the model reason before it answers this message. It is slower, and better on hard "
+    "questions. Models that cannot think ignore it."
+)
+
+
+class Composer(QFrame):
+    sent = Signal(str)
+    stopped = Signal()
+
+    def __init__(self, desk: ChatDesk) -> None:
+        super().__init__()
+        self.setProperty("role", "card")
+        self._desk = desk
+        self._file_tokens = self._used_tokens = 0
+        self._has_files = self._answering = False
+        self._context: int | None = None
+        self.box = MessageBox("Message", takes_files=True, min_lines=2)
+        self.box.setPlaceholderText("Ask anything. Enter sends; Shift+Enter breaks the line.")
+        self.box.submitted.connect(self._submit)
+        self.box.textChanged.connect(self._typed)
+        self._chips = Chips(desk.detach)
+        self.thinking = QCheckBox("Think")
+        self.thinking.setToolTip(tooltip(_THINK_TIP))
+        self.thinking.clicked.connect(lambda on: desk.change_options(thinking=on))
+        self._figures = label(role="caption", tip=_CONTEXT_TIP)
+        self._meter = QProgressBar(textVisible=False, maximum=60)
+        self._meter.setToolTip(tooltip(_CONTEXT_TIP))
+        self._meter.setAccessibleName("Context used")
+        self._meter.setFixedWidth(60)
+        self._send = button("Send", self._submit, "primary", "Enter")
+        self._stop = button("Stop", self.stopped.emit, tip="Esc")
+        for each in (self._send, self._stop):
+            each.setFixedWidth(72)
+        attach = icon_button("attach", "Attach", self._pick, "Attach images, text, code or PDFs")
+        controls = row(
+            attach, self.thinking, STRETCH, self._figures, self._meter, self._stop, self._send
+        )
+        layout = column(self._chips, self.box, controls, spacing=SMALL)
+        layout.setContentsMargins(WIDE - SMALL, GAP, GAP, GAP)
+        self.setLayout(layout)
+        self.setFocusProxy(self.box)
+        self._stop.hide()
+        self._refresh()
+
+    def show_draft(self, text: str) -> None:
+        self.box.setPlainText(text)
+        self.box.moveCursor(QTextCursor.MoveOperation.End)
+
+    def show_chat(self, chat: Conversation) -> None:
+        self._chips.show_files(chat.draft_attachments)
+        self._has_files = bool(chat.draft_attachments)
+        self._file_tokens = sum(file.tokens for file in chat.draft_attachments)
+        self.thinking.setChecked(chat.options.thinking)
+        self._refresh()
+
+    def show_context(self, used_tokens: int, context: int | None) -> None:
+        self._used_tokens, self._context = used_tokens, context
+        self._refresh()
+
+    def show_answering(self, answering: bool) -> None:
+        if self._send.hasFocus() or self._stop.hasFocus():
+            self.box.setFocus()
+        self._answering = answering
+        self._send.setVisible(not answering)
+        self._stop.setVisible(answering)
+
+    def _typed(self) -> None:
+        self._desk.set_draft(self.box.toPlainText())
+        self._refresh()
+
+    def _refresh(self) -> None:
+        text, context = self.box.toPlainText(), self._context
+        self._send.setEnabled(bool(text.strip()) or self._has_files)
+        used = self._used_tokens + self._file_tokens + estimate_tokens(text)
+        nearly_full = context is not None and used >= context * _NEARLY_FULL
+        if context:
+            self._figures.setText(f"{'⚠ ' * nearly_full}{used:,} of {units.tokens(context)} tokens")
+            self._meter.setValue(min(-(-used * 60 // context), 60))
+        else:
+            self._figures.setText(f"about {used:,} tokens" if used else "")
+        set_role(self._figures, "warning" if nearly_full else "caption")
+        self._meter.setHidden(not context)
+
+    def _submit(self) -> None:
+        if self._send.isEnabled() and not self._answering:
+            self.box.setFocus()
+            self.sent.emit(self.box.toPlainText().strip("\n").rstrip())
+            self.box.clear()
+
+    def _pick(self) -> None:
+        dialog = QFileDialog(self, "Attach files", fileMode=QFileDialog.FileMode.ExistingFiles)
+        dialog.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        dialog.filesSelected.connect(
+            lambda names: self.box.offered.emit([partial(from_file, Path(n)) for n in names])
+        )
+        dialog.open()

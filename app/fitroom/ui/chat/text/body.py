@@ -1,0 +1,146 @@
+"""A message's text: selectable, as tall as it needs, and written a slice of time at once."""
+
+import math
+import time
+
+from PySide6.QtCore import QMimeData, QRect, Qt, QTimer, QUrl, Signal
+from PySide6.QtGui import QDesktopServices, QImage, QPaintEvent, QTextCursor, QTextOption
+from PySide6.QtWidgets import QTextBrowser
+
+from fitroom.chat.markdown.blocks import Kind, NotReady
+from fitroom.chat.markdown.inline import is_web_link
+from fitroom.chat.markdown.parse import parse_markdown, parse_plain
+from fitroom.chat.markdown.stream import BlockStream
+from fitroom.ui.chat.text.decor import CODE_TITLE_PX, Decor
+from fitroom.ui.chat.text.formats import TEXT_PX
+from fitroom.ui.chat.text.typesetter import Typesetter
+from fitroom.ui.chat.text.writer import LATEX, BlockWriter
+
+_SLICE_S = 0.008
+_WAIT_MS = 20  # between looks at whether the typesetter is done
+_OBJECT = "\ufffc"
+
+
+class Body(QTextBrowser):
+    grew = Signal()  # by itself, after `show_text` had returned
+    reached = Signal(QRect)  # the user moved the caret here
+
+    def __init__(
+        self, name: str, typesetter: Typesetter, markdown: bool = True, muted: bool = False
+    ) -> None:
+        super().__init__(openLinks=False)
+        self.setUndoRedoEnabled(False)
+        self.setProperty("role", "bare")
+        self.setAccessibleName(name)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setWordWrapMode(QTextOption.WrapMode.WrapAtWordBoundaryOrAnywhere)
+        keyboard = Qt.TextInteractionFlag.TextSelectableByKeyboard
+        self.setTextInteractionFlags(Qt.TextInteractionFlag.TextBrowserInteraction | keyboard)
+        font = self.font()
+        font.setPixelSize(TEXT_PX)
+        self.setFont(font)
+        self.document().setDefaultFont(font)
+        self.document().setDocumentMargin(0)
+        self.setTabStopDistance(32)
+        self.setFixedHeight(0)
+        self._parse = parse_markdown if markdown else parse_plain
+        self._typesetter, self._text = typesetter, ""
+        self._stream = BlockStream(self._parse, typesetter.lexer)
+        self._unwritten: int | None = None  # the first block that the document may lack
+        self._writer = BlockWriter(self.document(), typesetter, self.devicePixelRatio(), muted)
+        self._decor = Decor(self, self._writer)
+        self._writing = False
+        self._later = QTimer(self, singleShot=True)
+        self._later.timeout.connect(self._go_on)
+        self.anchorClicked.connect(_open_link)
+        self.cursorPositionChanged.connect(self._caret_moved)
+
+    @property
+    def caught_up(self) -> bool:
+        return self._unwritten is None and self._stream.read_chars == len(self._text)
+
+    def show_text(self, text: str) -> None:
+        if text is not self._text:
+            if not text.startswith(self._text):
+                self._stream, self._unwritten = BlockStream(self._parse, self._typesetter.lexer), 0
+            self._text = text
+            self._catch_up()
+
+    def set_width(self, width: int) -> None:
+        if width != self.maximumWidth():
+            self.setFixedWidth(width)
+            self.document().setTextWidth(width)
+            self._fit()
+            self._decor.reflow()
+
+    def _go_on(self) -> None:
+        self._catch_up()
+        self.grew.emit()
+
+    def _catch_up(self) -> None:
+        deadline, self._writing = time.perf_counter() + _SLICE_S, True
+        try:
+            while not self.caught_up and time.perf_counter() < deadline:
+                if self._unwritten is None:
+                    self._unwritten = self._stream.step(self._text)
+                self._write(self._unwritten)
+                self._unwritten = None
+            self._later.stop() if self.caught_up else self._later.start(0)
+        except NotReady:
+            self._later.start(_WAIT_MS)
+        finally:
+            self._writing = False
+
+    def _write(self, first: int) -> None:
+        blocks = self._writer.blocks
+        self._writer.write(self._stream.blocks, first)
+        if first == 0:  # Qt ignores the first paragraph's own margin
+            frame = self.document().rootFrame()
+            look = frame.frameFormat()
+            margin = CODE_TITLE_PX if blocks and blocks[0].kind is Kind.CODE_START else 0
+            if look.topMargin() != margin:
+                look.setTopMargin(margin)
+                frame.setFrameFormat(look)
+        self._fit()
+        self._decor.update(first)
+
+    def _fit(self) -> None:
+        height = math.ceil(self.document().size().height()) if self._writer.blocks else 0
+        if height != self.maximumHeight():
+            self.setFixedHeight(height)
+
+    def _caret_moved(self) -> None:
+        if self.hasFocus() and not self._writing:
+            self.reached.emit(self.cursorRect())
+
+    def scrollContentsBy(self, dx: int, dy: int) -> None:
+        """The transcript scrolls; this never does, even for the moment before it has grown."""
+        self.verticalScrollBar().setValue(0)
+        self.horizontalScrollBar().setValue(0)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        self._decor.paint(event.rect())
+        super().paintEvent(event)
+
+    def loadResource(self, kind: int, name: QUrl | str) -> QImage:
+        return QImage(1, 1, QImage.Format.Format_Mono)  # with None, Qt would look for a file
+
+    def createMimeDataFromSelection(self) -> QMimeData:
+        """Plain text, with each formula as its LaTeX."""
+        selection = self.textCursor()
+        first, *rest = selection.selection().toPlainText().split(_OBJECT)
+        at = QTextCursor(self.document())
+        at.setPosition(selection.selectionStart())
+        pieces = [first]
+        for piece in rest:
+            at = self.document().find(_OBJECT, at)
+            pieces += [at.charFormat().stringProperty(LATEX), piece]
+        data = QMimeData()
+        data.setText("".join(pieces))
+        return data
+
+
+def _open_link(address: QUrl) -> None:
+    if is_web_link(address.toString()):
+        QDesktopServices.openUrl(address)

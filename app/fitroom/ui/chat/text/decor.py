@@ -1,0 +1,126 @@
+"""What a text document cannot draw: the boxes of code with their Copy, quote bars and rules."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+from PySide6.QtCore import QPoint, QRect, QRectF
+from PySide6.QtGui import QColor, QPainter
+from PySide6.QtWidgets import QPushButton, QTextEdit
+
+from fitroom.chat.markdown.blocks import Block, Kind
+from fitroom.ui.chat.controls import copy_button
+from fitroom.ui.chat.text.formats import CODE_KINDS, INDENT_PX, left_edge
+from fitroom.ui.chat.text.writer import BlockWriter
+from fitroom.ui.kit.theme import colours
+
+CODE_TITLE_PX = 8  # the box begins this far above the language's name
+
+
+@dataclass
+class _Shape:
+    kind: str  # code, quote or rule
+    first: int  # blocks
+    last: int
+    rect: QRectF | None = None  # None until it is next needed
+
+
+class Decor:
+    def __init__(self, view: QTextEdit, writer: BlockWriter) -> None:
+        self._view, self._writer = view, writer
+        self._shapes: list[_Shape] = []  # in the order of their last blocks
+        self._buttons: dict[int, QPushButton] = {}  # by the block that starts the code
+
+    def update(self, first: int) -> None:
+        """Follow the writer, whose blocks from `first` on may have changed."""
+        blocks = self._writer.blocks
+        first = min(first, len(blocks))
+        start = bisect_left(self._shapes, first - 1, key=lambda shape: shape.last)
+        latest = {shape.kind: shape for shape in self._shapes[start:] if shape.first < first}
+        fresh = list(latest.values())
+        for shape in fresh:
+            shape.last, shape.rect = first - 1, None
+        for index in range(first, len(blocks)):
+            for kind, joins in _shapes_of(blocks[index]):
+                if joins and kind in latest and latest[kind].last == index - 1:
+                    latest[kind].last = index
+                else:
+                    latest[kind] = _Shape(kind, index, index)
+                    fresh.append(latest[kind])
+        self._shapes[start:] = sorted(fresh, key=lambda shape: shape.last)
+        boxes = {shape.first: shape for shape in fresh if shape.kind == "code"}
+        for index in list(takewhile(lambda index: index >= first, reversed(self._buttons))):
+            if index not in boxes:
+                self._buttons.pop(index).deleteLater()
+        for shape in boxes.values():
+            self._place_button(shape)
+
+    def reflow(self) -> None:
+        for shape in self._shapes:
+            shape.rect = None
+            if shape.kind == "code":
+                self._place_button(shape)
+
+    def paint(self, dirty: QRect) -> None:
+        if not self._shapes:
+            return
+        top = self._view.cursorForPosition(QPoint(0, dirty.top() - INDENT_PX)).position()
+        index = bisect_left(self._writer.ends, top)
+        start = bisect_left(self._shapes, index - 1, key=lambda shape: shape.last)
+        theme = colours()
+        with QPainter(self._view.viewport()) as painter:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setPen(QColor(theme.border))
+            painter.setBrush(QColor(theme.surface))
+            for shape in self._shapes[start:]:
+                rect = self._rect(shape)
+                if rect.top() > dirty.bottom() and not self._writer.blocks[shape.first].quotes:
+                    break
+                if shape.kind == "code":  # a tall box is drawn only where it is needed
+                    near = QRectF(0, dirty.top() - 16, self._view.width(), dirty.height() + 32)
+                    painter.drawRoundedRect((rect & near).adjusted(0.5, 0.5, -0.5, -0.5), 8, 8)
+                else:
+                    painter.fillRect(rect, QColor(theme.border))
+
+    def _rect(self, shape: _Shape) -> QRectF:
+        if shape.rect is None:
+            block, width = self._writer.blocks[shape.first], self._view.viewport().width()
+            top = round(self._bounds(shape.first).top())
+            bottom, left = round(self._bounds(shape.last).bottom()), left_edge(block)
+            shape.rect = {
+                "code": QRectF(
+                    left, top - CODE_TITLE_PX, width - left, bottom - top + CODE_TITLE_PX
+                ),
+                "quote": QRectF(left_edge(block._replace(quotes=0)), top, 3, bottom - top),
+                "rule": QRectF(left, top + 3, width - left, 1),
+            }[shape.kind]
+        return shape.rect
+
+    def _bounds(self, index: int) -> QRectF:
+        document = self._view.document()
+        block = document.findBlock(self._writer.ends[index])
+        return document.documentLayout().blockBoundingRect(block)
+
+    def _place_button(self, shape: _Shape) -> None:
+        if (button := self._buttons.get(shape.first)) is None:
+            button = copy_button("Copy code", partial(self._code, shape.first), "Copy")
+            button.setParent(self._view.viewport())
+            button.show()
+            self._buttons[shape.first] = button
+        corner = self._rect(shape).topRight().toPoint()
+        button.move(corner.x() - button.width() - 5, corner.y() + 4)
+
+    def _code(self, start: int) -> str:
+        lines = takewhile(lambda block: block.kind is Kind.CODE, self._writer.blocks[start + 1 :])
+        return "".join(line.text + "\n" * (not line.runs_on) for line in lines).removesuffix("\n")
+
+
+def _shapes_of(block: Block) -> list[tuple[str, bool]]:
+    """The shapes that it lies in, and whether each may have begun in the block before."""
+    shapes = [("quote", True)] if block.quotes else []
+    if block.kind in CODE_KINDS:
+        shapes.append(("code", block.kind is not Kind.CODE_START))
+    if block.kind is Kind.RULE:
+        shapes.append(("rule", False))
+    return shapes

@@ -1,0 +1,128 @@
+"""How each kind of block and span looks."""
+
+from functools import lru_cache
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import (
+    QColor,
+    QFont,
+    QTextBlockFormat,
+    QTextCharFormat,
+    QTextFormat,
+    QTextFrameFormat,
+    QTextLength,
+    QTextOption,
+    QTextTableCellFormat,
+    QTextTableFormat,
+)
+
+from fitroom.chat.markdown.blocks import Block, Kind, Style
+from fitroom.ui.kit.theme import DARK, Colours
+from fitroom.ui.kit.widgets import code_font
+
+TEXT_PX, CODE_PX = 14, 13
+INDENT_PX, QUOTE_PX, CODE_PADDING_PX = 26, 14, 14
+CODE_KINDS = (Kind.CODE_START, Kind.CODE, Kind.CODE_END)
+_HEADING_PX = {1: 21, 2: 18, 3: 16}
+_MARGINS = {  # above and below; Qt takes the larger of two neighbours'
+    Kind.TEXT: (10, 0),
+    Kind.HEADING: (18, 0),
+    Kind.RULE: (12, 6),
+    Kind.MATH: (10, 0),
+    Kind.CODE_START: (20, 12),
+    Kind.CODE_END: (0, 12),
+}
+_SYNTAX = {  # light, dark
+    "keyword": ("#8a2fb5", "#cf9df0"),
+    "string": ("#1a7337", "#8fd49f"),
+    "number": ("#a34a00", "#f0b070"),
+    "comment": ("#66707e", "#8f9aaa"),
+    "function": ("#1b5cb8", "#82b8f8"),
+    "type": ("#0b7268", "#5fd4c4"),
+    "removed": ("#bf2a2a", "#ff8580"),
+}
+_ALIGNMENTS = {"right": Qt.AlignmentFlag.AlignRight, "center": Qt.AlignmentFlag.AlignHCenter}
+
+
+def left_edge(block: Block) -> int:
+    return block.indent * INDENT_PX + block.quotes * QUOTE_PX
+
+
+def block_format(block: Block) -> QTextBlockFormat:
+    return _block_format(block.kind, left_edge(block), bool(block.marker), bool(block.indent))
+
+
+@lru_cache(maxsize=128)
+def _block_format(kind: Kind, left: int, has_marker: bool, in_list: bool) -> QTextBlockFormat:
+    look = QTextBlockFormat()
+    above, below = _MARGINS.get(kind, (0, 0))
+    look.setTopMargin(4 if in_list and kind is Kind.TEXT else above)
+    look.setBottomMargin(below)
+    padding = CODE_PADDING_PX if kind in CODE_KINDS else 0
+    look.setLeftMargin(left + padding)
+    look.setRightMargin(padding)
+    look.setLineHeight(
+        3 if padding else 4, QTextBlockFormat.LineHeightTypes.LineDistanceHeight.value
+    )
+    if padding:
+        look.setLayoutDirection(Qt.LayoutDirection.LeftToRight)
+    if has_marker:
+        look.setTextIndent(-INDENT_PX)
+        ends = QTextOption.Tab(INDENT_PX - 7, QTextOption.TabType.RightTab)
+        look.setTabPositions([ends, QTextOption.Tab(INDENT_PX, QTextOption.TabType.LeftTab)])
+    if kind is Kind.MATH:
+        look.setAlignment(Qt.AlignmentFlag.AlignHCenter)
+    return look
+
+
+def cell_text_format(align: str) -> QTextBlockFormat:
+    look = QTextBlockFormat()
+    look.setAlignment(_ALIGNMENTS.get(align, Qt.AlignmentFlag.AlignLeft))
+    return look
+
+
+@lru_cache(maxsize=256)
+def span_format(
+    theme: Colours, kind: Kind, level: int, style: Style, syntax: str, muted: bool
+) -> QTextCharFormat:
+    look = QTextCharFormat()
+    colour = theme.muted if muted or kind is Kind.CODE_START else theme.text
+    if syntax:
+        colour = _SYNTAX[syntax][theme is DARK]
+    look.setForeground(QColor(colour))
+    if kind in CODE_KINDS or style & (Style.CODE | Style.MATH):
+        look.setFontFamilies(code_font().families())
+        look.setProperty(QTextFormat.Property.FontPixelSize, CODE_PX)
+    if style & Style.CODE:
+        look.setBackground(QColor(theme.raised))
+    sizes = {Kind.CODE_START: 12, Kind.CODE_END: 4, Kind.RULE: 4}
+    if size := sizes.get(kind) or _HEADING_PX.get(level):
+        look.setProperty(QTextFormat.Property.FontPixelSize, size)
+    if style & Style.BOLD or kind in (Kind.HEADING, Kind.TABLE_HEAD):
+        look.setFontWeight(QFont.Weight.DemiBold)
+    look.setFontItalic(bool(style & Style.ITALIC))
+    look.setFontStrikeOut(bool(style & Style.STRUCK))
+    return look
+
+
+def table_format(block: Block) -> QTextTableFormat:
+    look = QTextTableFormat()
+    look.setBorder(0)
+    look.setBorderCollapse(True)
+    look.setCellSpacing(0)
+    look.setCellPadding(7)
+    look.setTopMargin(14)
+    look.setBottomMargin(14)
+    look.setLeftMargin(left_edge(block))
+    look.setWidth(QTextLength(QTextLength.Type.PercentageLength, 100))
+    return look
+
+
+def cell_format(theme: Colours, is_head: bool) -> QTextTableCellFormat:
+    look = QTextTableCellFormat()
+    look.setBottomBorder(1)
+    look.setBottomBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_Solid)
+    look.setBottomBorderBrush(QColor(theme.border))
+    if is_head:
+        look.setBackground(QColor(theme.raised))
+    return look

@@ -1,0 +1,123 @@
+"""Makes formulas and lexers on another thread, because either can take longer than a frame."""
+
+import logging
+import math
+import sys
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+
+from PySide6.QtCore import QRectF, Qt
+from PySide6.QtGui import QImage, QPainter
+
+from fitroom.chat.markdown.blocks import NotReady
+from fitroom.chat.markdown.formulas import typeset
+from fitroom.chat.markdown.syntax import load_lexer
+
+if TYPE_CHECKING:
+    from pygments.lexer import Lexer
+
+T = TypeVar("T")
+_KEPT = 1000
+_PATIENCE_S = 4  # for one piece of work; after that, text is shown without what waits behind it
+_SWITCH_INTERVAL_S = 0.0005
+
+
+class Line(NamedTuple):
+    """The text that a formula is to sit in."""
+
+    size_px: float
+    colour: str
+    descent_px: float
+    x_height_px: float
+    ratio: float  # the screen's pixels to one of Qt's
+
+
+class Picture(NamedTuple):
+    image: QImage
+    by_its_middle: bool  # how to align it; otherwise by its foot
+
+
+class Typesetter:
+    """Each method returns what it has, or orders it and raises NotReady."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._made: OrderedDict[Hashable, object] = OrderedDict()
+        self._ordered: set[Hashable] = set()
+        self._queue: deque[tuple[Hashable, Callable[[], object]]] = deque()
+        self._busy_since: float | None = None
+
+    def lexer(self, language: str) -> "Lexer | None":
+        return self._get(language, partial(load_lexer, language))
+
+    def formula(self, latex: str, display: bool, line: Line) -> Picture | None:
+        return self._get((latex, display, line), partial(_draw, latex, display, line))
+
+    def close(self) -> None:
+        with self._lock:
+            self._queue.clear()
+
+    def _get(self, key: Hashable, make: Callable[[], T | None]) -> T | None:
+        with self._lock:
+            if key in self._made:
+                self._made.move_to_end(key)
+                return cast(T | None, self._made[key])
+            if key not in self._ordered:
+                self._ordered.add(key)
+                self._queue.append((key, make))
+            if self._busy_since is None:
+                self._busy_since = time.monotonic()
+                threading.Thread(target=self._work, name="fitroom-typeset", daemon=True).start()
+            if time.monotonic() - self._busy_since > _PATIENCE_S:
+                return None
+        raise NotReady
+
+    def _work(self) -> None:
+        # Each call from Qt into Python waits this long for its turn, and a frame makes dozens.
+        usual_s = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._busy_since = None
+                    sys.setswitchinterval(usual_s)
+                    return
+                (key, make), self._busy_since = self._queue.popleft(), time.monotonic()
+            try:
+                made = make()
+            except Exception:
+                logging.getLogger(__name__).exception("Typesetting failed")
+                made = None
+            with self._lock:
+                self._ordered.discard(key)
+                self._made[key] = made
+                if len(self._made) > _KEPT:
+                    self._made.popitem(last=False)
+
+
+def _draw(latex: str, display: bool, line: Line) -> Picture | None:
+    from PySide6.QtSvg import QSvgRenderer
+
+    if (formula := typeset(latex, display, line.size_px, line.colour)) is None:
+        return None
+    # Qt can put an image's foot at the line's descent, or its middle a quarter of the x-height
+    # above the baseline. Padding then brings the formula's own baseline on to the text's.
+    if deep := formula.below > line.descent_px + 0.5:
+        rise = line.x_height_px / 4
+        height = 2 * math.ceil(max(formula.above - rise, formula.below + rise))
+        baseline = height / 2 + rise
+    else:
+        height = math.ceil(formula.above + line.descent_px)
+        baseline = height - line.descent_px
+    size = (math.ceil(formula.width * line.ratio), math.ceil(height * line.ratio))
+    image = QImage(*size, QImage.Format.Format_ARGB32_Premultiplied)
+    image.setDevicePixelRatio(line.ratio)
+    image.fill(Qt.GlobalColor.transparent)
+    bounds = QRectF(0, baseline - formula.above, formula.width, formula.above + formula.below)
+    with QPainter(image) as painter:
+        QSvgRenderer(formula.svg).render(painter, bounds)
+    return Picture(image, deep)

@@ -1,0 +1,222 @@
+"""The messages of a branch. Only those near the viewport have widgets; the rest are estimates."""
+
+from bisect import bisect_right
+from itertools import accumulate
+
+from PySide6.QtCore import QEvent, QPoint, QRect, Qt
+from PySide6.QtGui import QColor, QPainter, QPaintEvent, QResizeEvent, QShowEvent
+from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QWidget
+
+from fitroom.chat.answering import Live
+from fitroom.chat.conversation import Ending, Turn
+from fitroom.ui.chat.text.typesetter import Typesetter
+from fitroom.ui.chat.turn import TurnView
+from fitroom.ui.kit.theme import GAP, WIDE, colours
+from fitroom.ui.kit.widgets import button
+from fitroom.workflows.answers import Answers
+
+COLUMN_PX = 780
+GUTTER_PX = 16  # the scroll bar, and a gap before it
+_SPARE_VIEWS = 12
+_AT_END_PX = 8
+
+
+class Transcript(QAbstractScrollArea):
+    def __init__(self, answers: Answers) -> None:
+        super().__init__()
+        self.setAccessibleName("Conversation")
+        self.setFrameShape(QFrame.Shape.NoFrame)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)
+        self.viewport().setAttribute(Qt.WidgetAttribute.WA_OpaquePaintEvent)
+        self.verticalScrollBar().setSingleStep(24)
+        self.following = True  # it keeps to the end as the text grows
+        self._answers, self._theme = answers, colours()
+        self._typesetter = typesetter = Typesetter()
+        self.destroyed.connect(lambda: typesetter.close())
+        self._turns: tuple[Turn, ...] = ()
+        self._heights: list[int] = []
+        self._tops = [0]
+        self._views: dict[int, TurnView] = {}  # by index
+        self._live: Live | None = None
+        self._left_out = 0
+        self._busy = self._arranging = False
+        self._latest = button("↓ Latest", self.follow, tip="Go to the end, and follow the answer")
+        self._latest.setParent(self)
+        self._latest.hide()
+
+    def view(self, index: int) -> TurnView | None:
+        return self._views.get(index % len(self._turns)) if self._turns else None
+
+    def start_over(self) -> None:
+        """Another chat is coming."""
+        self.following = True
+        self.show_turns((), busy=False)
+
+    def show_turns(self, turns: tuple[Turn, ...], busy: bool) -> None:
+        pairs = enumerate(zip(self._turns, turns, strict=False))
+        differing = (n for n, (old, new) in pairs if old.message.id != new.message.id)
+        kept = next(differing, min(len(turns), len(self._turns)))
+        focus, replaced = self.window().focusWidget(), self._views.get(kept)
+        name = focus.accessibleName() if focus and replaced and replaced.isAncestorOf(focus) else ""
+        for index in [index for index in self._views if index >= kept]:
+            self._drop(index)
+        self._heights[kept:] = map(_estimated_height, turns[kept:])
+        self._tops = list(accumulate(self._heights, initial=0))
+        self._turns, self._busy = turns, busy
+        self._live = self._live if busy else None
+        self._left_out = sum(turn.left_out for turn in turns)
+        self._arranging = True
+        for index, view in self._views.items():
+            self._fill(index, view)
+        self._arranging = False
+        self._arrange()
+        if kept in self._views:
+            self._views[kept].focus_on(name)
+
+    def show_live(self, live: Live) -> bool:
+        """Return whether all of it is now in the view."""
+        self._live = live
+        view = self.view(-1)
+        if view is None or not self._is_live(self._turns[-1]):
+            return False
+        view.show_live(live)
+        if view.fit(view.width()) != view.height():
+            self._arrange()
+        return view.body.caught_up
+
+    def follow(self) -> None:
+        self.following = True
+        self._arrange()
+
+    def go_to(self, message_id: int) -> None:
+        ids = [turn.message.id for turn in self._turns]
+        if message_id in ids:
+            self.following = False
+            self._arrange((ids.index(message_id), WIDE))
+
+    def reveal(self, widget: QWidget, rect: QRect) -> None:
+        top = widget.mapTo(self.viewport(), QPoint(0, rect.top())).y()
+        below = top + rect.height() + GAP - self.viewport().height()
+        if top < 0 or below > 0:
+            bar = self.verticalScrollBar()
+            bar.setValue(bar.value() + (top - GAP if top < 0 else min(below, top)))
+
+    def _hold_still(self) -> None:
+        self.following = False
+
+    def _arrange(self, anchor: tuple[int, int] | None = None) -> None:
+        """Make and place the views. `anchor` is a turn's index, and where its top should be."""
+        if self._arranging or not self.isVisible():
+            return
+        self._arranging = True
+        try:
+            index, y = anchor or self._anchor()
+            width = min(self.width() - GUTTER_PX, COLUMN_PX)
+            measured: set[int] = set()
+            while True:
+                near = self._scroll_to(index, y)
+                if not (unmeasured := set(near) - measured):
+                    break
+                aim = len(self._turns) if self.following else index
+                nearest = min(unmeasured, key=lambda each: abs(each - aim))
+                self._heights[nearest] = self._made(nearest, width).fit(width)
+                measured.add(nearest)
+            self._place(near, width)
+        finally:
+            self._arranging = False
+
+    def _anchor(self) -> tuple[int, int]:
+        """A turn that the user can already see must not move when others are measured."""
+        top, tops = self.verticalScrollBar().value(), self._tops
+        bottom = top + self.viewport().height()
+        seen = (n for n in sorted(self._views) if tops[n + 1] > top and tops[n] < bottom)
+        index = next(seen, bisect_right(tops, top) - 1)
+        return index, tops[index] - top
+
+    def _scroll_to(self, index: int, y: int) -> range:
+        """Return the turns in the viewport, with one more each side for the Tab key to reach."""
+        self._tops = tops = list(accumulate(self._heights, initial=0))
+        bar, height = self.verticalScrollBar(), self.viewport().height()
+        bar.setRange(0, max(tops[-1] + GAP - height, 0))
+        bar.setPageStep(height)
+        bar.setValue(bar.maximum() if self.following else tops[index] - y)
+        first, last = bisect_right(tops, bar.value()), bisect_right(tops, bar.value() + height)
+        return range(max(first - 2, 0), min(last + 1, len(self._turns)))
+
+    def _place(self, near: range, width: int) -> None:
+        bar = self.verticalScrollBar()
+        x = (self.width() - GUTTER_PX - width) // 2
+        for index, view in self._views.items():
+            view.setGeometry(x, self._tops[index] - bar.value(), width, self._heights[index])
+        far = [n for n, view in self._views.items() if n not in near and not view.in_use]
+        for index in sorted(far, key=lambda each: abs(each - near.start))[_SPARE_VIEWS:]:
+            self._drop(index)
+        self._latest.setVisible(bar.value() < bar.maximum() - _AT_END_PX)
+        if self._latest.isVisible():
+            size = self._latest.size()
+            self._latest.move(x + (width - size.width()) // 2, self.height() - size.height() - GAP)
+
+    def _made(self, index: int, width: int) -> TurnView:
+        if index not in self._views:
+            view = TurnView(self.viewport(), self._turns[index], self._answers, self._typesetter)
+            self._views[index] = view
+            view.changed.connect(lambda: self._check_height(view))
+            view.unfolding.connect(self._hold_still)
+            view.acted.connect(self.follow)
+            view.reached.connect(lambda rect: self.reveal(view, rect))
+            view.resize(width, 0)
+            view.show()
+            view.fit(width)
+            self._fill(index, view)
+        return self._views[index]
+
+    def _check_height(self, view: TurnView) -> None:
+        if view.isVisible() and view.fit(view.width()) != view.height():
+            self._arrange()
+
+    def _fill(self, index: int, view: TurnView) -> None:
+        turn = self._turns[index]
+        left_out_above = self._left_out if index == self._left_out else 0
+        view.show_turn(turn, left_out_above, index == len(self._turns) - 1, self._busy)
+        if self._live and self._is_live(turn):
+            view.show_live(self._live)
+
+    def _is_live(self, turn: Turn) -> bool:
+        live, message = self._live, turn.message
+        return (
+            live is not None and live.message.id == message.id and message.ending is Ending.WRITING
+        )
+
+    def _drop(self, index: int) -> None:
+        view = self._views.pop(index)
+        view.hide()
+        view.deleteLater()
+
+    def scrollContentsBy(self, dx: int, dy: int) -> None:
+        if not self._arranging:
+            bar = self.verticalScrollBar()
+            self.following = bar.value() >= bar.maximum() - _AT_END_PX and dy < 0
+            self._arrange()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._arrange()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._arrange()
+
+    def changeEvent(self, event: QEvent) -> None:
+        if event.type() == QEvent.Type.PaletteChange and colours() is not self._theme:
+            self._theme = colours()
+            for index in list(self._views):
+                self._drop(index)
+            self._arrange()
+        super().changeEvent(event)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self.viewport()) as painter:
+            painter.fillRect(event.rect(), QColor(self._theme.window))
+
+
+def _estimated_height(turn: Turn) -> int:
+    text = turn.message.content
+    return 70 + 21 * (len(text) // 110 + text.count("\n") // 2)

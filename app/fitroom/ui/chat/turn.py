@@ -1,0 +1,282 @@
+"""One message on the screen: a question in a bubble, or an answer with its thinking and figures."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from PySide6.QtCore import QEvent, QPoint, QRect, QRectF, Qt, Signal
+from PySide6.QtGui import QColor, QFontMetricsF, QPainter, QPaintEvent, QTextCursor
+from PySide6.QtWidgets import QLayout, QPushButton, QWidget
+
+from fitroom.chat.answering import Live
+from fitroom.chat.conversation import Ending, Message, Role, Turn
+from fitroom.chat.wording import counted, ending_note, stats_line, thinking_title
+from fitroom.ui.chat.chips import Chips
+from fitroom.ui.chat.controls import copy_button, icon_button
+from fitroom.ui.chat.message_box import MessageBox
+from fitroom.ui.chat.text.body import Body
+from fitroom.ui.chat.text.typesetter import Typesetter
+from fitroom.ui.kit.theme import GAP, SMALL, WIDE, colours
+from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, panel, row
+from fitroom.workflows.answers import Answers
+
+_BUBBLE_SHARE = 0.82
+_SHORT_CHARS = 400  # a longer question takes the bubble's whole width, unmeasured
+_STATS_TIP = (
+    "tok/s is tokens, or pieces of words, written each second. MTP (multi-token prediction) is "
+    "the share of tokens guessed ahead that the model accepted."
+)
+
+
+class TurnView(QWidget):
+    changed = Signal()  # its height may have
+    unfolding = Signal()  # the user changes its height, so what they pressed should stay put
+    reached = Signal(QRect)
+    acted = Signal()  # the user asked for a new answer
+
+    def __init__(
+        self, parent: QWidget, turn: Turn, answers: Answers, typesetter: Typesetter
+    ) -> None:
+        super().__init__(parent)
+        self.message = turn.message
+        self._answers, self._typesetter = answers, typesetter
+        self._asks = turn.message.role is Role.USER
+        self._shown: object = None
+        self._streamed = False
+        self._editor: QWidget | None = None
+        self._thoughts: Body | None = None
+        self.body = self._body("Your message" if self._asks else "Answer", not self._asks)
+        self._top, self._thinking, self._footer = column(), column(), column(spacing=SMALL)
+        self._toggle: QPushButton | None = None
+        self._status = label(role="muted")
+        self._holder = panel(row(self.body))
+        self._middle = column(row(STRETCH, self._holder) if self._asks else self._holder)
+        if self._asks and (padded := self._holder.layout()):
+            padded.setContentsMargins(WIDE, GAP + 2, WIDE, GAP - 2)
+        self._layout = column(
+            self._top, self._thinking, self._middle, self._status, self._footer, spacing=SMALL
+        )
+        self._layout.setContentsMargins(0, GAP, 0, GAP)
+        self._layout.setSizeConstraint(QLayout.SizeConstraint.SetNoConstraint)
+        self.setLayout(self._layout)
+        self._status.hide()
+
+    @property
+    def in_use(self) -> bool:
+        focus = self.window().focusWidget()
+        editing = self._editor is not None or self.message.ending is Ending.WRITING
+        return editing or (focus is not None and self.isAncestorOf(focus))
+
+    def fit(self, width: int) -> int:
+        """Lay the text out for this width, and return the height that it all needs."""
+        self.body.set_width(self._bubble_width(width) if self._asks else width)
+        if self._thoughts is not None:
+            self._thoughts.set_width(width - WIDE - SMALL)
+        if self._layout.hasHeightForWidth():
+            return self._layout.totalHeightForWidth(width)
+        return self._layout.totalSizeHint().height()
+
+    def show_turn(self, turn: Turn, left_out_above: int, is_last: bool, busy: bool) -> None:
+        if (shown := (turn, left_out_above, is_last, busy)) == self._shown:
+            return
+        self._shown, message = shown, turn.message
+        self._show_top(turn, left_out_above)
+        # What was saved of an answer is older than what has streamed in.
+        if not (self._streamed and message.ending is Ending.WRITING):
+            self._show_text(message)
+        had_focus = self.window().focusWidget()
+        name = had_focus.accessibleName() if had_focus and self.isAncestorOf(had_focus) else ""
+        clear(self._footer)
+        if message.ending is not Ending.WRITING:
+            self._status.hide()
+            self._show_footer(turn, is_last, busy)
+        self._show_new_children()
+        self.focus_on(name)
+
+    def show_live(self, live: Live) -> None:
+        self._streamed = True
+        self._show_text(live.message)
+        if (progress := live.progress) is not None:
+            share = (
+                f" {progress.fraction:.0%} of {progress.total:,.0f} tokens"
+                if progress.total
+                else ""
+            )
+            self._status.setText(f"{progress.step}…{share}")
+        self._status.setVisible(progress is not None)
+
+    def focus_on(self, name: str) -> None:
+        """Give the keyboard to the button of this name, or else to the text."""
+        if name and not self.body.hasFocus():
+            buttons = [b for b in self.findChildren(QPushButton) if b.accessibleName() == name]
+            usable = [b for b in buttons if b.isVisible() and b.isEnabled()]
+            if usable:
+                usable[0].setFocus()
+
+    def edit(self) -> None:
+        if self._editor is not None:
+            return
+        box = MessageBox("Edit message", takes_files=False, min_lines=2)
+        box.setPlainText(self.message.content)
+        save = button("Send" if self._asks else "Save", box.submitted.emit, "primary")
+        hint = label("The earlier version is kept.", "caption")
+        self._editor = card(box, row(hint, STRETCH, button("Cancel", box.escaped.emit), save))
+        box.submitted.connect(lambda: self._finish_edit(box.toPlainText().rstrip()))
+        box.escaped.connect(lambda: self._finish_edit(""))
+        self.unfolding.emit()
+        self._middle.addWidget(self._editor)
+        self._holder.hide()
+        self._editor.show()
+        box.setFocus()
+        box.moveCursor(QTextCursor.MoveOperation.End)
+        self.changed.emit()
+        self.reached.emit(self._editor.geometry())
+
+    def _finish_edit(self, text: str) -> None:
+        if self._editor is not None:
+            self._holder.show()
+            self.body.setFocus()
+            self._editor.hide()
+            self._editor.deleteLater()
+            self._editor = None
+            if text.strip():
+                self._act(partial(self._answers.edit, self.message.id, text))
+
+    def _act(self, action: Callable[[], object]) -> None:
+        action()
+        self.acted.emit()
+
+    def _body(self, name: str, markdown: bool, muted: bool = False) -> Body:
+        body = Body(name, self._typesetter, markdown, muted)
+        body.grew.connect(self.changed)
+        body.reached.connect(
+            lambda at: self.reached.emit(at.translated(body.mapTo(self, QPoint())))
+        )
+        return body
+
+    def _bubble_width(self, width: int) -> int:
+        widest, text = int(width * _BUBBLE_SHARE) - 2 * WIDE, self.message.content
+        if len(text) > _SHORT_CHARS or "\t" in text:
+            return widest
+        metrics = QFontMetricsF(self.body.font())
+        return min(math.ceil(max(map(metrics.horizontalAdvance, text.split("\n")))) + 4, widest)
+
+    def _show_text(self, message: Message) -> None:
+        self.message = message
+        if message.reasoning.strip() or self._toggle is not None:
+            self._show_thinking()
+        self.body.show_text(message.content)
+        if self._asks:
+            self._holder.setVisible(bool(message.content) and self._editor is None)
+
+    def _show_thinking(self) -> None:
+        if self._toggle is None:
+            self._toggle = button("", self._unfold, "quiet", "What the model worked out first")
+            self._thinking.addLayout(row(self._toggle, STRETCH))
+            self._thinking.setContentsMargins(0, 0, 0, SMALL)
+            self._toggle.show()
+        message, is_open = self.message, self._thoughts is not None
+        thinks = message.ending is Ending.WRITING and not message.content
+        title = thinking_title(message.stats.thinking_s if message.stats else None, thinks)
+        if thinks and message.stats:
+            title += f" · {counted(message.stats.timings.tokens, 'token')}"
+        self._toggle.setText(f"{'▾' if is_open else '▸'} {title}")
+        if self._thoughts is not None:
+            self._thoughts.show_text(message.reasoning)
+
+    def _unfold(self) -> None:
+        self.unfolding.emit()
+        if self._thoughts is None:
+            self._thoughts = self._body("Thinking", markdown=True, muted=True)
+            self._thinking.addWidget(self._thoughts, alignment=Qt.AlignmentFlag.AlignRight)
+            self._thoughts.show()
+            self.fit(self.width())
+        else:
+            self._thoughts.hide()
+            self._thoughts.deleteLater()
+            self._thoughts = None
+        self._show_thinking()
+        self.changed.emit()
+        self.update()
+
+    def _show_top(self, turn: Turn, left_out_above: int) -> None:
+        clear(self._top)
+        if left_out_above:
+            words = f"The model no longer sees the {counted(left_out_above, 'message')} above."
+            include = button("Include again", self._answers.desk.include_all_turns, "quiet")
+            notice = row(label(words, wrap=True), include, margin=GAP)
+            notice.setStretch(0, 1)
+            self._top.addWidget(panel(notice, "warning-box"))
+        if turn.message.attachments:
+            self._top.addWidget(chips := Chips())
+            chips.show_files(turn.message.attachments)
+
+    def _show_footer(self, turn: Turn, is_last: bool, busy: bool) -> None:
+        message, answers = turn.message, self._answers
+        if note := ending_note(message):
+            self._footer.addLayout(line := row(label(note, "warning"), STRETCH))
+            if is_last and not busy:
+                go_on = partial(self._act, partial(answers.answer, message.id))
+                line.insertWidget(1, button("Continue", go_on))
+        actions = [icon_button("edit", "Edit", self.edit, "Edit, and keep this version too")]
+        if not self._asks and message.parent_id is not None:
+            again = partial(self._act, partial(answers.answer, message.parent_id))
+            actions.append(icon_button("again", "Regenerate", again, "Write another answer"))
+        for action in actions:
+            action.setEnabled(not busy)
+        copy = copy_button("Copy message", lambda: self.message.content)
+        line = row(*self._versions(turn, busy), copy, *actions, spacing=0)
+        left_out = "Left out: not sent to the model" if turn.left_out else ""
+        figures = " · ".join(filter(None, (left_out, stats_line(message.stats))))
+        if self._asks:
+            line.insertWidget(0, label(left_out, "caption"), 1, Qt.AlignmentFlag.AlignRight)
+            line.insertSpacing(1, GAP)
+        else:
+            line.addSpacing(GAP)
+            line.addWidget(label(figures, "caption", wrap=True, tip=_STATS_TIP), 1)
+        self._footer.addLayout(line)
+
+    def _versions(self, turn: Turn, busy: bool) -> list[QWidget]:
+        versions = turn.versions
+        if len(versions) < 2:
+            return []
+        at = versions.index(turn.message.id)
+
+        def arrow(name: str, title: str, to: int) -> QPushButton:
+            widget = icon_button(name, title, lambda: self._switch(versions[to]))
+            widget.setEnabled(0 <= to < len(versions) and not busy)
+            return widget
+
+        place = label(f"{at + 1} / {len(versions)}", "caption")
+        return [
+            arrow("left", "Previous version", at - 1),
+            place,
+            arrow("right", "Next version", at + 1),
+        ]
+
+    def _switch(self, message_id: int) -> None:
+        self.unfolding.emit()
+        self._answers.show_version(message_id)
+
+    def _show_new_children(self) -> None:
+        """A layout shows its new widgets only later, and until then measures them as nothing."""
+        for child in self.findChildren(QWidget, options=Qt.FindChildOption.FindDirectChildrenOnly):
+            if not child.testAttribute(Qt.WidgetAttribute.WA_WState_ExplicitShowHide):
+                child.show()
+
+    def event(self, event: QEvent) -> bool:
+        if event.type() == QEvent.Type.LayoutRequest:
+            self.changed.emit()
+        return super().event(event)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        if self._thoughts is not None:
+            with QPainter(self) as painter:
+                bar = QRect(GAP, self._thoughts.y(), 2, self._thoughts.height())
+                painter.fillRect(bar, QColor(colours().border))
+        elif self._asks and self._holder.isVisible():
+            with QPainter(self) as painter:
+                painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+                painter.setPen(Qt.PenStyle.NoPen)
+                painter.setBrush(QColor(colours().selected))
+                painter.drawRoundedRect(QRectF(self._holder.geometry()), 12, 12)

@@ -1,0 +1,98 @@
+"""Files into and out of chats: attachments, export and import."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fitroom.chat import exchange
+from fitroom.chat.attachments import MAX_ATTACHMENTS, refused
+from fitroom.chat.conversation import Attachment, Conversation
+from fitroom.chat.prompt import estimate_tokens
+from fitroom.chat.seat import Seat, seat_of, with_counted_tokens
+from fitroom.chat.wording import attachment_cost
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.task import Progress, Task
+from fitroom.storage.files import write_atomically
+from fitroom.workflows.runtime import Runtime
+
+Source = Callable[[Task], Attachment]
+_LEAST_ROOM_TOKENS = 128  # for the question and the start of an answer
+_HOPELESS = 4  # an estimate this many times the context is not worth counting
+
+
+@dataclass(frozen=True)
+class Refusal:
+    source: Source
+    error: FitroomError
+    needed_tokens: int | None = None  # where a longer context would take it
+
+
+def attach(runtime: Runtime, sources: Sequence[Source], task: Task) -> list[Refusal]:
+    """Add what can be read, and fits, to the open chat's draft. Return the rest, with reasons."""
+    desk, seat = runtime.answers.desk, seat_of(runtime.server.state.value)
+    chat = desk.opened.value.chat
+    if len(chat.draft_attachments) + len(sources) > MAX_ATTACHMENTS:
+        raise FitroomError("bad_attachment", f"A message takes at most {MAX_ATTACHMENTS} files.")
+    taken: list[Attachment] = []
+    refusals = []
+    for done, source in enumerate(sources):
+        task.report(Progress("Reading the attachments", done, len(sources)))
+        try:
+            file = _as_seen_by(seat, source(task), task)
+        except Cancelled:
+            raise
+        except FitroomError as error:
+            refusals.append(Refusal(source, error))
+            continue
+        others = _fixed_tokens(chat, taken)
+        if seat and seat.context and others + file.tokens > seat.context:
+            room = f"{max(seat.context - others, 0):,} of the context's {seat.context:,}"
+            cause = f"it takes {attachment_cost(file)}, and there is room for {room}"
+            refusals.append(Refusal(source, refused(file.name, cause), others + file.tokens))
+        else:
+            taken.append(file)
+    task.cancel.check()
+    desk.attach(chat.id, taken)
+    return refusals
+
+
+def _as_seen_by(seat: Seat | None, file: Attachment, task: Task) -> Attachment:
+    if seat is None:
+        return file
+    if file.is_image and not (seat.sees or seat.could_see):
+        raise refused(file.name, f"{seat.model} cannot see images")
+    if seat.context and file.tokens > seat.context * _HOPELESS:
+        return file
+    return with_counted_tokens(seat, file, task.cancel)
+
+
+def _fixed_tokens(chat: Conversation, taken: Iterable[Attachment]) -> int:
+    """What must be sent with it. Earlier turns need not be: they can be left out."""
+    files = sum(file.tokens for file in (*chat.draft_attachments, *taken))
+    return files + estimate_tokens(chat.options.system_prompt) + _LEAST_ROOM_TOKENS
+
+
+def export_chats(
+    runtime: Runtime, chat_id: int | None, path: Path, as_markdown: bool, task: Task
+) -> None:
+    """Without `chat_id`, every chat; that is for JSON alone."""
+    store = runtime.answers.desk.store
+    ids = [chat_id] if chat_id else [chat.id for chat in store.summaries()]
+    chats = []
+    for done, each in enumerate(ids):
+        task.cancel.check()
+        task.report(Progress("Exporting", done, len(ids)))
+        chats.append(store.load(each))
+    content = exchange.to_markdown(chats[0]).encode() if as_markdown else exchange.to_json(chats)
+    write_atomically(path, content)
+
+
+def import_chats(runtime: Runtime, path: Path, task: Task) -> int:
+    """Add the chats of an export beside those that are here, and open the first."""
+    task.report(Progress(f"Importing {path.name}"))
+    desk, chats = runtime.answers.desk, exchange.read_export(path)
+    task.cancel.check()
+    if ids := desk.store.add_chats(chats):
+        desk.open(ids[0])
+        desk.do(desk.refresh)
+    return len(ids)

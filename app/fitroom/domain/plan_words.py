@@ -1,19 +1,19 @@
 """A plan's verdict and speed in a few words, the same in the window and on the command line."""
 
 from fitroom.domain import units
-from fitroom.domain.plan import Plan, Verdict
-
-LONG_PROMPT_TOKENS = 20_000  # about what a coding agent sends to begin with
+from fitroom.domain.plan import LONG_PROMPT_TOKENS, Plan, Verdict
 
 
 def verdict_words(plan: Plan) -> str:
-    missing = f"{units.memory(plan.missing_mib)} more RAM"
+    kind = "RAM" if plan.short_of in ("RAM", "", None) else "VRAM"
+    missing = f"{units.memory(plan.missing_mib)} more {kind}"
     return {
         Verdict.GPU: "Fits on the GPU" + "s" * (len(plan.devices) > 1),
         Verdict.SPLIT: "Fits in GPU and RAM",
         Verdict.CPU: "Fits in RAM",
         Verdict.DISK: f"Slow without {missing}" if plan.missing_mib else "Pages from disk",
         Verdict.NO: f"Needs {missing}" if plan.missing_mib else "Does not fit",
+        Verdict.REMOTE: "Runs on another computer",
     }[plan.verdict]
 
 
@@ -33,7 +33,7 @@ def range_words(plan: Plan) -> str:
 
 
 def prompt_wait_words(plan: Plan) -> str:
-    if not plan.prefill_tps or plan.verdict is Verdict.NO:
+    if not plan.prompt_wait_s or plan.verdict is Verdict.NO:
         return ""
-    wait = units.duration(max(LONG_PROMPT_TOKENS / plan.prefill_tps, 1))
+    wait = units.duration(max(plan.prompt_wait_s, 1))
     return f"A {LONG_PROMPT_TOKENS:,}-token prompt takes about {wait}."

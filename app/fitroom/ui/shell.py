@@ -10,7 +10,7 @@ from fitroom.workflows.runtime import Runtime
 class Shell(Protocol):
     runtime: Runtime
 
-    def show_page(self, name: str) -> None: ...
+    def show_page(self, name: str, tab: str = "") -> None: ...
 
     def show_source(self, source: str) -> None:
         """Open the Models page on a repository, a folder or a file."""

@@ -86,10 +86,12 @@ class MainWindow(QWidget):
             self._stack.addWidget(self._pages[name])
         return self._pages[name]
 
-    def show_page(self, name: str) -> None:
+    def show_page(self, name: str, tab: str = "") -> None:
         self._stack.setCurrentWidget(self.page(name))
         self._tabs[name].setChecked(True)
         self.page_name = name
+        if tab:
+            self.page(name).show_tab(tab)  # type: ignore[attr-defined]
 
     def show_source(self, source: str) -> None:
         self.show_page("models")

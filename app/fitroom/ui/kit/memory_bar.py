@@ -33,7 +33,7 @@ class Pool:
     @property
     def figures(self) -> str:
         free = units.memory(self.total_mib - self.others_mib)
-        return f"{'⚠ ' * self.overfull}{units.memory(self.ours_mib)} of {free} free"
+        return f"{'⚠ ' * self.overfull}takes {units.memory(self.ours_mib)} of {free}"
 
 
 def pools(plan: Plan, machine: Machine) -> list[Pool]:

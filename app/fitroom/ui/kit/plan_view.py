@@ -1,7 +1,5 @@
 """A plan in full: its memory, its reasons, and behind disclosures its parts and command."""
 
-import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +8,7 @@ from PySide6.QtWidgets import QWidget
 from fitroom.domain import units
 from fitroom.domain.machine import Machine
 from fitroom.domain.plan import Plan
+from fitroom.profiles.shell import write_command
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.memory_bar import MemoryBar, pools
 from fitroom.ui.kit.theme import SMALL
@@ -41,19 +40,18 @@ class PlanView(QWidget):
         command = panel(column(self._command, row(STRETCH, copy)))
         self._show_command = Disclosure("Show command", command)
         folded = column(
-            Disclosure("Why these settings", self._reasons),
             Disclosure("Where the memory goes", panel(self._parts)),
             self._show_command,
             spacing=0,
         )
-        self.setLayout(column(self._bar, self._warnings, folded))
+        self.setLayout(column(self._bar, self._warnings, folded, self._reasons))
 
     def show_plan(self, plan: Plan, machine: Machine, argv: Sequence[str] = ()) -> None:
         self._bar.show_plan(plan, machine)
         show_text(self._warnings, "\n\n".join(f"⚠ {warning}" for warning in plan.warnings))
-        self._reasons.setText("\n\n".join(plan.reasons))
-        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-        self._command.setPlainText(join(argv))
+        self._reasons.setText("\n".join(f"• {reason}" for reason in plan.reasons))
+        shell = "powershell" if sys.platform == "win32" else "sh"
+        self._command.setPlainText(write_command(argv, shell))
         self._show_command.setVisible(bool(argv))
         clear(self._parts)
         for pool in pools(plan, machine):

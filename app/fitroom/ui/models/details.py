@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fitroom.workflows.browse import RowDetails
     from fitroom.workflows.fit import FitRow
 
-_APPROXIMATE = "Approximate: from the catalogue, until this file's header has been read."
+_APPROXIMATE = "≈ Approximate until this file's header has been read."
 _DESCRIBED = "Planned for other hardware. Choose “This computer” to run it."
 
 
@@ -40,8 +40,8 @@ class Details(QFrame):
         self.try_on = button("Try on", try_on, tip=terms.TRY_ON)
         speed = row(self._speed, self._range, STRETCH)
         speed.setAlignment(self._range, Qt.AlignmentFlag.AlignBottom)
-        words = (self.title, self._why, speed, self._facts, self._plan, self._advice)
-        content = scrolling(column(*words, self._small_print, STRETCH, margin=WIDE))
+        words = (self.title, self._why, speed, self._facts, self._small_print, self._advice)
+        content = scrolling(column(*words, self._plan, STRETCH, margin=WIDE))
         content.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         buttons = row(self.try_on, self.run)
         buttons.setStretch(1, 1)

@@ -168,7 +168,7 @@ class ModelsPage(QWidget):
             title = smaller.repository.title
             actions = {
                 f"Show {title}": partial(self.open_source, smaller.repository.ref),
-                "Use a remote server": partial(self._shell.show_page, "engines"),
+                "Use a remote server": partial(self._shell.show_page, "engines", "remote"),
             }
             self._advice.say(f"No quant of this model fits in memory here. {title} does.", actions)
 

@@ -32,7 +32,7 @@ _COLUMNS = (
     ("Quant", 0, terms.QUANT),
     ("Size", 86, "The download. ✓ marks one that is on this computer."),
     ("Quality", 72, terms.QUALITY),
-    ("Fit", 200, "The bars show each GPU and then RAM. Grey is what other programs hold."),
+    ("Fit", 224, "Bars for each GPU, then RAM. Grey is other programs. ≈ marks an approximation."),
     ("Speed", 92, terms.SPEED),
     ("", 112, ""),
 )
@@ -127,7 +127,7 @@ class QuantTable(QTableWidget):
         model, plan, quality = fit.model, fit.plan, fit.quality
         mark = "  ★" if tag == "recommended" else tag and f"  · {tag}"
         shown = pools(plan, machine) if plan and plan.verdict is not Verdict.NO else []
-        fit_words = verdict_words(plan) + " (approx.)" * plan.approximate if plan else fit.problem
+        fit_words = "≈ " * plan.approximate + verdict_words(plan) if plan else fit.problem
         cells = {
             QUANT: (model.quant + mark, f"{model.quant} {tag}"),
             SIZE: (units.file_size(model.size_bytes) + " ✓" * bool(model.path), ""),

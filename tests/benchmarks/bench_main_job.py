@@ -1,0 +1,76 @@
+"""Tokens painted in the window each second, beside a bare HTTP client's on the same server."""
+
+import http.client
+import json
+import statistics
+import time
+from urllib.parse import urlsplit
+
+from fitroom.domain.wishes import Wishes
+from tests.benchmarks.bench_startup import idle_mib
+from tests.rig import assets
+from tests.rig.display import virtual_display
+from tests.rig.driver import driven_window
+
+PROMPT = "Write a long story about a lighthouse keeper."
+# The model, the tokens in each answer, and the number of pairs of answers.
+PARTS = {
+    "35b": (lambda: assets.standin("35b-a3b", "--gb", "21.3"), 192, 5),
+    "starter": (assets.starter, 512, 7),
+}
+
+
+def bare_tps(endpoint):
+    """From sending the request to its last token, reading the stream and nothing more."""
+    body = {"messages": [{"role": "user", "content": PROMPT}], "stream": True}
+    connection = http.client.HTTPConnection(urlsplit(endpoint.url).netloc)
+    began = time.perf_counter()
+    key = {"Authorization": f"Bearer {endpoint.api_key}"}
+    connection.request("POST", "/v1/chat/completions", json.dumps(body), key)
+    lines = [line for line in connection.getresponse() if line.startswith(b"data: {")]
+    seconds = time.perf_counter() - began
+    connection.close()
+    return json.loads(lines[-1][6:])["timings"]["predicted_n"] / seconds
+
+
+def painted_tps(driver, tokens):
+    """From pressing Send to the paint that shows the last token."""
+    page, finished = driver.window.page("chat"), []
+
+    def note(count):
+        if count >= tokens:
+            finished.append(time.perf_counter())
+
+    driver.new_chat()
+    page.painted.connect(note)
+    began = driver.send(PROMPT)
+    driver.wait_for(lambda: finished)
+    page.painted.disconnect(note)
+    driver.wait(0.5)
+    return tokens / (finished[0] - began)
+
+
+def compare(driver, model, tokens, pairs):
+    flags = ("--ignore-eos", "--n-predict", str(tokens))
+    server = driver.run(model, Wishes(engine=str(assets.recent_engine()), raw_flags=flags))
+    bare_tps(server.endpoint)  # reads the weights in, and leaves the prompt cached for both
+    bare, painted = [], []
+    for _ in range(pairs):
+        painted.append(painted_tps(driver, tokens))
+        bare.append(bare_tps(server.endpoint))
+    return {
+        "ratio": round(statistics.median(painted) / statistics.median(bare), 3),
+        "painted_tps": [round(tps, 2) for tps in painted],
+        "bare_tps": [round(tps, 2) for tps in bare],
+        "mtp_draft": server.launch.plan.mtp_draft,
+    }
+
+
+def measure(folder, only):
+    with virtual_display():
+        results = {"idle_mib": idle_mib()} if only in (None, "idle") else {}
+        with driven_window() as driver:
+            for name, (model, tokens, pairs) in PARTS.items():
+                if only in (None, name):
+                    results[name] = compare(driver, model(), tokens, pairs)
+    return results

@@ -1,0 +1,69 @@
+"""Time to first paint beside an empty Qt window's, and the memory of the idle app."""
+
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import psutil
+
+from tests.rig.display import virtual_display
+
+RUNS = 7
+SETTLE_SECONDS = 15
+EMPTY = """
+from PySide6.QtWidgets import QApplication, QWidget
+class Window(QWidget):
+    def paintEvent(self, event):
+        print(flush=True)
+app = QApplication([])
+window = Window()
+window.resize(1280, 720)
+window.show()
+app.exec()
+"""
+# The window wakes the rest of the app once its first paint is over.
+OURS = """
+from fitroom.__main__ import main
+from fitroom.ui.window import MainWindow
+wake = MainWindow._wake
+MainWindow._wake = lambda window: (print(flush=True), wake(window))
+main()
+"""
+
+
+@contextmanager
+def painted(script):
+    began = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline(), "the window did not open"
+            yield process, (time.perf_counter() - began) * 1000
+        finally:
+            process.kill()
+
+
+def first_paint_ms(script):
+    with painted(script) as (_, milliseconds):
+        return milliseconds
+
+
+def idle_mib():
+    """Resident memory once the scan is over and the Models page is full."""
+    with painted(OURS) as (process, _):
+        time.sleep(SETTLE_SECONDS)
+        return round(psutil.Process(process.pid).memory_info().rss / 2**20, 1)
+
+
+def measure(folder, only):
+    with virtual_display():
+        idle = idle_mib()
+        pairs = [(first_paint_ms(EMPTY), first_paint_ms(OURS)) for _ in range(RUNS)]
+    empty, ours = map(statistics.median, zip(*pairs, strict=True))
+    return {
+        "ratio": round(ours / empty, 2),
+        "first_paint_ms": round(ours),
+        "empty_window_ms": round(empty),
+        "idle_mib": idle,
+    }

@@ -1,0 +1,53 @@
+import json
+import sys
+
+import pytest
+
+from fitroom.domain.errors import FitroomError
+from fitroom.storage.files import decode_text, write_atomically
+from fitroom.storage.workspace import FolderSettings
+
+
+def test_what_a_newer_version_wrote_survives_an_update(workspace):
+    path = workspace.home / "settings.json"
+    write_atomically(path, '{"folders": {"later": 1}, "future": {"a": 2}}'.encode("utf-16"))
+    workspace.settings.update(FolderSettings, models="D:/模型")
+    assert json.loads(path.read_bytes()) == {
+        "folders": {"later": 1, "models": "D:/模型"},
+        "future": {"a": 2},
+    }
+
+
+@pytest.mark.parametrize(
+    "content", [b'{"folders": {"models": 3}}', b'{"folders": ', b"[" * 99999], ids=range(3)
+)
+def test_damaged_settings_are_named_and_never_overwritten(workspace, content):
+    path = workspace.home / "settings.json"
+    write_atomically(path, content)
+    with pytest.raises(FitroomError, match=r"settings\.json cannot be read"):
+        workspace.settings.update(FolderSettings, models="x")
+    assert path.read_bytes() == content
+
+
+def test_only_the_owner_can_read_a_secret(workspace):
+    workspace.secrets.set("token", "hush")
+    assert workspace.secrets.get("token") == "hush"
+    if sys.platform != "win32":
+        assert (workspace.home / "secrets.json").stat().st_mode & 0o077 == 0
+    workspace.secrets.set("token", None)
+    assert workspace.secrets.get("token") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("café — naïve\n", "utf-8-sig"),
+        ("café — naïve\n", "utf-16"),
+        ("café — naïve\n", "utf-16-be"),
+        ("café — naïve\n", "utf-32"),
+        ("Größe der Straße: 3 €\n", "cp1252"),
+        ("Привет, это обычный текст на русском языке.\n", "cp1251"),
+    ],
+)
+def test_text_reads_the_same_however_it_was_saved(text, encoding):
+    assert decode_text(text.replace("\n", "\r\n").encode(encoding)) == text

@@ -1,0 +1,100 @@
+import pytest
+from PySide6.QtCore import Qt
+
+from fitroom.domain.plan import Verdict
+from fitroom.ui.models.hardware_bar import MachineDialog
+from fitroom.ui.models.quant_table import FIT, QUANT, SPEED
+
+
+@pytest.fixture
+def page(window, user):
+    window.show_page("models")
+    page = window.page("models")
+    user.waits(lambda: page.view)
+    return page
+
+
+def cells(page, column):
+    return [page.table.item(row, column).text() for row in range(page.table.rowCount())]
+
+
+def plan_for(page, words):
+    index = page.hardware.choice.findText(words, Qt.MatchFlag.MatchStartsWith)
+    page.hardware.choice.activated.emit(index)
+
+
+def look_up(page, qtbot, text):
+    page.sources.words.setText(str(text))
+    qtbot.keyClick(page.sources.words, Qt.Key.Key_Return)
+
+
+def test_the_catalogue_fills_the_page_offline(page, user):
+    plan_for(page, "RTX 3060")
+    user.reads("11.4 GiB of 12 GiB free")
+    assert page.sources.choice.currentText() == "Qwen3.6-35B-A3B (MTP)"
+    assert len(cells(page, QUANT)) == 22
+    (best,) = [text for text in cells(page, QUANT) if "★" in text]
+    assert page.details.title.text().split()[0] == best.split()[0]
+    assert all(text.startswith("≈") for text in cells(page, FIT))
+    assert "more RAM" in cells(page, FIT)[-1]
+    assert cells(page, SPEED)[0].startswith("~")
+    assert not page.details.run.isEnabled()
+
+
+def test_the_slider_and_the_aim_replan_every_row(page, user, qtbot):
+    plan_for(page, "Two RTX 3090s")
+    user.reads("RTX 3090 and 1 more")
+    assert page.view.row.plan.verdict is Verdict.GPU
+    qtbot.keyClick(page.wish_bar.slider, Qt.Key.Key_Home)
+    user.waits(lambda: {row.plan.context for row in page.view.table.rows} == {2048})
+    user.presses("Agent", page)
+    user.waits(lambda: page.view.row.plan.context == 131072)
+    user.reads("128K")
+
+
+def test_a_small_machine_is_offered_a_smaller_model(page, user):
+    plan_for(page, "Other hardware")
+    dialog = page.findChild(MachineDialog)
+    dialog.figures["vram"].setValue(6)
+    dialog.figures["ram"].setValue(6)
+    user.presses("Plan for it", dialog)
+    user.reads("No quant of this model fits")
+    smaller = page.view.table.smaller.repository
+    user.presses(f"Show {smaller.title}")
+    user.waits(lambda: page.view.fitting.repository.ref == smaller.ref)
+    assert page.view.row.plan.verdict.in_memory
+
+
+def test_search_leads_to_a_table_from_real_headers(hub, tiny, page, user, qtbot):
+    hub.add("someone/Sparrow-GGUF", "Sparrow-Q4_K_M.gguf", tiny)
+    look_up(page, qtbot, "sparrow")
+    user.waits(page.sources.results.isVisible)
+    page.sources.results.actions()[0].trigger()
+    page.sources.results.close()
+    user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])
+    assert hub.bytes_served < tiny.stat().st_size / 4
+
+
+def test_an_unknown_repository_keeps_the_table(hub, page, user, qtbot):
+    look_up(page, qtbot, "nobody/nothing")
+    user.waits(page.banner.isVisible)
+    assert "nobody/nothing" in page.banner.text.text()
+    assert len(cells(page, QUANT)) == 22
+
+
+def test_a_file_that_is_no_model_says_so(page, user, qtbot, tmp_path):
+    (tmp_path / "page.gguf").write_text("<html>Not found</html>" * 10)
+    look_up(page, qtbot, tmp_path / "page.gguf")
+    user.reads("not a GGUF")
+
+
+def test_try_on_replaces_the_estimate(hub, tiny, llama_server, page, user, qtbot, monkeypatch):
+    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
+    hub.add("someone/Sparrow-GGUF", "Sparrow-Q4_K_M.gguf", tiny)
+    look_up(page, qtbot, "someone/Sparrow-GGUF")
+    user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])
+    assert cells(page, SPEED)[0].startswith("~")
+    user.presses("Try on", page.table)
+    user.reads("Measured on this computer")
+    user.reads("measured here")
+    assert cells(page, SPEED)[0][0].isdigit()

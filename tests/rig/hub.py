@@ -72,7 +72,7 @@ class LoopbackHub:
         self.bytes_served = 0
         self.stalled = threading.Event()  # set once a "stall" is holding a client
         self._lock = threading.Lock()
-        self._servers = [_Server(self, name) for name in ("hub", "storage")]
+        self._servers = [_Server(self), _Server(self)]
         self.url, self.storage_url = (f"http://127.0.0.1:{s.server_port}" for s in self._servers)
 
     def __enter__(self):
@@ -113,9 +113,9 @@ class LoopbackHub:
 class _Server(ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(self, hub, name):
+    def __init__(self, hub):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.hub, self.name = hub, name
+        self.hub = hub
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -131,9 +131,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.hub, address = self.server.hub, urlsplit(self.path)
-        self.hub.requests.append(Request(self.server.name, self.path, dict(self.headers)))
+        # By the Host header, so that either server can stand in for a proxy.
+        server = "storage" if self.hub.storage_url.endswith(f"/{self.headers['Host']}") else "hub"
+        self.hub.requests.append(Request(server, self.path, dict(self.headers)))
         path, query = unquote(address.path), parse_qs(address.query)
-        if self.server.name == "storage":
+        if server == "storage":
             return self._store(path.strip("/"))
         if path.startswith("/api/") and self._misbehave(_next(self.hub.api_faults)):
             return None

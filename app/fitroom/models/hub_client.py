@@ -24,7 +24,7 @@ from fitroom.domain.task import Progress, Task
 from fitroom.models.address import Address, is_repo
 from fitroom.models.hub import Hub
 from fitroom.models.listing import Listing
-from fitroom.transfer.http import session
+from fitroom.transfer.http import is_loopback, session
 from fitroom.transfer.retry import Patience, check_not_busy, host_of, persist
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ class HubClient:
 
     def _call(self, ask: Callable[[], T]) -> T:
         def attempt() -> T:
-            with session(self._task.cancel) as client:
+            with session(self._task.cancel, direct=is_loopback(self._hub.endpoint)) as client:
                 caller = _caller.set((self._hub, client, self._patience))
                 try:
                     return ask()

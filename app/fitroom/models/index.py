@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -39,6 +40,11 @@ class KnownFile:
     sha256: str | None = None  # as computed here
     expected_sha256: str | None = None  # as published
     forgotten: bool = False
+
+    @cached_property
+    def folder(self) -> str:
+        """As text, which is quick to compare: pairing sets each model beside each companion."""
+        return str(self.path.parent)
 
     @property
     def damaged(self) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.model import Model, ModelFile
@@ -12,6 +13,7 @@ from fitroom.models.listing import head_rank, projector_rank
 from fitroom.models.names import likeness, missing_shards, read_name
 
 OLLAMA_ONLY = "This is Ollama's own variant of GGUF, which llama.cpp cannot load."
+_TELLING_CHARACTERS = 4  # converters leave names such as "hf"
 # The text models that a type of projector serves, by the start of their architecture's name.
 _SERVES = {
     "qwen3vl_merger": ("qwen35", "qwen3vl"),
@@ -40,13 +42,12 @@ def local_models(files: Iterable[KnownFile], others: Iterable[KnownFile] = ()) -
     files = list(files)
     companions = [f for f in (*files, *others) if f.facts.role in ("projector", "mtp_head")]
     companions = [file for file in companions if not file.damaged]
-    groups: dict[object, list[KnownFile]] = defaultdict(list)
+    groups: dict[tuple[str, str, int], list[KnownFile]] = defaultdict(list)
     for file in sorted(files, key=lambda file: file.path.name):
         name = read_name(file.path.name)
         if file.facts.role == "model":
-            groups[
-                (file.path.parent, name.whole, name.shards) if name.shards > 1 else file.path
-            ].append(file)
+            whole = name.whole if name.shards > 1 else file.path.name
+            groups[file.folder, whole, name.shards].append(file)
     return [_assemble(shards, companions) for shards in groups.values()]
 
 
@@ -97,9 +98,10 @@ def _kinship(model: KnownFile, companion: KnownFile) -> int:
     served = (ours.architecture,) if theirs.role == "mtp_head" else _SERVES.get(theirs.architecture)
     if served and not ours.architecture.startswith(served):
         return 0
-    beside = model.path.parent == companion.path.parent and model.title == companion.title
-    if any(a in b or b in a for a in ours.likenesses for b in theirs.likenesses):
-        return 3 + beside
+    beside = model.folder == companion.folder and model.title == companion.title
+    for a, b in product(ours.likenesses, theirs.likenesses):
+        if (a in b or b in a) and min(len(a), len(b)) >= _TELLING_CHARACTERS:
+            return 3 + 2 * beside + (a == b)
     if theirs.likenesses and ours.likenesses:
         # A fine-tune is often shipped with its base model's projector, and says nothing of it.
         return int(beside and not _of_two_families(ours.name, theirs.name))

@@ -1,5 +1,6 @@
 """What publishers' file names say: the quant, the shard, and whether it is a model at all."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -38,6 +39,7 @@ class FileName:
     shards: int
 
 
+@functools.lru_cache(maxsize=4096)
 def read_name(name: str) -> FileName:
     """`name` is a path with forward slashes."""
     split = _SHARD.fullmatch(name)

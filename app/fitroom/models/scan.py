@@ -1,5 +1,6 @@
 """Brings the index up to date with the disk, reading only the headers of new or changed files."""
 
+import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -37,7 +38,8 @@ def scan_files(
                 task.report(Progress("Reading new files", len(here), len(found_all)))
             here.append(examine(found, before, landmarks))
     finally:  # so that a cancelled first scan is not wasted
-        shelf.save(*(file for file in here if file != shelf.known.get(file.path)), drop=gone)
+        with suppress(sqlite3.OperationalError):  # a full disk is when the list is needed most
+            shelf.save(*(file for file in here if file != shelf.known.get(file.path)), drop=gone)
     return here, offline
 
 

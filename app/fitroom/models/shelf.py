@@ -109,6 +109,15 @@ class Shelf:
         sha256 = model.files[0].sha256
         return any(k.expected_sha256 == sha256 and k.path.exists() for k in self.known.values())
 
+    def lookalike(self, file: ModelFile) -> Path | None:
+        """A file of the same size that has not been checksummed yet."""
+        for known in self.known.values():
+            unchecked = not (known.sha256 or known.forgotten)
+            possible = file.sha256 and known.expected_sha256 in (None, file.sha256)
+            if known.size_bytes == file.size_bytes and unchecked and possible:
+                return known.path if known.is_unchanged() else None
+        return None
+
     def _copies(self, file: ModelFile) -> Iterator[Path]:
         place = self.place(file)
         if file.sha256:

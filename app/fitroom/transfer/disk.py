@@ -60,7 +60,9 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            message = f"The disk that holds {folder} is full. Make room, and it will carry on."
+            message = (
+                f"The disk that holds {folder} is full. Make room and resume: nothing is lost."
+            )
             raise FitroomError("disk_full", message, Fix.RETRY) from error
         if error.errno == errno.EFBIG:
             message = (

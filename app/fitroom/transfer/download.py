@@ -194,7 +194,7 @@ class _Transfer:
 
     def _chunks(self, file: BinaryIO, end: int | None) -> Generator[bytes, None, None]:
         """The file's bytes from `self._at` on, whatever range the server chose to send."""
-        from fitroom.transfer.http import session
+        from fitroom.transfer.http import is_loopback, session
 
         if self._at and not (self._identity.sha256 or self._identity.etag):
             self._start_again(file)  # nothing could show that two halves are of one file
@@ -203,7 +203,7 @@ class _Transfer:
             headers["Range"] = f"bytes={self._at}-{end - 1 if end else ''}"
         cancel, timeout = self._task.cancel, self._patience.timeout
         with (
-            session(cancel) as client,
+            session(cancel, direct=is_loopback(self._source.url)) as client,
             client.get(self._source.url, headers=headers, stream=True, timeout=timeout) as response,
         ):
             position = self._accept(response, file)

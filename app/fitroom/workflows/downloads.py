@@ -99,17 +99,22 @@ class DownloadQueue:
                 if self._closed:
                     raise Cancelled
                 entry = self._enqueue(model, vision)
+                was_stopping = entry.thread is not None and entry.cancel.requested
                 entry.followers.append((task, outcomes.put))
                 if entry.thread is None:
                     self._start(entry)
                 self._publish()
-            if task.cancel.requested:
-                entry.cancel.request()
-            with task.cancel.calling(entry.cancel.request):
-                outcome = outcomes.get()
-            if isinstance(outcome, FitroomError):
+                stop = entry.cancel.request
+            try:
+                with task.cancel.calling(stop):
+                    outcome = outcomes.get()
+            except Cancelled:
+                stop()
+                raise
+            if isinstance(outcome, Model):
+                model = outcome
+            elif not was_stopping or task.cancel.requested:
                 raise outcome
-            model = outcome
         return model
 
     def pause(self, ref: str) -> None:

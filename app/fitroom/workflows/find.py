@@ -57,10 +57,8 @@ def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) 
         return _starter(workspace)
     shelf = Shelf(workspace)
     # Only the exact label is safe here: a shorter one may name another quant on the hub.
-    exact = f"{named.ref}:{named.pick}".casefold()
-    for pulled in shelf.index.pulled():
-        if not fresh and pulled.ref.casefold() == exact and shelf.may_hold(pulled):
-            return shelf.locate(pulled)
+    if not fresh and (held := _held(shelf, f"{named.ref}:{named.pick}")):
+        return held
     repository, listing, failure = _repository(workspace, named, task, online=True)
     if failure or not fresh:
         repository = _with_downloads(workspace, repository)
@@ -132,7 +130,13 @@ def _interpret(workspace: Workspace, source: str) -> Path | Address | None:
 
 
 def _starter(workspace: Workspace) -> Model:
-    return Shelf(workspace).locate(starter.MODEL)
+    shelf = Shelf(workspace)
+    return _held(shelf, starter.MODEL.ref) or shelf.locate(starter.MODEL)
+
+
+def _held(shelf: Shelf, ref: str) -> Model | None:
+    pulled = (model for model in shelf.index.pulled() if model.ref.casefold() == ref.casefold())
+    return next(map(shelf.locate, filter(shelf.may_hold, pulled)), None)
 
 
 def _choose(repository: Repository, listing: Listing, pick: str | None) -> Model:
@@ -226,6 +230,12 @@ def _with_downloads(workspace: Workspace, repository: Repository) -> Repository:
             notes.append(
                 f"The publisher has replaced {here.quant} since you downloaded it. "
                 f"To get the new file, delete yours or run `fitroom pull {here.ref}`."
+            )
+    for model in models.values():
+        if not model.path and (twin := shelf.lookalike(model.files[0])):
+            notes.append(
+                f"{model.quant} seems to be here already, as {twin}. If its checksum agrees, "
+                "Run uses that file and downloads nothing."
             )
     ordered = sorted(models.values(), key=lambda model: model.size_bytes)
     return replace(repository, models=tuple(ordered), notes=tuple(notes))

@@ -98,6 +98,8 @@ class LibraryPage(QWidget):
         )
         layout.setStretchFactor(body, 1)
         self.setLayout(layout)
+        for path_label in (self._folder, self._detail):  # a long path must not widen the window
+            path_label.setMinimumWidth(1)
         for widget in (self._empty, self._models, self._added):
             widget.hide()
 

@@ -101,7 +101,9 @@ class ModelTable(QTreeWidget):
         if list(entries) != self.entries:
             self.clear()
             self._items = [_Item(entry) for entry in entries]
+            self.setSortingEnabled(False)  # or Qt inserts them in reverse
             self.addTopLevelItems(self._items)
+            self.setSortingEnabled(True)
             self.verticalScrollBar().setValue(scrolled)
         for item in self._items:
             if select and item.entry.path == select.path:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QPoint, Qt
+from PySide6.QtCore import QPoint, Qt, Signal
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QLineEdit, QMenu, QWidget
 
@@ -28,6 +28,8 @@ _KINDS = {".md": "Markdown (*.md)", ".json": "JSON (*.json)"}
 
 
 class Sidebar(QWidget):
+    listed = Signal(str)  # the query whose chats are now shown
+
     def __init__(self, shell: Shell, new_chat: Callable[[], object]) -> None:
         super().__init__()
         self._shell, self._answers = shell, shell.runtime.answers
@@ -108,6 +110,7 @@ class Sidebar(QWidget):
         empty = "No chat holds those words." if listing.query else "Your chats will be listed here."
         self._nothing.setText(empty)
         self._nothing.setVisible(not listing.chats)
+        self.listed.emit(listing.query)
         self._undo.setVisible(bool(listing.deleted))
         if listing.deleted:
             metrics, title = self.fontMetrics(), listing.deleted[-1].title

@@ -49,10 +49,11 @@ class TurnView(QWidget):
         self._top, self._thinking, self._footer = column(), column(), column(spacing=SMALL)
         self._toggle: QPushButton | None = None
         self._status = label(role="muted")
-        self._holder = panel(row(self.body))
+        self._padding = row(self.body)
+        self._holder = panel(self._padding)
         self._middle = column(row(STRETCH, self._holder) if self._asks else self._holder)
-        if self._asks and (padded := self._holder.layout()):
-            padded.setContentsMargins(WIDE, GAP + 2, WIDE, GAP - 2)
+        if self._asks:
+            self._padding.setContentsMargins(WIDE, GAP + 2, WIDE, GAP - 2)
         self._layout = column(
             self._top, self._thinking, self._middle, self._status, self._footer, spacing=SMALL
         )
@@ -72,6 +73,8 @@ class TurnView(QWidget):
         self.body.set_width(self._bubble_width(width) if self._asks else width)
         if self._thoughts is not None:
             self._thoughts.set_width(width - WIDE - SMALL)
+        for layout in (self._padding, self._layout):  # or they would measure the old sizes
+            layout.activate()
         if self._layout.hasHeightForWidth():
             return self._layout.totalHeightForWidth(width)
         return self._layout.totalSizeHint().height()

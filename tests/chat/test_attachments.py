@@ -1,0 +1,72 @@
+import io
+
+import pytest
+from pypdf import PdfWriter
+from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+
+from fitroom.chat.attachments import MAX_FILE_BYTES, document, read_file
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.task import Task
+
+FRENCH = "Le café coûte 3 €, et la crème brûlée est déjà prête.\nÀ bientôt !"
+RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\nЭто простая проверка."
+CHINESE = "我明天去北京旅游，希望天气很好。\n这是一个简单的测试文件。"
+
+
+def pdf(text, password=None):
+    def names(**pairs):
+        return DictionaryObject({NameObject(f"/{key}"): value for key, value in pairs.items()})
+
+    writer, stream, out = PdfWriter(), DecodedStreamObject(), io.BytesIO()
+    page = writer.add_blank_page(200, 200)
+    font = names(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
+    page[NameObject("/Resources")] = names(Font=names(F=font))
+    stream.set_data(f"BT /F 12 Tf 10 100 Td ({text}) Tj ET".encode())
+    page.replace_contents(stream)
+    if password:
+        writer.encrypt(password)
+    writer.write(out)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((FRENCH, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        (RUSSIAN, "cp1251"),
+        (CHINESE, "gbk"),
+        (CHINESE, "utf-16"),
+    ],
+)
+def test_text_is_read_however_it_was_saved(text, encoding):
+    file = document("notes", text.replace("\n", "\r\n").encode(encoding), Task())
+    assert file.data.decode() == text
+    assert file.tokens > 0
+
+
+def test_a_pdf_gives_its_text():
+    assert document("a.pdf", pdf("Quarterly report"), Task()).data == b"Quarterly report"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: b" \n", "empty"),
+        (lambda: bytes(range(256)) * 8, "not text"),
+        (lambda: pdf(""), "holds no text"),
+        (lambda: pdf("secret", password="x"), "password"),
+        (lambda: pdf("cut")[:200], "cannot be read"),
+        (lambda: b"a" * 9_000_000, "limit of 8 MB"),
+    ],
+)
+def test_what_cannot_be_attached_says_why(make, cause):
+    with pytest.raises(FitroomError, match=f"^file cannot be attached: .*{cause}"):
+        document("file", make(), Task())
+
+
+def test_folders_and_huge_files_are_refused_unread(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(MAX_FILE_BYTES + 1)
+    for path, cause in ((tmp_path, "not a file"), (tmp_path / "huge", "limit of 100 MB")):
+        with pytest.raises(FitroomError, match=cause):
+            read_file(path)

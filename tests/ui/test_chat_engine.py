@@ -1,0 +1,181 @@
+"""The Chat page's real widgets against the real engine, with the tiny stand-in."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+from PySide6.QtCore import QMimeData, Qt
+from PySide6.QtGui import QColor, QImage
+from PySide6.QtWidgets import QAbstractButton
+
+from fitroom.chat.conversation import Ending
+from fitroom.domain.server import Phase
+from tests.fixtures.serving import chat, until
+from tests.ui.test_chat_page import drops
+
+THOUGHT = "Let me think first."
+ANSWER = "Counting:" + "".join(f" w{n}" for n in range(1, 200))
+ENDLESS = ("--ignore-eos",)
+
+
+@pytest.fixture
+def start(run, chatter):
+    def started(limit=None, **wishes):
+        run(**{"mtp": 0} | wishes)
+        chatter.runtime.answers.desk.change_options(max_tokens=limit)
+        return chatter.arrives()
+
+    return started
+
+
+def starting_with(chatter, words):
+    def found():
+        buttons = chatter.page.findChildren(QAbstractButton)
+        return [b for b in buttons if b.isVisible() and b.text().startswith(words)]
+
+    chatter.user.waits(found)
+    return found()[-1]
+
+
+def test_thinking_figures_and_branches(start):
+    chatter = start(mtp=2)
+    answer = chatter.asks("First")
+    assert (answer.reasoning.strip(), chatter.shown()) == (THOUGHT, ANSWER)
+    assert chatter.page.painted_tokens == answer.stats.timings.tokens > 200
+    assert chatter.runtime.server.timings.value == answer.stats.timings
+    for figure in (
+        "Q4_K_M",
+        "tok/s",
+        "first token in",
+        f"MTP {answer.stats.timings.acceptance:.0%}",
+    ):
+        assert figure in chatter.user.text()
+    assert not chatter.named("Thinking")
+    starting_with(chatter, "▸ Thought for").click()
+    assert chatter.named("Thinking")[0].toPlainText() == THOUGHT
+
+    chatter.runtime.answers.desk.change_options(max_tokens=3)
+    chatter.clicks("Regenerate")
+    chatter.user.reads("Every token went on thinking")
+    chatter.user.reads("2 / 2")
+    chatter.user.presses("Continue")
+    chatter.user.waits(lambda: not chatter.busy and chatter.last.stats.timings.tokens == 6)
+    chatter.clicks("Previous version")
+    chatter.user.waits(lambda: chatter.shown() == ANSWER)
+
+    chatter.page.composer.thinking.click()
+    chatter.clicks("Edit", turn=0)
+    chatter.window.focusWidget().insertPlainText(", edited")
+    chatter.keys(Qt.Key.Key_Return)
+    assert chatter.waits_for_answer(5).reasoning == ""
+    assert (chatter.shown(0), chatter.shown(1)) == ("First, edited", "Counting: w1 w2")
+    chatter.user.presses("Continue")
+    chatter.user.waits(lambda: not chatter.busy and chatter.last.stats.timings.tokens == 6)
+    assert len(chatter.last.content) > len("Counting: w1 w2")
+    chatter.clicks("Previous version", turn=0)
+    chatter.user.waits(lambda: chatter.shown(0) == "First")
+    assert len(chatter.page.chat.turns[1].versions) == 2
+
+
+def test_escape_stops_the_engine_and_a_killed_engine_loses_nothing(start, chats):
+    chatter = start(context=32768, raw_flags=ENDLESS)
+    server = chatter.runtime.server
+    chatter.sends("Never stop")
+    chatter.user.waits(lambda: "w20" in chatter.shown())
+    chatter.keys(Qt.Key.Key_Escape)
+    assert chatter.waits_for_answer(2).ending is Ending.STOPPED
+    chat(server.state.value.endpoint, max_tokens=1)  # its one slot is free again at once
+    assert until(server.activity).tokens < 16_000
+
+    chatter.sends("Again")
+    chatter.user.waits(lambda: len(chatter.page.chat.turns) == 4 and "w20" in chatter.shown())
+    seen, pid = chatter.shown(), server.state.value.pid
+    psutil.Process(pid).kill()
+    chatter.user.reads("ended before the answer did")
+    saved = chats.load(chatter.page.chat.id).last
+    assert saved.ending is Ending.INTERRUPTED
+    assert saved.content.startswith(seen[:100])
+    chatter.user.waits(lambda: server.state.value.pid != pid)
+    chatter.user.presses("Continue")
+    chatter.user.waits(lambda: len(chatter.shown()) > len(saved.content) + 20)
+
+
+def test_killing_fitroom_mid_answer_keeps_the_question_and_what_was_written(
+    run, runtime, chats, request
+):
+    run(mtp=0, context=32768, raw_flags=ENDLESS)
+    runtime.server.stop()
+    script = (
+        "import sys\n"
+        "from PySide6.QtWidgets import QApplication\n"
+        "from fitroom.storage.workspace import Workspace\n"
+        "from fitroom.ui.window import MainWindow\n"
+        "from fitroom.workflows.runtime import Runtime\n"
+        "app = QApplication([])\n"
+        "window = MainWindow(Runtime(Workspace.default()))\n"
+        "window.show_page('chat')\n"
+        "window.page('chat').composer.box.setPlainText('Never stop')\n"
+        "window.page('chat').composer.box.submitted.emit()\n"
+        "app.exec()\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as app:
+        try:  # with no model running, sending starts the last one
+            [summary] = until(chats.summaries)
+            until(lambda: "w20" in chats.load(summary.id).last.content)
+        finally:
+            app.kill()
+    chatter = request.getfixturevalue("chatter").arrives()
+    chatter.user.reads("Interrupted before it was finished")
+    assert (chatter.shown(0), chatter.shown(1)[:15]) == ("Never stop", "Counting: w1 w2")
+    assert chatter.user.buttons("Continue")
+
+
+def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start):
+    chatter = start(limit=8)
+    image, data = QImage(320, 200, QImage.Format.Format_ARGB32), QMimeData()
+    image.fill(QColor("teal"))
+    data.setImageData(image)
+    chatter.box.insertFromMimeData(data)
+    chatter.user.reads("about 70 tokens")
+    chatter.user.reads("more memory")
+    chatter.sends("What is this?")
+    chatter.user.waits(lambda: chatter.runtime.answers.problems.value and not chatter.busy)
+    chatter.user.waits(lambda: chatter.last and not chatter.page.chat.draft_attachments)
+    chatter.user.presses("Load it and restart")
+    with_image = chatter.waits_for_answer(2)
+    assert chatter.runtime.server.state.value.launch.plan.vision
+    chatter.user.presses("New chat")
+    chatter.user.waits(lambda: not chatter.page.chat.turns)
+    chatter.runtime.answers.desk.change_options(max_tokens=8)
+    without = chatter.asks("What is this?")
+    assert with_image.stats.timings.prompt_tokens - without.stats.timings.prompt_tokens >= 50
+
+
+def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
+    chatter = start(limit=8, context=512)
+    (tmp_path / "fits.txt").write_text("q" * 300)
+    (tmp_path / "long.txt").write_text("q" * 600)
+    drops(chatter, tmp_path / "long.txt", tmp_path / "fits.txt")
+    chatter.user.reads(
+        "long.txt cannot be attached: it takes 600 tokens, and there is room for 384"
+    )
+    chatter.user.reads("300 of 512 tokens")
+    chatter.user.presses("Dismiss", chatter.page)
+    chatter.asks("Read it")
+
+    chatter.sends("z" * 200)
+    chatter.user.reads("and the context holds 512")
+    assert not any(turn.left_out for turn in chatter.page.chat.turns)
+    chatter.user.presses("Leave out the oldest 2 messages")
+    assert chatter.waits_for_answer(4).stats.timings.prompt_tokens < 250
+    chatter.user.reads("no longer sees the 2 messages above")
+
+    chatter.user.presses("Include again")
+    chatter.user.waits(lambda: not chatter.page.chat.left_out)
+    chatter.sends("And now?")
+    chatter.user.presses("Restart with 1K")
+    assert chatter.waits_for_answer(6).stats.timings.prompt_tokens > 512
+    state = chatter.runtime.server.state.value
+    assert (state.phase, state.launch.plan.context) == (Phase.READY, 1024)
+    chatter.user.reads("of 1K tokens")

@@ -1,6 +1,6 @@
 """Try on against the real file, on the processor: the starter, and a mixture with random weights.
 
-The two take turns, each in a fresh engine with the same plan, and the medians are compared. The
+The two take turns, each in a fresh engine with the same plan, and the means are compared. The
 real starter reads and writes real text; the mixture has no language, so it gets random tokens.
 """
 
@@ -21,7 +21,7 @@ from fitroom.workflows.shapes import read_shape
 from fitroom.workflows.try_on import METHOD, run_trial
 from tests.rig import assets
 
-ROUNDS = 3
+ORDER = (True, False, False, True)  # real or not; a steady drift in speed cancels out
 FIGURES = ("decode_tps", "prefill_tps", "ram_used_mib")
 
 
@@ -32,14 +32,16 @@ def compare(runtime, path, real_text):
     vocabulary = read_shape(workspace, launch.model, Task()).vocab_size
     method = replace(METHOD, random_vocab=None if real_text else vocabulary)
     real, hollow = [], []
-    for _ in range(ROUNDS):
-        with temporary_server(workspace, launch, Task()) as server:
-            real.append(time_server(server, method, Task(), launch.plan.context))
-        hollow.append(run_trial(runtime, ref, wishes, Task()).measurement)
+    for is_real in ORDER:
+        if is_real:
+            with temporary_server(workspace, launch, Task()) as server:
+                real.append(time_server(server, method, Task(), launch.plan.context))
+        else:
+            hollow.append(run_trial(runtime, ref, wishes, Task()).measurement)
     results = {}
     for figure in FIGURES:
         truths, trials = ([getattr(m, figure) for m in side] for side in (real, hollow))
-        truth, trial = statistics.median(truths), statistics.median(trials)
+        truth, trial = statistics.mean(truths), statistics.mean(trials)
         results[figure] = {
             "real": round(truth, 1),
             "try_on": round(trial, 1),

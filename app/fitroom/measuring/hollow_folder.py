@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fitroom.domain.task import Task
@@ -23,16 +23,29 @@ def hollow_folder(workspace: Workspace, task: Task) -> Iterator[Path]:
     """An empty folder, for one try-on at a time: two at once would slow each other."""
     folder = _folder(workspace)
     with locked(_lock(workspace), task, "Waiting for another try-on to finish"):
-        remove(folder)
+        _remove(folder)
         folder.mkdir(parents=True, exist_ok=True)
         try:
             yield folder
         finally:
-            remove(folder)
+            _remove(folder)
 
 
-def remove(folder: Path) -> None:
-    """Windows keeps a file that an engine has open; a later sweep takes it."""
+@contextmanager
+def unlinked(folder: Path) -> Iterator[None]:
+    """Take the files' names away, so that a kill leaves nothing behind.
+
+    They stay open: freeing gigabytes of their cached pages would disturb a timing.
+    """
+    with ExitStack() as files:
+        for path in folder.iterdir():
+            files.enter_context(path.open("rb"))
+        _remove(folder)
+        yield
+
+
+def _remove(folder: Path) -> None:
+    """Windows keeps a file while it is open; a later call takes it."""
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -43,4 +56,4 @@ def sweep(workspace: Workspace) -> None:
     from filelock import FileLock
 
     with suppress(OSError), FileLock(_lock(workspace), timeout=0):  # Timeout is an OSError
-        remove(_folder(workspace))
+        _remove(_folder(workspace))

@@ -85,11 +85,14 @@ def open_file(workspace: Workspace, file: ModelFile, task: Task) -> Iterator[Byt
     if file.repo is None:
         raise FitroomError("missing_shard", f"{file.name} is missing.")
     from fitroom.models.gguf.remote import RemoteFile
-    from fitroom.transfer.http import session
+    from fitroom.transfer.http import is_loopback, session
     from fitroom.workflows.find import file_source
 
     source = replace(file_source(workspace, file), label=file.name)
-    with session(task.cancel) as client, closing(RemoteFile(client, source, task)) as remote:
+    with (
+        session(task.cancel, direct=is_loopback(source.url)) as client,
+        closing(RemoteFile(client, source, task)) as remote,
+    ):
         yield remote
 
 

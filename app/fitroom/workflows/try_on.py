@@ -16,7 +16,7 @@ from fitroom.domain.wishes import Wishes
 from fitroom.measuring.hollow import Hollow, fill, write_hollow
 from fitroom.measuring.hollow_disk import require_holes
 from fitroom.measuring.hollow_drafts import draft_flags, with_assumed_drafts
-from fitroom.measuring.hollow_folder import hollow_folder, remove
+from fitroom.measuring.hollow_folder import hollow_folder, unlinked
 from fitroom.measuring.timing import Method, measure
 from fitroom.models.gguf.cache import HeaderCache
 from fitroom.storage.workspace import Workspace
@@ -149,8 +149,7 @@ def _measure(
         random_vocab=shape.vocab_size,
     )
     method.within(launch.plan.context)  # refuses now what it would refuse after the load
-    with temporary_server(workspace, hollow, task, draft_flags(launch)) as server:
-        remove(folder)  # the engine keeps what it has open, and now a kill leaves nothing behind
+    with temporary_server(workspace, hollow, task, draft_flags(launch)) as server, unlinked(folder):
         measurement = measure(server, method, task, launch.plan.context)
     measurement = replace(measurement, notes=(_HOLLOW_NOTE, *measurement.notes))
     return with_assumed_drafts(measurement, launch)

@@ -10,10 +10,14 @@ _READ_SHARE_OF_PEAK = 0.8  # published speeds come with rated peaks, which no re
 _MAX_THREADS = 16
 _TOTAL_MIB = 1024  # several times the largest desktop cache
 _ROUNDS = 4
+_UNDISTURBED = 0.7  # of the cores' time
 
 
-def measure_ram_gbps(cores: int, free_mib: int) -> float:
-    """Scan a block on each core at once, and convert the best round to a rated peak."""
+def measure_ram_gbps(cores: int, free_mib: int) -> tuple[float, bool]:
+    """Scan a block on each core at once, and convert the best round to a rated peak.
+
+    Also says whether the probe had the cores to itself; a reading is low where it did not.
+    """
     import numpy as np
 
     threads = min(cores, _MAX_THREADS)
@@ -30,7 +34,11 @@ def measure_ram_gbps(cores: int, free_mib: int) -> float:
             spans.append((began, time.perf_counter()))
         return spans
 
+    began, worked = time.perf_counter(), time.process_time()
     with ThreadPoolExecutor(threads, "fitroom-bandwidth") as pool:
         rounds = zip(*pool.map(scan, range(threads)), strict=True)
+    share = (time.process_time() - worked) / (time.perf_counter() - began) / threads
     seconds = min(max(end for _, end in spans) - min(spans)[0] for spans in rounds)
-    return round(threads * block_bytes / seconds / 1e9 / _READ_SHARE_OF_PEAK, 1)
+    return round(
+        threads * block_bytes / seconds / 1e9 / _READ_SHARE_OF_PEAK, 1
+    ), share > _UNDISTURBED

@@ -1,6 +1,7 @@
 """Small files, written whole or not at all, and read however an editor saved them."""
 
 import codecs
+import locale
 import os
 import tempfile
 from pathlib import Path
@@ -16,6 +17,13 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_PAGES = (
+    "cp1252",
+    *(f"cp{n}" for n in (1250, 1251, *range(1253, 1259), 874, 932, 949, 950)),
+    "gb18030",
+)
+_WESTERN = ("àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíóúüñ", "áàâãçéêíóôõúü", "àèéìòù", "åäöæøéü")
+_SIGNS = set("€£§©®°±«»¿¡ºª·×‘’“”„–—…•™\xa0")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -65,13 +73,16 @@ def _encoding(raw: bytes) -> str:
 
 
 def _code_page(raw: bytes) -> str:
+    # Short Western text reads as well in other Latin pages, so statistics alone guess badly.
+    western = raw[:65536].decode("cp1252", errors="replace").lower()
+    letters = {letter for letter in western if not letter.isascii()} - _SIGNS
+    own = codecs.lookup(locale.getencoding()).name
+    if own not in _PAGES[1:] and any(letters <= set(alphabet) for alphabet in _WESTERN):
+        return "cp1252"
     from charset_normalizer import from_bytes
 
-    pages = [*(f"cp{n}" for n in range(1250, 1259)), "cp874", "cp932", "gb18030", "cp949", "cp950"]
-    guesses = from_bytes(raw, cp_isolation=pages)
-    best = guesses.best()
-    if best is None:
+    guesses = from_bytes(raw, cp_isolation=list(_PAGES))
+    if (best := guesses.best()) is None:
         return "cp1252"
-    # Short Western text reads as well in other Latin pages; then the commonest one wins.
-    ties = [guess for guess in guesses if guess.chaos <= best.chaos]
-    return "cp1252" if any("cp1252" in g.could_be_from_charset for g in ties) else best.encoding
+    tied = {page for g in guesses if g.chaos <= best.chaos for page in g.could_be_from_charset}
+    return next((page for page in (own, "cp1252") if page in tied), best.encoding)

@@ -18,7 +18,7 @@ from fitroom.ui.shell import Shell
 
 _MARKS = {Phase.READY: ("●", "good"), Phase.FAILED: ("⚠", "danger"), Phase.STOPPED: ("○", "muted")}
 _SOURCES = {"engine": " (this model)", "planned": " (planned)"}
-_SPARK_SAMPLES = 60
+_SPARK_SAMPLES = 60  # about one a second
 _ROOM_FOR_BARS = 4  # with more gauges than this, only their figures fit
 
 
@@ -59,7 +59,7 @@ class StatusStrip(QFrame):
         self._mark, self.state = label("○", "muted"), label("No model running")
         self.speed = label(role="strong", tip="Tokens a second, in the latest answer.")
         self.mtp = label(tip=terms.MTP)
-        self._spark = Sparkline()
+        self._spark = Sparkline("Speed in the last minute", _SPARK_SAMPLES)
         self._spark.setFixedSize(90, 20)
         self._alerts = button("", lambda: shell.show_page("server"), "link")
         self.gauges: dict[str, Gauge] = {}

@@ -87,6 +87,8 @@ class MainWindow(QWidget):
         return self._pages[name]
 
     def show_page(self, name: str, tab: str = "") -> None:
+        if not self._tabs[name].hasFocus():
+            self._stack.setFocus()  # or else Qt hands it to the first tab; a page may still take it
         self._stack.setCurrentWidget(self.page(name))
         self._tabs[name].setChecked(True)
         self.page_name = name

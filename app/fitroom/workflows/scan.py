@@ -18,7 +18,7 @@ from fitroom.hardware.scan import scan_hardware
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 
-_BANDWIDTH_LASTS_SECONDS = 7 * 24 * 3600
+_BANDWIDTH_LASTS_SECONDS = {True: 7 * 24 * 3600, False: 600}  # by whether it was undisturbed
 
 
 def scan(
@@ -48,17 +48,19 @@ def _ram_gbps(workspace: Workspace, machine: Machine, task: Task, measure: bool)
     """The best recent reading: other work can only lower one, and plans should not flicker."""
     path = workspace.cache / "bandwidth.json"
     hardware = f"{machine.cpu.name} {machine.cpu.cores} {round(machine.ram_mib / 1024)}"
-    best = 0.0
+    best, until = 0.0, 0.0
     with suppress(OSError, ValueError, TypeError, KeyError):
-        if time.time() - path.stat().st_mtime < _BANDWIDTH_LASTS_SECONDS:
-            best = float(json.loads(path.read_bytes())[hardware])
+        best, until = map(float, json.loads(path.read_bytes())[hardware])
+    if until < time.time():
+        best = 0.0
     if best and not measure:
         return best
     task.report(Progress("Measuring the speed of the memory"))
-    reading = measure_ram_gbps(machine.cpu.cores, machine.ram_free_mib)
+    reading, undisturbed = measure_ram_gbps(machine.cpu.cores, machine.ram_free_mib)
     if reading > best:
+        until = time.time() + _BANDWIDTH_LASTS_SECONDS[undisturbed]
         with suppress(OSError):  # a full disk does not stop a scan
-            write_atomically(path, json.dumps({hardware: reading}).encode())
+            write_atomically(path, json.dumps({hardware: (reading, until)}).encode())
     return max(reading, best)
 
 

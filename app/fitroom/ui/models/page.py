@@ -130,6 +130,7 @@ class ModelsPage(QWidget):
 
     def _fail(self, error: FitroomError) -> None:
         self.banner.fail(error, {"Try again": partial(self.open_source, self.source)})
+        self.table.say_while_empty("Choose a model above.")
         if self.view:
             self.source = self.view.fitting.repository.ref
             self.sources.show_repository(self.view.fitting.repository)

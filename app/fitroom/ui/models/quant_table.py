@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QRectF, QSignalBlocker, Qt, Signal
-from PySide6.QtGui import QColor, QPainter
+from PySide6.QtGui import QColor, QPainter, QPaintEvent
 from PySide6.QtWidgets import (
     QHeaderView,
     QPushButton,
@@ -71,6 +71,7 @@ class QuantTable(QTableWidget):
     def __init__(self) -> None:
         super().__init__(0, len(_COLUMNS))
         self._refs: list[str] = []
+        self._empty = "Seeing what fits…"
         self._buttons: list[tuple[QPushButton, QPushButton]] = []
         self.setAccessibleName("Quants")
         self.setShowGrid(False)
@@ -107,6 +108,17 @@ class QuantTable(QTableWidget):
             if selected in refs and self.currentRow() != refs.index(selected):
                 self.setCurrentCell(refs.index(selected), QUANT)
                 self.scrollTo(self.currentIndex(), self.ScrollHint.PositionAtCenter)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        super().paintEvent(event)
+        if not self._refs:
+            with QPainter(self.viewport()) as painter:
+                painter.setPen(QColor(colours().muted))
+                painter.drawText(self.viewport().rect(), Qt.AlignmentFlag.AlignCenter, self._empty)
+
+    def say_while_empty(self, words: str) -> None:
+        self._empty = words
+        self.viewport().update()
 
     def _lay_out(self, refs: list[str]) -> None:
         self._refs, self._buttons = refs, []

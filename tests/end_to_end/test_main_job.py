@@ -1,0 +1,55 @@
+"""The whole path, through the real window and the real engine."""
+
+import psutil
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QWidget
+
+REPO = "fitroom-tests/Tiny-GGUF"
+
+
+def test_a_newcomer_presses_run_and_chats(hub, releases, tiny, window, user, qtbot, workspace):
+    hub.add(REPO, "Tiny-Q4_K_M.gguf", tiny)
+    assert not workspace.engines.exists()
+    window.show_page("models")
+    page = window.page("models")
+    user.reads("New here?")
+    qtbot.keyClicks(page.sources.words, f"{hub.url}/{REPO}/tree/main")
+    qtbot.keyClick(page.sources.words, Qt.Key.Key_Return)
+    user.waits(lambda: page.view and page.view.row.model.ref == f"{REPO}:Q4_K_M")
+    user.waits(lambda: page.view.row.plan)
+    user.presses("Run", page.details)
+    user.reads(f"It goes to {workspace.models_folder()}")
+    user.presses("Download")
+    user.waits(lambda: window.page_name == "chat")
+    user.reads("Q4_K_M · ready")
+    assert window.strip.speed.text() == ""
+
+    (composer,) = [w for w in window.findChildren(QWidget) if w.accessibleName() == "Message"]
+    qtbot.keyClicks(composer, "Count for me")
+    user.presses("Send")
+    user.waits(lambda: window.page("chat").painted_tokens >= 200)
+    user.waits(lambda: window.strip.speed.text().endswith("tok/s"))
+    assert float(window.strip.speed.text().split()[0]) > 0
+
+    server = window.runtime.server.state.value
+    engine = psutil.Process(server.pid)
+    assert engine.exe().startswith(str(workspace.engines))
+    assert server.launch.model.path.read_bytes() == tiny.read_bytes()
+    window.runtime.close()
+    assert not engine.is_running()
+
+
+def test_the_vram_gauge_shows_what_the_engine_holds(cards, mid, llama_server, user, monkeypatch):
+    state = cards("Small card:2048:128:7000")
+    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
+    window = user.window
+    window.show_source(str(mid))
+    user.reads("Fits in GPU and RAM")
+    user.presses("Run", window.page("models").details)
+    user.waits(lambda: window.page_name == "chat")
+    server = window.runtime.server.state.value
+    assert server.restarts == 0
+    assert server.launch.plan.n_cpu_moe > 0
+    held_gib = int((state / f"0.{server.pid}").read_text()) / 2**30
+    assert held_gib > 0.5
+    user.reads(f"{held_gib + 600 / 1024:.1f} / 2 GiB")

@@ -36,5 +36,16 @@ def is_free(port: int, host: str = LOOPBACK) -> bool:
     return True
 
 
+def network_addresses(host: str) -> list[str]:
+    """Where other computers may reach a server that listens on this host."""
+    if host != EVERY_ADDRESS:
+        return [host]
+    import psutil
+
+    found = (address for interface in psutil.net_if_addrs().values() for address in interface)
+    own = (entry.address for entry in found if entry.family == socket.AF_INET)
+    return [address for address in own if not address.startswith(("127.", "169.254."))]
+
+
 def free_port(host: str = LOOPBACK) -> int:
     return _bind(host, 0)

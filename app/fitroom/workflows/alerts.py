@@ -70,7 +70,7 @@ def _speed(evidence: Evidence) -> Iterator[Alert]:
         )
         yield Alert("spill", text, Fix.REPLAN)
     else:
-        text = f"{fact} Another program may be using the processor, or it may be saving power."
+        text = f"{fact} Close programs that use the processor, and turn off power saving."
         yield Alert("slow", text)
 
 

@@ -71,7 +71,8 @@ def step_down(
     taken = _taken_by_others(launch, machine)
     short_of = _SHORT_OF.get(failure.code) or ("gpu" if taken else None)
     if short_of is None:
-        return None
+        killed = failure.code == "engine_killed"
+        return _for_less_ram(workspace, launch, machine, failure, task) if killed else None
     our_error = not taken and launch.plan.verdict is not Verdict.NO
     room = _squeezed(machine, launch.plan, short_of) if our_error else machine
     cause = " ".join(filter(None, (failure.message, taken)))
@@ -108,6 +109,22 @@ def changes(old: Plan, new: Plan) -> str:
         if (before := _use(old, short_of)) > (after := _use(new, short_of)):
             said.append(f"{words} {units.memory(before)} → {units.memory(after)}")
     return "; ".join(said)
+
+
+def _for_less_ram(
+    workspace: Workspace, launch: Launch, machine: Machine, failure: FitroomError, task: Task
+) -> tuple[Launch, str] | None:
+    """Anybody may kill an engine, so RAM is blamed only if the plan no longer fits in it."""
+    old = launch.plan
+    if old.ram_used_mib <= machine.ram_free_mib:
+        return None
+    wishes = without(launch.wishes, launch.tuned)
+    asked = replace(wishes, context=old.context)
+    plan = plan_model(workspace, launch.model, asked, task, launch.engine, machine)
+    if plan.verdict is Verdict.NO or plan.ram_used_mib >= old.ram_used_mib:
+        return None
+    notice = f"{failure.message} Fitroom changed the plan: {changes(old, plan)}."
+    return Launch(launch.model, wishes, launch.engine, plan, machine), notice
 
 
 def _unpinned(

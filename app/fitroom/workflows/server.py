@@ -16,8 +16,9 @@ from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import DeviceHeld, Timings
 from fitroom.domain.server import Activity, Launch, Phase, ServerState
 from fitroom.domain.task import Answer, Choice, Progress, Question, Task, answer_unattended
-from fitroom.engines.interface import Patience, ServeOptions, StartedEngine
+from fitroom.engines.interface import Patience, ServeOptions, StartedEngine, http_url
 from fitroom.engines.log import EngineLog
+from fitroom.engines.ports import network_addresses
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.last_run import Request
 from fitroom.workflows.server_port import PortClaim
@@ -156,7 +157,10 @@ class ServerKeeper:
             patience=self._patience,
         )
         if settings.is_shared:
-            task.tell(SHARING_WARNING)
+            urls = [http_url(host, options.port) for host in network_addresses(options.host)]
+            task.tell(
+                f"{SHARING_WARNING} Other computers use {' or '.join(urls) or 'its address'}."
+            )
         return options
 
     def _bring_up(self, launch: Launch, options: ServeOptions, task: Task) -> None:

@@ -199,7 +199,7 @@ def diagnose(lines: Sequence[str], status: int) -> FitroomError:
     tail = lines[-_TAIL_LINES:]
     for cause in CAUSES:
         if status in cause.statuses:
-            return _failure(cause, tail)
+            return _failure(cause, tail[-_EVIDENCE_LINES:])
     suspects = [
         line
         for line in lines[-_SEARCHED_LINES:]

@@ -11,6 +11,7 @@ from fitroom.ui.kit.theme import colours
 Series = Sequence[tuple[float, float | None]]  # seconds, and a value or a gap
 _HEADROOM = 1.15
 _INSET = 2
+_LEAST_SPAN_S = 60  # a short history is stretched, so that it is not a sliver at the edge
 
 
 class Sparkline(QWidget):
@@ -55,9 +56,11 @@ class Sparkline(QWidget):
         highest = max((value or 0 for _, value in self.series), default=0)
         top = max(self._ceiling or highest * _HEADROOM, highest) or 1
         width, height = self.width(), floor - _INSET
+        shown_s = self.series[-1][0] - self.series[0][0] if self.series else 0
+        span_s = min(max(shown_s, _LEAST_SPAN_S), self._span_s)
         runs: list[list[tuple[float, int]]] = [[]]
         for at_s, value in self.series:
-            x = width * (1 - (self.series[-1][0] - at_s) / self._span_s)
+            x = width * (1 - (self.series[-1][0] - at_s) / span_s)
             if value is None or x < 0:
                 runs += [[]] if runs[-1] else []
                 continue

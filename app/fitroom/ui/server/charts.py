@@ -120,7 +120,8 @@ class Chart(QFrame):
     def show_history(self, history: tuple[Sample, ...]) -> None:
         series = [(sample.at_s, self.meter.read(sample)) for sample in history]
         latest = next((value for _, value in reversed(series) if value is not None), None)
-        self.value.setText("–" if latest is None else self.meter.words(latest))
+        unknown = "not reported" if self.meter in _CARDS else "–"
+        self.value.setText(unknown if latest is None else self.meter.words(latest))
         self.line.show_series(series, self.meter.ceiling)
 
 
@@ -134,7 +135,9 @@ class Charts(QWidget):
         self._grid.setSpacing(GAP)
         for number in range(_COLUMNS):
             self._grid.setColumnStretch(number, 1)
-        caption = label("The last 5 minutes, with requests from other programs too.", "caption")
+        caption = label(
+            "Up to the last 5 minutes, with requests from other programs too.", "caption"
+        )
         layout = column(caption, self._grid)
         layout.setStretch(1, 1)
         self.setLayout(layout)

@@ -8,6 +8,7 @@ from functools import partial
 from PySide6.QtWidgets import QGridLayout, QListWidget, QWidget
 
 from fitroom.domain import units
+from fitroom.domain.engine import Kind
 from fitroom.domain.server import Endpoint, ServerState
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import WIDE
@@ -26,6 +27,9 @@ from fitroom.workflows.snippets import CLIENTS, Target
 
 _AGENT_CONTEXT = 65_536
 _HIDDEN_KEY = "xxxxxxxx"
+_OTHER_ENGINE = (
+    "Clients talk to this engine directly. Claude Code works only if it has Anthropic's routes."
+)
 _FACTS = {
     "OpenAI base URL": "api_url",
     "Anthropic base URL": "url",
@@ -81,7 +85,9 @@ class ConnectPanel(QWidget):
                 value.setText(getattr(self._on_screen().endpoint, name))
             self._show_snippet()
             self._advice.hide()
-            if 0 < context < _AGENT_CONTEXT:
+            if state.launch.engine.kind is not Kind.LLAMA_CPP:
+                self._advice.say(_OTHER_ENGINE)
+            elif context < _AGENT_CONTEXT:
                 text = (
                     f"This run has {units.tokens(context)} tokens of context. Coding agents need "
                     f"{units.tokens(_AGENT_CONTEXT)} or more."

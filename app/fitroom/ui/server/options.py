@@ -43,7 +43,7 @@ class OptionsPanel(QWidget):
         options = (
             (
                 row(self.sleep, self.minutes, STRETCH),
-                "Frees the memory for games and other work. The next request loads it again.",
+                "llama.cpp frees its memory for other work, and loads again on the next request.",
             ),
             (self.start_last, "Your editor then finds it without your pressing Run."),
             (self.tray, "Quit from the tray's menu." if has_tray else "This desktop has no tray."),

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from pathlib import PurePath
 
 from PySide6.QtWidgets import QTabWidget, QWidget
 
@@ -48,13 +49,13 @@ _PHASES = {
 
 
 def _summary(launch: Launch, endpoint: Endpoint | None) -> str:
-    plan = launch.plan
+    plan, build = launch.plan, launch.engine.capabilities.build
     parts = (
         endpoint and endpoint.url,
         plan.context and f"{units.tokens(plan.context)} tokens of context",
         f"MTP drafts {plan.mtp_draft} tokens ahead" if plan.mtp_draft else None,
         plan.n_cpu_moe and plan.devices and f"the experts of {plan.n_cpu_moe} layers in RAM",
-        f"engine {launch.engine.name[-40:]}",
+        f"llama.cpp b{build}" if build else PurePath(launch.engine.name).name,
     )
     return " · ".join(str(part) for part in parts if part)
 
@@ -65,6 +66,7 @@ class ServerPage(QWidget):
         self._shell, self._runtime = shell, shell.runtime
         self._state = ServerState()
         self._alerts_shown: tuple[Alert, ...] = ()
+        self._dismissed: set[str] = set()
         self._last: Request | None = None
         self._phase, self._name = label(), label(role="heading", wrap=True)
         self._summary = label(role="muted", wrap=True)
@@ -73,7 +75,7 @@ class ServerPage(QWidget):
         self._stop = button("Stop", self._stop_server)
         self._failure, self._notices, self._alerts = Banner(False), Banner(), column()
         self._job, self._errand = Job(self, self._show_failure), Job(self, shell.show_error)
-        self._progress = ProgressPanel(self._stop_server)
+        self._progress = ProgressPanel(self._cancel_start)
         self._job.progressed.connect(self._progress.show_progress)
         self.charts, self.log = Charts(self._runtime), LogView(self._runtime.server.log)
         self.connect_panel = ConnectPanel(self._keep_address, self._restart_for_agents)
@@ -157,12 +159,19 @@ class ServerPage(QWidget):
         self._failure.fail(failure, self._remedy(failure.fix))
 
     def _show_alerts(self, gauges: GaugeState) -> None:
-        if gauges.warnings != self._alerts_shown:
-            self._alerts_shown = gauges.warnings
+        self._dismissed &= {alert.code for alert in gauges.warnings}
+        alerts = tuple(alert for alert in gauges.warnings if alert.code not in self._dismissed)
+        if alerts != self._alerts_shown:
+            self._alerts_shown = alerts
             clear(self._alerts)
-            for alert in gauges.warnings:
+            for alert in alerts:
+                actions = {**self._remedy(alert.fix), "Dismiss": partial(self._dismiss, alert)}
                 self._alerts.addWidget(banner := Banner(False))
-                banner.say(alert.text, self._remedy(alert.fix), "warning")
+                banner.say(alert.text, actions, "warning")
+
+    def _dismiss(self, alert: Alert) -> None:
+        self._dismissed.add(alert.code)
+        self._show_alerts(self._runtime.gauges.state.value)
 
     def _remedy(self, fix: Fix | None) -> Actions:
         if fix is Fix.OPEN_SETTINGS:
@@ -192,11 +201,14 @@ class ServerPage(QWidget):
 
         self._job.start(work)
 
+    def _cancel_start(self) -> None:
+        self._job.cancel()  # while its replacement is only being prepared, the server stays up
+        if self._state.phase is Phase.STARTING:
+            self._stop_server()
+
     def _stop_server(self) -> None:
-        if self._job.busy:
-            self._job.cancel()
-        else:
-            self._errand.start(lambda _: self._runtime.server.stop())
+        self._job.cancel()
+        self._errand.start(lambda _: self._runtime.server.stop())
 
     def _keep_address(self, endpoint: Endpoint) -> None:
         self._errand.start(lambda _: note_address_given(self._runtime.workspace, endpoint))

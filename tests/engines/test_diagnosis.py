@@ -1,0 +1,100 @@
+"""Failures that no engine here can produce are given in the words that others have reported."""
+
+import pytest
+
+from fitroom.domain.errors import Fix
+from fitroom.engines.llama_cpp.diagnosis import diagnose, diagnose_survivor
+from fitroom.engines.llama_cpp.log_reader import LogReader
+
+STAMP = "0.04.199.428"
+REPORTED = {
+    "allocating 9857.00 MiB on device 0: cudaMalloc failed: out of memory": "out_of_gpu_memory",
+    "CUDA error: out of memory": "out_of_gpu_memory",
+    "vk::Device::allocateMemory: ErrorOutOfDeviceMemory": "out_of_gpu_memory",
+    "error loading model: unable to allocate Vulkan0 buffer": "out_of_gpu_memory",
+    "graph_reserve: failed to allocate compute buffers": "out_of_gpu_memory",
+    "Insufficient Memory (08:kIOGPUCommandBufferCallbackErrorOutOfMemory)": "out_of_gpu_memory",
+    "ggml_aligned_malloc: insufficient memory (attempted to allocate 9 MB)": "out_of_ram",
+    "vk::Queue::submit: ErrorDeviceLost": "gpu_lost",
+    "backend is in error state from a previous command buffer failure": "gpu_lost",
+    "context type MTP requested but model doesn't contain MTP layers": "no_mtp_head",
+    "failed to create MTP context": "mtp_failed",
+    "unknown model architecture: 'qwen35moe'": "engine_too_old",
+    "tensor 'blk.0.ffn_up.weight' has invalid ggml type 57": "engine_too_old",
+    "missing tensor 'blk.40.ssm_conv1d.weight'": "engine_too_old",
+    "wrong number of tensors; expected 753, got 733": "engine_too_old",
+    "tensor 'output.weight' data is not within the file bounds": "damaged_file",
+    "invalid magic characters: '<htm', expected 'GGUF'": "damaged_file",
+    "failed to read tensor info": "damaged_file",
+    "key qwen35moe.rope.dimension_sections has wrong array length; expected 4": "ollama_variant",
+    "couldn't bind HTTP server socket, hostname: 127.0.0.1, port: 8460": "port_taken",
+    "error: invalid argument: --mtp": "bad_flag",
+    "error while loading shared libraries: libgomp.so.1": "missing_library",
+    "libc.so.6: version `GLIBC_2.38' not found (required by llama-server)": "missing_library",
+    "dyld[1]: Library not loaded: @rpath/libmtmd.dylib": "missing_library",
+    "CUDA driver version is insufficient for CUDA runtime version": "driver_too_old",
+    "the provided PTX was compiled with an unsupported toolchain.": "driver_too_old",
+    "ggml_vulkan: Error: Vulkan 1.2 required.": "driver_too_old",
+    "mismatch between text model (n_embd = 2048) and mmproj (n_embd = 5120)": "wrong_projector",
+    "Remote RPC server crashed or returned malformed response": "worker_lost",
+}
+
+
+@pytest.mark.parametrize(("line", "code"), REPORTED.items())
+@pytest.mark.parametrize("prefix", ["", f"{STAMP} E any_function: "])
+def test_each_failure_has_its_cause_and_the_line_that_shows_it(line, code, prefix):
+    failure = diagnose(["loading", prefix + line, "exiting due to model loading error"], 1)
+    assert (failure.code, failure.detail) == (code, prefix + line)
+    assert failure.fix.label
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [
+        (-9, "engine_killed"),
+        (-4, "unsupported_processor"),
+        (0xC000001D, "unsupported_processor"),
+        (0xC0000135, "missing_library"),
+        (0xC0000139, "missing_library"),
+    ],
+)
+def test_some_failures_have_only_a_status(status, code):
+    assert diagnose([], status).code == code
+
+
+def test_a_cause_wins_over_what_follows_from_it():
+    no_room = ["cudaMalloc failed: out of memory", "failed to create MTP context"]
+    no_ram = ["insufficient memory", "failed to allocate compute buffers"]
+    assert diagnose(no_room, 1).code == "out_of_gpu_memory"
+    assert diagnose(no_ram, 1).code == "out_of_ram"
+
+
+def test_an_unknown_failure_shows_the_end_of_the_log_and_is_not_misled():
+    lines = [
+        "llama_model_loader: - kv  12: general.description str = fixes missing tensor errors",
+        f"{STAMP} I srv a user asked about CUDA error: out of memory",
+        f"{STAMP} W common_fit_params: failed to fit params to free device memory",
+        f"{STAMP} W Failed to allocate pinned memory (ErrorOutOfDeviceMemory)",
+        "something new",
+    ]
+    failure = diagnose(lines, 0xC0000005)
+    assert (failure.code, failure.fix) == ("engine_crashed", Fix.RETRY)
+    assert "0XC0000005" in failure.message.upper()
+    assert failure.detail.endswith("something new")
+    assert not any(map(diagnose_survivor, lines))
+
+
+def test_running_out_of_memory_is_noticed_in_an_engine_that_stays_up():
+    reader, line = LogReader(), f"{STAMP} E graph_reserve: failed to allocate compute buffers"
+    reader.read([line, "retrying without pipeline parallelism", "server is listening on http://x"])
+    assert reader.failure is None
+    reader.read([line])
+    assert reader.failure.code == "out_of_gpu_memory"
+
+
+def test_a_long_answer_has_a_speed_before_it_ends():
+    reader, slot = LogReader(), f"{STAMP} I slot print_timing: id  0 | task 7 | "
+    reader.read([slot + "processing task", slot + "new prompt, n_keep = 0, task.n_tokens = 900"])
+    reader.read([slot + "n_gen =    140, tg =  44.80 t/s, tg_3s =  41.00 t/s"])
+    activity = reader.activity
+    assert (activity.requests, activity.latest.decode_tps, activity.context_tokens) == (1, 41, 1040)

@@ -1,0 +1,168 @@
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QApplication, QSystemTrayIcon
+
+from fitroom.domain.errors import Fix
+from fitroom.domain.server import Phase
+from fitroom.domain.task import Task
+from fitroom.engines.ports import free_port
+from fitroom.ui.server.presence import Presence
+from fitroom.ui.single_instance import SingleInstance
+from fitroom.workflows.fixes import apply_fix
+from fitroom.workflows.last_run import Request, remember_run
+from fitroom.workflows.launch import run_model
+from fitroom.workflows.server_settings import ServerSettings, keep_port
+from tests.fixtures.serving import chat, is_gone, small_wishes, until
+
+
+@pytest.fixture
+def page(window, workspace):
+    keep_port(workspace, free_port())
+    window.show_page("server")
+    return window.page("server")
+
+
+def show_tab(page, title):
+    titles = [page.tabs.tabText(number) for number in range(page.tabs.count())]
+    page.tabs.setCurrentIndex(titles.index(title))
+
+
+def test_it_shows_a_server_at_work_and_how_to_reach_it(page, user, run, runtime, qtbot):
+    user.reads("No model is running")
+    state = run(mtp=2)
+    user.reads("Ready")
+    chat(state.endpoint, 40)
+    for title in ("Writing speed", "Prompt speed", "MTP drafts accepted", "Context in use", "RAM"):
+        user.waits(
+            lambda t=title: any(c.line.series for c in page.charts.charts if c.meter.title == t)
+        )
+
+    show_tab(page, "Connect")
+    page.connect_panel.clients.setCurrentRow(2)
+    user.presses("Copy snippet")
+    assert f"ANTHROPIC_BASE_URL={state.endpoint.url}" in QApplication.clipboard().text()
+    assert state.endpoint.api_key in QApplication.clipboard().text()
+    assert state.endpoint.api_key not in user.text() + page.connect_panel.snippet.toPlainText()
+
+    show_tab(page, "Log")
+    assert "--spec-type draft-mtp" in page.log.command.toPlainText()
+    qtbot.keyClicks(page.log.search, "DRAFT ACCEPTANCE")
+    assert page.log.lines.toPlainText().count("\n") == 0
+    assert "accepted" in page.log.lines.toPlainText()
+
+    show_tab(page, "Connect")
+    user.presses("Restart for agents")
+    user.reads("128K tokens of context")
+    user.waits(lambda: runtime.server.state.value.phase is Phase.READY)
+    user.presses("Stop")
+    user.reads("No model is running")
+    assert is_gone(state.pid)
+
+
+def test_a_failure_has_its_log_lines_and_the_button_that_fixes_it(page, user, run, runtime):
+    with pytest.raises(Exception, match="flags"):
+        run(raw_flags=("--draft-max", "6"))
+    user.reads("does not accept one of the flags")
+    user.presses("Run without my flags")
+    user.reads("Ready")
+    assert "does not accept" not in user.text()
+    assert apply_fix(runtime, Fix.MTP_OFF, Task()).launch.plan.mtp_draft == 0
+
+
+def test_download_again_mends_a_damaged_file(page, user, runtime, hub, tiny, llama_server):
+    hub.add("maker/tiny-GGUF", tiny.name, tiny)
+    request = ("maker/tiny-GGUF:Q4_K_M", small_wishes(llama_server))
+    path = run_model(runtime, *request, Task()).launch.model.path
+    with path.open("r+b") as file:
+        file.write(b"JUNK")
+    os.kill(runtime.server.state.value.pid, signal.SIGKILL)
+    user.reads("damaged or incomplete")
+    user.presses("Download again")
+    user.reads("Ready")
+    assert path.read_bytes() == tiny.read_bytes()
+
+
+def test_update_the_engine_installs_one_and_runs_with_it(runtime, workspace, releases, tiny):
+    keep_port(workspace, free_port())
+    runtime.server.request = Request(str(tiny), small_wishes("/gone/llama-server"))
+    state = apply_fix(runtime, Fix.UPDATE_ENGINE, Task())
+    assert state.argv[0].startswith(str(workspace.engines))
+
+
+def test_a_flood_in_the_log_stays_bounded_and_plain(page, user, runtime):
+    show_tab(page, "Log")
+    runtime.server.log.write("<b>first</b>\n" + "\n".join(f"line {n}" for n in range(4000)))
+    user.waits(lambda: page.log.lines.toPlainText().endswith("line 3999"))
+    assert page.log.lines.blockCount() <= 1001
+    page.log.search.setText("first")
+    assert page.log.lines.toPlainText() == "<b>first</b>"
+
+
+def test_options_are_saved_and_sharing_needs_a_second_yes(page, user, workspace, qtbot):
+    def saved():
+        return workspace.settings.read(ServerSettings)
+
+    before = saved()
+    show_tab(page, "Options")
+    for box in (page.options.sleep, page.options.start_last, page.options.share):
+        qtbot.keyClick(box, Qt.Key.Key_Space)
+    user.waits(lambda: saved() == replace(before, sleep_seconds=900, start_last_model=True))
+    user.reads("nothing is encrypted")
+    user.presses("Share it")
+    user.waits(lambda: saved().is_shared and page.options.share.isChecked())
+
+
+@pytest.mark.qt_log_ignore("systemTrayWindowChanged", extend=True)  # there is no real tray here
+def test_the_last_model_starts_and_a_restart_is_told_on_any_page(
+    window, user, workspace, tiny, llama_server, monkeypatch
+):
+    monkeypatch.setattr(QSystemTrayIcon, "isSystemTrayAvailable", lambda: True)
+    keep_port(workspace, free_port())
+    remember_run(workspace, Request(str(tiny), small_wishes(llama_server)))
+    workspace.settings.update(ServerSettings, start_last_model=True, keep_in_tray=True)
+    server = window.runtime.server
+    user.waits(lambda: window.page_name == "chat")
+    presence = window.findChild(Presence)
+    assert not QApplication.quitOnLastWindowClosed()
+    os.kill(server.state.value.pid, signal.SIGKILL)
+    user.reads("Fitroom started it again")
+    window.close()
+    presence.tray.contextMenu().actions()[0].trigger()
+    assert window.isVisible()
+    presence.follow(ServerSettings())
+
+
+def test_a_second_launch_raises_the_first_window(workspace, qtbot):
+    first = SingleInstance(workspace)
+    assert first.claim()
+    with qtbot.waitSignal(first.summoned, timeout=60_000):
+        second = subprocess.Popen([sys.executable, "-m", "fitroom"])
+    assert second.wait() == 0
+    first.release()
+
+
+def test_sigterm_closes_the_window_and_its_engine(workspace, tiny, llama_server):
+    keep_port(workspace, free_port())
+    remember_run(workspace, Request(str(tiny), small_wishes(llama_server)))
+    workspace.settings.update(ServerSettings, start_last_model=True)
+    app = psutil.Popen([sys.executable, "-m", "fitroom"])
+
+    def engines():
+        try:
+            return [child for child in app.children() if "--alias" in child.cmdline()]
+        except psutil.NoSuchProcess:  # one of the short probes
+            return []
+
+    try:
+        (engine,) = until(engines)
+    finally:
+        app.terminate()
+    assert app.wait(30) == 0
+    assert is_gone(engine.pid)

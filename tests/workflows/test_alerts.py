@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import pytest
+
+from fitroom.domain.engine import Capabilities, Engine
+from fitroom.domain.errors import Fix
+from fitroom.domain.model import Model
+from fitroom.domain.plan import DeviceUse, Plan, Verdict
+from fitroom.domain.server import Activity, Launch
+from fitroom.domain.wishes import Wishes
+from fitroom.workflows.alerts import Evidence, alerts
+
+CARD = DeviceUse("CUDA0", "RTX 3060", 9857, 11169)
+PLAN = Plan(Verdict.SPLIT, 32768, 1, "f16", 512, 6, 2, 41, 23, False, (CARD,), 11500)
+PLAN = replace(PLAN, decode_tps=45, decode_tps_range=(35, 56))
+PLAIN = replace(PLAN, mtp_draft=0, decode_tps=40, measured=True)
+ENGINE = Engine("b11669", ("llama-server",), Capabilities())
+LAUNCH = Launch(Model("m", "m", "Q4", ()), Wishes(), ENGINE, PLAN, plan_without_mtp=PLAIN)
+GOOD = Activity(tokens=500, draft_tokens=400, draft_accepted=320, on_gpu=True)
+
+
+def codes(activity=GOOD, launch=LAUNCH, tps=45, **more):
+    return [alert.code for alert in alerts(Evidence(launch, activity, tps, **more))]
+
+
+def test_a_healthy_server_and_a_new_one_raise_nothing():
+    assert codes() == codes(Activity(), tps=None) == []
+
+
+def test_a_tenth_of_the_speed_is_a_probable_spill():
+    (alert,) = alerts(Evidence(LAUNCH, GOOD, 4.5))
+    assert "spilled into shared memory" in alert.text
+    assert alert.fix is Fix.REPLAN
+
+
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [
+        ({"throttled": True}, "throttled"),
+        ({"swapped_mib": 2000}, "swapping"),
+        ({"launch": replace(LAUNCH, plan=replace(PLAN, devices=()))}, "slow"),
+    ],
+)
+def test_slowness_is_put_down_to_what_the_readings_show(more, code):
+    assert codes(tps=4.5, **more) == [code]
+
+
+def test_a_deep_context_is_allowed_to_be_slower():
+    assert codes(replace(GOOD, context_tokens=120_000), tps=16) == []
+
+
+def test_mtp_has_three_different_messages():
+    assert codes(replace(GOOD, draft_tokens=0, draft_accepted=0)) == ["no_drafts"]
+    assert codes(replace(GOOD, draft_accepted=0)) == ["drafts_rejected"]
+    assert codes(tps=37) == ["no_gain"]
+
+
+def test_an_estimate_accuses_mtp_only_beyond_its_margin():
+    estimated = replace(LAUNCH, plan_without_mtp=replace(PLAIN, measured=False))
+    assert codes(launch=estimated, tps=37) == []
+    assert codes(launch=estimated, tps=30) == ["no_gain"]
+
+
+def test_an_engine_that_leaves_hardware_idle_is_named():
+    slow = replace(LAUNCH, engine=replace(ENGINE, capabilities=Capabilities(vectorised=False)))
+    assert codes(replace(GOOD, on_gpu=False)) == codes(unused_card="RTX 3060") == ["gpu_unused"]
+    assert codes(launch=slow) == ["not_vectorised"]

@@ -1,0 +1,191 @@
+"""From a model's name to an answer, and each failure that a real engine can be made to show."""
+
+import os
+import shutil
+import signal
+import socket
+from dataclasses import replace
+
+import psutil
+import pytest
+import requests
+
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.server import Phase
+from fitroom.domain.task import Task
+from fitroom.engines.interface import ServeOptions
+from fitroom.engines.llama_cpp.server import LlamaServer
+from fitroom.workflows.launch import last_run, prepare_launch, temporary_server
+from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_wishes, until
+
+
+@pytest.fixture
+def launch(workspace, tiny, llama_server):
+    return prepare_launch(workspace, str(tiny), small_wishes(llama_server, mtp=0), Task())
+
+
+def with_file(launch, path):
+    file = replace(launch.model.files[0], path=path)
+    return replace(launch, model=replace(launch.model, files=(file,)))
+
+
+def failure_of(workspace, launch, *flags):
+    with pytest.raises(FitroomError) as caught, temporary_server(workspace, launch, Task(), flags):
+        pass
+    return caught.value
+
+
+@pytest.mark.parametrize("engine", ["llama_server", "b9222"])
+def test_mtp_drafts_are_accepted_and_the_gauges_see_another_programs_request(
+    run, runtime, request, engine
+):
+    runtime.gauges.start()
+    state = run(engine=request.getfixturevalue(engine), mtp=2)
+    timings = chat(state.endpoint, 40)["timings"]
+    assert timings["draft_n_accepted"] > 0
+    gauges = until(lambda: runtime.gauges.state.value.acceptance and runtime.gauges.state.value)
+    assert gauges.acceptance == timings["draft_n_accepted"] / timings["draft_n"]
+    assert gauges.decode_tps == pytest.approx(timings["predicted_per_second"], abs=0.01)
+    assert gauges.prefill_tps == pytest.approx(timings["prompt_per_second"], abs=0.01)
+    assert gauges.history[-1].readings.ram_used_mib > 0
+    slow_build = "not_vectorised" in [alert.code for alert in gauges.warnings]
+    assert slow_build == (engine == "b9222")
+
+
+def test_an_engine_from_before_mtp_runs_without_it_and_says_why(run, runtime, b8646, tiny):
+    told = []
+    state = run(engine=b8646, mtp=2, task=Task(tell=told.append))
+    answer = chat(state.endpoint, text="a private matter")
+    assert "Counting" in answer["choices"][0]["message"]["content"]
+    assert state.launch.plan.mtp_draft == 0
+    assert any("MTP" in warning for warning in state.launch.plan.warnings)
+    assert any("from before MTP" in notice for notice in told)
+    until(lambda: runtime.server.activity().latest.decode_tps)
+    assert "private matter" not in runtime.server.log.text
+    assert last_run(runtime.workspace) == (state.launch.model.ref, small_wishes(b8646, mtp=2))
+
+
+def test_images_and_mtp_are_not_combined_on_the_build_that_aborts(workspace, tiny, b9222):
+    wishes = small_wishes(b9222, vision=True, mtp=2)
+    plan = prepare_launch(workspace, str(tiny), wishes, Task()).plan
+    assert (plan.vision, plan.mtp_draft) == (True, 0)
+    assert plan.warnings
+
+
+def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
+    run, runtime, cards, mid
+):
+    state_folder = cards(SMALL_CARD)
+    runtime.gauges.start()
+    state = run(mid, raw_flags=("--no-warmup",))
+    assert state.launch.plan.n_cpu_moe > 0
+    assert state.notices == ()
+    held_mib = int((state_folder / f"0.{state.pid}").read_text()) / 2**20
+    assert runtime.server.held()[0].used_mib == pytest.approx(held_mib, rel=0.03)
+
+    def gauge_agrees():
+        readings = runtime.gauges.state.value.readings
+        return readings and readings.gpus and abs(readings.gpus[0].used_mib - 600 - held_mib) < 2
+
+    until(gauge_agrees)
+    wishes = state.launch.wishes
+    again = prepare_launch(
+        runtime.workspace, str(mid), wishes, Task(), discount=runtime.server.discount
+    )
+    assert again.plan.n_cpu_moe == state.launch.plan.n_cpu_moe  # our own memory counts as free
+
+
+def test_a_pinned_overflow_is_obeyed_diagnosed_and_not_changed_unasked(run, runtime, cards, mid):
+    cards(SMALL_CARD)
+    with pytest.raises(FitroomError) as caught:
+        run(mid, n_cpu_moe=0, raw_flags=("-ngl", "99"))
+    assert (caught.value.code, caught.value.fix) == ("out_of_gpu_memory", Fix.REPLAN)
+    assert "the experts in RAM" in caught.value.message
+    assert "ErrorOutOfDeviceMemory" in caught.value.detail
+    assert runtime.server.state.value.phase is Phase.FAILED
+
+
+def test_a_truncated_file(workspace, launch, tiny, tmp_path):
+    cut = tmp_path / "cut.gguf"
+    cut.write_bytes(tiny.read_bytes()[:3_000_000])
+    failure = failure_of(workspace, with_file(launch, cut))
+    assert (failure.code, failure.fix) == ("damaged_file", Fix.DOWNLOAD_AGAIN)
+    assert "not within the file bounds" in failure.detail
+
+
+def test_an_architecture_newer_than_the_engine(workspace, launch, tiny, tmp_path):
+    newer = tmp_path / "newer.gguf"
+    newer.write_bytes(tiny.read_bytes().replace(b"qwen35moe", b"qwen99moe"))
+    failure = failure_of(workspace, with_file(launch, newer))
+    assert (failure.code, failure.fix) == ("engine_too_old", Fix.UPDATE_ENGINE)
+
+
+def test_a_file_without_an_mtp_head(workspace, launch, rig):
+    headless = with_file(launch, rig.standin("tiny", "--no-mtp"))
+    failure = failure_of(workspace, headless, "--spec-type", "draft-mtp")
+    assert (failure.code, failure.fix) == ("no_mtp_head", Fix.MTP_OFF)
+
+
+def test_another_models_projector(workspace, launch, mid):
+    failure = failure_of(workspace, launch, "--mmproj", str(mid.with_name("mmproj.gguf")))
+    assert (failure.code, failure.fix) == ("wrong_projector", Fix.IMAGES_OFF)
+
+
+def test_a_flag_from_a_guide(workspace, launch):
+    failure = failure_of(
+        workspace, replace(launch, plan=replace(launch.plan, raw_flags=("--mtp",)))
+    )
+    assert (failure.code, failure.fix) == ("bad_flag", Fix.DROP_FLAGS)
+    assert "--mtp" in failure.detail
+
+
+def test_an_engine_without_its_libraries(workspace, launch, llama_server, tmp_path):
+    alone = shutil.copy(llama_server, tmp_path)
+    failure = failure_of(workspace, replace(launch, engine=replace(launch.engine, server=(alone,))))
+    assert failure.code == "missing_library"
+
+
+def test_a_port_taken_at_the_last_moment_is_never_spoken_to(launch):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        server = LlamaServer(launch, ServeOptions(other.getsockname()[1], "a-long-secret"))
+        with pytest.raises(FitroomError) as caught:
+            server.wait_until_ready(Task())
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
+    assert (caught.value.code, caught.value.fix) == ("port_taken", Fix.OTHER_PORT)
+
+
+def test_an_engine_that_dies_under_its_user_is_the_error(workspace, launch):
+    with (
+        pytest.raises(FitroomError, match="was killed") as caught,
+        temporary_server(workspace, launch, Task()) as server,
+    ):
+        os.kill(server.pid, signal.SIGKILL)
+        chat(server.endpoint)
+    assert isinstance(caught.value.__cause__, requests.RequestException)
+
+
+def test_the_command_adapts_to_an_engine_that_has_dropped_flags(workspace, launch):
+    dropped = {"--cors-origins", "--cache-ram", "--log-verbosity"}
+    capabilities = launch.engine.capabilities
+    fewer = replace(capabilities, flags=capabilities.flags - dropped)
+    launch = replace(launch, engine=replace(launch.engine, capabilities=fewer))
+    with temporary_server(workspace, launch, Task()) as server:
+        assert dropped.isdisjoint(server.argv)
+        assert chat(server.endpoint)["usage"]["completion_tokens"] == 12
+    assert is_gone(server.pid)
+
+
+def test_the_key_is_on_no_command_line_and_in_no_log(run, runtime, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")  # which loopback must not go through
+    state = run(raw_flags=("--api-key", "typed-in-by-hand", "--port=1"))
+    key, home = state.endpoint.api_key, runtime.workspace.home
+    command = " ".join(psutil.Process(state.pid).cmdline())
+    visible = command + runtime.server.log.text + repr(state.endpoint) + " ".join(state.notices)
+    visible += (home / "settings.json").read_text()
+    assert key not in visible
+    assert f"*{key[-4:]}" not in visible
+    assert "typed-in-by-hand" not in visible
+    assert len(state.notices) == 2
+    chat(state.endpoint)

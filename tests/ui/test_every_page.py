@@ -57,5 +57,5 @@ def test_pages_open_from_the_keyboard(window, user, qtbot):
     user.waits(window.isActiveWindow)
     for number, name in enumerate(PAGES, 1):
         qtbot.keyClick(window, str(number), Qt.KeyboardModifier.ControlModifier)
-        user.waits(lambda name=name: window.page_name == name)
+        assert window.page_name == name
     assert window.page("settings").isVisible()

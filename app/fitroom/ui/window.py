@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QSize, Qt, QTimer
-from PySide6.QtGui import QDragEnterEvent, QDropEvent, QIcon, QKeySequence, QPaintEvent
+from PySide6.QtGui import QDragEnterEvent, QDropEvent, QIcon, QKeySequence, QPaintEvent, QShortcut
 from PySide6.QtWidgets import QButtonGroup, QFrame, QPushButton, QStackedWidget, QWidget
 
 from fitroom.domain.errors import FitroomError, Fix
@@ -65,7 +65,7 @@ class MainWindow(QWidget):
             tab.setIcon(_icon(name))
             tab.setIconSize(QSize(18, 18))
             tab.setCheckable(True)
-            tab.setShortcut(QKeySequence(f"Ctrl+{number}"))
+            QShortcut(QKeySequence(f"Ctrl+{number}"), self, tab.click)
             tab.setFocusPolicy(Qt.FocusPolicy.TabFocus)
             group.addButton(tab)
             self._tabs[name] = tab

@@ -11,7 +11,8 @@ import click
 from fitroom.cli import options
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.domain import units
-from fitroom.domain.plan import LONG_PROMPT_TOKENS, Plan, Verdict
+from fitroom.domain.plan import Plan, Verdict
+from fitroom.domain.plan_words import prompt_wait_words, verdict_words
 from fitroom.domain.wishes import Wishes
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.preview import Preview, preview
@@ -24,14 +25,6 @@ _PUBLIC_FIELDS = (
     *("decode_tps", "decode_tps_range", "prefill_tps", "prompt_wait_s", "measured", "approximate"),
     *("reasons", "warnings"),
 )
-_VERDICTS = {
-    Verdict.GPU: "fits on the GPU",
-    Verdict.SPLIT: "fits, split between the GPU and RAM",
-    Verdict.CPU: "fits in RAM, and runs on the processor",
-    Verdict.REMOTE: "runs on another computer",
-    Verdict.DISK: "runs slowly, partly from disk",
-    Verdict.NO: "does not fit",
-}
 
 
 def plan_json(plan: Plan, argv: Sequence[str]) -> dict[str, object]:
@@ -72,7 +65,7 @@ def command(
 def _lines(found: Preview) -> Iterator[str]:
     plan = found.plan
     rough = " (approximate: its header has not been read)" if plan.approximate else ""
-    yield f"{found.title} {_VERDICTS[plan.verdict]}{rough}."
+    yield f"{found.title}: {verdict_words(plan)}{rough}."
     yield from _speeds(plan)
     if found.longest_context:
         yield f"The longest context that fits is {units.tokens(found.longest_context)} tokens."
@@ -97,6 +90,5 @@ def _speeds(plan: Plan) -> Iterator[str]:
         basis = "measured here" if plan.measured else f"an estimate, {low:.3g} to {high:.3g}"
         condition = "If it fitted, it would write" if plan.verdict is Verdict.NO else "It writes"
         yield f"{condition} about {units.speed(plan.decode_tps)} ({basis})."
-    if plan.prompt_wait_s:
-        wait = units.duration(plan.prompt_wait_s)
-        yield f"A prompt of {LONG_PROMPT_TOKENS:,} tokens takes about {wait} to read."
+    if wait := prompt_wait_words(plan):
+        yield wait

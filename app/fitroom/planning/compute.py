@@ -49,13 +49,14 @@ class Buffers:
         if role.stages_layers and self._recent:
             peaks.append(layer_kv * caches.BYTES_PER_VALUE[kv] + 0.75 * self._activations)
         if gpu.backend in _UNPACKS_KV and caches.is_quantised(kv):
-            peaks.append(2 * layer_kv + 0.75 * self._activations)
+            peaks.append(2 * layer_kv + self._activations)
         layers = self._with_mask(max(peaks), self._is_pipelined(gpu, role))
         return self._with_logits(layers, gpu) if role.outputs else layers
 
     def for_drafts(self, gpu: Gpu | None, role: Role) -> float:
         pipelined = gpu is not None and self._is_pipelined(gpu, role)
-        return self._with_logits(self._with_mask(0.7 * self._activations, pipelined), gpu)
+        block = max(self._with_mask(0.7 * self._activations, pipelined), 0.92 * self._activations)
+        return self._with_logits(block, gpu)
 
     def on_processor(self) -> float:
         return self._with_logits(self._with_mask(self._activations, pipelined=False), None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
-from fitroom.planning.devices import gpu_gbps, is_worker, ram_gbps
+from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_worker, ram_gbps
 from fitroom.planning.job import Job, Layout, Settings
 from fitroom.planning.ledger import ram_share
 from fitroom.planning.speed_constants import FITTED, Constants
@@ -15,7 +15,9 @@ from fitroom.planning.sums import Share, Sums
 # from half of all drafts on prose to four fifths on code.
 DRAFT_CHANCE = 0.8
 DISK_BYTES_PER_S = 1e9  # page faults on an NVMe drive
-_CORE_GBPS = {True: 12.0, False: 4.8}  # what one core can unpack, with and without vector kernels
+_CORE_WEIGHTS_PER_S = {True: 16e9, False: 6e9}  # with and without vector kernels
+_OVERLAP = 3
+_FRESH_EXPERTS = 0.75  # neighbouring tokens choose some of the same ones
 _CPU_LAYER_S = 50e-6
 _WORKER_ROUND_TRIP_S = 4e-3
 _CARDS_IN_STEP_S = 70e-6  # for each layer, when they share its matrices
@@ -30,8 +32,9 @@ class Decode(NamedTuple):
 class _Device(NamedTuple):
     bytes_per_s: float
     layer_s: float
-    unpack_bytes: float
-    verify_bytes: float
+    weight_s: float  # to unpack a weight and multiply it with one token
+    verify_share: float
+    verify_rereads: bool = False  # a processor's kernels for a few tokens lose their streaming
 
 
 def decode_time(
@@ -72,22 +75,26 @@ def decode_time(
 
 
 def _experts_touched(sums: Sums, tokens: int) -> float:
-    return 1 - (1 - sums.expert_share) ** tokens
+    return float(1 - (1 - sums.expert_share) ** (1 + (tokens - 1) * _FRESH_EXPERTS))
 
 
 def _pass_seconds(
     sums: Sums, known: Constants, device: _Device, share: Share, tokens: int, depth: int
 ) -> float:
-    read = share.dense_bytes + share.expert_bytes * _experts_touched(sums, tokens)
+    passes = 1 + (tokens - 1) * device.verify_share
+    read = share.dense_bytes * (passes if device.verify_rereads else 1)
+    read += share.expert_bytes * _experts_touched(sums, tokens)
     read += share.state_bytes * (1 + tokens)  # read once, and written after each token
     experts = share.expert_bytes * sums.expert_weights_per_byte * sums.expert_share
-    arithmetic = (share.dense_weights + experts * tokens) * device.unpack_bytes
-    arithmetic += share.dense_weights * (tokens - 1) * device.verify_bytes
+    products = share.dense_weights * passes + experts * tokens
+    # Reading and arithmetic overlap, so the slower one counts, and the other a little.
+    times = read / device.bytes_per_s, products * device.weight_s
+    weights_s: float = (times[0] ** _OVERLAP + times[1] ** _OVERLAP) ** (1 / _OVERLAP)
     # A quantised cache is smaller but must be unpacked, so it counts as f16.
     cache = 2 * (share.full_values * depth + share.window_values * min(depth, sums.window))
-    launches = share.layers * (known.expert_layer_factor if sums.expert_names else 1)
-    moved = read + arithmetic + cache / known.kv_efficiency
-    return moved / device.bytes_per_s + launches * device.layer_s
+    # A mixture's many small kernels are fused for one token only.
+    launches = share.layers * (known.expert_layer_factor * passes if sums.expert_names else 1)
+    return weights_s + cache / known.kv_efficiency / device.bytes_per_s + launches * device.layer_s
 
 
 def _paging_seconds(sums: Sums, in_ram: Share, tokens: int, missing_mib: int) -> float:
@@ -101,16 +108,17 @@ def _paging_seconds(sums: Sums, in_ram: Share, tokens: int, missing_mib: int) ->
 
 def _processor(job: Job, known: Constants) -> _Device:
     cores = min(job.threads, max(job.machine.cpu.cores, 1))
-    gbps = min(
-        ram_gbps(job.machine) * known.ram_efficiency,
-        cores * _CORE_GBPS[job.capabilities.vectorised],
-    )
-    return _Device(gbps * 1e9, _CPU_LAYER_S, 0.0, known.cpu_verify_bytes)
+    rate = ram_gbps(job.machine) * known.ram_efficiency * 1e9
+    weight_s = 1 / (cores * _CORE_WEIGHTS_PER_S[job.capabilities.vectorised])
+    return _Device(rate, _CPU_LAYER_S, weight_s, known.cpu_verify_share, verify_rereads=True)
 
 
 def _gpu(job: Job, gpu: Gpu, known: Constants) -> _Device:
-    rate = gpu_gbps(gpu, job.machine) * known.gpu_efficiency * 1e9
-    layer_s = (known.cuda_layer_us if gpu.backend == "cuda" else known.other_layer_us) * 1e-6
-    if gpu.backend == "metal":
-        return _Device(rate, layer_s, known.metal_unpack_bytes, known.metal_verify_bytes)
-    return _Device(rate, layer_s, known.gpu_unpack_bytes, known.gpu_verify_bytes)
+    rated = gpu_gbps(gpu, job.machine) * 1e9
+    cuda, metal = gpu.backend == "cuda", gpu.backend == "metal"
+    rate = rated * (known.cuda_efficiency if cuda else known.other_efficiency)
+    layer_s = (known.metal_layer_us if metal else known.layer_us) * 1e-6
+    layer_s *= 1 if job.capabilities.mtp else known.old_build_factor
+    flops = known.cuda_weight_flops if cuda else known.other_weight_flops
+    verify_share = known.metal_verify_share if metal else known.gpu_verify_share
+    return _Device(rate, layer_s, flops / (rated * flops_per_byte(gpu.name)), verify_share)

@@ -1,5 +1,6 @@
 """Which GPUs are worth using, in what combinations, and how fast their memory is."""
 
+import functools
 import re
 from collections import Counter
 from dataclasses import replace
@@ -12,6 +13,16 @@ DEFAULT_RAM_GBPS = 51.2  # two channels of DDR4-3200
 _WORKER_GBPS = 50.0  # nothing is known of an RPC worker, so take it for a processor
 _TYPICAL_GBPS = ((6144, 224.0), (8192, 290.0), (12288, 430.0), (16384, 550.0))  # by MiB of VRAM
 _LARGE_CARD_GBPS = 900.0
+# Rated FP32 operations for each byte of bandwidth, which is much the same across a generation.
+_FLOPS_PER_BYTE = (
+    (r"GB10|Spark", 110.0),
+    (r"RTX 40\d\d|\bAda\b|\bL40?S?\b", 75.0),
+    (r"RTX 50[5-9]0|RTX PRO|Blackwell", 57.0),
+    (r"Radeon.* (80\d0S|\d{3}M)\b|Strix", 58.0),
+    (r"RTX 20\d\d|GTX|Tesla|Quadro|\bMI\d0\b|Apple M1\b", 26.0),
+    (r"Radeon|\bRX \d|Apple", 34.0),
+)
+_USUAL_FLOPS_PER_BYTE = 38.0  # the RTX 30 series
 _ID_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "metal": "MTL", "rpc": "RPC"}
 _SLOWER_THAN_ITS_PROCESSOR = re.compile(r"\b(U?HD Graphics|Iris)\b", re.IGNORECASE)
 _MOST_FOR_EVERY_COMBINATION = 3
@@ -76,6 +87,12 @@ def gpu_gbps(gpu: Gpu, machine: Machine) -> float:
     if gpu.unified:
         return 2 * DEFAULT_RAM_GBPS
     return next((gbps for mib, gbps in _TYPICAL_GBPS if gpu.vram_mib <= mib), _LARGE_CARD_GBPS)
+
+
+@functools.lru_cache(maxsize=256)
+def flops_per_byte(name: str) -> float:
+    matches = (ratio for pattern, ratio in _FLOPS_PER_BYTE if re.search(pattern, name, re.I))
+    return next(matches, _USUAL_FLOPS_PER_BYTE)
 
 
 def ram_gbps(machine: Machine) -> float:

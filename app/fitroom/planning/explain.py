@@ -8,7 +8,7 @@ from fitroom.domain.wishes import Aim
 from fitroom.planning.devices import is_worker, known_gbps
 from fitroom.planning.job import Job
 from fitroom.planning.ram_use import RamUse
-from fitroom.planning.search import LEAST_AGENT_CONTEXT, UBATCH, Candidate, Search
+from fitroom.planning.search import DRAFT_TOKENS, LEAST_AGENT_CONTEXT, UBATCH, Candidate, Search
 from fitroom.planning.supported import mtp_obstacle
 
 # Raw flags that move memory in ways that the plan does not follow.
@@ -107,7 +107,7 @@ def _mtp(search: Search, chosen: Candidate) -> str:
     tokens = f"{drafts} token{'s' * (drafts != 1)}"
     if job.wishes.mtp is not None:
         return f"MTP drafts {tokens} ahead, as asked." if drafts else "MTP is off, as asked."
-    other = search.evaluate(chosen.settings._replace(draft_tokens=0 if drafts else 2))
+    other = search.evaluate(chosen.settings._replace(draft_tokens=0 if drafts else DRAFT_TOKENS))
     if drafts:
         gain = _gain(chosen.decode_tps, other.decode_tps)
         return f"MTP drafts {tokens} ahead, which should make answers about {gain} faster."

@@ -52,6 +52,7 @@ class Accountant:
     def __init__(self, job: Job, settings: Settings) -> None:
         self.job, self.settings = job, settings
         self._buffers = Buffers(job, settings)
+        self._fixed: dict[object, Parts] = {}  # the search and then the ledger both ask
         self._drafting = settings.draft_tokens > 0
         built_in = job.sums.blocks > job.sums.layers
         self._holds_draft = self._drafting or (built_in and not is_recent(job.capabilities))
@@ -63,6 +64,13 @@ class Accountant:
 
     def fixed_parts(self, layout: Layout, index: int) -> Parts:
         """What a GPU holds however many layers it gets."""
+        team = (layout.gpus[index].id, index, len(layout.gpus))
+        key = (team, layout.experts_in_ram > 0, layout.ram_layers > 0)
+        if key not in self._fixed:
+            self._fixed[key] = self._fixed_parts(layout, index)
+        return dict(self._fixed[key])
+
+    def _fixed_parts(self, layout: Layout, index: int) -> Parts:
         job, gpu, role = self.job, layout.gpus[index], self._role(layout, index)
         compute = self._buffers.on_gpu(gpu, role) + self._corrections.get(gpu.id, 0)
         parts: Parts = {WEIGHTS: 0, KV: 0, STATE: 0, COMPUTE: compute}

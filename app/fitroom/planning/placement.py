@@ -17,12 +17,26 @@ from fitroom.planning.job import Layout
 from fitroom.planning.ledger import Accountant
 from fitroom.planning.sums import Share, Sums
 
+_LIKELY_STEPS = 4
 _ALIKE = 1.15  # cards whose bandwidths are this close share the spare room evenly
 
 
-def place(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
-    """None where these GPUs cannot help. A user's placement comes back even if it overflows."""
+def place_whole(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
+    """With no more in RAM than the user asked for; None if the rest does not fit."""
+    job = accountant.job
+    whole = job.sums.running[-1]
+    too_small = sum(gpu.free_mib for gpu in gpus) * MIB < whole.dense_bytes + whole.expert_bytes
+    return None if too_small and not job.pinned else _Packer(accountant, gpus).first_step()
+
+
+def place_with_overflow(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
+    """None where these GPUs cannot help, however much goes to RAM."""
     return _Packer(accountant, gpus).search()
+
+
+def place_regardless(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout:
+    """A user's placement is obeyed even if it does not fit."""
+    return _Packer(accountant, gpus).overfilled()
 
 
 def bounds_by_shares(sums: Sums, ram_layers: int, shares: Sequence[float]) -> tuple[int, ...]:
@@ -44,28 +58,43 @@ class _Packer:
         self._copies = caches.state_bytes(Share(state_bytes=1), settings)
         self._shares = [share for share in job.wishes.tensor_split or () if share]
         self._draft_experts_in_ram = (job.wishes.n_cpu_moe or 0) > sums.layers
+        self._experts, self._layers = self._ranges()
         self._rooms: dict[tuple[bool, bool], list[float]] = {}
 
+    def first_step(self) -> Layout | None:
+        return self._layout(*self._step(0))
+
     def search(self) -> Layout | None:
-        experts, layers = self._ranges()
+        steps = range(len(self._experts) + len(self._layers) - 1)[self._least_step() :]
+        # It is nearly always one of the first few: only the seams between GPUs waste room.
+        for number in steps[:_LIKELY_STEPS]:
+            if layout := self._layout(*self._step(number)):
+                return layout
+        rest = steps[_LIKELY_STEPS:]
+        found = bisect_left(rest, True, key=lambda n: bool(self._pack(*self._step(n))))
+        return self._layout(*self._step(rest[found])) if found < len(rest) else None
 
-        def step(number: int) -> tuple[int, int]:
-            ram_layers = layers[max(number - len(experts) + 1, 0)]
-            moved = experts[min(number, len(experts) - 1)]
-            return max(moved, self._sums.first_expert[ram_layers]), ram_layers
-
-        # The first step is apart from the order: it needs no room for staging weights from RAM.
-        steps, found = range(len(experts) + len(layers) - 1), 0
-        if not self._pack(*step(0)):
-            found = bisect_left(steps, True, lo=1, key=lambda n: bool(self._pack(*step(n))))
-        if found < len(steps):
-            return self._layout(*step(found))
-        if not self._job.pinned:
-            return None
-        moved, ram_layers = step(steps[-1])
+    def overfilled(self) -> Layout:
+        moved, ram_layers = self._step(len(self._experts) + len(self._layers) - 2)
         shares = self._shares or [max(gpu.free_mib, 1) for gpu in self._gpus]
         bounds = bounds_by_shares(self._sums, ram_layers, shares)
         return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram)
+
+    def _least_step(self) -> int:
+        """No earlier one fits, even if the GPUs were one. The first needs no room for staging."""
+        if len(self._experts) == 1:
+            return 1
+        sums, ram_layers = self._sums, self._layers[0]
+        moved = sums.first_expert[ram_layers]
+        needed = self._bytes_before(sums.layers, moved) - self._bytes_before(ram_layers, moved)
+        over = needed - sum(self._room(1, ram_layers))
+        return max(bisect_left(sums.expert_bytes, sums.expert_bytes[moved] + over), 1)
+
+    def _step(self, number: int) -> tuple[int, int]:
+        """The expert tensors and the whole layers that are in RAM by then."""
+        ram_layers = self._layers[max(number - len(self._experts) + 1, 0)]
+        moved = self._experts[min(number, len(self._experts) - 1)]
+        return max(moved, self._sums.first_expert[ram_layers]), ram_layers
 
     def _ranges(self) -> tuple[range, range]:
         """How many expert tensors, and how many whole layers, the wishes allow in RAM."""
@@ -82,9 +111,10 @@ class _Packer:
             layers = range(ram_layers, ram_layers + 1)
         return experts, layers
 
-    def _layout(self, moved: int, ram_layers: int) -> Layout:
-        bounds = self._pack(moved, ram_layers)
-        if len(self._gpus) > 1 and not self._shares:
+    def _layout(self, moved: int, ram_layers: int) -> Layout | None:
+        if not (bounds := self._pack(moved, ram_layers)):
+            return None
+        if len(self._gpus) > 1 and not self._shares and (moved, ram_layers) == self._step(0):
             bounds = self._balanced(moved, ram_layers) or bounds
         return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram)
 

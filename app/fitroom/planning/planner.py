@@ -28,7 +28,7 @@ _CONTEXT_STEP = 1024
 # Half-widths of the speed range, as logarithms. They add as independent errors do.
 _SPREADS = {
     "model": 0.20,
-    "mtp": 0.17,  # its gain depends on the text
+    "mtp": 0.14,  # its gain depends on the text
     "mtp with weights in RAM": 0.20,  # no published row has both
     "unknown bandwidth": 0.30,
     "expert cache": 0.60,  # reports run from half speed to double
@@ -46,9 +46,12 @@ def job_for(
     calibration: Calibration = UNCALIBRATED,
 ) -> tuple[Job, tuple[str, ...]]:
     """The question to answer, and a warning for each wish that had to go."""
-    asked = Job(with_ids(machine), shape, sums_of(shape), wishes, capabilities, calibration)
+    sums = sums_of(shape)
+    if shape.mtp_layers and not capabilities.mtp:  # such an engine is given a copy without the head
+        sums = replace(sums, blocks=sums.layers)
+    asked = Job(with_ids(machine), shape, sums, wishes, capabilities, calibration)
     supported, dropped = supported_wishes(asked)
-    return replace(asked, wishes=supported), dropped
+    return (asked if supported is wishes else replace(asked, wishes=supported)), dropped
 
 
 def plan(

@@ -6,14 +6,14 @@ It is rougher than the decode model: no table of measurements stands behind thes
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
 from fitroom.planning.decode import DISK_BYTES_PER_S
-from fitroom.planning.devices import gpu_gbps, is_worker
+from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_worker
 from fitroom.planning.job import Job, Layout, Settings
 from fitroom.planning.ledger import ram_share
 from fitroom.planning.sums import Share
 
-# Useful operations a second for each byte a second: a card's arithmetic grows with its memory.
-_FLOPS_PER_BYTE = {"cuda": 80.0, "metal": 20.0, "rpc": 6.0}
-_OTHER_FLOPS_PER_BYTE = 45.0
+# Useful operations for each rated FP32 one. CUDA's matrix units do better than their rating.
+_YIELD = {"cuda": 2.0, "metal": 0.7, "rpc": 0.15}
+_OTHER_YIELD = 1.1
 _CORE_FLOPS = {True: 45e9, False: 12e9}  # with and without vector kernels
 _MIXTURE_EFFICIENCY = 0.4  # on a GPU: each expert sees only a few tokens of a micro-batch
 _LANE_BYTES_PER_S = {1: 0.2e9, 2: 0.4e9, 3: 0.75e9}
@@ -53,7 +53,7 @@ def _operations(job: Job, share: Share, depth: int) -> float:
 
 
 def _flops(job: Job, gpu: Gpu) -> float:
-    ratio = _FLOPS_PER_BYTE.get(gpu.backend, _OTHER_FLOPS_PER_BYTE)
+    ratio = flops_per_byte(gpu.name) * _YIELD.get(gpu.backend, _OTHER_YIELD)
     efficiency = _MIXTURE_EFFICIENCY if job.sums.expert_names else 1
     return gpu_gbps(gpu, job.machine) * 1e9 * ratio * efficiency
 

@@ -21,7 +21,7 @@ _LEVELS = (  # the least bits for each weight, and what that means
     (5.5, "near the original"),
 )
 _DRIFT = "Below four bits for each weight, answers can drift or loop."
-_SPEED_PER_DIVERGENCE = 12  # 0.01 of KL divergence is worth 12% of speed
+_SPEED_PER_DIVERGENCE = 25  # 0.004 of KL divergence is worth a tenth of the speed
 _AMPLE_TPS = 60  # beyond this, speed counts for half
 _SWAPPING_MIB = 1024
 _DESKTOP_MIB = 1536  # of VRAM: more than this is another program's

@@ -1,8 +1,8 @@
 """Tries the settings that the wishes leave open, each in its best layout, and picks one."""
 
 from collections.abc import Iterator
-from itertools import product
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 from fitroom.domain.plan import Verdict
 from fitroom.domain.wishes import Aim
@@ -12,7 +12,7 @@ from fitroom.planning.devices import teams
 from fitroom.planning.job import Job, Layout, Settings, processor_only
 from fitroom.planning.learning import Experience, Factors
 from fitroom.planning.ledger import Accountant, Ledger
-from fitroom.planning.placement import place
+from fitroom.planning.placement import place_regardless, place_whole, place_with_overflow
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.supported import can_quantise_kv, mtp_obstacle
 
@@ -21,9 +21,10 @@ LEAST_AGENT_CONTEXT = 65_536
 UBATCH = 512
 _SHORTER_AGENT_CONTEXTS = (98_304, LEAST_AGENT_CONTEXT, 49_152, 32_768)
 _AGENT_UBATCH = 2048
-_DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
+DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
 _TURNS = {Aim.CHAT: (100, 500), Aim.AGENT: (4000, 400)}  # tokens read, and tokens written
 _WORTHWHILE = 1.02  # what a departure from the plainest settings must gain
+_WORTHWHILE_MTP = 1.06  # more, because prose accepts fewer drafts than we assume
 _ANSWER_TOKENS = 1024
 
 
@@ -42,11 +43,18 @@ class Search:
         self.job = job
         self.experience = Experience(job)
         self._teams = teams(job.machine, job.wishes)
+        self._largest_first = sorted(self._teams, key=lambda t: -sum(gpu.free_mib for gpu in t))
         self._tried: dict[Settings, Candidate] = {}
 
     def best(self) -> Candidate:
-        """The best verdict comes first, so that more memory can never make it worse."""
-        return min(map(self.evaluate, self._options(self._context())), key=self._badness)
+        """Start from the smallest settings, and take each step up that pays for its memory.
+
+        No step may cost a verdict, so more memory can never make the verdict worse.
+        """
+        best = self.evaluate(self._smallest(self._context()))
+        for step in self._steps_up(best):
+            best = min(best, self.evaluate(best.settings._replace(**step)), key=self._badness)
+        return best
 
     def evaluate(self, settings: Settings) -> Candidate:
         if settings not in self._tried:
@@ -55,7 +63,7 @@ class Search:
 
     def verdict_at(self, context: int) -> Verdict:
         """The best that any open settings give, which is that of the smallest."""
-        return self.evaluate(next(self._options(context))).ledger.verdict
+        return self.evaluate(self._smallest(context)).ledger.verdict
 
     def wanted_context(self) -> int:
         wishes, longest = self.job.wishes, self.job.shape.context_length
@@ -74,30 +82,33 @@ class Search:
                     return context
         return next((n for n in (wanted, *shorter) if self.verdict_at(n).in_memory), wanted)
 
-    def _options(self, context: int) -> Iterator[Settings]:
-        """Those that need the least memory first."""
+    def _smallest(self, context: int) -> Settings:
         job, wishes = self.job, self.job.wishes
-        kvs = ["q8_0", "f16"] if can_quantise_kv(job) and job.shape.modelled else ["f16"]
-        drafts = [0] if mtp_obstacle(job) else [0, _DRAFT_TOKENS]
-        ubatches = [UBATCH, _AGENT_UBATCH] if wishes.aim is Aim.AGENT and self._teams else [UBATCH]
-        for kv, ubatch, draft_tokens in product(
-            [wishes.kv] if wishes.kv else kvs,
-            [wishes.ubatch] if wishes.ubatch else ubatches,
-            drafts if wishes.mtp is None else [wishes.mtp],
-        ):
-            yield Settings(context, wishes.slots or 1, kv, ubatch, draft_tokens)
+        kv = wishes.kv or ("q8_0" if can_quantise_kv(job) and job.shape.modelled else "f16")
+        return Settings(context, wishes.slots or 1, kv, wishes.ubatch or UBATCH, wishes.mtp or 0)
+
+    def _steps_up(self, smallest: Candidate) -> Iterator[dict[str, Any]]:
+        wishes, layout = self.job.wishes, smallest.layout
+        if not wishes.ubatch and wishes.aim is Aim.AGENT and layout.gpus and layout.uses_ram:
+            yield {"ubatch": _AGENT_UBATCH}
+        if wishes.mtp is None and not mtp_obstacle(self.job):
+            yield {"draft_tokens": DRAFT_TOKENS}
+        if not wishes.kv:
+            yield {"kv": "f16"}
 
     def _layouts(self, settings: Settings) -> Iterator[Candidate]:
-        accountant, in_memory = Accountant(self.job, settings), False
-        for team in self._teams:
-            if layout := place(accountant, team):
-                candidate = self._candidate(accountant, layout)
-                yield candidate
-                if candidate.ledger.verdict is Verdict.GPU:
-                    return
-                in_memory |= candidate.ledger.verdict.in_memory
-        if not in_memory and not (self._teams and self.job.pinned):
-            yield self._candidate(accountant, processor_only(self.job.sums))
+        """The fewest GPUs that hold everything; or else as many as can help, and RAM."""
+        accountant = Accountant(self.job, settings)
+        whole = (place_whole(accountant, team) for team in self._teams)
+        overflowing = (place_with_overflow(accountant, team) for team in self._largest_first)
+        layout = next(filter(None, chain(whole, overflowing)), None)
+        if not layout and self._teams and self.job.pinned:
+            layout = place_regardless(accountant, self._largest_first[0])
+        if layout:
+            yield (candidate := self._candidate(accountant, layout))
+            if candidate.ledger.verdict.in_memory or self.job.pinned:
+                return
+        yield self._candidate(accountant, processor_only(self.job.sums))
 
     def _candidate(self, accountant: Accountant, layout: Layout) -> Candidate:
         job, settings = self.job, accountant.settings
@@ -116,5 +127,5 @@ class Search:
         read, written = _TURNS[self.job.wishes.aim]
         turn_seconds = read / candidate.prefill_tps + written / candidate.decode_tps
         departures = (settings.kv != "f16") + (settings.ubatch != UBATCH)
-        departures += settings.draft_tokens > 0
-        return ledger.verdict.rank, turn_seconds * _WORTHWHILE**departures
+        doubt = _WORTHWHILE_MTP if settings.draft_tokens else 1
+        return ledger.verdict.rank, turn_seconds * _WORTHWHILE**departures * doubt

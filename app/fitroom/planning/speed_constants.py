@@ -5,33 +5,35 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Constants:
-    gpu_efficiency: float  # of the rated bandwidth, when reading weights
+    cuda_efficiency: float  # of the rated bandwidth, when reading weights
+    other_efficiency: float
     ram_efficiency: float
     kv_efficiency: float  # of that again, when reading the KV cache
-    cuda_layer_us: float  # launching one layer's kernels
-    other_layer_us: float
+    layer_us: float  # launching one layer's kernels on a GPU
+    metal_layer_us: float
     expert_layer_factor: float  # a mixture's layer has more of them
-    handover_us: float  # from the GPU to the processor and back, for a layer's experts
-    # Arithmetic, as the bytes that could be read in the same time. First, unpacking one weight:
-    gpu_unpack_bytes: float
-    metal_unpack_bytes: float
-    # then multiplying it with one more token, to verify a draft:
-    gpu_verify_bytes: float
-    metal_verify_bytes: float
-    cpu_verify_bytes: float
+    old_build_factor: float  # so has every layer in a build from before MTP
+    handover_us: float  # from the GPU to the processor and back, for one layer's experts
+    cuda_weight_flops: float  # rated operations that go by for each weight unpacked and used
+    other_weight_flops: float
+    gpu_verify_share: float  # of that again, for each drafted token that is checked with it
+    metal_verify_share: float
+    cpu_verify_share: float
 
 
 FITTED = Constants(
-    gpu_efficiency=0.92,
-    ram_efficiency=0.6,
-    kv_efficiency=0.55,
-    cuda_layer_us=60,
-    other_layer_us=100,
-    expert_layer_factor=1.4,
-    handover_us=150,
-    gpu_unpack_bytes=0.05,
-    metal_unpack_bytes=0.3,
-    gpu_verify_bytes=0.08,
-    metal_verify_bytes=0.5,
-    cpu_verify_bytes=0.5,
+    cuda_efficiency=0.901,
+    other_efficiency=0.848,
+    ram_efficiency=0.596,
+    kv_efficiency=0.564,
+    layer_us=51.8,
+    metal_layer_us=134,
+    expert_layer_factor=1.7,
+    old_build_factor=1.49,
+    handover_us=101,
+    cuda_weight_flops=17.7,
+    other_weight_flops=24.2,
+    gpu_verify_share=0.423,
+    metal_verify_share=0.714,
+    cpu_verify_share=0.393,
 )

@@ -3,19 +3,16 @@
 import math
 import re
 import weakref
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from fitroom.domain.shape import Shape, Tensor
+from fitroom.domain.shape import Layer, Shape, Tensor
 from fitroom.planning.identity import digest
 
-_BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
-# What --n-cpu-moe moves, in the order in which a partly moved layer gives them up.
-_EXPERTS = re.compile(r"ffn_(down|gate_up|gate|up)_(?:ch)?exps")
-_EXPERT_ORDER = ("down", "gate_up", "gate", "up")
+# Its third group is what --n-cpu-moe moves: a matrix of experts, with its bias and scales.
+_BLOCK = re.compile(r"blk\.([0-9]{1,6})\.(draft\.)?(ffn_(?:down|gate_up|gate|up)_(?:ch)?exps)?")
 _LOOKED_UP = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
 
 
@@ -80,6 +77,30 @@ class Sums:
         return whole.dense_bytes + experts + self.output.dense_bytes
 
 
+@dataclass
+class _Block:
+    layer: Layer
+    dense: list[Tensor] = field(default_factory=list)
+    experts: dict[str, list[Tensor]] = field(default_factory=dict)
+
+    def movable(self, number: int) -> list[tuple[str, int]]:
+        """Down, gate, then up: the order in which the engine's own --fit gives them up."""
+        return [(f"blk.{number}.{n}", _bytes(self.experts[n])) for n in sorted(self.experts)]
+
+    def share(self) -> Share:
+        values, window = self.layer.key_values + self.layer.value_values, self.layer.window
+        return Share(
+            layers=1,
+            dense_bytes=_bytes(self.dense),
+            dense_weights=_weights(self.dense),
+            expert_bytes=sum(map(_bytes, self.experts.values())),
+            full_values=0 if window else values,
+            window_values=values if window else 0,
+            state_bytes=self.layer.state_bytes,
+            attention_layers=int(values > 0 and not window),
+        )
+
+
 # By identity, because hashing a shape's tensors takes longer than planning from its sums.
 _known: dict[int, Sums] = {}
 
@@ -93,29 +114,32 @@ def sums_of(shape: Shape) -> Sums:
 
 def _add_up(shape: Shape) -> Sums:
     layers, geometry = len(shape.layers), shape.layers + shape.mtp_layers
-    blocks: list[list[Tensor]] = [[] for _ in geometry]
+    blocks = [_Block(layer) for layer in geometry]
     outside: list[Tensor] = []
     head_copies: list[Tensor] = []
     for tensor in shape.tensors:
         match = _BLOCK.match(tensor.name)
-        if match and match[2].startswith("draft."):
-            head_copies.append(tensor)
-        elif match and int(match[1]) < len(blocks):
-            blocks[int(match[1])].append(tensor)
-        else:
+        if not match or int(match[1]) >= len(blocks):
             outside.append(tensor)
+        elif match[2]:
+            head_copies.append(tensor)
+        elif match[3]:
+            blocks[int(match[1])].experts.setdefault(match[3], []).append(tensor)
+        else:
+            blocks[int(match[1])].dense.append(tensor)
 
-    experts = [_expert_tensors(block) for block in blocks]
-    shares = [_block_share(shape, n, block) for n, block in enumerate(blocks)]
+    experts = [block.movable(number) for number, block in enumerate(blocks)]
+    shares = [block.share() for block in blocks]
     moved = [pair for layer in experts[:layers] for pair in layer]
-    routed = [tensor for tensor in shape.tensors if _EXPERTS.search(tensor.name)]
-    dense = [t for block in blocks for t in block if not _EXPERTS.search(t.name)]
+    routed = [t for block in blocks for tensors in block.experts.values() for t in tensors]
+    dense = [tensor for block in blocks for tensor in block.dense]
     lookups = [tensor for tensor in outside if tensor.name.startswith(_LOOKED_UP)]
     output = [tensor for tensor in outside if not tensor.name.startswith(_LOOKED_UP)]
     tied = all(tensor.name != "output.weight" for tensor in output)
     if tied:
         output += [tensor for tensor in lookups if tensor.name == "token_embd.weight"]
-    total_bytes = _bytes(shape.tensors)
+    every_block, routed_weights = _together(Share(), *shares), _weights(routed)
+    total_bytes = every_block.dense_bytes + every_block.expert_bytes + _bytes(outside + head_copies)
     return Sums(
         key=digest(shape.architecture, layers, len(shape.tensors), total_bytes),
         layers=layers,
@@ -125,7 +149,7 @@ def _add_up(shape: Shape) -> Sums:
         expert_bytes=tuple(accumulate((size for _, size in moved), initial=0)),
         first_expert=tuple(accumulate(map(len, experts[:layers]), initial=0)),
         expert_share=min(shape.experts_used / max(shape.expert_count, 1), 1.0) or 1.0,
-        expert_weights_per_byte=_weights(routed) / max(_bytes(routed), 1),
+        expert_weights_per_byte=routed_weights / max(every_block.expert_bytes, 1),
         lookup_bytes=_bytes(lookups),
         output=Share(dense_bytes=_bytes(output), dense_weights=_weights(output)),
         output_is_tied=tied,
@@ -138,7 +162,7 @@ def _add_up(shape: Shape) -> Sums:
         largest_dense_bytes=max((tensor.size_bytes for tensor in dense), default=0),
         activation_floats=_activation_floats(shape),
         total_bytes=total_bytes,
-        total_weights=_weights(shape.tensors),
+        total_weights=every_block.dense_weights + routed_weights + _weights(outside + head_copies),
     )
 
 
@@ -154,37 +178,12 @@ def _together(*shares: Share) -> Share:
     return Share(*map(sum, zip(*shares, strict=True)))
 
 
-def _expert_tensors(block: list[Tensor]) -> list[tuple[str, int]]:
-    """Each matrix together with its bias and scales, which share the start of its name."""
-    sizes: Counter[tuple[int, str]] = Counter()
-    for tensor in block:
-        if match := _EXPERTS.search(tensor.name):
-            sizes[_EXPERT_ORDER.index(match[1]), tensor.name[: match.end()]] += tensor.size_bytes
-    return [(name, size) for (_, name), size in sorted(sizes.items())]
-
-
-def _block_share(shape: Shape, index: int, block: list[Tensor]) -> Share:
-    layer = (shape.layers + shape.mtp_layers)[index]
-    dense = [tensor for tensor in block if not _EXPERTS.search(tensor.name)]
-    values = layer.key_values + layer.value_values
-    return Share(
-        layers=1,
-        dense_bytes=_bytes(dense),
-        dense_weights=_weights(dense),
-        expert_bytes=_bytes(block) - _bytes(dense),
-        full_values=0 if layer.window else values,
-        window_values=values if layer.window else 0,
-        state_bytes=layer.state_bytes,
-        attention_layers=int(values > 0 and not layer.window),
-    )
-
-
 def _activation_floats(shape: Shape) -> int:
     """The widest moment of a layer: attention, the feed-forward part, or mixing the experts."""
     width, used = shape.embedding_length, shape.experts_used
     inner = max(
         (
-            tensor.dims[0] * (used if _EXPERTS.search(tensor.name) else 1)
+            tensor.dims[0] * (used if "exps" in tensor.name else 1)
             for tensor in shape.tensors
             if ".ffn_down" in tensor.name and len(tensor.dims) > 1
         ),

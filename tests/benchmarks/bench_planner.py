@@ -1,0 +1,54 @@
+"""How right the planner is, and how quick. Every card is simulated, and every model a stand-in."""
+
+import statistics
+import time
+from dataclasses import replace
+
+from fitroom.domain.wishes import Aim, Wishes
+from fitroom.models.catalogue import catalogue
+from fitroom.models.geometry import approximate_shape
+from fitroom.planning.planner import plan
+from fitroom.planning.recommend import recommend
+from tests.benchmarks import published_memory, real_loads, speed_fit, try_on_accuracy
+from tests.rig.planning import card, machine
+
+ROWS = 25
+
+
+def replan():
+    """A slider's sweep over the catalogue's first 25 quants."""
+    models = [model for repository in catalogue() for model in repository.models][:ROWS]
+    shapes = [approximate_shape(model) for model in models]
+    machines = {"one card": machine(card()), "two cards": machine(card(), card(8188, 272, 0))}
+
+    def milliseconds(computer, wishes):
+        started = time.perf_counter()
+        plans = [plan(computer, shape, wishes) for shape in shapes]
+        recommend(list(zip(models, shapes, plans, strict=True)))
+        return 1000 * (time.perf_counter() - started)
+
+    results = {"rows": len(shapes), "first_ms": round(milliseconds(machine(card()), Wishes()), 1)}
+    for name, computer in machines.items():
+        for wishes in (Wishes(aim=aim) for aim in Aim):
+            times = [
+                milliseconds(computer, replace(wishes, context=n * 8192)) for n in range(1, 33)
+            ]
+            results[f"{name}, {wishes.aim}"] = {
+                "median_ms": round(statistics.median(times), 1),
+                "slowest_ms": round(max(times), 1),
+            }
+    return results
+
+
+def measure(folder, only=None):
+    parts = {
+        "loads": real_loads.measure_loads,
+        "headline": real_loads.measure_headline,
+        "memory": published_memory.measure,
+        "speed": speed_fit.measure,
+        "replan": replan,
+        "try-on": lambda: try_on_accuracy.measure(folder),
+    }
+    if only and only not in parts:
+        raise SystemExit(f"The parts are {', '.join(parts)}.")
+    return {name: part() for name, part in parts.items() if only in (None, name)}

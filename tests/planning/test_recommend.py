@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import pytest
+
+from fitroom.domain.wishes import Wishes
+from fitroom.models.catalogue import catalogue
+from fitroom.models.geometry import approximate_shape
+from fitroom.planning.planner import plan
+from fitroom.planning.recommend import Picks, bottlenecks, quality, recommend
+from tests.planning.test_cases import Q4_K_M
+from tests.rig.planning import card, machine
+
+MODELS = {model.quant: model for model in catalogue()[0].models}
+SHAPES = {quant: approximate_shape(model) for quant, model in MODELS.items()}
+
+
+def picks_on(computer):
+    rows = [(MODELS[q], shape, plan(computer, shape, Wishes())) for q, shape in SHAPES.items()]
+    picks = recommend(rows)
+    quants = (ref and ref.split(":")[1] for ref in (picks.best, picks.fastest, picks.finest))
+    return Picks(*quants, picks.reason)
+
+
+def test_a_3060_is_offered_a_four_bit_quant_between_the_fastest_and_the_finest():
+    picks = picks_on(machine(card()))
+    assert picks.best.startswith("UD-Q4_K")
+    assert MODELS[picks.fastest].size_bytes < 12e9
+    assert picks.finest == "UD-Q8_K_XL"
+
+
+def test_a_larger_machine_is_offered_a_finer_quant():
+    pair = machine(*[card(24576, 936, name="RTX 3090")] * 2)
+    assert MODELS[picks_on(pair).best].size_bytes > MODELS["UD-Q4_K_XL"].size_bytes
+
+
+def test_below_four_bits_is_the_last_resort_and_is_warned_of():
+    picks = picks_on(machine(card(8192), ram_gib=14))
+    assert quality(MODELS[picks.best], SHAPES[picks.best]).bits_per_weight < 4
+    assert "drift or loop" in picks.reason
+
+
+def test_where_nothing_fits_the_reason_says_what_is_missing():
+    picks = picks_on(machine(ram_gib=6))
+    assert picks.best is None
+    assert "GiB more RAM" in picks.reason
+    assert recommend([]) == Picks()
+
+
+@pytest.mark.parametrize(
+    ("quant", "level"), [("UD-Q2_K_XL", 1), ("UD-Q3_K_XL", 2), ("UD-Q4_K_M", 3), ("BF16", 4)]
+)
+def test_quality_comes_from_the_tensors(quant, level):
+    rated = quality(replace(MODELS[quant], quant="Q8_0"), SHAPES[quant])
+    assert rated.level == level
+    assert bool(rated.warning) == (level < 3)
+    assert rated.kl_mean == MODELS[quant].kl_mean
+
+
+@pytest.mark.parametrize(
+    ("computer", "words"),
+    [
+        (machine(card(), ram_gib=64, taken_gib=49, swap_used_mib=4000), "swapping"),
+        (machine(card(), ram_gib=12), "RAM is the limit"),
+        (machine(card(), ram_gib=32, taken_gib=23), "Other programs hold 23 GiB of RAM"),
+        (machine(card(pcie_width=4, pcie_max_width=16)), "only 4 lanes"),
+        (machine(card(gbps=240, rated_gbps=360)), "below its rated 360"),
+        (machine(card(taken_mib=5120)), "Other programs hold 5 GiB of RTX 3060"),
+    ],
+)
+def test_what_holds_a_machine_back(computer, words):
+    (note,) = bottlenecks(computer, plan(computer, Q4_K_M, Wishes()))
+    assert words in note
+
+
+def test_a_sound_machine_has_nothing_holding_it_back():
+    computer = machine(card(pcie_width=16, pcie_max_width=16, rated_gbps=360))
+    assert bottlenecks(computer, plan(computer, Q4_K_M, Wishes())) == ()

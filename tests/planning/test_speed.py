@@ -1,0 +1,92 @@
+import math
+from dataclasses import astuple, replace
+
+import pytest
+
+from fitroom.domain.calibration import Calibration
+from fitroom.domain.engine import Capabilities
+from fitroom.domain.measurement import Measurement
+from fitroom.domain.wishes import Wishes
+from fitroom.planning.planner import plan
+from fitroom.planning.replay import observe
+from fitroom.planning.speed_constants import FITTED
+from tests.benchmarks import published_memory, speed_fit
+from tests.planning.test_cases import Q4_K_M
+from tests.rig.planning import card, machine, shape
+
+RTX_3060 = machine(card())
+
+
+def width(planned):
+    return math.log(planned.decode_tps_range[1] / planned.decode_tps_range[0])
+
+
+def having_measured(model, wishes, factor):
+    planned = plan(RTX_3060, model, wishes)
+    measured = Measurement(planned.decode_tps * factor, planned.prefill_tps * factor, None)
+    return observe(RTX_3060, model, wishes, Capabilities(), planned, measured)
+
+
+def test_the_constants_are_those_that_the_script_fits():
+    assert astuple(speed_fit.fit(list(speed_fit.rows()))) == pytest.approx(
+        astuple(FITTED), rel=0.01
+    )
+
+
+def test_published_kv_and_recurrent_sizes_are_reproduced():
+    figures = list(published_memory.pairs("kv_mib", "rs_mib", "draft_kv_mib"))
+    assert len(figures) > 40
+    assert [figure for figure in figures if abs(figure[2] - figure[3]) > 0.5] == []
+
+
+@pytest.mark.parametrize(
+    ("wishes", "computer", "engine"),
+    [
+        (Wishes(depth=30_000), RTX_3060, Capabilities()),
+        (Wishes(n_cpu_moe=36), RTX_3060, Capabilities()),
+        (Wishes(threads=1), RTX_3060, Capabilities()),
+        (Wishes(), replace(RTX_3060, ram_gbps=25.6), Capabilities()),
+        (Wishes(), machine(card(gbps=200)), Capabilities()),
+        (Wishes(), RTX_3060, Capabilities(vectorised=False)),
+    ],
+)
+def test_what_slows_decoding(wishes, computer, engine):
+    usual = plan(RTX_3060, Q4_K_M, Wishes(mtp=0)).decode_tps
+    assert plan(computer, Q4_K_M, replace(wishes, mtp=0), engine).decode_tps < 0.97 * usual
+
+
+def test_a_narrow_link_slows_prompts_and_not_answers():
+    wide, narrow = (plan(machine(card(pcie_width=n)), Q4_K_M, Wishes()) for n in (16, 4))
+    assert narrow.decode_tps == wide.decode_tps
+    assert narrow.prompt_wait_s > 2 * wide.prompt_wait_s
+
+
+def test_the_range_widens_with_what_is_not_known():
+    plain = width(plan(RTX_3060, Q4_K_M, Wishes(mtp=0)))
+    on_gpu = width(plan(machine(card(32768)), Q4_K_M, Wishes(mtp=2)))
+    assert plain < on_gpu < width(plan(RTX_3060, Q4_K_M, Wishes(mtp=2)))
+    unknown = plan(machine(card(gbps=None), ram_gbps=None), Q4_K_M, Wishes(mtp=0))
+    assert width(unknown) > plain
+    assert "bandwidth" in unknown.warnings[0]
+
+
+def test_a_measurement_replaces_its_own_estimate_and_moves_the_others():
+    learnt = Calibration((having_measured(Q4_K_M, Wishes(), 0.6),))
+    for model, measured in ((Q4_K_M, True), (shape("35b-a3b", 27.1), False)):
+        before = plan(RTX_3060, model, Wishes())
+        after = plan(RTX_3060, model, Wishes(), calibration=learnt)
+        assert after.measured is measured
+        assert after.decode_tps == pytest.approx(0.6 * before.decode_tps, rel=0.03)
+        assert after.prefill_tps == pytest.approx(0.6 * before.prefill_tps, rel=0.03)
+        assert width(after) < width(before)
+
+
+def test_a_tiny_model_teaches_nothing_about_a_large_one():
+    learnt = Calibration((having_measured(shape("tiny"), Wishes(), 0.2),))
+    assert plan(RTX_3060, Q4_K_M, Wishes(), calibration=learnt) == plan(RTX_3060, Q4_K_M, Wishes())
+
+
+def test_mtp_goes_off_once_it_is_measured_to_be_slower():
+    seen = having_measured(Q4_K_M, Wishes(mtp=2), 0.6), having_measured(Q4_K_M, Wishes(mtp=0), 1)
+    assert plan(RTX_3060, Q4_K_M, Wishes()).mtp_draft == 2
+    assert plan(RTX_3060, Q4_K_M, Wishes(), calibration=Calibration(seen)).mtp_draft == 0

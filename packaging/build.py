@@ -1,0 +1,147 @@
+"""`./run package`: freeze the app into dist/fitroom/, and pack it as this system expects."""
+
+import argparse
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import icons
+import notices
+from contents import PROJECT, ROOT
+
+from fitroom import __version__
+
+HERE = ROOT / "packaging"
+BUILD, DIST = ROOT / "build", ROOT / "dist"
+APP = DIST / "fitroom"
+PROCESSOR = {"amd64": "x64", "x86_64": "x64", "aarch64": "arm64"}.get(
+    platform.machine().lower(), platform.machine().lower()
+)
+SYSTEM = {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
+STEM = f"fitroom-{__version__}-{SYSTEM}-{PROCESSOR}"
+
+
+def run(*command: str | Path) -> None:
+    if status := subprocess.call(list(map(str, command)), stdout=sys.stderr):
+        raise SystemExit(f"{Path(command[0]).name} failed with status {status}.")
+
+
+def empty_folder(path: Path) -> Path:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    return path
+
+
+def freeze() -> None:
+    places = ("--distpath", DIST, "--workpath", BUILD, "--log-level", "WARN")
+    run(sys.executable, "-m", "PyInstaller", "--noconfirm", *places, HERE / "fitroom.spec")
+    shutil.copy(APP / "_internal" / notices.NAME, APP)
+
+
+def tarball() -> Path:
+    def unowned(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        return member
+
+    with tarfile.open(target := DIST / f"{STEM}.tar.gz", "w:gz", compresslevel=6) as archive:
+        archive.add(APP, APP.name, filter=unowned)
+    return target
+
+
+def zip_archive() -> Path:
+    return Path(shutil.make_archive(str(DIST / STEM), "zip", DIST, APP.name))
+
+
+def debian_package() -> Path | None:
+    if not shutil.which("dpkg-deb"):
+        print("No .deb was made, because dpkg-deb is not installed.", file=sys.stderr)
+        return None
+    root = empty_folder(BUILD / "deb")
+    shutil.copytree(APP, root / "opt" / "fitroom", symlinks=True)
+    architecture = subprocess.check_output(["dpkg", "--print-architecture"], text=True).strip()
+    sizes = (path.lstat().st_size for path in APP.rglob("*"))
+    control = (
+        (HERE / "linux" / "control")
+        .read_text(encoding="utf-8")
+        .format(
+            version=__version__,
+            architecture=architecture,
+            size_kib=sum(sizes) // 1024,
+            glibc=platform.libc_ver()[1],
+            summary=PROJECT["description"].rstrip("."),
+        )
+    )
+    files = {
+        "DEBIAN/control": control.encode(),
+        "usr/share/applications/fitroom.desktop": (HERE / "linux" / "fitroom.desktop").read_bytes(),
+        "usr/share/icons/hicolor/scalable/apps/fitroom.svg": icons.SVG.read_bytes(),
+        "usr/share/icons/hicolor/256x256/apps/fitroom.png": icons.png(256),
+        "usr/share/doc/fitroom/copyright": (APP / notices.NAME).read_bytes(),
+    }
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    (root / "usr" / "bin").mkdir()
+    (root / "usr" / "bin" / "fitroom").symlink_to("/opt/fitroom/fitroom")
+    target = DIST / f"fitroom_{__version__}_{architecture}.deb"
+    run("dpkg-deb", "--root-owner-group", "-Zxz", "-z1", "--build", root, target)
+    shutil.rmtree(root)
+    return target
+
+
+def windows_installer() -> Path | None:
+    usual = Path(os.environ.get("PROGRAMFILES(X86)", ""), "NSIS")
+    if not (compiler := shutil.which("makensis") or shutil.which("makensis", path=usual)):
+        print("No installer was made, because NSIS is not installed.", file=sys.stderr)
+        return None
+    target = DIST / f"{STEM}-setup.exe"
+    icon = BUILD / "fitroom" / "fitroom.ico"
+    values = {"VERSION": __version__, "APP": APP, "ICON": icon, "TARGET": target}
+    defines = (f"-D{name}={value}" for name, value in values.items())
+    run(compiler, "-V2", "-WX", *defines, HERE / "windows" / "installer.nsi")
+    return target
+
+
+def disk_image() -> Path:
+    volume = empty_folder(BUILD / "dmg")
+    run("ditto", DIST / "Fitroom.app", volume / "Fitroom.app")  # keeps the links and the signature
+    (volume / "Applications").symlink_to("/Applications")
+    shutil.copy(APP / notices.NAME, volume)
+    target = DIST / f"{STEM}.dmg"
+    options = ("-volname", "Fitroom", "-fs", "HFS+", "-format", "UDZO", "-ov")
+    run("hdiutil", "create", "-srcfolder", volume, *options, target)
+    return target
+
+
+PACKERS = {
+    "linux": (tarball, debian_package),
+    "windows": (zip_archive, windows_installer),
+    "macos": (tarball, disk_image),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("./run package", description="Build the app for this system.")
+    parser.add_argument("--folder-only", action="store_true", help="make no archive or installer")
+    options = parser.parse_args()
+    os.umask(0o022)  # everybody can read an installed app
+    print("Freezing the app. This takes a few minutes.", file=sys.stderr)
+    freeze()
+    print(APP)
+    if options.folder_only:
+        return
+    checksums = []
+    for package in filter(None, (pack() for pack in PACKERS.get(SYSTEM, (tarball,)))):
+        print(f"{package}  {package.stat().st_size / 1e6:.0f} MB")
+        with package.open("rb") as file:
+            checksums.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {package.name}\n")
+    (DIST / f"{STEM}.sha256").write_bytes("".join(checksums).encode())
+
+
+if __name__ == "__main__":
+    main()

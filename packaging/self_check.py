@@ -1,0 +1,61 @@
+"""Runs inside the frozen app, and uses each thing that freezing could have left out unnoticed."""
+
+import importlib
+import io
+import pkgutil
+import sqlite3
+import ssl
+import sys
+from contextlib import suppress
+from importlib import metadata
+
+import fitroom
+from fitroom.storage.resources import resource
+
+
+def check_modules() -> None:
+    for module in pkgutil.walk_packages(fitroom.__path__, "fitroom."):
+        with suppress(AssertionError):  # how a module says that it is for another system
+            importlib.import_module(module.name)
+    assert "fitroom.ui.chat.page" in sys.modules
+
+
+def check_libraries() -> None:
+    import gguf
+    import keyring
+    import pypdf
+    import rattler
+    import ziamath
+    from charset_normalizer import from_bytes
+    from huggingface_hub import HfApi
+    from pygments.lexers import get_lexer_by_name
+
+    assert ssl.create_default_context()
+    sqlite3.connect(":memory:").execute("CREATE VIRTUAL TABLE words USING fts5(text)")
+    assert "<svg" in ziamath.Latex(r"\frac{\alpha}{2}").svg()
+    assert get_lexer_by_name("rust")
+    assert from_bytes("Привет, как дела?".encode("cp1251")).best()
+    assert len(metadata.entry_points(group="keyring.backends")) > 2 and keyring.get_keyring()
+    assert rattler.VirtualPackage.detect()
+    assert HfApi() and gguf.GGUFWriter(None, "llama")
+    writer, document = pypdf.PdfWriter(), io.BytesIO()
+    writer.add_blank_page(10, 10)
+    writer.write(document)
+    assert len(pypdf.PdfReader(document).pages) == 1
+
+
+def check_qt() -> None:
+    from PySide6.QtGui import QGuiApplication, QIcon, QImageReader
+
+    application = QGuiApplication(["fitroom", "-platform", "offscreen"])
+    formats = {name.toStdString() for name in QImageReader.supportedImageFormats()}
+    assert formats >= {"png", "jpeg", "gif", "webp", "svg"}, formats
+    assert not QIcon(str(resource("icons", "fitroom.svg"))).pixmap(32).isNull()
+    application.shutdown()
+
+
+def main() -> int:
+    check_modules()
+    check_libraries()
+    check_qt()
+    return 0

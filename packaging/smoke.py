@@ -1,0 +1,141 @@
+"""Use the frozen app as a newcomer would: `python packaging/smoke.py [PROGRAM]`.
+
+It works in an empty data folder, and installs a real engine and the starter model into it. On
+Linux, run it under `xvfb-run`, with xdotool installed.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+DIST = Path(__file__).resolve().parent.parent / "dist"
+USUAL = {"darwin": "Fitroom.app/Contents/MacOS/fitroom", "win32": "fitroom/fitroom.exe"}
+PATIENCE_S = 900
+SETTLING_S = 5
+
+
+class App:
+    def __init__(self, program: Path, home: Path) -> None:
+        self.program, self.home = program, home
+        own = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+        self.environment = own | {"FITROOM_HOME": str(home)}
+
+    def run(self, *arguments: str, **variables: str) -> str:
+        done = subprocess.run(
+            [self.program, *arguments],
+            env=self.environment | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            encoding="utf-8",
+            timeout=PATIENCE_S,
+        )
+        require(done.returncode == 0, f"`fitroom {' '.join(arguments)}` failed. {done.stdout}")
+        return done.stdout
+
+    @contextmanager
+    def running(self, *arguments: str, program: Path | None = None) -> Iterator[subprocess.Popen]:
+        command = [program or self.program, *arguments]
+        with subprocess.Popen(command, env=self.environment, stdout=subprocess.PIPE) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def require_clean_log(self) -> None:
+        for path in self.home.glob("logs/fitroom.log*"):
+            log = path.read_text(encoding="utf-8")
+            require("Traceback" not in log, f"The app logged a failure:\n{log}")
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise SystemExit(complaint)
+
+
+def soon(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return bool(condition())
+
+
+def is_complete(app: App) -> None:
+    require(app.run("--version").startswith("fitroom "), "It does not print its version.")
+    app.run(FITROOM_SELF_CHECK="1")
+    require(json.loads(app.run("scan", "--json"))["ram_mib"], "The scan found no memory.")
+
+
+def answers_with_the_starter(app: App) -> None:
+    answer = app.run("ask", "starter", "What is the capital of France?", "--yes", "--json")
+    require("Paris" in json.loads(answer)["content"], f"It answered {answer}")
+
+
+def tries_a_model_on(app: App) -> None:
+    measurement = json.loads(app.run("try", "starter", "--json"))
+    require(measurement["decode_tps"] > 0, f"It measured {measurement}")
+
+
+def takes_its_engine_along_when_killed(app: App) -> None:
+    with app.running("serve", "starter", "--json") as process:
+        ready = next(
+            (e for e in map(json.loads, process.stdout) if e.get("event") == "ready"), None
+        )
+        require(ready, "The server did not start.")
+        engine = psutil.Process(ready["pid"])
+
+    def gone() -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return engine.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    if not soon(gone, 2):
+        engine.kill()
+        raise SystemExit("The engine outlived the app.")
+
+
+def visit_each_page(pid: int) -> None:
+    search = ["xdotool", "search", "--onlyvisible", "--pid", str(pid)]
+    seen = soon(lambda: subprocess.run(search, capture_output=True).stdout, 60)
+    require(seen, "No window appeared.")
+    subprocess.run([*search, "windowfocus", "--sync"], check=True, timeout=60)
+    shortcuts = [f"ctrl+{number}" for number in range(9, 0, -1)]
+    subprocess.run(["xdotool", "key", "--delay", "500", *shortcuts], check=True)
+
+
+def opens_its_window(app: App) -> None:
+    """Only X11 lets a script see the window. Elsewhere it must keep running and log no failure."""
+    windowed = app.program.with_stem("fitroomw") if sys.platform == "win32" else app.program
+    with app.running(program=windowed) as process:
+        if sys.platform == "linux":
+            visit_each_page(process.pid)
+        require(not soon(lambda: process.poll() is not None, SETTLING_S), "The window closed.")
+
+
+def main() -> None:
+    usual = DIST / USUAL.get(sys.platform, "fitroom/fitroom")
+    program = Path(sys.argv[1]).resolve() if sys.argv[1:] else usual
+    require(program.is_file(), f"There is no {program}. Build it with ./run package.")
+    with tempfile.TemporaryDirectory(prefix="fitroom-smoke-", ignore_cleanup_errors=True) as folder:
+        app = App(program, Path(folder))
+        for check in (
+            is_complete,
+            opens_its_window,
+            answers_with_the_starter,
+            tries_a_model_on,
+            takes_its_engine_along_when_killed,
+        ):
+            check(app)
+            app.require_clean_log()
+            print(f"ok: it {check.__name__.replace('_', ' ')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

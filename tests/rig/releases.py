@@ -4,11 +4,10 @@ import hashlib
 import io
 import json
 import tarfile
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.rig import assets
+from tests.rig.canned import CannedServer
 
 _PROGRAMS = ("llama-server", "llama-fit-params", "ggml-rpc-server")
 
@@ -30,10 +29,10 @@ def packed_engine(vulkan=False):
     return assets.cached(name, build) / "engine.tar.gz"
 
 
-def packed(files):
-    """A .tar.gz of executable files, given as {name: text}."""
+def packed(files, compression="gz"):
+    """A tar archive of executable files, given as {name: text}."""
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as archive:
         for name, text in files.items():
             member = tarfile.TarInfo(name)
             member.size, member.mode = len(text.encode()), 0o755
@@ -41,24 +40,35 @@ def packed(files):
     return buffer.getvalue()
 
 
-class LoopbackReleases:
+def starting(program, before=""):
+    """A shell script that runs `before`, and then the program."""
+    return f'#!/bin/sh\n{before}\nexec "{program}" "$@"\n'
+
+
+def write_channel(folder, server):
+    """A conda channel with one package, llama.cpp, whose llama-server starts `server`."""
+    index = {"name": "llama.cpp", "version": "9222", "build": "cpu_0", "build_number": 0}
+    index |= {"depends": [], "subdir": "linux-64"}
+    paths = {"paths_version": 1, "paths": [{"_path": "bin/llama-server", "path_type": "hardlink"}]}
+    files = {"info/index.json": json.dumps(index), "info/paths.json": json.dumps(paths)}
+    package = packed(files | {"bin/llama-server": starting(server)}, "bz2")
+    name = "llama.cpp-9222-cpu_0.tar.bz2"
+    record = index | {"size": len(package), "sha256": hashlib.sha256(package).hexdigest()}
+    for platform, packages in (("noarch", {}), ("linux-64", {name: record})):
+        (folder / platform).mkdir(parents=True)
+        listing = {"info": {"subdir": platform}, "packages": packages}
+        (folder / platform / "repodata.json").write_text(json.dumps(listing))
+    (folder / "linux-64" / name).write_bytes(package)
+
+
+class LoopbackReleases(CannedServer):
     def __init__(self):
         self.releases = {}  # tag: {file name: (content, what the API says of it)}
         self.latest = None
         self.refusal = None  # (status, headers) with which the API answers everything
         self.downloads = []
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.releases = self
-        self._root = f"http://127.0.0.1:{self._server.server_port}"
-        self.url = f"{self._root}/releases"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(self._answer)
+        self.url = f"{self.root}/releases"
 
     def add(self, tag, name, content, **listed):
         """`listed` overrides what the API says of the file."""
@@ -67,7 +77,7 @@ class LoopbackReleases:
             "size": len(content),
             "state": "uploaded",
             "digest": f"sha256:{hashlib.sha256(content).hexdigest()}",
-            "browser_download_url": f"{self._root}/download/{tag}/{name}",
+            "browser_download_url": f"{self.root}/download/{tag}/{name}",
         }
         self.releases.setdefault(tag, {})[name] = (content, facts | listed)
 
@@ -81,8 +91,8 @@ class LoopbackReleases:
         self.latest = f"v0.{tag[1:]}.0"
         self.add(self.latest, "nightly-tag.txt", f"{tag}\n".encode())
 
-    def answer(self, path):
-        kind, *rest = path.strip("/").split("/")
+    def _answer(self, request):
+        kind, *rest = request.path.strip("/").split("/")
         if kind == "download":
             self.downloads.append(rest[1])
             return 200, {}, self.releases[rest[0]][rest[1]][0]
@@ -93,16 +103,3 @@ class LoopbackReleases:
             return 404, {}, b'{"message": "Not Found"}'
         listed = [facts for _, facts in self.releases[tag].values()]
         return 200, {}, json.dumps({"tag_name": tag, "assets": listed}).encode()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        status, headers, body = self.server.releases.answer(self.path)
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass

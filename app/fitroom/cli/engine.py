@@ -17,7 +17,7 @@ from fitroom.storage.files import MAX_TEXT_BYTES, decode_text
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows import engine_list
 from fitroom.workflows.backends import other_engines
-from fitroom.workflows.engine_list import INSTALLABLE, BuildRow
+from fitroom.workflows.engine_list import FACTS, INSTALLABLE, BuildRow
 
 
 def _row_json(row: BuildRow) -> dict[str, Any]:
@@ -37,12 +37,7 @@ def _row_json(row: BuildRow) -> dict[str, Any]:
 
 
 def _cells(row: BuildRow) -> tuple[str, ...]:
-    start = ("*" if row.default else "", row.build.name)
-    if row.engine is None:
-        return (*start, "does not work")
-    can = row.engine.capabilities
-    features = ("yes" if has else "no" for has in (can.mtp, can.expert_cache, can.rpc))
-    return (*start, str(can.build or "unknown"), row.gpus, row.vector, *features)
+    return ("*" if row.default else "", row.build.name, *(row.facts.values() or ["broken"]))
 
 
 def _list(workspace: Workspace, as_json: bool) -> None:
@@ -54,13 +49,11 @@ def _list(workspace: Workspace, as_json: bool) -> None:
         print_json({"engines": rows, "previous": builds.previous, "others": others})
         return
     if builds.rows:
-        headers = ("", "Name", "Build", "GPUs seen", "Vector", "MTP", "Expert cache", "RPC")
-        print_table(headers, map(_cells, builds.rows))
+        print_table(("", "Name", *FACTS), map(_cells, builds.rows))
     else:
         click.echo("No llama.cpp yet. The first run installs it, as does `fitroom engine install`.")
     for row in builds.rows:
-        unseen = [f"It does not see the {card}." for card in row.unseen]
-        for note in [row.problem.message] if row.problem else [*unseen, *row.build.notes]:
+        for note in row.remarks:
             click.echo(printable(f"{row.build.name}: {note}"))
     for engine in others:
         click.echo(printable(f"Also --engine {engine.name}: {engine.where}"))

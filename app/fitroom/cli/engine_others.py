@@ -1,6 +1,5 @@
 """The subcommands of `fitroom engine` for Ollama, vLLM and remote servers."""
 
-import shlex
 from pathlib import Path
 
 import click
@@ -116,11 +115,8 @@ def nodes(
     if as_json:
         plan = plan_json(cluster.plan, list(cluster.commands[0]))
         print_json({"commands": cluster.commands, "plan": plan})
-        return
-    for sentence in (*cluster.plan.reasons, *cluster.plan.warnings):
-        click.echo(printable(sentence), err=True)
-    for number, argv in enumerate(cluster.commands, 1):
-        click.echo(printable(f"# on computer {number}\n{shlex.join(argv)}"))
+    else:
+        click.echo(printable(cluster.script))
 
 
 COMMANDS = (models, pull, unload, nodes)

@@ -13,7 +13,7 @@ from fitroom.models.checkpoint import MAX_CONFIG_BYTES, read_checkpoint
 from fitroom.models.hub_client import HubClient
 from fitroom.storage.files import decode_text, read_text
 from fitroom.transfer.download import check_status
-from fitroom.transfer.http import session
+from fitroom.transfer.http import is_loopback, session
 
 
 def local_checkpoint(folder: Path) -> Checkpoint:
@@ -37,7 +37,7 @@ class CheckpointClient(HubClient):
         size_bytes = _weights_bytes(repo, sizes)
         source = self._hub.source(ModelFile("config.json", None, repo=repo))
         with (
-            session(self._task.cancel) as client,
+            session(self._task.cancel, direct=is_loopback(source.url)) as client,
             client.get(
                 source.url, headers=source.headers, stream=True, timeout=self._patience.timeout
             ) as response,

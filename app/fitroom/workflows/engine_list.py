@@ -23,10 +23,9 @@ from fitroom.engines.llama_cpp.builds import (
 )
 from fitroom.engines.llama_cpp.programs import find_server
 from fitroom.engines.names import RemoteSettings
-from fitroom.hardware.scan import scan_hardware
 from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.engines import current_engine
+from fitroom.workflows.engines import current_engine, unseen_cards
 
 ORIGINS = {
     Origin.RELEASE: "Official release",
@@ -36,6 +35,7 @@ ORIGINS = {
     Origin.PATH: "Found on your PATH",
 }
 INSTALLABLE = {**BACKENDS, Origin.CONDA.value: "conda-forge (slower)"}
+FACTS = ("Build", "Vector instructions", "MTP", "Expert cache", "Workers", "GPUs seen")
 _BUILD_FOLDERS = ("bin", "build", "release")
 
 
@@ -48,21 +48,34 @@ class BuildRow:
     unseen: tuple[str, ...] = ()  # the cards that this computer has and it does not list
 
     @property
-    def gpus(self) -> str:
-        gpus = self.engine.capabilities.gpus if self.engine else None
-        words = [
-            f"{gpu.name} ({BACKENDS.get(gpu.backend, gpu.backend)}, {units.memory(gpu.vram_mib)})"
-            for gpu in gpus or ()
-        ]
-        return ", ".join(words) or "none"
+    def removable(self) -> bool:
+        return self.build.origin is not Origin.PATH
 
     @property
-    def vector(self) -> str:
-        capabilities = self.engine.capabilities if self.engine else None
-        if not capabilities or not capabilities.vector:
-            return "unknown"
-        best = [name for name in capabilities.vector if name not in ("SSE3", "AVX")]
-        return ", ".join(best) if capabilities.vectorised else f"{capabilities.vector[-1]} (slow)"
+    def facts(self) -> dict[str, str]:
+        """What it can do, in words, under the headings in FACTS."""
+        if self.engine is None:
+            return {}
+        can = self.engine.capabilities
+        gpus = (
+            f"{gpu.name} ({BACKENDS.get(gpu.backend, gpu.backend)}, {units.memory(gpu.vram_mib)})"
+            for gpu in can.gpus or ()
+        )
+        vector = ", ".join(name for name in can.vector if name not in ("SSE3", "AVX"))
+        values = (
+            f"b{can.build}" if can.build else "unknown",
+            (vector or "unknown") if can.vectorised else "none (slow)",
+            *("yes" if has else "no" for has in (can.mtp, can.expert_cache, can.rpc)),
+            ", ".join(gpus) or "none",
+        )
+        return dict(zip(FACTS, values, strict=True))
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        if self.problem:
+            return (self.problem.message,)
+        unseen = (f"It does not see the {card}. Another build may." for card in self.unseen)
+        return (*unseen, *self.build.notes)
 
 
 @dataclass(frozen=True)
@@ -70,11 +83,15 @@ class BuildList:
     rows: tuple[BuildRow, ...]
     previous: str | None  # what rolling back would restore
 
+    @property
+    def needs_install(self) -> bool:
+        default = next((row for row in self.rows if row.default), None)
+        return default is None or bool(default.unseen) or default.build.origin is Origin.CONDA
+
 
 def list_builds(workspace: Workspace, task: Task) -> BuildList:
     builds = known_builds(workspace)
     current = current_engine(workspace, Wishes(), task)
-    cards = tuple(gpu.name for gpu in scan_hardware().gpus if not gpu.unified) if builds else ()
     rows = []
     for build in builds:
         try:
@@ -84,8 +101,7 @@ def list_builds(workspace: Workspace, task: Task) -> BuildList:
             rows.append(BuildRow(build, False, None, problem))
             continue
         default = current is not None and current.name == build.name
-        sees_card = any(not gpu.unified for gpu in engine.capabilities.gpus or ())
-        rows.append(BuildRow(build, default, engine, unseen=() if sees_card else cards))
+        rows.append(BuildRow(build, default, engine, unseen=unseen_cards(engine)))
     previous = workspace.settings.read(EngineSettings).previous
     there = any(row.build.name == previous and row.engine and not row.default for row in rows)
     return BuildList(tuple(rows), previous if there else None)

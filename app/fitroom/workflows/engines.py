@@ -8,7 +8,6 @@ from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.llama_cpp.builds import EngineSettings, known_builds, named_build, probe_build
-from fitroom.engines.llama_cpp.host import describe_host
 from fitroom.engines.llama_cpp.probe import probe
 from fitroom.engines.llama_cpp.rpc import with_workers
 from fitroom.engines.names import engine_kind, is_program
@@ -44,6 +43,11 @@ def ensure_engine(
     engine = _named(workspace, wishes, task) or _find_or_install(
         workspace, needs_mtp, needs_rpc, task
     )
+    if cards := unseen_cards(engine):
+        task.tell(
+            f"The engine does not see the {cards[0]}, so it is not used. Another build may: "
+            "install one on the Engines page, or with `fitroom engine install`."
+        )
     return with_workers(engine, wishes.rpc, task.cancel)
 
 
@@ -83,7 +87,8 @@ def _working(
         try:
             yield probe_build(workspace, build, task.cancel)
         except FitroomError as error:
-            task.cancel.check()
+            if isinstance(error, Cancelled) or error.code == "gpu_full":
+                raise
             tell(f"The engine “{build.name}” is passed over. {error.message}")
 
 
@@ -96,6 +101,13 @@ def _lack(workspace: Workspace, engine: Engine, needs_mtp: bool, needs_rpc: bool
         return None
     if needs_mtp and not capabilities.mtp:
         return "is too old for multi-token prediction (MTP)"
-    if not capabilities.gpus and describe_host(scan_hardware()).graphics == "card":
-        return "does not see the GPU"
-    return None
+    return "does not see the GPU" if unseen_cards(engine) else None
+
+
+def unseen_cards(engine: Engine) -> tuple[str, ...]:
+    """The GPUs that are worth using, where the engine lists none of them."""
+    listed = engine.capabilities.gpus or ()
+    if any(not gpu.unified or gpu.backend != "vulkan" for gpu in listed):
+        return ()
+    found = scan_hardware().gpus
+    return tuple(gpu.name for gpu in found if not gpu.unified or gpu.backend != "vulkan")

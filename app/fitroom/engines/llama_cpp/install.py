@@ -21,6 +21,7 @@ from fitroom.engines.llama_cpp.builds import (
     record_build,
 )
 from fitroom.engines.llama_cpp.host import Host
+from fitroom.engines.llama_cpp.probe import DOES_NOT_WORK
 from fitroom.engines.llama_cpp.programs import find_server
 from fitroom.engines.llama_cpp.releases import Asset, Release
 from fitroom.engines.llama_cpp.smoke import smoke_test
@@ -48,12 +49,12 @@ def install_release(
         except FitroomError as error:
             if error.code not in _UNUSABLE:
                 raise
-            reasons.append(f"The {package.title} build was tried first. {error.message}")
+            cause = error.message.rpartition(DOES_NOT_WORK)[2]  # its path has just been deleted
+            reasons.append(f"The {package.title} build failed its test. {cause}")
             detail = error.detail
     kind = f"{BACKENDS[backend]} build" if backend else "build"
     message = f"llama.cpp {release.tag_name} has no {kind} that runs on this computer."
-    why = [reason.replace(" was tried first", " was tried") for reason in reasons]
-    why = why or ["If the release is new, its files may still be uploading."]
+    why = reasons or ["If the release is new, its files may still be uploading."]
     raise FitroomError(NO_BUILD, " ".join([message, *why]), detail=detail)
 
 
@@ -150,9 +151,11 @@ def _keep(workspace: Workspace, build: Build, engine: Engine, notes: tuple[str, 
 def _working(workspace: Workspace, name: str, task: Task) -> Engine | None:
     for build in known_builds(workspace):
         if build.name == name:
-            with suppress(FitroomError):
+            try:
                 return check_build(workspace, build, task)
-    task.cancel.check()
+            except FitroomError as error:
+                if error.code not in _UNUSABLE:
+                    raise
     return None
 
 

@@ -21,6 +21,7 @@ from fitroom.engines.llama_cpp.programs import find_server, tool_command
 from fitroom.engines.processes import run_tool
 from fitroom.storage.files import write_atomically
 
+DOES_NOT_WORK = " does not work. "
 # The first start of a CUDA or Metal build compiles kernels, and an antivirus reads all of it.
 _PATIENCE_S = 90
 _FAST_VECTORS = {"AVX2", "AVX512", "NEON"}
@@ -75,7 +76,10 @@ def _printed(argv: Sequence[str], cancel: Cancel) -> str:
 
 def broken_engine(program: str, status: int, log: str) -> FitroomError:
     cause = diagnose([line[:300] for line in log.splitlines() if line.strip()], status)
-    message = f"{program} does not work. {cause.message}"
+    if cause.code == "out_of_gpu_memory":  # which is no fault of the build's
+        message = "The GPU has no memory left for the engine. Stop what is using it, and retry."
+        return FitroomError("gpu_full", message, Fix.RETRY, cause.detail)
+    message = f"{program}{DOES_NOT_WORK}{cause.message}"
     return FitroomError("engine_broken", message, Fix.UPDATE_ENGINE, cause.detail)
 
 

@@ -136,7 +136,8 @@ class OllamaApi:
     def pull(self, name: str, task: Task) -> None:
         task.report(Progress(f"Asking Ollama for {name}"))
         meter, layers = Meter(task, f"Downloading {name} with Ollama"), {}
-        for status in self._statuses("/api/pull", {"model": name}, task.cancel):
+        body = {"model": name, "insecure": name.startswith("http://")}  # a registry of one's own
+        for status in self._statuses("/api/pull", body, task.cancel):
             if status.total:
                 layers[status.digest] = status
                 parts = layers.values()

@@ -1,6 +1,7 @@
 """The Ollama that is running, or else one that we start and stop."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from fitroom.transfer.http import is_loopback
 
 _PORT = 11434
 _START_S = 60
+_NEWEST_WITHOUT_MTP = (0, 24)
 _ENVIRONMENT = {
     "OLLAMA_NO_CLOUD": "1",  # or it calls home as it starts
     "OLLAMA_NOPRUNE": "1",  # or it deletes what another Ollama is half-way through fetching
@@ -86,6 +88,12 @@ class Daemon:
     @property
     def is_local(self) -> bool:
         return is_loopback(self.api.url)
+
+    @property
+    def drafts(self) -> bool:
+        """Whether it can use an MTP head. One that cannot also refuses a file that has one."""
+        number = tuple(int(part) for part in re.findall(r"\d{1,6}", self.version)[:2])
+        return number > _NEWEST_WITHOUT_MTP
 
     def ended(self) -> FitroomError | None:
         if self.process is None or (status := self.process.exit_status()) is None:

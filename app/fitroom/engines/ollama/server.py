@@ -1,5 +1,6 @@
 """A model that Ollama holds for us, with our plan's settings."""
 
+import itertools
 import re
 import time
 from contextlib import ExitStack, suppress
@@ -42,13 +43,17 @@ class OllamaServer:
     def __init__(
         self, launch: Launch, base: str, options: ServeOptions, locks: Path, cancel: Cancel
     ) -> None:
-        self._launch, self._base, self._options, self._locks = launch, base, options, locks
-        self._name = f"fitroom:{options.port}"
+        self._launch, self._base, self._options = launch, base, options
         self._loaded: OllamaModel | None = None
         self._looked_at, self._missed = 0.0, 0
         self._undo = ExitStack()
         program = Path(launch.engine.server[0]) if launch.engine.server else None
         self._daemon = self._undo.enter_context(Daemon(program, cancel, options.port, options.log))
+        try:
+            self._name, self._mark = self._claim_name(locks, cancel)
+        except BaseException:
+            self.stop()
+            raise
         self._quick = OllamaApi(self._daemon.api.url, timeout_s=3)
         process = self._daemon.process
         self.endpoint = Endpoint(self._daemon.api.url, "", self._name, "ollama")
@@ -64,9 +69,8 @@ class OllamaServer:
     def wait_until_ready(self, task: Task) -> None:
         api, settings = self._daemon.api, parameters(self._launch)
         task.report(Progress(f"Loading {self._launch.model.name} in Ollama"))
-        self._sweep(task.cancel)
-        self._undo.enter_context(self._lock(self._name))
         self.log.write(f"Ollama {self._daemon.version} at {api.url}: {self._base} with {settings}")
+        self._mark.touch()
         self._undo.callback(self._put_away)
         try:
             api.create(self._name, {"from": self._base, "parameters": settings}, task.cancel)
@@ -121,16 +125,21 @@ class OllamaServer:
                 time.sleep(0.05)
         with suppress(FitroomError):
             self._quick.delete(self._name, cancel)
+            self._mark.unlink(missing_ok=True)
         self._loaded = None
 
-    def _sweep(self, cancel: Cancel) -> None:
-        """A run that was killed leaves its model, which would keep the weights on disk."""
-        for model in self._daemon.api.models(cancel) if self._daemon.is_local else ():
-            if RUN_NAME.fullmatch(model.name) and Path(self._lock(model.name).lock_file).exists():
-                with suppress(Timeout, FitroomError), self._lock(model.name):
-                    self._daemon.api.delete(model.name, cancel)
+    def _claim_name(self, locks: Path, cancel: Cancel) -> tuple[str, Path]:
+        """The first that nobody else uses, with the file that marks it as ours until it is deleted.
 
-    def _lock(self, name: str) -> FileLock:
-        self._locks.mkdir(parents=True, exist_ok=True)
-        path = self._locks / f"ollama-{name.partition(':')[2]}.lock"
-        return FileLock(path, timeout=0, thread_local=False)
+        So a model left by a run that was killed, which keeps its weights on disk, is taken over.
+        """
+        taken = {model.name for model in self._daemon.api.models(cancel)}
+        locks.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            name, mark = f"fitroom:{number}", locks / f"ollama-{number}.made"
+            if name not in taken or mark.exists():
+                with suppress(Timeout):
+                    lock = FileLock(mark.with_suffix(".lock"), timeout=0, thread_local=False)
+                    self._undo.enter_context(lock)
+                    break
+        return name, mark

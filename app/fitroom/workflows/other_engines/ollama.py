@@ -1,6 +1,5 @@
 """Ollama: its own models, and ours copied into it, run with our plan's context and layers."""
 
-import hashlib
 import os
 import re
 from contextlib import suppress
@@ -14,7 +13,7 @@ from fitroom.domain.model import Model, ModelFile
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.server import Launch
 from fitroom.domain.shape import Shape, Tensor
-from fitroom.domain.task import Choice, Question, Task
+from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.interface import ServeOptions
 from fitroom.engines.names import given_program
@@ -27,16 +26,13 @@ from fitroom.models.gguf.shape import shape_of
 from fitroom.models.gguf.types import BY_NAME
 from fitroom.planning import planner
 from fitroom.storage.workspace import Workspace
-from fitroom.transfer.disk import sha256_of
 from fitroom.workflows.backends import Fetch
 from fitroom.workflows.find import find_model
+from fitroom.workflows.other_engines.ollama_import import import_model, imported_name
 from fitroom.workflows.shapes import read_shape
 
-_NEWEST_WITHOUT_MTP = (0, 24)
 _CONTEXT = 32_768
 _FLAGS = frozenset({"--load-mode"})  # without --n-cpu-moe, the planner places whole layers
-# Ollama recognises few chat templates in a file. For these it has code that must be named.
-_RENDERERS = {"qwen35": "qwen3.5", "qwen35moe": "qwen3.5"}
 _OF_OLLAMA = "ollama"  # stands for the repository of a model in its store
 
 
@@ -115,7 +111,7 @@ def fetch(workspace: Workspace, model: Model, engine: str, task: Task, pull: Fet
                 message = "Ollama cannot import a model in several files. Choose a smaller quant."
                 raise FitroomError("unsupported_model", message)
             model = pull(workspace, model, task, False)
-            _import(daemon, model, read_shape(workspace, model, task), task)
+            import_model(workspace, daemon, model, task)
             return model
         if daemon.api.find(model.ref, task.cancel) is None:
             daemon.api.pull(model.ref, task)
@@ -125,13 +121,13 @@ def fetch(workspace: Workspace, model: Model, engine: str, task: Task, pull: Fet
 def plan(
     workspace: Workspace, model: Model, wishes: Wishes, machine: Machine, task: Task
 ) -> Launch:
-    version, url, description = "", None, Description()
+    drafts, url, description = True, None, Description()
     own = _is_ollamas(model)
     with suppress(_NoOllama), _daemon(wishes.engine, task, optional=not own) as daemon:
-        version, url = daemon.version, daemon.api.url
+        drafts, url = daemon.drafts, daemon.api.url
         description = daemon.api.describe(model.ref, task.cancel) if own else description
     shape = _shape(model.ref, description) if own else read_shape(workspace, model, task)
-    capabilities = Capabilities(None, _drafts(version), expert_cache=False, rpc=False, flags=_FLAGS)
+    capabilities = Capabilities(None, drafts, expert_cache=False, rpc=False, flags=_FLAGS)
     elsewhere = leaves_computer(description.remote_host or url or "http://localhost")
     if shape is None or elsewhere:
         planned = _left_to_ollama(wishes, shape, elsewhere)
@@ -139,7 +135,7 @@ def plan(
         # Its KV cache type belongs to the daemon.
         whole = replace(wishes, kv="f16", ubatch=wishes.ubatch or 512, vision=False)
         planned = planner.plan(machine, shape, whole, capabilities)
-        planned = replace(planned, reasons=_reasons(planned, shape), approximate=True)
+        planned = replace(planned, reasons=_reasons(planned, shape))
     sees = "vision" in description.capabilities
     blind = (
         ("Images are off: Ollama has no projector for this model.",) if wishes.vision > sees else ()
@@ -153,7 +149,7 @@ def plan(
 
 
 def start(workspace: Workspace, launch: Launch, options: ServeOptions, task: Task) -> OllamaServer:
-    base = launch.model.ref if _is_ollamas(launch.model) else _imported_name(launch.model)
+    base = launch.model.ref if _is_ollamas(launch.model) else imported_name(launch.model)
     return OllamaServer(launch, base, options, workspace.locks, task.cancel)
 
 
@@ -184,48 +180,6 @@ def _may_be_in_registry(ref: str, error: FitroomError) -> bool:
     named = re.fullmatch(r"\w[\w.:-]*(/\w[\w.:-]*){0,2}", ref) and not os.path.lexists(ref)
     unknown = error.code in ("unknown_model", "unknown_repository", "missing_file")
     return bool(named) and unknown and not ref.lower().endswith(".gguf")
-
-
-def _drafts(version: str) -> bool:
-    number = tuple(int(part) for part in re.findall(r"\d{1,6}", version)[:2])
-    return not number or number > _NEWEST_WITHOUT_MTP
-
-
-def _imported_name(model: Model) -> str:
-    """Files of one name can differ, so the name ends with a mark of this one."""
-    assert model.path is not None
-    facts = model.path.stat()
-    identity = model.files[0].sha256 or ascii((model.path, facts.st_size, facts.st_mtime_ns))
-    name, quant = (
-        re.sub(r"[^a-z0-9._]+", "-", t.lower()).strip("-.")[:60] for t in (model.name, model.quant)
-    )
-    mark = hashlib.sha256(identity.encode()).hexdigest()[:6]
-    return f"fitroom/{name or 'model'}:{quant or 'gguf'}-{mark}"
-
-
-def _import(daemon: Daemon, model: Model, shape: Shape, task: Task) -> None:
-    assert model.path is not None
-    name = _imported_name(model)
-    if daemon.api.find(name, task.cancel):
-        return
-    if shape.mtp_layers and shape.architecture in _RENDERERS and not _drafts(daemon.version):
-        message = (
-            f"Ollama {daemon.version} cannot load a file that has an MTP head, so it was not "
-            "copied. Use this quant from a repository without MTP, a newer Ollama, or llama.cpp."
-        )
-        raise FitroomError("engine_too_old", message)
-    sha256 = model.files[0].sha256 or sha256_of(model.path, task, f"Reading {model.path.name}")
-    if not daemon.api.has_blob(sha256, task.cancel):
-        text = (
-            f"Ollama runs only its own copy of a file, so {model.path.name} will be copied to it "
-            f"as {name}. That takes another {units.file_size(model.size_bytes)} of disk."
-        )
-        task.ask(Question("ollama_copy", text, (Choice("copy", "Copy it"),), unattended="copy"))
-        daemon.api.upload(model.path, sha256, task)
-    recipe: dict[str, object] = {"files": {"model.gguf": f"sha256:{sha256}"}}
-    if renderer := _RENDERERS.get(shape.architecture):
-        recipe |= {"renderer": renderer, "parser": renderer}
-    daemon.api.create(name, recipe, task.cancel)
 
 
 def _shape(name: str, description: Description) -> Shape | None:

@@ -31,6 +31,10 @@ class Remote:
     url: str
 
     @property
+    def leaves(self) -> bool:
+        return remote.leaves_computer(self.url) is not None
+
+    @property
     def privacy(self) -> str:
         return remote.leaves_computer(self.url) or "It runs on this computer."
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,6 +47,15 @@ _BRISK = Patience(waits_s=(), longest_wait_s=0, connect_s=4, stall_s=8)
 class Cluster:
     plan: Plan  # of one node
     commands: tuple[tuple[str, ...], ...]
+
+    @property
+    def script(self) -> str:
+        remarks = (" ".join(remark.split()) for remark in (*self.plan.reasons, *self.plan.warnings))
+        steps = (
+            f"\n# On computer {number}:\n{shlex.join(argv)}"
+            for number, argv in enumerate(self.commands, 1)
+        )
+        return "\n".join((*(f"# {remark}" for remark in remarks), *steps))
 
 
 def installed(engine: str | None = None) -> Path | None:

@@ -1,0 +1,154 @@
+"""The llama.cpp builds: what each can do, and installing, updating and rolling back."""
+
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtWidgets import QComboBox, QFrame, QGridLayout
+
+from fitroom.domain.task import Task
+from fitroom.ui.engines.tab import Tab, field
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.dialogs import confirm, pick_path
+from fitroom.ui.kit.theme import MARGIN, SMALL
+from fitroom.ui.kit.widgets import STRETCH, Disclosure, button, card, clear, column, label, row
+from fitroom.ui.shell import Shell
+from fitroom.workflows import engine_list
+from fitroom.workflows.engine_list import INSTALLABLE, ORIGINS, BuildList, BuildRow
+
+_INTRODUCTION = (
+    "An engine is the program that runs a model. Fitroom installs the right llama.cpp for this "
+    "computer by itself, so nothing on this page is needed to get started."
+)
+_EXPLAINED = {
+    "GPUs seen": "A build uses only the graphics cards that it was made for.",
+    "Vector instructions": "AVX2, AVX-512 and NEON make the processor's share much faster.",
+    "MTP": terms.MTP,
+    "Expert cache": "Keeps the busiest experts of a mixture-of-experts model on the GPU.",
+    "Workers": "Whether it can borrow other computers' memory.",
+}
+
+
+class BuildsTab(Tab):
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell, _INTRODUCTION)
+        self._cards = column(label("Looking for engines…", "muted"))
+        self._actions = row()
+        self._backend = QComboBox()
+        self._backend.setAccessibleName("Back end")
+        self._backend.addItem("Best for this computer", None)
+        for backend, title in INSTALLABLE.items():
+            self._backend.addItem(title, backend)
+        self._build = field("Build", "The checked build; or latest, or one such as b11669")
+        more = card(
+            row(
+                label("Back end"),
+                self._backend,
+                label("Build"),
+                self._build,
+                button("Install", self._install),
+            ),
+            row(
+                button("Install from an archive…", self._pick_archive),
+                button("Add your own llama-server…", self._pick_program),
+                STRETCH,
+            ),
+        )
+        self.add(self._actions, self._cards, Disclosure("Another back end, version or fork", more))
+
+    def refresh(self) -> None:
+        self.read(partial(engine_list.list_builds, self.workspace), self._show)
+
+    def _show(self, builds: BuildList) -> None:
+        clear(self._cards)
+        clear(self._actions)
+        for build in builds.rows:
+            self._cards.addWidget(self._card(build))
+        if not builds.rows:
+            text = "No llama.cpp is installed yet. The first Run installs it, or you can do so now."
+            self._cards.addWidget(card(label(text, wrap=True)))
+        if builds.needs_install:
+            recommended = partial(self._install_chosen, None, None)
+            self._actions.addWidget(button("Install the recommended build", recommended, "primary"))
+        if builds.rows:
+            self._actions.addWidget(button("Check for updates", self._check))
+        if builds.previous:
+            back = partial(engine_list.roll_back, self.workspace)
+            text = f"Roll back to {builds.previous}"
+            self._actions.addWidget(button(text, partial(self.change, "Rolling back", back)))
+        self._actions.addStretch()
+
+    def _card(self, build: BuildRow) -> QFrame:
+        name = build.build.name
+        head = row(label(name, "heading"), label(ORIGINS[build.build.origin], "muted"), STRETCH)
+        if build.default:
+            head.addWidget(label("✓ Default", "good"))
+        elif build.engine:
+            use = partial(engine_list.use_build, self.workspace, name)
+            head.addWidget(button("Make default", partial(self.change, "Testing the engine", use)))
+        if build.removable:
+            head.addWidget(button("Remove", partial(self._remove, build), "danger"))
+        facts = QGridLayout()
+        facts.setHorizontalSpacing(2 * MARGIN)
+        facts.setVerticalSpacing(SMALL // 2)
+        for place, (title, value) in enumerate(build.facts.items()):
+            tip = _EXPLAINED.get(title, "")
+            facts.addWidget(label(title, "caption", tip=tip), 0, place)
+            facts.addWidget(label(value, wrap=title == "GPUs seen", tip=tip), 1, place)
+        facts.setColumnStretch(len(build.facts) - 1, 1)
+        remarks = (label(f"⚠ {remark}", "warning", wrap=True) for remark in build.remarks)
+        return card(head, facts, *remarks, label(build.build.server, "caption", wrap=True))
+
+    def _install(self) -> None:
+        self._install_chosen(self._backend.currentData(), self._build.text().strip() or None)
+
+    def _install_chosen(self, backend: str | None, build: str | None) -> None:
+        def install(task: Task) -> None:
+            from fitroom.workflows.engine_install import install_engine
+
+            install_engine(self.workspace, task, backend, build)
+
+        self.change("Installing llama.cpp", install)
+
+    def _pick_archive(self) -> None:
+        def install(archive: Path, task: Task) -> None:
+            from fitroom.workflows.engine_install import install_from_archive
+
+            install_from_archive(self.workspace, archive, task)
+
+        def chosen(archive: Path) -> None:
+            self.change("Installing llama.cpp", partial(install, archive))
+
+        pick_path(self, "A llama.cpp release", "file", chosen, kinds="Archives (*.zip *.tar.gz)")
+
+    def _pick_program(self) -> None:
+        def chosen(program: Path) -> None:
+            self.change(
+                "Testing the engine", partial(engine_list.add_program, self.workspace, program)
+            )
+
+        pick_path(self, "Your llama-server", "file", chosen)
+
+    def _remove(self, build: BuildRow) -> None:
+        name = build.build.name
+        fate = "Its files are deleted." if build.build.ours else "Its files stay where they are."
+        remove = partial(engine_list.remove_build, self.workspace, name)
+        action = partial(self.change, f"Removing {name}", remove)
+        confirm(self, f"Remove {name}? {fate} Models are not touched.", "Remove", action)
+
+    def _check(self) -> None:
+        def check(task: Task) -> tuple[str, bool]:
+            from fitroom.workflows.engine_install import check_for_update
+
+            found = check_for_update(self.workspace, task)
+            return found.sentence, found.available
+
+        def update(task: Task) -> None:
+            from fitroom.workflows.engine_install import update_engine
+
+            update_engine(self.workspace, task)
+
+        def show(found: tuple[str, bool]) -> None:
+            actions = {"Update": partial(self.change, "Updating llama.cpp", update)}
+            self.banner.say(found[0], actions if found[1] else None)
+
+        self.work("Checking for updates", check, show)

@@ -1,0 +1,116 @@
+"""Servers on other computers, and hosted ones."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from PySide6.QtWidgets import QComboBox, QFrame, QLineEdit
+
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.ui.engines.tab import Tab, field, model_picker
+from fitroom.ui.kit.dialogs import confirm
+from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, row
+from fitroom.ui.shell import Shell
+
+if TYPE_CHECKING:
+    from fitroom.workflows.other_engines.remote import Remote
+
+_INTRODUCTION = (
+    "When a model does not fit here, chat with it elsewhere: on another Fitroom, a llama-server, "
+    "LM Studio, or a hosted provider. Any address that speaks OpenAI's protocol will do."
+)
+
+
+class RemoteTab(Tab):
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell, _INTRODUCTION)
+        self._cards = column()
+        self._listed: dict[str, tuple[str, ...]] = {}  # a server is asked only on request
+        self._url = field("Address", "Address, such as http://192.168.1.20:8460")
+        self._key = field("API key", "API key, if it needs one")
+        self._key.setEchoMode(QLineEdit.EchoMode.Password)
+        self._name = field("Name", "Name (optional)")
+        form = row(self._url, self._key, self._name, button("Add", self._add, "primary"))
+        for place, (edit, share) in enumerate(((self._url, 3), (self._key, 2), (self._name, 1))):
+            edit.returnPressed.connect(self._add)
+            form.setStretch(place, share)
+        note = (
+            "Adding it asks only for its list of models. The key is kept in the system's keyring "
+            "where there is one. To change a key, add the address again."
+        )
+        self.add(
+            self._cards,
+            card(label("Add a server", "strong"), form, label(note, "caption", wrap=True)),
+        )
+
+    def refresh(self) -> None:
+        def look(task: Task) -> "tuple[Remote, ...]":
+            from fitroom.workflows.other_engines.remote import remotes
+
+            return remotes(self.workspace)
+
+        self.read(look, self._show)
+
+    def _show(self, remotes: "tuple[Remote, ...]") -> None:
+        clear(self._cards)
+        for remote in remotes:
+            self._cards.addWidget(self._card(remote))
+
+    def _card(self, remote: "Remote") -> QFrame:
+        picker = model_picker(f"Model on {remote.name}")
+        picker.addItems(self._listed.get(remote.name, ()))
+        if edit := picker.lineEdit():
+            edit.setPlaceholderText("Test the connection to list its models")
+        remove = partial(self._remove, remote.name)
+        return card(
+            row(label(remote.name, "heading"), STRETCH, button("Remove", remove, "danger")),
+            label(remote.url, "muted", wrap=True),
+            label(f"⚠ {remote.privacy}", "warning", wrap=True)
+            if remote.leaves
+            else label(remote.privacy),
+            row(
+                label("Model"),
+                picker,
+                button("Test connection", partial(self._test, remote.name)),
+                button("Run", partial(self._run, remote.name, picker), "primary"),
+                STRETCH,
+            ),
+        )
+
+    def _add(self) -> None:
+        url, key, name = self._url.text(), self._key.text(), self._name.text().strip() or None
+
+        def add(task: Task) -> str:
+            from fitroom.workflows.other_engines.remote import add_remote
+
+            return add_remote(self.workspace, url, key, task, name).name
+
+        def added(name: str) -> None:
+            for edit in (self._url, self._key, self._name):
+                edit.clear()
+            self.refresh()
+            self._test(name)
+
+        self.work("Connecting", add, added)
+
+    def _test(self, name: str) -> None:
+        from fitroom.workflows.other_engines.remote import model_names
+
+        def listed(models: tuple[str, ...]) -> None:
+            self._listed[name] = models
+            self.banner.say(f"{name} answers, with {len(models)} model{'s' * (len(models) != 1)}.")
+            self.refresh()
+
+        self.work("Connecting", partial(model_names, self.workspace, name), listed)
+
+    def _run(self, name: str, picker: QComboBox) -> None:
+        if model := picker.currentText().strip():
+            self.shell.run(model, Wishes(engine=name))
+        else:
+            self._test(name)
+
+    def _remove(self, name: str) -> None:
+        from fitroom.workflows.other_engines.remote import remove_remote
+
+        action = partial(self.change, "Removing", lambda task: remove_remote(self.workspace, name))
+        confirm(self, f"Forget {name} and its key?", "Remove", action)

@@ -1,0 +1,86 @@
+"""What the page's tabs have in common."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QComboBox, QLineEdit, QWidget
+
+from fitroom.domain.task import Progress, Task
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner, ProgressPanel
+from fitroom.ui.kit.theme import WIDE
+from fitroom.ui.kit.widgets import STRETCH, Item, column, label, panel, scrolling
+from fitroom.ui.shell import Shell
+
+T = TypeVar("T")
+
+
+def field(name: str, hint: str) -> QLineEdit:
+    edit = QLineEdit(placeholderText=hint, maxLength=4096)
+    edit.setAccessibleName(name)
+    return edit
+
+
+def model_picker(name: str) -> QComboBox:
+    picker = QComboBox(editable=True, insertPolicy=QComboBox.InsertPolicy.NoInsert)
+    picker.setAccessibleName(name)
+    picker.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+    picker.setMinimumContentsLength(36)
+    return picker
+
+
+class Tab(QWidget):
+    """One piece of work at a time, with its progress and its outcome above the tab's controls."""
+
+    def __init__(self, shell: Shell, introduction: str) -> None:
+        super().__init__()
+        self.shell, self.workspace = shell, shell.runtime.workspace
+        self.banner = Banner()
+        self._reading = Job(self, self.banner.fail)
+        self._working = Job(self, self.banner.fail)
+        self._progress = ProgressPanel(self._working.cancel)
+        self._working.progressed.connect(self._show_progress)
+        self._working.told.connect(self.banner.say)
+        self._controls = panel(column(spacing=WIDE))
+        layout = column(
+            label(introduction, "muted", wrap=True),
+            self.banner,
+            self._progress,
+            scrolling(column(self._controls, STRETCH)),
+            spacing=WIDE,
+        )
+        layout.setStretch(layout.count() - 1, 1)
+        layout.setContentsMargins(0, WIDE, 0, 0)
+        self.setLayout(layout)
+
+    def add(self, *items: Item) -> None:
+        layout = self._controls.layout()
+        assert layout is not None
+        layout.addWidget(panel(column(*items, spacing=WIDE)))
+
+    def showEvent(self, event: QShowEvent) -> None:
+        if not event.spontaneous():  # restoring the window starts no programs
+            self.refresh()
+
+    def refresh(self) -> None:
+        raise NotImplementedError
+
+    def read(self, work: Callable[[Task], T], done: Callable[[T], object]) -> None:
+        self._reading.start(work, done)
+
+    def work(self, step: str, work: Callable[[Task], T], done: Callable[[T], object]) -> None:
+        def announced(task: Task) -> T:
+            task.report(Progress(step))
+            return work(task)
+
+        if not self._working.busy:
+            self.banner.hide()
+            self._working.start(announced, done)
+
+    def change(self, step: str, work: Callable[[Task], Any]) -> None:
+        self.work(step, work, lambda _: self.refresh())
+
+    def _show_progress(self, progress: Progress | None) -> None:
+        self._progress.show_progress(progress)
+        self._controls.setEnabled(progress is None)

@@ -1,0 +1,119 @@
+"""vLLM: its plan for this computer, its launch, and the commands for several nodes."""
+
+from pathlib import Path
+
+from PySide6.QtWidgets import QSpinBox
+
+from fitroom.domain import units
+from fitroom.domain.engine import Kind
+from fitroom.domain.machine import Machine
+from fitroom.domain.plan import Plan, Verdict
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.ui.engines.tab import Tab, field, model_picker
+from fitroom.ui.kit.plan_view import PlanView
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    Disclosure,
+    button,
+    card,
+    code_view,
+    column,
+    copy_text,
+    label,
+    panel,
+    row,
+)
+from fitroom.ui.shell import Shell
+
+_INTRODUCTION = (
+    "vLLM serves many requests at once from large cards on Linux. It takes a repository of "
+    "safetensors files, not a GGUF quant, and wants all of the model in GPU memory."
+)
+_WISHES = Wishes(engine=Kind.VLLM.value)
+
+
+class VllmTab(Tab):
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell, _INTRODUCTION)
+        self._status = label("Looking for vLLM…", "strong", wrap=True)
+        self._model = model_picker("vLLM model")
+        self._run = button("Run", lambda: shell.run(self._ref, _WISHES), "primary")
+        self._run.setEnabled(False)
+        self._verdict, self._plan = label(role="strong", wrap=True), PlanView()
+        self._planned = card(self._verdict, self._plan)
+        self._planned.hide()
+        self._nodes = QSpinBox(minimum=2, maximum=64)
+        self._nodes.setAccessibleName("Computers")
+        self._head = field(
+            "First computer's address", "The first one's address, such as 192.168.1.10"
+        )
+        self._commands = code_view("Commands for the nodes")
+        copy = button("Copy", lambda: copy_text(self._commands.toPlainText()))
+        self._exported = panel(column(self._commands, row(STRETCH, copy)))
+        self._exported.hide()
+        cluster = card(
+            row(label("Computers"), self._nodes, self._head, button("Show commands", self._export)),
+            self._exported,
+        )
+        self.add(
+            self._status,
+            row(label("Model"), self._model, button("Plan", self._make_plan), self._run, STRETCH),
+            self._planned,
+            Disclosure("On several computers like this one", cluster),
+        )
+
+    @property
+    def _ref(self) -> str:
+        return self._model.currentText().strip()
+
+    def refresh(self) -> None:
+        def look(task: Task) -> tuple[Path | None, tuple[str, ...]]:
+            from fitroom.workflows.other_engines import vllm
+
+            return vllm.installed(), vllm.model_names(self.workspace, Kind.VLLM, task)
+
+        self.read(look, lambda found: self._show(*found))
+
+    def _show(self, program: Path | None, models: tuple[str, ...]) -> None:
+        absent = "vLLM is not installed. You can plan for it all the same."
+        self._status.setText(f"vLLM is installed at {program}." if program else absent)
+        self._run.setEnabled(program is not None)
+        if not self._model.count():
+            self._model.addItems(models)
+
+    def _make_plan(self) -> None:
+        ref = self._ref
+
+        def plan(task: Task) -> tuple[Plan, Machine, list[str]]:
+            from fitroom.workflows.backends import plan_other
+            from fitroom.workflows.scan import scan
+
+            machine = self.shell.runtime.server.discount(scan(self.workspace, task))
+            found = plan_other(self.workspace, ref, _WISHES, task, machine)
+            assert found is not None
+            return found.plan, machine, found.argv
+
+        self._planned.hide()
+        self.work("Planning", plan, lambda found: self._show_plan(*found))
+
+    def _show_plan(self, plan: Plan, machine: Machine, argv: list[str]) -> None:
+        speed = f", at about {units.speed(plan.decode_tps)}" if plan.decode_tps else ""
+        fits = f"It fits with {units.tokens(plan.context)} tokens of context{speed}."
+        self._verdict.setText("It does not fit." if plan.verdict is Verdict.NO else fits)
+        self._plan.show_plan(plan, machine, argv)
+        self._planned.show()
+
+    def _export(self) -> None:
+        ref, nodes, head = self._ref, self._nodes.value(), self._head.text().strip()
+
+        def export(task: Task) -> str:
+            from fitroom.workflows.other_engines.vllm import plan_cluster
+
+            return plan_cluster(self.workspace, ref, _WISHES, nodes, head, task).script
+
+        def show(script: str) -> None:
+            self._commands.setPlainText(script)
+            self._exported.show()
+
+        self.work("Planning", export, show)

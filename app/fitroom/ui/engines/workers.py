@@ -1,0 +1,77 @@
+"""Pooling other computers' memory through llama.cpp's RPC."""
+
+from fitroom.domain import units
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.ui.engines.tab import Tab, field
+from fitroom.ui.kit.widgets import button, card, code_font, label, row
+from fitroom.ui.shell import Shell
+
+_INTRODUCTION = (
+    "Other computers can lend their memory, so that a larger model fits. That buys room, not "
+    "speed: every token crosses the network. They are used only when you run a model from here."
+)
+
+
+class WorkersTab(Tab):
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell, _INTRODUCTION)
+        self._warning = label(role="warning", wrap=True)
+        command = label("fitroom worker --host ITS_OWN_ADDRESS", wrap=True)
+        command.setFont(code_font())
+        self._addresses = field("Workers", "192.168.1.20:50052, 192.168.1.21:50052")
+        self._model = field("Model for the workers", "owner/repo:QUANT, or the path of a GGUF file")
+        self._addresses.returnPressed.connect(self._test)
+        titles = label("Workers"), label("Model")
+        for title in titles:
+            title.setMinimumWidth(titles[0].sizeHint().width())
+        self.add(
+            card(
+                label("1. On each other computer, with the same llama.cpp build, run", "strong"),
+                command,
+                self._warning,
+            ),
+            card(
+                label("2. Here, give the addresses that they print", "strong"),
+                row(titles[0], self._addresses, button("Test", self._test)),
+                row(titles[1], self._model, button("Run", self._run, "primary")),
+            ),
+        )
+
+    @property
+    def _workers(self) -> tuple[str, ...]:
+        return tuple(self._addresses.text().replace(",", " ").split())
+
+    def refresh(self) -> None:
+        def look(task: Task) -> tuple[str, str, Wishes]:
+            from fitroom.workflows.last_run import last_run
+            from fitroom.workflows.worker import WARNING
+
+            return WARNING, *(last_run(self.workspace) or ("", Wishes()))
+
+        self.read(look, lambda found: self._show(*found))
+
+    def _show(self, warning: str, ref: str, wishes: Wishes) -> None:
+        self._warning.setText(f"⚠ {warning}")
+        for edit, last in ((self._model, ref), (self._addresses, ", ".join(wishes.rpc))):
+            edit.setText(edit.text() or last)
+
+    def _test(self) -> None:
+        workers = self._workers
+
+        def ask(task: Task) -> str:
+            from fitroom.workflows.worker import lent_devices
+
+            devices = lent_devices(self.workspace, workers, task)
+            return "\n".join(f"{gpu.name} lends {units.memory(gpu.free_mib)}." for gpu in devices)
+
+        if workers:
+            self.work("Asking the workers", ask, self.banner.say)
+        else:
+            self._addresses.setFocus()
+
+    def _run(self) -> None:
+        if self._workers and (ref := self._model.text().strip()):
+            self.shell.run(ref, Wishes(rpc=self._workers))
+        else:
+            (self._model if self._workers else self._addresses).setFocus()

@@ -1,0 +1,91 @@
+"""What every engine must do behind the same interface: start, list, stream, think, stop, fail."""
+
+import os
+import signal
+from dataclasses import dataclass
+
+import pytest
+
+from fitroom.chat.client import ChatRequest, Written, stream_chat
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.server import Phase
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.engines.remote import connect
+from fitroom.workflows.launch import prepare_launch, run_model, temporary_server
+from fitroom.workflows.server import Overrides
+from tests.fixtures.other_engines import FP8, REMOTE_KEY
+from tests.fixtures.serving import is_gone
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@dataclass
+class Subject:
+    ref: str
+    wishes: Wishes
+    dialect: str
+    foreign_pid: int | None = None  # of a server that was there before us
+
+
+@pytest.fixture(params=["llama.cpp", "ollama", "remote", "vllm"])
+def subject(request, tiny, monkeypatch):
+    need = request.getfixturevalue
+    if request.param == "llama.cpp":
+        wishes = Wishes(engine=str(need("llama_server")), context=2048, threads=1)
+        return Subject(str(tiny), wishes, "llama.cpp")
+    if request.param == "ollama":
+        wishes = Wishes(engine="ollama", context=2048, threads=1)
+        return Subject(str(tiny), wishes, "ollama", need("ollama").process.pid)
+    if request.param == "remote":
+        monkeypatch.setenv("FITROOM_REMOTE_KEY", REMOTE_KEY)
+        remote = need("remote")
+        return Subject("far-away", Wishes(engine=remote.url), "llama.cpp", remote.process.pid)
+    need("vllm")
+    return Subject(FP8, Wishes(engine="vllm"), "vllm")
+
+
+def answer(endpoint, cancel=None, on_delta=lambda delta: None, **request):
+    written = Written()
+    asked = ChatRequest(HELLO, extra={"temperature": 0}, **request)
+    for delta in stream_chat(endpoint, asked, cancel or Cancel()):
+        written.add(delta)
+        on_delta(delta)
+    return written
+
+
+def test_it_starts_lists_streams_thinks_and_stops(subject, runtime):
+    state = run_model(runtime, subject.ref, subject.wishes, Task(), overrides=Overrides(port=0))
+    endpoint = state.endpoint
+    assert (state.phase, endpoint.dialect) == (Phase.READY, subject.dialect)
+    assert (state.pid is None) == (subject.foreign_pid is not None)
+
+    listed = connect(endpoint.api_url, endpoint.api_key, Cancel())
+    assert endpoint.model in [model.id for model in listed.models]
+
+    deltas = []
+    thought = answer(endpoint, on_delta=deltas.append, thinking=True, max_tokens=30)
+    assert thought.reasoning.strip() == "Let me think first."
+    assert thought.content.strip().startswith("Counting: w1 w2")
+    assert len([delta for delta in deltas if delta.content]) > 5
+    assert (thought.finish_reason, thought.timings.tokens) == ("length", 30)
+    assert thought.timings.decode_tps > 0 and thought.timings.ttft_ms > 0
+
+    cancel = Cancel()
+    with pytest.raises(Cancelled):
+        answer(endpoint, cancel, lambda delta: delta.content and cancel.request())
+    plain = answer(endpoint, thinking=False, max_tokens=8)
+    assert (plain.reasoning, plain.content.strip()[:9]) == ("", "Counting:")
+
+    runtime.server.stop()
+    assert is_gone(state.pid) if state.pid else not is_gone(subject.foreign_pid)
+
+
+def test_its_death_in_mid_answer_is_a_clear_failure(subject, workspace):
+    launch = prepare_launch(workspace, subject.ref, subject.wishes, Task())
+    with pytest.raises(FitroomError) as failure, temporary_server(workspace, launch, Task()) as up:
+        victims = [up.pid or subject.foreign_pid]
+        answer(up.endpoint, on_delta=lambda _: victims and os.kill(victims.pop(), signal.SIGKILL))
+    assert failure.value.code in ("engine_killed", "engine_crashed", "stream_cut", "unreachable")
+    assert failure.value.fix is not None

@@ -1,0 +1,201 @@
+"""Plans are real. Launches meet a double, because vLLM needs a GPU."""
+
+import json
+from dataclasses import replace
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.machine import Cpu, Gpu, Machine
+from fitroom.domain.plan import Verdict
+from fitroom.domain.task import Task
+from fitroom.domain.wishes import Wishes
+from fitroom.engines.vllm.command import serve_command
+from fitroom.engines.vllm.reports import diagnose
+from fitroom.models.checkpoint import catalogued_checkpoints, read_checkpoint
+from fitroom.planning.vllm import plan_vllm
+from fitroom.workflows.backends import plan_other
+from fitroom.workflows.launch import prepare_launch, run_model, temporary_server
+from fitroom.workflows.other_engines.vllm import plan_cluster
+from fitroom.workflows.server import Overrides
+from tests.engines.test_contract import answer
+from tests.fixtures.other_engines import FP8
+from tests.fixtures.serving import until
+from tests.rig.vllm_double import parser
+
+VLLM = Wishes(engine="vllm")
+MODEL = catalogued_checkpoints()[FP8]
+DENSE = {
+    "model_type": "qwen2",
+    "hidden_size": 3584,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "intermediate_size": 18944,
+    "max_position_embeddings": 32768,
+    "vocab_size": 152064,
+}
+
+
+def machine(*sizes_mib, ram_mib=65536):
+    gpus = (Gpu("RTX", "cuda", mib, mib, 936, id=f"CUDA{n}") for n, mib in enumerate(sizes_mib))
+    return Machine(Cpu("", 8), ram_mib, ram_mib, gpus=tuple(gpus))
+
+
+def rtx_3090s(count):
+    return machine(*[24576] * count)
+
+
+def flags(argv):
+    return parser().parse_args(argv[1:])
+
+
+def test_two_3090s_offline_and_without_vllm(fitroom):
+    plan = fitroom(
+        "plan", FP8.lower(), "--engine", "vllm", "--machine", "two-rtx-3090", "--json"
+    ).json
+    given = flags(plan["argv"])
+    assert (plan["verdict"], given.tensor_parallel_size, given.model) == ("gpu", 2, FP8)
+    assert plan["context"] == given.max_model_len == pytest.approx(192 * 1024, rel=0.1)
+    assert given.speculative_config == {"method": "mtp", "num_speculative_tokens": 2}
+    assert (given.reasoning_parser, given.tool_call_parser) == ("qwen3", "qwen3_coder")
+    assert "pip install vllm" in plan["warnings"][0]
+
+
+def test_eight_3090s_reach_the_whole_context_and_little_more_speed():
+    two, eight = (plan_vllm(rtx_3090s(count), MODEL, VLLM) for count in (2, 8))
+    assert (eight.tensor, eight.pipeline, eight.plan.context) == (4, 2, 262144)
+    assert eight.plan.decode_tps < 1.2 * two.plan.decode_tps
+    assert "context and concurrency rather than speed" in " ".join(eight.plan.reasons)
+
+
+def test_an_old_vllm_drafts_only_without_a_pipeline():
+    eight = plan_vllm(rtx_3090s(8), MODEL, replace(VLLM, slots=16), (0, 26, 1))
+    assert (eight.pipeline > 1, eight.plan.mtp_draft) == (True, 0)
+    assert "0.30" in eight.plan.warnings[0]
+    assert plan_vllm(rtx_3090s(2), MODEL, VLLM, (0, 26, 1)).plan.mtp_draft == 2
+
+
+def test_offload_is_the_last_resort_and_then_no():
+    one = plan_vllm(rtx_3090s(1), MODEL, VLLM)
+    assert (one.plan.verdict, one.offload_gib > 10) == (Verdict.SPLIT, True)
+    assert plan_vllm(machine(12288, ram_mib=16384), MODEL, VLLM).plan.verdict is Verdict.NO
+    assert "needs an NVIDIA or AMD card" in plan_vllm(machine(), MODEL, VLLM).plan.warnings[0]
+
+
+def test_a_small_card_that_would_hold_the_others_back_is_left_out():
+    plan = plan_vllm(machine(8192, 24576, 24576), MODEL, VLLM).plan
+    assert [device.id for device in plan.devices] == ["CUDA1", "CUDA2"]
+
+
+@given(
+    sizes=st.lists(st.sampled_from([8192, 12288, 24576, 49152, 81920]), min_size=1, max_size=8),
+    context=st.none() | st.integers(1, 300_000),
+    slots=st.integers(1, 8),
+    kv=st.sampled_from([None, "q8_0", "q4_0"]),
+)
+def test_every_plan_divides_the_model_fits_its_cards_and_parses(sizes, context, slots, kv):
+    planned = plan_vllm(machine(*sizes), MODEL, Wishes(context=context, slots=slots, kv=kv))
+    plan, given = planned.plan, flags(serve_command("vllm", MODEL, planned, None))
+    assert given.tensor_parallel_size in (1, 2, 4)  # eight would cut an FP8 block of an expert
+    assert given.tensor_parallel_size * (given.pipeline_parallel_size or 1) == len(plan.devices)
+    assert given.max_model_len == min(context or plan.context, 262144)
+    if plan.verdict is not Verdict.NO:
+        assert all(device.used_mib <= sizes[int(device.id[4:])] for device in plan.devices)
+
+
+def test_another_repository_is_planned_from_its_config_and_remembered(
+    workspace, hub, tmp_path, monkeypatch, closed_address
+):
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(15_231_000_000)
+    hub.add("some/dense", "config.json", json.dumps(DENSE).encode("utf-8-sig"))
+    hub.add("some/dense", "model.safetensors", tmp_path / "weights", sha256="0" * 64)
+    online = plan_other(workspace, "some/dense", VLLM, Task(), rtx_3090s(3))
+    given = flags(online.argv)
+    assert (given.tensor_parallel_size, given.max_model_len) == (2, 32768)
+    assert (given.speculative_config, given.tool_call_parser) == (None, "hermes")
+    assert online.plan.devices[0].weights_mib == pytest.approx(7263, abs=2)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://{closed_address}")
+    assert plan_other(workspace, "some/dense", VLLM, Task(), rtx_3090s(3)) == online
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["", "[]", "{}", "[" * 100_000, json.dumps(DENSE | {"num_attention_heads": 0})],
+    ids=len,
+)
+def test_a_config_that_makes_no_sense_is_named(config):
+    with pytest.raises(FitroomError, match=r"config\.json of some/model"):
+        read_checkpoint("some/model", config, 1)
+
+
+def test_what_is_not_for_vllm_is_refused(workspace, tiny):
+    for ref in (str(tiny), str(tiny.parent), "unsloth/Qwen3.6-35B-A3B-GGUF:Q4_K_M"):
+        with pytest.raises(FitroomError, match="safetensors"):
+            plan_other(workspace, ref, VLLM, Task(), rtx_3090s(2))
+    with pytest.raises(FitroomError, match=r"not installed.*pip install vllm"):
+        prepare_launch(workspace, FP8, VLLM, Task())
+
+
+def test_raw_sizes_are_obeyed_by_the_plan_or_refused(workspace):
+    raw = ("-tp", "1", "--pipeline-parallel-size=2", "--api-key", "secret", "--enforce-eager")
+    found = plan_other(workspace, FP8, replace(VLLM, raw_flags=raw), Task(), rtx_3090s(2))
+    assert "pipeline size 2" in found.plan.reasons[0]
+    assert found.argv[-1] == "--enforce-eager" and "secret" not in found.argv
+    with pytest.raises(FitroomError, match="tensor size can be 1 or 2 or 4"):
+        plan_other(workspace, FP8, replace(VLLM, raw_flags=("-tp", "8")), Task(), rtx_3090s(8))
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("ValueError: No available memory for the cache blocks.", "out_of_gpu_memory"),
+        ("RuntimeError: Failed to infer device type, please set", "gpu_not_seen"),
+        ("vllm: error: unrecognized arguments: --mtp", "bad_flag"),
+        ("Segmentation fault", "engine_crashed"),
+    ],
+)
+def test_its_last_words_are_diagnosed(line, code):
+    failure = diagnose(["INFO Starting", line], 1)
+    assert failure.code == code and line in failure.detail
+
+
+def test_commands_for_two_nodes(workspace):
+    cluster = plan_cluster(workspace, FP8, VLLM, 2, "10.0.0.1", Task(), rtx_3090s(2))
+    first, second = map(flags, cluster.commands)
+    assert (first.tensor_parallel_size, first.pipeline_parallel_size, first.nnodes) == (2, 2, 2)
+    assert (first.node_rank, first.headless, first.host) == (0, False, "127.0.0.1")
+    assert (second.node_rank, second.headless, second.master_addr) == (1, True, "10.0.0.1")
+
+
+def test_it_stays_on_loopback_hides_its_key_and_reports_its_drafts(runtime, vllm):
+    shared = Overrides(port=0, settings={"host": "0.0.0.0"})
+    state = run_model(runtime, FP8, VLLM, Task(), overrides=shared)
+    environment = psutil.Process(state.pid).environ()
+    assert flags(state.argv).host == "127.0.0.1" and "not shared" in state.notices[-1]
+    assert state.endpoint.api_key not in " ".join(state.argv)
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["VLLM_NO_USAGE_STATS"]) == ("0,1", "1")
+    answer(state.endpoint, max_tokens=20)
+    until(lambda: runtime.server.activity().answered)
+    activity = runtime.server.activity()
+    assert (activity.tokens, activity.draft_tokens, activity.draft_accepted) == (20, 20, 10)
+
+
+def test_a_context_that_vllm_finds_too_long_is_cut_unless_it_was_asked_for(
+    workspace, vllm, monkeypatch
+):
+    monkeypatch.setenv("DOUBLE_LONGEST", "100000")
+    told = []
+    launch = prepare_launch(workspace, FP8, VLLM, Task())
+    with temporary_server(workspace, launch, Task(tell=told.append)) as server:
+        assert flags(server.argv).max_model_len == 99328 and "99,328" in told[-1]
+    pinned = prepare_launch(workspace, FP8, replace(VLLM, context=131072), Task())
+    with (
+        pytest.raises(FitroomError, match="100,000 tokens fit"),
+        temporary_server(workspace, pinned, Task()),
+    ):
+        pass

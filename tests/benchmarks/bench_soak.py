@@ -4,6 +4,7 @@
 part at a twentieth of its size.
 """
 
+import gc
 import json
 import os
 import signal
@@ -73,6 +74,8 @@ class Soak:
     def holdings(self):
         """What the app holds once its server has stopped."""
         self.server.stop()
+        until(lambda: all(thread.name != "fitroom-job" for thread in threading.enumerate()))
+        gc.collect()  # a finished thread's database connection is closed by the collector
         return {"threads": threading.active_count(), "descriptors": ME.num_fds(), "mib": mib(ME)}
 
     def cycles(self, count):

@@ -1,10 +1,11 @@
+import os
 from pathlib import Path
 
 from fitroom.domain.wishes import Wishes
 from fitroom.workflows.last_run import Request, remember_run
 
 
-def test_the_report_has_the_facts_and_no_secret_or_name(fitroom, workspace, tmp_path):
+def test_the_report_has_the_facts_and_no_secret_or_name(fitroom, workspace, tmp_path, llama_server):
     home = tmp_path / "grace.hopper"
     workspace.secrets.set("api_key", "my-own-key")
     remember_run(workspace, Request(str(Path(home, "m.gguf")), Wishes(context=4096)))
@@ -15,10 +16,12 @@ def test_the_report_has_the_facts_and_no_secret_or_name(fitroom, workspace, tmp_
         b"D:\\Backup\\Grace.Hopper\\models: The GPU ran out of memory.\n"
     )
     env = {"HOME": str(home), "USERPROFILE": str(home), "HF_TOKEN": "plain-token"}
+    env["PATH"] = os.pathsep.join((str(llama_server.parent), os.environ["PATH"]))
     report = fitroom("doctor", env=env).stdout
+    assert "Could not be read" not in report
     for private in ("my-own-key", "plain-token", "hf_abc", "hunter2", "signed", "grace"):
         assert private not in report.lower()
-    for fact in ("Fitroom 0.", "cores", "None is installed", "context=4096", "ran out of memory"):
+    for fact in ("Fitroom 0.", "cores", "MTP", "context=4096", "ran out of memory"):
         assert fact in report
 
 

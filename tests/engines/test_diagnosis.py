@@ -98,3 +98,13 @@ def test_a_long_answer_has_a_speed_before_it_ends():
     reader.read([slot + "n_gen =    140, tg =  44.80 t/s, tg_3s =  41.00 t/s"])
     activity = reader.activity
     assert (activity.requests, activity.latest.decode_tps, activity.context_tokens) == (1, 41, 1040)
+
+
+def test_workers_are_told_apart_by_their_addresses():
+    reader = LogReader({"127.0.0.1:1": "RPC0", "127.0.0.1:2": "RPC1"})
+    sizes = [f"load_tensors: RPC0[127.0.0.1:{n}] model buffer size = {n}00.00 MiB" for n in (1, 2)]
+    reader.read([*sizes, "listening on http://x"])
+    assert [(device.id, device.used_mib) for device in reader.held] == [
+        ("RPC0", 100),
+        ("RPC1", 200),
+    ]

@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QApplication, QSystemTrayIcon
 from fitroom.domain.errors import Fix
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
+from fitroom.engines.log import MAX_LINES
 from fitroom.engines.ports import free_port
 from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
@@ -98,9 +99,10 @@ def test_update_the_engine_installs_one_and_runs_with_it(runtime, workspace, rel
 
 def test_a_flood_in_the_log_stays_bounded_and_plain(page, user, runtime):
     show_tab(page, "Log")
-    runtime.server.log.write("<b>first</b>\n" + "\n".join(f"line {n}" for n in range(4000)))
+    runtime.server.log.write("old\n" * 9000 + "<b>first</b>\n")
+    runtime.server.log.write("\n".join(f"line {n}" for n in range(4000)))
     user.waits(lambda: page.log.lines.toPlainText().endswith("line 3999"))
-    assert page.log.lines.blockCount() <= 1001
+    assert page.log.lines.blockCount() == MAX_LINES
     page.log.search.setText("first")
     assert page.log.lines.toPlainText() == "<b>first</b>"
 

@@ -166,12 +166,12 @@ def test_an_engine_that_dies_under_its_user_is_the_error(workspace, launch):
     assert isinstance(caught.value.__cause__, requests.RequestException)
 
 
-def test_the_command_adapts_to_an_engine_that_has_dropped_flags(workspace, launch):
+def test_the_command_adapts_to_an_engine_that_has_dropped_flags_and_logs_nothing(workspace, launch):
     dropped = {"--cors-origins", "--cache-ram", "--log-verbosity"}
     capabilities = launch.engine.capabilities
     fewer = replace(capabilities, flags=capabilities.flags - dropped)
     launch = replace(launch, engine=replace(launch.engine, capabilities=fewer))
-    with temporary_server(workspace, launch, Task()) as server:
+    with temporary_server(workspace, launch, Task(), ["--log-disable"]) as server:
         assert dropped.isdisjoint(server.argv)
         assert chat(server.endpoint)["usage"]["completion_tokens"] == 12
     assert is_gone(server.pid)

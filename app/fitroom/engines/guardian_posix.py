@@ -29,7 +29,7 @@ class Guardian:
         )
 
     def spawn(self, argv: Sequence[str], options: dict[str, Any]) -> "subprocess.Popen[bytes]":
-        group = {"process_group": self._shell.pid, "start_new_session": False}
+        group: dict[str, Any] = {"process_group": self._shell.pid, "start_new_session": False}
         return subprocess.Popen(argv, **options | group)
 
     def ask_to_stop(self) -> None:

@@ -92,11 +92,8 @@ def _machine(workspace: Workspace, task: Task) -> list[str]:
 def _engines(workspace: Workspace, task: Task) -> list[str]:
     lines = []
     for row in list_builds(workspace, task).rows:
-        facts = row.problem.message if row.problem else f"{row.vector}; GPUs: {row.gpus}"
-        if row.engine:
-            capabilities = row.engine.capabilities
-            mtp = "MTP" if capabilities.mtp else "no MTP"
-            facts = f"build {capabilities.build or 'unknown'}; {mtp}; {facts}"
+        abilities = "; ".join(f"{heading}: {fact}" for heading, fact in row.facts.items())
+        facts = row.problem.message if row.problem else abilities
         lines.append(f"{row.build.name}{' (default)' if row.default else ''}: {facts}")
     return lines or ["None is installed."]
 

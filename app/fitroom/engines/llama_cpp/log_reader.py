@@ -5,7 +5,7 @@ builds answer only between batches.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,9 @@ _COUNT, _FIGURE = r"(\d{1,12})", r"(\d{1,12}\.\d{1,6})"
 class LogReader:
     """One thread feeds it; any other may read its attributes, which are replaced whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Mapping[str, str] | None = None) -> None:
+        """`workers` has each RPC device's id by its address: in the log, every one is RPC0."""
+        self._workers = workers or {}
         self.activity = Activity()
         self.held: tuple[DeviceHeld, ...] = ()
         self.listening = False
@@ -57,7 +59,8 @@ class LogReader:
         if not self._loading:
             return  # later lines repeat a compute buffer without saying whose it is
         gpu = _GPU.match(device)
-        key = (gpu[0] if gpu else "", kind, self._context)
+        worker = self._workers.get(device.partition("[")[2].removesuffix("]"))
+        key = (worker or (gpu[0] if gpu else ""), kind, self._context)
         earlier = 0.0 if kind == "compute" else self._buffers.get(key, 0.0)
         self._buffers[key] = earlier + float(mib)
 

@@ -24,7 +24,8 @@ _PROGRESS_S = 0.25
 class LlamaServer:
     def __init__(self, launch: Launch, options: ServeOptions, template: Path | None = None) -> None:
         self._launch, self._options = launch, options
-        self._reader = LogReader()
+        gpus = reversed(launch.engine.capabilities.gpus or ())
+        self._reader = LogReader({gpu.name: gpu.id for gpu in gpus if gpu.backend == "rpc"})
         self.endpoint = Endpoint(options.url, options.api_key, options.alias)
         self.argv, self.notices = server_command(launch, options, template)
         self.log = options.log

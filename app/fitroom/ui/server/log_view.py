@@ -1,5 +1,7 @@
 """The engine's exact command and its log, which can be searched."""
 
+from collections import deque
+
 from PySide6.QtCore import QTimer
 from PySide6.QtGui import QHideEvent, QKeySequence, QShortcut, QShowEvent
 from PySide6.QtWidgets import QLineEdit, QPlainTextEdit, QWidget
@@ -8,14 +10,15 @@ from fitroom.engines.log import MAX_LINES, EngineLog
 from fitroom.ui.kit.theme import WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, code_view, column, copy_text, label, row
 
-_REFRESH_MS = 300
-_LINES_AT_ONCE = 1_000  # laying out more would be felt; a search still covers every line kept
+_REFRESH_MS, _BEHIND_MS = 300, 20
+_CHARACTERS_AT_ONCE = 8_000  # laying out more in one go would be felt
 
 
 class LogView(QWidget):
     def __init__(self, log: EngineLog) -> None:
         super().__init__()
         self._log, self._seen = log, 0
+        self._waiting: deque[str] = deque(maxlen=MAX_LINES)
         self.command = code_view("Command")
         self.command.setFixedWidth(300)
         self.command.setPlaceholderText("The command appears here once a model runs.")
@@ -46,6 +49,7 @@ class LogView(QWidget):
 
     def _start_over(self) -> None:
         self._seen = 0
+        self._waiting.clear()
         self.lines.clear()
         self.lines.setPlaceholderText("No line has that." if self.search.text() else "Empty.")
         self._catch_up()
@@ -53,8 +57,11 @@ class LogView(QWidget):
     def _catch_up(self) -> None:
         lines, self._seen = self._log.since(self._seen)
         words = self.search.text().casefold()
-        if found := [line for line in lines if words in line.casefold()]:
-            if (skipped := len(found) - _LINES_AT_ONCE) > 0:
-                self.lines.clear()
-                found = [f"… {skipped:,} earlier lines: search, or copy the log", *found[skipped:]]
-            self.lines.appendPlainText("\n".join(found))
+        self._waiting.extend(line for line in lines if words in line.casefold())
+        shown, characters = [], 0
+        while self._waiting and characters < _CHARACTERS_AT_ONCE:
+            shown.append(self._waiting.popleft())
+            characters += len(shown[-1])
+        if shown:
+            self.lines.appendPlainText("\n".join(shown))
+        self._timer.setInterval(_BEHIND_MS if self._waiting else _REFRESH_MS)

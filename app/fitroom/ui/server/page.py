@@ -165,9 +165,9 @@ class ServerPage(QWidget):
             self._alerts_shown = alerts
             clear(self._alerts)
             for alert in alerts:
-                actions = {**self._remedy(alert.fix), "Dismiss": partial(self._dismiss, alert)}
+                dismiss: Actions = {"Dismiss": partial(self._dismiss, alert)}
                 self._alerts.addWidget(banner := Banner(False))
-                banner.say(alert.text, actions, "warning")
+                banner.say(alert.text, {**self._remedy(alert.fix), **dismiss}, "warning")
 
     def _dismiss(self, alert: Alert) -> None:
         self._dismissed.add(alert.code)

@@ -22,7 +22,7 @@ from tests.rig.hub import LoopbackHub
 from tests.rig.small_models import model_file, projector_file
 
 SIZE_BYTES = 4_000_000_000
-ROUNDS = 3
+ROUNDS = 2
 FILES = 500
 REPO, NAME = "bench/Zeros-GGUF", "Zeros-Q8_0.gguf"
 
@@ -81,6 +81,7 @@ def speed(folder):
         for _ in range(ROUNDS):
             for name, seconds in ways.items():
                 mb_s[name].append(round(SIZE_BYTES / seconds() / 1e6))
+                print(f"{name}: {mb_s[name][-1]} MB/s", file=sys.stderr)
     *theirs, ours = map(statistics.median, mb_s.values())
     return {
         "size_gb": SIZE_BYTES / 1e9,

@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import random
 import shutil
@@ -249,6 +250,18 @@ def test_too_little_room_is_refused_before_a_byte_is_fetched(hub, source, target
     monkeypatch.setattr(disk, "free_bytes", lambda _: 100_000)
     assert "needs 320 kB more" in fails("disk_full", source, target)
     assert not hub.requests
+
+
+def test_a_write_that_fails_in_the_background_is_not_lost(source, target, monkeypatch):
+    failures = [OSError(errno.EIO, "Input/output error")]
+
+    def fsync(_):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(disk, "_FLUSH_EVERY_BYTES", 1000)
+    monkeypatch.setattr(disk.os, "fsync", fsync)
+    assert "Input/output error" in fails("unwritable_folder", source, target)
 
 
 def test_the_cap_holds_a_download_back(source, target):

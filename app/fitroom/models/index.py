@@ -131,7 +131,12 @@ class Index:
         return [model for row in rows if (model := _decode(row["model"]))]
 
     def save_pulled(self, model: Model) -> None:
-        self._execute("REPLACE INTO pulled_models VALUES (?, ?)", model.ref, _encode(model))
+        """Writes nothing if nothing has changed, so that a model still runs on a full disk."""
+        self._execute(
+            "INSERT INTO pulled_models VALUES (?, ?) ON CONFLICT (ref) DO UPDATE"
+            " SET model = excluded.model WHERE model != excluded.model",
+            *(model.ref, _encode(model)),
+        )
 
     def drop_pulled(self, ref: str) -> None:
         self._execute("DELETE FROM pulled_models WHERE ref = ?", ref)

@@ -146,12 +146,12 @@ def _ollama_blobs(
 ) -> Iterator[tuple[Path, str | None]]:
     titles: dict[str, str] = {}
     for folder in ("manifests", "manifests-v2"):
-        for manifest in _walk(root / folder, cancel, note):
+        for manifest in _walk(root / folder, cancel, lambda _: None):
             with suppress(FitroomError, ValueError, LookupError, TypeError, RecursionError):
                 for blob in _layers(root, json.loads(read_text(manifest))):
                     titles.setdefault(blob, f"{manifest.parent.name}:{manifest.name}")
     for path in _walk(root / "blobs", cancel, note):
-        if _SHA256.fullmatch(path.name) and path.is_file():
+        if _SHA256.fullmatch(path.name) and look_at(path, Store(OLLAMA, root)):
             with suppress(OSError), path.open("rb") as file:
                 if file.read(4) == b"GGUF":  # templates and licences are blobs too
                     yield path, titles.get(path.name)

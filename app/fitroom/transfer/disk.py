@@ -2,10 +2,13 @@
 
 import errno
 import hashlib
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
@@ -13,6 +16,7 @@ from fitroom.domain.task import Task
 from fitroom.transfer.pace import Meter
 
 CHUNK_BYTES = 1 << 20
+_FLUSH_EVERY_BYTES = 64 << 20
 
 
 def free_bytes(folder: Path) -> int:
@@ -51,6 +55,29 @@ def digest_of(path: Path, task: Task, step: str) -> "hashlib._Hash":
 
 def sha256_of(path: Path, task: Task, step: str = "") -> str:
     return digest_of(path, task, step or f"Checking {path.name}").hexdigest()
+
+
+@contextmanager
+def flushing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
+    """Yield a function to tell of bytes written, which sends them to the disk in the background.
+
+    A power cut then costs little, and the end of a transfer does not wait for gigabytes.
+    """
+    unflushed = 0
+    flush: Future[None] | None = None
+
+    def wrote(size_bytes: int) -> None:
+        nonlocal unflushed, flush
+        unflushed += size_bytes
+        if unflushed >= _FLUSH_EVERY_BYTES and (flush is None or flush.done()):
+            if flush:
+                flush.result()  # the system reports a failed write only once
+            unflushed, flush = 0, pool.submit(os.fsync, file.fileno())
+
+    with ThreadPoolExecutor(1, "fitroom-flush") as pool:
+        yield wrote
+        if flush:
+            flush.result()
 
 
 @contextmanager

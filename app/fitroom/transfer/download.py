@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.task import Progress, Task
-from fitroom.transfer.disk import CHUNK_BYTES, check_room, digest_of, sha256_of, writing_to
+from fitroom.transfer.disk import (
+    CHUNK_BYTES,
+    check_room,
+    digest_of,
+    flushing,
+    sha256_of,
+    writing_to,
+)
 from fitroom.transfer.pace import Meter, SpeedCap
 from fitroom.transfer.partial import Identity, Partial
 from fitroom.transfer.retry import Patience, Setback, check_not_busy, host_of, persist
@@ -146,9 +153,10 @@ class _Transfer:
             return
         meter = Meter(self._task, f"Downloading {self._source.label}")
         meter.show(self._at, self._identity.size_bytes)
-        with closing(self._chunks(file, None)) as chunks:
+        with closing(self._chunks(file, None)) as chunks, flushing(file) as wrote:
             for chunk in chunks:
                 _write(file, self._at, chunk)
+                wrote(len(chunk))
                 self._digest.update(chunk)
                 self._at += len(chunk)
                 meter.show(self._at, self._identity.size_bytes)

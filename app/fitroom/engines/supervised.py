@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ else:
     from fitroom.engines.guardian_posix import Guardian
 
 _CHUNK_BYTES = 32_768
+_FLOOD_BYTES = 4_096
+_LONGEST_PAUSE_S = 0.01
 _GRACE_S = 2.0
 
 
@@ -116,7 +119,10 @@ class SupervisedProcess:
             while chunk := os.read(pipe.fileno(), _CHUNK_BYTES):
                 whole, _, unfinished = (unfinished + chunk).replace(b"\r", b"\n").rpartition(b"\n")
                 unfinished = unfinished[:_CHUNK_BYTES]  # the log keeps only a line's start anyway
+                began_s = time.perf_counter()
                 self._record(whole)
+                if len(whole) > _FLOOD_BYTES:  # leave the interpreter to the window half the time
+                    time.sleep(min(time.perf_counter() - began_s, _LONGEST_PAUSE_S))
             self._record(unfinished)
 
     def _record(self, output: bytes) -> None:

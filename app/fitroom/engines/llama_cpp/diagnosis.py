@@ -40,7 +40,7 @@ CAUSES = (
         "worker_mismatch",
         "A worker runs a different build of llama.cpp. Both ends must run the same one.",
         Fix.UPDATE_ENGINE,
-        ("RPC server version mismatch",),
+        ("RPC server version mismatch", "RPC handshake failed"),
     ),
     Cause(
         "worker_lost",

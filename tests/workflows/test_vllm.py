@@ -36,7 +36,8 @@ DENSE = {
     "num_key_value_heads": 4,
     "intermediate_size": 18944,
     "max_position_embeddings": 32768,
-    "vocab_size": 152064,
+    "vocab_size": 152064.0,
+    "time_step_limit": [0.0, float("inf")],
 }
 
 

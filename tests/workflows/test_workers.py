@@ -88,7 +88,7 @@ def test_a_worker_of_another_build(workspace, llama_server):
         with pytest.raises(FitroomError, match=r"same llama\.cpp build") as failure:
             current_engine(workspace, small_wishes(llama_server, rpc=(address,)), Task())
         listener.shutdown(socket.SHUT_RDWR)
-    assert "version mismatch: 3.0.0" in failure.value.detail
+    assert failure.value.code == "worker_mismatch" and "handshake failed" in failure.value.detail
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,8 @@ class _Config:
 
 def read_checkpoint(ref: str, config_text: str, size_bytes: int) -> Checkpoint:
     try:
-        return _checkpoint(ref, msgspec.json.decode(config_text), size_bytes)
+        # Python wrote it, so it may hold Infinity, which a strict reader refuses.
+        return _checkpoint(ref, json.loads(config_text), size_bytes)
     except (ValueError, RecursionError) as error:
         message = f"The config.json of {ref} does not describe a language model: {error}."
         raise FitroomError("bad_config", message) from error
@@ -88,8 +89,8 @@ def catalogued_checkpoints() -> dict[str, Checkpoint]:
 
 
 def _checkpoint(ref: str, fields: Mapping[str, Any], size_bytes: int) -> Checkpoint:
-    config = msgspec.convert(fields, _Config)
-    text = msgspec.convert(config.text_config or fields, _Text)
+    config = msgspec.convert(fields, _Config, strict=False)
+    text = msgspec.convert(config.text_config or fields, _Text, strict=False)
     numbers = [value for value in vars(text).values() if isinstance(value, int)]
     needed = (text.hidden_size, text.num_hidden_layers, text.num_attention_heads)
     if min(*needed, text.max_position_embeddings) < 1 or min(numbers) < 0:

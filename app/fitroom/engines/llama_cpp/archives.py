@@ -1,5 +1,6 @@
 """Unpacks a release's archive so that nothing in it can reach outside its folder."""
 
+import gzip
 import stat
 import tarfile
 import zipfile
@@ -17,7 +18,16 @@ from fitroom.domain.errors import FitroomError
 MAX_ENTRIES = 20_000
 MAX_UNPACKED_BYTES = 8_000_000_000  # the largest release, with CUDA's libraries, is under 2 GB
 _MAX_LINK_BYTES = 4096
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError)
+_DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    ValueError,
+)
 
 
 class _Refused(Exception):

@@ -155,7 +155,7 @@ class OllamaApi:
         return True
 
     def upload(self, path: Path, sha256: str, task: Task) -> None:
-        chunks = read_chunks(path, task, f"Copying {path.name} to Ollama")
+        chunks = read_chunks(path, task, "Copying the model to Ollama")
         with _worded():
             self._slow.fetch(f"/api/blobs/sha256:{sha256}", task.cancel, "POST", data=chunks)
 

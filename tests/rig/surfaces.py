@@ -111,8 +111,15 @@ class Surface:
     def speed(self, point):
         return self.truth.speed(self.settings(point))
 
-    def optimum(self):
-        points = itertools.product(*(range(len(axis.values)) for axis in self.axes))
+    def optimum(self, **fixed):
+        points = itertools.product(
+            *(
+                [axis.values.index(fixed[axis.name])]
+                if axis.name in fixed
+                else range(len(axis.values))
+                for axis in self.axes
+            )
+        )
         return max(self.speed(point) or 0 for point in points if self.fits(point))
 
     def tune(self, loads):

@@ -1,6 +1,6 @@
 """`fitroom bench`: measure a model, or compare depths, quants, profiles or engines."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +40,7 @@ from fitroom.workflows.runtime import Runtime
 
 __all__ = ["command", "measurement_json", "print_measurement"]
 
+_Command = Callable[..., None]
 _USUAL = Method()
 _MAX_DEPTHS = 32
 
@@ -66,7 +67,9 @@ def _depths(_: click.Context, __: click.Parameter, text: str | None) -> tuple[in
     return depths
 
 
-def _count(name: str, default: int, lowest: int, highest: int, help_text: str) -> Any:
+def _count(
+    name: str, default: int, lowest: int, highest: int, help_text: str
+) -> Callable[[_Command], _Command]:
     kind = click.IntRange(lowest, highest)
     return click.option(name, type=kind, default=default, show_default=True, help=help_text)
 
@@ -99,6 +102,7 @@ def _count(name: str, default: int, lowest: int, highest: int, help_text: str) -
 @click.pass_obj
 def command(
     workspace: Workspace,
+    /,
     model: str | None,
     wishes: Wishes,
     history: bool,

@@ -1,5 +1,6 @@
 """`fitroom tune`: search for a model's fastest settings, and save them."""
 
+import math
 from contextlib import closing
 from typing import Any
 
@@ -46,6 +47,8 @@ def command(
 
     What you set with an option stays as you set it. Ctrl-C keeps the best so far.
     """
+    if math.isnan(minutes):  # it passes every range
+        raise click.BadParameter("it is not a number.", param_hint="--minutes")
     with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
         tuned = tune(
             runtime, model, wishes, task, minutes, profile, lambda t: task.tell(f"  {t.summary}")

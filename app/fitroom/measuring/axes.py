@@ -10,10 +10,10 @@ from fitroom.measuring.belief import Axis
 # cache from half speed to double, with a further gain that only the two together showed. An
 # overfilled card lost over a third of its speed with no error, which spare expert layers cure.
 _AXES = (
-    Axis("mtp", (), 0.2, ordered=True, first_is_off=True, with_others=(("moe_cache_mib", 0.22),)),
+    Axis("mtp", (), 0.3, ordered=True, half_way=2, with_others=(("moe_cache_mib", 0.35),)),
     Axis("mtp_p_min", (), 0.025, needs="mtp"),
-    Axis("n_cpu_moe", (), 0.15, ordered=True, first_is_off=True),
-    Axis("moe_cache_mib", (), 0.3, ordered=True, first_is_off=True),
+    Axis("n_cpu_moe", (), 0.15, ordered=True, half_way=0),
+    Axis("moe_cache_mib", (), 0.3, ordered=True, half_way=2),
     Axis("ubatch", (), 0.015, ordered=True),
     Axis("kv", (), 0.025),
     Axis("threads", (), 0.05, ordered=True),

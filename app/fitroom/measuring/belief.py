@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 LOAD_NOISE = 0.02  # how far two loads of the same settings lie apart, until we have seen it
 _LEVEL = 1.0  # how wrong the planner may be about the machine as a whole
 _UNEXPLAINED = 0.012  # what is particular to one combination
-_SWITCH_SHARE = 0.5  # of an axis's variance, which lies between off and on
+_TREND = 0.9  # the share of a dose's error that all its sizes have in common
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,22 @@ class Axis:
     values: tuple[Hashable, ...]
     sway: float  # by what share the planner is typically wrong about this setting's effect
     ordered: bool = False  # neighbouring values behave alike
-    first_is_off: bool = False
+    half_way: float | None = None  # of a dose that starts at off: the index with half its effect
     needs: str | None = None  # the axis that must be on for this one to matter
     with_others: tuple[tuple[str, float], ...] = ()  # the sway of each joint effect
 
     def likeness(self) -> Floats:
-        """How alike the planner's errors are for each two values, from 0 to 1."""
+        """The covariance of the planner's errors for each two values."""
         places = np.arange(len(self.values), dtype=np.float64)
         if not self.ordered:
             return np.eye(len(places))
         reach = max(len(places) / 2.5, 1.0)
         near = np.exp(-0.5 * (np.subtract.outer(places, places) / reach) ** 2)
-        if not self.first_is_off:
+        if self.half_way is None:
             return near
-        same_side = np.equal.outer(places > 0, places > 0)
-        return np.asarray(same_side * (_SWITCH_SHARE + (1 - _SWITCH_SHARE) * near))
+        # Off has no error. What is wrong about a little is more wrong about a lot.
+        dose = np.concatenate(([0], places[1:] / (places[1:] + self.half_way)))
+        return np.asarray(np.outer(dose, dose) / dose[-1] ** 2 * 2 * (_TREND + (1 - _TREND) * near))
 
 
 class Belief:
@@ -52,35 +53,39 @@ class Belief:
         means = np.array([np.mean(values) for values in errors.values()])
         noise = np.diag([LOAD_NOISE**2 / len(values) for values in errors.values()])
         self._level = float(means[0])
-        self._inverse = np.linalg.inv(self._covariance(self._tried, self._tried) + noise)
+        self._inverse = np.linalg.inv(self._covariance(self._tried[:, None], self._tried) + noise)
         self._weights = self._inverse @ (means - self._level)
 
     def against(self, points: Sequence[Point], base: Point) -> tuple[Floats, Floats]:
         """For each point, the expected error less that of `base`, and how unsure that is."""
         both = np.array([base, *points])
-        to_tried = self._covariance(both, self._tried)
+        to_tried = self._covariance(both[:, None], self._tried)
         apart = to_tried[1:] - to_tried[0]
-        to_base = self._covariance(both, both[:1])[:, 0]
-        variance = 2 * (to_base[0] - to_base[1:]) - ((apart @ self._inverse) * apart).sum(axis=1)
+        own, to_base = self._covariance(both, both), self._covariance(both, both[0])
+        variance = (own + own[0] - 2 * to_base)[1:] - ((apart @ self._inverse) * apart).sum(axis=1)
         return apart @ self._weights, np.sqrt(np.maximum(variance, 1e-12))
 
     def _covariance(self, left: NDArray[np.int64], right: NDArray[np.int64]) -> Floats:
+        """Of points paired as numpy broadcasts them."""
         alike = {
-            axis.name: axis.likeness()[np.ix_(left[:, place], right[:, place])]
+            axis.name: axis.likeness()[left[..., place], right[..., place]]
             for place, axis in enumerate(self._axes)
         }
-        total = _LEVEL + _UNEXPLAINED**2 * (left[:, None] == right[None, :]).all(axis=2)
+        total = _LEVEL + _UNEXPLAINED**2 * (left == right).all(axis=-1)
         for axis in self._axes:
             # Halved, because a sway is that of the difference between two values.
             total += axis.sway**2 / 2 * alike[axis.name]
             for other, sway in axis.with_others:
                 if other in alike:
-                    total += sway**2 / 2 * alike[axis.name] * alike[other]
+                    total += sway**2 / 4 * alike[axis.name] * alike[other]
         return np.asarray(total)
 
 
 def expected_gain(mean: float, spread: float) -> float:
     """The mean of the positive part of a normal distribution."""
     z = mean / spread
-    below, density = (1 + math.erf(z / math.sqrt(2))) / 2, math.exp(-z * z / 2) / math.tau**0.5
+    below, density = (
+        (1 + math.erf(z / math.sqrt(2))) / 2,
+        math.exp(-z * z / 2) / math.sqrt(math.tau),
+    )
     return mean * below + spread * density

@@ -11,14 +11,17 @@ from fitroom.measuring.belief import LOAD_NOISE, Axis, Belief, Point, expected_g
 
 SMALLEST_GAIN = 0.02  # below this, a change is not worth making however quiet the machine
 MAX_ROUNDS = 4
-_MAX_EXPLORING = 24
+_MAX_EXPLORING, _MAX_REPEATS = 24, 3
 _HOPELESS_FAILURES = 3
 _WORTH_A_LOAD = 0.002  # the expected gain below which the search has nothing left to hope for
 _COST_OF_A_CHANGE = 0.004  # keeps settings that do nothing from riding along with a winner
 _SHARP_FALL = 0.4  # a spill says "not this", and its depth says nothing about the neighbours
 _SHORTLIST, _MAX_PLANS = 12, 80  # asking the planner about every combination would take seconds
-_ROOMY_LOADS = 16  # with more than these, two rounds of confirmation are set aside and not one
-_CAUTION = 0.3  # deviations taken off what is believed of settings that were never loaded
+_ROOMY_LOADS = 16
+_CLEAR_LEAD = 0.12  # what one round confirms 19 times in 20, and what luck adds to a leader
+_WITHIN_REACH = 0.18
+_SURENESS = 1.65  # deviations: luck alone passes one time in twenty
+_CAUTION = 1.0  # deviations taken off what is believed of settings that were never loaded
 _Worth = Callable[[Point, Callable[[Point], float | None]], float]
 
 
@@ -76,12 +79,14 @@ class Search:
         if loads_left < 1 or (not self._scores and self._loads >= _HOPELESS_FAILURES):
             return None
         if self._challenger is None:
-            reserve = 4 if self._loads + loads_left > _ROOMY_LOADS else 2
+            reserve = 2 * self._rounds_to_reserve(loads_left)
             # The first load reads the disk, so it overstates what the next ones will cost.
             if loads_left >= 1 + reserve or self._loads == 1:
                 if self._loads < _MAX_EXPLORING and (point := self._most_promising()):
                     return Load(point, Purpose.EXPLORE)
                 self.exhausted = True
+                if point := self._worth_repeating():
+                    return Load(point, Purpose.EXPLORE)
             self._challenger = self._finalist()
         return None if self._challenger is None else self._duel_load(self._challenger, loads_left)
 
@@ -91,6 +96,11 @@ class Search:
         if score is None:
             self._failed.append(load.point)
             self._scores.pop(load.point, None)  # what fails one time in two is no use either
+            if load.purpose is Purpose.ENDURE:  # short runs proved nothing for those like it
+                changes = self._changes(load.point)
+                for point in list(self._scores):
+                    if self._changes(point) == changes + _apart(point, load.point):
+                        del self._scores[point]
             self._challenger, self._duel = None, []
             return
         self._scores.setdefault(load.point, []).append(math.log(score))
@@ -107,9 +117,15 @@ class Search:
         # Only the duel counts: the trial that made it the leader may have been a lucky one.
         leads = [new - old for old, new in zip(self._duel[::2], self._duel[1::2], strict=False)]
         lead = statistics.fmean(leads) if leads else self._lead_of(leader)
-        noise = max(self._noise() * math.sqrt(2 / max(len(leads), 1)) * 1.65, SMALLEST_GAIN)
+        noise = max(self._deviation(leads) * _SURENESS, SMALLEST_GAIN)
         ending = Ending.TOO_CLOSE if lead <= noise else Ending.WON if leads else Ending.UNCONFIRMED
         return Finding(ending, leader, math.expm1(lead), math.expm1(noise))
+
+    def _rounds_to_reserve(self, loads_left: float) -> int:
+        """Two where time is plenty, or where one round could not tell a narrow lead from noise."""
+        leader = self._leader()
+        is_narrow = leader is not None and SMALLEST_GAIN < self._lead_of(leader) < _CLEAR_LEAD
+        return 2 if is_narrow or self._loads + loads_left > _ROOMY_LOADS else 1
 
     def _duel_load(self, challenger: Point, loads_left: float) -> Load | None:
         if self._space.start not in self._scores:
@@ -123,12 +139,14 @@ class Search:
             return None
         return Load(self._space.start, Purpose.CONFIRM)
 
-    def _noise(self) -> float:
-        """The deviation between loads of the same settings. Few loads lean on the usual figure."""
-        repeats = [scores for scores in self._scores.values() if len(scores) > 1]
-        squares = sum(statistics.variance(scores) * (len(scores) - 1) for scores in repeats)
-        freedom = sum(len(scores) - 1 for scores in repeats)
-        return math.sqrt((squares + LOAD_NOISE**2) / (freedom + 1))
+    def _deviation(self, leads: Sequence[float]) -> float:
+        """Of the mean lead. The usual noise counts as one more observation, since ours are few."""
+        usual = 2 * LOAD_NOISE**2
+        if len(leads) > 1:  # a machine that drifts moves both sides of a round alike
+            variance = (statistics.variance(leads) * (len(leads) - 1) + usual) / len(leads)
+            return math.sqrt(variance / len(leads))
+        repeats = [2 * statistics.variance(s) for s in self._scores.values() if len(s) > 1]
+        return math.sqrt(statistics.fmean([*repeats, usual]))
 
     def _lead_of(self, point: Point) -> float:
         if self._space.start not in self._scores:
@@ -156,13 +174,34 @@ class Search:
         if not self._scores:
             return None
         top = max(map(statistics.fmean, self._scores.values()))
-        close = [p for p, s in self._scores.items() if statistics.fmean(s) > top - 3 * LOAD_NOISE]
+        change_cost = self._change_cost()
+        least = top - 3 * max(LOAD_NOISE, change_cost)
+        close = [point for point, each in self._scores.items() if statistics.fmean(each) > least]
         errors, _ = self._belief().against(close, close[0])
         merits = [
-            error + (self._estimate(point) or 0) - _COST_OF_A_CHANGE * self._changes(point)
+            error + (self._estimate(point) or 0) - change_cost * self._changes(point)
             for point, error in zip(close, errors, strict=True)
         ]
         return close[merits.index(max(merits))]
+
+    def _worth_repeating(self) -> Point | None:
+        """Luck can carry a useless change into the lead, so time it again beside its parts."""
+        start, leader = self._space.start, self._leader()
+        if leader is None or self._changes(leader) < 2:
+            return None
+        least = statistics.fmean(self._scores[leader]) - _WITHIN_REACH
+        parts = {
+            point: len(scores)
+            for point, scores in self._scores.items()
+            if point != start and len(scores) < _MAX_REPEATS and max(scores) > least
+            if all(value in pair for value, *pair in zip(point, start, leader, strict=True))
+        }
+        return min(parts, key=parts.__getitem__, default=None)
+
+    def _change_cost(self) -> float:
+        """On a noisy machine, each change has to show more before it is believed."""
+        repeats = [statistics.variance(s) for s in self._scores.values() if len(s) > 1]
+        return max(_COST_OF_A_CHANGE, math.sqrt(statistics.fmean(repeats or [0])) * _CAUTION)
 
     def _finalist(self) -> Point | None:
         """The leader, or a safer bet that combines values which have all run: the duel tests it."""
@@ -176,12 +215,12 @@ class Search:
             if all(value in values for value, values in zip(point, proven, strict=True))
             if self._is_open(point)
         ]
-        points = [leader, *blends]
+        points, change_cost = [leader, *blends], self._change_cost()
         errors, spreads = self._belief().against(points, leader)
         cautious = dict(zip(points, errors - _CAUTION * spreads, strict=True))
 
         def merit(point: Point, estimate: Callable[[Point], float | None]) -> float:
-            cost = _COST_OF_A_CHANGE * self._changes(point)
+            cost = change_cost * self._changes(point)
             return float(cautious[point] + (estimate(point) or 0) - cost)
 
         best = max(

@@ -9,7 +9,7 @@ from fitroom.domain.wishes import Wishes
 from fitroom.engines.llama_cpp.raw_flags import Flag, absorb_flags, group_flags
 from fitroom.profiles.shell import split_commands
 
-_PROGRAM = re.compile(r"(llama-(server|cli)|llama|llama\.cpp:\S*)(\.exe)?$", re.IGNORECASE)
+_PROGRAM = re.compile(r"(?<!\w)(llama(-server|-cli|\.cpp:\S*)?)(\.exe)?$", re.IGNORECASE)
 _INVENTED = "no llama.cpp has this flag"
 _REMOVED = "llama.cpp has removed this flag"
 _MTP = ("--spec-type", "draft-mtp")
@@ -52,7 +52,8 @@ def read_command(text: str, capabilities: Capabilities) -> Pasted:
     if not flags:
         message = "There is no llama-server command with flags in this text."
         raise FitroomError("bad_flags", message)
-    notes, translated = [], []
+    notes: list[str] = []
+    translated: list[str] = []
     for flag in flags:
         words, note = _translate(flag)
         translated += words

@@ -119,7 +119,9 @@ def downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[Mo
     source = model.files[0].repo or (model.path and str(model.path.parent))
     listed = list_quants(workspace, source, task, online=False).models if source else ()
     same = [other for other in listed if likeness(other.name) == likeness(model.name)]
-    return [other for other in same if other.path] or [model]
+    # In a folder of several models, the listing puts the model's name before each quant.
+    here = (replace(m, quant=m.quant.removeprefix(f"{m.name} ")) for m in same if m.path)
+    return list(here) or [model]
 
 
 def _entries(runtime: Runtime, programme: Programme, task: Task) -> list[Entry]:
@@ -142,7 +144,7 @@ def _entries(runtime: Runtime, programme: Programme, task: Task) -> list[Entry]:
 
 def _launches(runtime: Runtime, entries: Sequence[Entry], task: Task) -> list[tuple[Entry, Launch]]:
     """Download and plan everything while the running server still answers."""
-    launches = []
+    launches: list[tuple[Entry, Launch]] = []
     for entry in entries:
         try:
             launch = prepare_launch(

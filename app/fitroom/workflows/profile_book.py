@@ -15,6 +15,7 @@ from fitroom.engines.llama_cpp.raw_flags import absorb_flags
 from fitroom.engines.llama_cpp.server_command import without_our_flags
 from fitroom.engines.names import is_address, is_program
 from fitroom.measuring.results import plan_values
+from fitroom.planning import planner
 from fitroom.profiles import store
 from fitroom.profiles.pasted import Pasted, read_command
 from fitroom.profiles.profile import (
@@ -31,12 +32,14 @@ from fitroom.profiles.toml_file import MAX_BYTES, ProfileFile, read_profile, wri
 from fitroom.storage.files import read_text, write_atomically
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.backends import find_other, plan_other
+from fitroom.workflows.calibration import load_calibration
 from fitroom.workflows.engines import current_engine
 from fitroom.workflows.find import find_model
-from fitroom.workflows.plan import plan_argv, plan_model
+from fitroom.workflows.plan import plan_argv, with_defaults
 from fitroom.workflows.profiles import is_for_llama_cpp, named, this_hardware
 from fitroom.workflows.runtime import Runtime
 from fitroom.workflows.scan import scan
+from fitroom.workflows.shapes import read_shape
 
 
 @dataclass(frozen=True)
@@ -125,14 +128,20 @@ def preview(runtime: Runtime, subject: Subject, wishes: Wishes, task: Task) -> P
         engine = current_engine(workspace, wishes, task)
         machine = runtime.server.discount(scan(workspace, task, engine))
 
+    shape = read_shape(workspace, subject.model, task)
+    capabilities = engine.capabilities if engine else Capabilities()
+    calibration = load_calibration(workspace, machine, engine)
+
     def planned(wishes: Wishes) -> Plan:
-        task.cancel.check()
-        return plan_model(workspace, subject.model, wishes, task, engine, machine)
+        asked = with_defaults(workspace, wishes)
+        return planner.plan(machine, shape, asked, capabilities, calibration)
 
     plan = planned(wishes)
     automatic = plan_values(plan)
     for key in chosen(wishes).keys() & automatic.keys():
         automatic[key] = plan_values(planned(reset(wishes, (key,))))[key]
+    if wishes.reserve_mib is None and plan.devices:
+        automatic["reserve_mib"] = plan.reserve_mib
     automatic["engine"] = subject.engine.name if subject.engine else None
     return Preview(plan, machine, tuple(plan_argv(subject.model, wishes, engine, plan)), automatic)
 

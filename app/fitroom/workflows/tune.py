@@ -13,12 +13,12 @@ from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
-from fitroom.domain.wish_table import SETTINGS
+from fitroom.domain.wish_table import SETTINGS, describe
 from fitroom.domain.wishes import Aim, Wishes
 from fitroom.engines.llama_cpp.raw_flags import absorb_flags
 from fitroom.engines.names import engine_kind
 from fitroom.measuring.belief import Point
-from fitroom.measuring.results import Study, plan_values, save_result
+from fitroom.measuring.results import Study, save_result
 from fitroom.measuring.search import Ending, Finding, Search
 from fitroom.measuring.timing import Method, summarise
 from fitroom.measuring.trial import trial_method
@@ -28,12 +28,13 @@ from fitroom.workflows.bench import result_of, teach_planner
 from fitroom.workflows.launch import prepare_launch
 from fitroom.workflows.profile_book import create, free_name, offers, open_subject
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.tune_space import Candidates
+from fitroom.workflows.tune_space import Candidates, launch_values
 from fitroom.workflows.tune_trials import OutOfTime, Trial, Trials
 
 DEFAULT_MINUTES = 5.0
 MAX_MINUTES = 1440
 _ENOUGH_LOADS = 12
+_CLOSE_ENOUGH = 0.05  # an unproven gain above this leaves the question open
 _NAMES = {Aim.CHAT: "Tuned for chat", Aim.AGENT: "Tuned for agents"}
 
 
@@ -110,7 +111,7 @@ def _conclude(
     is_thorough = search.exhausted or len(trials.done) >= _ENOUGH_LOADS
     if accepted:
         words = _gain_words(candidates, finding, launches, before, after)
-    elif is_thorough and finding.ending is not Ending.UNCONFIRMED:
+    elif is_thorough and finding.gain < _CLOSE_ENOUGH:
         words = [f"Already the best: nothing clearly beat {units.speed(after.decode_tps)}."]
     else:
         words = [f"Nothing has clearly beaten {units.speed(after.decode_tps)} so far."]
@@ -121,7 +122,8 @@ def _conclude(
     if accepted or not cancelled:
         wishes = candidates.to_keep(point, launches[point])
         saved = _save(runtime, launches[point], wishes, " ".join(words[: 1 + accepted]), finishing)
-        words.append(f"Saved as “{saved.name}”, this model's default on this computer.")
+        kept = describe(saved.wishes)
+        words.append(f"Saved as “{saved.name}”, this model's default on this computer: {kept}.")
     is_confirmed = finding.ending is Ending.WON
     done = tuple(trials.done)
     return Tuned(
@@ -158,7 +160,7 @@ def _gain_words(
 ) -> list[str]:
     old, new = launches[candidates.space.start], launches[finding.point]
     is_agent, speed = old.wishes.aim is Aim.AGENT, units.speed(after.decode_tps)
-    was, now = (plan_values(side.plan) | {"engine": side.engine.name} for side in (old, new))
+    was, now = launch_values(old), launch_values(new)
     changes = "; ".join(
         f"{setting.title} from {setting.show(was[key])} to {setting.show(now[key])}"
         for key, setting in SETTINGS.items()
@@ -195,8 +197,10 @@ def _remarks(finding: Finding, trials: Trials, cancelled: bool, is_thorough: boo
             f"The closest was “{label}”: {finding.gain:.1%} faster, within the noise of "
             f"{finding.noise:.1%}."
         )
+    if finding.ending is Ending.TOO_CLOSE and finding.gain >= _CLOSE_ENOUGH:
+        remarks.append("The runs varied a lot. Close other programs, and tune again.")
     if failed:
-        remarks.append(f"{failed} of the {len(trials.done)} trials failed, and were ruled out.")
+        remarks.append(f"{failed} of the {len(trials.done)} trials crashed or crawled.")
     if not (is_thorough or cancelled):
         minutes = math.ceil(trials.seconds_per_load() * _ENOUGH_LOADS * 1.3 / 60)
         remarks.append(

@@ -1,7 +1,7 @@
 """The candidates of a tuning run: what matters for this placement, as plans and as wishes."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,7 +52,8 @@ class Candidates:
         self._base = replace(launch.wishes, context=launch.plan.context, depth=0)
         self._defaults = with_defaults(workspace, self._base)
         self._builds = self._find_builds(given, task)
-        self._start = plan_values(launch.plan) | {"engine": launch.engine.name, "n_cpu_moe": 0}
+        self._start = launch_values(launch)
+        self._start["n_cpu_moe"] = 0
         options = {k: v for k, v in self._options(method).items() if k not in chosen(given)}
         if "n_cpu_moe" in options and launch.wishes.n_cpu_moe is not None:
             automatic = self._plan({key: self._start[key] for key in options})
@@ -78,24 +79,25 @@ class Candidates:
         return [key for key, value in self._values(point).items() if value != self._start[key]]
 
     def describe(self, point: Point, launch: Launch) -> str:
-        values = plan_values(launch.plan) | {"engine": launch.engine.name}
+        values = launch_values(launch)
         words = (f"{_SHORT.get(k, k)} {SETTINGS[k].show(values[k])}" for k in self.changed(point))
         return ", ".join(words) or "As it is"
 
     def to_keep(self, point: Point, launch: Launch) -> Wishes:
         """The fewest wishes that plan the same, so that the rest adapts to another context."""
         varied = [axis.name for axis in self.space.axes]
-        values = plan_values(launch.plan) | {"engine": launch.engine.name}
+        values = launch_values(launch)
+        # The planner's opinion moves with what the trials have just taught it.
         build = self._builds[launch.engine.name]
-        # MTP is always pinned: the planner's opinion of it moves with every measurement.
+        calibration = load_calibration(self._workspace, build.machine, build.engine)
+        self._builds[launch.engine.name] = replace(build, calibration=calibration)
+        # MTP is always pinned, so that a later measurement of another model cannot flip it.
         keys = {*self.changed(point), *({"mtp"} & {*varied})}
         wishes = replace(self._first.wishes, **{key: values[key] for key in keys}, depth=0)
         if "n_cpu_moe" in varied and point != self.space.start:
             wishes = replace(wishes, n_cpu_moe=launch.wishes.n_cpu_moe)
         for key in ("context", *(key for key in varied if key not in ("engine", "n_cpu_moe"))):
-            again = plan_model(
-                self._workspace, launch.model, wishes, Task(), build.engine, build.machine
-            )
+            again = self._plan_of(wishes, values)
             if plan_values(again)[key] != values[key]:
                 wishes = replace(wishes, **{key: values[key]})
         return wishes
@@ -105,7 +107,8 @@ class Candidates:
         engines = [first.engine]
         if not (given.engine or first.wishes.rpc):
             others = installed_engines(self._workspace, task)
-            engines += (engine for engine in others if engine.server != first.engine.server)
+            rivals = (engine for engine in others if engine.server != first.engine.server)
+            engines += (engine for engine in rivals if not _is_outclassed(engine, others))
         builds = {}
         for engine in engines:
             known = first.machine if engine is first.engine else None
@@ -167,11 +170,11 @@ class Candidates:
         # The axis counts from the planner's choice, which moves with every other setting.
         spare = values["n_cpu_moe"]
         layers = max(self._plan(values).n_cpu_moe + spare, 0) if spare else None
-        return replace(self._base, **values | {"n_cpu_moe": layers})
+        return replace(replace(self._base, **values), n_cpu_moe=layers)
 
     def _plan(self, values: dict[str, Any]) -> Plan:
         """With the experts placed by the planner."""
-        return self._plan_of(replace(self._base, **values | {"n_cpu_moe": None}), values)
+        return self._plan_of(replace(replace(self._base, **values), n_cpu_moe=None), values)
 
     def _plan_of(self, wishes: Wishes, values: dict[str, Any]) -> Plan:
         build, wishes = self._build(values), replace(wishes, reserve_mib=self._defaults.reserve_mib)
@@ -209,6 +212,21 @@ _SHORT = {
     "load_mode": "load",
     "split_mode": "split",
 }
+
+
+def launch_values(launch: Launch) -> dict[str, Any]:
+    return {**plan_values(launch.plan), "engine": launch.engine.name}
+
+
+def _is_outclassed(engine: Engine, others: Sequence[Engine]) -> bool:
+    """It lacks vector kernels, and an engine that has them reaches the same kinds of GPU."""
+
+    def backends(of: Engine) -> set[str]:
+        return {gpu.backend for gpu in of.capabilities.gpus or ()}
+
+    return not engine.capabilities.vectorised and any(
+        other.capabilities.vectorised and backends(other) >= backends(engine) for other in others
+    )
 
 
 def _vram_mib(planned: Plan) -> int:

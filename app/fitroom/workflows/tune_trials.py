@@ -79,6 +79,9 @@ class Trials:
         if len(self.done) > 1 and best and best.timed and not self._has_endured():
             speed = best.timed.measurement.prefill_tps or 1e9
             seconds -= self._long_prompt(best.launch) / speed * _MARGIN
+        if usual := [trial.running_s for trial in self.done[1:] if trial.timed]:
+            # The start has to run again in the duel, and may be far slower than its rivals.
+            seconds -= max(self.done[0].running_s - statistics.median(usual), 0) * _MARGIN
         return seconds / max(self.seconds_per_load() * _MARGIN, 0.01)
 
     def run(self, load: Load) -> Trial:

@@ -58,7 +58,7 @@ class BenchTab(QWidget):
         parts = (self._make_controls(), self._none, self._shown, STRETCH)
         self.setLayout(column(scrolling(column(*parts))))
         self._shown.hide()
-        watch(self._latest, self, lambda result: result and self._read(result.run))
+        watch(self._latest, self, lambda result: self._read(result.run) if result else None)
 
     def _make_controls(self) -> QWidget:
         usual = Method()
@@ -80,8 +80,8 @@ class BenchTab(QWidget):
         )
 
     def _make_toolbar(self) -> QWidget:
-        self.run, self.metric = Picker("Result"), Picker("Figure", ((m, m) for m in METRICS))
-        for picker in (self.run, self.metric):
+        self.run, self.figure = Picker("Result"), Picker("Figure", ((m, m) for m in METRICS))
+        for picker in (self.run, self.figure):
             picker.currentIndexChanged.connect(self._draw)
         exports = (
             button(text, partial(self._export, end), "quiet") for text, end in _KINDS.items()
@@ -89,7 +89,7 @@ class BenchTab(QWidget):
         self._delete = button("Delete", self._ask_to_delete, "quiet")
         copy = button("Copy for a forum", self._copy, tip="Copies a Markdown table.")
         save = label("Export", "muted")
-        return panel(row(self.run, self.metric, self._delete, STRETCH, save, *exports, copy))
+        return panel(row(self.run, self.figure, self._delete, STRETCH, save, *exports, copy))
 
     def show_engines(self, names: Sequence[str]) -> None:
         named = [(name, name) for name in names]
@@ -130,7 +130,7 @@ class BenchTab(QWidget):
         self._shown.setVisible(bool(results))
         self._delete.setEnabled(self.run.currentData() != _EVERY_RUN)
         if results:
-            self.view.show_results(results[-_MAX_DRAWN:], METRICS[self.metric.currentData()])
+            self.view.show_results(results[-_MAX_DRAWN:], METRICS[self.figure.currentData()])
 
     def _measure(self) -> None:
         runtime, ref, study = self._desk.shell.runtime, self._ref, Study(self.study.currentData())

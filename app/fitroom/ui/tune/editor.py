@@ -45,7 +45,7 @@ class Editor(QWidget):
             button(text, partial(self._copy, shell), "quiet", "Copy the llama-server command.")
             for shell, text in (("sh", "Copy for shell"), ("powershell", "Copy for PowerShell"))
         )
-        plan = card(self._problem, self.speed, self._details, self._view, row(*copies, STRETCH))
+        plan = card(self._problem, self.speed, self._details, row(*copies, STRETCH), self._view)
         plan.setFixedWidth(_PLAN_WIDTH)
         both = row(column(self.form, STRETCH), column(plan, STRETCH), spacing=WIDE)
         both.setStretch(0, 1)

@@ -57,10 +57,11 @@ class _Field(QWidget):
         self.line.setText(text)
 
     def show_automatic(self, text: str) -> None:
-        self.line.setPlaceholderText(f"auto: {text}" if text else "none")
+        blank = "none" if self.setting.kind == "words" else "auto"
+        self.line.setPlaceholderText(f"auto: {text}" if text else blank)
         # A value covers the placeholder, so the button that removes it tells the automatic one.
         self._reset.setText(f"↺ {text[-12:]}" if text else "Reset")
-        self._reset.setToolTip(tooltip(f"Reset to automatic: {text or 'none'}"))
+        self._reset.setToolTip(tooltip(f"Reset to automatic: {text or blank}"))
 
 
 class WishForm(QWidget):

@@ -1,0 +1,213 @@
+"""Fitroom's plan and its tuned settings against the engine's defaults, a blog's and Ollama.
+
+Parts: starter, mid (decode speed), prompts (mid with random weights) and search (synthetic).
+The contestants take turns, one timed run each in every round, and each turn is a fresh load.
+"""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import requests
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.server import Endpoint
+from fitroom.domain.task import Task
+from fitroom.domain.wish_table import describe
+from fitroom.domain.wishes import Wishes
+from fitroom.engines.ports import free_port
+from fitroom.measuring.results import settings_of
+from fitroom.measuring.timing import Method, Stopwatch, summarise
+from fitroom.profiles.profile import AUTOMATIC
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.launch import prepare_launch, temporary_server
+from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.tune import tune
+from tests.rig import assets
+from tests.rig.surfaces import Surface
+
+ROUNDS = 5
+DECODING = Method(tokens=96, warmup_tokens=16, prompt_tokens=64)
+READING = Method(tokens=2, warmup_tokens=2, prompt_tokens=256)
+MINUTES = {"starter": 1.0, "mid": 2.0}
+BLOG = ("-ngl", "99", "-c", "32768", "--spec-type", "draft-mtp", "--spec-draft-n-max", "6")
+SLOW, FAST = "sse3", "vectorised"
+
+
+@contextmanager
+def _child(argv, url, env=None):
+    """A program of our own on loopback, once `url` answers."""
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(argv, env=env, **quiet) as process, requests.Session() as client:
+        client.trust_env = False
+        try:
+            while True:
+                if process.poll() is not None:
+                    raise FitroomError("failed", "does not start")
+                try:
+                    if client.get(url, timeout=5).ok:
+                        break
+                except requests.ConnectionError:
+                    pass
+                time.sleep(0.05)
+            yield
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def _bare(model, *flags):
+    port = free_port()
+    url, address = f"http://127.0.0.1:{port}", ("--host", "127.0.0.1", "--port", str(port))
+    with _child([assets.recent_engine(), "-m", model, *address, *flags], f"{url}/health"):
+        yield Endpoint(url, "", "model")
+
+
+@contextmanager
+def _ours(workspace, launch):
+    with temporary_server(workspace, launch, Task()) as server:
+        yield server.endpoint
+
+
+@contextmanager
+def _ollama(folder, model):
+    """Yields a contestant: a daemon of our own with its default settings, and the file imported."""
+    program = assets.conda_package("ollama", "ollama * cpu*") / "bin" / "ollama"
+    url, home = f"http://127.0.0.1:{free_port()}", folder / "ollama"
+    home.mkdir()
+    (home / "Modelfile").write_text(f"FROM {model}\n")
+    env = os.environ | {"OLLAMA_HOST": url, "OLLAMA_MODELS": str(home), "HOME": str(home)}
+    env["OLLAMA_NO_CLOUD"] = "1"
+    run = partial(subprocess.run, env=env, cwd=home, capture_output=True)
+
+    @contextmanager
+    def loaded():
+        try:
+            yield Endpoint(url, "", "model", "ollama")
+        finally:
+            run([program, "stop", "model"])
+
+    try:
+        with _child([program, "serve"], url, env):
+            run([program, "create", "model"])
+            yield loaded
+    finally:
+        shutil.rmtree(home)
+
+
+def _race(contestants, method, figure):
+    runs, failures = {name: [] for name in contestants}, {}
+    for number in range(ROUNDS):
+        names = list(contestants)
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            if name in failures:
+                continue
+            try:
+                with contestants[name]() as endpoint:
+                    stopwatch = Stopwatch(endpoint, Task())
+                    stopwatch.warm_up(method)
+                    runs[name].append(run := stopwatch.run(method, number))
+                    print(name, getattr(summarise([run]), figure), file=sys.stderr, flush=True)
+            except FitroomError as error:
+                failures[name] = error.message[:120]
+    rows = []
+    for name in contestants:
+        if name in failures:
+            rows.append({"name": name, "failed": failures[name]})
+            continue
+        speeds = [getattr(summarise([run]), figure) for run in runs[name]]
+        spread = [round(min(speeds), 1), round(max(speeds), 1)]
+        rows.append({"name": name, figure: round(statistics.median(speeds), 1), "range": spread})
+        if (acceptance := summarise(runs[name]).acceptance) is not None:
+            rows[-1]["acceptance"] = round(acceptance, 2)
+    speeds = {row["name"]: row[figure] for row in rows if figure in row}
+    best_other = max(speed for name, speed in speeds.items() if name != "tuned")
+    return {"contestants": rows, "tuned_over_best_other": round(speeds["tuned"] / best_other, 3)}
+
+
+def _install_engines():
+    """The slow build becomes the default, so that the tuner has to find the other."""
+    for name, program in ((SLOW, assets.conda_engine(9222)), (FAST, assets.recent_engine())):
+        command = [sys.executable, "-m", "fitroom", "engine", "add", program, "--name", name]
+        subprocess.run(command, check=True, capture_output=True)
+
+
+def _tuned(runtime, name, model):
+    began = time.monotonic()
+    tuned = tune(runtime, str(model), Wishes(), Task(), MINUTES[name])
+    report = {
+        "budget_s": MINUTES[name] * 60,
+        "took_s": round(time.monotonic() - began, 1),
+        "engine": tuned.launch.engine.name,
+        "saved": describe(tuned.profile.wishes),
+        "said": " ".join(tuned.words),
+        "trials": [
+            {"trial": trial.summary, "s": round(trial.seconds, 1)} for trial in tuned.trials
+        ],
+    }
+    print(report, file=sys.stderr, flush=True)
+    return report, prepare_launch(runtime.workspace, str(model), Wishes(), Task())
+
+
+def _contestants(stack, folder, workspace, model, automatic, tuned):
+    return {
+        "automatic": partial(_ours, workspace, automatic),
+        "tuned": partial(_ours, workspace, tuned),
+        "defaults": partial(_bare, model),
+        "blog": partial(_bare, model, *BLOG),
+        "ollama": stack.enter_context(_ollama(folder, model)),
+    }
+
+
+def _model(folder, runtime, name, wanted):
+    model = assets.starter() if name == "starter" else assets.standin("mid")
+    workspace = runtime.workspace
+    plan = partial(prepare_launch, workspace, task=Task())
+    automatic = plan(str(model), Wishes(engine=FAST), profile=AUTOMATIC)  # before any measurement
+    report, tuned = _tuned(runtime, name, model)
+    results = {"automatic_plan": str(settings_of(automatic)), "tuning": report}
+    if name in wanted:
+        with ExitStack() as stack:
+            contestants = _contestants(stack, folder, workspace, model, automatic, tuned)
+            results["decode"] = _race(contestants, DECODING, "decode_tps")
+    if name == "mid" and "prompts" in wanted:
+        # In the scripted stand-in a prompt's tokens all visit the same experts, which flatters it.
+        noise = assets.standin("mid", "--random")
+        same = plan(str(noise), Wishes(engine=FAST), profile=AUTOMATIC).model
+        automatic, tuned = (replace(launch, model=same) for launch in (automatic, tuned))
+        with ExitStack() as stack:
+            contestants = _contestants(stack, folder, workspace, noise, automatic, tuned)
+            results["prompts"] = _race(contestants, READING, "prefill_tps")
+    return results
+
+
+def _search(seeds):
+    shares = []
+    for surface in map(Surface, seeds):
+        shares.append(surface.speed(surface.tune(12)[0]) / surface.optimum())
+    return {
+        "surfaces": len(shares),
+        "within_5_percent": sum(share >= 0.95 for share in shares),
+        "mean_share_of_optimum": round(statistics.fmean(shares), 3),
+        "worst_share": round(min(shares), 3),
+    }
+
+
+def measure(folder, only):
+    wanted = set(only.split(",")) if only else {"starter", "mid", "prompts", "search"}
+    results = {}
+    if "search" in wanted:
+        results["search"] = {"tested": _search(range(20)), "unseen": _search(range(5000, 5200))}
+    models = [name for name in MINUTES if name in wanted or (name == "mid" and "prompts" in wanted)]
+    if models:
+        _install_engines()
+    with closing(Runtime(Workspace.default())) as runtime:
+        for name in models:
+            results[name] = _model(folder, runtime, name, wanted)
+    return results

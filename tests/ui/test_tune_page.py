@@ -1,0 +1,129 @@
+import pytest
+from PySide6.QtGui import QGuiApplication
+from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QPlainTextEdit
+
+from fitroom.cli.main import run_command
+from fitroom.domain.wishes import Wishes
+from fitroom.profiles.store import all_profiles
+
+
+@pytest.fixture
+def page(window, user, llama_server, tiny):
+    for arguments in (
+        ("engine", "add", llama_server),
+        ("models", "add", tiny),
+        ("profile", "create", tiny, "Small", "--ctx", 1024, "--set", "threads=1", "--default"),
+    ):
+        assert run_command(list(map(str, arguments))) == 0
+    window.show_page("tune")
+    page = window.page("tune")
+    user.waits(page.tabs.isVisible)
+    return page
+
+
+def answer(user, text, verb, kind=QLineEdit):
+    user.waits(lambda: user.buttons(verb))
+    dialog = next(d for d in user.window.findChildren(QDialog) if d.isVisible())
+    field = dialog.findChild(kind)
+    field.setText(text) if kind is QLineEdit else field.setPlainText(text)
+    user.presses(verb, dialog)
+
+
+def pick(user, path):
+    dialog = next(d for d in user.window.findChildren(QFileDialog) if d.isVisible())
+    dialog.fileSelected.emit(str(path))
+    dialog.close()
+
+
+def saved(window):
+    return {p.name: p for p in all_profiles(window.runtime.workspace.database)}
+
+
+def test_without_a_model_it_points_to_the_models_page(window, user):
+    window.show_page("tune")
+    user.reads("There is no model to tune yet")
+    assert user.buttons("Choose a model")
+
+
+def test_trials_are_charted_as_they_come_and_cancel_ends_with_words(page, user):
+    user.presses("Find the fastest settings")
+    assert not page.bench.start.isEnabled()
+    user.waits(lambda: page.tuner.chart.data)
+    assert page.tuner.chart.accessibleDescription().startswith("1. As it is: ")
+    assert not page.tuner.chart.grab().isNull()
+    user.presses("Cancel", page.progress)
+    user.waits(lambda: user.buttons("Run with these settings") and page.tuner.start.isEnabled())
+
+
+def test_a_sweep_is_drawn_as_a_line_and_can_be_exported(page, user, tmp_path):
+    page.tabs.setCurrentIndex(1)
+    user.reads("No results for this model yet")
+    bench = page.bench
+    bench.study.setCurrentText("As the context fills")
+    bench.runs.setValue(1)
+    bench.tokens.setValue(8)
+    user.presses("Measure")
+    user.waits(lambda: bench.start.isEnabled() and len(bench.view.line.data) == 3)
+    assert all(point.value and point.predicted for point in bench.view.line.data)
+    assert bench.view.line.isVisible() and not bench.view.line.grab().isNull()
+    user.presses("Copy for a forum")
+    assert "| Depth 256 |" in QGuiApplication.clipboard().text()
+    user.presses("CSV…")
+    pick(user, tmp_path / "results")
+    user.waits((tmp_path / "results.csv").exists)
+    user.presses("Delete")
+    user.presses("Delete", next(d for d in user.window.findChildren(QDialog) if d.isVisible()))
+    user.reads("No results for this model yet")
+
+
+def test_the_editor_follows_each_change_and_saves_it(page, user, window):
+    page.tabs.setCurrentIndex(2)
+    editor = page.profiles.editor
+    fields = editor.form.fields
+    user.waits(lambda: fields["ubatch"].line.placeholderText() == "auto: 512")
+    assert fields["context"].line.text() == "1K"
+    fields["mtp"].line.setText("many")
+    user.reads("MTP draft tokens: use auto, off")
+    assert not user.buttons("Save")
+    fields["mtp"].line.setText("off")
+    user.waits(lambda: "MTP draft tokens: use" not in user.text())
+    speed = editor.speed.text()
+    fields["mtp"].line.setText("16")
+    user.waits(lambda: editor.speed.text() != speed)
+    user.presses("↺ 32K")
+    fields["raw_flags"].line.setText("--temp 0.2")
+    page.profiles.list.setCurrentRow(0)
+    page.profiles.list.setCurrentRow(1)  # the edits have waited
+    user.presses("Save")
+    wanted = Wishes(mtp=16, threads=1, raw_flags=("--temp", "0.2"))
+    user.waits(lambda: saved(window)["Small"].wishes == wanted)
+    user.waits(lambda: "--temp 0.2" in editor.findChild(QPlainTextEdit).toPlainText())
+    user.presses("Copy for PowerShell")
+    assert QGuiApplication.clipboard().text().startswith("& '")
+
+
+def test_profiles_are_pasted_renamed_exported_and_imported(page, user, window, tmp_path):
+    def selected(name):
+        user.waits(lambda: page.profiles.list.currentItem().text().split("\n")[0] == name)
+
+    page.tabs.setCurrentIndex(2)
+    user.presses("Paste a command…")
+    answer(user, "llama-server --mtp 6 --temp 0.2", "Make a profile", QPlainTextEdit)
+    user.reads("--mtp 6 became")
+    user.presses("Rename…")
+    answer(user, "<b>Blog</b>", "Rename")
+    selected("<b>Blog</b>")
+    user.presses("Set as default")
+    user.waits(lambda: saved(window)["<b>Blog</b>"].is_default)
+    user.presses("Export…")
+    pick(user, tmp_path / "p.toml")
+    user.reads("Wrote ")
+    user.presses("Import…")
+    pick(user, tmp_path / "p.toml")
+    user.reads("It gives the engine these flags")
+    assert len(saved(window)) == 2
+    user.presses("Import")
+    selected("<b>Blog</b> 2")
+    user.presses("Delete…")
+    user.presses("Delete")
+    user.waits(lambda: len(saved(window)) == 2)

@@ -1,0 +1,193 @@
+"""The tuner around its search. Who wins is decided here by a scripted score on real loads."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from fitroom.domain.engine import Capabilities, Engine
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.machine import Cpu, Gpu, Machine
+from fitroom.domain.server import Launch, Phase
+from fitroom.domain.task import Answer, Task
+from fitroom.domain.wishes import Aim, Wishes
+from fitroom.measuring.results import Study, stored_results
+from fitroom.measuring.timing import Method
+from fitroom.workflows import tune as tuning
+from fitroom.workflows import tune_trials
+from fitroom.workflows.find import find_model
+from fitroom.workflows.launch import prepare_launch
+from fitroom.workflows.plan import plan_model
+from fitroom.workflows.tune_space import Candidates
+from tests.fixtures.serving import chat, small_wishes
+from tests.rig import assets
+
+CARD = Gpu("RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0")
+DESKTOP = Machine(Cpu("Ryzen 5", 6), 49152, 41000, 51.2, (CARD,))
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Short trials in which `speed(argv)` replaces the clock, so that the winner is known."""
+
+    def script(speed):
+        def run_trial(server, *arguments):
+            return replace(real(server, *arguments), score=speed(server.argv))
+
+        monkeypatch.setattr(tune_trials, "run_trial", run_trial)
+
+    real = tune_trials.run_trial
+    monkeypatch.setattr(tuning, "trial_method", lambda *_: Method(8, 2, 2, 32))
+    monkeypatch.setattr(tune_trials, "long_prompt_tokens", lambda *_: 300)
+    return script
+
+
+def drafts(argv):
+    return int(argv[argv.index("--spec-draft-n-max") + 1]) if "--spec-type" in argv else 0
+
+
+def only_mtp(engine):
+    return small_wishes(engine, kv="f16", load_mode="mmap", mtp_p_min=0.0)
+
+
+def start_with_mtp(fitroom, tiny):
+    fitroom("profile", "create", tiny, "Blog", "--mtp", 6, "--default")
+
+
+def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
+    runtime, run, scripted, fitroom, llama_server, tiny
+):
+    scripted(lambda argv: 100 / (1 + drafts(argv)))
+    start_with_mtp(fitroom, tiny)
+    before, asked = run(), []
+    task = Task(ask=lambda question: asked.append(question.code) or Answer("stop"))
+    tuned = tuning.tune(runtime, str(tiny), only_mtp(llama_server), task)
+    assert (tuned.launch.plan.mtp_draft, tuned.launch.plan.context) == (0, 2048)
+    assert tuned.is_confirmed and tuned.before.acceptance and tuned.after.acceptance is None
+    assert "Changed: MTP draft tokens from 6 to off." in tuned.words
+    assert sum(trial.timed.long_prompt_tokens > 200 for trial in tuned.trials) == 1
+    again = prepare_launch(runtime.workspace, str(tiny), Wishes(), Task())
+    assert (again.plan.mtp_draft, again.plan.measured) == (0, True)
+    results = stored_results(runtime.workspace.database)
+    assert {"Before tuning", "MTP off (kept)"} <= {
+        r.label for r in results if r.study is Study.TUNE
+    }
+    state = runtime.server.state.value
+    assert asked == ["server_running"] and state.phase is Phase.READY
+    assert state.launch == before.launch
+    assert chat(state.endpoint)["choices"]
+
+
+def test_a_crash_is_a_result_and_cancelling_keeps_the_best_so_far(
+    runtime, scripted, fitroom, llama_server, tiny
+):
+    speeds = iter([10.0, None, 20.0])
+
+    def speed(argv):
+        if (found := next(speeds)) is None:
+            raise FitroomError("engine_crashed", "It crashed.")
+        return found
+
+    scripted(speed)
+    start_with_mtp(fitroom, tiny)
+    task, seen = Task(), []
+
+    def on_trial(trial):
+        seen.append(trial)
+        if len(seen) == 3:
+            task.cancel.request()
+
+    tuned = tuning.tune(runtime, str(tiny), only_mtp(llama_server), task, on_trial=on_trial)
+    assert seen[1].failure.code == "engine_crashed"
+    assert (tuned.was_cancelled, tuned.is_changed, tuned.is_confirmed) == (True, True, False)
+    assert tuned.profile.is_default and tuned.profile.wishes.mtp == seen[2].launch.plan.mtp_draft
+
+
+def test_refusing_to_lend_the_server_leaves_it_alone(runtime, run, llama_server, tiny):
+    def refuse(question):
+        raise Cancelled
+
+    pid = run().pid
+    with pytest.raises(Cancelled):
+        tuning.tune(runtime, str(tiny), only_mtp(llama_server), Task(ask=refuse))
+    assert runtime.server.state.value.pid == pid
+
+
+def test_where_nothing_runs_the_engine_s_diagnosis_is_the_error(runtime, llama_server, tiny):
+    wishes = small_wishes(llama_server, raw_flags=("--no-such-flag",))
+    with pytest.raises(FitroomError) as raised:
+        tuning.tune(runtime, str(tiny), wishes, Task())
+    assert raised.value.code == "bad_flag"
+
+
+def test_a_trial_that_crawls_is_stopped_and_the_rest_go_on(
+    runtime, scripted, monkeypatch, llama_server, tiny
+):
+    real, calls = tune_trials.run_trial, []
+
+    def run_trial(*arguments):
+        calls.append(task := arguments[-1])
+        if len(calls) == 2:
+            task.cancel.sleep(60)
+        if len(calls) == 3:
+            outer.cancel.request()
+        return real(*arguments)
+
+    monkeypatch.setattr(tune_trials, "run_trial", run_trial)
+    monkeypatch.setattr(tune_trials, "_SLOW_SLACK_S", 0)
+    outer, began = Task(), time.monotonic()
+    tuned = tuning.tune(runtime, str(tiny), only_mtp(llama_server), outer)
+    assert time.monotonic() - began < 60
+    assert [trial.failure and trial.failure.code for trial in tuned.trials] == [None, "too_slow"]
+    assert tuned.profile is None  # cancelled with nothing gained
+
+
+def candidates_for(workspace, machine, given, capabilities=None):
+    model = find_model(workspace, str(assets.standin("35b-a3b")), Task())
+    engine = Engine("build", ("llama-server",), capabilities or Capabilities())
+    plan = plan_model(workspace, model, given, Task(), engine, machine)
+    launch = Launch(model, given, engine, plan, machine)
+    return Candidates(workspace, launch, given, Method(prompt_tokens=2048), Task()), launch
+
+
+def axes_of(*arguments):
+    return {axis.name: axis.values for axis in candidates_for(*arguments)[0].space.axes}
+
+
+def test_it_varies_only_what_matters_for_the_placement_and_the_engine(workspace):
+    axes = axes_of(workspace, DESKTOP, Wishes())
+    assert set(axes) == {
+        *("mtp", "mtp_p_min", "n_cpu_moe", "moe_cache_mib", "ubatch", "kv", "threads", "load_mode")
+    }
+    assert axes["mtp"] == (0, 1, 2, 3, 4, 5, 6) and max(axes["moe_cache_mib"]) > 4096
+    assert 2048 in axes_of(workspace, DESKTOP, Wishes(Aim.AGENT))["ubatch"]
+    old = Capabilities(mtp=False, expert_cache=False)
+    assert not {"mtp", "moe_cache_mib", "kv"} & set(
+        axes_of(workspace, DESKTOP, Wishes(kv="f16"), old)
+    )
+    cards = tuple(replace(CARD, vram_mib=24576, free_mib=24000, id=f"CUDA{n}") for n in (0, 1))
+    roomy = Wishes(context=262144)
+    assert set(axes_of(workspace, replace(DESKTOP, gpus=cards), roomy)) == {
+        *("mtp", "mtp_p_min", "kv", "split_mode")
+    }
+
+
+@pytest.mark.parametrize("aim", Aim)
+def test_every_candidate_fits_keeps_the_context_and_is_saved_as_it_ran(workspace, aim):
+    candidates, first = candidates_for(workspace, DESKTOP, Wishes(aim))
+    space, runnable = candidates.space, 0
+    for place, axis in enumerate(space.axes):
+        for value in range(len(axis.values)):
+            point = (*space.start[:place], value, *space.start[place + 1 :])
+            if space.estimate(point) is None:
+                continue
+            runnable += 1
+            launch = candidates.launch(point, Task())
+            assert launch.plan.devices[0].used_mib <= CARD.free_mib
+            assert launch.plan.context == first.plan.context
+            kept = candidates.to_keep(point, launch)
+            again = plan_model(workspace, first.model, kept, Task(), first.engine, DESKTOP)
+            assert replace(again, reasons=(), warnings=()) == replace(
+                launch.plan, reasons=(), warnings=()
+            )
+    assert runnable > 20

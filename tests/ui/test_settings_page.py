@@ -21,13 +21,15 @@ def enter(window, user, qtbot):
     return enter
 
 
-def test_each_field_is_saved_and_secrets_stay_out_of_the_settings(enter, workspace, tmp_path):
+def test_each_field_is_saved_and_secrets_stay_out_of_the_settings(
+    enter, workspace, tmp_path, nowhere
+):
     typed = {
         "folder": str(tmp_path / "my models"),
         "port": "9123",
         "key": "a-long-enough-key",
         "token": "hf_secret",
-        "mirror": "http://127.0.0.1:9",
+        "mirror": nowhere,
         "speed_cap": "2.5",
         "reserve": "0",
     }

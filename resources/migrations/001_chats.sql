@@ -39,4 +39,6 @@ CREATE TABLE attachments (
 CREATE INDEX attachments_by_chat ON attachments (chat_id);
 
 -- The rowid is (chat id << 32) + message id, so hits are grouped by chat without a join.
-CREATE VIRTUAL TABLE message_words USING fts5(words, tokenize = 'unicode61 remove_diacritics 2');
+CREATE VIRTUAL TABLE message_words USING fts5(
+    words, tokenize = 'unicode61 remove_diacritics 2', prefix = '2 3'
+);

@@ -139,7 +139,8 @@ def stream(window, page):
         )
 
     def token_cost_us(start, end):
-        (first, began), *_, (last, ended) = (f for f in frames if start <= f[0] / TOKENS <= end)
+        first, began = max((f for f in frames if f[0] <= start * TOKENS), default=frames[0])
+        last, ended = min(f for f in frames if f[0] >= end * TOKENS)
         return round((ended - began) / (last - first) * 1e6)
 
     stalls = sorted(later - earlier for earlier, later in itertools.pairwise(beats))

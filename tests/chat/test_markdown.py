@@ -13,6 +13,7 @@ from fitroom.chat.markdown.syntax import load_lexer
 lexers = cache(load_lexer)
 PIECES = [
     "A paragraph with **bold**, `code` and $x^2$,\nand a second line.",
+    'Plain words, then [a link](https://example.com "with its title") and more plain words.',
     "## A heading",
     "Underlined\n===",
     "- one\n- two\n  - nested\n  - again\n\n  more of two\n- three",
@@ -114,11 +115,17 @@ def test_code_is_highlighted_even_while_its_fence_is_open():
     assert [span.syntax for span in line.spans] == ["keyword", "string", "comment"]
 
 
-def test_lists_are_numbered_in_order():
-    assert [block.marker for block in blocks_of("1. a\n1. b\n   - [x] c")] == ["1.", "2.", "☑"]
+def test_list_items_keep_their_numbers_and_boxes():
+    assert [block.marker for block in blocks_of("3. a\n4. b\n   - [x] c")] == ["3.", "4.", "☑"]
 
 
 def test_a_formula_is_set_in_shapes_or_not_at_all():
     assert b"<path" in typeset(r"\frac{a}{b}", True, 16, "#000000").svg
-    for latex in (r"\frac{", r"\hspace{99999em}x", r"\text{速度}", "x" * 3000):
+    for latex in (
+        r"\frac{1}{" * 20 + "x" + "}" * 20,
+        r"\frac{",
+        r"\hspace{99999em}x",
+        r"\text{速度}",
+        "x" * 3000,
+    ):
         assert typeset(latex, True, 16, "#000000") is None

@@ -1,7 +1,7 @@
 """Writes one answer: from the request to the message that it becomes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -31,7 +31,9 @@ class Live:
     looping: bool = False
 
 
-def write_answer(chat: Conversation, answer: Message, seat: Seat, cancel: Cancel) -> Iterator[Live]:
+def write_answer(
+    chat: Conversation, answer: Message, seat: Seat, cancel: Cancel
+) -> Generator[Live, None, None]:
     """Write `answer`, or go on with it where it has text. The last value has its ending."""
     branch = chat.branch_to(answer.parent_id)
     request = _request(chat, chat.sent(branch), answer, seat)

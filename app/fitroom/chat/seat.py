@@ -33,7 +33,7 @@ def seat_of(state: ServerState) -> Seat | None:
         return None
     model, plan, kind = state.launch.model, state.launch.plan, state.launch.engine.kind
     planned = kind is Kind.LLAMA_CPP
-    computes_here = kind is not Kind.REMOTE and plan.verdict is not Verdict.GPU
+    on_processor = plan.verdict is not Verdict.GPU
     return Seat(
         state.endpoint,
         model.name,
@@ -43,7 +43,7 @@ def seat_of(state: ServerState) -> Seat | None:
         sees=plan.vision or kind in (Kind.REMOTE, Kind.VLLM),  # these refuse it if they cannot
         could_see=planned and model.projector is not None,
         resizable=planned,
-        fills_processor=computes_here and plan.threads >= (os.cpu_count() or 1),
+        fills_processor=planned and on_processor and plan.threads >= (os.cpu_count() or 1),
     )
 
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 SAVE_EVERY_S = 0.8
 BACK_UP_EVERY_S = 600
 _TIMINGS_EVERY_S = 0.5
+_READ_S = 0.001  # a token that has already arrived is read faster than this
+_GATHER_S = 0.05
 _WAITING = Progress("Waiting for the model")
 _log = logging.getLogger(__name__)
 
@@ -188,12 +190,14 @@ class Answers:
 
     def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
         seat, due_at = self._wait_for_seat(cancel), 0.0
+        lives = write_answer(chat, feed.value.message, seat, cancel)
         try:
-            for live in write_answer(chat, feed.value.message, seat, cancel):
+            for live in _in_batches(lives, cancel) if seat.fills_processor else lives:
                 feed.publish(live)
                 if (now := time.monotonic()) >= due_at and self._publish_timings(live):
                     due_at = now + _TIMINGS_EVERY_S
         finally:
+            lives.close()  # drops the connection, which stops the engine
             self._publish_timings(feed.value)
 
     def _publish_timings(self, live: Live) -> bool:
@@ -247,6 +251,17 @@ def _started(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=work, name="fitroom-answer", daemon=True)
     thread.start()
     return thread
+
+
+def _in_batches(lives: Iterator[Live], cancel: Cancel) -> Iterator[Live]:
+    """Let tokens gather in the socket: waking for each takes a core from the engine each time."""
+    asked_at = time.perf_counter()
+    for live in lives:
+        had_to_wait = time.perf_counter() - asked_at > _READ_S
+        yield live
+        if had_to_wait and live.progress is None and live.message.ending is Ending.WRITING:
+            cancel.sleep(_GATHER_S)
+        asked_at = time.perf_counter()
 
 
 def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:

@@ -1,10 +1,13 @@
 """Typesets LaTeX as SVG."""
 
 import re
+from itertools import accumulate
 from typing import NamedTuple
 
 MAX_LATEX_CHARS = 2000
+MAX_NESTING = 7  # each level doubles ziamath's time
 _MAX_PIXELS = 3000
+_BRACKETS = re.compile(r"(\{|\\left\b|\\begin\b)|(\}|\\right\b|\\end\b)|\\.")
 _SPELLINGS = (
     (re.compile(r"\\(begin|end)\{(aligned|align|split|alignedat)\*?\}"), r"\\\1{align*}"),
     (re.compile(r"\\(begin|end)\{equation\*?\}|\\label\{[^}]*\}|\\nonumber"), ""),
@@ -27,7 +30,9 @@ def typeset(latex: str, display: bool, size_px: float, colour: str) -> Formula |
     from ziamath.config import config
     from ziamath.zmath import Latex
 
-    if len(latex) > MAX_LATEX_CHARS or any(ord(letter) > 0x2BFF for letter in latex):
+    if len(latex) > MAX_LATEX_CHARS or _nesting(latex) > MAX_NESTING:
+        return None
+    if any(ord(letter) > 0x2BFF for letter in latex):
         return None  # the math font has no Chinese, for one
     for pattern, spelling in _SPELLINGS:
         latex = pattern.sub(spelling, latex)
@@ -41,3 +46,8 @@ def typeset(latex: str, display: bool, size_px: float, colour: str) -> Formula |
     if not (only_shapes and 0 < width < _MAX_PIXELS and 0 < height < _MAX_PIXELS):
         return None
     return Formula(tostring(tree), width, -top, height + top)
+
+
+def _nesting(latex: str) -> int:
+    steps = (bool(opens) - bool(closes) for opens, closes in _BRACKETS.findall(latex))
+    return max(accumulate(steps), default=0)

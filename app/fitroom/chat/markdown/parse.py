@@ -47,7 +47,6 @@ class _Flattener:
         self._lexers = lexers
         self._placed: list[Placed] = []
         self._items: list[int] = []  # the first line of each open list item
-        self._numbers: list[int] = []  # the last number in each open list
         self._quotes = 0
         self._marker = ""
         self._table_line = 0
@@ -82,15 +81,11 @@ class _Flattener:
             self._quotes += token.nesting
         elif token.tag == "table":
             self._table_line = line
-        elif token.tag in ("ul", "ol"):
-            self._numbers = [*self._numbers, -1] if token.nesting > 0 else self._numbers[:-1]
         elif token.type == "list_item_open":
             if self._marker:
                 self._add(line, Block(Kind.TEXT))
-            self._marker = _BULLETS[len(self._items) % len(_BULLETS)]
-            if token.info:  # some writers number every item 1
-                self._numbers[-1] = max(int(token.info), self._numbers[-1] + 1)
-                self._marker = f"{self._numbers[-1]}."
+            bullet = _BULLETS[len(self._items) % len(_BULLETS)]
+            self._marker = f"{token.info}." if token.info else bullet
             self._items.append(line)
         elif token.type == "list_item_close":
             if self._marker:

@@ -4,9 +4,10 @@ Only the tail is parsed each time. Blocks are settled, and never looked at again
 from the block after them (with the lines that open its list, fence or table) gives the same result.
 """
 
+import re
 from collections.abc import Callable
 
-from fitroom.chat.markdown.blocks import Block, Kind
+from fitroom.chat.markdown.blocks import Block, Kind, Span
 from fitroom.chat.markdown.parse import Placed
 from fitroom.chat.markdown.syntax import Lexers
 
@@ -14,6 +15,10 @@ Parse = Callable[[str, Lexers], list[Placed]]
 STEP_CHARS = 1200  # the most new text that one step takes
 MAX_TAIL_CHARS = 5000
 _CODE_LINES_KEPT = 6  # a lexer may change its mind about the last few
+_ONLY_WORDS = re.compile(
+    r"[^\x00-\x1f*_$`~|&<>\[\]\\/:]*"
+)  # nothing that can begin or end any markup
+_SETTLED_WORDS = re.compile(r"\w\W*[^\W\d]{2}")  # a line with these is no longer a bullet or a rule
 
 
 class BlockStream:
@@ -31,6 +36,8 @@ class BlockStream:
         If a lexer is not ready, this raises NotReady and nothing has changed.
         """
         end = min(len(text), self.read_chars + STEP_CHARS)
+        if end - self._tail_at <= MAX_TAIL_CHARS and self._add_words(text, end):
+            return len(self.blocks) - 1
         lines = text[self._tail_at : end].split("\n")
         placed = self._place(self._openers, lines)
         first = self._settled
@@ -44,6 +51,23 @@ class BlockStream:
             if first == self._settled:
                 self._break_tail(text[self._tail_at : end], placed)
         return first
+
+    def _add_words(self, text: str, end: int) -> bool:
+        """Most tokens only lengthen plain prose, and then there is no need to parse."""
+        block = self.blocks[-1] if len(self.blocks) > self._settled else None
+        if block is None or block.kind is not Kind.TEXT or not block.spans:
+            return False
+        *earlier, last = block.spans
+        read = text[self._tail_at : self.read_chars].rstrip(" ")
+        if last != Span(last.text) or not read.endswith(last.text) or "](" in read:
+            return False
+        words = text[self._tail_at + len(read) - len(last.text) : end].rstrip(" ")
+        if words[-1].isspace() or not (
+            _ONLY_WORDS.fullmatch(words) and _SETTLED_WORDS.search(last.text)
+        ):
+            return False
+        self.blocks[-1], self.read_chars = block._replace(spans=(*earlier, Span(words))), end
+        return True
 
     def _place(self, openers: list[str], lines: list[str]) -> list[Placed]:
         # A lone carriage return would end a line for the parser, but not for us.

@@ -76,7 +76,8 @@ class Advice(QWidget):
         if topic == self._topic:
             return
         self._topic = topic
-        self._looking.start(lambda task: None) if self._looking.busy else None
+        if self._looking.busy:  # replace it, so that its offer is not shown
+            self._looking.start(lambda task: None)
         self._banner.hide()
         if looping:
             stop = {"Stop it": partial(self._answers.stop, chat.id)}

@@ -1,5 +1,6 @@
 """Where a message is put together: its text, attachments and switches, and the context meter."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, set_role
 from fitroom.workflows.chats import ChatDesk
 
 _NEARLY_FULL = 0.9
+_METER_PX, _FIGURES_PX = 60, 190
 _CONTEXT_TIP = (
     "The context is how much the model can keep in mind at once, counted in tokens: "
     "pieces of words. This is how much of it the conversation and your draft take."
@@ -49,10 +51,12 @@ class Composer(QFrame):
         self.thinking.setToolTip(tooltip(_THINK_TIP))
         self.thinking.clicked.connect(lambda on: desk.change_options(thinking=on))
         self._figures = label(role="caption", tip=_CONTEXT_TIP)
-        self._meter = QProgressBar(textVisible=False, maximum=60)
+        self._figures.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+        self._figures.setFixedSize(_FIGURES_PX, 20)  # so that a new figure lays nothing out again
+        self._meter = QProgressBar(textVisible=False, maximum=_METER_PX)
         self._meter.setToolTip(tooltip(_CONTEXT_TIP))
         self._meter.setAccessibleName("Context used")
-        self._meter.setFixedWidth(60)
+        self._meter.setFixedWidth(_METER_PX)
         self._send = button("Send", self._submit, "primary", "Enter")
         self._stop = button("Stop", self.stopped.emit, tip="Esc")
         for each in (self._send, self._stop):
@@ -101,7 +105,7 @@ class Composer(QFrame):
         nearly_full = context is not None and used >= context * _NEARLY_FULL
         if context:
             self._figures.setText(f"{'⚠ ' * nearly_full}{used:,} of {units.tokens(context)} tokens")
-            self._meter.setValue(min(-(-used * 60 // context), 60))
+            self._meter.setValue(math.ceil(min(max(used, 0), context) / context * _METER_PX))
         else:
             self._figures.setText(f"about {used:,} tokens" if used else "")
         set_role(self._figures, "warning" if nearly_full else "caption")

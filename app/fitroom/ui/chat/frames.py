@@ -1,5 +1,6 @@
 """Paces the painting of an answer, so that the window takes little from the engine."""
 
+import gc
 import time
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ from PySide6.QtWidgets import QWidget
 from fitroom.chat.answering import Live
 from fitroom.domain.feed import Feed
 
-_FASTEST_MS, _SLOWEST_MS = 33, 250
+_FASTEST_MS, _SLOWEST_MS = 33, 120
 # The share of one core that painting may take. An engine on every core waits at each layer for
 # its slowest thread, so there it loses all the time that is taken from any one of them.
 _SHARE = {"spare core": 0.2, "no spare core": 0.012}
@@ -33,7 +34,13 @@ class Frames(QObject):
     def follow(self, feed: Feed[Live] | None) -> None:
         if feed is not self._feed:
             self._feed, self._shown, self._cost_s = feed, None, 0.0
-            self._timer.start(0) if feed else self._timer.stop()
+            # A full collection walks every object in the app, which takes longer than a frame.
+            if feed:
+                gc.freeze()
+                self._timer.start(0)
+            else:
+                gc.unfreeze()
+                self._timer.stop()
 
     def paint_now(self, tokens: int) -> None:
         for kind in (QEvent.Type.LayoutRequest, QEvent.Type.UpdateRequest):
@@ -45,7 +52,7 @@ class Frames(QObject):
             return
         live, window = self._feed.value, self._owner.window()
         if not self._owner.isVisible() or window.isMinimized():
-            self._timer.start(_SLOWEST_MS)
+            self._timer.start(2 * _SLOWEST_MS)
             return
         if live is not self._shown:
             began = time.perf_counter()

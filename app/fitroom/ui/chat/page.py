@@ -29,7 +29,7 @@ from fitroom.ui.shell import Shell
 from fitroom.workflows.chats import Opened, StoreNews
 from fitroom.workflows.privacy import privacy_notice
 
-_METER_EVERY_S = 1.0
+_METER_EVERY_S = 2.0
 
 
 class ChatPage(QWidget):
@@ -226,6 +226,7 @@ class ChatPage(QWidget):
 
     def focusNextPrevChild(self, forwards: bool) -> bool:
         """Messages come and go, so the order of the Tab key is worked out when it is pressed."""
+        self.transcript.reach_further()
         for first, second in pairwise(self._tab_stops()):
             QWidget.setTabOrder(first, second)
         moved = super().focusNextPrevChild(forwards)

@@ -8,7 +8,7 @@ from PySide6.QtGui import QColor, QPainter, QPaintEvent, QResizeEvent, QShowEven
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QWidget
 
 from fitroom.chat.answering import Live
-from fitroom.chat.conversation import Ending, Turn
+from fitroom.chat.conversation import Ending, Message, Turn
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.turn import TurnView
 from fitroom.ui.kit.theme import GAP, WIDE, colours
@@ -38,7 +38,7 @@ class Transcript(QAbstractScrollArea):
         self._tops = [0]
         self._views: dict[int, TurnView] = {}  # by index
         self._live: Live | None = None
-        self._left_out = 0
+        self._left_out = self._beyond = 0
         self._busy = self._arranging = False
         self._latest = button("↓ Latest", self.follow, tip="Go to the end, and follow the answer")
         self._latest.setParent(self)
@@ -60,7 +60,7 @@ class Transcript(QAbstractScrollArea):
         name = focus.accessibleName() if focus and replaced and replaced.isAncestorOf(focus) else ""
         for index in [index for index in self._views if index >= kept]:
             self._drop(index)
-        self._heights[kept:] = map(_estimated_height, turns[kept:])
+        self._heights[kept:] = (_estimated_height(turn.message) for turn in turns[kept:])
         self._tops = list(accumulate(self._heights, initial=0))
         self._turns, self._busy = turns, busy
         self._live = self._live if busy else None
@@ -101,6 +101,12 @@ class Transcript(QAbstractScrollArea):
             bar = self.verticalScrollBar()
             bar.setValue(bar.value() + (top - GAP if top < 0 else min(below, top)))
 
+    def reach_further(self) -> None:
+        """Make the turn on each side of the viewport too, for the Tab key to move to."""
+        self._beyond = 1
+        self._arrange()
+        self._beyond = 0
+
     def _hold_still(self) -> None:
         self.following = False
 
@@ -119,7 +125,7 @@ class Transcript(QAbstractScrollArea):
                     break
                 aim = len(self._turns) if self.following else index
                 nearest = min(unmeasured, key=lambda each: abs(each - aim))
-                self._heights[nearest] = self._made(nearest, width).fit(width)
+                self._heights[nearest] = self._height_of(self._made(nearest, width), width)
                 measured.add(nearest)
             self._place(near, width)
         finally:
@@ -134,14 +140,14 @@ class Transcript(QAbstractScrollArea):
         return index, tops[index] - top
 
     def _scroll_to(self, index: int, y: int) -> range:
-        """Return the turns in the viewport, with one more each side for the Tab key to reach."""
+        """Return the turns that are then in the viewport."""
         self._tops = tops = list(accumulate(self._heights, initial=0))
         bar, height = self.verticalScrollBar(), self.viewport().height()
         bar.setRange(0, max(tops[-1] + GAP - height, 0))
         bar.setPageStep(height)
         bar.setValue(bar.maximum() if self.following else tops[index] - y)
         first, last = bisect_right(tops, bar.value()), bisect_right(tops, bar.value() + height)
-        return range(max(first - 2, 0), min(last + 1, len(self._turns)))
+        return range(max(first - 1 - self._beyond, 0), min(last + self._beyond, len(self._turns)))
 
     def _place(self, near: range, width: int) -> None:
         bar = self.verticalScrollBar()
@@ -170,8 +176,16 @@ class Transcript(QAbstractScrollArea):
             self._fill(index, view)
         return self._views[index]
 
+    @staticmethod
+    def _height_of(view: TurnView, width: int) -> int:
+        """A saved message that is still being set keeps its room, so that less jumps about."""
+        height, settled = view.fit(width), view.message.ending is not Ending.WRITING
+        if settled and view.is_new:
+            return max(height, _estimated_height(view.message))
+        return height
+
     def _check_height(self, view: TurnView) -> None:
-        if view.isVisible() and view.fit(view.width()) != view.height():
+        if view.isVisible() and self._height_of(view, view.width()) != view.height():
             self._arrange()
 
     def _fill(self, index: int, view: TurnView) -> None:
@@ -217,6 +231,6 @@ class Transcript(QAbstractScrollArea):
             painter.fillRect(event.rect(), QColor(self._theme.window))
 
 
-def _estimated_height(turn: Turn) -> int:
-    text = turn.message.content
-    return 70 + 21 * (len(text) // 110 + text.count("\n") // 2)
+def _estimated_height(message: Message) -> int:
+    text = message.content
+    return 70 + 21 * (len(text) // 200 + text.count("\n") * 3 // 4)

@@ -58,6 +58,7 @@ class TurnView(QWidget):
             self._top, self._thinking, self._middle, self._status, self._footer, spacing=SMALL
         )
         self._layout.setContentsMargins(0, GAP, 0, GAP)
+        self._layout.setAlignment(Qt.AlignmentFlag.AlignTop)
         self._layout.setSizeConstraint(QLayout.SizeConstraint.SetNoConstraint)
         self.setLayout(self._layout)
         self._status.hide()
@@ -67,6 +68,11 @@ class TurnView(QWidget):
         focus = self.window().focusWidget()
         editing = self._editor is not None or self.message.ending is Ending.WRITING
         return editing or (focus is not None and self.isAncestorOf(focus))
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its text is still being set for the first time."""
+        return not (self._streamed or self.body.caught_up)
 
     def fit(self, width: int) -> int:
         """Lay the text out for this width, and return the height that it all needs."""

@@ -4,7 +4,15 @@ import math
 import time
 
 from PySide6.QtCore import QMimeData, QRect, Qt, QTimer, QUrl, Signal
-from PySide6.QtGui import QDesktopServices, QImage, QPaintEvent, QTextCursor, QTextOption
+from PySide6.QtGui import (
+    QColor,
+    QDesktopServices,
+    QImage,
+    QPainter,
+    QPaintEvent,
+    QTextCursor,
+    QTextOption,
+)
 from PySide6.QtWidgets import QTextBrowser
 
 from fitroom.chat.markdown.blocks import Kind, NotReady
@@ -15,6 +23,7 @@ from fitroom.ui.chat.text.decor import CODE_TITLE_PX, Decor
 from fitroom.ui.chat.text.formats import TEXT_PX
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.text.writer import LATEX, BlockWriter
+from fitroom.ui.kit.theme import colours
 
 _SLICE_S = 0.008
 _WAIT_MS = 20  # between looks at whether the typesetter is done
@@ -51,6 +60,10 @@ class Body(QTextBrowser):
         self._writer = BlockWriter(self.document(), typesetter, self.devicePixelRatio(), muted)
         self._decor = Decor(self, self._writer)
         self._writing = False
+        # Opaque, so that a new word repaints this alone. Plain text is a question, in its bubble.
+        self._backdrop = QColor(colours().window if markdown else colours().selected)
+        self.ensurePolished()
+        self.viewport().setAttribute(Qt.WidgetAttribute.WA_OpaquePaintEvent)
         self._later = QTimer(self, singleShot=True)
         self._later.timeout.connect(self._go_on)
         self.anchorClicked.connect(_open_link)
@@ -120,7 +133,9 @@ class Body(QTextBrowser):
         self.horizontalScrollBar().setValue(0)
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        self._decor.paint(event.rect())
+        with QPainter(self.viewport()) as painter:
+            painter.fillRect(event.rect(), self._backdrop)
+            self._decor.paint(painter, event.rect())
         super().paintEvent(event)
 
     def loadResource(self, kind: int, name: QUrl | str) -> QImage:

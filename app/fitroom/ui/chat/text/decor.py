@@ -62,26 +62,25 @@ class Decor:
             if shape.kind == "code":
                 self._place_button(shape)
 
-    def paint(self, dirty: QRect) -> None:
+    def paint(self, painter: QPainter, dirty: QRect) -> None:
         if not self._shapes:
             return
         top = self._view.cursorForPosition(QPoint(0, dirty.top() - INDENT_PX)).position()
         index = bisect_left(self._writer.ends, top)
         start = bisect_left(self._shapes, index - 1, key=lambda shape: shape.last)
         theme = colours()
-        with QPainter(self._view.viewport()) as painter:
-            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-            painter.setPen(QColor(theme.border))
-            painter.setBrush(QColor(theme.surface))
-            for shape in self._shapes[start:]:
-                rect = self._rect(shape)
-                if rect.top() > dirty.bottom() and not self._writer.blocks[shape.first].quotes:
-                    break
-                if shape.kind == "code":  # a tall box is drawn only where it is needed
-                    near = QRectF(0, dirty.top() - 16, self._view.width(), dirty.height() + 32)
-                    painter.drawRoundedRect((rect & near).adjusted(0.5, 0.5, -0.5, -0.5), 8, 8)
-                else:
-                    painter.fillRect(rect, QColor(theme.border))
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+        painter.setPen(QColor(theme.border))
+        painter.setBrush(QColor(theme.surface))
+        for shape in self._shapes[start:]:
+            rect = self._rect(shape)
+            if rect.top() > dirty.bottom() and not self._writer.blocks[shape.first].quotes:
+                break
+            if shape.kind == "code":  # a tall box is drawn only where it is needed
+                near = QRectF(0, dirty.top() - 16, self._view.width(), dirty.height() + 32)
+                painter.drawRoundedRect((rect & near).adjusted(0.5, 0.5, -0.5, -0.5), 8, 8)
+            else:
+                painter.fillRect(rect, QColor(theme.border))
 
     def _rect(self, shape: _Shape) -> QRectF:
         if shape.rect is None:

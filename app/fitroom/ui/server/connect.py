@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QGridLayout, QListWidget, QWidget
 from fitroom.domain import units
 from fitroom.domain.engine import Kind
 from fitroom.domain.server import Endpoint, ServerState
+from fitroom.planning.search import LEAST_AGENT_CONTEXT
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import WIDE
 from fitroom.ui.kit.widgets import (
@@ -25,7 +26,6 @@ from fitroom.ui.kit.widgets import (
 )
 from fitroom.workflows.snippets import CLIENTS, Target
 
-_AGENT_CONTEXT = 65_536
 _HIDDEN_KEY = "xxxxxxxx"
 _OTHER_ENGINE = (
     "Clients talk to this engine directly. Claude Code works only if it has Anthropic's routes."
@@ -87,10 +87,10 @@ class ConnectPanel(QWidget):
             self._advice.hide()
             if state.launch.engine.kind is not Kind.LLAMA_CPP:
                 self._advice.say(_OTHER_ENGINE)
-            elif context < _AGENT_CONTEXT:
+            elif context < LEAST_AGENT_CONTEXT:
                 text = (
                     f"This run has {units.tokens(context)} tokens of context. Coding agents need "
-                    f"{units.tokens(_AGENT_CONTEXT)} or more."
+                    f"{units.tokens(LEAST_AGENT_CONTEXT)} or more."
                 )
                 self._advice.say(text, {"Restart for agents": self._plan_for_agents})
         self._empty.setVisible(self._target is None)

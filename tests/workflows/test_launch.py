@@ -177,8 +177,8 @@ def test_the_command_adapts_to_an_engine_that_has_dropped_flags_and_logs_nothing
     assert is_gone(server.pid)
 
 
-def test_the_key_is_on_no_command_line_and_in_no_log(run, runtime, monkeypatch):
-    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")  # which loopback must not go through
+def test_the_key_is_on_no_command_line_and_in_no_log(run, runtime, monkeypatch, nowhere):
+    monkeypatch.setenv("HTTP_PROXY", nowhere)  # which loopback must not go through
     state = run(raw_flags=("--api-key", "typed-in-by-hand", "--port=1"))
     key, home = state.endpoint.api_key, runtime.workspace.home
     command = " ".join(psutil.Process(state.pid).cmdline())

@@ -20,6 +20,8 @@ _SHORTLIST, _MAX_PLANS = 12, 80  # asking the planner about every combination wo
 _ROOMY_LOADS = 16
 _CLEAR_LEAD = 0.12  # what one round confirms 19 times in 20, and what luck adds to a leader
 _WITHIN_REACH = 0.18
+_WALKOVER = math.log(1.5)  # a lead that neither noise nor drift explains
+_DEAR_START = 1.5
 _SURENESS = 1.65  # deviations: luck alone passes one time in twenty
 _CAUTION = 1.0  # deviations taken off what is believed of settings that were never loaded
 _Worth = Callable[[Point, Callable[[Point], float | None]], float]
@@ -70,16 +72,18 @@ class Search:
         self._loads = 0
         self._challenger: Point | None = None
         self._duel: list[float] = []  # the start's score, the challenger's, the start's…
+        self._is_walkover = False  # the start cannot run, or is too slow to be worth running again
         self.exhausted = False  # it stopped for want of ideas, and not of time
 
-    def next_load(self, loads_left: float) -> Load | None:
+    def next_load(self, loads_left: float, start_cost: float = 1.0) -> Load | None:
+        """`start_cost` is how many usual loads one of the starting settings takes."""
         start = self._space.start
         if not self._loads:
             return Load(start, Purpose.EXPLORE)
         if loads_left < 1 or (not self._scores and self._loads >= _HOPELESS_FAILURES):
             return None
         if self._challenger is None:
-            reserve = 2 * self._rounds_to_reserve(loads_left)
+            reserve = self._reserve(loads_left, start_cost)
             # The first load reads the disk, so it overstates what the next ones will cost.
             if loads_left >= 1 + reserve or self._loads == 1:
                 if self._loads < _MAX_EXPLORING and (point := self._most_promising()):
@@ -88,7 +92,9 @@ class Search:
                 if point := self._worth_repeating():
                     return Load(point, Purpose.EXPLORE)
             self._challenger = self._finalist()
-        return None if self._challenger is None else self._duel_load(self._challenger, loads_left)
+        if self._challenger is None or self._is_walkover:
+            return None
+        return self._duel_load(self._challenger, loads_left - start_cost)
 
     def record(self, load: Load, score: float | None) -> None:
         """`score` is higher for faster, and None for a load that failed."""
@@ -104,7 +110,9 @@ class Search:
             self._challenger, self._duel = None, []
             return
         self._scores.setdefault(load.point, []).append(math.log(score))
-        if load.purpose is not Purpose.EXPLORE:
+        if load.purpose is Purpose.ENDURE and not self._duel:
+            self._challenger, self._is_walkover = load.point, True
+        elif load.purpose is not Purpose.EXPLORE:
             self._duel.append(math.log(score))
 
     def finding(self) -> Finding:
@@ -113,7 +121,9 @@ class Search:
         if leader is None or leader == start:
             return Finding(Ending.NOTHING_BETTER, start)
         if start not in self._scores:
-            return Finding(Ending.WON if self._duel else Ending.UNCONFIRMED, leader)
+            return Finding(Ending.WON if self._is_walkover else Ending.UNCONFIRMED, leader)
+        if self._is_walkover:
+            return Finding(Ending.WON, leader, math.expm1(self._lead_of(leader)))
         # Only the duel counts: the trial that made it the leader may have been a lucky one.
         leads = [new - old for old, new in zip(self._duel[::2], self._duel[1::2], strict=False)]
         lead = statistics.fmean(leads) if leads else self._lead_of(leader)
@@ -121,21 +131,26 @@ class Search:
         ending = Ending.TOO_CLOSE if lead <= noise else Ending.WON if leads else Ending.UNCONFIRMED
         return Finding(ending, leader, math.expm1(lead), math.expm1(noise))
 
-    def _rounds_to_reserve(self, loads_left: float) -> int:
-        """Two where time is plenty, or where one round could not tell a narrow lead from noise."""
+    def _reserve(self, loads_left: float, start_cost: float) -> float:
+        """Loads for two rounds where time is plenty or the lead is narrow, and otherwise one."""
         leader = self._leader()
-        is_narrow = leader is not None and SMALLEST_GAIN < self._lead_of(leader) < _CLEAR_LEAD
-        return 2 if is_narrow or self._loads + loads_left > _ROOMY_LOADS else 1
+        lead = self._lead_of(leader) if leader else 0
+        if SMALLEST_GAIN < lead < _CLEAR_LEAD or self._loads + loads_left > _ROOMY_LOADS:
+            return 2 * (start_cost + 1)
+        return 1 if lead > _WALKOVER and start_cost > _DEAR_START else start_cost + 1
 
-    def _duel_load(self, challenger: Point, loads_left: float) -> Load | None:
-        if self._space.start not in self._scores:
-            return None if self._duel else Load(challenger, Purpose.ENDURE)
+    def _duel_load(self, challenger: Point, left_after_start: float) -> Load | None:
         rounds, is_mid_round = divmod(len(self._duel), 2)
+        if self._space.start not in self._scores:
+            return Load(challenger, Purpose.ENDURE)
+        if not self._duel and left_after_start < 1:
+            leader = self._leader() or challenger
+            return Load(leader, Purpose.ENDURE) if self._lead_of(leader) > _WALKOVER else None
         if is_mid_round:
             return Load(challenger, Purpose.CONFIRM if rounds else Purpose.ENDURE)
         finding = self.finding()
         settled = rounds >= 2 and (finding.ending is Ending.WON or finding.gain < SMALLEST_GAIN)
-        if settled or rounds >= MAX_ROUNDS or loads_left < 2:
+        if settled or rounds >= MAX_ROUNDS or left_after_start < 1:
             return None
         return Load(self._space.start, Purpose.CONFIRM)
 

@@ -76,7 +76,7 @@ def tune(
         search = Search(candidates.space)
         trials = Trials(workspace, candidates, method, began, budget_s, task)
         with suppress(Cancelled, OutOfTime):
-            while load := search.next_load(trials.loads_left()):
+            while load := search.next_load(trials.loads_left(), trials.start_cost()):
                 trial = trials.run(load)
                 search.record(load, trial.timed.score if trial.timed else None)
                 on_trial(trial)
@@ -182,7 +182,7 @@ def _remarks(finding: Finding, trials: Trials, cancelled: bool, is_thorough: boo
     failed = sum(1 for trial in trials.done if trial.failure)
     remarks = []
     if finding.ending is Ending.WON:
-        duel = "It won in alternating runs, and" if finding.noise else "It"
+        duel = "It won in alternating runs, and" if finding.noise else "It ran well again, and"
         remarks.append(f"{duel} survived a prompt of {longest:,} tokens.")
     elif finding.ending is Ending.UNCONFIRMED and cancelled:
         remarks.append(

@@ -79,10 +79,14 @@ class Trials:
         if len(self.done) > 1 and best and best.timed and not self._has_endured():
             speed = best.timed.measurement.prefill_tps or 1e9
             seconds -= self._long_prompt(best.launch) / speed * _MARGIN
-        if usual := [trial.running_s for trial in self.done[1:] if trial.timed]:
-            # The start has to run again in the duel, and may be far slower than its rivals.
-            seconds -= max(self.done[0].running_s - statistics.median(usual), 0) * _MARGIN
         return seconds / max(self.seconds_per_load() * _MARGIN, 0.01)
+
+    def start_cost(self) -> float:
+        """In usual loads. Its loading is taken as usual, because the first one read the disk."""
+        if not (usual := [trial.running_s for trial in self.done[1:] if trial.timed]):
+            return 1.0
+        longer_s = max(self.done[0].running_s - statistics.median(usual), 0)
+        return 1 + longer_s / self.seconds_per_load()
 
     def run(self, load: Load) -> Trial:
         """A failure is a result. Raises Cancelled or OutOfTime."""

@@ -1,0 +1,119 @@
+import random
+
+import pytest
+
+from fitroom.domain.wishes import Aim
+from fitroom.measuring.axes import axes_for
+from fitroom.measuring.search import Ending, Purpose, Search, Space
+from tests.rig.surfaces import KINDS, Surface
+
+AXES = axes_for({"mtp": (0, 1, 2, 3), "threads": (2, 4, 6), "kv": ("f16", "q8_0")}, Aim.CHAT)
+START = (2, 0, 0)  # MTP 2; then kv and threads, in the order of the axes
+
+
+def run(speed, loads=30, estimate=lambda point: 40.0):
+    search, made = Search(Space(AXES, START, estimate)), []
+    while load := search.next_load(loads - len(made)):
+        made.append(load)
+        search.record(load, speed(load))
+    return search.finding(), made
+
+
+def mtp_loses(load):
+    return 40.0 - 5 * load.point[0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_gets_within_five_percent_of_the_optimum_in_twelve_loads(seed):
+    surface = Surface(seed)
+    point, made = surface.tune(12)
+    assert len(made) <= 12
+    assert all(surface.fits(load.point) for load in made)
+    assert surface.speed(point) >= 0.95 * surface.optimum(), surface.kind
+
+
+@pytest.mark.parametrize("seed", range(KINDS.index("cache and mtp together"), 20, len(KINDS)))
+def test_some_surfaces_need_the_cache_and_mtp_together(seed):
+    surface = Surface(seed)
+    best = surface.optimum()
+    assert surface.optimum(mtp=0) < 0.9 * best
+    assert surface.optimum(moe_cache_mib=0) < 0.9 * best
+
+
+def test_a_winner_takes_turns_with_the_incumbent_and_reads_a_long_prompt():
+    finding, made = run(mtp_loses)
+    assert finding.ending is Ending.WON
+    assert finding.point == (0, 0, 0)  # and nothing that made no difference came along
+    assert finding.gain == pytest.approx(40 / 30 - 1)
+    duel = [load for load in made if load.purpose is not Purpose.EXPLORE]
+    assert [load.point for load in duel] == [START, finding.point] * 2
+    assert duel[1].purpose is Purpose.ENDURE
+
+
+def test_noise_alone_seldom_changes_anything():
+    chance = random.Random(0)
+    endings = [run(lambda _: chance.lognormvariate(3, 0.03))[0].ending for _ in range(20)]
+    assert endings.count(Ending.WON) <= 2
+
+
+def test_a_noisy_machine_does_not_collect_useless_changes():
+    def noisy(load):
+        return mtp_loses(load) * chance.lognormvariate(0, 0.04)
+
+    chance = random.Random(0)
+    findings = [run(noisy, loads=40)[0] for _ in range(10)]
+    assert all(finding.point[0] == 0 for finding in findings)
+    assert sum(finding.point == (0, 0, 0) for finding in findings) >= 8
+
+
+def test_a_lucky_trial_does_not_win():
+    finding, made = run(lambda load: 60 if load.purpose == "explore" and load.point[0] == 0 else 40)
+    assert any(load.purpose is Purpose.ENDURE for load in made)
+    assert finding.ending is Ending.TOO_CLOSE
+
+
+def test_a_machine_that_slows_down_does_not_hide_a_steady_lead():
+    slowing = (0.93**count for count in range(100))
+    finding, _ = run(
+        lambda load: mtp_loses(load) * (1 if load.purpose == "explore" else next(slowing))
+    )
+    assert (finding.ending, finding.point[0]) == (Ending.WON, 0)
+
+
+def test_what_fails_the_long_prompt_gives_way_to_the_next_best():
+    def speed(load):
+        return None if load.purpose is Purpose.ENDURE and load.point[0] == 0 else mtp_loses(load)
+
+    finding, _ = run(speed, loads=60)
+    assert (finding.ending, finding.point[0]) == (Ending.WON, 1)
+
+
+def test_a_start_that_crashes_is_replaced():
+    finding, _ = run(lambda load: None if load.point[0] else 40.0)
+    assert (finding.ending, finding.point[0]) == (Ending.WON, 0)
+
+
+def test_it_gives_up_soon_when_nothing_runs():
+    finding, made = run(lambda load: None)
+    assert finding.ending is Ending.NOTHING_BETTER
+    assert len(made) == 3
+
+
+def test_what_the_planner_discards_is_never_loaded():
+    _, made = run(mtp_loses, estimate=lambda point: None if point[0] == 0 else 40.0)
+    assert all(load.point[0] for load in made)
+
+
+def test_a_start_too_slow_to_run_again_loses_to_a_far_faster_leader():
+    search, made = Search(Space(AXES, START, lambda point: 40.0 - 5 * point[0])), []
+    while load := search.next_load(5 - len(made), start_cost=4):
+        made.append(load)
+        search.record(load, 10.0 if load.point == START else mtp_loses(load))
+    assert (search.finding().ending, search.finding().point[0]) == (Ending.WON, 0)
+    assert made[-1].purpose is Purpose.ENDURE
+    assert [load.point for load in made].count(START) == 1
+
+
+def test_a_leader_is_unconfirmed_when_there_is_no_time_for_a_duel():
+    finding, made = run(mtp_loses, loads=2, estimate=lambda point: 40.0 - 5 * point[0])
+    assert (finding.ending, len(made)) == (Ending.UNCONFIRMED, 2)

@@ -238,3 +238,12 @@ def test_a_move_that_cannot_finish_changes_nothing(workspace, stocked, tmp_path,
     shutil.rmtree(new)
     after = listed(workspace)
     assert (after.folder, after.entries, after.partial) == (old, before.entries, before.partial)
+
+
+def test_a_move_to_another_name_of_the_same_place_deletes_nothing(workspace, stocked, tmp_path):
+    content, new = stocked.read_bytes(), tmp_path / "new"
+    new.mkdir()
+    (new / stocked.parents[1].name).symlink_to(stocked.parents[1])
+    move_models.move_models(workspace, new, Task())
+    assert find_model(workspace, REF, Task()).path.read_bytes() == content
+    assert listed(workspace).partial[0].done_bytes == 1000

@@ -136,11 +136,15 @@ def test_the_starter_is_converted_from_its_publishers_files(workspace, hub, monk
     files = {name: hub.add(starter.REPO, name, content) for name, content in contents.items()}
     sources = [ModelFile(name, f.size, f.sha256, starter.REPO, "main") for name, f in files.items()]
     monkeypatch.setattr(starter, "SOURCES", tuple(sources))
+    own = workspace.models_folder() / starter.REPO / "model.safetensors"
+    own.parent.mkdir(parents=True)
+    own.write_bytes(b"the user's fine-tune")
     path = pull(workspace, find_model(workspace, "Starter", Task()), Task()).path
     (tensor,) = gguf.GGUFReader(path).tensors
     assert tensor.name == "blk.0.attn_q.weight"
     assert gguf.dequantize(tensor.data, tensor.tensor_type)[:, 0].round().tolist() == [0, 2, 1, 3]
-    assert list(path.parent.glob("[!.]*")) == [path]
+    assert {file for file in path.parent.iterdir() if file.suffix != ".lock"} == {path, own}
+    assert own.read_bytes() == b"the user's fine-tune"
     hub.close()
     assert find_model(workspace, "starter", Task()).path == path
     assert [entry.model.ref for entry in list_library(workspace, Task()).entries] == ["starter"]

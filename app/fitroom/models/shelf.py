@@ -74,6 +74,8 @@ class Shelf:
         repo = file.repo or starter.REPO
         if not (is_repo(repo) and is_safe(file.name)):
             raise FitroomError("unsafe_name", f"{file.name!r} is not a safe name for a file.")
+        if file in starter.SOURCES:  # deleted after use, so kept apart from a user's own copy
+            return self.folder.joinpath(repo, ".converting", file.name)
         branch = f"@{quote(file.branch, safe='').replace('.', '%2E')}" if file.branch else ""
         return self.folder.joinpath(repo + branch, file.name)
 

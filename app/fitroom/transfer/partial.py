@@ -1,5 +1,7 @@
 """An unfinished download: `NAME.part`, and a note of which file those bytes are the start of."""
 
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,6 +11,9 @@ import msgspec
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Progress, Task
+
+# Windows cannot rename a file that is open, and an antivirus opens each one as it is closed.
+_WAITS_FOR_A_SCANNER_S = (0.1, 0.4, 1, 2, 4) if sys.platform == "win32" else ()
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,14 @@ class Partial:
             self.note.write_bytes(msgspec.json.encode(identity))
 
     def finish(self) -> None:
-        self.path.replace(self.target)
+        for wait_s in _WAITS_FOR_A_SCANNER_S:
+            try:
+                self.path.replace(self.target)
+                break
+            except PermissionError:
+                time.sleep(wait_s)
+        else:
+            self.path.replace(self.target)
         self.note.unlink(missing_ok=True)
 
     def discard(self) -> None:

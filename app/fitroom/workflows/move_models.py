@@ -100,7 +100,9 @@ def _carry_out(
     shelf.save(*arrived, drop=[move.source for move in moves])
     for move in moves:
         try:
-            move.source.unlink(missing_ok=True)
+            # A link, a second mount or other letter case can make both names one file.
+            if move.source.exists() and not move.source.samefile(move.target):
+                move.source.unlink()
         except OSError as error:
             task.tell(f"{move.source} was copied, but cannot be deleted: {error.strerror}.")
 

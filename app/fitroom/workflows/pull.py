@@ -216,6 +216,8 @@ def _make_starter(workspace: Workspace, shelf: Shelf, task: Task, cap: SpeedCap)
         for path in sources.values():
             path.unlink()
             Partial(path).lock.unlink(missing_ok=True)
+        with suppress(OSError):
+            path.parent.rmdir()
     made_file = replace(product, size_bytes=known.size_bytes, sha256=sha256, path=known.path)
     return replace(starter.MODEL, files=(made_file,))
 

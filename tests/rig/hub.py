@@ -64,7 +64,7 @@ class LoopbackHub:
         self.repos = {}  # name: {file name: File}
         self.gated = {}  # name: the token that opens it
         self.licence = "apache-2.0"
-        self.metadata = "full"  # or "tree": sizes only in the tree; or "none": names alone
+        self.metadata = "full"  # "tree": sizes only there; "none": no tree; "only_tree": no more
         self.checksums = True  # whether a file's own address names its sha256
         self.faults = deque()  # one for each coming request to the storage server
         self.api_faults = deque()  # one "status" or "page" for each coming API request
@@ -167,6 +167,8 @@ class _Handler(BaseHTTPRequestHandler):
                     for name, file in files.items()
                 ]
             )
+        if metadata == "only_tree":
+            return self._answer(404)
         siblings = [
             {"rfilename": name, **(_facts(file, "sha256") if metadata == "full" else {})}
             for name, file in files.items()
@@ -195,7 +197,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _store(self, sha256):
         files = (file for files in self.hub.repos.values() for file in files.values())
         file = next((file for file in files if file.sha256 == sha256), None)
-        fault = _next(self.hub.faults)
+        fault = Fault("") if self.command == "HEAD" else _next(self.hub.faults)
         if self._misbehave(fault):
             return None
         if file is None:

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -8,6 +9,7 @@ from fitroom.domain.task import Task
 from fitroom.models.hub import Hub, HubSettings, open_hub
 from fitroom.workflows.find import find_model, is_source, list_quants, search_hub
 from fitroom.workflows.pull import pull
+from tests.rig.canned import CannedServer
 from tests.rig.hub import Fault
 from tests.rig.small_models import head_file, model_file, projector_file, shard_files
 
@@ -81,7 +83,7 @@ def test_a_named_commit_is_kept_apart_from_main(workspace, hub, publish):
     assert refusal(workspace, f"{REPO}@nowhere:Q4_0").code == "unknown_revision"
 
 
-@pytest.mark.parametrize("metadata", ["tree", "none"])
+@pytest.mark.parametrize("metadata", ["tree", "none", "only_tree"])
 def test_a_mirror_that_leaves_out_sizes_still_gives_a_verified_file(
     workspace, hub, publish, metadata, monkeypatch
 ):
@@ -90,11 +92,26 @@ def test_a_mirror_that_leaves_out_sizes_still_gives_a_verified_file(
     workspace.settings.update(HubSettings, endpoint=f"{hub.url}/")
     hub.faults.append(Fault("corrupt", 1000))
     model = find_model(workspace, REPO, Task())
-    assert model.size_bytes == (original.stat().st_size if metadata == "tree" else 0)
+    assert (model.size_bytes, bool(model.files[0].sha256)) == (original.stat().st_size, True)
     assert pull(workspace, model, Task()).path.read_bytes() == original.read_bytes()
     hub.close()
     assert list_quants(workspace, REPO, Task()).models[0].path
     assert find_model(workspace, f"{REPO}:Q4_0", Task()).path
+
+
+def test_a_mirror_may_leave_out_fields_and_serve_the_files_itself(workspace, monkeypatch):
+    siblings = [
+        {"rfilename": "Pebble-Q4_0.gguf", "size": 3, "lfs": {"oid": "a" * 64}},
+        {"rfilename": "Pebble-Q8_0.gguf"},
+    ]
+    answers = {
+        f"/api/models/{REPO}": (200, {}, json.dumps({"siblings": siblings}).encode()),
+        f"/{REPO}/resolve/main/Pebble-Q8_0.gguf": (200, {"ETag": f'"{"b" * 64}"'}, b"12345"),
+    }
+    with CannedServer(lambda r: answers.get(r.path.partition("?")[0], (404, {}, b""))) as mirror:
+        monkeypatch.setenv("HF_ENDPOINT", mirror.root)
+        files = [model.files[0] for model in list_quants(workspace, REPO, Task()).models]
+    assert [(file.size_bytes, file.sha256) for file in files] == [(3, "a" * 64), (5, "b" * 64)]
 
 
 @pytest.mark.parametrize(
@@ -194,12 +211,12 @@ def test_a_token_opens_a_gated_repository_and_goes_nowhere_else(workspace, hub, 
     assert Hub(hub.url, "hf_secret").headers_for(hub.storage_url) == {}
 
 
-def test_another_programs_login_is_not_given_to_a_mirror(workspace, tmp_path, monkeypatch):
+def test_another_programs_login_is_not_given_to_a_mirror(workspace, tmp_path, monkeypatch, nowhere):
     monkeypatch.delenv("HF_ENDPOINT")
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     (tmp_path / "token").write_text("hf_login\r\n", encoding="utf-16")
     assert open_hub(workspace).token == "hf_login"
-    workspace.settings.update(HubSettings, endpoint="http://127.0.0.1:9")
+    workspace.settings.update(HubSettings, endpoint=nowhere)
     assert open_hub(workspace).token is None
 
 

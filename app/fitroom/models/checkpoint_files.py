@@ -32,9 +32,8 @@ class CheckpointClient(HubClient):
             raise self._refusal(error, Address(repo)) from error
 
     def _read(self, repo: str) -> Checkpoint:
-        info = self._api.model_info(repo, files_metadata=True)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        size_bytes = _weights_bytes(repo, sizes)
+        files = self._list(Address(repo), ".safetensors").files
+        size_bytes = _weights_bytes(repo, {file.name: file.size_bytes or 0 for file in files})
         source = self._hub.source(ModelFile("config.json", None, repo=repo))
         with (
             session(self._task.cancel, direct=is_loopback(source.url)) as client,
@@ -48,7 +47,7 @@ class CheckpointClient(HubClient):
 
 
 def _weights_bytes(ref: str, sizes: Mapping[str, int]) -> int:
-    weights = {n: size for n, size in sizes.items() if n.endswith(".safetensors") and "/" not in n}
+    weights = {n: size for n, size in sizes.items() if "/" not in n}
     # Mistral publishes the same weights twice.
     usual = {n: size for n, size in weights.items() if not n.startswith("consolidated")}
     if not (size_bytes := sum((usual or weights).values())):

@@ -4,17 +4,19 @@ Its requests travel through our own session, which brings cancelling, time limit
 certificates and a visible wait on 429, and which sends no telemetry.
 """
 
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 import huggingface_hub
 import requests
-from huggingface_hub import HfApi, ModelCardData
+from huggingface_hub import HfApi, ModelCardData, ModelInfo
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.hf_api import BlobLfsInfo, RepoFile
 
@@ -24,14 +26,18 @@ from fitroom.domain.task import Progress, Task
 from fitroom.models.address import Address, is_repo
 from fitroom.models.hub import Hub
 from fitroom.models.listing import Listing
+from fitroom.models.names import is_safe
+from fitroom.transfer.download import linked_sha256
 from fitroom.transfer.http import is_loopback, session
 from fitroom.transfer.retry import Patience, check_not_busy, host_of, persist
 
 T = TypeVar("T")
 MAX_ANSWER_BYTES = 20_000_000
-MAX_FILES = 5_000  # GGUF files in one repository
+MAX_FILES = 5_000  # of weights, in one repository
 MAX_TREE_ENTRIES = 100_000
 MAX_RESULTS = 30
+_MAX_ASKED_SINGLY = 200
+_Facts = tuple[int | None, str | None]  # a size and a sha256
 _caller: ContextVar[tuple[Hub, requests.Session, Patience]] = ContextVar("caller")
 
 
@@ -49,7 +55,24 @@ class _ThroughOurSession(httpx2.BaseTransport):
         kept = [
             (k, v) for k, v in response.headers.items() if k.lower() in ("link", "x-error-code")
         ]
+        if response.status_code == 200:
+            body = bytearray(json.dumps(json.loads(body, object_hook=_completed)).encode())
         return httpx2.Response(response.status_code, headers=kept, content=bytes(body))
+
+
+def _completed(entry: dict[str, Any]) -> dict[str, Any]:
+    """huggingface_hub insists on fields that we never read, and that a mirror may leave out."""
+    if isinstance(lfs := entry.get("lfs"), dict):
+        sha256 = lfs.get("sha256") or lfs.get("oid")
+        entry["lfs"] = {"size": entry.get("size"), "pointerSize": 0, **lfs}
+        entry["lfs"] |= {"sha256": sha256, "oid": sha256}
+    if "path" in entry:
+        return {"type": "file", "oid": "", "size": None, **entry}
+    return (
+        {"id": entry.get("modelId", ""), **entry}
+        if {"siblings", "modelId"} & entry.keys()
+        else entry
+    )
 
 
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
@@ -99,20 +122,33 @@ class HubClient:
         alike = [name for name in found if name.casefold() == repo.casefold()]
         return alike[0] if alike and repo not in alike else None
 
-    def _list(self, address: Address) -> Listing:
-        info = self._api.model_info(address.repo, revision=address.branch, files_metadata=True)
+    def _list(self, address: Address, suffix: str = ".gguf") -> Listing:
+        """Mirrors leave out routes and fields, so each of three sources fills the last's gaps."""
+        try:
+            info = self._api.model_info(address.repo, revision=address.branch, files_metadata=True)
+        except HfHubHTTPError as error:
+            if error.response.status_code != 404 or "X-Error-Code" in error.response.headers:
+                raise
+            info = ModelInfo(id=address.repo)  # type: ignore[no-untyped-call]
         repo = info.id if is_repo(info.id) else address.repo
         commit = info.sha if re.fullmatch(r"[0-9a-f]{7,64}", info.sha or "") else None
-        facts = {file.rfilename: (file.size, file.lfs) for file in info.siblings or ()}
-        facts = {name: known for name, known in facts.items() if name.lower().endswith(".gguf")}
-        if info.siblings is None or not all(lfs for _, lfs in facts.values()):
-            facts |= self._tree(repo, commit or address.branch)
+        siblings = [file for file in info.siblings or () if file.rfilename.lower().endswith(suffix)]
+        facts = {file.rfilename: _facts(file.size, file.lfs) for file in siblings}
+        if info.siblings is None:
+            facts = self._tree(repo, commit or address.branch, suffix)
+        elif not all(sha256 for _, sha256 in facts.values()):
+            with suppress(HfHubHTTPError):
+                facts |= self._tree(repo, commit or address.branch, suffix)
         if len(facts) > MAX_FILES:
-            raise _too_large(f"{MAX_FILES:,} GGUF files")
+            raise _too_large(f"{MAX_FILES:,} files")
         revision = commit or address.branch or "main"
-        files = tuple(
-            ModelFile(name, *_size_and_sha256(*known), repo, revision, branch=address.branch)
+        listed = (
+            ModelFile(name, *known, repo, revision, branch=address.branch)
             for name, known in facts.items()
+        )
+        files = tuple(
+            self._asked_singly(file) if number < _MAX_ASKED_SINGLY else file
+            for number, file in enumerate(listed)
         )
         card = info.card_data or ModelCardData()
         tagged = (tag[8:] for tag in info.tags or () if tag.startswith("license:"))
@@ -121,19 +157,32 @@ class HubClient:
         ref = replace(address, repo=repo).ref
         return Listing(ref, files, str(licence)[:100] if licence else None, bool(info.gated))
 
-    def _tree(
-        self, repo: str, revision: str | None
-    ) -> dict[str, tuple[int | None, BlobLfsInfo | None]]:
-        """Mirrors often leave sizes and checksums out of the first answer."""
-        try:
-            entries = self._api.list_repo_tree(repo, recursive=True, revision=revision)
-            return {
-                entry.path: (entry.size, entry.lfs)
-                for entry in islice(entries, MAX_TREE_ENTRIES)
-                if isinstance(entry, RepoFile) and entry.path.lower().endswith(".gguf")
-            }
-        except HfHubHTTPError:
-            return {}
+    def _tree(self, repo: str, revision: str | None, suffix: str) -> dict[str, _Facts]:
+        entries = self._api.list_repo_tree(repo, recursive=True, revision=revision)
+        return {
+            entry.path: _facts(entry.size, entry.lfs)
+            for entry in islice(entries, MAX_TREE_ENTRIES)
+            if isinstance(entry, RepoFile) and entry.path.lower().endswith(suffix)
+        }
+
+    def _asked_singly(self, file: ModelFile) -> ModelFile:
+        if (file.size_bytes and file.sha256) or not is_safe(file.name):
+            return file
+        source, (_, client, patience) = self._hub.source(file), _caller.get()
+        headers = {**source.headers, "Accept-Encoding": "identity"}
+        response = client.head(
+            source.url, headers=headers, timeout=patience.timeout, allow_redirects=True
+        )
+        length = response.headers.get("Content-Length", "")
+        if response.status_code != 200 or not re.fullmatch(r"[1-9][0-9]{0,14}", length):
+            return file
+        # A hub that serves the file itself gives the sha256 as its ETag.
+        own = "" if response.history else response.headers.get("ETag", "").strip('"')
+        return replace(
+            file,
+            size_bytes=file.size_bytes or int(length),
+            sha256=file.sha256 or linked_sha256(response) or _sha256(own),
+        )
 
     def _call(self, ask: Callable[[], T]) -> T:
         def attempt() -> T:
@@ -178,12 +227,14 @@ class HubClient:
         return FitroomError("server_error", f"{self._host} answered {status}.", Fix.RETRY)
 
 
-def _size_and_sha256(size: int | None, lfs: BlobLfsInfo | None) -> tuple[int | None, str | None]:
-    size, sha256 = (lfs.size, str(lfs.sha256).lower()) if lfs else (size, "")
-    return (
-        size if isinstance(size, int) and 0 < size < 1 << 50 else None,
-        sha256 if re.fullmatch(r"[0-9a-f]{64}", sha256) else None,
-    )
+def _facts(size: int | None, lfs: BlobLfsInfo | None) -> _Facts:
+    size, sha256 = (lfs.size, _sha256(str(lfs.sha256))) if lfs else (size, None)
+    return size if isinstance(size, int) and 0 < size < 1 << 50 else None, sha256
+
+
+def _sha256(text: str) -> str | None:
+    found = re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", text.lower())
+    return found[1] if found else None
 
 
 def _too_large(limit: str) -> FitroomError:

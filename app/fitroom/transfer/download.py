@@ -280,14 +280,18 @@ class _Transfer:
         self._at, self._digest = 0, hashlib.sha256()
 
 
+def linked_sha256(response: "requests.Response") -> str | None:
+    """The hub names it when it redirects. A storage server's own ETag is another hash."""
+    linked = " ".join(r.headers.get("X-Linked-Etag", "") for r in (*response.history, response))
+    found = re.search(r"\b[0-9a-f]{64}\b", linked)
+    return found[0] if found else None
+
+
 def _offer(response: "requests.Response") -> tuple[int | None, Identity]:
     """Where the body starts, and which file the server says that it belongs to."""
     headers = response.headers
-    # The hub names the sha256 when it redirects. A storage server's own ETag is another hash.
-    linked = " ".join(r.headers.get("X-Linked-Etag", "") for r in (*response.history, response))
-    sha256 = re.search(r"\b[0-9a-f]{64}\b", linked)
     etag = headers.get("ETag", "W/")
-    identity = Identity(sha256 and sha256[0], None, None if etag.startswith("W/") else etag)
+    identity = Identity(linked_sha256(response), None, None if etag.startswith("W/") else etag)
     if response.status_code == 206:
         span = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18}|\*)", headers.get("Content-Range", ""))
         if span is None:

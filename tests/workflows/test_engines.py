@@ -17,6 +17,7 @@ from fitroom.engines.llama_cpp.host import Host
 from fitroom.engines.llama_cpp.releases import fetch_release
 from fitroom.workflows import engine_install, engine_list
 from fitroom.workflows.engines import current_engine, ensure_engine, installed_engines
+from fitroom.workflows.launch import prepare_launch
 from tests.rig.releases import packed, packed_engine, starting
 
 ANY = Wishes()
@@ -175,6 +176,14 @@ def test_without_github_conda_forge_is_used_and_its_cost_is_told(
     assert "cannot be reached" in told[0] and "slower" in told[1] and "AVX2" in told[1]
 
 
+def test_a_working_default_does_not_give_way_to_conda_forge(workspace, releases, light, task):
+    ensure_engine(workspace, ANY, task)
+    releases.refusal = (503, {})
+    with pytest.raises(FitroomError) as failure:
+        engine_install.install_engine(workspace, task)
+    assert (failure.value.code, names(workspace)) == ("releases_unreachable", [f"{TAG}-cpu"])
+
+
 def test_with_a_card_it_asks_first_and_offers_retry_and_an_archive(
     workspace, releases, cards, tmp_path
 ):
@@ -238,6 +247,12 @@ def test_a_name_that_would_mean_something_else_is_refused(workspace, b9222, name
     with pytest.raises(FitroomError) as refusal:
         engine_list.add_program(workspace, b9222, Task(), name)
     assert refusal.value.code == "bad_name"
+
+
+def test_a_mistyped_engine_is_blamed_and_not_its_model(workspace):
+    with pytest.raises(FitroomError, match="http://") as refusal:
+        prepare_launch(workspace, "its-model", Wishes(engine="localhost:1234"), Task())
+    assert refusal.value.code == "unknown_engine"
 
 
 def test_the_command_lists_installs_and_explains(fitroom, light):

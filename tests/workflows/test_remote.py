@@ -55,6 +55,22 @@ def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace):
 
 
 @pytest.mark.parametrize(
+    ("routes", "listed"),
+    [(("/models", "/chat/completions"), ("big", "small")), (("/v1/chat/completions",), ())],
+)
+def test_a_server_without_a_version_or_without_a_list(workspace, routes, listed):
+    def answer(request):
+        body = MODELS if request.command == "GET" else WORDS + b"data: [DONE]\n\n"
+        return (200, {}, body) if request.path in routes else (501, {}, b"")
+
+    with CannedServer(answer) as server:
+        add_remote(workspace, server.root, "its-key", Task(), "plain")
+        assert model_names(workspace, "plain", Task()) == listed
+        assert ask(workspace, "big", Query("Hi"), Wishes(engine="plain"), Task()).content
+    assert server.requests[-1].headers["Authorization"] == "Bearer its-key"
+
+
+@pytest.mark.parametrize(
     ("answers", "code", "words"),
     [
         ({"models": (429, {"Retry-After": 30}, b"")}, "rate_limited", "in 30 s"),

@@ -180,6 +180,7 @@ def test_it_stays_on_loopback_hides_its_key_and_reports_its_drafts(runtime, vllm
     assert flags(state.argv).host == "127.0.0.1" and "not shared" in state.notices[-1]
     assert state.endpoint.api_key not in " ".join(state.argv)
     assert (environment["CUDA_VISIBLE_DEVICES"], environment["VLLM_NO_USAGE_STATS"]) == ("0,1", "1")
+    assert environment["HF_HUB_DISABLE_IMPLICIT_TOKEN"] == "1"
     answer(state.endpoint, max_tokens=20)
     until(lambda: runtime.server.activity().answered)
     activity = runtime.server.activity()

@@ -3,8 +3,9 @@
 import click
 
 from fitroom.cli.console import print_json, printable, terminal_task
-from fitroom.cli.options import json_option, yes_option
+from fitroom.cli.options import engine_option, json_option, yes_option
 from fitroom.storage.workspace import Workspace
+from fitroom.workflows.backends import pull_other
 from fitroom.workflows.find import find_model
 from fitroom.workflows.pull import pull
 
@@ -12,16 +13,21 @@ from fitroom.workflows.pull import pull
 @click.command("pull")
 @click.argument("ref", metavar="MODEL")
 @click.option("--vision", is_flag=True, help="Also fetch the projector, which sees images.")
+@engine_option
 @yes_option
 @json_option
 @click.pass_obj
-def command(workspace: Workspace, ref: str, vision: bool, yes: bool, as_json: bool) -> None:
+def command(
+    workspace: Workspace, ref: str, vision: bool, engine: str | None, yes: bool, as_json: bool
+) -> None:
     """Download a model, and print its path.
 
     Run it again to carry on after an interruption, or to get a file that the publisher replaced.
+    With --engine ollama, it goes into Ollama's store.
     """
     with terminal_task(yes) as task:
-        model = pull(workspace, find_model(workspace, ref, task, fresh=True), task, vision)
+        model = pull_other(workspace, ref, engine, task, pull) if engine else None
+        model = model or pull(workspace, find_model(workspace, ref, task, fresh=True), task, vision)
         if vision and model.projector is None:
             task.tell(f"{model.ref} has no projector, so it cannot see images.")
     if as_json:
@@ -36,4 +42,4 @@ def command(workspace: Workspace, ref: str, vision: bool, yes: bool, as_json: bo
             }
         )
     else:
-        click.echo(printable(str(model.path)))
+        click.echo(printable(str(model.path or model.ref)))

@@ -16,7 +16,11 @@ from fitroom.transfer.http import is_loopback, session
 T = TypeVar("T")
 MAX_ANSWER_BYTES = 64_000_000  # Ollama describes a model with its whole vocabulary
 _CONNECT_S = 5
-_CODES = {401: "unauthorized", 403: "unauthorized", 404: "not_found", 429: "rate_limited"}
+_CODES = {
+    **dict.fromkeys((401, 403), "unauthorized"),
+    **dict.fromkeys((404, 405, 501), "not_found"),
+    429: "rate_limited",
+}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,12 @@ def is_program(engine: str) -> bool:
     return not is_address(engine) and ("/" in engine or "\\" in engine)
 
 
+def is_build_name(engine: str | None) -> bool:
+    """For an engine of llama.cpp's kind: it is neither a program nor left to Fitroom."""
+    name = (engine or "").strip().casefold()
+    return name not in ("", Kind.LLAMA_CPP) and not is_program(name)
+
+
 def engine_kind(workspace: Workspace, engine: str | None) -> Kind:
     name = (engine or "").strip().casefold()
     program = PureWindowsPath(name).name.removesuffix(".exe") if is_program(name) else name

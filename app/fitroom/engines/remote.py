@@ -16,6 +16,7 @@ from fitroom.transfer.http import is_loopback
 MAX_MODELS = 10_000
 _DIALECTS = {"llamacpp": "llama.cpp", "vllm": "vllm", "library": "ollama"}  # by `owned_by`
 _ROUTE = re.compile(r"/(chat/completions|completions|models)$")
+_FINAL = ("unauthorized", "cancelled")  # failures that count even on an optional route
 _VERSIONED = re.compile(r"/v\d")
 
 
@@ -49,7 +50,8 @@ class _Properties:
 
 @dataclass(frozen=True)
 class Connection:
-    models: tuple[RemoteModel, ...]
+    address: str  # where it answered
+    models: tuple[RemoteModel, ...] = ()
     dialect: str = "openai"
     vision: bool | None = None
 
@@ -93,26 +95,38 @@ def leaves_computer(address: str) -> str | None:
 def connect(address: str, key: str, cancel: Cancel) -> Connection:
     """Ask what it serves, which also tests the key. No text of the user's is sent."""
     api = JsonApi(address, "The server", key)
-    body = api.fetch("/models", cancel)
-    if body.lstrip().startswith(b"["):  # some providers send the bare list
-        models = api.decode(body, tuple[RemoteModel, ...])[:MAX_MODELS]
-    else:
-        models = (api.decode(body, _Listing).data or ())[:MAX_MODELS]
+    root = replace(api, url=address.removesuffix("/v1"))
+    try:
+        models = _models(api, cancel)
+    except FitroomError as error:
+        if error.code != "not_found":
+            raise
+        try:  # some servers have no version in their routes
+            return Connection(root.url, _models(root, cancel))
+        except FitroomError as error:
+            if error.code in _FINAL:
+                raise
+        return Connection(address)  # and some keep no list
     dialect = _DIALECTS.get(models[0].owned_by or "", "openai") if models else "openai"
     if dialect != "llama.cpp":
-        return Connection(models, dialect)
+        return Connection(address, models, dialect)
     # Its list may need no key, and gives the model's longest context, not the one in use.
     try:
-        properties = replace(api, url=address.removesuffix("/v1")).get(
-            "/props", _Properties, cancel
-        )
+        properties = root.get("/props", _Properties, cancel)
     except FitroomError as error:
-        if error.code in ("unauthorized", "cancelled"):
+        if error.code in _FINAL:
             raise
         properties = _Properties()
     context = properties.default_generation_settings.n_ctx
     models = tuple(replace(model, context_length=context) for model in models)
-    return Connection(models, dialect, properties.modalities.get("vision"))
+    return Connection(address, models, dialect, properties.modalities.get("vision"))
+
+
+def _models(api: JsonApi, cancel: Cancel) -> tuple[RemoteModel, ...]:
+    body = api.fetch("/models", cancel)
+    if body.lstrip().startswith(b"["):  # some providers send the bare list
+        return api.decode(body, tuple[RemoteModel, ...])[:MAX_MODELS]
+    return (api.decode(body, _Listing).data or ())[:MAX_MODELS]
 
 
 @dataclass

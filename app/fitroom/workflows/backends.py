@@ -14,8 +14,8 @@ from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.interface import ServeOptions, StartedEngine
-from fitroom.engines.llama_cpp.builds import known_builds
-from fitroom.engines.names import RemoteSettings, engine_kind
+from fitroom.engines.llama_cpp.builds import known_builds, named_build
+from fitroom.engines.names import RemoteSettings, engine_kind, is_build_name
 from fitroom.engines.support import granted
 from fitroom.engines.vllm.program import find_vllm
 from fitroom.storage.workspace import Workspace
@@ -87,8 +87,19 @@ def other_models(workspace: Workspace, engine: str, task: Task) -> tuple[str, ..
 
 
 def find_other(workspace: Workspace, ref: str, wishes: Wishes, task: Task) -> Model | None:
-    backend = _backend(engine_kind(workspace, wishes.engine))
+    backend = _chosen(workspace, wishes.engine)
     return backend.find(workspace, ref, wishes.engine or "", task) if backend else None
+
+
+def pull_other(
+    workspace: Workspace, ref: str, engine: str, task: Task, fetch: Fetch
+) -> Model | None:
+    if engine_kind(workspace, engine) in (Kind.VLLM, Kind.REMOTE):
+        message = f"{engine} fetches its own models, so there is nothing for Fitroom to pull."
+        raise FitroomError("unsupported_engine", message)
+    if (backend := _chosen(workspace, engine)) is None:
+        return None
+    return backend.fetch(workspace, backend.find(workspace, ref, engine, task), engine, task, fetch)
 
 
 def plan_other(
@@ -116,7 +127,7 @@ def prepare_other(
     profile: str | None = None,
     discount: Callable[[Machine], Machine] = lambda machine: machine,
 ) -> Launch | None:
-    if (backend := _backend(engine_kind(workspace, wishes.engine))) is None:
+    if (backend := _chosen(workspace, wishes.engine)) is None:
         return None
     engine = wishes.engine or ""
     model = backend.fetch(
@@ -137,6 +148,14 @@ def start_other(
 ) -> StartedEngine | None:
     backend = _backend(launch.engine.kind)
     return backend.start(workspace, launch, options, task) if backend else None
+
+
+def _chosen(workspace: Workspace, engine: str | None) -> Backend | None:
+    """A mistyped engine is refused here, or its model's name would get the blame."""
+    backend = _backend(engine_kind(workspace, engine))
+    if backend is None and is_build_name(engine):
+        named_build(workspace, engine or "")
+    return backend
 
 
 def _backend(kind: Kind) -> Backend | None:

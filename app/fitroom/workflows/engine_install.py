@@ -33,6 +33,9 @@ _OUT_OF_REACH = (
     "bad_certificate",
     "server_error",
     "connection_lost",
+    "rate_limited",
+    "forbidden",
+    "not_found",
 )
 
 
@@ -65,7 +68,7 @@ def install_recommended(workspace: Workspace, task: Task) -> Engine:
             try:
                 engine = install.install_release(workspace, _checked_release(task), host, task)
             except FitroomError as error:
-                if error.code not in _OUT_OF_REACH:
+                if error.code not in _OUT_OF_REACH or _has_better_than_conda(workspace, task):
                     raise
                 engine = _fall_back(workspace, host, error, task)
         return _adopt(workspace, engine, task, as_default=True)
@@ -143,6 +146,13 @@ def _checked_release(task: Task) -> Release:
             raise
     task.tell(f"llama.cpp {CHECKED_BUILD} has been withdrawn, so the newest build is used.")
     return _release("latest", task)
+
+
+def _has_better_than_conda(workspace: Workspace, task: Task) -> bool:
+    """A default that works must not give way to the slow build because the network is down."""
+    default = workspace.settings.read(EngineSettings).default
+    working = (engine.name for engine in installed_engines(workspace, task))
+    return default not in (None, Origin.CONDA) and default in working
 
 
 def _fall_back(workspace: Workspace, host: Host, cause: FitroomError, task: Task) -> Engine | None:

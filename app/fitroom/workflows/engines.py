@@ -10,7 +10,7 @@ from fitroom.domain.wishes import Wishes
 from fitroom.engines.llama_cpp.builds import EngineSettings, known_builds, named_build, probe_build
 from fitroom.engines.llama_cpp.probe import probe
 from fitroom.engines.llama_cpp.rpc import with_workers
-from fitroom.engines.names import engine_kind, is_program
+from fitroom.engines.names import engine_kind, is_build_name, is_program
 from fitroom.hardware.scan import scan_hardware
 from fitroom.storage.workspace import Workspace
 
@@ -24,8 +24,10 @@ def current_engine(workspace: Workspace, wishes: Wishes, task: Task) -> Engine |
     """The llama.cpp that a launch would use, or None where it would install one."""
     engine = _named(workspace, wishes, task)
     if engine is None:
-        suitable = (e for e in _working(workspace, task) if not _lack(workspace, e, False, False))
-        engine = next(suitable, None)
+        working, needs_rpc = _working(workspace, task), bool(wishes.rpc)
+        engine = next((e for e in working if not _lack(workspace, e, False, needs_rpc)), None)
+        if engine is None and needs_rpc:
+            task.tell("The workers cannot be counted until an engine with RPC is installed.")
     return with_workers(engine, wishes.rpc, task.cancel) if engine else None
 
 
@@ -53,11 +55,11 @@ def ensure_engine(
 
 def _named(workspace: Workspace, wishes: Wishes, task: Task) -> Engine | None:
     name = (wishes.engine or "").strip()
-    if name.casefold() in ("", Kind.LLAMA_CPP) or engine_kind(workspace, name) != Kind.LLAMA_CPP:
+    if engine_kind(workspace, name) is not Kind.LLAMA_CPP:
         return None
-    if is_program(name):
-        return probe(Path(name), task.cancel, cache=workspace.cache)
-    return probe_build(workspace, named_build(workspace, name), task.cancel)
+    if is_build_name(name):
+        return probe_build(workspace, named_build(workspace, name), task.cancel)
+    return probe(Path(name), task.cancel, cache=workspace.cache) if is_program(name) else None
 
 
 def _find_or_install(workspace: Workspace, needs_mtp: bool, needs_rpc: bool, task: Task) -> Engine:

@@ -73,7 +73,7 @@ def named_build(workspace: Workspace, name: str) -> Build:
     names = ", ".join([*(build.name for build in builds), "llama.cpp", "ollama", "vllm"])
     message = (
         f"No engine is called “{name}”. The names are {names}. "
-        "To run a program, give its path, such as ./llama-server."
+        "For a program give its path, such as ./llama-server, and start an address with http://."
     )
     raise FitroomError("unknown_engine", message)
 

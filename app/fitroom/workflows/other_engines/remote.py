@@ -55,7 +55,8 @@ def add_remote(
     else:
         name = known or free_name(workspace, urlsplit(address).netloc)
     key = _checked(key) or _key(workspace, address)
-    _connect(address, key, task)
+    if not _connect(address, key, task).models:
+        task.tell("It lists no models, so the address and the key are tested only by a chat.")
     workspace.secrets.set(_secret(address), key or None)
     _change(workspace, without=known, added={name: address})
     return Remote(name, address)
@@ -85,13 +86,13 @@ def plan(
 ) -> Launch:
     address = _address(workspace, wishes.engine or "")
     warnings = list(filter(None, [remote.leaves_computer(address)]))
-    connection = _connection(address, _key(workspace, address), task)
+    connection = _connect(address, _key(workspace, address), task)
     served, remark = _choose(connection.models, model.ref)
     warnings += filter(None, [remark])
     context = min(filter(None, (served.context, wishes.context)), default=_ASSUMED_CONTEXT)
     if wishes.context and wishes.context > context:
         warnings.append(f"The server's context is {context:,} tokens, and cannot be set from here.")
-    reasons = [f"{address} runs {served.id}, so it takes no memory here."]
+    reasons = [f"{connection.address} runs {served.id}, so it takes no memory here."]
     if not (served.context or wishes.context):
         reasons.append("The server does not say how long its context is; 32K is assumed (--ctx).")
     vision = wishes.vision if connection.vision is None else connection.vision
@@ -101,7 +102,7 @@ def plan(
         (),
         Capabilities(mtp=False, expert_cache=False, rpc=False, gpus=()),
         kind=Kind.REMOTE,
-        url=address,
+        url=connection.address,
         dialect=connection.dialect,
     )
     planned = replace(planned, reasons=tuple(reasons), warnings=tuple(warnings))
@@ -111,8 +112,9 @@ def plan(
 def start(
     workspace: Workspace, launch: Launch, options: ServeOptions, task: Task
 ) -> remote.RemoteServer:
-    address, dialect = launch.engine.url or "", launch.engine.dialect
-    endpoint = remote.endpoint_at(address, _key(workspace, address), launch.model.name, dialect)
+    engine = launch.engine
+    key = _key(workspace, _address(workspace, engine.name))
+    endpoint = remote.endpoint_at(engine.url or "", key, launch.model.name, engine.dialect)
     return remote.RemoteServer(endpoint, options.log)
 
 
@@ -126,15 +128,6 @@ def _choose(models: tuple[remote.RemoteModel, ...], ref: str) -> tuple[remote.Re
     close = difflib.get_close_matches(ref[:200], [model.id for model in models], 3, 0.3)
     hint = f" It has {', '.join(close)}." if close else ""
     return remote.RemoteModel(ref), f"The server does not list “{ref}”.{hint}" if models else ""
-
-
-def _connection(address: str, key: str, task: Task) -> remote.Connection:
-    try:
-        return _connect(address, key, task)
-    except FitroomError as error:
-        if error.code != "not_found":
-            raise
-    return remote.Connection(())  # it keeps no list of its models
 
 
 def _connect(address: str, key: str, task: Task) -> remote.Connection:

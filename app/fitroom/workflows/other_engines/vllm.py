@@ -108,7 +108,8 @@ def plan(
 def start(workspace: Workspace, launch: Launch, options: ServeOptions, task: Task) -> VllmServer:
     _confirm_download(launch.model, task)
     hub = open_hub(workspace)
-    token = {"HF_TOKEN": hub.token} if hub.token else {}
+    # Left to itself, vLLM would send the login of the hf program to a mirror from our settings.
+    token = {"HF_TOKEN": hub.token} if hub.token else {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     return VllmServer(launch, options, {"HF_ENDPOINT": hub.endpoint, **token})
 
 

@@ -92,6 +92,7 @@ def test_each_dialect_gets_only_the_keys_that_it_knows(scripted, dialect, own_ke
         ((500, {"error": {"message": "it broke"}}), "server_error", "it broke"),
         ((307, {}), "server_error", "status 307"),
         ((200, "<html>Sign in</html>"), "bad_response", "chat protocol"),
+        ((200, {"choices": [{"message": {}}]}), "bad_response", "did not stream"),
         ([b"data: {nonsense\n\n"], "bad_response", "chat protocol"),
         ([token("a"), event(error={"message": "out of memory"})], "server_error", "out of memory"),
         ([token("a"), b'error: {"message": "gone"}\n\n'], "server_error", "gone"),

@@ -216,7 +216,7 @@ def posted(
 
 def _chunks(endpoint: Endpoint, response: "requests.Response") -> Iterator[_Chunk | None]:
     """Each event of the stream; None is its closing mark."""
-    if "html" in response.headers.get("Content-Type", ""):
+    if response.headers.get("Content-Type", "").startswith(("text/html", "application/json")):
         raise _not_a_stream(endpoint)
     arrivals = iter(lambda: response.raw.read1(65_536, decode_content=True), b"")
     for line in _lines(endpoint, arrivals):
@@ -259,5 +259,5 @@ def _cut_short() -> FitroomError:
 
 
 def _not_a_stream(endpoint: Endpoint) -> FitroomError:
-    message = f"The server at {endpoint.url} did not answer in OpenAI's chat protocol."
+    message = f"The server at {endpoint.url} did not stream in OpenAI's chat protocol."
     return FitroomError("bad_response", message)

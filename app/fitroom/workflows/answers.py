@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 SAVE_EVERY_S = 0.8
 BACK_UP_EVERY_S = 600
-_TIMINGS_EVERY_S = 0.5
+_TIMINGS_EVERY_S = 1.0
 _READ_S = 0.001  # a token that has already arrived is read faster than this
 _GATHER_S = 0.05
 _WAITING = Progress("Waiting for the model")

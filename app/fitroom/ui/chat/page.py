@@ -157,7 +157,8 @@ class ChatPage(QWidget):
     def _show_server(self, state: ServerState) -> None:
         self._seat = seat = seat_of(state)
         self._privacy = privacy_notice(state)
-        self._frames.sharing_processor = seat is not None and seat.fills_processor
+        thrifty = seat is not None and seat.fills_processor
+        self._frames.sharing_processor = self.transcript.thrifty = thrifty
         starting = state.phase is Phase.STARTING
         name = (
             model_title(state.launch.model.name, state.launch.model.quant) if state.launch else ""

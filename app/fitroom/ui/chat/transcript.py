@@ -30,6 +30,7 @@ class Transcript(QAbstractScrollArea):
         self.viewport().setAttribute(Qt.WidgetAttribute.WA_OpaquePaintEvent)
         self.verticalScrollBar().setSingleStep(24)
         self.following = True  # it keeps to the end as the text grows
+        self.thrifty = False  # the engine needs every core
         self._answers, self._theme = answers, colours()
         self._typesetter = typesetter = Typesetter()
         self.destroyed.connect(lambda: typesetter.close())
@@ -79,7 +80,7 @@ class Transcript(QAbstractScrollArea):
         view = self.view(-1)
         if view is None or not self._is_live(self._turns[-1]):
             return False
-        view.show_live(live)
+        view.show_live(live, self.thrifty)
         if view.fit(view.width()) != view.height():
             self._arrange()
         return view.body.caught_up
@@ -193,7 +194,7 @@ class Transcript(QAbstractScrollArea):
         left_out_above = self._left_out if index == self._left_out else 0
         view.show_turn(turn, left_out_above, index == len(self._turns) - 1, self._busy)
         if self._live and self._is_live(turn):
-            view.show_live(self._live)
+            view.show_live(self._live, self.thrifty)
 
     def _is_live(self, turn: Turn) -> bool:
         live, message = self._live, turn.message

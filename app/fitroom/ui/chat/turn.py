@@ -21,6 +21,7 @@ from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, 
 from fitroom.workflows.answers import Answers
 
 _BUBBLE_SHARE = 0.82
+_THRIFTY_STEP_PX = 84  # four lines
 _SHORT_CHARS = 400  # a longer question takes the bubble's whole width, unmeasured
 _STATS_TIP = (
     "tok/s is tokens, or pieces of words, written each second. MTP (multi-token prediction) is "
@@ -98,12 +99,14 @@ class TurnView(QWidget):
         clear(self._footer)
         if message.ending is not Ending.WRITING:
             self._status.hide()
+            self.body.grow_by(1)
             self._show_footer(turn, is_last, busy)
         self._show_new_children()
         self.focus_on(name)
 
-    def show_live(self, live: Live) -> None:
+    def show_live(self, live: Live, thrifty: bool) -> None:
         self._streamed = True
+        self.body.grow_by(_THRIFTY_STEP_PX if thrifty else 1)
         self._show_text(live.message)
         if (progress := live.progress) is not None:
             share = (

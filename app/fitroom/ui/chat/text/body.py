@@ -59,7 +59,7 @@ class Body(QTextBrowser):
         self._unwritten: int | None = None  # the first block that the document may lack
         self._writer = BlockWriter(self.document(), typesetter, self.devicePixelRatio(), muted)
         self._decor = Decor(self, self._writer)
-        self._writing = False
+        self._writing, self._step_px = False, 1
         # Opaque, so that a new word repaints this alone. Plain text is a question, in its bubble.
         self._backdrop = QColor(colours().window if markdown else colours().selected)
         self.ensurePolished()
@@ -79,6 +79,12 @@ class Body(QTextBrowser):
                 self._stream, self._unwritten = BlockStream(self._parse, self._typesetter.lexer), 0
             self._text = text
             self._catch_up()
+
+    def grow_by(self, step_px: int) -> None:
+        """Growing scrolls and repaints the whole view, so steps of several lines cost less."""
+        if step_px != self._step_px:
+            self._step_px = step_px
+            self._fit()
 
     def set_width(self, width: int) -> None:
         if width != self.maximumWidth():
@@ -119,7 +125,8 @@ class Body(QTextBrowser):
         self._decor.update(first)
 
     def _fit(self) -> None:
-        height = math.ceil(self.document().size().height()) if self._writer.blocks else 0
+        needed = self.document().size().height() if self._writer.blocks else 0
+        height = math.ceil(needed / self._step_px) * self._step_px
         if height != self.maximumHeight():
             self.setFixedHeight(height)
 

@@ -18,6 +18,23 @@ PARTS = {
     "35b": (lambda: assets.standin("35b-a3b", "--gb", "21.3"), 192, 5),
     "starter": (assets.starter, 512, 7),
 }
+# The real app, which runs a model after its scan, and prints a line once Chat is open.
+RUNNING = """
+from PySide6.QtCore import QTimer
+from fitroom.__main__ import main
+from fitroom.domain.wishes import Wishes
+from fitroom.ui.window import MainWindow
+wake, show = MainWindow._wake, MainWindow.show_page
+def woken(window):
+    wake(window)
+    QTimer.singleShot(4000, lambda: window.run({model!r}, Wishes(engine={engine!r})))
+def shown(window, name):
+    show(window, name)
+    if name == "chat":
+        print(flush=True)
+MainWindow._wake, MainWindow.show_page = woken, shown
+main()
+"""
 
 
 def bare_tps(endpoint):
@@ -68,7 +85,12 @@ def compare(driver, model, tokens, pairs):
 
 def measure(folder, only):
     with virtual_display():
-        results = {"idle_mib": idle_mib()} if only in (None, "idle") else {}
+        results = {}
+        if only in (None, "idle"):
+            running = RUNNING.format(
+                model=str(assets.starter()), engine=str(assets.recent_engine())
+            )
+            results = {"idle_mib": idle_mib(), "idle_with_a_model_mib": idle_mib(running)}
         with driven_window() as driver:
             for name, (model, tokens, pairs) in PARTS.items():
                 if only in (None, name):

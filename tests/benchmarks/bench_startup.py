@@ -49,9 +49,9 @@ def first_paint_ms(script):
         return milliseconds
 
 
-def idle_mib():
+def idle_mib(script=OURS):
     """Resident memory once the scan is over and the Models page is full."""
-    with painted(OURS) as (process, _):
+    with painted(script) as (process, _):
         time.sleep(SETTLE_SECONDS)
         return round(psutil.Process(process.pid).memory_info().rss / 2**20, 1)
 

@@ -73,7 +73,9 @@ def reading(gpu: Gpu) -> GpuReading | None:
 
 
 def _cores() -> int:
-    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    allowed: set[int] = set()
+    if sys.platform == "linux":
+        allowed = os.sched_getaffinity(0)
     performance = {
         number
         for first, last in re.findall(

@@ -97,7 +97,7 @@ def _log_qt_messages(refuse: Callable[[str], int]) -> None:
 
 def _show_unexpected_errors(window: MainWindow) -> None:
     latest: Feed[FitroomError | None] = Feed(None)
-    watch(latest, window, lambda error: error and window.show_error(error))
+    watch(latest, window, lambda error: window.show_error(error) if error else None)
 
     def report(error: BaseException | None) -> None:
         if isinstance(error, Exception):

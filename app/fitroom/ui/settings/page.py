@@ -64,7 +64,8 @@ class _Field(QWidget):
         self._workspace, self._name, self._about = shell.runtime.workspace, name, about
         self._saved = ""
         self._job = Job(self, self._refuse)
-        self.edit = QLineEdit(placeholderText=about.default, maxLength=4096, enabled=False)
+        self.edit = QLineEdit(placeholderText=about.default, maxLength=4096)
+        self.edit.setEnabled(False)
         self.edit.setAccessibleName(about.title)
         self.edit.editingFinished.connect(self._save)
         self.hint = label(about.hint, "caption", wrap=True)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 SAVE_EVERY_S = 0.8
 BACK_UP_EVERY_S = 600
 _TIMINGS_EVERY_S = 1.0
+_FEW_TOKENS = 8  # the first may arrive in one burst, which says nothing of the speed
 _READ_S = 0.001  # a token that has already arrived is read faster than this
 _GATHER_S = 0.05
 _WAITING = Progress("Waiting for the model")
@@ -194,15 +195,15 @@ class Answers:
         try:
             for live in _in_batches(lives, cancel) if seat.fills_processor else lives:
                 feed.publish(live)
-                if (now := time.monotonic()) >= due_at and self._publish_timings(live):
+                if (now := time.monotonic()) >= due_at and self._publish_timings(live, _FEW_TOKENS):
                     due_at = now + _TIMINGS_EVERY_S
         finally:
             lives.close()  # drops the connection, which stops the engine
             self._publish_timings(feed.value)
 
-    def _publish_timings(self, live: Live) -> bool:
+    def _publish_timings(self, live: Live, min_tokens: int = 0) -> bool:
         stats = live.message.stats
-        if stats is None or stats.timings.decode_tps is None:
+        if stats is None or stats.timings.decode_tps is None or stats.timings.tokens < min_tokens:
             return False
         self._server.timings.publish(stats.timings)
         return True

@@ -117,7 +117,7 @@ class Advice(QWidget):
     def _offer_room(self, chat_id: int, problem: Problem, offer: Restart | None) -> None:
         retry = partial(self._answers.retry, chat_id)
         words, actions = self._longer(offer, retry)
-        text = f"{problem.error.message} {words}"
+        text = f"{problem.error.message} {words}".strip()
         if problem.leave_out:
             leave = f"Leave out the oldest {counted(problem.leave_out, 'message')}"
             actions = {**actions, leave: partial(retry, leave_out=True)}

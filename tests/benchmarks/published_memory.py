@@ -17,7 +17,7 @@ GEOMETRIES = {"35B": "35b-a3b", "27B": "27b", "4B": "4b", "32-layer": "9b"}
 UNSTATED = {
     0: {"gpu_layers": 41, "n_cpu_moe": 37},
     1: {"outputs": 2048},  # from llama-fit-params
-    3: {"mtp_draft_n": 0, "drafts_without_snapshots": True, "old": True},
+    3: {"old": True},  # the branch before MTP was merged, which kept no snapshots of the state
     6: {"old": True},
     8: {"ubatch": 2048},
     9: {"ubatch": 2048, "gpu_layers": 62},
@@ -54,17 +54,15 @@ def ours(log):
     planned, (job, _) = plan(*question, engine), job_for(*question, engine)
     settings = settings_of(planned)._replace(outputs=log.get("outputs", 0))
     parts = ledger.Accountant(job, settings).ledger(layout_of(job, planned)).gpus[0]
-    draft_kv = caches.draft_kv_bytes(job.sums, settings)
+    draft_kv = caches.draft_kv_bytes(job, settings)
     figures = {
         "kv_mib": parts[ledger.KV],
         "rs_mib": parts[ledger.STATE],
         "compute_mib": parts[ledger.COMPUTE],
+        "draft_kv_mib": draft_kv,
     }
-    if log.get("drafts_without_snapshots"):  # the branch before MTP was merged; its cache was q8_0
-        return {key: size / MIB for key, size in figures.items()} | {
-            "draft_kv_mib": caches.kv_bytes(job.sums, job.sums.draft, settings) / MIB
-        }
-    figures |= {"draft_kv_mib": draft_kv, "draft_compute_mib": parts.get(ledger.MTP, 0) - draft_kv}
+    if ledger.MTP in parts:
+        figures["draft_compute_mib"] = parts[ledger.MTP] - draft_kv
     return {key: size / MIB for key, size in figures.items()}
 
 

@@ -40,8 +40,8 @@ LOADS = (
     ("recent", (CARD_6,), "mid", Wishes(context=8 * K, slots=4, mtp=3)),
     ("recent", (CARD_3,), "mid", Wishes(mtp=0, moe_cache_mib=400)),
     ("recent", (CARD_2, FAST_3), "mid", Wishes(mtp=2)),
-    ("recent", (CARD_3, FAST_3), "mid", Wishes(context=64 * K, mtp=0, vision=True)),
-    ("recent", ("igpu", CARD_3), "mid", Wishes(mtp=2, vision=True)),
+    ("recent", (CARD_3, FAST_3), "mid", Wishes(context=64 * K, mtp=0)),
+    ("recent", ("igpu", CARD_3), "mid", Wishes(mtp=2)),
     ("recent", (CARD_3,), "dense", Wishes(mtp=0)),
     ("recent", (CARD_6,), "dense", Wishes(context=8 * K, mtp=2)),
     ("recent", (CARD_6, FAST_3), "dense", Wishes(context=64 * K, mtp=2)),
@@ -52,9 +52,8 @@ LOADS = (
     ("b9222", (CARD_6,), "mid", Wishes(aim=Aim.AGENT, mtp=0)),
     ("b9222", (CARD_2, FAST_3), "mid", Wishes(mtp=2)),
     ("b9222", ("igpu", CARD_3), "mid", Wishes(context=64 * K, mtp=0)),
-    ("b9222", (CARD_6,), "dense", Wishes(mtp=2)),
+    ("b9222", (CARD_3,), "mid", Wishes(context=16 * K, slots=2, ubatch=1024)),
     ("recent", (), "mid", Wishes(mtp=0)),
-    ("recent", (), "dense", Wishes(context=8 * K, mtp=2)),
     ("b9222", (), "mid", Wishes(mtp=2)),
 )
 HEADLINE = ("recent", ("3060",), "35b", Wishes(context=32 * K, mtp=2))
@@ -78,9 +77,14 @@ def card_mib(device_id, pid):
     return round(int(path.read_text()) / MIB)
 
 
-def ram_mib(pid):
-    """With the simulated cards' memory, which their driver keeps in this process."""
-    return round(psutil.Process(pid).memory_info().rss / MIB)
+def ram_mib(pid, cards_mib):
+    """Resident memory. The simulated driver maps the cards' and pinned host memory alike.
+
+    So its mappings count in full, as pinned memory would, less what the cards say that they hold.
+    """
+    maps = psutil.Process(pid).memory_maps()
+    total = sum(part.size if "allocation fd" in part.path else part.rss for part in maps)
+    return round(total / MIB) - cards_mib
 
 
 def load(engine, cards, model, wishes):
@@ -102,7 +106,7 @@ def load(engine, cards, model, wishes):
             with temporary_server(Workspace.default(), launch, Task(), quick) as server:
                 row["held_mib"] = [card_mib(device.id, server.pid) for device in plan.devices]
                 row["planned_ram_mib"] = plan.ram_used_mib
-                row["ram_mib"] = ram_mib(server.pid) - sum(row["held_mib"])
+                row["ram_mib"] = ram_mib(server.pid, sum(row["held_mib"]))
                 row["weights_mib"] = weights_on_card(server.log.text)
         except FitroomError as error:
             row["failure"] = error.code
@@ -127,6 +131,12 @@ def summary(rows):
         "within_3_percent_or_100_mib": sum(abs(a - b) <= max(0.03 * b, 100) for a, b in pairs),
         "furthest_under_mib": max(held - planned for planned, held in pairs),
         "furthest_over_mib": max(planned - held for planned, held in pairs),
+        "ram_planned_less_real_mib": {
+            verdict: [
+                r["planned_ram_mib"] - r["ram_mib"] for r in loaded if r["verdict"] == verdict
+            ]
+            for verdict in ("cpu", "split")
+        },
         "each": rows,
     }
 

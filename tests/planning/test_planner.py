@@ -59,7 +59,7 @@ def test_experts_leave_the_card_one_tensor_at_a_time():
 
 
 def test_a_small_card_gives_up_whole_layers_after_every_expert():
-    planned = plan(machine(card(4096)), Q4_K_M, Wishes(mtp=0))
+    planned = plan(machine(card(3584)), Q4_K_M, Wishes(mtp=0))
     assert planned.n_cpu_moe == 40
     assert 1 < planned.gpu_layers < 42
     assert dict(planned.ram_parts_mib)["Recurrent state"] > 0
@@ -78,6 +78,12 @@ def test_unified_memory_counts_once():
     assert planned.ram_used_mib < 2048
     busy = replace(mac(32), ram_free_mib=16384)
     assert not plan(busy, Q4_K_M, Wishes()).verdict.in_memory
+
+
+def test_metal_never_shares_a_mapped_file_with_the_processor():
+    split, paged = plan(mac(28), Q4_K_M, Wishes()), plan(mac(18), Q4_K_M, Wishes())
+    assert (split.verdict, split.load_mode) == (Verdict.SPLIT, "none")
+    assert (paged.verdict, paged.devices) == (Verdict.DISK, ())
 
 
 def test_a_second_card_is_used_only_where_it_helps_and_equal_cards_share_evenly():
@@ -142,6 +148,13 @@ def test_a_placement_inside_the_reserve_fits_with_a_warning():
     planned = plan(RTX_3060, Q4_K_M, Wishes(n_cpu_moe=26, reserve_mib=4000))
     assert planned.verdict is Verdict.SPLIT
     assert "less than the reserve" in planned.warnings[0]
+    assert (planned.mtp_draft, planned.kv) == (0, "q8_0")  # our own choices take no more of it
+
+
+def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
+    planned = plan(TWO_CARDS, Q4_K_M, Wishes(n_cpu_moe=12, reserve_mib=3000))
+    assert planned.verdict is Verdict.SPLIT
+    assert len(planned.warnings) == 2
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ from fitroom.planning.planner import job_for, plan
 from fitroom.planning.replay import layout_of, settings_of
 from tests.rig.planning import LIKE_B8646, LIKE_B9222, shape
 
-MANY = settings(max_examples=int(os.environ.get("PLANNER_EXAMPLES", "150")))
+MANY = settings(
+    max_examples=int(os.environ.get("PLANNER_EXAMPLES", "150"))
+)  # more for a deep search
 HEADERS = [shape("35b-a3b", 12.6), shape("35b-a3b", 22.66), shape("27b", 17.1), shape("mid")]
 shapes = st.sampled_from([*HEADERS, shape("9b", 5.7, mtp=False)])
 engines = st.sampled_from([Capabilities(), LIKE_B9222, LIKE_B8646])

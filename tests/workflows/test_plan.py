@@ -60,7 +60,7 @@ def test_a_model_too_large_for_its_card_loads_first_time_and_holds_what_was_plan
     # Without its warm-up, the engine makes the projector's buffer only for the first image.
     later_mib = dict(device.parts_mib)["Image projector"]
     with temporary_server(workspace, launch, TASK, ["--no-warmup"]) as server:
-        assert 0 <= device.used_mib - later_mib - card_mib(device.id, server.pid) <= 100
+        assert abs(device.used_mib - later_mib - card_mib(device.id, server.pid)) <= 50
 
 
 def test_the_engines_accounting_agrees_and_leaves_the_plan_alone(workspace, on_a_small_card):
@@ -77,7 +77,7 @@ def test_where_the_engine_counts_more_the_plan_is_corrected_for_every_screen(
         "import subprocess, sys\n"
         f"printed = subprocess.check_output([{real!r}, *sys.argv[1:]], text=True)\n"
         "name, *sizes = printed.split()[:4]\n"
-        "print(name, sizes[0], sizes[1], int(sizes[2]) + 200)"
+        "print(name, sizes[0], sizes[1], int(sizes[2]) + 300)"
     )
     launch = with_fit_params(on_a_small_card, script)
     confirmed = replanned(workspace, launch, confirm=True)

@@ -1,6 +1,6 @@
 """What a model remembers of a conversation: the KV cache and the recurrent state."""
 
-from fitroom.planning.job import Settings
+from fitroom.planning.job import Job, Settings, is_recent
 from fitroom.planning.sums import Share, Sums
 
 BYTES_PER_VALUE = {
@@ -41,9 +41,10 @@ def state_bytes(share: Share, settings: Settings) -> int:
     return share.state_bytes * settings.slots * (1 + settings.draft_tokens)
 
 
-def draft_kv_bytes(sums: Sums, settings: Settings) -> float:
-    """MTP's cache is f16, whatever the type of the main one."""
-    return kv_bytes(sums, sums.draft, settings._replace(kv="f16"))
+def draft_kv_bytes(job: Job, settings: Settings) -> float:
+    """In a recent build MTP's cache is f16, whatever the type of the main one."""
+    kv = "f16" if is_recent(job.capabilities) else settings.kv
+    return kv_bytes(job.sums, job.sums.draft, settings._replace(kv=kv))
 
 
 def checkpoint_bytes(sums: Sums, settings: Settings) -> float:

@@ -20,7 +20,7 @@ class Role(NamedTuple):
     """What a GPU does besides running its own layers."""
 
     outputs: bool = True
-    stages_experts: bool = False  # prompts run here, so weights in RAM are copied over in turn
+    staged_expert_bytes: int = 0  # prompts run here, so weights in RAM are copied over in turn
     stages_layers: bool = False
     pipelined: bool = False
 
@@ -41,9 +41,10 @@ class Buffers:
         sums, kv = self._job.sums, self._settings.kv
         layer_kv = sums.widest_layer_values * self._cells * self._settings.slots
         peaks: list[float] = [self._activations]
-        if role.stages_experts:
-            tensor = sums.largest_expert_bytes
+        if tensor := role.staged_expert_bytes:
+            # The last of them leave a hole that the next cannot use, so those count twice.
             peaks += [2 * tensor + self._activations / 3, self._activations + 0.55 * tensor]
+            peaks.append(sums.largest_expert_bytes + 0.75 * self._activations)
         if role.stages_layers:
             peaks.append(1.25 * self._activations + sums.largest_dense_bytes / 4)
         if role.stages_layers and self._recent:

@@ -24,7 +24,7 @@ _FLOPS_PER_BYTE = (
 )
 _USUAL_FLOPS_PER_BYTE = 38.0  # the RTX 30 series
 _ID_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "metal": "MTL", "rpc": "RPC"}
-_SLOWER_THAN_ITS_PROCESSOR = re.compile(r"\b(U?HD Graphics|Iris)\b", re.IGNORECASE)
+_SLOWER_THAN_ITS_PROCESSOR = re.compile(r"HD Graphics|\bIris\b|Radeon\(TM\) Graphics|RAPHAEL")
 _MOST_FOR_EVERY_COMBINATION = 3
 
 

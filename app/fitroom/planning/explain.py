@@ -113,7 +113,7 @@ def _mtp(search: Search, chosen: Candidate) -> str:
         return f"MTP drafts {tokens} ahead, which should make answers about {gain} faster."
     if other.ledger.verdict is Verdict.SPLIT and chosen.ledger.verdict is Verdict.GPU:
         return "MTP is off: its block and state would push part of the model off the GPU."
-    if not other.ledger.verdict.in_memory:
+    if not other.ledger.verdict.in_memory or search.crowds(other):
         return "MTP is off: there is no memory to spare for it."
     return "MTP is off: checking its drafts would cost about as much as they save here, or more."
 
@@ -142,7 +142,8 @@ def _kv(search: Search, chosen: Candidate) -> str:
     if kv == "f16":
         return "The KV cache keeps full precision (f16), because shrinking it would gain little."
     full = search.evaluate(chosen.settings._replace(kv="f16"))
-    if full.ledger.verdict is not chosen.ledger.verdict or not full.ledger.verdict.in_memory:
+    fits = full.ledger.verdict.in_memory and not search.crowds(full)
+    if not fits or full.ledger.verdict is not chosen.ledger.verdict:
         effect = "leaves room for the model"
     else:
         effect = f"makes answers about {_gain(chosen.decode_tps, full.decode_tps)} faster"

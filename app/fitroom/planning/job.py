@@ -65,6 +65,11 @@ class Layout(NamedTuple):
     def uses_ram(self) -> bool:
         return not self.gpus or self.ram_layers > 0 or self.experts_in_ram > 0
 
+    @property
+    def pins_mapping(self) -> bool:
+        """Metal keeps a mapped file in memory from its first tensor to its last, gaps and all."""
+        return self.uses_ram and any(gpu.backend == "metal" for gpu in self.gpus)
+
 
 def processor_only(sums: Sums) -> Layout:
     return Layout((), (sums.layers,), len(sums.expert_names), draft_experts_in_ram=True)
@@ -74,7 +79,7 @@ def is_recent(capabilities: Capabilities) -> bool:
     """Whether the build is like b11669 and not like b9222, in ways that its help does not say.
 
     It loads an MTP block only to use it, keeps logits for a few tokens only, holds its attention
-    mask in half precision, and survives an image while MTP is on. Builds in between count as old,
-    which errs on the side of more memory.
+    mask and MTP's cache in f16, and survives an image while MTP is on. Builds in between count as
+    old, which mostly errs on the side of more memory.
     """
     return capabilities.offers("--load-mode")

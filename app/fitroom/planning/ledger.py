@@ -19,7 +19,10 @@ DRIVER, PROGRAM = "Driver", "The engine itself"
 Parts = dict[str, float]  # bytes, by the names above
 
 # What a back end holds on its GPU beyond the engine's buffers, and what its libraries take of RAM.
-_DRIVER_MIB = {"cuda": 140, "rocm": 140, "vulkan": 30}
+_DRIVER_MIB = {
+    "cuda": 140,
+    "rocm": 140,
+}  # Vulkan has no such context; its pipelines use the reserve
 _RUNTIME_MIB = {"cuda": 400, "rocm": 400, "vulkan": 130}
 _PROGRAM_MIB = 50
 _BYTES_PER_VOCABULARY_ENTRY = 400
@@ -46,6 +49,11 @@ def ram_share(job: Job, layout: Layout) -> Share:
     return share._replace(expert_bytes=job.sums.expert_bytes[layout.experts_in_ram])
 
 
+def staging(job: Job, experts_in_ram: int, ram_layers: int) -> tuple[int, bool, bool]:
+    """All that a GPU's fixed parts depend on, of what is in RAM."""
+    return job.sums.staged_bytes[experts_in_ram], experts_in_ram > 0, ram_layers > 0
+
+
 class Accountant:
     """Counts one job's memory under one set of settings."""
 
@@ -65,7 +73,7 @@ class Accountant:
     def fixed_parts(self, layout: Layout, index: int) -> Parts:
         """What a GPU holds however many layers it gets."""
         team = (layout.gpus[index].id, index, len(layout.gpus))
-        key = (team, layout.experts_in_ram > 0, layout.ram_layers > 0)
+        key = (team, staging(self.job, layout.experts_in_ram, layout.ram_layers))
         if key not in self._fixed:
             self._fixed[key] = self._fixed_parts(layout, index)
         return dict(self._fixed[key])
@@ -147,7 +155,7 @@ class Accountant:
         several = len(layout.gpus) > 1 and not any(map(is_worker, layout.gpus))
         return Role(
             outputs=index == len(layout.gpus) - 1,
-            stages_experts=stages and layout.experts_in_ram > 0,
+            staged_expert_bytes=self.job.sums.staged_bytes[layout.experts_in_ram] if stages else 0,
             stages_layers=stages and layout.ram_layers > 0,
             pipelined=several and not layout.uses_ram,
         )
@@ -163,7 +171,7 @@ class Accountant:
         return sums.draft_lookup_bytes + (experts_in_ram if layout.gpus else whole)
 
     def _draft_kv(self) -> float:
-        return caches.draft_kv_bytes(self.job.sums, self.settings)
+        return caches.draft_kv_bytes(self.job, self.settings)
 
     def _projector(self) -> float:
         size = self.job.shape.projector_bytes

@@ -14,7 +14,7 @@ from fitroom.domain.units import MIB
 from fitroom.planning import caches
 from fitroom.planning.devices import gpu_gbps
 from fitroom.planning.job import Layout
-from fitroom.planning.ledger import Accountant
+from fitroom.planning.ledger import Accountant, staging
 from fitroom.planning.sums import Share, Sums
 
 _LIKELY_STEPS = 4
@@ -59,7 +59,7 @@ class _Packer:
         self._shares = [share for share in job.wishes.tensor_split or () if share]
         self._draft_experts_in_ram = (job.wishes.n_cpu_moe or 0) > sums.layers
         self._experts, self._layers = self._ranges()
-        self._rooms: dict[tuple[bool, bool], list[float]] = {}
+        self._rooms: dict[object, list[float]] = {}
 
     def first_step(self) -> Layout | None:
         return self._layout(*self._step(0))
@@ -76,19 +76,26 @@ class _Packer:
 
     def overfilled(self) -> Layout:
         moved, ram_layers = self._step(len(self._experts) + len(self._layers) - 2)
-        shares = self._shares or [max(gpu.free_mib, 1) for gpu in self._gpus]
-        bounds = bounds_by_shares(self._sums, ram_layers, shares)
+        if self._shares:
+            bounds = bounds_by_shares(self._sums, ram_layers, self._shares)
+        else:  # every GPU is over by as little as can be
+            rooms, more = self._room(moved, ram_layers), 64 * MIB
+            while not (bounds := self._pack(moved, ram_layers, [room + more for room in rooms])):
+                more += more // 4
         return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram)
 
     def _least_step(self) -> int:
-        """No earlier one fits, even if the GPUs were one. The first needs no room for staging."""
+        """Where it would fit if the GPUs were one. The first step is tried apart from these."""
         if len(self._experts) == 1:
             return 1
         sums, ram_layers = self._sums, self._layers[0]
         moved = sums.first_expert[ram_layers]
         needed = self._bytes_before(sums.layers, moved) - self._bytes_before(ram_layers, moved)
-        over = needed - sum(self._room(1, ram_layers))
-        return max(bisect_left(sums.expert_bytes, sums.expert_bytes[moved] + over), 1)
+        steps = [1]
+        for _ in range(2):  # the room depends a little on which tensors are the last in RAM
+            over = needed - sum(self._room(min(steps[-1], self._experts[-1]), ram_layers))
+            steps.append(max(bisect_left(sums.expert_bytes, sums.expert_bytes[moved] + over), 1))
+        return min(steps[1:])
 
     def _step(self, number: int) -> tuple[int, int]:
         """The expert tensors and the whole layers that are in RAM by then."""
@@ -169,7 +176,7 @@ class _Packer:
 
     def _room(self, moved: int, ram_layers: int) -> list[float]:
         """The bytes that each GPU has for layers."""
-        kind = (moved > 0, ram_layers > 0)
+        kind = staging(self._job, moved, ram_layers)
         if kind not in self._rooms:
             sketch = Layout(self._gpus, (ram_layers,), moved, self._draft_experts_in_ram)
             self._rooms[kind] = [

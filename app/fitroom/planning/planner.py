@@ -167,7 +167,7 @@ def _device_use(gpu: Gpu, parts: Parts) -> DeviceUse:
 
 
 def _in_mib(parts: Parts) -> tuple[tuple[str, int], ...]:
-    """Rounded so that they add up to the total: the last, an allowance, takes the difference."""
+    """Rounded so that they add up to the total: the last takes the difference."""
     rounded = {name: round(size / MIB) for name, size in parts.items() if size >= MIB / 2}
     if rounded:
         rounded[next(reversed(rounded))] += total_mib(parts) - sum(rounded.values())

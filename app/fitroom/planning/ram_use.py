@@ -58,6 +58,8 @@ def ram_use(job: Job, chosen: Candidate) -> RamUse:
 
 def _load_mode(job: Job, chosen: Candidate, roomy: bool) -> str:
     """Mapping drags the whole file through RAM, but its pages can be dropped and not swapped."""
+    if chosen.layout.pins_mapping and chosen.ledger.verdict.in_memory:
+        return "none"
     if not roomy or not job.shape.modelled:
         return "mmap"
     shares_ram = any(gpu.unified for gpu in chosen.layout.gpus)

@@ -11,7 +11,7 @@ from fitroom.domain.shape import Shape
 from fitroom.domain.units import MIB
 from fitroom.domain.wishes import Wishes
 from fitroom.planning.decode import decode_time
-from fitroom.planning.job import Job, Layout, Settings, processor_only
+from fitroom.planning.job import Job, Layout, Settings, is_recent, processor_only
 from fitroom.planning.learning import settings_key
 from fitroom.planning.ledger import DRIVER, Accountant
 from fitroom.planning.placement import bounds_by_shares
@@ -82,22 +82,27 @@ def corrections(
 ) -> tuple[Correction, ...]:
     """How far llama-fit-params is from our sums for the same thing.
 
-    That tool leaves out MTP and the projector, and keeps logits for a whole micro-batch, which a
-    recent server does not. So we count as it does, and carry over only the difference.
+    That tool leaves out MTP and the projector, so we count without them, and carry over only the
+    difference. It also keeps logits for a whole micro-batch, which a recent server does not.
     """
     job, _ = job_for(machine, shape, replace(wishes, vision=False), capabilities)
     layout = layout_of(job, plan)
     if layout is None:
         return ()
-    settings = settings_of(plan)._replace(draft_tokens=0, outputs=plan.ubatch)
-    ledger = Accountant(job, settings).ledger(layout)
-    differences = {
-        gpu.id: counted_mib[gpu.id] - round((sum(parts.values()) - parts[DRIVER]) / MIB)
-        for gpu, parts in zip(layout.gpus, ledger.gpus, strict=True)
-        if gpu.id in counted_mib
-    }
-    return tuple(
-        Correction(job.sums.key, plan.context, device, mib)
-        for device, mib in differences.items()
-        if abs(mib) > _NOISE_MIB
-    )
+    settings = settings_of(plan)._replace(draft_tokens=0)
+    least = _buffers_mib(job, settings._replace(outputs=plan.ubatch), layout)
+    most = least.copy()
+    if is_recent(capabilities):  # how far those logits share room with the rest is not our concern
+        logits_mib = 4 * plan.ubatch * shape.vocab_size // MIB
+        most[-1] = max(least[-1], _buffers_mib(job, settings, layout)[-1] + logits_mib)
+    found = []
+    for gpu, low, high in zip(layout.gpus, least, most, strict=True):
+        counted = counted_mib.get(gpu.id, low)
+        if abs(difference := counted - min(max(counted, low), high)) > _NOISE_MIB:
+            found.append(Correction(job.sums.key, plan.context, gpu.id, difference))
+    return tuple(found)
+
+
+def _buffers_mib(job: Job, settings: Settings, layout: Layout) -> list[int]:
+    gpus = Accountant(job, settings).ledger(layout).gpus
+    return [round((sum(parts.values()) - parts[DRIVER]) / MIB) for parts in gpus]

@@ -11,7 +11,7 @@ from fitroom.planning.decode import Decode, decode_time
 from fitroom.planning.devices import teams
 from fitroom.planning.job import Job, Layout, Settings, processor_only
 from fitroom.planning.learning import Experience, Factors
-from fitroom.planning.ledger import Accountant, Ledger
+from fitroom.planning.ledger import Accountant, Ledger, total_mib
 from fitroom.planning.placement import place_regardless, place_whole, place_with_overflow
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.supported import can_quantise_kv, mtp_obstacle
@@ -19,9 +19,9 @@ from fitroom.planning.supported import can_quantise_kv, mtp_obstacle
 CONTEXTS = {Aim.CHAT: 32_768, Aim.AGENT: 131_072}
 LEAST_AGENT_CONTEXT = 65_536
 UBATCH = 512
+DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
 _SHORTER_AGENT_CONTEXTS = (98_304, LEAST_AGENT_CONTEXT, 49_152, 32_768)
 _AGENT_UBATCH = 2048
-DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
 _TURNS = {Aim.CHAT: (100, 500), Aim.AGENT: (4000, 400)}  # tokens read, and tokens written
 _WORTHWHILE = 1.02  # what a departure from the plainest settings must gain
 _WORTHWHILE_MTP = 1.06  # more, because prose accepts fewer drafts than we assume
@@ -65,6 +65,13 @@ class Search:
         """The best that any open settings give, which is that of the smallest."""
         return self.evaluate(self._smallest(context)).ledger.verdict
 
+    def crowds(self, candidate: Candidate) -> bool:
+        """The user's placement may eat into the reserve, but our own choices may not add to it."""
+        return self.job.pinned and any(
+            total_mib(parts) > gpu.free_mib - self.job.reserve_mib
+            for gpu, parts in zip(candidate.layout.gpus, candidate.ledger.gpus, strict=True)
+        )
+
     def wanted_context(self) -> int:
         wishes, longest = self.job.wishes, self.job.shape.context_length
         wanted = max(CONTEXTS[wishes.aim], caches.cells(wishes.depth + _ANSWER_TOKENS))
@@ -105,8 +112,11 @@ class Search:
         if not layout and self._teams and self.job.pinned:
             layout = place_regardless(accountant, self._largest_first[0])
         if layout:
-            yield (candidate := self._candidate(accountant, layout))
-            if candidate.ledger.verdict.in_memory or self.job.pinned:
+            candidate = self._candidate(accountant, layout)
+            settled = candidate.ledger.verdict.in_memory or self.job.pinned
+            if settled or not layout.pins_mapping:
+                yield candidate
+            if settled:
                 return
         yield self._candidate(accountant, processor_only(self.job.sums))
 
@@ -120,12 +130,14 @@ class Search:
         speeds = factors.decode / decode.seconds, factors.prefill / prefill
         return Candidate(settings, layout, ledger, decode, factors, *speeds)
 
-    def _badness(self, candidate: Candidate) -> tuple[int, float]:
+    def _badness(self, candidate: Candidate) -> tuple[int, bool, float]:
         settings, ledger = candidate.settings, candidate.ledger
         if ledger.verdict is Verdict.NO:
-            return ledger.verdict.rank, ledger.missing_mib
+            return ledger.verdict.rank, False, ledger.missing_mib
+        if self.crowds(candidate):
+            return ledger.verdict.rank, True, sum(map(total_mib, ledger.gpus))
         read, written = _TURNS[self.job.wishes.aim]
         turn_seconds = read / candidate.prefill_tps + written / candidate.decode_tps
         departures = (settings.kv != "f16") + (settings.ubatch != UBATCH)
         doubt = _WORTHWHILE_MTP if settings.draft_tokens else 1
-        return ledger.verdict.rank, turn_seconds * _WORTHWHILE**departures * doubt
+        return ledger.verdict.rank, False, turn_seconds * _WORTHWHILE**departures * doubt

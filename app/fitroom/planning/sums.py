@@ -13,6 +13,7 @@ from fitroom.planning.identity import digest
 
 # Its third group is what --n-cpu-moe moves: a matrix of experts, with its bias and scales.
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.(draft\.)?(ffn_(?:down|gate_up|gate|up)_(?:ch)?exps)?")
+_TENSORS_PER_LAYER = 3
 _LOOKED_UP = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
 
 
@@ -37,7 +38,8 @@ class Sums:
     running: tuple[Share, ...]  # of the layers before each index, and of all at the end
     expert_names: tuple[str, ...]
     expert_bytes: tuple[int, ...]  # of the tensors before each index
-    first_expert: tuple[int, ...]  # each layer's first index into those two
+    staged_bytes: tuple[int, ...]  # the largest among a layer's worth of tensors before each
+    first_expert: tuple[int, ...]  # each layer's first index into those three
     expert_share: float  # of all experts, used by one token
     expert_weights_per_byte: float
     lookup_bytes: int  # embeddings, which always stay in RAM
@@ -131,6 +133,7 @@ def _add_up(shape: Shape) -> Sums:
     experts = [block.movable(number) for number, block in enumerate(blocks)]
     shares = [block.share() for block in blocks]
     moved = [pair for layer in experts[:layers] for pair in layer]
+    sizes = [size for _, size in moved]
     routed = [t for block in blocks for tensors in block.experts.values() for t in tensors]
     dense = [tensor for block in blocks for tensor in block.dense]
     lookups = [tensor for tensor in outside if tensor.name.startswith(_LOOKED_UP)]
@@ -146,7 +149,10 @@ def _add_up(shape: Shape) -> Sums:
         blocks=max(shape.block_count or len(geometry), layers),
         running=tuple(accumulate(shares[:layers], _together, initial=Share())),
         expert_names=tuple(name for name, _ in moved),
-        expert_bytes=tuple(accumulate((size for _, size in moved), initial=0)),
+        expert_bytes=tuple(accumulate(sizes, initial=0)),
+        staged_bytes=tuple(
+            max(sizes[max(n - _TENSORS_PER_LAYER, 0) : n], default=0) for n in range(len(sizes) + 1)
+        ),
         first_expert=tuple(accumulate(map(len, experts[:layers]), initial=0)),
         expert_share=min(shape.experts_used / max(shape.expert_count, 1), 1.0) or 1.0,
         expert_weights_per_byte=routed_weights / max(every_block.expert_bytes, 1),
@@ -158,7 +164,7 @@ def _add_up(shape: Shape) -> Sums:
         draft_output_bytes=_bytes(t for t in head_copies if "token_embd" not in t.name),
         window=max((layer.window or 0 for layer in geometry), default=0),
         widest_layer_values=max((share.full_values for share in shares), default=0),
-        largest_expert_bytes=max((size for _, size in moved), default=0),
+        largest_expert_bytes=max(sizes, default=0),
         largest_dense_bytes=max((tensor.size_bytes for tensor in dense), default=0),
         activation_floats=_activation_floats(shape),
         total_bytes=total_bytes,

@@ -21,7 +21,7 @@ from fitroom.planning.replay import layout_of, settings_of
 from fitroom.planning.speed_constants import Constants
 from tests.rig import planning
 
-# Where the physics puts each constant. With eleven machines, the data alone would not hold them.
+# Where the physics puts each constant. With thirteen machines, the data alone would not hold them.
 PRIOR = Constants(
     cuda_efficiency=0.9,
     other_efficiency=0.85,

@@ -24,7 +24,8 @@ def program(name: str) -> str:
 
 def prepare(extras: Sequence[str]) -> None:
     inputs = b"".join((ROOT / name).read_bytes() for name in _INPUTS)
-    digest = hashlib.sha256(inputs + bytes(ROOT)).hexdigest()[:12]
+    python = f"{sys.version_info[:2]} {sys.base_prefix}".encode(errors="replace")
+    digest = hashlib.sha256(inputs + python + bytes(ROOT)).hexdigest()[:12]
     stamps = [FOLDER / f"ready-{digest}-{part}" for part in ("app", *extras)]
 
     def ready() -> bool:

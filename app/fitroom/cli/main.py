@@ -58,7 +58,8 @@ def commands() -> None:
 def run_command(arguments: list[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a legacy code page cannot spell every answer
+            # A legacy code page cannot spell every answer, so files and pipes get UTF-8.
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     workspace = Workspace.default()
     start_log(workspace.logs)

@@ -16,9 +16,16 @@ def read_hardware(gpus: Sequence[Gpu]) -> Readings:
     return Readings(
         ram_mib=total // MIB,
         ram_used_mib=(total - available) // MIB,
-        swap_used_mib=psutil.swap_memory().used // MIB,
+        swap_used_mib=swap_used_mib(),
         gpus=tuple(_reading(gpu) for gpu in gpus),
     )
+
+
+def swap_used_mib() -> int:
+    try:
+        return psutil.swap_memory().used // MIB
+    except (RuntimeError, OSError):  # Windows, with its performance counters off
+        return 0
 
 
 def process_memory_mib(pid: int) -> int | None:

@@ -4,13 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-import psutil
-
 from fitroom.domain.machine import Gpu, Machine
 from fitroom.domain.units import MIB
 from fitroom.hardware import nvidia
 from fitroom.hardware.devices import join, numbered
 from fitroom.hardware.ratings import shares_ram, with_ratings
+from fitroom.hardware.readings import swap_used_mib
 from fitroom.hardware.system import system
 
 
@@ -41,7 +40,7 @@ def scan_hardware(listed: Sequence[Gpu] | None = None) -> Machine:
         ram_free_mib=free_mib,
         gpus=numbered([_complete(gpu, total_mib, free_mib) for gpu in gpus]),
         system=system.NAME,
-        swap_used_mib=psutil.swap_memory().used // MIB,
+        swap_used_mib=swap_used_mib(),
         notes=tuple(notes),
     )
 

@@ -3,13 +3,16 @@
 import codecs
 import locale
 import os
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 
 MAX_TEXT_BYTES = 1_000_000
+_WAITS_FOR_A_READER_S = (0.01, 0.05, 0.2, 1, 2, 4)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -35,9 +38,20 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        Path(draft).replace(path)
+        replace_file(Path(draft), path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """On Windows a reader or a virus scanner blocks a rename while it has the file open."""
+    for wait_s in _WAITS_FOR_A_READER_S if sys.platform == "win32" else ():
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(wait_s)
+    source.replace(target)
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:

@@ -1,6 +1,7 @@
 """Starts whichever kind of engine a launch names."""
 
 import hashlib
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -40,9 +41,15 @@ def start_engine(
         launch = replace(launch, model=replace(model, files=(file,)))
     text = header.metadata.get("tokenizer.chat_template")
     folder = workspace.cache / "templates"
-    return LlamaServer(
-        launch, options, write_corrected(text, folder) if isinstance(text, str) else None
-    )
+    template = write_corrected(text, folder) if isinstance(text, str) else None
+    if template and sys.platform == "win32" and not str(template).isascii():
+        # There the engine opens this one file by its code page, and would not find it.
+        task.tell(
+            "Agents' late system messages may be refused: the engine cannot read a corrected chat "
+            f"template from {folder}. Set FITROOM_HOME to a folder with an ASCII name."
+        )
+        template = None
+    return LlamaServer(launch, options, template)
 
 
 def _copy_without_head(workspace: Workspace, source: Path, header: Header, task: Task) -> Path:

@@ -24,6 +24,7 @@ from fitroom.storage.files import write_atomically
 DOES_NOT_WORK = " does not work. "
 # The first start of a CUDA or Metal build compiles kernels, and an antivirus reads all of it.
 _PATIENCE_S = 90
+_ACCESS_VIOLATION = 0xC0000005
 _FAST_VECTORS = {"AVX2", "AVX512", "NEON"}
 
 
@@ -80,6 +81,8 @@ def broken_engine(program: str, status: int, log: str) -> FitroomError:
         message = "The GPU has no memory left for the engine. Stop what is using it, and retry."
         return FitroomError("gpu_full", message, Fix.RETRY, cause.detail)
     message = f"{program}{DOES_NOT_WORK}{cause.message}"
+    if status == _ACCESS_VIOLATION:  # how an old C++ runtime fails on Windows
+        message += " Install the latest Microsoft Visual C++ Redistributable, and try again."
     return FitroomError("engine_broken", message, Fix.UPDATE_ENGINE, cause.detail)
 
 

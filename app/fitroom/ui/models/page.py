@@ -3,16 +3,14 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import QTimer, QUrl
+from PySide6.QtCore import QEvent, QTimer, QUrl
 from PySide6.QtGui import QDesktopServices, QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.feed import Feed
-from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.model import Repository
 from fitroom.domain.task import Progress, Task
 from fitroom.domain.wishes import Wishes
 from fitroom.ui.kit.job import Job
@@ -43,10 +41,12 @@ class ModelsPage(QWidget):
         self.source = ""
         self.view: View | None = None
         self._picked = ""  # by the user; until then the selection follows the recommendation
+        self._trying = ""
+        self._online = False
         self._fitting: Feed[Fitting | None] = Feed(None)
         self.banner, self._advice, self._starter = Banner(), Banner(), Banner()
         self._opener, self._reader = Job(self, self.banner.fail), Job(self, self._fail)
-        self._planner, self._trial = Job(self, self.banner.fail), Job(self, shell.show_error)
+        self._planner, self._trial = Job(self, self.banner.fail), Job(self, self._misfit)
         self.hardware, self.wish_bar = HardwareBar(), WishBar()
         self.sources = SourceBar(shell.runtime.workspace)
         self.table = QuantTable()
@@ -76,7 +76,8 @@ class ModelsPage(QWidget):
             hidden.hide()
 
     def _connect(self) -> None:
-        self.hardware.changed.connect(partial(self._read, online=False))
+        self.hardware.changed.connect(self._refresh)
+        self._trial.told.connect(self._shell.show_notice)
         self.sources.chosen.connect(self.open_source)
         self.sources.failed.connect(self.banner.fail)
         self.wish_bar.changed.connect(self._replan)
@@ -91,7 +92,18 @@ class ModelsPage(QWidget):
         if self.sources.choice.count() == 0:
             QTimer.singleShot(0, self, lambda: self._opener.start(self._first_look, self._begin))
         elif not self._reader.busy:
-            self._read(online=False)
+            self._refresh()
+
+    def event(self, event: QEvent) -> bool:
+        # The user may have been away closing whatever held the memory.
+        if event.type() == QEvent.Type.WindowActivate and self.view and not self._reader.busy:
+            self._refresh()
+        return super().event(event)
+
+    def _refresh(self) -> None:
+        """Scan and plan again, without abandoning headers that are still on their way."""
+        if self.source:
+            self._read(online=self._online and self._reader.busy)
 
     def open_source(self, source: str) -> None:
         self.source, self._picked = source, ""
@@ -114,7 +126,7 @@ class ModelsPage(QWidget):
             self.open_source(opening.source)
 
     def _read(self, online: bool) -> None:
-        source, what_if = self.source, self.hardware.what_if
+        source, what_if, self._online = self.source, self.hardware.what_if, online
 
         def work(task: Task) -> None:
             from fitroom.workflows.browse import browse
@@ -156,7 +168,7 @@ class ModelsPage(QWidget):
         before, self.view = self.view, view
         fitting, real = view.fitting, self.hardware.what_if is None
         if before is None or before.fitting is not fitting:
-            self._show_surroundings(fitting.repository, fitting.machine)
+            self._show_surroundings(fitting)
         self.table.show_table(view, self._shown, real)
         self.details.setVisible(view.row is not None)
         if (fit := view.row) is not None:
@@ -173,11 +185,12 @@ class ModelsPage(QWidget):
             }
             self._advice.say(f"No quant of this model fits in memory here. {title} does.", actions)
 
-    def _show_surroundings(self, repository: Repository, machine: Machine) -> None:
+    def _show_surroundings(self, fitting: "Fitting") -> None:
+        repository, machine = fitting.repository, fitting.machine
         self.hardware.show_machine(machine)
         self.sources.show_repository(repository)
         licence = f"Licence: {repository.licence}." if repository.licence else ""
-        notes = (repository.summary, licence, *repository.notes, *machine.notes)
+        notes = (repository.summary, licence, *fitting.notes, *machine.notes)
         self._about.setText(" ".join(filter(None, notes)))
         self._card.setVisible(bool(repository.card_url))
 
@@ -209,8 +222,13 @@ class ModelsPage(QWidget):
             return try_on(self._shell.runtime, ref, wishes, task)
 
         if not self._trial.busy:
+            self._trying = ref
             self._pick(ref)
+            self.banner.hide()
             self._trial.start(work, self._tried)
+
+    def _misfit(self, error: FitroomError) -> None:
+        self.banner.fail(error, {"Try again": partial(self._try_on, self._trying)})
 
     def _tried(self, result: Measurement) -> None:
         words = [f"Measured on this computer: {units.speed(result.decode_tps)}"]
@@ -218,4 +236,4 @@ class ModelsPage(QWidget):
             words.append(f"prompts at {units.speed(result.prefill_tps)}")
         words += [f"{units.memory(held.used_mib)} on {held.id}" for held in result.devices]
         self.banner.say(" ".join([", ".join(words) + ".", *result.notes]))
-        self._read(online=False)
+        self._refresh()

@@ -74,7 +74,7 @@ class _Field(QWidget):
             self.edit.setFixedWidth(120)
             line.addStretch()
         if about.secret:
-            self.edit.setEchoMode(QLineEdit.EchoMode.PasswordEchoOnEdit)
+            self.edit.setEchoMode(QLineEdit.EchoMode.Password)
         if name == "key":
             line.addWidget(button("Copy", lambda: copy_text(self.edit.text())))
         if name == "folder":

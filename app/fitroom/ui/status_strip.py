@@ -2,7 +2,7 @@
 
 from PySide6.QtCore import QRectF
 from PySide6.QtGui import QPainter, QPaintEvent
-from PySide6.QtWidgets import QFrame, QWidget
+from PySide6.QtWidgets import QFrame, QLabel, QWidget
 
 from fitroom.domain import units
 from fitroom.domain.gauges import GaugeState
@@ -18,8 +18,14 @@ from fitroom.ui.shell import Shell
 
 _MARKS = {Phase.READY: ("●", "good"), Phase.FAILED: ("⚠", "danger"), Phase.STOPPED: ("○", "muted")}
 _SOURCES = {"engine": " (this model)", "planned": " (planned)"}
+_HEIGHT = 20
 _SPARK_SAMPLES = 60  # about one a second
 _ROOM_FOR_BARS = 4  # with more gauges than this, only their figures fit
+
+
+def _hold_size(figure: QLabel, longest: str) -> None:
+    """A label that may change size has the whole window laid out again for each new figure."""
+    figure.setFixedSize(figure.fontMetrics().horizontalAdvance(longest) + SMALL, _HEIGHT)
 
 
 class _Bar(QWidget):
@@ -59,8 +65,10 @@ class StatusStrip(QFrame):
         self._mark, self.state = label("○", "muted"), label("No model running")
         self.speed = label(role="strong", tip="Tokens a second, in the latest answer.")
         self.mtp = label(tip=terms.MTP)
+        _hold_size(self.speed, "8888.8 tok/s")
+        _hold_size(self.mtp, "MTP 100%")
         self._spark = Sparkline("Speed in the last minute", _SPARK_SAMPLES)
-        self._spark.setFixedSize(90, 20)
+        self._spark.setFixedSize(90, _HEIGHT)
         self._alerts = button("", lambda: shell.show_page("server"), "link")
         self.gauges: dict[str, Gauge] = {}
         self._memory = row(spacing=MARGIN)
@@ -68,7 +76,7 @@ class StatusStrip(QFrame):
         layout = row(row(self._mark, self.state), *live, STRETCH, self._memory, spacing=MARGIN)
         layout.setContentsMargins(WIDE + SMALL, SMALL, MARGIN, SMALL)
         self.setLayout(layout)
-        self.setFixedHeight(20 + 2 * GAP)
+        self.setFixedHeight(_HEIGHT + 2 * GAP)
         for widget in live:
             widget.hide()
 

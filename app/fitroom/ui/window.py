@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from PySide6.QtCore import QSize, Qt, QTimer
 from PySide6.QtGui import QDragEnterEvent, QDropEvent, QIcon, QKeySequence, QPaintEvent, QShortcut
@@ -52,6 +53,8 @@ class MainWindow(QWidget):
         self.strip = StatusStrip(self)
         self.setLayout(column(row(self._sidebar(), body, spacing=0), self.strip, spacing=0))
         self.setAcceptDrops(True)
+        QShortcut(QKeySequence("Ctrl+N"), self, lambda: self._open("chat").new_chat())
+        QShortcut(QKeySequence("Ctrl+K"), self, lambda: self._open("chat").sidebar.begin_search())
         self.setWindowTitle("Fitroom")
         self.setWindowIcon(_icon("fitroom"))
         self.resize(1280, 720)
@@ -79,7 +82,7 @@ class MainWindow(QWidget):
         sidebar.setFixedWidth(136)
         return sidebar
 
-    def page(self, name: str) -> QWidget:
+    def page(self, name: str) -> Any:
         if name not in self._pages:
             module = importlib.import_module(f"fitroom.ui.{name}.page")
             self._pages[name] = getattr(module, f"{name.title()}Page")(self)
@@ -87,17 +90,20 @@ class MainWindow(QWidget):
         return self._pages[name]
 
     def show_page(self, name: str, tab: str = "") -> None:
-        if not self._tabs[name].hasFocus():
+        if name != self.page_name and not self._tabs[name].hasFocus():
             self._stack.setFocus()  # or else Qt hands it to the first tab; a page may still take it
         self._stack.setCurrentWidget(self.page(name))
         self._tabs[name].setChecked(True)
         self.page_name = name
         if tab:
-            self.page(name).show_tab(tab)  # type: ignore[attr-defined]
+            self.page(name).show_tab(tab)
 
     def show_source(self, source: str) -> None:
-        self.show_page("models")
-        self.page("models").open_source(source)  # type: ignore[attr-defined]
+        self._open("models").open_source(source)
+
+    def _open(self, name: str) -> Any:
+        self.show_page(name)
+        return self.page(name)
 
     def run(self, ref: str, wishes: Wishes, profile: str | None = None) -> None:
         def work(task: Task) -> None:
@@ -173,5 +179,4 @@ class MainWindow(QWidget):
 
     def dropEvent(self, event: QDropEvent) -> None:
         paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
-        self.show_page("library")
-        self.page("library").add_paths(paths)  # type: ignore[attr-defined]
+        self._open("library").add_paths(paths)

@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QWidget
 from fitroom.chat.answering import Live
 from fitroom.domain.feed import Feed
 
-_FASTEST_MS, _SLOWEST_MS = 33, 120
+_FASTEST_MS, _SLOWEST_MS = 33, 200
 # The share of one core that painting may take. An engine on every core waits at each layer for
 # its slowest thread, so there it loses all the time that is taken from any one of them.
 _SHARE = {"spare core": 0.2, "no spare core": 0.012}

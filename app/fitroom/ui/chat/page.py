@@ -43,7 +43,7 @@ class ChatPage(QWidget):
         self._opened, self._seat = Opened(), seat_of(ServerState())
         self._looping = self._was_busy = False
         self._meter_at, self._privacy = 0.0, ""
-        self.sidebar = Sidebar(shell, self._new_chat)
+        self.sidebar = Sidebar(shell, self.new_chat)
         self.transcript = Transcript(self._answers)
         self.composer = Composer(self._desk)
         self._advice, self._notice = Advice(shell), StoreNotice(self._answers)
@@ -55,8 +55,6 @@ class ChatPage(QWidget):
         self.composer.sent.connect(self._send)
         self.composer.stopped.connect(self._stop)
         self.composer.box.offered.connect(self._advice.attach)
-        QShortcut(QKeySequence("Ctrl+N"), self, self._new_chat)
-        QShortcut(QKeySequence("Ctrl+K"), self, self.sidebar.begin_search)
         watch(shell.runtime.server.state, self, self._show_server)
         watch(self._desk.news, self, self._show_news)
         watch(self._desk.opened, self, lambda _: self._refresh())
@@ -200,7 +198,7 @@ class ChatPage(QWidget):
     def _stop(self) -> None:
         self._answers.stop(self.chat.id)
 
-    def _new_chat(self) -> None:
+    def new_chat(self) -> None:
         self.sidebar.search.clear()
         self._desk.open_new()
         self.composer.setFocus()

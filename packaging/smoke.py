@@ -102,10 +102,22 @@ def takes_its_engine_along_when_killed(app: App) -> None:
 
 
 def visit_each_page(pid: int) -> None:
-    search = ["xdotool", "search", "--onlyvisible", "--pid", str(pid)]
-    seen = soon(lambda: subprocess.run(search, capture_output=True).stdout, 60)
-    require(seen, "No window appeared.")
-    subprocess.run([*search, "windowfocus", "--sync"], check=True, timeout=60)
+    # Not by polling: Xvfb resets, and turns the app away, whenever its last client leaves.
+    search = [
+        "xdotool",
+        "search",
+        "--sync",
+        "--all",
+        "--onlyvisible",
+        "--pid",
+        str(pid),
+        "--name",
+        ".",
+    ]
+    try:
+        subprocess.run([*search, "windowfocus", "--sync"], check=True, timeout=60)
+    except subprocess.TimeoutExpired:
+        raise SystemExit("No window appeared.") from None
     shortcuts = [f"ctrl+{number}" for number in range(9, 0, -1)]
     subprocess.run(["xdotool", "key", "--delay", "500", *shortcuts], check=True)
 

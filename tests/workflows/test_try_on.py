@@ -8,10 +8,12 @@ from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
 from fitroom.domain.wishes import Wishes
+from fitroom.engines.ports import free_port
 from fitroom.measuring.timing import Method
 from fitroom.workflows import launch as launching
 from fitroom.workflows.fit import fit_table, open_fitting
 from fitroom.workflows.launch import run_model
+from fitroom.workflows.server_settings import keep_port
 from fitroom.workflows.try_on import run_trial
 from tests.rig import standin
 from tests.rig.quants import publish, write_quants
@@ -90,6 +92,7 @@ def test_an_mtp_head_in_a_file_of_its_own_drafts(runtime, hub, wishes, tmp_path)
 def test_a_running_server_is_stopped_only_with_consent_and_comes_back(
     runtime, published, tiny, wishes
 ):
+    keep_port(runtime.workspace, free_port())
     first = run_model(runtime, str(tiny), wishes, Task())
     with pytest.raises(FitroomError, match="is running"):
         run_trial(runtime, REF, wishes, Task(), method=QUICK)
@@ -110,6 +113,13 @@ def test_a_model_that_would_swap_is_refused(runtime, hub, wishes, tmp_path, monk
         run_trial(runtime, REPO, wishes, Task(), method=QUICK)
     assert caught.value.code == "would_swap"
     assert not leftovers(runtime.workspace)
+
+
+@pytest.mark.parametrize("engine", ["ollama", "vllm"])
+def test_another_engine_is_refused_before_anything_is_fetched(runtime, published, engine):
+    with pytest.raises(FitroomError, match=r"only with llama\.cpp"):
+        run_trial(runtime, REF, Wishes(engine=engine), Task())
+    assert not published.requests
 
 
 def test_cancelling_leaves_nothing(runtime, published, wishes):

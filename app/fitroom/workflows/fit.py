@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 
 from fitroom.domain.calibration import Calibration
-from fitroom.domain.engine import Capabilities, Engine
+from fitroom.domain.engine import Capabilities, Engine, Kind
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model, Repository
@@ -18,6 +18,7 @@ from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.llama_cpp.raw_flags import absorb_flags
+from fitroom.engines.names import engine_kind
 from fitroom.measuring.hollow_folder import sweep
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
@@ -103,6 +104,8 @@ def open_fitting(
     `what_if` says that `machine` is not this one, so its engine and profiles do not apply.
     """
     sweep(workspace)
+    if engine_kind(workspace, wishes.engine) is not Kind.LLAMA_CPP:
+        task.tell("This table is for llama.cpp. `fitroom plan` can plan for other engines.")
     repository = list_quants(workspace, source, task, online=online)
     engine = None if what_if and not wishes.engine else current_engine(workspace, wishes, task)
     machine = machine or scan(workspace, task, engine)

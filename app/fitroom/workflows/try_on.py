@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fitroom.domain import units
-from fitroom.domain.engine import Engine, Kind
+from fitroom.domain.engine import Kind
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.model import Model, ModelFile
@@ -13,6 +13,7 @@ from fitroom.domain.server import Launch
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
 from fitroom.domain.wishes import Wishes
+from fitroom.engines.names import engine_kind
 from fitroom.measuring.hollow import Hollow, fill, write_hollow
 from fitroom.measuring.hollow_disk import require_holes
 from fitroom.measuring.hollow_drafts import draft_flags, with_assumed_drafts
@@ -22,7 +23,6 @@ from fitroom.models.gguf.cache import HeaderCache
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.disk import writing_to
 from fitroom.workflows.calibration import record_measurement
-from fitroom.workflows.engines import current_engine
 from fitroom.workflows.find import find_model
 from fitroom.workflows.launch import prepare_launch, temporary_server
 from fitroom.workflows.pull import pull
@@ -55,14 +55,14 @@ def run_trial(
 ) -> Trial:
     """A running server is stopped, after asking, only once nothing is left that could refuse."""
     workspace = runtime.workspace
-    _require_llama_cpp(current_engine(workspace, wishes, task))
+    _require_llama_cpp(engine_kind(workspace, wishes.engine))
     model = _with_header(workspace, find_model(workspace, ref, task), task)
     with hollow_folder(workspace, task) as folder:
         copier = _Copier(workspace, folder, model, task)
         launch = prepare_launch(
             workspace, ref, wishes, task, profile, copier.fetch, runtime.server.discount
         )
-        _require_llama_cpp(launch.engine)  # which a profile may have chosen
+        _require_llama_cpp(launch.engine.kind)  # which a profile may have chosen
         _refuse_swapping(launch)
         shape = read_shape(workspace, launch.model, task)
         fill(copier.weights, bool(shape.expert_count), bool(launch.plan.mtp_draft), task)
@@ -74,9 +74,9 @@ def run_trial(
     return Trial(launch, measurement)
 
 
-def _require_llama_cpp(engine: Engine | None) -> None:
-    if engine and engine.kind is not Kind.LLAMA_CPP:
-        message = f"Try on needs llama.cpp, not {engine.name}. `fitroom bench` measures any engine."
+def _require_llama_cpp(kind: Kind) -> None:
+    if kind is not Kind.LLAMA_CPP:
+        message = "Try on works only with llama.cpp. `fitroom bench` measures any engine."
         raise FitroomError("unsupported_engine", message)
 
 

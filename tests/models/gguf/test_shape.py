@@ -31,6 +31,7 @@ def model(path, architecture="qwen35", blocks=range(4), extra=(), **settings):
 def test_caches_and_states_are_what_the_engine_allocates(tmp_path, llama_server, architecture):
     path = architectures.write_model(tmp_path / "model.gguf", architecture)
     log = architectures.engine_log(llama_server, path)
+    assert "compute buffer size" in log, log[-500:]
     caches = re.findall(r"llama_kv_cache: size = +([\d.]+) MiB \( *(\d+) cells", log)
     states = re.findall(r"llama_memory_recurrent: size = +([\d.]+) MiB", log)
     ours, kv_mib = shape(path), {}

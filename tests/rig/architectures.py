@@ -3,7 +3,7 @@
 The engine is the oracle for what a header implies: it logs the KV cache and the recurrent state
 that it would allocate. Each family's tensors are learnt from the engine's own complaints, and
 kept in architectures.json. After adding a family here, run `python -m tests.rig.architectures`.
-A tensor that the engine needs and never asks for, such as Qwen3.5's attn_qkv, goes in by hand.
+A tensor that the engine needs and never asks for, such as Qwen3.5's attn_qkv, is added by editing.
 """
 
 import json

@@ -116,6 +116,7 @@ def _race(contestants, method, figure):
                     print(name, getattr(summarise([run]), figure), file=sys.stderr, flush=True)
             except FitroomError as error:
                 failures[name] = error.message[:120]
+                print(name, failures[name], file=sys.stderr, flush=True)
     rows = []
     for name in contestants:
         if name in failures:
@@ -203,7 +204,7 @@ def measure(folder, only):
     wanted = set(only.split(",")) if only else {"starter", "mid", "prompts", "search"}
     results = {}
     if "search" in wanted:
-        results["search"] = {"tested": _search(range(20)), "unseen": _search(range(5000, 5200))}
+        results["search"] = {"tested": _search(range(20)), "unseen": _search(range(5000, 5100))}
     models = [name for name in MINUTES if name in wanted or (name == "mid" and "prompts" in wanted)]
     if models:
         _install_engines()

@@ -114,6 +114,11 @@ def test_a_start_too_slow_to_run_again_loses_to_a_far_faster_leader():
     assert [load.point for load in made].count(START) == 1
 
 
+def test_a_large_expected_gain_is_tried_without_a_gamble_beside_it():
+    _, made = run(mtp_loses, loads=2, estimate=lambda point: 40.0 * (1 + point[1]))
+    assert made[1].point == (2, 1, 0)
+
+
 def test_a_leader_is_unconfirmed_when_there_is_no_time_for_a_duel():
     finding, made = run(mtp_loses, loads=2, estimate=lambda point: 40.0 - 5 * point[0])
     assert (finding.ending, len(made)) == (Ending.UNCONFIRMED, 2)

@@ -27,6 +27,10 @@ def test_every_setting_survives_the_file():
     assert (file.wishes, file.hardware) == (EVERYTHING, HARDWARE)
 
 
+def test_a_file_copied_from_a_forum_is_read():
+    assert read_profile("```toml\nmtp\u00a0= 2\n```\n", "p.toml").wishes == Wishes(mtp=2)
+
+
 def test_a_hand_written_file_may_be_loose():
     text = (
         'CTX = "32K"\n[Settings]\nn-cpu-moe = "all"\nKV = "Q8_0"\nmtp = "off"\nflags = "--temp 1"'

@@ -22,6 +22,7 @@ _CLEAR_LEAD = 0.12  # what one round confirms 19 times in 20, and what luck adds
 _WITHIN_REACH = 0.18
 _WALKOVER = math.log(1.5)  # a lead that neither noise nor drift explains
 _DEAR_START = 1.5
+_OBVIOUS_GAIN = math.log(1.25)
 _SURENESS = 1.65  # deviations: luck alone passes one time in twenty
 _CAUTION = 1.0  # deviations taken off what is believed of settings that were never loaded
 _Worth = Callable[[Point, Callable[[Point], float | None]], float]
@@ -259,6 +260,8 @@ class Search:
         if leader is None:
             runnable = [p for p in points if _apart(p, centre) == 1 and self._estimate(p)]
             return max(runnable, key=self._novelty, default=None)
+        if self._loads == 1 and (obvious := self._obvious_step(points)):
+            return obvious
         errors, spreads = self._belief().against(points, leader)
         beliefs = dict(zip(points, zip(errors, spreads, strict=True), strict=True))
 
@@ -272,6 +275,14 @@ class Search:
         if hopes and max(hopes.values()) > _WORTH_A_LOAD:
             return max(hopes, key=hopes.__getitem__)
         return self._untouched(points, leader)
+
+    def _obvious_step(self, points: Sequence[Point]) -> Point | None:
+        """A large expected gain is tried on its own: it would hide a loss that came with it."""
+        least = (self._estimate(self._space.start) or 0) + _OBVIOUS_GAIN
+        singles = {p: self._estimate(p) or -math.inf for p in points if self._changes(p) == 1}
+        return max(
+            (p for p in singles if singles[p] > least), key=singles.__getitem__, default=None
+        )
 
     def _untouched(self, points: Sequence[Point], leader: Point) -> Point | None:
         """With time to spare, every setting gets one trial, unless the planner halves it."""

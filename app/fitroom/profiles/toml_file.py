@@ -51,6 +51,8 @@ def write_profile(profile: Profile) -> str:
 
 def read_profile(text: str, source: str) -> ProfileFile:
     """`source` is what an error calls the text, such as its file's name."""
+    # What copying from a forum leaves behind. The lines keep their numbers.
+    text = re.sub(r"(?m)^```\w*$", "", text.replace("\u00a0", " "))
     return _Reader(text, source).read()
 
 

@@ -104,8 +104,9 @@ class ResultsView(QWidget):
         if self._results:
             place = self.table.currentIndex().row()
             result = self._results[place if 0 <= place < len(self._results) else 0]
+            whose = "" if result.label == result.engine else f"{result.label}: "
             lines = (
-                f"{result.label}: {result.engine} on {machine_text(result.machine)}.",
+                f"{whose}{result.engine} on {machine_text(result.machine)}.",
                 f"{result.settings_text}." if result.settings else "",
                 f"{result.method}.",
                 *result.measurement.notes,

@@ -11,7 +11,8 @@ MARK = "<!-- Generated from here on by: python -m tests.manual.commands -->\n"
 
 
 def sections(command, name, parent=None, depth=2):
-    context = command.context_class(command, parent, name, terminal_width=96, max_content_width=96)
+    settings = {"terminal_width": 96, "max_content_width": 96, **command.context_settings}
+    context = command.context_class(command, parent, name, **settings)
     yield f"\n{'#' * depth} {context.command_path}\n\n```\n{command.get_help(context)}\n```\n"
     if isinstance(command, click.Group):
         for child in command.list_commands(context):

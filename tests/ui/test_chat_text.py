@@ -14,16 +14,19 @@ TYPESETTER = Typesetter()
 
 @pytest.fixture
 def body_of(qtbot):
+    kept = []  # qtbot holds them weakly, and a collection could take one apart while it paints
+
     def make(text, body=None):
         if body is None:
             qtbot.addWidget(body := Body("Answer", TYPESETTER))
+            kept.append(body)
             body.set_width(600)
             body.show()
         body.show_text(text)
         qtbot.waitUntil(lambda: body.caught_up, timeout=60_000)
         return body
 
-    return make
+    yield make
 
 
 def copy_buttons(body):

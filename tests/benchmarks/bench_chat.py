@@ -122,7 +122,7 @@ def wait_for(condition, beat=lambda: None):
 def stream(window, page):
     from fitroom.domain.task import Task
     from fitroom.domain.wishes import Wishes
-    from fitroom.workflows.launch import run_model
+    from fitroom.workflows.serving.launch import run_model
 
     command = [sys.executable, "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:

@@ -16,9 +16,9 @@ from fitroom.measuring.hollow import write_hollow
 from fitroom.models.gguf import header as limits
 from fitroom.models.gguf.header import read_header
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fit import fit_table, open_fitting
-from fitroom.workflows.scan import load_machine
-from fitroom.workflows.shapes import open_file
+from fitroom.workflows.fitting.fit import fit_table, open_fitting
+from fitroom.workflows.fitting.scan import load_machine
+from fitroom.workflows.fitting.shapes import open_file
 from tests.benchmarks import try_on_accuracy
 from tests.rig.hub import LoopbackHub
 from tests.rig.quants import publish, write_quants

@@ -17,7 +17,7 @@ import psutil
 from fitroom.domain.task import Task
 from fitroom.domain.units import MIB
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.library import list_library
+from fitroom.workflows.fetching.library import list_library
 from tests.rig.hub import LoopbackHub
 from tests.rig.small_models import model_file, projector_file
 

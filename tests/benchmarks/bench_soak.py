@@ -29,10 +29,10 @@ from fitroom.engines.ports import free_port
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.application import open_main_window
 from fitroom.ui.kit.job import finish_jobs
-from fitroom.workflows.last_run import Request, remember_run
-from fitroom.workflows.launch import run_model
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.server_settings import ServerSettings, keep_port
+from fitroom.workflows.serving.last_run import Request, remember_run
+from fitroom.workflows.serving.launch import run_model
+from fitroom.workflows.serving.server_settings import ServerSettings, keep_port
 from tests.fixtures.serving import chat, is_gone, small_wishes, until
 from tests.rig import assets
 

@@ -26,9 +26,9 @@ from fitroom.measuring.results import settings_of
 from fitroom.measuring.timing import Method, Stopwatch, summarise
 from fitroom.profiles.profile import AUTOMATIC
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.launch import prepare_launch, temporary_server
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.tune import tune
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
+from fitroom.workflows.tuning.tune import tune
 from tests.rig import assets
 from tests.rig.surfaces import Surface
 

@@ -19,7 +19,7 @@ from fitroom.domain.wishes import Aim, Wishes
 from fitroom.engines.llama_cpp.command import model_arguments
 from fitroom.engines.ports import free_port
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.launch import prepare_launch, temporary_server
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from tests.rig import assets
 
 CARD_2, CARD_3, CARD_6 = (f"Card of {n} GiB:{n * 1024}:128:7000" for n in (2, 3, 6))

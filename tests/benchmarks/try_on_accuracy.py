@@ -15,10 +15,10 @@ from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.measuring.timing import measure as time_server
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.launch import prepare_launch, temporary_server
+from fitroom.workflows.fitting.shapes import read_shape
+from fitroom.workflows.fitting.try_on import METHOD, run_trial
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.shapes import read_shape
-from fitroom.workflows.try_on import METHOD, run_trial
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from tests.rig import assets
 
 ORDER = (True, False, False, True)  # real or not; a steady drift in speed cancels out

@@ -3,8 +3,8 @@ from pathlib import Path
 
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.ports import free_port
-from fitroom.workflows.last_run import Request, remember_run
-from fitroom.workflows.server_settings import keep_port
+from fitroom.workflows.serving.last_run import Request, remember_run
+from fitroom.workflows.serving.server_settings import keep_port
 
 
 def test_the_report_has_the_facts_and_no_secret_or_name(fitroom, workspace, tmp_path, llama_server):

@@ -12,8 +12,8 @@ from fitroom.domain.task import Task
 from fitroom.domain.wishes import Aim, Wishes
 from fitroom.engines.llama_cpp.template import corrected
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.launch import prepare_launch, temporary_server
-from fitroom.workflows.snippets import CLIENTS, Target
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
+from fitroom.workflows.serving.snippets import CLIENTS, Target
 from tests.fixtures.serving import chat, post, small_wishes
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

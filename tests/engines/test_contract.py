@@ -13,8 +13,8 @@ from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.remote import connect
-from fitroom.workflows.launch import prepare_launch, run_model, temporary_server
-from fitroom.workflows.server import Overrides
+from fitroom.workflows.serving.launch import prepare_launch, run_model, temporary_server
+from fitroom.workflows.serving.server import Overrides
 from tests.fixtures.other_engines import FP8, REMOTE_KEY
 from tests.fixtures.serving import is_gone
 

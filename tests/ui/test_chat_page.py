@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QApplication, QFileDialog, QMenu
 
 from fitroom.chat.conversation import Ending
 from fitroom.domain.server import Endpoint
-from fitroom.workflows.chats import ChatDesk
+from fitroom.workflows.chatting.chats import ChatDesk
 from tests.fixtures.chat import conversation
 from tests.rig.chat_server import finish, says, token
 

@@ -4,7 +4,7 @@ from PySide6.QtWidgets import QLineEdit, QPlainTextEdit
 from fitroom.domain.server import Phase
 from fitroom.engines.llama_cpp.builds import CHECKED_BUILD
 from fitroom.ui.kit.dialogs import QuestionDialog
-from fitroom.workflows.server_settings import ServerSettings
+from fitroom.workflows.serving.server_settings import ServerSettings
 from tests.fixtures.other_engines import REMOTE_KEY
 
 

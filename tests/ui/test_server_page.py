@@ -16,10 +16,10 @@ from fitroom.engines.log import MAX_LINES
 from fitroom.engines.ports import free_port
 from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
-from fitroom.workflows.fixes import apply_fix
-from fitroom.workflows.last_run import Request, remember_run
-from fitroom.workflows.launch import run_model
-from fitroom.workflows.server_settings import ServerSettings, keep_port
+from fitroom.workflows.serving.fixes import apply_fix
+from fitroom.workflows.serving.last_run import Request, remember_run
+from fitroom.workflows.serving.launch import run_model
+from fitroom.workflows.serving.server_settings import ServerSettings, keep_port
 from tests.fixtures.serving import chat, is_gone, small_wishes, until
 
 

@@ -8,7 +8,7 @@ from fitroom.domain.model import Model
 from fitroom.domain.plan import DeviceUse, Plan, Verdict
 from fitroom.domain.server import Activity, Launch
 from fitroom.domain.wishes import Wishes
-from fitroom.workflows.alerts import Evidence, alerts
+from fitroom.workflows.serving.alerts import Evidence, alerts
 
 CARD = DeviceUse("CUDA0", "RTX 3060", 9857, 11169)
 PLAN = Plan(Verdict.SPLIT, 32768, 1, "f16", 512, 6, 2, 41, 23, False, (CARD,), 11500)

@@ -7,9 +7,9 @@ from fitroom.domain.task import Answer, Task
 from fitroom.domain.wishes import Wishes
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method, Stopwatch
-from fitroom.workflows.bench import Entry, Programme, benchmark
-from fitroom.workflows.launch import prepare_launch
 from fitroom.workflows.other_engines.remote import add_remote
+from fitroom.workflows.serving.launch import prepare_launch
+from fitroom.workflows.tuning.bench import Entry, Programme, benchmark
 from tests.fixtures.other_engines import REMOTE_KEY
 from tests.fixtures.serving import small_wishes
 from tests.rig import assets

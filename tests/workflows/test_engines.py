@@ -15,9 +15,9 @@ from fitroom.engines.llama_cpp import install
 from fitroom.engines.llama_cpp.builds import CHECKED_BUILD as TAG
 from fitroom.engines.llama_cpp.host import Host
 from fitroom.engines.llama_cpp.releases import fetch_release
-from fitroom.workflows import engine_install, engine_list
-from fitroom.workflows.engines import current_engine, ensure_engine, installed_engines
-from fitroom.workflows.launch import prepare_launch
+from fitroom.workflows.installing import engine_install, engine_list
+from fitroom.workflows.installing.engines import current_engine, ensure_engine, installed_engines
+from fitroom.workflows.serving.launch import prepare_launch
 from tests.rig.releases import packed, packed_engine, starting
 
 ANY = Wishes()

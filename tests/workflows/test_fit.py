@@ -9,9 +9,9 @@ from fitroom.domain.wishes import Wishes
 from fitroom.models.catalogue import catalogue
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
-from fitroom.workflows.find import find_model
-from fitroom.workflows.fit import fit_table, open_fitting
-from fitroom.workflows.plan import PlanSettings, plan_model
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fitting.fit import fit_table, open_fitting
+from fitroom.workflows.fitting.plan import PlanSettings, plan_model
 from tests.rig.hub import Fault
 from tests.rig.quants import publish, write_quants
 

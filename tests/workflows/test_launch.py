@@ -15,7 +15,8 @@ from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
 from fitroom.engines.interface import ServeOptions
 from fitroom.engines.llama_cpp.server import LlamaServer
-from fitroom.workflows.launch import last_run, prepare_launch, temporary_server
+from fitroom.workflows.serving.last_run import last_run
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_wishes, until
 
 

@@ -11,9 +11,9 @@ from fitroom.domain.task import Answer, Task
 from fitroom.models import index
 from fitroom.storage.workspace import FolderSettings
 from fitroom.transfer.partial import Partial
-from fitroom.workflows import library, move_models
-from fitroom.workflows.find import find_model
-from fitroom.workflows.pull import pull
+from fitroom.workflows.fetching import library, move_models
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fetching.pull import pull
 from tests.rig.hub import Fault
 from tests.rig.small_models import ARCHITECTURE, flip_last_byte, model_file, projector_file
 

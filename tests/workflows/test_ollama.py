@@ -19,11 +19,11 @@ from fitroom.engines.json_api import JsonApi
 from fitroom.engines.ollama.api import OllamaApi
 from fitroom.engines.ollama.daemon import ollama_url
 from fitroom.engines.ollama.server import parameters
-from fitroom.workflows import backends
-from fitroom.workflows.launch import prepare_launch, run_model, temporary_server
+from fitroom.workflows.fitting.scan import load_machine
+from fitroom.workflows.other_engines import backends
 from fitroom.workflows.other_engines import ollama as workflows
-from fitroom.workflows.scan import load_machine
-from fitroom.workflows.server import Overrides
+from fitroom.workflows.serving.launch import prepare_launch, run_model, temporary_server
+from fitroom.workflows.serving.server import Overrides
 from tests.fixtures.serving import until
 from tests.rig.canned import CannedServer
 
@@ -107,7 +107,9 @@ def test_a_model_too_large_for_the_card_is_split_by_whole_layers(workspace, mid)
     machine = replace(machine, gpus=(replace(machine.gpus[0], vram_mib=2048, free_mib=2048),))
     wishes = replace(OLLAMA, context=4096)
     model = backends.find_other(workspace, str(mid), wishes, Task())
-    launch = replace(workflows.plan(workspace, model, wishes, machine, Task()), machine=machine)
+    launch = replace(
+        workflows.fitting.plan(workspace, model, wishes, machine, Task()), machine=machine
+    )
     assert (launch.plan.verdict, launch.plan.ram_tensors) == (Verdict.SPLIT, ())
     assert 0 < parameters(launch)["num_gpu"] == launch.plan.gpu_layers < launch.plan.n_cpu_moe
     assert "moves whole layers" in launch.plan.reasons[1]

@@ -10,14 +10,18 @@ from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.llama_cpp.accounting import counted_mib
-from fitroom.workflows.calibration import load_calibration, record_measurement, record_shortfall
-from fitroom.workflows.engines import current_engine
-from fitroom.workflows.find import find_model
-from fitroom.workflows.fit import fit_table, open_fitting
-from fitroom.workflows.launch import prepare_launch, temporary_server
-from fitroom.workflows.plan import PlanSettings, plan_model
-from fitroom.workflows.scan import scan
-from fitroom.workflows.shapes import read_shape
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fitting.calibration import (
+    load_calibration,
+    record_measurement,
+    record_shortfall,
+)
+from fitroom.workflows.fitting.fit import fit_table, open_fitting
+from fitroom.workflows.fitting.plan import PlanSettings, plan_model
+from fitroom.workflows.fitting.scan import scan
+from fitroom.workflows.fitting.shapes import read_shape
+from fitroom.workflows.installing.engines import current_engine
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from tests.benchmarks.real_loads import CARD_2, card_mib
 from tests.rig.planning import card, machine
 

@@ -10,9 +10,9 @@ from fitroom.domain.task import Answer, Task
 from fitroom.domain.wishes import Aim, Wishes
 from fitroom.profiles.profile import Profile
 from fitroom.profiles.toml_file import read_profile, write_profile
-from fitroom.workflows import profile_book as book
-from fitroom.workflows.find import find_model
-from fitroom.workflows.profiles import resolve_wishes
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.tuning import profile_book as book
+from fitroom.workflows.tuning.profiles import resolve_wishes
 from tests.rig import assets
 
 CARD = Gpu("NVIDIA GeForce RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0", driver="580.1")

@@ -9,7 +9,7 @@ from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.json_api import JsonApi
 from fitroom.engines.remote import api_address, leaves_computer
-from fitroom.workflows.ask import Query, ask
+from fitroom.workflows.chatting.ask import Query, ask
 from fitroom.workflows.other_engines.remote import add_remote, model_names, remotes, remove_remote
 from tests.fixtures.other_engines import REMOTE_KEY
 from tests.rig.canned import CannedServer

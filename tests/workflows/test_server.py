@@ -16,12 +16,12 @@ from fitroom.domain.task import Answer, Task
 from fitroom.engines.interface import Patience
 from fitroom.engines.llama_cpp.diagnosis import diagnose
 from fitroom.engines.ports import free_port
-from fitroom.workflows.calibration import load_calibration
-from fitroom.workflows.fixes import apply_fix
-from fitroom.workflows.launch import prepare_launch
-from fitroom.workflows.recovery import step_down
-from fitroom.workflows.server import Overrides, ServerKeeper, ServerSettings
-from fitroom.workflows.server_settings import keep_port
+from fitroom.workflows.fitting.calibration import load_calibration
+from fitroom.workflows.serving.fixes import apply_fix
+from fitroom.workflows.serving.launch import prepare_launch
+from fitroom.workflows.serving.recovery import step_down
+from fitroom.workflows.serving.server import Overrides, ServerKeeper
+from fitroom.workflows.serving.server_settings import ServerSettings, keep_port
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_wishes, until
 
 ANY_PORT = Overrides(port=0)
@@ -176,7 +176,7 @@ def test_a_port_that_clients_know_changes_only_with_consent(run, runtime, taken_
 
 
 def test_a_port_that_nobody_was_given_moves_by_itself(run, workspace, taken_port, monkeypatch):
-    monkeypatch.setattr("fitroom.workflows.server_settings.DEFAULT_PORT", taken_port)
+    monkeypatch.setattr("fitroom.workflows.serving.server_settings.DEFAULT_PORT", taken_port)
     workspace.settings.update(ServerSettings, port=taken_port)
     first, second = run(port=None), run(port=None, mtp=0)
     assert "is taken" in first.notices[0]

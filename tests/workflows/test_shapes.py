@@ -8,8 +8,8 @@ from fitroom.domain.task import Task
 from fitroom.models.gguf import remote
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
-from fitroom.workflows.find import find_model
-from fitroom.workflows.shapes import known_shape, read_shape
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fitting.shapes import known_shape, read_shape
 from tests.rig.gguf_files import write_gguf
 from tests.rig.hub import Fault
 

@@ -10,11 +10,11 @@ from fitroom.domain.task import Answer, Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.ports import free_port
 from fitroom.measuring.timing import Method
-from fitroom.workflows import launch as launching
-from fitroom.workflows.fit import fit_table, open_fitting
-from fitroom.workflows.launch import run_model
-from fitroom.workflows.server_settings import keep_port
-from fitroom.workflows.try_on import run_trial
+from fitroom.workflows.fitting.fit import fit_table, open_fitting
+from fitroom.workflows.fitting.try_on import run_trial
+from fitroom.workflows.serving import launch as launching
+from fitroom.workflows.serving.launch import run_model
+from fitroom.workflows.serving.server_settings import keep_port
 from tests.rig import standin
 from tests.rig.quants import publish, write_quants
 

@@ -13,12 +13,12 @@ from fitroom.domain.task import Answer, Task
 from fitroom.domain.wishes import Aim, Wishes
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
-from fitroom.workflows import tune as tuning
-from fitroom.workflows import tune_trials
-from fitroom.workflows.find import find_model
-from fitroom.workflows.launch import prepare_launch
-from fitroom.workflows.plan import plan_model
-from fitroom.workflows.tune_space import Candidates
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fitting.plan import plan_model
+from fitroom.workflows.serving.launch import prepare_launch
+from fitroom.workflows.tuning import tune as tuning
+from fitroom.workflows.tuning import tune_trials
+from fitroom.workflows.tuning.tune_space import Candidates
 from tests.fixtures.serving import chat, small_wishes
 from tests.rig import assets
 

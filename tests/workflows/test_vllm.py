@@ -17,10 +17,10 @@ from fitroom.engines.vllm.command import serve_command
 from fitroom.engines.vllm.reports import diagnose
 from fitroom.models.checkpoint import catalogued_checkpoints, read_checkpoint
 from fitroom.planning.vllm import plan_vllm
-from fitroom.workflows.backends import plan_other
-from fitroom.workflows.launch import prepare_launch, run_model, temporary_server
+from fitroom.workflows.other_engines.backends import plan_other
 from fitroom.workflows.other_engines.vllm import plan_cluster
-from fitroom.workflows.server import Overrides
+from fitroom.workflows.serving.launch import prepare_launch, run_model, temporary_server
+from fitroom.workflows.serving.server import Overrides
 from tests.engines.test_contract import answer
 from tests.fixtures.other_engines import FP8
 from tests.fixtures.serving import until

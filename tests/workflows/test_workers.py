@@ -14,9 +14,9 @@ from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.llama_cpp import rpc
-from fitroom.workflows.engines import current_engine
-from fitroom.workflows.launch import prepare_launch, temporary_server
-from fitroom.workflows.worker import serve_worker
+from fitroom.workflows.installing.engines import current_engine
+from fitroom.workflows.other_engines.worker import serve_worker
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from tests.engines.test_contract import answer
 from tests.fixtures.serving import small_wishes
 

@@ -14,7 +14,7 @@ from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.ask import Query, ask
+from fitroom.workflows.chatting.ask import Query, ask
 
 MAX_PROMPT_BYTES = 16_000_000
 

@@ -134,7 +134,7 @@ def command(
 
 
 def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]:
-    from fitroom.workflows.find import find_model
+    from fitroom.workflows.fetching.find import find_model
 
     results = stored_results(workspace.database, model)
     if model and not results:  # it may be stored under another spelling
@@ -145,7 +145,7 @@ def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]
 def _measure(
     workspace: Workspace, model: str, wishes: Wishes, options: dict[str, Any], task: Task
 ) -> list[Result]:
-    from fitroom.workflows.bench import Entry, Programme, benchmark
+    from fitroom.workflows.tuning.bench import Entry, Programme, benchmark
 
     asked = {
         Study.DEPTH: options["sweep"] or options["depths"],

@@ -15,9 +15,9 @@ from fitroom.domain.task import Task
 from fitroom.engines.names import engine_kind, is_address
 from fitroom.storage.files import MAX_TEXT_BYTES, decode_text
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows import engine_list
-from fitroom.workflows.backends import other_engines
-from fitroom.workflows.engine_list import FACTS, INSTALLABLE, BuildRow
+from fitroom.workflows.installing import engine_list
+from fitroom.workflows.installing.engine_list import FACTS, INSTALLABLE, BuildRow
+from fitroom.workflows.other_engines.backends import other_engines
 
 
 def _row_json(row: BuildRow) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def install(
     as_json: bool,
 ) -> None:
     """Install llama.cpp: by default the best build for this computer."""
-    from fitroom.workflows.engine_install import install_engine, install_from_archive
+    from fitroom.workflows.installing.engine_install import install_engine, install_from_archive
 
     if archive and (backend or build):
         raise click.UsageError("An archive is one build already: leave out --backend and --build.")
@@ -133,7 +133,7 @@ def install(
 @click.pass_obj
 def update(workspace: Workspace, check: bool, as_json: bool) -> None:
     """Install the newest build. It becomes the default if it passes its test."""
-    from fitroom.workflows.engine_install import check_for_update, update_engine
+    from fitroom.workflows.installing.engine_install import check_for_update, update_engine
 
     with terminal_task() as task:
         found = check_for_update(workspace, task)

@@ -12,8 +12,8 @@ from fitroom.domain.errors import FitroomError
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.names import engine_kind
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.backends import other_models
-from fitroom.workflows.scan import load_machine
+from fitroom.workflows.fitting.scan import load_machine
+from fitroom.workflows.other_engines.backends import other_models
 
 _ollama_option = click.option(
     "--engine", metavar="X", default="ollama", help="The path of an ollama program to start."

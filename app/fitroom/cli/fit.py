@@ -15,7 +15,7 @@ from fitroom.domain.wishes import Wishes
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fit import FitRow, FitTable, Fitting
+    from fitroom.workflows.fitting.fit import FitRow, FitTable, Fitting
 
 _COLUMNS = ("Quant", "Size", "Bits", "Fit", "GPU", "RAM", "MTP", "Speed", "Range", "")
 
@@ -34,8 +34,8 @@ def command(
 
     Reads only the files' headers: nothing is downloaded.
     """
-    from fitroom.workflows.fit import fit_table, open_fitting
-    from fitroom.workflows.scan import load_machine
+    from fitroom.workflows.fitting.fit import fit_table, open_fitting
+    from fitroom.workflows.fitting.scan import load_machine
 
     with terminal_task() as task:
         machine = load_machine(machine_file) if machine_file else None
@@ -51,7 +51,7 @@ def command(
 
 
 def _table_json(fitting: "Fitting", table: "FitTable", wishes: Wishes) -> dict[str, object]:
-    from fitroom.workflows.plan import plan_argv
+    from fitroom.workflows.fitting.plan import plan_argv
 
     def row_json(row: "FitRow") -> dict[str, object]:
         model, planned = row.model, None

@@ -12,11 +12,11 @@ from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Choice, Question
 from fitroom.models.catalogue import catalogue
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows import library
-from fitroom.workflows.find import search_hub
-from fitroom.workflows.library import Entry, Library, PartialPull
-from fitroom.workflows.move_models import move_models
-from fitroom.workflows.pull import discard_pull
+from fitroom.workflows.fetching import library
+from fitroom.workflows.fetching.find import search_hub
+from fitroom.workflows.fetching.library import Entry, Library, PartialPull
+from fitroom.workflows.fetching.move_models import move_models
+from fitroom.workflows.fetching.pull import discard_pull
 
 _model_argument = click.argument("ref", metavar="MODEL")
 

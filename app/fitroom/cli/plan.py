@@ -15,7 +15,7 @@ from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.plan_words import prompt_wait_words, verdict_words
 from fitroom.domain.wishes import Wishes
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.preview import Preview, preview
+from fitroom.workflows.fitting.preview import Preview, preview
 
 # These are public, so they are listed: a field added to Plan does not become a promise by itself.
 _PUBLIC_FIELDS = (

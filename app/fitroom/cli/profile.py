@@ -22,10 +22,10 @@ from fitroom.profiles.shell import MAX_COMMAND_CHARACTERS, SHELLS, write_command
 from fitroom.profiles.toml_file import no_such_key, parse_setting, setting_key, write_profile
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows import profile_book as book
-from fitroom.workflows.profile_book import Offer, Subject
-from fitroom.workflows.profiles import resolve_wishes
 from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.tuning import profile_book as book
+from fitroom.workflows.tuning.profile_book import Offer, Subject
+from fitroom.workflows.tuning.profiles import resolve_wishes
 
 _model, _name = click.argument("model"), click.argument("name")
 _default = click.option("--default", "is_default", is_flag=True, help="Make it the default.")

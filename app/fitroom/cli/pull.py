@@ -5,9 +5,9 @@ import click
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import engine_option, json_option, yes_option
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.backends import pull_other
-from fitroom.workflows.find import find_model
-from fitroom.workflows.pull import pull
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fetching.pull import pull
+from fitroom.workflows.other_engines.backends import pull_other
 
 
 @click.command("pull")

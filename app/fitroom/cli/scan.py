@@ -8,8 +8,8 @@ from fitroom.domain import units
 from fitroom.domain.machine_words import cpu_facts, gpu_facts, ram_facts
 from fitroom.domain.wishes import Wishes
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.engines import current_engine
-from fitroom.workflows.scan import scan
+from fitroom.workflows.fitting.scan import scan
+from fitroom.workflows.installing.engines import current_engine
 
 
 @click.command("scan")

@@ -14,11 +14,11 @@ from fitroom.domain.server import Phase, ServerState
 from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.launch import run_model
-from fitroom.workflows.pull import pull
+from fitroom.workflows.fetching.pull import pull
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.server import Overrides
-from fitroom.workflows.server_settings import MAX_SLEEP_SECONDS, api_key, note_address_given
+from fitroom.workflows.serving.launch import run_model
+from fitroom.workflows.serving.server import Overrides
+from fitroom.workflows.serving.server_settings import MAX_SLEEP_SECONDS, api_key, note_address_given
 
 _POLL_S = 0.2
 _EVENTS = {

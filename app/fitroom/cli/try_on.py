@@ -26,8 +26,8 @@ def command(
 
     Fetches only the header, about 10 MB, and runs the engine on a hollow file of the same shape.
     """
+    from fitroom.workflows.fitting.try_on import run_trial
     from fitroom.workflows.runtime import Runtime
-    from fitroom.workflows.try_on import run_trial
 
     with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
         trial = run_trial(runtime, model, wishes, task, profile)

@@ -14,10 +14,10 @@ from fitroom.measuring.exports import measurement_json
 from fitroom.measuring.results import settings_of
 from fitroom.profiles.profile import engine_label
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.plan import plan_argv
+from fitroom.workflows.fitting.plan import plan_argv
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.tune import DEFAULT_MINUTES, MAX_MINUTES, Tuned, tune
-from fitroom.workflows.tune_trials import Trial
+from fitroom.workflows.tuning.tune import DEFAULT_MINUTES, MAX_MINUTES, Tuned, tune
+from fitroom.workflows.tuning.tune_trials import Trial
 
 
 @click.command("tune")

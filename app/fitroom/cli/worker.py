@@ -9,7 +9,7 @@ from fitroom.cli.options import json_option, yes_option
 from fitroom.domain.errors import Cancelled
 from fitroom.domain.wishes import Wishes
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.worker import DEFAULT_PORT, Worker, serve_worker
+from fitroom.workflows.other_engines.worker import DEFAULT_PORT, Worker, serve_worker
 
 
 @click.command("worker")

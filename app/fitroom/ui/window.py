@@ -107,7 +107,7 @@ class MainWindow(QWidget):
 
     def run(self, ref: str, wishes: Wishes, profile: str | None = None) -> None:
         def work(task: Task) -> None:
-            from fitroom.workflows.launch import run_model
+            from fitroom.workflows.serving.launch import run_model
 
             run_model(self.runtime, ref, wishes, task, profile)
 
@@ -138,7 +138,7 @@ class MainWindow(QWidget):
 
     def _apply(self, fix: Fix) -> None:
         def work(task: Task) -> None:
-            from fitroom.workflows.fixes import apply_fix
+            from fitroom.workflows.serving.fixes import apply_fix
 
             apply_fix(self.runtime, fix, task)
 

@@ -18,11 +18,11 @@ from fitroom.domain.task import Task
 from fitroom.domain.wishes import Wishes
 from fitroom.engines.ports import is_free
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.engine_list import list_builds
-from fitroom.workflows.engines import current_engine
-from fitroom.workflows.last_run import last_request
-from fitroom.workflows.scan import scan
-from fitroom.workflows.server_settings import ServerSettings
+from fitroom.workflows.fitting.scan import scan
+from fitroom.workflows.installing.engine_list import list_builds
+from fitroom.workflows.installing.engines import current_engine
+from fitroom.workflows.serving.last_run import last_request
+from fitroom.workflows.serving.server_settings import ServerSettings
 
 _LOG_LINES = 60
 _PACKAGES = ("PySide6-Essentials", "huggingface_hub", "requests", "nvidia-ml-py", "psutil")

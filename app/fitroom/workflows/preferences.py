@@ -8,8 +8,14 @@ from urllib.parse import urlsplit
 from fitroom.domain.errors import FitroomError
 from fitroom.models.hub import HubSettings
 from fitroom.storage.workspace import FolderSettings, Workspace
-from fitroom.workflows.plan import PlanSettings
-from fitroom.workflows.server_settings import ServerSettings, api_key, check_key, keep_port, new_key
+from fitroom.workflows.fitting.plan import PlanSettings
+from fitroom.workflows.serving.server_settings import (
+    ServerSettings,
+    api_key,
+    check_key,
+    keep_port,
+    new_key,
+)
 
 
 def read_preferences(workspace: Workspace) -> dict[str, str]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fitroom.workflows.answers import Answers
-    from fitroom.workflows.downloads import DownloadQueue
-    from fitroom.workflows.gauges import Gauges
-    from fitroom.workflows.server import ServerKeeper
+    from fitroom.workflows.chatting.answers import Answers
+    from fitroom.workflows.fetching.downloads import DownloadQueue
+    from fitroom.workflows.serving.gauges import Gauges
+    from fitroom.workflows.serving.server import ServerKeeper
 
 
 class _Service(Protocol):
@@ -32,25 +32,25 @@ class Runtime:
 
     @property
     def server(self) -> "ServerKeeper":
-        from fitroom.workflows.server import ServerKeeper
+        from fitroom.workflows.serving.server import ServerKeeper
 
         return self._service("server", lambda: ServerKeeper(self.workspace))
 
     @property
     def gauges(self) -> "Gauges":
-        from fitroom.workflows.gauges import Gauges
+        from fitroom.workflows.serving.gauges import Gauges
 
         return self._service("gauges", lambda: Gauges(self.workspace, self.server))
 
     @property
     def downloads(self) -> "DownloadQueue":
-        from fitroom.workflows.downloads import DownloadQueue
+        from fitroom.workflows.fetching.downloads import DownloadQueue
 
         return self._service("downloads", lambda: DownloadQueue(self.workspace))
 
     @property
     def answers(self) -> "Answers":
-        from fitroom.workflows.answers import Answers
+        from fitroom.workflows.chatting.answers import Answers
 
         return self._service("answers", lambda: Answers(self.workspace, self.server))
 

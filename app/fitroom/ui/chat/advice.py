@@ -16,10 +16,10 @@ from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
 from fitroom.ui.kit.widgets import column
 from fitroom.ui.shell import Shell
-from fitroom.workflows import chat_model
-from fitroom.workflows.answers import Problem
-from fitroom.workflows.chat_files import Refusal, Source, attach
-from fitroom.workflows.chat_model import Restart
+from fitroom.workflows.chatting import chat_model
+from fitroom.workflows.chatting.answers import Problem
+from fitroom.workflows.chatting.chat_files import Refusal, Source, attach
+from fitroom.workflows.chatting.chat_model import Restart
 
 Then = Callable[[], object]
 

@@ -17,7 +17,7 @@ from fitroom.ui.chat.images import from_file
 from fitroom.ui.chat.message_box import MessageBox
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, set_role, tooltip
-from fitroom.workflows.chats import ChatDesk
+from fitroom.workflows.chatting.chats import ChatDesk
 
 _NEARLY_FULL = 0.9
 _METER_PX, _FIGURES_PX = 60, 190

@@ -12,7 +12,7 @@ from fitroom.chat.conversation import Attachment
 from fitroom.domain.task import Task
 from fitroom.ui.chat.images import from_file, from_image
 from fitroom.ui.chat.text.formats import TEXT_PX
-from fitroom.workflows.chat_files import Source
+from fitroom.workflows.chatting.chat_files import Source
 
 LONGEST_PASTE_CHARS = 20_000  # more becomes an attachment, whose cost is counted
 _MAX_LINES = 10

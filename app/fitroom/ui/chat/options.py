@@ -17,7 +17,7 @@ from fitroom.chat.presets import ENGINE_DEFAULTS, PRESETS, Advice, offered, samp
 from fitroom.domain.model import Sampling
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, scrolling, tooltip
-from fitroom.workflows.chats import ChatDesk
+from fitroom.workflows.chatting.chats import ChatDesk
 
 _WIDTH_PX = 272
 _VALUES = {  # name, lowest, highest, step, meaning

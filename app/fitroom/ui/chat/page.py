@@ -26,8 +26,8 @@ from fitroom.ui.kit.theme import MARGIN, SMALL, WIDE
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chats import Opened, StoreNews
-from fitroom.workflows.privacy import privacy_notice
+from fitroom.workflows.chatting.chats import Opened, StoreNews
+from fitroom.workflows.chatting.privacy import privacy_notice
 
 _METER_EVERY_S = 2.0
 

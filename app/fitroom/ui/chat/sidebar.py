@@ -20,8 +20,8 @@ from fitroom.ui.kit.theme import GAP
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chat_files import export_chats, import_chats
-from fitroom.workflows.chats import Listing
+from fitroom.workflows.chatting.chat_files import export_chats, import_chats
+from fitroom.workflows.chatting.chats import Listing
 
 _WIDTH_PX = 232
 _KINDS = {".md": "Markdown (*.md)", ".json": "JSON (*.json)"}

@@ -3,8 +3,8 @@
 import time
 
 from fitroom.ui.kit.notices import Banner
-from fitroom.workflows.answers import Answers
-from fitroom.workflows.chats import StoreNews
+from fitroom.workflows.chatting.answers import Answers
+from fitroom.workflows.chatting.chats import StoreNews
 
 
 class StoreNotice(Banner):

@@ -13,7 +13,7 @@ from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.turn import TurnView
 from fitroom.ui.kit.theme import GAP, WIDE, colours
 from fitroom.ui.kit.widgets import button
-from fitroom.workflows.answers import Answers
+from fitroom.workflows.chatting.answers import Answers
 
 COLUMN_PX = 780
 GUTTER_PX = 16  # the scroll bar, and a gap before it

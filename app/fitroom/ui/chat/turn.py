@@ -18,7 +18,7 @@ from fitroom.ui.chat.text.body import Body
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE, colours
 from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, panel, row
-from fitroom.workflows.answers import Answers
+from fitroom.workflows.chatting.answers import Answers
 
 _BUBBLE_SHARE = 0.82
 _THRIFTY_STEP_PX = 84  # four lines

@@ -12,8 +12,8 @@ from fitroom.ui.kit.dialogs import confirm, pick_path
 from fitroom.ui.kit.theme import MARGIN, SMALL
 from fitroom.ui.kit.widgets import STRETCH, Disclosure, button, card, clear, column, label, row
 from fitroom.ui.shell import Shell
-from fitroom.workflows import engine_list
-from fitroom.workflows.engine_list import INSTALLABLE, ORIGINS, BuildList, BuildRow
+from fitroom.workflows.installing import engine_list
+from fitroom.workflows.installing.engine_list import INSTALLABLE, ORIGINS, BuildList, BuildRow
 
 _INTRODUCTION = (
     "An engine is the program that runs a model. Fitroom installs the right llama.cpp for this "
@@ -103,7 +103,7 @@ class BuildsTab(Tab):
 
     def _install_chosen(self, backend: str | None, build: str | None) -> None:
         def install(task: Task) -> None:
-            from fitroom.workflows.engine_install import install_engine
+            from fitroom.workflows.installing.engine_install import install_engine
 
             install_engine(self.workspace, task, backend, build)
 
@@ -111,7 +111,7 @@ class BuildsTab(Tab):
 
     def _pick_archive(self) -> None:
         def install(archive: Path, task: Task) -> None:
-            from fitroom.workflows.engine_install import install_from_archive
+            from fitroom.workflows.installing.engine_install import install_from_archive
 
             install_from_archive(self.workspace, archive, task)
 
@@ -137,13 +137,13 @@ class BuildsTab(Tab):
 
     def _check(self) -> None:
         def check(task: Task) -> tuple[str, bool]:
-            from fitroom.workflows.engine_install import check_for_update
+            from fitroom.workflows.installing.engine_install import check_for_update
 
             found = check_for_update(self.workspace, task)
             return found.sentence, found.available
 
         def update(task: Task) -> None:
-            from fitroom.workflows.engine_install import update_engine
+            from fitroom.workflows.installing.engine_install import update_engine
 
             update_engine(self.workspace, task)
 

@@ -86,8 +86,8 @@ class VllmTab(Tab):
         ref = self._ref
 
         def plan(task: Task) -> tuple[Plan, Machine, list[str]]:
-            from fitroom.workflows.backends import plan_other
-            from fitroom.workflows.scan import scan
+            from fitroom.workflows.fitting.scan import scan
+            from fitroom.workflows.other_engines.backends import plan_other
 
             machine = self.shell.runtime.server.discount(scan(self.workspace, task))
             found = plan_other(self.workspace, ref, _WISHES, task, machine)

@@ -44,8 +44,8 @@ class WorkersTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> tuple[str, str, Wishes]:
-            from fitroom.workflows.last_run import last_run
-            from fitroom.workflows.worker import WARNING
+            from fitroom.workflows.other_engines.worker import WARNING
+            from fitroom.workflows.serving.last_run import last_run
 
             return WARNING, *(last_run(self.workspace) or ("", Wishes()))
 
@@ -60,7 +60,7 @@ class WorkersTab(Tab):
         workers = self._workers
 
         def ask(task: Task) -> str:
-            from fitroom.workflows.worker import lent_devices
+            from fitroom.workflows.other_engines.worker import lent_devices
 
             devices = lent_devices(self.workspace, workers, task)
             return "\n".join(f"{gpu.name} lends {units.memory(gpu.free_mib)}." for gpu in devices)

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QFrame, QProgressBar, QWidget
 
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, scrolling, set_role
-from fitroom.workflows.downloads import Download, QueueState
+from fitroom.workflows.fetching.downloads import Download, QueueState
 
 Command = Literal["pause", "resume", "cancel"]
 Act = Callable[[Command, Download], object]

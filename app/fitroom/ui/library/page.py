@@ -32,10 +32,10 @@ from fitroom.ui.kit.widgets import (
 from fitroom.ui.library.downloads import Command, DownloadList
 from fitroom.ui.library.table import ModelTable
 from fitroom.ui.shell import Shell
-from fitroom.workflows import library
-from fitroom.workflows.downloads import Download, QueueState
-from fitroom.workflows.library import Entry, Library
-from fitroom.workflows.move_models import move_models
+from fitroom.workflows.fetching import library
+from fitroom.workflows.fetching.downloads import Download, QueueState
+from fitroom.workflows.fetching.library import Entry, Library
+from fitroom.workflows.fetching.move_models import move_models
 
 _EMPTY = (
     "Models that you download appear here, with the GGUF files of LM Studio, Ollama, llama.cpp "

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
 from fitroom.domain import units
 from fitroom.ui.kit.widgets import tooltip
-from fitroom.workflows.library import Entry
+from fitroom.workflows.fetching.library import Entry
 
 _COLUMNS = {
     "Model": "",

@@ -16,8 +16,8 @@ from fitroom.ui.kit.theme import GAP, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, scrolling, show_text
 
 if TYPE_CHECKING:
-    from fitroom.workflows.browse import RowDetails
-    from fitroom.workflows.fit import FitRow
+    from fitroom.workflows.fitting.browse import RowDetails
+    from fitroom.workflows.fitting.fit import FitRow
 
 _APPROXIMATE = "≈ Approximate until this file's header has been read."
 _DESCRIBED = "Planned for other hardware. Choose “This computer” to run it."

@@ -26,8 +26,8 @@ from fitroom.ui.models.wish_bar import WishBar
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.browse import Opening, View
-    from fitroom.workflows.fit import Fitting
+    from fitroom.workflows.fitting.browse import Opening, View
+    from fitroom.workflows.fitting.fit import Fitting
 
 _STARTER = (
     "New here? Check the whole chain in about a minute with a tiny model, before a big download."
@@ -112,7 +112,7 @@ class ModelsPage(QWidget):
         self._read(online=True)
 
     def _first_look(self, _: Task) -> "Opening":
-        from fitroom.workflows.browse import opening
+        from fitroom.workflows.fitting.browse import opening
 
         return opening(self._shell.runtime.workspace)
 
@@ -129,7 +129,7 @@ class ModelsPage(QWidget):
         source, what_if, self._online = self.source, self.hardware.what_if, online
 
         def work(task: Task) -> None:
-            from fitroom.workflows.browse import browse
+            from fitroom.workflows.fitting.browse import browse
 
             def publish(fitting: "Fitting") -> None:
                 task.cancel.check()
@@ -160,7 +160,9 @@ class ModelsPage(QWidget):
     def _replan(self) -> None:
         fitting, wishes, picked = self._fitting.value, self.wish_bar.wishes, self._picked
         if fitting is not None:
-            from fitroom.workflows.browse import view_of  # loaded by the job that made the fitting
+            from fitroom.workflows.fitting.browse import (
+                view_of,  # loaded by the job that made the fitting
+            )
 
             self._planner.start(lambda _: view_of(fitting, wishes, picked), self._show)
 
@@ -217,7 +219,7 @@ class ModelsPage(QWidget):
 
         def work(task: Task) -> Measurement:
             task.report(Progress("Getting ready to try it on"))
-            from fitroom.workflows.try_on import try_on
+            from fitroom.workflows.fitting.try_on import try_on
 
             return try_on(self._shell.runtime, ref, wishes, task)
 

@@ -24,8 +24,8 @@ from fitroom.ui.kit.theme import GAP, SMALL, colours
 from fitroom.ui.kit.widgets import button, panel, row, tooltip
 
 if TYPE_CHECKING:
-    from fitroom.workflows.browse import View
-    from fitroom.workflows.fit import FitRow
+    from fitroom.workflows.fitting.browse import View
+    from fitroom.workflows.fitting.fit import FitRow
 
 # The title, the width and the explanation of each column. The first one stretches.
 _COLUMNS = (

@@ -24,7 +24,7 @@ from fitroom.ui.kit.widgets import (
     panel,
     row,
 )
-from fitroom.workflows.snippets import CLIENTS, Target
+from fitroom.workflows.serving.snippets import CLIENTS, Target
 
 _HIDDEN_KEY = "xxxxxxxx"
 _OTHER_ENGINE = (

@@ -14,7 +14,11 @@ from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, card, column, label, row
 from fitroom.ui.server.presence import follow_settings
 from fitroom.ui.shell import Shell
-from fitroom.workflows.server_settings import MAX_SLEEP_SECONDS, SHARING_WARNING, ServerSettings
+from fitroom.workflows.serving.server_settings import (
+    MAX_SLEEP_SECONDS,
+    SHARING_WARNING,
+    ServerSettings,
+)
 
 _USUAL_SLEEP_MINUTES = 15
 

@@ -34,8 +34,8 @@ from fitroom.ui.server.connect import ConnectPanel
 from fitroom.ui.server.log_view import LogView
 from fitroom.ui.server.options import OptionsPanel
 from fitroom.ui.shell import Shell
-from fitroom.workflows.last_run import Request, last_request
-from fitroom.workflows.server_settings import note_address_given
+from fitroom.workflows.serving.last_run import Request, last_request
+from fitroom.workflows.serving.server_settings import note_address_given
 
 _SHELL = "powershell" if sys.platform == "win32" else "sh"
 _PHASES = {
@@ -183,7 +183,7 @@ class ServerPage(QWidget):
 
     def _apply(self, fix: Fix) -> None:
         def work(task: Task) -> None:
-            from fitroom.workflows.fixes import apply_fix
+            from fitroom.workflows.serving.fixes import apply_fix
 
             apply_fix(self._runtime, fix, task)
 
@@ -195,7 +195,7 @@ class ServerPage(QWidget):
 
     def _restart_for_agents(self) -> None:
         def work(task: Task) -> None:
-            from fitroom.workflows.fixes import restart_for_agents
+            from fitroom.workflows.serving.fixes import restart_for_agents
 
             restart_for_agents(self._runtime, task)
 

@@ -8,8 +8,8 @@ from fitroom.domain.task import Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.shell import Shell
-from fitroom.workflows.last_run import Request, last_request
-from fitroom.workflows.server_settings import ServerSettings
+from fitroom.workflows.serving.last_run import Request, last_request
+from fitroom.workflows.serving.server_settings import ServerSettings
 
 
 def bring_forward(window: QWidget) -> None:

@@ -142,7 +142,7 @@ class BenchTab(QWidget):
             return
 
         def work(task: Task) -> None:
-            from fitroom.workflows.bench import Entry, Programme, benchmark
+            from fitroom.workflows.tuning.bench import Entry, Programme, benchmark
 
             programme = Programme(study, Entry(ref, wishes), method)
             if study is Study.ENGINES:

@@ -20,7 +20,7 @@ from fitroom.ui.tune.profiles_tab import ProfilesTab
 from fitroom.ui.tune.tuner_tab import TunerTab
 
 if TYPE_CHECKING:
-    from fitroom.workflows.tune_choices import Choices, ModelChoice
+    from fitroom.workflows.tuning.tune_choices import Choices, ModelChoice
 
 _MAX_NOTICES = 4
 
@@ -70,7 +70,7 @@ class TunePage(QWidget):
             self._listing.start(self._list, self._show_choices)
 
     def _list(self, task: Task) -> "Choices":
-        from fitroom.workflows.tune_choices import tune_choices
+        from fitroom.workflows.tuning.tune_choices import tune_choices
 
         return tune_choices(self._shell.runtime, task)
 

@@ -18,8 +18,8 @@ from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row, s
 from fitroom.ui.tune.desk import Desk
 from fitroom.ui.tune.editor import Editor
 from fitroom.ui.tune.inputs import ask_text
-from fitroom.workflows import profile_book as book
-from fitroom.workflows.profile_book import Offer, Subject
+from fitroom.workflows.tuning import profile_book as book
+from fitroom.workflows.tuning.profile_book import Offer, Subject
 
 Action = Callable[[Subject, Task], Profile | None]  # returns the profile to select
 _TOML = "Profiles (*.toml);;All files (*)"

@@ -16,8 +16,8 @@ from fitroom.ui.tune.desk import Desk
 from fitroom.ui.tune.inputs import Picker, number
 
 if TYPE_CHECKING:
-    from fitroom.workflows.tune import Tuned
-    from fitroom.workflows.tune_trials import Trial
+    from fitroom.workflows.tuning.tune import Tuned
+    from fitroom.workflows.tuning.tune_trials import Trial
 
 _ABOUT = (
     "No rule can tell whether drafting ahead (MTP), the expert cache or another engine build is "
@@ -68,7 +68,7 @@ class TunerTab(QWidget):
             self._trials.publish((*self._trials.value, trial))
 
         def work(task: Task) -> "Tuned":
-            from fitroom.workflows.tune import tune
+            from fitroom.workflows.tuning.tune import tune
 
             return tune(runtime, ref, wishes, task, minutes, on_trial=add)
 

@@ -1,1 +1,1 @@
-"""One module for each engine other than llama.cpp. workflows/backends.py chooses among them."""
+"""Ollama, vLLM, remote servers and RPC workers. backends.py chooses among the first three."""

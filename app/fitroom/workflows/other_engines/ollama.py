@@ -26,10 +26,10 @@ from fitroom.models.gguf.shape import shape_of
 from fitroom.models.gguf.types import BY_NAME
 from fitroom.planning import planner
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.backends import Fetch
-from fitroom.workflows.find import find_model
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fitting.shapes import read_shape
+from fitroom.workflows.other_engines.backends import Fetch
 from fitroom.workflows.other_engines.ollama_import import import_model, imported_name
-from fitroom.workflows.shapes import read_shape
 
 _CONTEXT = 32_768
 _FLAGS = frozenset({"--load-mode"})  # without --n-cpu-moe, the planner places whole layers

@@ -19,8 +19,8 @@ from fitroom.engines.interface import ServeOptions
 from fitroom.engines.names import RemoteSettings, is_address
 from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.backends import Fetch
-from fitroom.workflows.engine_list import free_name, new_name
+from fitroom.workflows.installing.engine_list import free_name, new_name
+from fitroom.workflows.other_engines.backends import Fetch
 
 _ASSUMED_CONTEXT = 32_768
 

@@ -36,8 +36,8 @@ from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.disk import free_bytes
 from fitroom.transfer.retry import Patience
-from fitroom.workflows.backends import Fetch
-from fitroom.workflows.scan import scan
+from fitroom.workflows.fitting.scan import scan
+from fitroom.workflows.other_engines.backends import Fetch
 
 MAX_NODES = 64
 _BRISK = Patience(waits_s=(), longest_wait_s=0, connect_s=4, stall_s=8)

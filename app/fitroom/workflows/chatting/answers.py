@@ -1,0 +1,275 @@
+"""The answers in flight. Each streams into its own chat, whichever is open."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fitroom.chat.answering import Live, write_answer
+from fitroom.chat.conversation import Conversation, Ending, Message, Role
+from fitroom.chat.prompt import turns_to_leave_out
+from fitroom.chat.refusals import ContextFull
+from fitroom.chat.seat import Seat, seat_of
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.feed import Feed
+from fitroom.domain.server import Phase
+from fitroom.domain.task import Progress
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.chatting.chats import ChatDesk
+
+if TYPE_CHECKING:
+    from fitroom.workflows.serving.server import ServerKeeper
+
+SAVE_EVERY_S = 0.8
+BACK_UP_EVERY_S = 600
+_TIMINGS_EVERY_S = 1.0
+_FEW_TOKENS = 8  # the first may arrive in one burst, which says nothing of the speed
+_READ_S = 0.001  # a token that has already arrived is read faster than this
+_GATHER_S = 0.05
+_WAITING = Progress("Waiting for the model")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a chat has no answer, or only part of one."""
+
+    error: FitroomError
+    message_id: int  # the question to answer again, or the answer to go on with
+    leave_out: int | None = None  # with a full context: this many first messages would make room
+
+
+class Answers:
+    def __init__(self, workspace: Workspace, server: "ServerKeeper") -> None:
+        self.desk = ChatDesk(workspace)
+        # By chat. The inner feed changes with every token, so read it at your own pace.
+        self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
+        self.problems: Feed[Mapping[int, Problem]] = Feed({})
+        self._database, self._server = workspace.database, server
+        self._store = self.desk.store
+        self._cancels: dict[int, Cancel] = {}
+        self._threads: list[threading.Thread] = []
+        self._closing = Cancel()
+
+    def send(self, text: str) -> None:
+        """Save a message in the open chat, with the draft's attachments, and then answer it."""
+
+        def errand() -> None:
+            try:
+                chat = self._idle_chat()
+                parent_id = chat.last.id if chat.last else None
+                question = Message(
+                    0, parent_id, Role.USER, text, attachments=chat.draft_attachments
+                )
+                question = self._store.add_message(chat.id, question, from_draft=True)
+            except Exception as error:
+                self.desk.report(error, unsent=text)
+            else:
+                self._begin(chat.id, question.id)
+
+        self.desk.do(errand)
+
+    def edit(self, message_id: int, text: str) -> None:
+        """Make a new version of a message. A question is then answered."""
+
+        def errand() -> None:
+            chat = self._idle_chat()
+            changed = replace(chat.by_id[message_id], content=text, stats=None)
+            version = self._store.add_message(chat.id, replace(changed, ending=Ending.COMPLETE))
+            if version.role is Role.USER:
+                self._begin(chat.id, version.id)
+            else:
+                self._set_problem(chat.id, None)
+                self.desk.refresh()
+
+        self.desk.do(errand)
+
+    def answer(self, message_id: int) -> None:
+        """Give a question in the open chat a new answer, or continue an answer."""
+        self.desk.do(lambda: self._begin(self._idle_chat().id, message_id))
+
+    def retry(self, chat_id: int, leave_out: bool = False) -> None:
+        def errand() -> None:
+            if problem := self.problems.value.get(chat_id):
+                if leave_out and problem.leave_out:
+                    self._store.set_left_out(chat_id, problem.leave_out)
+                self._begin(chat_id, problem.message_id)
+
+        self.desk.do(errand)
+
+    def stop(self, chat_id: int) -> None:
+        def request() -> None:
+            if cancel := self._cancels.get(chat_id):
+                cancel.request()
+
+        request()
+        self.desk.do(request)  # for an answer that is still about to begin
+
+    def show_version(self, message_id: int) -> None:
+        self.desk.do(lambda: self._set_problem(self.desk.chat_id(), None))
+        self.desk.show_version(message_id)
+
+    def delete(self, chat_id: int) -> None:
+        self.stop(chat_id)
+        self.desk.delete(chat_id)
+
+    def restore_backup(self) -> None:
+        for chat_id in self.live.value:
+            self.stop(chat_id)
+        self.desk.do(self._wait_for_answers)
+        self.desk.do(lambda: self.problems.publish({}))
+        self.desk.restore_backup()
+
+    def close(self) -> None:
+        if self._closing.requested:
+            return
+        self._closing.request()
+        self.desk.close()
+        self._wait_for_answers()
+        if self.desk.opened.value.visit and self._database.is_small():
+            with suppress(FitroomError, OSError):
+                self._database.back_up()
+        self._database.disconnect()
+
+    def _wait_for_answers(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def _idle_chat(self) -> Conversation:
+        if self.desk.chat_id() in self._cancels:
+            raise FitroomError("answering", "Wait for the answer, or stop it first.")
+        return self.desk.opened.value.chat
+
+    def _set_problem(self, chat_id: int, problem: Problem | None) -> None:
+        others = {key: value for key, value in self.problems.value.items() if key != chat_id}
+        self.problems.publish(others | {chat_id: problem} if problem else others)
+
+    def _begin(self, chat_id: int, message_id: int) -> None:
+        chat = self._store.load(chat_id)
+        start = chat.by_id[message_id]
+        if start.role is Role.USER:
+            answer = Message(0, start.id, Role.ASSISTANT, "", ending=Ending.WRITING)
+            answer = self._store.add_message(chat_id, answer)
+        else:
+            answer = replace(start, ending=Ending.WRITING)
+            self._store.save_answer(chat_id, answer)
+        feed, self._cancels[chat_id] = Feed(Live(answer, _WAITING)), Cancel()
+        self._set_problem(chat_id, None)
+        self.live.publish({**self.live.value, chat_id: feed})
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._threads.append(_started(partial(self._run, chat, feed, self._cancels[chat_id])))
+        self.desk.refresh()
+
+    def _run(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+        over, failure, ending = threading.Event(), None, Ending.STOPPED
+        saver = _started(partial(self._keep_saving, chat.id, feed, over))
+        try:
+            with self._closing.calling(cancel.request):
+                self._stream(chat, feed, cancel)
+        except Cancelled:
+            ending = Ending.INTERRUPTED if self._closing.requested else Ending.STOPPED
+        except Exception as error:
+            if not isinstance(error, FitroomError):
+                _log.exception("An answer failed")
+            failure = explain(error)
+            ending = Ending.LENGTH if isinstance(error, ContextFull) else Ending.INTERRUPTED
+        answer = feed.value.message
+        if answer.ending is Ending.WRITING:
+            answer = replace(answer, ending=ending)
+        feed.publish(Live(answer))
+        over.set()
+        saver.join()
+        self._safely(partial(self._store.save_answer, chat.id, answer))
+        self.desk.do(partial(self._finish, chat, answer, failure))
+        if answer.content and not self._closing.requested:
+            self._safely(partial(self._database.back_up, BACK_UP_EVERY_S))
+
+    def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+        seat, due_at = self._wait_for_seat(cancel), 0.0
+        lives = write_answer(chat, feed.value.message, seat, cancel)
+        try:
+            for live in _in_batches(lives, cancel) if seat.fills_processor else lives:
+                feed.publish(live)
+                if (now := time.monotonic()) >= due_at and self._publish_timings(live, _FEW_TOKENS):
+                    due_at = now + _TIMINGS_EVERY_S
+        finally:
+            lives.close()  # drops the connection, which stops the engine
+            self._publish_timings(feed.value)
+
+    def _publish_timings(self, live: Live, min_tokens: int = 0) -> bool:
+        stats = live.message.stats
+        if stats is None or stats.timings.decode_tps is None or stats.timings.tokens < min_tokens:
+            return False
+        self._server.timings.publish(stats.timings)
+        return True
+
+    def _wait_for_seat(self, cancel: Cancel) -> Seat:
+        waited = False
+        while (seat := seat_of(state := self._server.state.value)) is None:
+            if waited and state.failure and state.phase is Phase.FAILED:
+                raise state.failure
+            if state.phase in (Phase.STOPPED, Phase.FAILED):
+                # After a wait, it was the user who stopped it: do not start it again unasked.
+                raise FitroomError("stopped" if waited else "not_running", "No model is running.")
+            waited = True
+            cancel.sleep(0.05)
+        return seat
+
+    def _keep_saving(self, chat_id: int, feed: Feed[Live], over: threading.Event) -> None:
+        saved = feed.value.message
+        while not over.wait(SAVE_EVERY_S):
+            if (answer := feed.value.message) is not saved:
+                saved = answer
+                if not self._safely(partial(self._store.save_answer, chat_id, answer)):
+                    return  # said once; the final save tries again
+
+    def _safely(self, write: Callable[[], object]) -> bool:
+        try:
+            write()
+        except Exception as error:
+            self.desk.do(partial(self.desk.report, error))
+            return False
+        return True
+
+    def _finish(self, chat: Conversation, answer: Message, error: FitroomError | None) -> None:
+        try:
+            if error is not None:
+                self._set_problem(chat.id, _problem(chat, answer, error))
+            self.desk.refresh()
+        finally:
+            del self._cancels[chat.id]
+            self.live.publish(
+                {key: feed for key, feed in self.live.value.items() if key != chat.id}
+            )
+
+
+def _started(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="fitroom-answer", daemon=True)
+    thread.start()
+    return thread
+
+
+def _in_batches(lives: Iterator[Live], cancel: Cancel) -> Iterator[Live]:
+    """Let tokens gather in the socket: waking for each takes a core from the engine each time."""
+    asked_at = time.perf_counter()
+    for live in lives:
+        had_to_wait = time.perf_counter() - asked_at > _READ_S
+        yield live
+        if had_to_wait and live.progress is None and live.message.ending is Ending.WRITING:
+            cancel.sleep(_GATHER_S)
+        asked_at = time.perf_counter()
+
+
+def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:
+    branch = chat.branch_to(answer.parent_id)
+    if answer.content or answer.reasoning or not branch:
+        branch.append(answer)
+    if not isinstance(error, ContextFull):
+        return Problem(error, branch[-1].id)
+    leave_out = turns_to_leave_out(chat, branch, error.prompt_tokens, error.context)
+    return Problem(error, branch[-1].id, leave_out)

@@ -1,0 +1,1 @@
+"""Finding models, downloading them and keeping the library."""

@@ -1,0 +1,92 @@
+"""Plans one launch on this machine, and checks the plan against the engine's own accounting."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from fitroom.domain.engine import Capabilities, Engine
+from fitroom.domain.machine import Machine
+from fitroom.domain.model import Model
+from fitroom.domain.plan import Plan
+from fitroom.domain.server import Launch
+from fitroom.domain.shape import Shape
+from fitroom.domain.task import Progress, Task
+from fitroom.domain.wishes import Wishes
+from fitroom.engines.llama_cpp.accounting import counted_mib
+from fitroom.engines.llama_cpp.command import model_arguments
+from fitroom.planning import planner
+from fitroom.planning.replay import corrections
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.fitting.calibration import load_calibration, record_corrections
+from fitroom.workflows.fitting.scan import scan
+from fitroom.workflows.fitting.shapes import read_shape
+
+_NOT_YET_INSTALLED = Engine("llama.cpp", ("llama-server",), Capabilities())
+_MOST_CONFIRMATIONS = 2  # a corrected plan places things anew, so it is checked once more
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    SECTION: ClassVar[str] = "planning"
+    reserve_mib: int | None = None  # None is 512, or 1,024 on Windows
+
+
+def with_defaults(workspace: Workspace, wishes: Wishes) -> Wishes:
+    saved_mib = workspace.settings.read(PlanSettings).reserve_mib
+    if wishes.reserve_mib is not None or saved_mib is None:
+        return wishes
+    return replace(wishes, reserve_mib=max(saved_mib, 0))
+
+
+def plan_model(
+    workspace: Workspace,
+    model: Model,
+    wishes: Wishes,
+    task: Task,
+    engine: Engine | None = None,
+    machine: Machine | None = None,
+    confirm: bool = False,
+) -> Plan:
+    shape = read_shape(workspace, model, task)
+    machine = machine or scan(workspace, task, engine)
+    wishes = with_defaults(workspace, wishes)
+    plan = _calibrated_plan(workspace, machine, shape, wishes, engine)
+    if not (confirm and engine):
+        return plan
+    for _ in range(_MOST_CONFIRMATIONS):
+        if not _learn_from_engine(
+            workspace, machine, shape, Launch(model, wishes, engine, plan), task
+        ):
+            break
+        earlier, plan = plan, _calibrated_plan(workspace, machine, shape, wishes, engine)
+        if plan == earlier:
+            break
+    return plan
+
+
+def plan_argv(model: Model, wishes: Wishes, engine: Engine | None, plan: Plan) -> list[str]:
+    """The command for reading. A real launch adds its address, its key and its logging."""
+    engine = engine or _NOT_YET_INSTALLED
+    return [*engine.server, *model_arguments(Launch(model, wishes, engine, plan))]
+
+
+def _calibrated_plan(
+    workspace: Workspace, machine: Machine, shape: Shape, wishes: Wishes, engine: Engine | None
+) -> Plan:
+    capabilities = (engine or _NOT_YET_INSTALLED).capabilities
+    calibration = load_calibration(workspace, machine, engine)
+    return planner.plan(machine, shape, wishes, capabilities, calibration)
+
+
+def _learn_from_engine(
+    workspace: Workspace, machine: Machine, shape: Shape, launch: Launch, task: Task
+) -> bool:
+    """Store how its count differs from ours, so that every screen shows the corrected figure."""
+    plan = launch.plan
+    if not plan.devices or plan.engine_fits or launch.wishes.rpc:
+        return False
+    task.report(Progress("Checking the plan with the engine"))
+    if not (counted := counted_mib(launch, task.cancel)):
+        return False
+    found = corrections(machine, shape, launch.wishes, launch.engine.capabilities, plan, counted)
+    record_corrections(workspace, machine, shape, launch, found)
+    return True

@@ -1,0 +1,155 @@
+"""Measure a model without downloading it, by running the real engine on a hollow copy."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fitroom.domain import units
+from fitroom.domain.engine import Kind
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.measurement import Measurement
+from fitroom.domain.model import Model, ModelFile
+from fitroom.domain.plan import Verdict
+from fitroom.domain.server import Launch
+from fitroom.domain.shape import Shape
+from fitroom.domain.task import Progress, Task
+from fitroom.domain.wishes import Wishes
+from fitroom.engines.names import engine_kind
+from fitroom.measuring.hollow import Hollow, fill, write_hollow
+from fitroom.measuring.hollow_disk import require_holes
+from fitroom.measuring.hollow_drafts import draft_flags, with_assumed_drafts
+from fitroom.measuring.hollow_folder import hollow_folder, unlinked
+from fitroom.measuring.timing import Method, measure
+from fitroom.models.gguf.cache import HeaderCache
+from fitroom.storage.workspace import Workspace
+from fitroom.transfer.disk import writing_to
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fetching.pull import pull
+from fitroom.workflows.fitting.calibration import record_measurement
+from fitroom.workflows.fitting.shapes import can_be_read, model_files, open_file, read_shape
+from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.serving.launch import prepare_launch, temporary_server
+
+METHOD = Method(tokens=96, warmup_tokens=16, runs=3, prompt_tokens=512)
+_HOLLOW_NOTE = "Measured on a hollow copy: the model's real shape, without its weights."
+
+
+@dataclass(frozen=True)
+class Trial:
+    launch: Launch  # as it would be with the real files
+    measurement: Measurement
+
+
+def try_on(
+    runtime: Runtime, ref: str, wishes: Wishes, task: Task, profile: str | None = None
+) -> Measurement:
+    return run_trial(runtime, ref, wishes, task, profile).measurement
+
+
+def run_trial(
+    runtime: Runtime,
+    ref: str,
+    wishes: Wishes,
+    task: Task,
+    profile: str | None = None,
+    method: Method = METHOD,
+) -> Trial:
+    """A running server is stopped, after asking, only once nothing is left that could refuse."""
+    workspace = runtime.workspace
+    _require_llama_cpp(engine_kind(workspace, wishes.engine))
+    model = _with_header(workspace, find_model(workspace, ref, task), task)
+    with hollow_folder(workspace, task) as folder:
+        copier = _Copier(workspace, folder, model, task)
+        launch = prepare_launch(
+            workspace, ref, wishes, task, profile, copier.fetch, runtime.server.discount
+        )
+        _require_llama_cpp(launch.engine.kind)  # which a profile may have chosen
+        _refuse_swapping(launch)
+        shape = read_shape(workspace, launch.model, task)
+        fill(copier.weights, bool(shape.expert_count), bool(launch.plan.mtp_draft), task)
+        with runtime.server.lent(task):
+            measurement = _measure(workspace, launch, shape, folder, method, task)
+            launch = replace(launch, model=model)
+            if launch.machine:  # now, because restarting the server takes long
+                record_measurement(workspace, launch.machine, shape, launch, measurement)
+    return Trial(launch, measurement)
+
+
+def _require_llama_cpp(kind: Kind) -> None:
+    if kind is not Kind.LLAMA_CPP:
+        message = "Try on works only with llama.cpp. `fitroom bench` measures any engine."
+        raise FitroomError("unsupported_engine", message)
+
+
+def _with_header(workspace: Workspace, model: Model, task: Task) -> Model:
+    if can_be_read(model):
+        return model
+    task.tell("The starter is converted on this computer, so it has no header until it is fetched.")
+    return pull(workspace, model, task)
+
+
+class _Copier:
+    """Stands in for the download. It comes first, so that planning finds the headers cached."""
+
+    def __init__(self, workspace: Workspace, folder: Path, model: Model, task: Task) -> None:
+        self._workspace, self._folder, self._task = workspace, folder, task
+        with writing_to(folder):
+            require_holes(folder)
+        task.report(Progress(f"Reading the header of {model.quant}"))
+        count = len(model.files)
+        # The engine finds later shards by their names.
+        names = [f"hollow-{n + 1:05}-of-{count:05}" for n in range(count)]
+        files = zip(model_files(model), [*names, "mtp-hollow"], strict=False)
+        self.weights = [self._copy(file, name) for file, name in files]
+
+    def fetch(self, _: Workspace, model: Model, task: Task, vision: bool) -> Model:
+        files = [
+            replace(file, path=hollow.path)
+            for file, hollow in zip(model_files(model), self.weights, strict=True)
+        ]
+        head = files.pop() if len(files) > len(model.files) else None
+        projector = model.projector
+        if projector and vision:
+            projector = replace(projector, path=self._copy(projector, "mmproj-hollow").path)
+        return replace(model, files=tuple(files), mtp_head=head, projector=projector)
+
+    def _copy(self, file: ModelFile, name: str) -> Hollow:
+        with open_file(self._workspace, file, self._task) as source:
+            hollow = write_hollow(source, self._folder / f"{name}.gguf", self._task)
+        HeaderCache(self._workspace.cache).put(file, hollow.header)
+        return hollow
+
+
+def _refuse_swapping(launch: Launch) -> None:
+    """Holes take RAM as weights do. A GPU that is asked for too much fails, which is an answer."""
+    plan, model = launch.plan, launch.model
+    free_mib = launch.machine.ram_free_mib if launch.machine else plan.ram_used_mib
+    if plan.verdict is Verdict.DISK or plan.ram_used_mib > free_mib:
+        missing_mib = max(plan.missing_mib, plan.ram_used_mib - free_mib)
+        raise FitroomError(
+            "would_swap",
+            f"{model.name} ({model.quant}) needs {units.memory(missing_mib)} more RAM than is "
+            "free. Trying it on would make this computer swap, and a hollow copy cannot show the "
+            "disk's speed. Close other programs, shorten the context or choose a smaller quant.",
+        )
+
+
+def _measure(
+    workspace: Workspace, launch: Launch, shape: Shape, folder: Path, method: Method, task: Task
+) -> Measurement:
+    # A hollow head is sure of nothing, so any threshold would stop it from drafting.
+    hollow = replace(launch, plan=replace(launch.plan, mtp_p_min=0.0))
+    # A short prompt would not fill a large micro-batch, which is what makes long prompts fast.
+    prompt_tokens = method.prompt_tokens
+    if launch.plan.devices:
+        prompt_tokens = max(prompt_tokens, launch.plan.ubatch)
+    method = replace(
+        method,
+        prompt_tokens=prompt_tokens,
+        depth=launch.wishes.depth,
+        random_vocab=shape.vocab_size,
+    )
+    method.within(launch.plan.context)  # refuses now what it would refuse after the load
+    with temporary_server(workspace, hollow, task, draft_flags(launch)) as server, unlinked(folder):
+        measurement = measure(server, method, task, launch.plan.context)
+    measurement = replace(measurement, notes=(_HOLLOW_NOTE, *measurement.notes))
+    return with_assumed_drafts(measurement, launch)

@@ -1,0 +1,1 @@
+"""Launching a server, keeping it alive and watching it."""

@@ -1,0 +1,1 @@
+"""Benchmarks, the tuner and profiles."""

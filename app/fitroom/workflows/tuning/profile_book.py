@@ -1,0 +1,294 @@
+"""Listing, editing, importing and exporting a model's profiles on this machine."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fitroom.domain.engine import Capabilities, Engine
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.machine import Machine
+from fitroom.domain.model import Model
+from fitroom.domain.plan import Plan
+from fitroom.domain.task import Choice, Question, Task
+from fitroom.domain.wish_table import SETTINGS, chosen
+from fitroom.domain.wishes import Wishes
+from fitroom.engines.llama_cpp.raw_flags import absorb_flags
+from fitroom.engines.llama_cpp.server_command import without_our_flags
+from fitroom.engines.names import is_address, is_program
+from fitroom.measuring.results import plan_values
+from fitroom.planning import planner
+from fitroom.profiles import store
+from fitroom.profiles.pasted import Pasted, read_command
+from fitroom.profiles.profile import (
+    MAX_NAME_LENGTH,
+    Hardware,
+    Origin,
+    Profile,
+    engine_label,
+    portable,
+    reset,
+)
+from fitroom.profiles.shell import join_flags
+from fitroom.profiles.toml_file import MAX_BYTES, ProfileFile, read_profile, write_profile
+from fitroom.storage.files import read_text, write_atomically
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.fetching.find import find_model
+from fitroom.workflows.fitting.calibration import load_calibration
+from fitroom.workflows.fitting.plan import plan_argv, with_defaults
+from fitroom.workflows.fitting.scan import scan
+from fitroom.workflows.fitting.shapes import read_shape
+from fitroom.workflows.installing.engines import current_engine
+from fitroom.workflows.other_engines.backends import find_other, plan_other
+from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.tuning.profiles import is_for_llama_cpp, named, this_hardware
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model on this machine, with the engine that is used unless a profile names another."""
+
+    model: Model
+    machine: Machine
+    engine: Engine | None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.of(self.model, Hardware.of(self.machine), self.engine)
+
+
+@dataclass(frozen=True)
+class Offer:
+    profile: Profile
+    stale: tuple[str, ...]  # what has changed since it was saved
+    is_borrowed: bool  # it belongs to another machine, and saving it makes a copy for this one
+
+    @property
+    def marks(self) -> str:
+        is_default = self.profile.is_default and not self.is_borrowed
+        marks = {"default": is_default, "tuned": self.profile.tuned, "stale": self.stale}
+        return ", ".join(mark for mark, applies in marks.items() if applies)
+
+    @property
+    def wishes(self) -> Wishes:
+        return (
+            portable(absorb_flags(self.profile.wishes)) if self.is_borrowed else self.profile.wishes
+        )
+
+
+@dataclass(frozen=True)
+class Preview:
+    plan: Plan
+    machine: Machine
+    argv: tuple[str, ...]
+    automatic: dict[str, object]  # what each setting would be if it alone were left automatic
+
+    def automatic_text(self, key: str) -> str:
+        value = self.automatic.get(key, SETTINGS[key].default)
+        return "" if value in (None, ()) else SETTINGS[key].show(value)
+
+
+def open_subject(runtime: Runtime, ref: str, task: Task, owner: str | None = None) -> Subject:
+    """`owner` is the engine whose own name for a model `ref` may be."""
+    workspace = runtime.workspace
+    stored = (p for p in store.all_profiles(workspace.database) if p.origin.model == ref)
+    owner = owner or next((p.wishes.engine for p in stored if not p.origin.file_bytes), None)
+    other = find_other(workspace, ref, Wishes(engine=owner), task)
+    model = other or find_model(workspace, ref, task)
+    engine = current_engine(workspace, Wishes(), task)
+    machine = runtime.server.discount(scan(workspace, task, engine))
+    return Subject(model, machine, engine)
+
+
+def offers(workspace: Workspace, subject: Subject, task: Task) -> list[Offer]:
+    profiles = store.offered(store.all_profiles(workspace.database), subject.origin)
+    return [_offer(workspace, profile, subject.origin, task) for profile in profiles]
+
+
+def offer_called(workspace: Workspace, subject: Subject, name: str, task: Task) -> Offer:
+    profiles = store.offered(store.all_profiles(workspace.database), subject.origin)
+    return _offer(workspace, named(profiles, name), subject.origin, task)
+
+
+def every_profile(workspace: Workspace, task: Task) -> list[Offer]:
+    """Those of all models and machines. It reads no model, so it works while they are offline."""
+    if not (profiles := store.all_profiles(workspace.database)):
+        return []
+    hardware, usual = this_hardware(workspace, task), _label(workspace, Wishes(), None, task)
+    return [
+        _offer(workspace, profile, replace(profile.origin, hardware=hardware, engine=usual), task)
+        for profile in profiles
+    ]
+
+
+def preview(runtime: Runtime, subject: Subject, wishes: Wishes, task: Task) -> Preview:
+    workspace, engine, machine = runtime.workspace, subject.engine, subject.machine
+    if other := plan_other(workspace, subject.model.ref, wishes, task, machine):
+        return Preview(other.plan, machine, tuple(other.argv), {})
+    wishes = absorb_flags(wishes)
+    if wishes.engine or wishes.rpc:
+        engine = current_engine(workspace, wishes, task)
+        machine = runtime.server.discount(scan(workspace, task, engine))
+
+    shape = read_shape(workspace, subject.model, task)
+    capabilities = engine.capabilities if engine else Capabilities()
+    calibration = load_calibration(workspace, machine, engine)
+
+    def planned(wishes: Wishes) -> Plan:
+        asked = with_defaults(workspace, wishes)
+        return planner.plan(machine, shape, asked, capabilities, calibration)
+
+    plan = planned(wishes)
+    automatic = plan_values(plan)
+    for key in chosen(wishes).keys() & automatic.keys():
+        automatic[key] = plan_values(planned(reset(wishes, (key,))))[key]
+    if wishes.reserve_mib is None and plan.devices:
+        automatic["reserve_mib"] = plan.reserve_mib
+    automatic["engine"] = subject.engine.name if subject.engine else None
+    return Preview(plan, machine, tuple(plan_argv(subject.model, wishes, engine, plan)), automatic)
+
+
+def create(
+    workspace: Workspace, subject: Subject, profile: Profile, task: Task, overwrite: bool = False
+) -> Profile:
+    """Store a profile as one for this machine and engine, as they are now."""
+    flags, notices = without_our_flags(profile.wishes.raw_flags)
+    for notice in notices:
+        task.tell(notice)
+    wishes = replace(profile.wishes, raw_flags=flags, depth=0, reset=())
+    if wishes.engine and is_program(wishes.engine):  # it will be used from other folders
+        wishes = replace(wishes, engine=str(Path(wishes.engine).expanduser().absolute()))
+    origin = replace(subject.origin, engine=_label(workspace, wishes, subject.origin.engine, task))
+    return store.save(workspace.database, replace(profile, wishes=wishes, origin=origin), overwrite)
+
+
+def change(
+    workspace: Workspace, subject: Subject, offer: Offer, wishes: Wishes, task: Task
+) -> Profile:
+    """Saving also says that the user has looked at a stale profile."""
+    profile = replace(offer.profile, id=None if offer.is_borrowed else offer.profile.id)
+    if wishes != profile.wishes:
+        profile = replace(
+            profile, wishes=wishes, tuned=False, note="" if profile.tuned else profile.note
+        )
+    return create(workspace, subject, profile, task)
+
+
+def duplicate(
+    workspace: Workspace, subject: Subject, offer: Offer, name: str, task: Task
+) -> Profile:
+    return create(workspace, subject, Profile(name, offer.wishes, subject.origin), task)
+
+
+def rename(workspace: Workspace, offer: Offer, name: str) -> Profile:
+    return store.save(workspace.database, replace(_stored(workspace, offer), name=name))
+
+
+def delete(workspace: Workspace, offer: Offer) -> None:
+    store.delete(workspace.database, offer.profile)
+
+
+def delete_called(runtime: Runtime, ref: str, name: str, task: Task) -> Offer:
+    """`ref` may also be what the list shows of a model that is no longer there."""
+    workspace = runtime.workspace
+    try:
+        offer = offer_called(workspace, open_subject(runtime, ref, task), name, task)
+    except FitroomError:
+        left = [o for o in every_profile(workspace, task) if o.profile.origin.model == ref]
+        if not (left := [o for o in left if o.profile.is_called(name)]):
+            raise
+        offer = min(left, key=lambda other: other.is_borrowed)
+    if offer.is_borrowed:
+        text = f"“{offer.profile.name}” belongs to {offer.profile.origin.hardware}."
+        task.ask(Question("other_machine", text, (Choice("delete", "Delete it there too"),)))
+    delete(workspace, offer)
+    return offer
+
+
+def set_default(
+    workspace: Workspace, subject: Subject, offer: Offer | None, task: Task
+) -> Profile | None:
+    """None makes the automatic plan the default again."""
+    if offer is None:
+        for other in store.own(store.all_profiles(workspace.database), subject.origin):
+            if other.is_default:
+                store.save(workspace.database, replace(other, is_default=False))
+        return None
+    if offer.is_borrowed:
+        copy = Profile(offer.profile.name, offer.wishes, subject.origin, is_default=True)
+        return create(workspace, subject, copy, task)
+    return store.save(workspace.database, replace(offer.profile, is_default=True))
+
+
+def free_name(workspace: Workspace, subject: Subject, wanted: str) -> str:
+    taken = store.own(store.all_profiles(workspace.database), subject.origin)
+    stem = wanted[: MAX_NAME_LENGTH - 5]
+    names = (f"{stem} {number}" if number > 1 else wanted for number in range(1, len(taken) + 2))
+    return next(name for name in names if not any(profile.is_called(name) for profile in taken))
+
+
+def export_file(profile: Profile, path: Path) -> None:
+    write_atomically(path, write_profile(profile).encode())
+
+
+def read_file(path: Path) -> ProfileFile:
+    file = read_profile(read_text(path, MAX_BYTES), str(path))
+    return replace(file, name=file.name or path.stem[:MAX_NAME_LENGTH])
+
+
+def adopt(subject: Subject, file: ProfileFile, task: Task) -> Profile:
+    """A file's profile as it would be here, once the user has approved what could do harm."""
+    wishes = file.wishes
+    if file.hardware and not file.hardware.is_like(subject.origin.hardware):
+        # A placement can also hide among the raw flags.
+        wishes = portable(absorb_flags(wishes))
+        task.tell(
+            f"It was made on other hardware ({file.hardware}), "
+            "so Fitroom keeps its wishes and plans the placement again."
+        )
+    risks = {
+        "gives the engine these flags": join_flags(file.wishes.raw_flags),
+        "sends the model's work to these computers": ", ".join(wishes.rpc),
+        "uses this engine": foreign(wishes.engine),
+    }
+    shown = [f"It {what}:\n    {text}" for what, text in risks.items() if text]
+    if shown:
+        warning = "Flags can let a server read files or run commands. Import only what you trust."
+        text = "\n".join((f"The profile “{file.name}” needs your approval.", *shown, warning))
+        task.ask(Question("approve_flags", text, (Choice("import", "Import"),)))
+    return Profile(file.name or "Imported", wishes, subject.origin, note=file.note)
+
+
+def read_pasted(subject: Subject, text: str) -> Pasted:
+    return read_command(text, subject.engine.capabilities if subject.engine else Capabilities())
+
+
+def foreign(engine: str | None) -> str:
+    """A program or an address, which is not touched before the user has approved it."""
+    return engine if engine and (is_program(engine) or is_address(engine)) else ""
+
+
+def _stored(workspace: Workspace, offer: Offer) -> Profile:
+    """As its own machine sees it: a borrowed profile is offered without its mark of default."""
+    stored = store.all_profiles(workspace.database)
+    return next((p for p in stored if p.id == offer.profile.id), offer.profile)
+
+
+def _offer(workspace: Workspace, profile: Profile, here: Origin, task: Task) -> Offer:
+    is_borrowed = not profile.origin.hardware.is_like(here.hardware)
+    if not is_borrowed:
+        here = replace(here, engine=_label(workspace, profile.wishes, here.engine, task))
+    return Offer(profile, profile.origin.changes_until(here), is_borrowed)
+
+
+def _label(workspace: Workspace, wishes: Wishes, usual: str | None, task: Task) -> str | None:
+    """Of the engine that these wishes would use."""
+    if usual and not wishes.engine:
+        return usual
+    if not is_for_llama_cpp(workspace, wishes):
+        return None
+    try:
+        engine = current_engine(workspace, Wishes(engine=wishes.engine), task)
+    except Cancelled:
+        raise
+    except FitroomError:
+        return f"{wishes.engine}, which is missing"
+    return engine_label(engine) if engine else None

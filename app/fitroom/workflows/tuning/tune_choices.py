@@ -1,0 +1,39 @@
+"""The models and engines that the Tune page offers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fitroom.domain.engine import Kind
+from fitroom.domain.task import Task
+from fitroom.workflows.fetching.library import list_library
+from fitroom.workflows.other_engines.backends import engine_choices
+from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.serving.last_run import last_request
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    title: str
+    ref: str
+    engine: str | None = None  # where the ref is another engine's own name for a model
+
+
+@dataclass(frozen=True)
+class Choices:
+    models: tuple[ModelChoice, ...]  # the one that runs, or ran last, comes first
+    engines: tuple[str, ...]
+
+
+def tune_choices(runtime: Runtime, task: Task) -> Choices:
+    workspace, models = runtime.workspace, {}
+    if launch := runtime.server.state.value.launch:
+        model, is_ours = launch.model, launch.engine.kind is Kind.LLAMA_CPP
+        engine = None if is_ours or model.path else launch.wishes.engine
+        models[model.ref] = ModelChoice(f"{model.name} {model.quant}".strip(), model.ref, engine)
+    last = last_request(workspace)
+    ready = [entry for entry in list_library(workspace, task).entries if entry.status == "ready"]
+    for entry in sorted(ready, key=lambda entry: not last or entry.model.ref != last.ref):
+        models.setdefault(entry.model.ref, ModelChoice(entry.title, entry.model.ref))
+    if last and not launch and last.ref not in models and Path(last.ref).is_file():
+        models = {last.ref: ModelChoice(Path(last.ref).stem, last.ref)} | models
+    return Choices(tuple(models.values()), engine_choices(workspace, task))

@@ -1,0 +1,233 @@
+"""The candidates of a tuning run: what matters for this placement, as plans and as wishes."""
+
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fitroom.domain.calibration import Calibration
+from fitroom.domain.engine import Engine
+from fitroom.domain.machine import Machine
+from fitroom.domain.plan import Plan, Verdict
+from fitroom.domain.server import Launch
+from fitroom.domain.task import Task
+from fitroom.domain.wish_table import ALL_LAYERS, SETTINGS, chosen
+from fitroom.domain.wishes import Aim, Wishes
+from fitroom.measuring.axes import NAMES, axes_for
+from fitroom.measuring.belief import Point
+from fitroom.measuring.results import plan_values
+from fitroom.measuring.search import Space
+from fitroom.measuring.timing import Method
+from fitroom.measuring.trial import score
+from fitroom.planning.planner import plan
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.fitting.calibration import load_calibration
+from fitroom.workflows.fitting.plan import plan_model, with_defaults
+from fitroom.workflows.fitting.scan import scan
+from fitroom.workflows.fitting.shapes import read_shape
+from fitroom.workflows.installing.engines import installed_engines
+
+_SPARE_LAYERS = (0, 2, 5)  # in RAM beyond the planner's, for a card that spills without an error
+_CACHE_SHARES = (0.3, 0.6, 0.85)  # of the room that the experts have on the cards
+_CACHE_STEP_MIB = 64
+_UBATCHES = (256, 512, 1024, 2048, 4096)
+_KV_TYPES = ("f16", "q8_0")  # coarser ones cost quality, which is not the tuner's to spend
+
+
+@dataclass(frozen=True)
+class _Build:
+    engine: Engine
+    machine: Machine  # engines name and see the GPUs differently
+    calibration: Calibration
+
+
+class Candidates:
+    """Make it while no server of ours holds memory. What `given` sets is never varied."""
+
+    def __init__(
+        self, workspace: Workspace, launch: Launch, given: Wishes, method: Method, task: Task
+    ) -> None:
+        self._workspace, self._first = workspace, launch
+        self._shape = read_shape(workspace, launch.model, task)
+        self._base = replace(launch.wishes, context=launch.plan.context, depth=0)
+        self._defaults = with_defaults(workspace, self._base)
+        self._builds = self._find_builds(given, task)
+        self._start = launch_values(launch)
+        self._start["n_cpu_moe"] = 0
+        options = {k: v for k, v in self._options(method).items() if k not in chosen(given)}
+        if "n_cpu_moe" in options and launch.wishes.n_cpu_moe is not None:
+            automatic = self._plan({key: self._start[key] for key in options})
+            self._start["n_cpu_moe"] = launch.plan.n_cpu_moe - automatic.n_cpu_moe
+        values = {key: sorted({*offered, self._start[key]}) for key, offered in options.items()}
+        axes = axes_for(values, launch.wishes.aim)
+        start = tuple(axis.values.index(self._start[axis.name]) for axis in axes)
+        self.space = Space(axes, start, self._estimate)
+
+    def launch(self, point: Point, task: Task) -> Launch:
+        if point == self.space.start:
+            return self._first
+        values = self._values(point)
+        build, wishes = self._build(values), self._wishes(values)
+        model = self._first.model
+        planned = plan_model(
+            self._workspace, model, wishes, task, build.engine, build.machine, True
+        )
+        return Launch(model, wishes, build.engine, planned, build.machine)
+
+    def changed(self, point: Point) -> list[str]:
+        """The keys of the settings in which a point differs from the start."""
+        return [key for key, value in self._values(point).items() if value != self._start[key]]
+
+    def describe(self, point: Point, launch: Launch) -> str:
+        values = launch_values(launch)
+        words = (f"{_SHORT.get(k, k)} {SETTINGS[k].show(values[k])}" for k in self.changed(point))
+        return ", ".join(words) or "As it is"
+
+    def to_keep(self, point: Point, launch: Launch) -> Wishes:
+        """The fewest wishes that plan the same, so that the rest adapts to another context."""
+        varied = [axis.name for axis in self.space.axes]
+        values = launch_values(launch)
+        # The planner's opinion moves with what the trials have just taught it.
+        build = self._builds[launch.engine.name]
+        calibration = load_calibration(self._workspace, build.machine, build.engine)
+        self._builds[launch.engine.name] = replace(build, calibration=calibration)
+        # MTP is always pinned, so that a later measurement of another model cannot flip it.
+        keys = {*self.changed(point), *({"mtp"} & {*varied})}
+        wishes = replace(self._first.wishes, **{key: values[key] for key in keys}, depth=0)
+        if "n_cpu_moe" in varied and point != self.space.start:
+            wishes = replace(wishes, n_cpu_moe=launch.wishes.n_cpu_moe)
+        for key in ("context", *(key for key in varied if key not in ("engine", "n_cpu_moe"))):
+            again = self._plan_of(wishes, values)
+            if plan_values(again)[key] != values[key]:
+                wishes = replace(wishes, **{key: values[key]})
+        return wishes
+
+    def _find_builds(self, given: Wishes, task: Task) -> dict[str, _Build]:
+        first = self._first
+        engines = [first.engine]
+        if not (given.engine or first.wishes.rpc):
+            others = installed_engines(self._workspace, task)
+            rivals = (engine for engine in others if engine.server != first.engine.server)
+            engines += (engine for engine in rivals if not _is_outclassed(engine, others))
+        builds = {}
+        for engine in engines:
+            known = first.machine if engine is first.engine else None
+            machine = known or scan(self._workspace, task, engine)
+            calibration = load_calibration(self._workspace, machine, engine)
+            builds[engine.name] = _Build(engine, machine, calibration)
+        return builds
+
+    def _options(self, method: Method) -> dict[str, tuple[Any, ...]]:
+        planned, builds = self._first.plan, self._builds.values()
+        drafts = self._shape.mtp_layers and any(b.engine.capabilities.mtp for b in builds)
+        caches = any(build.engine.capabilities.expert_cache for build in builds)
+        experts_in_ram = planned.devices and planned.n_cpu_moe
+        works_on_cpu = planned.verdict is not Verdict.GPU
+        # For chat a micro-batch matters only by the room that a smaller one leaves on the card.
+        longest = (
+            method.prompt_tokens if self._base.aim is Aim.AGENT else 512 * bool(experts_in_ram)
+        )
+        options: dict[str, tuple[object, tuple[Hashable, ...]]] = {
+            "mtp": (drafts, tuple(range(7))),
+            "mtp_p_min": (drafts, (0.0, 0.5, 0.75)),
+            "n_cpu_moe": (experts_in_ram, _SPARE_LAYERS),
+            "moe_cache_mib": (experts_in_ram and caches, (0, *self._cache_sizes())),
+            "ubatch": (longest, tuple(size for size in _UBATCHES if size <= longest)),
+            "kv": (True, _KV_TYPES),
+            "threads": (works_on_cpu, self._thread_counts()),
+            "load_mode": (works_on_cpu and planned.verdict is not Verdict.DISK, ("mmap", "none")),
+            "split_mode": (len(planned.devices) > 1, ("layer", "row", "tensor")),
+            "engine": (True, tuple(self._builds)),
+        }
+        return {key: options[key][1] for key in NAMES if options[key][0]}
+
+    def _cache_sizes(self) -> list[int]:
+        if not (self._shape.expert_count and self._first.plan.devices):
+            return []
+        build = self._builds[self._first.engine.name]
+        bare = replace(self._defaults, n_cpu_moe=ALL_LAYERS, moe_cache_mib=0)
+        least = plan(build.machine, self._shape, bare, build.engine.capabilities, build.calibration)
+        room_mib = _vram_mib(self._first.plan) - _vram_mib(least)
+        sizes = (
+            int(room_mib * share) // _CACHE_STEP_MIB * _CACHE_STEP_MIB for share in _CACHE_SHARES
+        )
+        return [size for size in sizes if size > 0]
+
+    def _thread_counts(self) -> tuple[int, ...]:
+        cores = self._builds[self._first.engine.name].machine.cpu.cores
+        every = min(os.cpu_count() or cores, 2 * cores)  # with SMT, or the efficiency cores
+        return tuple(count for count in (cores // 2, cores - 1, cores, every) if count > 0)
+
+    def _values(self, point: Point) -> dict[str, Any]:
+        return {a.name: a.values[at] for a, at in zip(self.space.axes, point, strict=True)}
+
+    def _build(self, values: dict[str, Any]) -> _Build:
+        return self._builds[values.get("engine", self._first.engine.name)]
+
+    def _wishes(self, values: dict[str, Any]) -> Wishes:
+        if "n_cpu_moe" not in values:
+            return replace(self._base, **values)
+        # The axis counts from the planner's choice, which moves with every other setting.
+        spare = values["n_cpu_moe"]
+        layers = max(self._plan(values).n_cpu_moe + spare, 0) if spare else None
+        return replace(replace(self._base, **values), n_cpu_moe=layers)
+
+    def _plan(self, values: dict[str, Any]) -> Plan:
+        """With the experts placed by the planner."""
+        return self._plan_of(replace(replace(self._base, **values), n_cpu_moe=None), values)
+
+    def _plan_of(self, wishes: Wishes, values: dict[str, Any]) -> Plan:
+        build, wishes = self._build(values), replace(wishes, reserve_mib=self._defaults.reserve_mib)
+        return plan(
+            build.machine, self._shape, wishes, build.engine.capabilities, build.calibration
+        )
+
+    def _estimate(self, point: Point) -> float | None:
+        values, first = self._values(point), self._first.plan
+        wishes = self._wishes(values)
+        planned = self._plan_of(wishes, values)
+        estimate = score(wishes.aim, planned.decode_tps, planned.prefill_tps)
+        if point == self.space.start:
+            return estimate or 1.0
+        got = plan_values(planned)
+        asked = {key: getattr(wishes, key) for key in values.keys() & got.keys()}
+        if not planned.mtp_draft:
+            if "mtp_p_min" in self.changed(point):
+                return None
+            asked.pop("mtp_p_min", None)
+        is_honoured = all(value in (None, got[key]) for key, value in asked.items())
+        pages = planned.verdict is Verdict.DISK and first.verdict is not Verdict.DISK
+        fits = planned.verdict is not Verdict.NO and not pages
+        keeps = (planned.context, planned.vision) == (first.context, first.vision)
+        return estimate if is_honoured and fits and keeps else None
+
+
+_SHORT = {
+    "mtp": "MTP",
+    "mtp_p_min": "threshold",
+    "n_cpu_moe": "expert layers in RAM",
+    "moe_cache_mib": "expert cache",
+    "ubatch": "micro-batch",
+    "kv": "KV",
+    "load_mode": "load",
+    "split_mode": "split",
+}
+
+
+def launch_values(launch: Launch) -> dict[str, Any]:
+    return {**plan_values(launch.plan), "engine": launch.engine.name}
+
+
+def _is_outclassed(engine: Engine, others: Sequence[Engine]) -> bool:
+    """It lacks vector kernels, and an engine that has them reaches the same kinds of GPU."""
+
+    def backends(of: Engine) -> set[str]:
+        return {gpu.backend for gpu in of.capabilities.gpus or ()}
+
+    return not engine.capabilities.vectorised and any(
+        other.capabilities.vectorised and backends(other) >= backends(engine) for other in others
+    )
+
+
+def _vram_mib(planned: Plan) -> int:
+    return sum(device.used_mib for device in planned.devices)

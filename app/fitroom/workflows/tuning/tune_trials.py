@@ -1,0 +1,166 @@
+"""Carries out the search's loads, within the time budget."""
+
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from fitroom.domain import units
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.server import Launch
+from fitroom.domain.task import Progress, Task
+from fitroom.domain.wishes import Aim
+from fitroom.measuring.search import Load, Purpose
+from fitroom.measuring.timing import Method
+from fitroom.measuring.trial import Timed, long_prompt_tokens, run_trial
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.serving.launch import temporary_server
+from fitroom.workflows.tuning.tune_space import Candidates
+
+_CLOSING_SHARE, _CLOSING_S = 0.03, 1.5  # kept back to stop the last engine and save
+_LONG_PROMPT_SHARE = 0.08
+_MARGIN = 1.15  # a candidate may be slower than those so far
+_SLOW_FACTOR, _SLOW_SLACK_S = 3, 5  # times the usual runs, past which a candidate is given up
+
+
+@dataclass(frozen=True)
+class Trial:
+    load: Load
+    launch: Launch
+    label: str
+    seconds: float  # without its long prompt
+    running_s: float  # the part of that after loading
+    timed: Timed | None = None
+    failure: FitroomError | None = None
+
+    @property
+    def title(self) -> str:
+        return self.label if self.load.purpose is Purpose.EXPLORE else f"Check: {self.label}"
+
+    @property
+    def summary(self) -> str:
+        if self.timed is None:
+            return f"{self.title}: failed. {self.failure}"
+        figures = f"{self.timed.measurement.decode_tps:.1f} tok/s"
+        if self.launch.wishes.aim is Aim.AGENT:
+            figures += f", prompts {self.timed.measurement.prefill_tps or 0:.0f} tok/s"
+        return f"{self.title}: {figures}"
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Trials:
+    def __init__(
+        self,
+        workspace: Workspace,
+        candidates: Candidates,
+        method: Method,
+        began: float,
+        budget_s: float,
+        task: Task,
+    ) -> None:
+        self.done: list[Trial] = []
+        self._workspace, self._candidates, self._method = workspace, candidates, method
+        self._began, self._budget_s, self._task = began, budget_s, task
+        self._deadline = began + budget_s * (1 - _CLOSING_SHARE) - _CLOSING_S
+
+    def seconds_per_load(self) -> float:
+        good = [trial.seconds for trial in self.done if trial.timed]
+        return statistics.median((good[1:] or good or [t.seconds for t in self.done] or [0])[-5:])
+
+    def loads_left(self) -> float:
+        seconds = self._deadline - time.monotonic()
+        best = self._best()
+        if len(self.done) > 1 and best and best.timed and not self._has_endured():
+            speed = best.timed.measurement.prefill_tps or 1e9
+            seconds -= self._long_prompt(best.launch) / speed * _MARGIN
+        return seconds / max(self.seconds_per_load() * _MARGIN, 0.01)
+
+    def start_cost(self) -> float:
+        """In usual loads. Its loading is taken as usual, because the first one read the disk."""
+        if not (usual := [trial.running_s for trial in self.done[1:] if trial.timed]):
+            return 1.0
+        longer_s = max(self.done[0].running_s - statistics.median(usual), 0)
+        return 1 + longer_s / self.seconds_per_load()
+
+    def run(self, load: Load) -> Trial:
+        """A failure is a result. Raises Cancelled or OutOfTime."""
+        started = loaded = time.monotonic()
+        launch = self._candidates.launch(load.point, Task(self._task.cancel))
+        label = self._candidates.describe(load.point, launch)
+        long_prompt = self._long_prompt(launch) if load.purpose is Purpose.ENDURE else 0
+        timed = failure = None
+        # The first trial always finishes: without it there would be nothing to report.
+        time_left = self._deadline - time.monotonic() if self.done else None
+        try:
+            with (
+                _limited(self._quiet(load, label), time_left, OutOfTime()) as task,
+                temporary_server(self._workspace, launch, task) as server,
+            ):
+                loaded = time.monotonic()
+                aim, context = launch.wishes.aim, launch.plan.context
+                with _limited(task, *self._patience(load)) as task:
+                    timed = run_trial(server, aim, self._method, context, long_prompt, task)
+        except Cancelled:
+            raise
+        except FitroomError as error:
+            failure = error
+        ended = time.monotonic() - (timed.long_prompt_s if timed else 0)
+        self.done.append(
+            Trial(load, launch, label, ended - started, ended - loaded, timed, failure)
+        )
+        return self.done[-1]
+
+    def _best(self) -> Trial | None:
+        return max(self.done, key=lambda t: t.timed.score if t.timed else 0, default=None)
+
+    def _has_endured(self) -> bool:
+        return any(trial.timed and trial.timed.long_prompt_tokens for trial in self.done)
+
+    def _long_prompt(self, launch: Launch) -> int:
+        best = self._best()
+        speed = best.timed.measurement.prefill_tps if best and best.timed else None
+        return long_prompt_tokens(launch.plan, speed or 0, self._budget_s * _LONG_PROMPT_SHARE)
+
+    def _patience(self, load: Load) -> tuple[float | None, Exception]:
+        usual = [trial.running_s for trial in self.done if trial.timed]
+        if load.purpose is not Purpose.EXPLORE or not usual:
+            return None, OutOfTime()
+        seconds = statistics.median(usual) * _SLOW_FACTOR + _SLOW_SLACK_S
+        message = f"It was so slow that it was stopped after {units.duration(seconds)}."
+        return seconds, FitroomError("too_slow", message)
+
+    def _quiet(self, load: Load, label: str) -> Task:
+        """Shows the whole run's progress. A candidate's notices are not the user's concern."""
+        verb = "Trying" if load.purpose is Purpose.EXPLORE else "Checking again"
+        step = f"Trial {len(self.done) + 1} · {verb}: {label}"
+
+        def report(_: Progress) -> None:
+            self._task.report(Progress(step, time.monotonic() - self._began, self._budget_s))
+
+        return Task(self._task.cancel, report)
+
+
+@contextmanager
+def _limited(task: Task, seconds: float | None, overrun: Exception) -> Iterator[Task]:
+    """A task that is also cancelled after some time, which then raises `overrun`."""
+    if seconds is None:
+        yield task
+        return
+    cancel = Cancel()
+    timer = threading.Timer(max(seconds, 0), cancel.request)
+    timer.name, timer.daemon = "fitroom-trial-limit", True
+    timer.start()
+    try:
+        with task.cancel.calling(cancel.request):
+            yield replace(task, cancel=cancel)
+    except Cancelled:
+        task.cancel.check()
+        raise overrun from None
+    finally:
+        timer.cancel()

@@ -61,10 +61,6 @@ class Message:
     stats: Stats | None = None
     attachments: tuple[Attachment, ...] = ()
 
-    @property
-    def cut_short(self) -> bool:
-        return self.ending not in (Ending.COMPLETE, Ending.WRITING)
-
 
 @dataclass(frozen=True)
 class Options:

@@ -41,8 +41,8 @@ def test_a_streamed_answer_looks_exactly_like_one_that_was_opened(body_of, text,
         streamed = body_of(text[:end], streamed)
         streamed.grab(streamed.rect().adjusted(0, streamed.height() - 20, 0, 0))
     assert streamed.toPlainText() == whole.toPlainText()
-    for body in (whole, streamed):
-        body.clearFocus()
+    if focused := QApplication.focusWidget():  # a caret, or the ring round a Copy button
+        focused.clearFocus()
     assert streamed.grab().toImage() == whole.grab().toImage()
 
 

@@ -107,9 +107,7 @@ def test_a_model_too_large_for_the_card_is_split_by_whole_layers(workspace, mid)
     machine = replace(machine, gpus=(replace(machine.gpus[0], vram_mib=2048, free_mib=2048),))
     wishes = replace(OLLAMA, context=4096)
     model = backends.find_other(workspace, str(mid), wishes, Task())
-    launch = replace(
-        workflows.fitting.plan(workspace, model, wishes, machine, Task()), machine=machine
-    )
+    launch = replace(workflows.plan(workspace, model, wishes, machine, Task()), machine=machine)
     assert (launch.plan.verdict, launch.plan.ram_tensors) == (Verdict.SPLIT, ())
     assert 0 < parameters(launch)["num_gpu"] == launch.plan.gpu_layers < launch.plan.n_cpu_moe
     assert "moves whole layers" in launch.plan.reasons[1]

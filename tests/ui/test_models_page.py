@@ -88,9 +88,10 @@ def test_a_file_that_is_no_model_says_so(page, user, qtbot, tmp_path):
     user.reads("not a GGUF")
 
 
-def test_try_on_replaces_the_estimate(hub, tiny, llama_server, page, user, qtbot, monkeypatch):
+def test_try_on_replaces_the_estimate(hub, rig, llama_server, page, user, qtbot, monkeypatch):
     monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
-    hub.add("someone/Sparrow-GGUF", "Sparrow-Q4_K_M.gguf", tiny)
+    # Without a head, so that the measurement cannot tip the choice of MTP.
+    hub.add("someone/Sparrow-GGUF", "Sparrow-Q4_K_M.gguf", rig.standin("tiny", "--no-mtp"))
     look_up(page, qtbot, "someone/Sparrow-GGUF")
     user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])
     assert cells(page, SPEED)[0].startswith("~")

@@ -18,7 +18,7 @@ from fitroom.domain.task import Task
 from fitroom.domain.wish_table import SETTINGS, chosen, describe
 from fitroom.domain.wishes import Wishes
 from fitroom.profiles.profile import AUTOMATIC, Profile
-from fitroom.profiles.shell import MAX_COMMAND_CHARACTERS, SHELLS, write_command
+from fitroom.profiles.shell import MAX_COMMAND_CHARACTERS, OWN_SHELL, SHELLS, write_command
 from fitroom.profiles.toml_file import no_such_key, parse_setting, setting_key, write_profile
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
@@ -307,7 +307,7 @@ def paste(
 @click.option(
     "--shell",
     type=click.Choice(SHELLS, case_sensitive=False),
-    default="powershell" if sys.platform == "win32" else "sh",
+    default=OWN_SHELL,
     help="The shell to quote for.",
 )
 @profile_option

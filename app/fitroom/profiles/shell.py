@@ -2,12 +2,14 @@
 
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 
 from fitroom.domain.errors import FitroomError
 from fitroom.engines.llama_cpp.raw_flags import group_flags
 
 SHELLS = ("sh", "powershell")
+OWN_SHELL = "powershell" if sys.platform == "win32" else "sh"
 MAX_COMMAND_CHARACTERS = 20_000
 _TYPOGRAPHY = str.maketrans("“”„‘’\u00a0\u2011\u2212", '"""\'\' --', "\u200b\ufeff")
 _CONTINUATION = re.compile(r"[ \t]*(?<![\w`])[\\`^](?:[ \t]+#.*|[ \t]*)\n|\\\n")

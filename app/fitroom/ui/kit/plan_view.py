@@ -1,6 +1,5 @@
 """A plan in full: its memory, its reasons, and behind disclosures its parts and command."""
 
-import sys
 from collections.abc import Sequence
 
 from PySide6.QtWidgets import QWidget
@@ -8,7 +7,7 @@ from PySide6.QtWidgets import QWidget
 from fitroom.domain import units
 from fitroom.domain.machine import Machine
 from fitroom.domain.plan import Plan
-from fitroom.profiles.shell import write_command
+from fitroom.profiles.shell import OWN_SHELL, write_command
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.memory_bar import MemoryBar, pools
 from fitroom.ui.kit.theme import SMALL
@@ -50,8 +49,7 @@ class PlanView(QWidget):
         self._bar.show_plan(plan, machine)
         show_text(self._warnings, "\n\n".join(f"⚠ {warning}" for warning in plan.warnings))
         self._reasons.setText("\n".join(f"• {reason}" for reason in plan.reasons))
-        shell = "powershell" if sys.platform == "win32" else "sh"
-        self._command.setPlainText(write_command(argv, shell))
+        self._command.setPlainText(write_command(argv, OWN_SHELL))
         self._show_command.setVisible(bool(argv))
         clear(self._parts)
         for pool in pools(plan, machine):

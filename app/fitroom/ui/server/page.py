@@ -1,6 +1,5 @@
 """The Server page: what runs, how well, and how to reach it."""
 
-import sys
 from functools import partial
 from pathlib import PurePath
 
@@ -11,7 +10,7 @@ from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.gauges import Alert, GaugeState
 from fitroom.domain.server import Endpoint, Launch, Phase, ServerState
 from fitroom.domain.task import Task
-from fitroom.profiles.shell import write_command
+from fitroom.profiles.shell import OWN_SHELL, write_command
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
 from fitroom.ui.kit.plan_view import PlanView
@@ -37,7 +36,6 @@ from fitroom.ui.shell import Shell
 from fitroom.workflows.serving.last_run import Request, last_request
 from fitroom.workflows.serving.server_settings import note_address_given
 
-_SHELL = "powershell" if sys.platform == "win32" else "sh"
 _PHASES = {
     Phase.STOPPED: ("○ Stopped", "muted"),
     Phase.STARTING: ("◌ Starting", "warning"),
@@ -151,7 +149,9 @@ class ServerPage(QWidget):
         summary = _summary(launch, state.endpoint)
         self._summary.setText("\n".join((summary, *launch.engine.notes)))
         if state.argv != before.argv or launch is not before.launch:
-            self.log.command.setPlainText(write_command(state.argv, _SHELL) if state.argv else "")
+            self.log.command.setPlainText(
+                write_command(state.argv, OWN_SHELL) if state.argv else ""
+            )
             if launch.machine:
                 self._plan.show_plan(launch.plan, launch.machine)
 

@@ -18,7 +18,7 @@ import psutil
 
 DIST = Path(__file__).resolve().parent.parent / "dist"
 USUAL = {"darwin": "Fitroom.app/Contents/MacOS/fitroom", "win32": "fitroom/fitroom.exe"}
-PATIENCE_S = 900
+TIMEOUT_S = 900
 SETTLING_S = 5
 
 
@@ -35,7 +35,7 @@ class App:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             encoding="utf-8",
-            timeout=PATIENCE_S,
+            timeout=TIMEOUT_S,
         )
         require(done.returncode == 0, f"`fitroom {' '.join(arguments)}` failed. {done.stdout}")
         return done.stdout

@@ -120,14 +120,14 @@ def wait_for(condition, beat=lambda: None):
 
 
 def stream(window, page):
+    from fitroom.domain.options import LaunchOptions
     from fitroom.domain.task import Task
-    from fitroom.domain.wishes import Wishes
-    from fitroom.workflows.serving.launch import run_model
+    from fitroom.launch.prepare import run_model
 
     command = [sys.executable, "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         url = server.stdout.readline().decode().strip()
-        run_model(window.runtime, "scripted", Wishes(engine=url), Task())
+        run_model(window.runtime, "scripted", LaunchOptions(engine=url), Task())
         wait_for(lambda: page.composer.box.isVisible() and page.chat.id)
         beats, frames = [], []
         page.painted.connect(lambda tokens: frames.append((tokens, time.process_time())))
@@ -171,7 +171,7 @@ def stored_chat(rng, count, answer):
 
 def open_chat(window, page):
     """From the request until the last message, formulas included, is on the screen."""
-    rng, desk = random.Random(2), window.runtime.answers.desk
+    rng, controller = random.Random(2), window.runtime.answers.controller
 
     def is_shown(chat_id):
         view = page.chat.id == chat_id and page.transcript.view(-1)
@@ -180,9 +180,9 @@ def open_chat(window, page):
     times = []
     for run in range(5):
         chat = stored_chat(rng, 2000, lambda n, run=run: section(rng, n + 2000 * (run + 1)))
-        [chat_id] = desk.store.add_chats([chat])
+        [chat_id] = controller.store.add_chats([chat])
         began = time.perf_counter()
-        desk.open(chat_id)
+        controller.open(chat_id)
         wait_for(lambda chat_id=chat_id: is_shown(chat_id))
         window.repaint()
         times.append(round((time.perf_counter() - began) * 1000))
@@ -192,9 +192,11 @@ def open_chat(window, page):
 
 def search(window, page):
     """From the key press until the list shows the result. The figure is the slowest query's."""
-    rng, desk = random.Random(3), window.runtime.answers.desk
+    rng, controller = random.Random(3), window.runtime.answers.controller
     answers = [sentences(rng, 6) for _ in range(5000)]
-    desk.store.add_chats(stored_chat(rng, 100, lambda _: rng.choice(answers)) for _ in range(1000))
+    controller.store.add_chats(
+        stored_chat(rng, 100, lambda _: rng.choice(answers)) for _ in range(1000)
+    )
     listed, times = [], {}
     page.sidebar.listed.connect(listed.append)
     for query in QUERIES * 3:

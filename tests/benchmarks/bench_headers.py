@@ -10,15 +10,15 @@ import time
 import tracemalloc
 
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
+from fitroom.hardware.machine import load_machine
+from fitroom.library.shapes import open_file
 from fitroom.measuring.hollow import write_hollow
 from fitroom.models.gguf import header as limits
 from fitroom.models.gguf.header import read_header
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.fitting.fit import fit_table, open_fitting
-from fitroom.workflows.fitting.scan import load_machine
-from fitroom.workflows.fitting.shapes import open_file
 from tests.benchmarks import try_on_accuracy
 from tests.rig.hub import LoopbackHub
 from tests.rig.quants import publish, write_quants
@@ -42,7 +42,7 @@ def listing(folder):
     }
 
     def list_all():
-        opened.append(open_fitting(workspace, REPO, Wishes(), Task(), machine, what_if=True))
+        opened.append(open_fitting(workspace, REPO, LaunchOptions(), Task(), machine, what_if=True))
 
     def hollow_out():
         with open_file(workspace, opened[0].repository.models[0].files[0], Task()) as source:
@@ -59,7 +59,9 @@ def listing(folder):
                 "ms": took_ms,
             }
     contexts = range(8192, 262_145, 8192)
-    times = [milliseconds(fit_table, opened[0], Wishes(context=context)) for context in contexts]
+    times = [
+        milliseconds(fit_table, opened[0], LaunchOptions(context=context)) for context in contexts
+    ]
     return results | {"replan_ms": {"median": statistics.median(times), "worst": max(times)}}
 
 

@@ -16,8 +16,8 @@ import psutil
 
 from fitroom.domain.task import Task
 from fitroom.domain.units import MIB
+from fitroom.library.collection import list_library
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fetching.library import list_library
 from tests.rig.hub import LoopbackHub
 from tests.rig.small_models import model_file, projector_file
 
@@ -107,11 +107,14 @@ def listing(folder):
     workspace = Workspace.default()
     for number in range(FILES):
         family, place = divmod(number, 5)
-        shelf, name = workspace.models_folder() / "maker" / f"model-{family}", f"Model {family:03}"
+        model_store, name = (
+            workspace.models_folder() / "maker" / f"model-{family}",
+            f"Model {family:03}",
+        )
         if place:
-            model_file(shelf / f"Model-{family}-Q{place + 1}_K.gguf", name)
+            model_file(model_store / f"Model-{family}-Q{place + 1}_K.gguf", name)
         else:
-            projector_file(shelf / "mmproj-F16.gguf", name)
+            projector_file(model_store / "mmproj-F16.gguf", name)
 
     def seconds(work):
         began = time.perf_counter()

@@ -4,7 +4,7 @@ import statistics
 import time
 from dataclasses import replace
 
-from fitroom.domain.wishes import Aim, Wishes
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan
@@ -21,19 +21,22 @@ def replan():
     shapes = [approximate_shape(model) for model in models]
     machines = {"one card": machine(card()), "two cards": machine(card(), card(8188, 272, 0))}
 
-    def milliseconds(computer, wishes):
+    def milliseconds(computer, options):
         started = time.perf_counter()
-        plans = [plan(computer, shape, wishes) for shape in shapes]
+        plans = [plan(computer, shape, options) for shape in shapes]
         recommend(list(zip(models, shapes, plans, strict=True)))
         return 1000 * (time.perf_counter() - started)
 
-    results = {"rows": len(shapes), "first_ms": round(milliseconds(machine(card()), Wishes()), 1)}
+    results = {
+        "rows": len(shapes),
+        "first_ms": round(milliseconds(machine(card()), LaunchOptions()), 1),
+    }
     for name, computer in machines.items():
-        for wishes in (Wishes(aim=aim) for aim in Aim):
+        for options in (LaunchOptions(aim=aim) for aim in Aim):
             times = [
-                milliseconds(computer, replace(wishes, context=n * 8192)) for n in range(1, 33)
+                milliseconds(computer, replace(options, context=n * 8192)) for n in range(1, 33)
             ]
-            results[f"{name}, {wishes.aim}"] = {
+            results[f"{name}, {options.aim}"] = {
                 "median_ms": round(statistics.median(times), 1),
                 "slowest_ms": round(max(times), 1),
             }

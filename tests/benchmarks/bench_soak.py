@@ -26,14 +26,14 @@ from PySide6.QtWidgets import QApplication
 from fitroom.domain.server import Endpoint, Phase
 from fitroom.domain.task import Task
 from fitroom.engines.ports import free_port
+from fitroom.launch.prepare import run_model
+from fitroom.launch.request import Request, remember_run
+from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.application import open_main_window
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.last_run import Request, remember_run
-from fitroom.workflows.serving.launch import run_model
-from fitroom.workflows.serving.server_settings import ServerSettings, keep_port
-from tests.fixtures.serving import chat, is_gone, small_wishes, until
+from tests.fixtures.serving import chat, is_gone, small_options, until
 from tests.rig import assets
 
 SIZES = {"cycles": 100, "kills": 20, "app-kills": 20, "clients": 600, "idle": 40}
@@ -60,14 +60,17 @@ def beside_the_window(work):
 class Soak:
     def __init__(self, folder):
         self.folder = folder
-        self.model, self.wishes = str(assets.standin("tiny")), small_wishes(assets.recent_engine())
+        self.model, self.options = (
+            str(assets.standin("tiny")),
+            small_options(assets.recent_engine()),
+        )
         self.runtime = Runtime(Workspace.default())
         self.server = self.runtime.server
         self.pids = set()  # of every engine and guardian that there has been
         keep_port(self.runtime.workspace, free_port())
 
     def start(self):
-        state = run_model(self.runtime, self.model, self.wishes, Task())
+        state = run_model(self.runtime, self.model, self.options, Task())
         self.pids |= {child.pid for child in ME.children()}
         return state
 
@@ -112,11 +115,11 @@ class Soak:
         """Kill the window and `serve` by turns, while the engine loads and once it is ready."""
         other = Workspace(self.folder / "killed")
         keep_port(other, free_port())
-        remember_run(other, Request(self.model, self.wishes))
+        remember_run(other, Request(self.model, self.options))
         other.settings.update(ServerSettings, start_last_model=True)
         seconds = []
         for number in range(count):
-            serve = ["serve", self.model, "--engine", self.wishes.engine, "--ctx", "2048"]
+            serve = ["serve", self.model, "--engine", self.options.engine, "--ctx", "2048"]
             app = psutil.Popen(
                 [sys.executable, "-m", "fitroom", *(serve if number % 2 else ())],
                 env=os.environ | {"FITROOM_HOME": str(other.home)},

@@ -5,10 +5,10 @@ import statistics
 from pathlib import Path
 
 from fitroom.domain.engine import Capabilities
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.units import MIB
-from fitroom.domain.wishes import Wishes
 from fitroom.planning import caches, ledger
-from fitroom.planning.planner import job_for, plan
+from fitroom.planning.planner import inputs_for, plan
 from fitroom.planning.replay import layout_of, settings_of
 from tests.rig import planning
 
@@ -39,7 +39,7 @@ def ours(log):
     """The same figures as the log has. Its slots share its context; ours have one each."""
     name = next(name for word, name in GEOMETRIES.items() if word in log["model"])
     slots = log.get("slots", 4 if "4 slots" in log.get("note", "") else 1)
-    wishes = Wishes(
+    options = LaunchOptions(
         context=log["ctx"] // slots,
         slots=slots,
         kv=log.get("kv_type", "f16"),
@@ -49,12 +49,12 @@ def ours(log):
         n_cpu_moe=log.get("n_cpu_moe"),
     )
     gpu = planning.card(AMPLE_MIB, backend=log["backend"].lower())
-    question = planning.machine(gpu), planning.shape(name), wishes
+    question = planning.machine(gpu), planning.shape(name), options
     engine = planning.LIKE_B9222 if log.get("old") else Capabilities()
-    planned, (job, _) = plan(*question, engine), job_for(*question, engine)
+    planned, (inputs, _) = plan(*question, engine), inputs_for(*question, engine)
     settings = settings_of(planned)._replace(outputs=log.get("outputs", 0))
-    parts = ledger.Accountant(job, settings).ledger(layout_of(job, planned)).gpus[0]
-    draft_kv = caches.draft_kv_bytes(job, settings)
+    parts = ledger.Accountant(inputs, settings).ledger(layout_of(inputs, planned)).gpus[0]
+    draft_kv = caches.draft_kv_bytes(inputs, settings)
     figures = {
         "kv_mib": parts[ledger.KV],
         "rs_mib": parts[ledger.STATE],

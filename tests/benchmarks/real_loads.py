@@ -12,14 +12,14 @@ from unittest import mock
 
 import psutil
 
+from fitroom.backends.llama_cpp.command import model_arguments
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.domain.units import MIB
-from fitroom.domain.wishes import Aim, Wishes
-from fitroom.engines.llama_cpp.command import model_arguments
 from fitroom.engines.ports import free_port
+from fitroom.launch.prepare import prepare_launch, temporary_server
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from tests.rig import assets
 
 CARD_2, CARD_3, CARD_6 = (f"Card of {n} GiB:{n * 1024}:128:7000" for n in (2, 3, 6))
@@ -32,45 +32,45 @@ MODELS = {
 ENGINES = {"recent": assets.recent_engine, "b9222": lambda: assets.conda_engine(9222)}
 K = 1024
 LOADS = (
-    ("recent", (CARD_2,), "mid", Wishes(context=4 * K, mtp=0)),
-    ("recent", (CARD_2,), "mid", Wishes(mtp=2)),
-    ("recent", (CARD_3,), "mid", Wishes(mtp=2, vision=True)),
-    ("recent", (CARD_3,), "mid", Wishes(aim=Aim.AGENT)),
-    ("recent", (CARD_6,), "mid", Wishes(context=256 * K, mtp=2)),
-    ("recent", (CARD_6,), "mid", Wishes(context=8 * K, slots=4, mtp=3)),
-    ("recent", (CARD_3,), "mid", Wishes(mtp=0, moe_cache_mib=400)),
-    ("recent", (CARD_2, FAST_3), "mid", Wishes(mtp=2)),
-    ("recent", (CARD_3, FAST_3), "mid", Wishes(context=64 * K, mtp=0)),
-    ("recent", ("igpu", CARD_3), "mid", Wishes(mtp=2)),
-    ("recent", (CARD_3,), "dense", Wishes(mtp=0)),
-    ("recent", (CARD_6,), "dense", Wishes(context=8 * K, mtp=2)),
-    ("recent", (CARD_6, FAST_3), "dense", Wishes(context=64 * K, mtp=2)),
-    ("recent", (CARD_6, FAST_3), "dense", Wishes(context=64 * K, mtp=2, load_mode="mmap")),
-    ("b9222", (CARD_6,), "dense", Wishes(context=8 * K, mtp=0)),
-    ("b9222", (CARD_2,), "mid", Wishes(context=4 * K, mtp=0)),
-    ("b9222", (CARD_3,), "mid", Wishes(mtp=2)),
-    ("b9222", (CARD_3,), "mid", Wishes(vision=True)),
-    ("b9222", (CARD_6,), "mid", Wishes(context=256 * K, mtp=2)),
-    ("b9222", (CARD_6,), "mid", Wishes(aim=Aim.AGENT, mtp=0)),
-    ("b9222", (CARD_2, FAST_3), "mid", Wishes(mtp=2)),
-    ("b9222", ("igpu", CARD_3), "mid", Wishes(context=64 * K, mtp=0)),
-    ("b9222", (CARD_3,), "mid", Wishes(context=16 * K, slots=2, ubatch=1024)),
-    ("recent", (), "mid", Wishes(mtp=0)),
-    ("b9222", (), "mid", Wishes(mtp=2)),
+    ("recent", (CARD_2,), "mid", LaunchOptions(context=4 * K, mtp=0)),
+    ("recent", (CARD_2,), "mid", LaunchOptions(mtp=2)),
+    ("recent", (CARD_3,), "mid", LaunchOptions(mtp=2, vision=True)),
+    ("recent", (CARD_3,), "mid", LaunchOptions(aim=Aim.AGENT)),
+    ("recent", (CARD_6,), "mid", LaunchOptions(context=256 * K, mtp=2)),
+    ("recent", (CARD_6,), "mid", LaunchOptions(context=8 * K, slots=4, mtp=3)),
+    ("recent", (CARD_3,), "mid", LaunchOptions(mtp=0, moe_cache_mib=400)),
+    ("recent", (CARD_2, FAST_3), "mid", LaunchOptions(mtp=2)),
+    ("recent", (CARD_3, FAST_3), "mid", LaunchOptions(context=64 * K, mtp=0)),
+    ("recent", ("igpu", CARD_3), "mid", LaunchOptions(mtp=2)),
+    ("recent", (CARD_3,), "dense", LaunchOptions(mtp=0)),
+    ("recent", (CARD_6,), "dense", LaunchOptions(context=8 * K, mtp=2)),
+    ("recent", (CARD_6, FAST_3), "dense", LaunchOptions(context=64 * K, mtp=2)),
+    ("recent", (CARD_6, FAST_3), "dense", LaunchOptions(context=64 * K, mtp=2, load_mode="mmap")),
+    ("b9222", (CARD_6,), "dense", LaunchOptions(context=8 * K, mtp=0)),
+    ("b9222", (CARD_2,), "mid", LaunchOptions(context=4 * K, mtp=0)),
+    ("b9222", (CARD_3,), "mid", LaunchOptions(mtp=2)),
+    ("b9222", (CARD_3,), "mid", LaunchOptions(vision=True)),
+    ("b9222", (CARD_6,), "mid", LaunchOptions(context=256 * K, mtp=2)),
+    ("b9222", (CARD_6,), "mid", LaunchOptions(aim=Aim.AGENT, mtp=0)),
+    ("b9222", (CARD_2, FAST_3), "mid", LaunchOptions(mtp=2)),
+    ("b9222", ("igpu", CARD_3), "mid", LaunchOptions(context=64 * K, mtp=0)),
+    ("b9222", (CARD_3,), "mid", LaunchOptions(context=16 * K, slots=2, ubatch=1024)),
+    ("recent", (), "mid", LaunchOptions(mtp=0)),
+    ("b9222", (), "mid", LaunchOptions(mtp=2)),
 )
-HEADLINE = ("recent", ("3060",), "35b", Wishes(context=32 * K, mtp=2))
+HEADLINE = ("recent", ("3060",), "35b", LaunchOptions(context=32 * K, mtp=2))
 
 
 @contextmanager
-def launched(engine, cards, model, wishes):
+def launched(engine, cards, model, options):
     """The launch that Fitroom would make of these wishes, while these cards are in the machine."""
     variables = assets.simulated_cards(*cards) if cards else {}
     with mock.patch.dict(os.environ, variables):
         if cards:
             ctypes.CDLL(str(Path(variables["VK_LAYER_PATH"]) / "libnvidia-ml.so.1"))
-        wishes = replace(wishes, engine=str(ENGINES[engine]()))
+        options = replace(options, engine=str(ENGINES[engine]()))
         path = assets.standin(*MODELS[model])
-        yield prepare_launch(Workspace.default(), str(path), wishes, Task())
+        yield prepare_launch(Workspace.default(), str(path), options, Task())
 
 
 def card_mib(device_id, pid):
@@ -100,8 +100,8 @@ def inputs_mib(log):
     return [float(sizes[-1]) for sizes in logged if sizes]
 
 
-def load(engine, cards, model, wishes):
-    with launched(engine, cards, model, wishes) as launch:
+def load(engine, cards, model, options):
+    with launched(engine, cards, model, options) as launch:
         plan = launch.plan
         row = {
             "engine": engine,

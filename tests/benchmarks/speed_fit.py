@@ -13,10 +13,10 @@ import numpy as np
 
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Cpu, Gpu, Machine
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
 from fitroom.planning.decode import decode_time
-from fitroom.planning.job import Job, Layout, Settings
-from fitroom.planning.planner import job_for, plan
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
+from fitroom.planning.planner import inputs_for, plan
 from fitroom.planning.replay import layout_of, settings_of
 from fitroom.planning.speed_constants import Constants
 from tests.rig import planning
@@ -48,14 +48,14 @@ AMPLE_MIB = 1 << 20  # each row ran, so its placement is taken as given
 @dataclass(frozen=True)
 class Row:
     machine: str
-    job: Job
-    settings: Settings
+    inputs: PlanInputs
+    settings: BufferSettings
     layout: Layout
     published_tps: float
     range_factors: tuple[float, float]
 
     def predict(self, constants):
-        return 1 / decode_time(self.job, self.settings, self.layout, known=constants).seconds
+        return 1 / decode_time(self.inputs, self.settings, self.layout, known=constants).seconds
 
 
 def published():
@@ -75,7 +75,7 @@ def machine_of(row):
 def rows():
     for row in published():
         machine, shape = machine_of(row), planning.shape(row["shape"], float(row["file_gb"]))
-        wishes = Wishes(
+        options = LaunchOptions(
             depth=int(row["depth"] or 0),
             kv=row["kv"] or "f16",
             mtp=int(row["mtp_draft"]),
@@ -84,11 +84,11 @@ def rows():
         )
         build = re.fullmatch(r"b(\d+)", row["build"])
         engine = Capabilities(mtp=not build or int(build[1]) >= FIRST_BUILD_OF_MAY)
-        planned = plan(machine, shape, wishes, engine)
-        job, _ = job_for(machine, shape, wishes, engine)
+        planned = plan(machine, shape, options, engine)
+        inputs, _ = inputs_for(machine, shape, options, engine)
         factors = tuple(tps / planned.decode_tps for tps in planned.decode_tps_range)
-        settings, layout = settings_of(planned), layout_of(job, planned)
-        yield Row(row["machine"], job, settings, layout, float(row["decode_tps"]), factors)
+        settings, layout = settings_of(planned), layout_of(inputs, planned)
+        yield Row(row["machine"], inputs, settings, layout, float(row["decode_tps"]), factors)
 
 
 def fit(training):

@@ -8,7 +8,7 @@ from fitroom.chat.loops import is_looping
 from fitroom.chat.presets import sampling_for
 from fitroom.chat.prompt import turns_to_leave_out, wire_messages
 from fitroom.chat.refusals import ContextFull
-from fitroom.chat.seat import Seat
+from fitroom.chat.target import ChatTarget
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.server import Endpoint
 from fitroom.models.catalogue import catalogue
@@ -62,9 +62,9 @@ def test_loops(text, looping):
 
 
 def write(server, dialect, chat, begun="", context=1000):
-    seat = Seat(Endpoint(server.url, "", "scripted", dialect), "scripted", "", context)
+    target = ChatTarget(Endpoint(server.url, "", "scripted", dialect), "scripted", "", context)
     answer = Message(99, chat.last.id, Role.ASSISTANT, begun, ending=Ending.WRITING)
-    return list(write_answer(chat, answer, seat, Cancel()))[-1].message
+    return list(write_answer(chat, answer, target, Cancel()))[-1].message
 
 
 def test_a_server_that_cannot_resume_is_asked_to_go_on(scripted):

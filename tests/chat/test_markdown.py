@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fitroom.chat.markdown.blocks import Kind, Style
+from fitroom.chat.markdown.blocks import BlockKind, Style
 from fitroom.chat.markdown.formulas import typeset
 from fitroom.chat.markdown.parse import parse_markdown
 from fitroom.chat.markdown.stream import MAX_TAIL_CHARS, STEP_CHARS, BlockStream
@@ -111,7 +111,7 @@ def test_each_way_of_marking_math(text):
 
 def test_code_is_highlighted_even_while_its_fence_is_open():
     start, line, end = blocks_of("```Python\nreturn 'a'  # b")
-    assert (start.text, end.kind) == ("Python", Kind.CODE_END)
+    assert (start.text, end.kind) == ("Python", BlockKind.CODE_END)
     assert [span.syntax for span in line.spans] == ["keyword", "string", "comment"]
 
 

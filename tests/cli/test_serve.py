@@ -6,7 +6,7 @@ import pytest
 
 from fitroom.domain.server import Endpoint, Phase
 from fitroom.engines.ports import free_port
-from fitroom.workflows.serving.server_settings import keep_port
+from fitroom.launch.server_settings import keep_port
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, until
 
 

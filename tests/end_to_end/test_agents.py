@@ -8,13 +8,13 @@ import anthropic
 import openai
 import pytest
 
+from fitroom.backends.llama_cpp.template import corrected
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Aim, Wishes
-from fitroom.engines.llama_cpp.template import corrected
+from fitroom.launch.prepare import prepare_launch, temporary_server
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from fitroom.workflows.serving.snippets import CLIENTS, Target
-from tests.fixtures.serving import chat, post, small_wishes
+from tests.fixtures.serving import chat, post, small_options
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
@@ -47,8 +47,8 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launch(home, tiny, llama_server):
-    wishes = Wishes(Aim.AGENT, engine=str(llama_server), threads=1)
-    return prepare_launch(home, str(tiny), wishes, Task())
+    options = LaunchOptions(Aim.AGENT, engine=str(llama_server), threads=1)
+    return prepare_launch(home, str(tiny), options, Task())
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +141,7 @@ def test_developer_and_late_system_messages_reach_the_model(endpoint):
 def test_they_do_on_an_older_engine_and_with_a_template_that_skips_them(
     home, tiny, b9222, tmp_path
 ):
-    older = prepare_launch(home, str(tiny), small_wishes(b9222, mtp=0), Task())
+    older = prepare_launch(home, str(tiny), small_options(b9222, mtp=0), Task())
     skipping = tmp_path / "skipping.jinja"
     skipping.write_text(corrected(SKIPPING_TEMPLATE))
     for flags in ((), ("--chat-template-file", str(skipping))):

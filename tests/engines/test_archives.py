@@ -5,9 +5,9 @@ import zipfile
 
 import pytest
 
+from fitroom.backends.llama_cpp import archives
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
-from fitroom.engines.llama_cpp import archives
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="symlinks and modes")
 

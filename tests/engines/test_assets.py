@@ -1,8 +1,8 @@
 import pytest
 
+from fitroom.backends.llama_cpp.assets import choose_packages
+from fitroom.backends.llama_cpp.host import Host, describe_host
 from fitroom.domain.machine import Cpu, Gpu, Machine
-from fitroom.engines.llama_cpp.assets import choose_packages
-from fitroom.engines.llama_cpp.host import Host, describe_host
 
 WINDOWS = "cpu-x64 cpu-arm64 vulkan-x64 cuda-12.4-x64 cuda-13.4-x64 rocm-10.0-x64 sycl-x64"
 LINUX = "x64 arm64 s390x vulkan-x64 cuda-12.8-x64 cuda-13.4-x64 rocm-10.0-x64"

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from fitroom.backends.llama_cpp.command import model_arguments
+from fitroom.backends.llama_cpp.probe import probe
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.engine import Capabilities, Engine
 from fitroom.domain.machine import Gpu
 from fitroom.domain.model import Model, ModelFile, Sampling
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Launch
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp.command import model_arguments
-from fitroom.engines.llama_cpp.probe import probe
 from fitroom.planning.planner import plan
 from tests.rig.planning import card, machine, shape
 
@@ -28,9 +28,9 @@ RTX_3060 = machine(card())
 OFFICIAL = Capabilities()
 
 
-def arguments(wishes, capabilities=OFFICIAL, computer=RTX_3060, model=MODEL, header=SHAPE):
-    planned = plan(computer, header, wishes, capabilities)
-    return model_arguments(Launch(model, wishes, Engine("e", ("e",), capabilities), planned))
+def arguments(options, capabilities=OFFICIAL, computer=RTX_3060, model=MODEL, header=SHAPE):
+    planned = plan(computer, header, options, capabilities)
+    return model_arguments(Launch(model, options, Engine("e", ("e",), capabilities), planned))
 
 
 def values(*given, **named):
@@ -38,7 +38,7 @@ def values(*given, **named):
 
 
 def test_nothing_that_costs_memory_is_left_to_the_engines_defaults():
-    flags = values(Wishes(slots=2, context=8192, mtp=2, n_cpu_moe=30, vision=True))
+    flags = values(LaunchOptions(slots=2, context=8192, mtp=2, n_cpu_moe=30, vision=True))
     wanted = {"--fit": "off", "--device": "CUDA0", "--n-gpu-layers": "42", "--n-cpu-moe": "30"}
     wanted |= {"--ctx-size": "16384", "--parallel": "2", "--threads": "6", "--ubatch-size": "512"}
     wanted |= {"--spec-draft-n-max": "2", "--spec-draft-p-min": "0", "--mmproj": "mmproj.gguf"}
@@ -57,7 +57,7 @@ def test_nothing_that_costs_memory_is_left_to_the_engines_defaults():
 )
 def test_each_engine_gets_the_same_plan_in_its_own_words(request, engine, loading, drafts):
     capabilities = probe(request.getfixturevalue(engine), Cancel()).capabilities
-    words = arguments(Wishes(mtp=2), capabilities)
+    words = arguments(LaunchOptions(mtp=2), capabilities)
     flags = {word for word in words if word.startswith("--")}
     assert flags <= capabilities.flags
     assert {loading, "--n-cpu-moe", "--cache-ram", "--ctx-checkpoints", "--flash-attn"} <= flags
@@ -66,15 +66,15 @@ def test_each_engine_gets_the_same_plan_in_its_own_words(request, engine, loadin
 
 def test_fit_and_explicit_placement_are_never_both_asked_for():
     for flags in (
-        values(Wishes(), header=replace(SHAPE, modelled=False)),
-        values(Wishes(raw_flags=("--fit", "on"))),
+        values(LaunchOptions(), header=replace(SHAPE, modelled=False)),
+        values(LaunchOptions(raw_flags=("--fit", "on"))),
     ):
         assert (flags["--fit"], flags["--fit-target"]) == ("on", "512")
         assert not {"--n-gpu-layers", "--n-cpu-moe", "--override-tensor"} & set(flags)
 
 
 def test_the_processor_alone_keeps_the_projector_off_any_gpu():
-    flags = values(Wishes(gpu_layers=0, vision=True))
+    flags = values(LaunchOptions(gpu_layers=0, vision=True))
     assert (flags["--device"], flags["--n-gpu-layers"]) == ("none", "0")
     assert "--no-mmproj-offload" in flags
 
@@ -82,7 +82,7 @@ def test_the_processor_alone_keeps_the_projector_off_any_gpu():
 def test_workers_come_before_the_flags_that_name_them_and_raw_flags_last():
     computer = machine(card(), Gpu("127.0.0.1:50052", "rpc", 30000, 30000))
     words = arguments(
-        Wishes(rpc=("127.0.0.1:50052",), raw_flags=("--temp", "0")), computer=computer
+        LaunchOptions(rpc=("127.0.0.1:50052",), raw_flags=("--temp", "0")), computer=computer
     )
     assert words.index("--rpc") < words.index("RPC0,CUDA0")
     assert words[-2:] == ["--temp", "0"]
@@ -90,5 +90,5 @@ def test_workers_come_before_the_flags_that_name_them_and_raw_flags_last():
 
 def test_a_separate_head_is_loaded_only_to_draft():
     model = replace(MODEL, mtp_head=ModelFile("mtp-b.gguf", 1))
-    assert values(Wishes(mtp=2), model=model)["--spec-draft-model"] == "mtp-b.gguf"
-    assert "--spec-draft-model" not in values(Wishes(mtp=0), model=model)
+    assert values(LaunchOptions(mtp=2), model=model)["--spec-draft-model"] == "mtp-b.gguf"
+    assert "--spec-draft-model" not in values(LaunchOptions(mtp=0), model=model)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import pytest
 
+from fitroom.backends.remote.server import connect
 from fitroom.chat.client import ChatRequest, Written, stream_chat
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.remote import connect
-from fitroom.workflows.serving.launch import prepare_launch, run_model, temporary_server
-from fitroom.workflows.serving.server import Overrides
+from fitroom.launch.prepare import prepare_launch, run_model, temporary_server
+from fitroom.launch.server import Overrides
 from tests.fixtures.other_engines import FP8, REMOTE_KEY
 from tests.fixtures.serving import is_gone
 
@@ -24,26 +24,28 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @dataclass
 class Subject:
     ref: str
-    wishes: Wishes
+    options: LaunchOptions
     dialect: str
     foreign_pid: int | None = None  # of a server that was there before us
 
 
 @pytest.fixture(params=["llama.cpp", "ollama", "remote", "vllm"])
-def subject(request, tiny, monkeypatch):
+def target(request, tiny, monkeypatch):
     need = request.getfixturevalue
     if request.param == "llama.cpp":
-        wishes = Wishes(engine=str(need("llama_server")), context=2048, threads=1)
-        return Subject(str(tiny), wishes, "llama.cpp")
+        options = LaunchOptions(engine=str(need("llama_server")), context=2048, threads=1)
+        return Subject(str(tiny), options, "llama.cpp")
     if request.param == "ollama":
-        wishes = Wishes(engine="ollama", context=2048, threads=1)
-        return Subject(str(tiny), wishes, "ollama", need("ollama").process.pid)
+        options = LaunchOptions(engine="ollama", context=2048, threads=1)
+        return Subject(str(tiny), options, "ollama", need("ollama").process.pid)
     if request.param == "remote":
         monkeypatch.setenv("FITROOM_REMOTE_KEY", REMOTE_KEY)
         remote = need("remote")
-        return Subject("far-away", Wishes(engine=remote.url), "llama.cpp", remote.process.pid)
+        return Subject(
+            "far-away", LaunchOptions(engine=remote.url), "llama.cpp", remote.process.pid
+        )
     need("vllm")
-    return Subject(FP8, Wishes(engine="vllm"), "vllm")
+    return Subject(FP8, LaunchOptions(engine="vllm"), "vllm")
 
 
 def answer(endpoint, cancel=None, on_delta=lambda delta: None, **request):
@@ -55,11 +57,11 @@ def answer(endpoint, cancel=None, on_delta=lambda delta: None, **request):
     return written
 
 
-def test_it_starts_lists_streams_thinks_and_stops(subject, runtime):
-    state = run_model(runtime, subject.ref, subject.wishes, Task(), overrides=Overrides(port=0))
+def test_it_starts_lists_streams_thinks_and_stops(target, runtime):
+    state = run_model(runtime, target.ref, target.options, Task(), overrides=Overrides(port=0))
     endpoint = state.endpoint
-    assert (state.phase, endpoint.dialect) == (Phase.READY, subject.dialect)
-    assert (state.pid is None) == (subject.foreign_pid is not None)
+    assert (state.phase, endpoint.dialect) == (Phase.READY, target.dialect)
+    assert (state.pid is None) == (target.foreign_pid is not None)
 
     listed = connect(endpoint.api_url, endpoint.api_key, Cancel())
     assert endpoint.model in [model.id for model in listed.models]
@@ -79,13 +81,13 @@ def test_it_starts_lists_streams_thinks_and_stops(subject, runtime):
     assert (plain.reasoning, plain.content.strip()[:9]) == ("", "Counting:")
 
     runtime.server.stop()
-    assert is_gone(state.pid) if state.pid else not is_gone(subject.foreign_pid)
+    assert is_gone(state.pid) if state.pid else not is_gone(target.foreign_pid)
 
 
-def test_its_death_in_mid_answer_is_a_clear_failure(subject, workspace):
-    launch = prepare_launch(workspace, subject.ref, subject.wishes, Task())
+def test_its_death_in_mid_answer_is_a_clear_failure(target, workspace):
+    launch = prepare_launch(workspace, target.ref, target.options, Task())
     with pytest.raises(FitroomError) as failure, temporary_server(workspace, launch, Task()) as up:
-        victims = [up.pid or subject.foreign_pid]
+        victims = [up.pid or target.foreign_pid]
         answer(up.endpoint, on_delta=lambda _: victims and os.kill(victims.pop(), signal.SIGKILL))
     assert failure.value.code in ("engine_killed", "engine_crashed", "stream_cut", "unreachable")
     assert failure.value.fix is not None

@@ -2,9 +2,9 @@
 
 import pytest
 
+from fitroom.backends.llama_cpp.diagnosis import diagnose, diagnose_survivor
+from fitroom.backends.llama_cpp.log_reader import LogReader
 from fitroom.domain.errors import Fix
-from fitroom.engines.llama_cpp.diagnosis import diagnose, diagnose_survivor
-from fitroom.engines.llama_cpp.log_reader import LogReader
 
 STAMP = "0.04.199.428"
 REPORTED = {

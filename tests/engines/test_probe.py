@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fitroom.backends.llama_cpp import probe as probing
+from fitroom.backends.llama_cpp.printouts import read_gpus
+from fitroom.backends.llama_cpp.probe import probe
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.engines.llama_cpp import probe as probing
-from fitroom.engines.llama_cpp.printouts import read_gpus
-from fitroom.engines.llama_cpp.probe import probe
 from fitroom.engines.processes import child_options, run_tool
 from tests.fixtures.serving import is_gone, until
 from tests.rig.releases import starting

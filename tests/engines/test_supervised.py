@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from fitroom.domain.errors import FitroomError
-from fitroom.engines.interface import Patience
+from fitroom.engines.interface import HangLimits
 from fitroom.engines.log import MAX_LINE_CHARACTERS, MAX_LINES, EngineLog
 from fitroom.engines.supervised import SupervisedProcess
 from fitroom.engines.watchdog import Watchdog
@@ -88,7 +88,7 @@ def test_a_program_that_is_missing_is_named(tmp_path):
 def test_the_watchdog_tells_hung_from_slow(advancing, busy, answers, symptom):
     process = python("")
     until(lambda: process.exit_status() == 0)
-    watchdog = Watchdog(process, Patience(check_s=0, silent_checks=3, stuck_checks=10))
+    watchdog = Watchdog(process, HangLimits(check_s=0, silent_checks=3, stuck_checks=10))
     verdicts = (watchdog.check(step * advancing, busy, lambda: answers) for step in range(30))
     failure = next(filter(None, verdicts), None)
     assert symptom in failure.message if symptom else failure is None

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fitroom.domain.errors import FitroomError
-from fitroom.workflows.fitting.scan import load_machine
+from fitroom.hardware.machine import load_machine
 
 TEXT = """{"cpu": {"name": "Core i5 // 12400F,]", "cores": 6}, "ram_mib": 49152,
  "gpus": [{"name": "RTX 3060", "backend": "cuda", "vram_mib": 12288}]}"""

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from PySide6.QtCore import Qt
 
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
+from fitroom.launch.server_settings import ServerSettings
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import application, apply_theme
-from fitroom.ui.models.about import About
-from fitroom.workflows.serving.server_settings import ServerSettings
+from fitroom.ui.models.about import AboutPanel
 from tests.rig import assets
 from tests.rig.display import virtual_display
 from tests.rig.driver import driven_window
@@ -36,7 +36,7 @@ def take_models(driver):
     choice = page.hardware.choice
     choice.activated.emit(choice.findText("RTX 3060", Qt.MatchFlag.MatchStartsWith))
     driver.wait_for(lambda: page.view.fitting.machine.gpus and not page.reader.job.busy)
-    page.findChild(About).forget_notes()  # that the hub cannot be reached
+    page.findChild(AboutPanel).forget_notes()  # that the hub cannot be reached
     save(driver, "models")
 
 
@@ -45,7 +45,7 @@ def take_chat(driver, starter):
     runtime.workspace.settings.update(ServerSettings, port=0)
     apply_theme(application(), "dark")
     driver.window.resize(1280, 800)  # room for the question and a usual answer
-    driver.run(starter, Wishes(engine=str(assets.recent_engine())))
+    driver.run(starter, LaunchOptions(engine=str(assets.recent_engine())))
     driver.send(QUESTION)
     driver.wait(1)
     driver.wait_for(lambda: not runtime.answers.live.value)

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from fitroom.domain.wishes import Aim
+from fitroom.domain.options import Aim
 from fitroom.measuring.tuner.axes import axes_for
-from fitroom.measuring.tuner.search import Ending, Load, Purpose, Search
+from fitroom.measuring.tuner.search import Load, Purpose, SearchOutcome, TunerSearch
 from fitroom.measuring.tuner.space import Space
 from tests.rig.surfaces import KINDS, Surface
 
@@ -13,7 +13,7 @@ START = (2, 0, 0)  # MTP 2; then kv and threads, in the order of the axes
 
 
 def run(speed, loads=30, estimate=lambda point: 40.0):
-    search, made = Search(Space(AXES, START, estimate)), []
+    search, made = TunerSearch(Space(AXES, START, estimate)), []
     while load := search.next_load(loads - len(made)):
         made.append(load)
         search.record(load, speed(load))
@@ -43,7 +43,7 @@ def test_some_surfaces_need_the_cache_and_mtp_together(seed):
 
 def test_a_winner_takes_turns_with_the_incumbent_and_reads_a_long_prompt():
     finding, made = run(mtp_loses)
-    assert finding.ending is Ending.WON
+    assert finding.ending is SearchOutcome.WON
     assert finding.point == (0, 0, 0)  # and nothing that made no difference came along
     assert finding.gain == pytest.approx(40 / 30 - 1)
     duel = [load for load in made if load.purpose is not Purpose.EXPLORE]
@@ -57,13 +57,13 @@ def test_mtp_is_timed_off_even_when_the_planner_and_its_sizes_speak_for_it(slope
         return 40.0 + slope * load.point[0] if load.point[0] else 50.0
 
     finding, _ = run(speed, loads=20, estimate=lambda point: 40.0 if point[0] else 22.0)
-    assert (finding.ending, finding.point[0]) == (Ending.WON, 0)
+    assert (finding.ending, finding.point[0]) == (SearchOutcome.WON, 0)
 
 
 def test_noise_alone_seldom_changes_anything():
     chance = random.Random(0)
     endings = [run(lambda _: chance.lognormvariate(3, 0.03))[0].ending for _ in range(20)]
-    assert endings.count(Ending.WON) <= 2
+    assert endings.count(SearchOutcome.WON) <= 2
 
 
 def test_a_noisy_machine_does_not_collect_useless_changes():
@@ -79,7 +79,7 @@ def test_a_noisy_machine_does_not_collect_useless_changes():
 def test_a_lucky_trial_does_not_win():
     finding, made = run(lambda load: 60 if load.purpose == "explore" and load.point[0] == 0 else 40)
     assert any(load.purpose is Purpose.ENDURE for load in made)
-    assert finding.ending is Ending.TOO_CLOSE
+    assert finding.ending is SearchOutcome.TOO_CLOSE
 
 
 def test_a_machine_that_slows_down_does_not_hide_a_steady_lead():
@@ -87,7 +87,7 @@ def test_a_machine_that_slows_down_does_not_hide_a_steady_lead():
     finding, _ = run(
         lambda load: mtp_loses(load) * (1 if load.purpose == "explore" else next(slowing))
     )
-    assert (finding.ending, finding.point[0]) == (Ending.WON, 0)
+    assert (finding.ending, finding.point[0]) == (SearchOutcome.WON, 0)
 
 
 def test_what_fails_the_long_prompt_gives_way_to_the_next_best():
@@ -95,17 +95,17 @@ def test_what_fails_the_long_prompt_gives_way_to_the_next_best():
         return None if load.purpose is Purpose.ENDURE and load.point[0] == 0 else mtp_loses(load)
 
     finding, _ = run(speed, loads=60)
-    assert (finding.ending, finding.point[0]) == (Ending.WON, 1)
+    assert (finding.ending, finding.point[0]) == (SearchOutcome.WON, 1)
 
 
 def test_a_start_that_crashes_is_replaced():
     finding, _ = run(lambda load: None if load.point[0] else 40.0)
-    assert (finding.ending, finding.point[0]) == (Ending.WON, 0)
+    assert (finding.ending, finding.point[0]) == (SearchOutcome.WON, 0)
 
 
 def test_it_gives_up_soon_when_nothing_runs():
     finding, made = run(lambda load: None)
-    assert finding.ending is Ending.NOTHING_BETTER
+    assert finding.ending is SearchOutcome.NOTHING_BETTER
     assert len(made) == 3
 
 
@@ -116,7 +116,7 @@ def test_what_the_planner_discards_is_never_loaded():
 
 def hurried(start_scores, loads):
     """The start is so slow that one load of it takes as long as two of the others."""
-    search, made = Search(Space(AXES, START, lambda point: 40.0 - 5 * point[0])), []
+    search, made = TunerSearch(Space(AXES, START, lambda point: 40.0 - 5 * point[0])), []
     while load := search.next_load(loads, start_cost=2):
         made.append(load)
         loads -= 2 if load.point == START else 1
@@ -128,28 +128,28 @@ def test_with_little_time_the_leader_runs_between_two_loads_of_the_start():
     finding, made = hurried([10.0, 11.0], loads=5)
     assert [load.point for load in made] == [START, finding.point, START]
     assert made[1].purpose.has_long_prompt
-    assert (finding.ending, finding.gain) == (Ending.WON, pytest.approx(40 / 11 - 1))
+    assert (finding.ending, finding.gain) == (SearchOutcome.WON, pytest.approx(40 / 11 - 1))
 
 
 def test_a_start_that_was_slow_only_the_first_time_is_not_beaten():
-    assert hurried([10.0, 40.0], loads=5)[0].ending is Ending.TOO_CLOSE
+    assert hurried([10.0, 40.0], loads=5)[0].ending is SearchOutcome.TOO_CLOSE
 
 
 def test_no_lead_wins_without_alternating_runs():
     finding, made = hurried([10.0], loads=3.5)
-    assert (finding.ending, len(made)) == (Ending.UNCONFIRMED, 2)
+    assert (finding.ending, len(made)) == (SearchOutcome.UNCONFIRMED, 2)
 
 
 @pytest.mark.parametrize(("scatter", "kv"), [(None, 1), (0.06, 0)])
 def test_a_change_that_gains_less_than_the_runs_scatter_stays_out(scatter, kv):
-    search = Search(Space(AXES, START, lambda point: 40.0 - 5 * point[0]))
+    search = TunerSearch(Space(AXES, START, lambda point: 40.0 - 5 * point[0]))
     for point, speed in ((START, 30.0), ((0, 0, 0), 40.0), ((0, 1, 0), 42.0)):
         search.record(Load(point, Purpose.EXPLORE), speed, scatter)
     assert search.finding().point == (0, kv, 0)
 
 
 def test_a_change_that_made_the_leader_slower_is_not_kept():
-    search = Search(Space(AXES, START, lambda point: 40.0))
+    search = TunerSearch(Space(AXES, START, lambda point: 40.0))
     speeds = {START: 30.0, (0, 0, 0): 60.0, (0, 0, 1): 40.0, (0, 0, 2): 40.0, (0, 1, 0): 59.5}
     for point, speed in speeds.items():
         search.record(Load(point, Purpose.EXPLORE), speed)
@@ -157,20 +157,20 @@ def test_a_change_that_made_the_leader_slower_is_not_kept():
 
 
 def test_a_duel_that_has_begun_is_finished_in_the_time_that_is_left():
-    search, made = Search(Space(AXES, START, lambda point: 40.0 - 5 * point[0])), []
+    search, made = TunerSearch(Space(AXES, START, lambda point: 40.0 - 5 * point[0])), []
     for loads_left in (4, 3, 2, 0.5):
         made.append(load := search.next_load(loads_left))
         search.record(load, mtp_loses(load))
-    assert (made[-1].purpose, search.finding().ending) == (Purpose.ENDURE, Ending.WON)
+    assert (made[-1].purpose, search.finding().ending) == (Purpose.ENDURE, SearchOutcome.WON)
 
 
 def test_the_duel_begins_even_when_a_slow_trial_took_some_of_its_time():
-    search, made = Search(Space(AXES, START, lambda point: 40.0 - 5 * point[0])), []
+    search, made = TunerSearch(Space(AXES, START, lambda point: 40.0 - 5 * point[0])), []
     for loads_left in (9, 7, 4.4, 2.2, 0.7):
         made.append(load := search.next_load(loads_left, start_cost=2.3))
         search.record(load, mtp_loses(load))
     assert [load.purpose for load in made[-2:]] == [Purpose.CONFIRM, Purpose.ENDURE]
-    assert search.finding().ending is Ending.WON
+    assert search.finding().ending is SearchOutcome.WON
 
 
 def test_a_large_expected_gain_is_tried_without_a_gamble_beside_it():
@@ -180,4 +180,4 @@ def test_a_large_expected_gain_is_tried_without_a_gamble_beside_it():
 
 def test_a_leader_is_unconfirmed_when_there_is_no_time_for_a_duel():
     finding, made = run(mtp_loses, loads=2, estimate=lambda point: 40.0 - 5 * point[0])
-    assert (finding.ending, len(made)) == (Ending.UNCONFIRMED, 2)
+    assert (finding.ending, len(made)) == (SearchOutcome.UNCONFIRMED, 2)

@@ -9,13 +9,13 @@ from fitroom.domain.model import ModelFile
 from fitroom.models.address import Address, parse_address
 from fitroom.models.catalogue import catalogue, mtp_advice
 from fitroom.models.geometry import approximate_shape
-from fitroom.models.listing import Listing, group_files, match_model
+from fitroom.models.listing import FileListing, group_files, match_model
 from fitroom.models.names import is_safe, read_name
 
 
 def quants(*names):
     files = tuple(ModelFile(name, 100 if "mtp" in name.lower()[:4] else 10_000) for name in names)
-    return group_files(Listing("o/r", files))
+    return group_files(FileListing("o/r", files))
 
 
 @pytest.mark.parametrize(

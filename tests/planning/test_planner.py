@@ -4,9 +4,9 @@ import pytest
 
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Gpu
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.shape import Layer
-from fitroom.domain.wishes import Aim, Wishes
 from fitroom.planning.identity import machine_key
 from fitroom.planning.planner import longest_context, plan
 from tests.planning.test_cases import DENSE, Q4_K_M, TWO_CARDS, part_mib
@@ -14,7 +14,7 @@ from tests.rig.planning import LIKE_B8646, LIKE_B9222, card, mac, machine, shape
 
 RTX_3060 = machine(card())
 RTX_3090 = card(24576, 936, name="RTX 3090")
-AGENT = Wishes(aim=Aim.AGENT)
+AGENT = LaunchOptions(aim=Aim.AGENT)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ AGENT = Wishes(aim=Aim.AGENT)
     ],
 )
 def test_verdicts(computer, model, verdict):
-    planned = plan(computer, model, Wishes())
+    planned = plan(computer, model, LaunchOptions())
     assert planned.verdict is verdict
     assert (planned.missing_mib == 0) == verdict.in_memory
     assert (planned.decode_tps is None) == (verdict is Verdict.NO)
@@ -45,21 +45,24 @@ def test_verdicts(computer, model, verdict):
 
 def test_the_missing_memory_is_what_it_takes():
     short = machine(card(), ram_gib=12)
-    missing_mib = plan(short, Q4_K_M, Wishes(mtp=0, kv="q8_0")).missing_mib
+    missing_mib = plan(short, Q4_K_M, LaunchOptions(mtp=0, kv="q8_0")).missing_mib
     for more_mib, fits in ((missing_mib - 1, False), (missing_mib, True)):
         larger = replace(short, ram_free_mib=short.ram_free_mib + more_mib)
-        assert plan(larger, Q4_K_M, Wishes()).verdict.in_memory is fits
+        assert plan(larger, Q4_K_M, LaunchOptions()).verdict.in_memory is fits
 
 
 def test_experts_leave_the_card_one_tensor_at_a_time():
-    plans = [plan(RTX_3060, Q4_K_M, Wishes(reserve_mib=mib, kv="f16")) for mib in range(0, 600, 50)]
+    plans = [
+        plan(RTX_3060, Q4_K_M, LaunchOptions(reserve_mib=mib, kv="f16"))
+        for mib in range(0, 600, 50)
+    ]
     assert {len(planned.ram_tensors) for planned in plans} == {0, 1, 2}
     for planned in plans:
         assert 0 <= 11688 - planned.reserve_mib - planned.devices[0].used_mib < 180
 
 
 def test_a_small_card_gives_up_whole_layers_after_every_expert():
-    planned = plan(machine(card(3584)), Q4_K_M, Wishes(mtp=0))
+    planned = plan(machine(card(3584)), Q4_K_M, LaunchOptions(mtp=0))
     assert planned.n_cpu_moe == 40
     assert 1 < planned.gpu_layers < 42
     assert dict(planned.ram_parts_mib)["Recurrent state"] > 0
@@ -67,47 +70,47 @@ def test_a_small_card_gives_up_whole_layers_after_every_expert():
 
 def test_windows_keeps_a_larger_reserve_unless_the_user_sets_one():
     windows = replace(RTX_3060, system="windows")
-    assert plan(RTX_3060, Q4_K_M, Wishes()).reserve_mib == 512
-    assert plan(windows, Q4_K_M, Wishes()).reserve_mib == 1024
-    assert plan(windows, Q4_K_M, Wishes(reserve_mib=0)).reserve_mib == 0
+    assert plan(RTX_3060, Q4_K_M, LaunchOptions()).reserve_mib == 512
+    assert plan(windows, Q4_K_M, LaunchOptions()).reserve_mib == 1024
+    assert plan(windows, Q4_K_M, LaunchOptions(reserve_mib=0)).reserve_mib == 0
 
 
 def test_unified_memory_counts_once():
-    planned = plan(mac(32), Q4_K_M, Wishes())
+    planned = plan(mac(32), Q4_K_M, LaunchOptions())
     assert planned.verdict is Verdict.GPU
     assert planned.ram_used_mib < 2048
     busy = replace(mac(32), ram_free_mib=16384)
-    assert not plan(busy, Q4_K_M, Wishes()).verdict.in_memory
+    assert not plan(busy, Q4_K_M, LaunchOptions()).verdict.in_memory
 
 
 def test_metal_never_shares_a_mapped_file_with_the_processor():
-    split, paged = plan(mac(28), Q4_K_M, Wishes()), plan(mac(18), Q4_K_M, Wishes())
+    split, paged = plan(mac(28), Q4_K_M, LaunchOptions()), plan(mac(18), Q4_K_M, LaunchOptions())
     assert (split.verdict, split.load_mode) == (Verdict.SPLIT, "none")
     assert (paged.verdict, paged.devices) == (Verdict.DISK, ())
 
 
 def test_vulkan_reads_the_file_or_else_its_upload_buffer_is_counted():
     vulkan = machine(replace(RTX_3090, backend="vulkan"))
-    read, mapped = (plan(vulkan, DENSE, Wishes(load_mode=mode)) for mode in (None, "mmap"))
+    read, mapped = (plan(vulkan, DENSE, LaunchOptions(load_mode=mode)) for mode in (None, "mmap"))
     assert (read.verdict, read.load_mode) == (Verdict.GPU, "none")
     (output,) = (tensor for tensor in DENSE.tensors if tensor.name == "output.weight")
     assert mapped.ram_used_mib - read.ram_used_mib == pytest.approx(output.size_bytes >> 20, abs=2)
-    assert plan(machine(RTX_3090), DENSE, Wishes()).load_mode == "mmap"
+    assert plan(machine(RTX_3090), DENSE, LaunchOptions()).load_mode == "mmap"
 
 
 def test_a_second_card_is_used_only_where_it_helps_and_equal_cards_share_evenly():
     pair = machine(RTX_3090, RTX_3090)
-    assert len(plan(pair, DENSE, Wishes()).devices) == 1
-    first, second = plan(pair, shape("35b-a3b", 32.6), Wishes()).devices
+    assert len(plan(pair, DENSE, LaunchOptions()).devices) == 1
+    first, second = plan(pair, shape("35b-a3b", 32.6), LaunchOptions()).devices
     assert abs(first.used_mib - second.used_mib) < 1500
 
 
 def test_identical_cards_are_named_together_or_told_apart():
     unrated = replace(RTX_3090, gbps=None)
-    both = plan(machine(unrated, unrated), shape("35b-a3b", 32.6), Wishes())
+    both = plan(machine(unrated, unrated), shape("35b-a3b", 32.6), LaunchOptions())
     assert both.reasons[0].startswith("The whole model is on 2 RTX 3090 cards,")
     assert len(both.warnings) == 1
-    one = plan(machine(*[RTX_3090] * 3), DENSE, Wishes())
+    one = plan(machine(*[RTX_3090] * 3), DENSE, LaunchOptions())
     assert one.reasons[0] == "The whole model is on the RTX 3090 (CUDA0)."
     assert "Nothing runs on 2 RTX 3090 cards, which would add no speed." in one.reasons
 
@@ -122,12 +125,12 @@ def test_identical_cards_are_named_together_or_told_apart():
     ],
 )
 def test_a_plan_without_a_gpu_says_why(computer, cause):
-    assert cause in plan(computer, Q4_K_M, Wishes()).reasons[0]
+    assert cause in plan(computer, Q4_K_M, LaunchOptions()).reasons[0]
 
 
 def test_the_faster_card_is_filled_first():
     computer = machine(card(), RTX_3090)
-    fast, slow = plan(computer, shape("35b-a3b", 25.5), Wishes()).devices
+    fast, slow = plan(computer, shape("35b-a3b", 25.5), LaunchOptions()).devices
     assert fast.name == "RTX 3090"
     assert fast.used_mib > 22_500
     assert slow.used_mib < 5000
@@ -136,8 +139,8 @@ def test_the_faster_card_is_filled_first():
 def test_workers_are_used_only_when_asked_and_after_the_local_card():
     worker = Gpu("192.0.2.1:50052", "rpc", 65536, 65536, id="RPC0")
     computer = machine(card(id="CUDA0"), worker)
-    assert [device.id for device in plan(computer, Q4_K_M, Wishes()).devices] == ["CUDA0"]
-    remote, local = plan(computer, Q4_K_M, Wishes(rpc=(worker.name,))).devices
+    assert [device.id for device in plan(computer, Q4_K_M, LaunchOptions()).devices] == ["CUDA0"]
+    remote, local = plan(computer, Q4_K_M, LaunchOptions(rpc=(worker.name,))).devices
     assert (remote.id, local.id) == ("RPC0", "CUDA0")
     assert local.used_mib > 10_000
 
@@ -164,27 +167,27 @@ def test_workers_are_used_only_when_asked_and_after_the_local_card():
     ],
 )
 def test_every_wish_is_obeyed(name, value, field):
-    planned = plan(TWO_CARDS, Q4_K_M, Wishes(**{name: value}))
+    planned = plan(TWO_CARDS, Q4_K_M, LaunchOptions(**{name: value}))
     assert getattr(planned, field) == value
     assert planned.verdict.in_memory
 
 
 def test_a_placement_that_does_not_fit_is_obeyed_and_the_verdict_says_so():
-    planned = plan(RTX_3060, Q4_K_M, Wishes(n_cpu_moe=5))
+    planned = plan(RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=5))
     assert (planned.verdict, planned.n_cpu_moe, planned.gpu_layers) == (Verdict.NO, 5, 42)
     assert planned.missing_mib == planned.devices[0].used_mib - 11688
     assert "RTX 3060" in planned.warnings[0]
 
 
 def test_a_placement_inside_the_reserve_fits_with_a_warning():
-    planned = plan(RTX_3060, Q4_K_M, Wishes(n_cpu_moe=26, reserve_mib=4000))
+    planned = plan(RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=26, reserve_mib=4000))
     assert planned.verdict is Verdict.SPLIT
     assert "less than the reserve" in planned.warnings[0]
     assert (planned.mtp_draft, planned.kv) == (0, "q8_0")  # our own choices take no more of it
 
 
 def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
-    planned = plan(TWO_CARDS, Q4_K_M, Wishes(n_cpu_moe=12, reserve_mib=3000))
+    planned = plan(TWO_CARDS, Q4_K_M, LaunchOptions(n_cpu_moe=12, reserve_mib=3000))
     assert planned.verdict is Verdict.SPLIT
     assert len(planned.warnings) == 2
 
@@ -192,36 +195,85 @@ def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
 @pytest.mark.parametrize(
     ("model", "engine", "wishes", "field", "left", "words"),
     [
-        (Q4_K_M, LIKE_B8646, Wishes(mtp=2), "mtp_draft", 0, "too old"),
-        (replace(Q4_K_M, mtp_build=9900), Capabilities(9500), Wishes(mtp=2), "mtp_draft", 0, "old"),
-        (shape("35b-a3b", mtp=False), Capabilities(), Wishes(mtp=2), "mtp_draft", 0, "no MTP head"),
-        (Q4_K_M, LIKE_B9222, Wishes(mtp=2, vision=True), "mtp_draft", 0, "crashes on an image"),
-        (Q4_K_M, LIKE_B9222, Wishes(moe_cache_mib=900), "moe_cache_mib", 0, "engine has none"),
-        (Q4_K_M, LIKE_B9222, Wishes(rpc=("192.0.2.1:1",)), "tensor_split", (), "without RPC"),
-        (DENSE, Capabilities(), Wishes(n_cpu_moe=9), "n_cpu_moe", 0, "no experts"),
-        (Q4_K_M, Capabilities(), Wishes(context=10**6), "context", 262_144, "256K"),
-        (replace(DENSE, head_length=80), Capabilities(), Wishes(kv="q8_0"), "kv", "f16", "of 32"),
+        (Q4_K_M, LIKE_B8646, LaunchOptions(mtp=2), "mtp_draft", 0, "too old"),
+        (
+            replace(Q4_K_M, mtp_build=9900),
+            Capabilities(9500),
+            LaunchOptions(mtp=2),
+            "mtp_draft",
+            0,
+            "old",
+        ),
+        (
+            shape("35b-a3b", mtp=False),
+            Capabilities(),
+            LaunchOptions(mtp=2),
+            "mtp_draft",
+            0,
+            "no MTP head",
+        ),
+        (
+            Q4_K_M,
+            LIKE_B9222,
+            LaunchOptions(mtp=2, vision=True),
+            "mtp_draft",
+            0,
+            "crashes on an image",
+        ),
+        (
+            Q4_K_M,
+            LIKE_B9222,
+            LaunchOptions(moe_cache_mib=900),
+            "moe_cache_mib",
+            0,
+            "engine has none",
+        ),
+        (
+            Q4_K_M,
+            LIKE_B9222,
+            LaunchOptions(rpc=("192.0.2.1:1",)),
+            "tensor_split",
+            (),
+            "without RPC",
+        ),
+        (DENSE, Capabilities(), LaunchOptions(n_cpu_moe=9), "n_cpu_moe", 0, "no experts"),
+        (Q4_K_M, Capabilities(), LaunchOptions(context=10**6), "context", 262_144, "256K"),
+        (
+            replace(DENSE, head_length=80),
+            Capabilities(),
+            LaunchOptions(kv="q8_0"),
+            "kv",
+            "f16",
+            "of 32",
+        ),
         (
             replace(DENSE, projector_bytes=0),
             Capabilities(),
-            Wishes(vision=True),
+            LaunchOptions(vision=True),
             "vision",
             0,
             "no v",
         ),
-        (Q4_K_M, Capabilities(), Wishes(tensor_split=(0, 1)), "tensor_split", (), "no GPU a share"),
+        (
+            Q4_K_M,
+            Capabilities(),
+            LaunchOptions(tensor_split=(0, 1)),
+            "tensor_split",
+            (),
+            "no GPU a share",
+        ),
     ],
 )
 def test_what_cannot_be_supported_is_dropped_with_a_warning(
-    model, engine, wishes, field, left, words
+    model, engine, options, field, left, words
 ):
-    planned = plan(RTX_3060, model, wishes, engine)
+    planned = plan(RTX_3060, model, options, engine)
     assert getattr(planned, field) == left
     assert any(words in warning for warning in planned.warnings)
 
 
 def test_a_row_split_is_dropped_under_vulkan():
-    by_rows, vulkan = Wishes(split_mode="row"), card(backend="vulkan")
+    by_rows, vulkan = LaunchOptions(split_mode="row"), card(backend="vulkan")
     planned = plan(machine(vulkan, vulkan), Q4_K_M, by_rows)
     assert planned.split_mode == "layer"
     assert "only CUDA and ROCm" in planned.warnings[0]
@@ -229,7 +281,7 @@ def test_a_row_split_is_dropped_under_vulkan():
 
 
 def test_each_overfull_card_is_named():
-    planned = plan(machine(card(8192), card(8192)), Q4_K_M, Wishes(n_cpu_moe=0))
+    planned = plan(machine(card(8192), card(8192)), Q4_K_M, LaunchOptions(n_cpu_moe=0))
     first, second = planned.warnings
     assert "more than is free on the RTX 3060 (CUDA0)" in first
     assert "more than is free on the RTX 3060 (CUDA1)" in second
@@ -237,7 +289,7 @@ def test_each_overfull_card_is_named():
 
 def test_an_engine_that_cannot_move_experts_gets_whole_layers():
     engine = Capabilities(mtp=False, flags=frozenset({"--load-mode"}))
-    planned = plan(RTX_3060, Q4_K_M, Wishes(), engine)
+    planned = plan(RTX_3060, Q4_K_M, LaunchOptions(), engine)
     assert planned.verdict is Verdict.SPLIT
     assert 15 < planned.gpu_layers < 25
 
@@ -252,11 +304,11 @@ def test_an_engine_that_cannot_move_experts_gets_whole_layers():
     ],
 )
 def test_mtp_is_on_only_where_a_gain_is_expected(computer, model, drafts):
-    assert plan(computer, model, Wishes()).mtp_draft == drafts
+    assert plan(computer, model, LaunchOptions()).mtp_draft == drafts
 
 
 def test_an_agent_gets_a_long_context_fast_prompts_and_room_to_remember_them():
-    chat, agent = plan(RTX_3060, Q4_K_M, Wishes()), plan(RTX_3060, Q4_K_M, AGENT)
+    chat, agent = plan(RTX_3060, Q4_K_M, LaunchOptions()), plan(RTX_3060, Q4_K_M, AGENT)
     assert (chat.context, agent.context) == (32_768, 131_072)
     assert agent.prompt_wait_s < chat.prompt_wait_s / 1.5
     assert agent.cache_ram_mib > 2 * part_mib(agent, "KV cache")
@@ -273,26 +325,26 @@ def test_an_agents_context_shrinks_to_fit_and_is_warned_of_below_64k():
 
 def test_a_sliding_window_caps_its_layers_cache():
     layers = tuple(Layer(1024, 1024, None if n % 4 == 3 else 1024) for n in range(64))
-    planned = plan(machine(card(80_000)), replace(DENSE, layers=layers), Wishes(mtp=0))
+    planned = plan(machine(card(80_000)), replace(DENSE, layers=layers), LaunchOptions(mtp=0))
     assert part_mib(planned, "KV cache") == (16 * 32_768 + 48 * 1536) * 2048 * 2 / 2**20
 
 
 def test_an_unknown_architecture_is_left_to_the_engine_and_never_refused():
     strange = replace(DENSE, architecture="novel", layers=(Layer(),) * 64, modelled=False)
-    planned = plan(machine(card(), ram_gib=4), strange, Wishes())
+    planned = plan(machine(card(), ram_gib=4), strange, LaunchOptions())
     assert planned.engine_fits
     assert planned.verdict is Verdict.DISK
     assert any("novel architecture" in warning for warning in planned.warnings)
-    assert not plan(RTX_3060, strange, Wishes(gpu_layers=10)).engine_fits
+    assert not plan(RTX_3060, strange, LaunchOptions(gpu_layers=10)).engine_fits
 
 
 def test_the_longest_context_is_the_last_that_fits():
     computer = machine(card(), ram_gib=14)
-    longest = longest_context(computer, DENSE, Wishes())
-    assert plan(computer, DENSE, Wishes(context=longest)).verdict.in_memory
-    assert not plan(computer, DENSE, Wishes(context=longest + 1024)).verdict.in_memory
-    assert longest_context(RTX_3060, Q4_K_M, Wishes()) == 262_144
-    assert longest_context(machine(ram_gib=8), DENSE, Wishes()) == 0
+    longest = longest_context(computer, DENSE, LaunchOptions())
+    assert plan(computer, DENSE, LaunchOptions(context=longest)).verdict.in_memory
+    assert not plan(computer, DENSE, LaunchOptions(context=longest + 1024)).verdict.in_memory
+    assert longest_context(RTX_3060, Q4_K_M, LaunchOptions()) == 262_144
+    assert longest_context(machine(ram_gib=8), DENSE, LaunchOptions()) == 0
 
 
 def test_a_machine_keeps_its_key_until_its_hardware_changes():

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Cpu, Gpu, Machine
+from fitroom.domain.options import KV_TYPES, Aim, LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.shape import Layer, Shape, Tensor
-from fitroom.domain.wishes import KV_TYPES, Aim, Wishes
 from fitroom.planning.ledger import Accountant, total_mib
-from fitroom.planning.planner import job_for, plan
+from fitroom.planning.planner import inputs_for, plan
 from fitroom.planning.replay import layout_of, settings_of
 from tests.rig.planning import LIKE_B8646, LIKE_B9222, shape
 
@@ -50,9 +50,9 @@ OPEN = {
     "reserve_mib": st.none() | st.integers(0, 3000),
     "depth": st.sampled_from([0, 50_000]),
 }
-automatic = st.builds(Wishes, aim=st.sampled_from(Aim), **OPEN)
+automatic = st.builds(LaunchOptions, aim=st.sampled_from(Aim), **OPEN)
 anything = st.builds(
-    Wishes,
+    LaunchOptions,
     aim=st.sampled_from(Aim),
     n_cpu_moe=st.none() | st.integers(0, 99),
     gpu_layers=st.none() | st.integers(0, 99),
@@ -66,9 +66,9 @@ anything = st.builds(
 
 @MANY
 @given(machines, shapes, automatic, engines)
-def test_an_automatic_plan_never_exceeds_a_device(machine, model, wishes, engine):
-    planned = plan(machine, model, wishes, engine)
-    by_id = {gpu.id: gpu for gpu in job_for(machine, model, wishes)[0].machine.gpus}
+def test_an_automatic_plan_never_exceeds_a_device(machine, model, options, engine):
+    planned = plan(machine, model, options, engine)
+    by_id = {gpu.id: gpu for gpu in inputs_for(machine, model, options)[0].machine.gpus}
     for device in planned.devices:
         assert device.used_mib <= by_id[device.id].free_mib - planned.reserve_mib
     shared_mib = sum(device.used_mib for device in planned.devices if by_id[device.id].unified)
@@ -78,24 +78,24 @@ def test_an_automatic_plan_never_exceeds_a_device(machine, model, wishes, engine
 
 @MANY
 @given(machines, shapes, automatic, engines, mib, st.lists(mib, min_size=4, max_size=4))
-def test_more_memory_never_makes_the_verdict_worse(machine, model, wishes, engine, ram, vram):
+def test_more_memory_never_makes_the_verdict_worse(machine, model, options, engine, ram, vram):
     grown = (replace(g, free_mib=g.free_mib + n) for g, n in zip(machine.gpus, vram, strict=False))
     larger = replace(machine, ram_free_mib=machine.ram_free_mib + ram, gpus=tuple(grown))
-    before, after = plan(machine, model, wishes, engine), plan(larger, model, wishes, engine)
+    before, after = plan(machine, model, options, engine), plan(larger, model, options, engine)
     if after.context > before.context:  # an agent spends the memory on context first
         assert after.verdict.in_memory or not before.verdict.in_memory
-        after = plan(larger, model, replace(wishes, context=before.context), engine)
+        after = plan(larger, model, replace(options, context=before.context), engine)
     assert after.verdict.rank <= before.verdict.rank
 
 
 @MANY
 @given(machines, shapes, anything, engines)
-def test_the_flags_of_any_plan_lead_back_to_its_figures(machine, model, wishes, engine):
-    planned, (job, _) = (
-        plan(machine, model, wishes, engine),
-        job_for(machine, model, wishes, engine),
+def test_the_flags_of_any_plan_lead_back_to_its_figures(machine, model, options, engine):
+    planned, (inputs, _) = (
+        plan(machine, model, options, engine),
+        inputs_for(machine, model, options, engine),
     )
-    ledger = Accountant(job, settings_of(planned)).ledger(layout_of(job, planned))
+    ledger = Accountant(inputs, settings_of(planned)).ledger(layout_of(inputs, planned))
     assert [total_mib(parts) for parts in ledger.gpus] == [d.used_mib for d in planned.devices]
     assert (
         total_mib(ledger.ram) == planned.ram_used_mib == sum(dict(planned.ram_parts_mib).values())
@@ -125,8 +125,8 @@ odd_shapes = st.builds(
 
 @MANY
 @given(machines, odd_shapes, anything)
-def test_a_header_full_of_zeros_still_gives_finite_figures(machine, model, wishes):
-    assert_finite(plan(machine, model, wishes))
+def test_a_header_full_of_zeros_still_gives_finite_figures(machine, model, options):
+    assert_finite(plan(machine, model, options))
 
 
 def assert_finite(planned):

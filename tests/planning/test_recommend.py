@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan
@@ -15,7 +15,9 @@ SHAPES = {quant: approximate_shape(model) for quant, model in MODELS.items()}
 
 
 def picks_on(computer):
-    rows = [(MODELS[q], shape, plan(computer, shape, Wishes())) for q, shape in SHAPES.items()]
+    rows = [
+        (MODELS[q], shape, plan(computer, shape, LaunchOptions())) for q, shape in SHAPES.items()
+    ]
     picks = recommend(rows)
     quants = (ref and ref.split(":")[1] for ref in (picks.best, picks.fastest, picks.finest))
     return Picks(*quants, picks.reason)
@@ -35,7 +37,7 @@ def test_a_larger_machine_is_offered_a_finer_quant():
 
 def test_a_quant_that_fills_ram_to_the_brim_is_not_recommended():
     usual = picks_on(machine()).best
-    brim_gib = plan(machine(), SHAPES[usual], Wishes()).ram_used_mib / 1024 + 0.1
+    brim_gib = plan(machine(), SHAPES[usual], LaunchOptions()).ram_used_mib / 1024 + 0.1
     picks = picks_on(machine(ram_gib=brim_gib, taken_gib=0))
     assert MODELS[picks.best].size_bytes < MODELS[usual].size_bytes - 1e9
     assert "RAM for other programs" in picks.reason
@@ -76,10 +78,10 @@ def test_quality_comes_from_the_tensors(quant, level):
     ],
 )
 def test_what_holds_a_machine_back(computer, words):
-    (note,) = bottlenecks(computer, plan(computer, Q4_K_M, Wishes()))
+    (note,) = bottlenecks(computer, plan(computer, Q4_K_M, LaunchOptions()))
     assert words in note
 
 
 def test_a_sound_machine_has_nothing_holding_it_back():
     computer = machine(card(pcie_width=16, pcie_max_width=16, rated_gbps=360))
-    assert bottlenecks(computer, plan(computer, Q4_K_M, Wishes())) == ()
+    assert bottlenecks(computer, plan(computer, Q4_K_M, LaunchOptions())) == ()

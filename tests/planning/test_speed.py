@@ -7,7 +7,7 @@ import pytest
 from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.wishes import Aim, Wishes
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.planning.planner import plan
 from fitroom.planning.replay import observe
 from fitroom.planning.speed_constants import FITTED
@@ -22,11 +22,11 @@ def width(planned):
     return math.log(planned.decode_tps_range[1] / planned.decode_tps_range[0])
 
 
-def having_measured(model, wishes, factor, prompt_factor=None, computer=RTX_3060):
-    planned = plan(computer, model, wishes)
+def having_measured(model, options, factor, prompt_factor=None, computer=RTX_3060):
+    planned = plan(computer, model, options)
     prefill_tps = planned.prefill_tps * (prompt_factor or factor)
     measured = Measurement(planned.decode_tps * factor, prefill_tps, None)
-    return observe(computer, model, wishes, Capabilities(), planned, measured)
+    return observe(computer, model, options, Capabilities(), planned, measured)
 
 
 def test_the_constants_are_those_that_the_script_fits():
@@ -44,39 +44,39 @@ def test_published_kv_and_recurrent_sizes_are_reproduced():
 @pytest.mark.parametrize(
     ("wishes", "computer", "engine"),
     [
-        (Wishes(depth=30_000), RTX_3060, Capabilities()),
-        (Wishes(n_cpu_moe=36), RTX_3060, Capabilities()),
-        (Wishes(threads=1), RTX_3060, Capabilities()),
-        (Wishes(), replace(RTX_3060, ram_gbps=25.6), Capabilities()),
-        (Wishes(), machine(card(gbps=200)), Capabilities()),
-        (Wishes(), RTX_3060, Capabilities(vectorised=False)),
+        (LaunchOptions(depth=30_000), RTX_3060, Capabilities()),
+        (LaunchOptions(n_cpu_moe=36), RTX_3060, Capabilities()),
+        (LaunchOptions(threads=1), RTX_3060, Capabilities()),
+        (LaunchOptions(), replace(RTX_3060, ram_gbps=25.6), Capabilities()),
+        (LaunchOptions(), machine(card(gbps=200)), Capabilities()),
+        (LaunchOptions(), RTX_3060, Capabilities(vectorised=False)),
     ],
 )
-def test_what_slows_decoding(wishes, computer, engine):
-    usual = plan(RTX_3060, Q4_K_M, Wishes(mtp=0)).decode_tps
-    assert plan(computer, Q4_K_M, replace(wishes, mtp=0), engine).decode_tps < 0.97 * usual
+def test_what_slows_decoding(options, computer, engine):
+    usual = plan(RTX_3060, Q4_K_M, LaunchOptions(mtp=0)).decode_tps
+    assert plan(computer, Q4_K_M, replace(options, mtp=0), engine).decode_tps < 0.97 * usual
 
 
 def test_a_narrow_link_slows_prompts_and_not_answers():
-    wide, narrow = (plan(machine(card(pcie_width=n)), Q4_K_M, Wishes()) for n in (16, 4))
+    wide, narrow = (plan(machine(card(pcie_width=n)), Q4_K_M, LaunchOptions()) for n in (16, 4))
     assert narrow.decode_tps == wide.decode_tps
     assert narrow.prompt_wait_s > 2 * wide.prompt_wait_s
 
 
 def test_the_range_widens_with_what_is_not_known():
-    plain = width(plan(RTX_3060, Q4_K_M, Wishes(mtp=0)))
-    on_gpu = width(plan(machine(card(32768)), Q4_K_M, Wishes(mtp=2)))
-    assert plain < on_gpu < width(plan(RTX_3060, Q4_K_M, Wishes(mtp=2)))
-    unknown = plan(machine(card(gbps=None), ram_gbps=None), Q4_K_M, Wishes(mtp=0))
+    plain = width(plan(RTX_3060, Q4_K_M, LaunchOptions(mtp=0)))
+    on_gpu = width(plan(machine(card(32768)), Q4_K_M, LaunchOptions(mtp=2)))
+    assert plain < on_gpu < width(plan(RTX_3060, Q4_K_M, LaunchOptions(mtp=2)))
+    unknown = plan(machine(card(gbps=None), ram_gbps=None), Q4_K_M, LaunchOptions(mtp=0))
     assert width(unknown) > plain
     assert "bandwidth" in unknown.warnings[0]
 
 
 def test_a_measurement_replaces_its_own_estimate_and_moves_the_others():
-    learnt = Calibration((having_measured(Q4_K_M, Wishes(), 0.6),))
+    learnt = Calibration((having_measured(Q4_K_M, LaunchOptions(), 0.6),))
     for model, measured in ((Q4_K_M, True), (shape("35b-a3b", 27.1), False)):
-        before = plan(RTX_3060, model, Wishes())
-        after = plan(RTX_3060, model, Wishes(), calibration=learnt)
+        before = plan(RTX_3060, model, LaunchOptions())
+        after = plan(RTX_3060, model, LaunchOptions(), calibration=learnt)
         assert after.measured is measured
         assert after.decode_tps == pytest.approx(0.6 * before.decode_tps, rel=0.03)
         assert after.prefill_tps == pytest.approx(0.6 * before.prefill_tps, rel=0.03)
@@ -84,14 +84,19 @@ def test_a_measurement_replaces_its_own_estimate_and_moves_the_others():
 
 
 def test_a_tiny_model_teaches_nothing_about_a_large_one():
-    learnt = Calibration((having_measured(shape("tiny"), Wishes(), 0.2),))
-    assert plan(RTX_3060, Q4_K_M, Wishes(), calibration=learnt) == plan(RTX_3060, Q4_K_M, Wishes())
+    learnt = Calibration((having_measured(shape("tiny"), LaunchOptions(), 0.2),))
+    assert plan(RTX_3060, Q4_K_M, LaunchOptions(), calibration=learnt) == plan(
+        RTX_3060, Q4_K_M, LaunchOptions()
+    )
 
 
 def test_mtp_goes_off_once_it_is_measured_to_be_slower():
-    seen = having_measured(Q4_K_M, Wishes(mtp=2), 0.6), having_measured(Q4_K_M, Wishes(mtp=0), 1)
-    assert plan(RTX_3060, Q4_K_M, Wishes()).mtp_draft == 2
-    learnt = plan(RTX_3060, Q4_K_M, Wishes(), calibration=Calibration(seen))
+    seen = (
+        having_measured(Q4_K_M, LaunchOptions(mtp=2), 0.6),
+        having_measured(Q4_K_M, LaunchOptions(mtp=0), 1),
+    )
+    assert plan(RTX_3060, Q4_K_M, LaunchOptions()).mtp_draft == 2
+    learnt = plan(RTX_3060, Q4_K_M, LaunchOptions(), calibration=Calibration(seen))
     assert (learnt.mtp_draft, learnt.measured) == (0, True)
     assert "measured here" in learnt.reasons[1]
 
@@ -101,9 +106,9 @@ def test_a_measurement_does_not_tip_a_close_choice_away_from_itself():
     models, factors = (Q4_K_M, shape("mid"), shape("tiny")), ((0.5, 2), (1.5, 0.5), (0.3, 0.3))
     held = 0
     for computer, model, aim, found in product(computers, models, Aim, factors):
-        wishes = Wishes(aim=aim)
-        seen = having_measured(model, wishes, *found, computer)
-        after = plan(computer, model, wishes, calibration=Calibration((seen,)))
+        options = LaunchOptions(aim=aim)
+        seen = having_measured(model, options, *found, computer)
+        after = plan(computer, model, options, calibration=Calibration((seen,)))
         assert after.measured
         assert after.decode_tps == pytest.approx(seen.decode_tps, abs=0.06)
         held += any("as it was measured here" in reason for reason in after.reasons)
@@ -111,25 +116,27 @@ def test_a_measurement_does_not_tip_a_close_choice_away_from_itself():
 
 
 def test_a_measurement_gives_way_to_what_is_clearly_better():
-    neighbour = having_measured(shape("35b-a3b", 22.1), Wishes(mtp=0), 1)
-    seen = having_measured(Q4_K_M, Wishes(), 0.5), neighbour
-    after = plan(RTX_3060, Q4_K_M, Wishes(), calibration=Calibration(seen))
+    neighbour = having_measured(shape("35b-a3b", 22.1), LaunchOptions(mtp=0), 1)
+    seen = having_measured(Q4_K_M, LaunchOptions(), 0.5), neighbour
+    after = plan(RTX_3060, Q4_K_M, LaunchOptions(), calibration=Calibration(seen))
     assert (after.mtp_draft, after.measured) == (0, False)
     assert after.decode_tps > 1.1 * seen[0].decode_tps
 
 
-@pytest.mark.parametrize("own", [Wishes(mtp=0), Wishes(kv="q8_0"), Wishes(kv="f16")])
+@pytest.mark.parametrize(
+    "own", [LaunchOptions(mtp=0), LaunchOptions(kv="q8_0"), LaunchOptions(kv="f16")]
+)
 def test_measuring_settings_of_ones_own_leaves_the_automatic_choice_alone(own):
     learnt = Calibration((having_measured(Q4_K_M, own, 1),))
     before, after = (
-        plan(RTX_3060, Q4_K_M, Wishes(), calibration=c) for c in (Calibration(), learnt)
+        plan(RTX_3060, Q4_K_M, LaunchOptions(), calibration=c) for c in (Calibration(), learnt)
     )
     assert (after.mtp_draft, after.kv) == (before.mtp_draft, before.kv)
     assert plan(RTX_3060, Q4_K_M, own, calibration=learnt).measured
 
 
 def test_a_measurement_outlasts_a_small_change_in_free_memory_and_not_a_large_one():
-    learnt = Calibration((having_measured(Q4_K_M, Wishes(), 0.8),))
+    learnt = Calibration((having_measured(Q4_K_M, LaunchOptions(), 0.8),))
     for taken_mib, measured in ((300, True), (900, True), (3000, False)):
         computer = machine(card(taken_mib=taken_mib))
-        assert plan(computer, Q4_K_M, Wishes(), calibration=learnt).measured is measured
+        assert plan(computer, Q4_K_M, LaunchOptions(), calibration=learnt).measured is measured

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fitroom.backends.llama_cpp.probe import probe
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp.probe import probe
+from fitroom.domain.options import LaunchOptions
 from fitroom.profiles.pasted import read_command
 from fitroom.profiles.shell import join_flags, split_flags, write_command
 
 AWKWARD = ["--model", "/a b/张's $HOME `x`.gguf", "-ot", r"blk\.1\..*=CPU", "-ts", "3,1", "-x", ""]
-WANTED = Wishes(context=32768, mtp=2, n_cpu_moe=23, raw_flags=("--temp", "0.6"))
+WANTED = LaunchOptions(context=32768, mtp=2, n_cpu_moe=23, raw_flags=("--temp", "0.6"))
 FLAGS = "-c 32768 {0}--n-cpu-moe 23 {0}--mtp 2 --temp 0.6"
 
 
@@ -37,7 +37,7 @@ FLAGS = "-c 32768 {0}--n-cpu-moe 23 {0}--mtp 2 --temp 0.6"
     ],
 )
 def test_a_command_is_read_however_a_blog_printed_it(text):
-    assert read_command(text, Capabilities()).wishes == WANTED
+    assert read_command(text, Capabilities()).options == WANTED
 
 
 def test_removed_and_invented_flags_are_translated_and_explained(llama_server):
@@ -46,7 +46,9 @@ def test_removed_and_invented_flags_are_translated_and_explained(llama_server):
         "--turbo 11 --host 0.0.0.0 --api-key hunter2 --mmproj mm.gguf"
     )
     pasted = read_command(text, probe(llama_server, Cancel()).capabilities)
-    assert pasted.wishes == Wishes(vision=True, mtp=4, load_mode="none", raw_flags=("-fa", "on"))
+    assert pasted.options == LaunchOptions(
+        vision=True, mtp=4, load_mode="none", raw_flags=("-fa", "on")
+    )
     for flag in ("--mtp 6", "--moe-cpu-offload", "--draft-max", "--no-mmap", "--api ", "--turbo"):
         assert any(note.startswith(flag) for note in pasted.notes), flag
     assert "hunter2" not in repr(pasted)
@@ -70,7 +72,9 @@ def test_other_text_is_refused(text, cause):
 @given(st.text("-c 1'\"\\`^\n#&|=amtp", max_size=40))
 def test_no_text_breaks_the_reader(text):
     with suppress(FitroomError):
-        assert isinstance(read_command(f"llama-server {text}", Capabilities()).wishes, Wishes)
+        assert isinstance(
+            read_command(f"llama-server {text}", Capabilities()).options, LaunchOptions
+        )
 
 
 @given(st.lists(st.text("ab '\"\\`^#&|;{}:=.", max_size=8), max_size=4))

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.wish_table import SETTINGS, chosen
-from fitroom.domain.wishes import Aim, Wishes
+from fitroom.domain.option_table import SETTINGS, chosen
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.profiles.profile import Card, Hardware, Origin, Profile
 from fitroom.profiles.toml_file import read_profile, write_profile
 
 HARDWARE = Hardware("Ryzen 5", 49152, (Card("RTX 3060", 12288),))
-EVERYTHING = Wishes(
+EVERYTHING = LaunchOptions(
     Aim.AGENT, 131072, 2, True, "q8_0", 0, 0.5, 23, 41, (3.0, 1.0), "row", 2048, 1024, 6, "none", 0,
     engine="C:\\llama\\llama-server.exe", rpc=("box:50052",), raw_flags=("--x", '{"a": "张"}'),
 )  # fmt: skip
@@ -24,18 +24,18 @@ def test_every_setting_survives_the_file():
     )
     file = read_profile(write_profile(profile), "p.toml")
     assert (file.name, file.model, file.note) == (profile.name, "o/r:Q4", "a\nb")
-    assert (file.wishes, file.hardware) == (EVERYTHING, HARDWARE)
+    assert (file.options, file.hardware) == (EVERYTHING, HARDWARE)
 
 
 def test_a_file_copied_from_a_forum_is_read():
-    assert read_profile("```toml\nmtp\u00a0= 2\n```\n", "p.toml").wishes == Wishes(mtp=2)
+    assert read_profile("```toml\nmtp\u00a0= 2\n```\n", "p.toml").options == LaunchOptions(mtp=2)
 
 
 def test_a_hand_written_file_may_be_loose():
     text = (
         'CTX = "32K"\n[Settings]\nn-cpu-moe = "all"\nKV = "Q8_0"\nmtp = "off"\nflags = "--temp 1"'
     )
-    assert read_profile(text, "p.toml").wishes == Wishes(
+    assert read_profile(text, "p.toml").options == LaunchOptions(
         context=32768, n_cpu_moe=999, kv="q8_0", mtp=0, raw_flags=("--temp", "1")
     )
 
@@ -76,4 +76,4 @@ def test_a_wrong_file_names_the_line_and_the_key(text, message):
 )
 def test_no_value_breaks_the_reader(key, value):
     with suppress(FitroomError):
-        assert isinstance(read_profile(f"{key} = {value}", "p.toml").wishes, Wishes)
+        assert isinstance(read_profile(f"{key} = {value}", "p.toml").options, LaunchOptions)

@@ -29,11 +29,11 @@ class Driver:
             assert time.monotonic() < deadline, self.window.banner.text.text()
             self.wait(0.25)
 
-    def run(self, model, wishes):
+    def run(self, model, options):
         """Press Run, and return the server's state once Chat has opened."""
         state = self.window.runtime.server.state
         self.window.show_page("server")
-        self.window.run(str(model), wishes)
+        self.window.run(str(model), options)
         self.wait_for(lambda: self.window.page_name == "chat" and state.value.phase is Phase.READY)
         self.window.banner.hide()
         return state.value

@@ -10,9 +10,9 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-from fitroom.domain.wishes import Aim
+from fitroom.domain.options import Aim
 from fitroom.measuring.tuner.axes import axes_for
-from fitroom.measuring.tuner.search import Ending, Search
+from fitroom.measuring.tuner.search import SearchOutcome, TunerSearch
 from fitroom.measuring.tuner.space import Space
 
 NOISE = 0.02  # the deviation of one load's score
@@ -125,10 +125,10 @@ class Surface:
 
     def tune(self, loads):
         """Run the real search. Return the point that it would save, and every load that it made."""
-        search, made = Search(self.space), []
+        search, made = TunerSearch(self.space), []
         while load := search.next_load(loads - len(made)):
             made.append(load)
             speed = self.speed(load.point)
             search.record(load, speed and speed * self.chance.lognormvariate(0, NOISE))
         finding = search.finding()
-        return (finding.point if finding.ending is Ending.WON else self.start), made
+        return (finding.point if finding.ending is SearchOutcome.WON else self.start), made

@@ -17,12 +17,12 @@ from fitroom.transfer import disk, http
 from fitroom.transfer.download import Source, download
 from fitroom.transfer.pace import SpeedCap
 from fitroom.transfer.partial import Partial
-from fitroom.transfer.retry import Patience
+from fitroom.transfer.retry import RetryPolicy
 from tests.rig.hub import Fault
 
 CONTENT = random.Random(1).randbytes(320_000)
 OTHER = random.Random(2).randbytes(320_000)
-QUICK, ONCE = Patience(waits_s=(0,) * 4, stall_s=5), Patience(waits_s=())
+QUICK, ONCE = RetryPolicy(waits_s=(0,) * 4, stall_s=5), RetryPolicy(waits_s=())
 
 
 @pytest.fixture
@@ -36,9 +36,9 @@ def target(tmp_path):
     return tmp_path / "张 三" / "m.gguf"
 
 
-def fails(code, source, target, patience=QUICK):
+def fails(code, source, target, policy=QUICK):
     with pytest.raises(FitroomError) as caught:
-        download(source, target, Task(), patience=patience)
+        download(source, target, Task(), policy=policy)
     assert caught.value.code == code, caught.value.message
     assert not target.exists()
     return caught.value.message
@@ -72,7 +72,7 @@ def test_an_older_file_stays_until_its_replacement_is_whole(hub, source, target)
     target.write_bytes(OTHER)
     hub.faults.append(Fault("drop", 1000))
     with pytest.raises(FitroomError):
-        download(source, target, Task(), patience=ONCE)
+        download(source, target, Task(), policy=ONCE)
     assert target.read_bytes() == OTHER
     download(source, target, Task())
     assert target.read_bytes() == CONTENT
@@ -97,7 +97,7 @@ def test_a_resumed_download_gets_over_one_fault(hub, source, target, fault):
     stop_at(hub, source, target, 100_000)
     hub.faults.append(fault)
     seen = []
-    download(source, target, Task(report=seen.append), patience=QUICK)
+    download(source, target, Task(report=seen.append), policy=QUICK)
     assert target.read_bytes() == CONTENT
     assert not any("damaged" in progress.step for progress in seen)
     assert hub.requests[-1].headers["Range"] != "bytes=0-"
@@ -105,14 +105,14 @@ def test_a_resumed_download_gets_over_one_fault(hub, source, target, fault):
 
 def test_a_stall_times_out_and_resumes(hub, source, target):
     hub.faults.append(Fault("stall", 100_000))
-    download(source, target, Task(), patience=replace(QUICK, stall_s=0.3))
+    download(source, target, Task(), policy=replace(QUICK, stall_s=0.3))
     assert target.read_bytes() == CONTENT
 
 
 def test_a_server_that_never_honours_a_range_still_gives_the_file(hub, source, target):
     stop_at(hub, source, target, 100_000)
     hub.faults.extend([Fault("ignore_range")] * 9)
-    download(source, target, Task(), patience=QUICK)
+    download(source, target, Task(), policy=QUICK)
     assert target.read_bytes() == CONTENT
 
 
@@ -125,7 +125,7 @@ def test_patience_is_renewed_by_progress_and_runs_out_without_it(hub, source, ta
 def test_a_tail_lost_in_a_power_cut_is_mended_without_fetching_the_rest(hub, source, target):
     stop_at(hub, source, target, 200_000)
     Partial(target).path.write_bytes(CONTENT[:195_000] + bytes(5000))
-    download(source, target, Task(), patience=QUICK)
+    download(source, target, Task(), policy=QUICK)
     assert target.read_bytes() == CONTENT
     assert hub.bytes_served == 120_000 + len(CONTENT) / 16
 
@@ -156,7 +156,7 @@ def test_with_nothing_listed_two_versions_are_never_joined(hub, source, target, 
     hub.checksums, bare, told = checksums, Source(source.url), []
     stop_at(hub, bare, target, 100_000)
     hub.add("o/r", "m.gguf", final)
-    sha256 = download(bare, target, Task(tell=told.append), patience=QUICK)
+    sha256 = download(bare, target, Task(tell=told.append), policy=QUICK)
     assert (target.read_bytes(), sha256) == (final, hashlib.sha256(final).hexdigest())
     assert final != CONTENT or hub.bytes_served == 220_000
     assert bool(told) != checksums
@@ -185,7 +185,7 @@ def test_cancel_interrupts_a_stalled_read(hub, source, target):
     hub.faults.append(Fault("stall", 100_000))
     task = Task()
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(download, source, target, task, patience=Patience(stall_s=600))
+        running = pool.submit(download, source, target, task, policy=RetryPolicy(stall_s=600))
         hub.stalled.wait()
         task.cancel.request()
         assert isinstance(running.exception(60), Cancelled)

@@ -12,7 +12,7 @@ from fitroom.domain.task import Task
 from fitroom.transfer import download as transfer
 from fitroom.transfer.download import Source, download
 from fitroom.transfer.partial import Partial
-from fitroom.transfer.retry import Patience
+from fitroom.transfer.retry import RetryPolicy
 from tests.rig.hub import Fault
 
 SIZE = 400_000
@@ -63,7 +63,7 @@ def on_a_filling_disk(source, target, room, monkeypatch):
 
 def attempt(source, target, stall_s=30):
     with suppress(FitroomError):  # any other exception fails the test
-        download(source, target, Task(), patience=Patience(waits_s=(), stall_s=stall_s))
+        download(source, target, Task(), policy=RetryPolicy(waits_s=(), stall_s=stall_s))
 
 
 def inject(kind, rng, hub, source, target, monkeypatch):

@@ -14,10 +14,10 @@ from fitroom.chat.conversation import Ending
 from fitroom.chat.presets import ENGINE_DEFAULTS
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
+from fitroom.launch.prepare import run_model
+from fitroom.launch.request import Request, last_request, remember_run
 from fitroom.profiles.profile import AUTOMATIC
-from fitroom.workflows.serving.last_run import Request, last_request, remember_run
-from fitroom.workflows.serving.launch import run_model
-from tests.fixtures.serving import chat, small_wishes, until
+from tests.fixtures.serving import chat, small_options, until
 from tests.ui.test_chat_page import drops
 
 THOUGHT = "Let me think first."
@@ -27,9 +27,9 @@ ENDLESS = ("--ignore-eos",)
 
 @pytest.fixture
 def start(run, chatter):
-    def started(limit=None, **wishes):
-        run(**{"mtp": 0} | wishes)
-        chatter.runtime.answers.desk.change_options(max_tokens=limit)
+    def started(limit=None, **options):
+        run(**{"mtp": 0} | options)
+        chatter.runtime.answers.controller.change_options(max_tokens=limit)
         return chatter.arrives()
 
     return started
@@ -62,7 +62,7 @@ def test_thinking_figures_and_branches(start):
     starting_with(chatter, "▸ Thought for").click()
     assert chatter.named("Thinking")[0].toPlainText() == THOUGHT
 
-    chatter.runtime.answers.desk.change_options(max_tokens=3)
+    chatter.runtime.answers.controller.change_options(max_tokens=3)
     chatter.clicks("Regenerate")
     chatter.user.reads("Every token went on thinking")
     chatter.user.reads("2 / 2")
@@ -158,7 +158,7 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     assert chatter.runtime.server.state.value.launch.plan.vision
     chatter.user.presses("New chat")
     chatter.user.waits(lambda: not chatter.page.chat.turns)
-    chatter.runtime.answers.desk.change_options(max_tokens=8)
+    chatter.runtime.answers.controller.change_options(max_tokens=8)
     without = chatter.asks("What is this?")
     assert with_image.stats.timings.prompt_tokens - without.stats.timings.prompt_tokens >= 50
 
@@ -195,15 +195,15 @@ def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
 def test_starting_and_restarting_from_chat_keep_the_profile_and_beat_a_raw_flag(
     chatter, workspace, tiny, llama_server
 ):
-    wishes = small_wishes(llama_server, context=None, mtp=0, raw_flags=("-c", "512"))
-    remember_run(workspace, Request(str(tiny), wishes, AUTOMATIC))
-    chatter.runtime.answers.desk.change_options(max_tokens=4)
+    options = small_options(llama_server, context=None, mtp=0, raw_flags=("-c", "512"))
+    remember_run(workspace, Request(str(tiny), options, AUTOMATIC))
+    chatter.runtime.answers.controller.change_options(max_tokens=4)
     chatter.arrives().user.reads("Send a message to start tiny-Q4_K_M again")
     chatter.sends("z" * 600)
     chatter.user.presses("Restart with 1K")
     chatter.waits_for_answer(2)
     last = last_request(workspace)
-    assert (last.profile, last.wishes.context, last.wishes.raw_flags) == (AUTOMATIC, 1024, ())
+    assert (last.profile, last.options.context, last.options.raw_flags) == (AUTOMATIC, 1024, ())
 
 
 def test_think_is_not_offered_for_a_model_that_cannot(start, starter):
@@ -213,9 +213,11 @@ def test_think_is_not_offered_for_a_model_that_cannot(start, starter):
 
 def test_the_page_talks_to_a_real_ollama(chatter, ollama, starter):
     agrees = Task(ask=lambda question: Answer(question.choices[0].key))
-    run_model(chatter.runtime, str(starter), small_wishes("ollama", context=512), agrees)
+    run_model(chatter.runtime, str(starter), small_options("ollama", context=512), agrees)
     greedy = replace(ENGINE_DEFAULTS, temperature=0)
-    chatter.runtime.answers.desk.change_options(max_tokens=4, preset="custom", sampling=greedy)
+    chatter.runtime.answers.controller.change_options(
+        max_tokens=4, preset="custom", sampling=greedy
+    )
     chatter.arrives().user.reads("Nothing leaves this computer")
     answer = chatter.asks("What is the capital of France?")
     assert (chatter.shown(), answer.ending) == ("The capital of France", Ending.LENGTH)

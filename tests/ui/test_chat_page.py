@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QApplication, QFileDialog, QMenu
 from fitroom.chat.conversation import Ending
 from fitroom.domain.engine import Kind
 from fitroom.domain.server import Endpoint
-from fitroom.workflows.chatting.chats import ChatDesk
+from fitroom.workflows.chatting.chats import ChatController
 from tests.fixtures.chat import conversation
 from tests.rig.chat_server import finish, says, token
 
@@ -89,10 +89,10 @@ def test_a_draft_and_its_files_survive_a_restart(chatter, workspace, tmp_path):
     chatter.user.reads("about 4 tokens")
     chatter.qtbot.keyClicks(chatter.box, "not sent yet")
     chatter.runtime.close()
-    desk = ChatDesk(workspace)
-    desk.start()
-    desk.close()
-    chat = desk.opened.value.chat
+    controller = ChatController(workspace)
+    controller.start()
+    controller.close()
+    chat = controller.opened.value.chat
     assert (chat.draft, chat.draft_attachments[0].data.decode()) == ("not sent yet", "Größe: 5 m")
 
 

@@ -3,8 +3,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLineEdit
 
 from fitroom.domain.task import Task
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fetching.pull import pull
+from fitroom.library.find import find_model
+from fitroom.library.pull import pull
 from tests.rig.hub import Fault
 from tests.rig.small_models import flip_last_byte, model_file
 

@@ -1,8 +1,8 @@
 import pytest
 from PySide6.QtCore import Qt
 
+from fitroom.domain.options import Aim
 from fitroom.domain.plan import Verdict
-from fitroom.domain.wishes import Aim
 from fitroom.ui.kit import terms
 from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED
@@ -54,9 +54,9 @@ def test_the_slider_and_the_aim_replan_every_row(page, user, qtbot):
     plan_for(page, "Two RTX 3090s")
     user.reads("2 × RTX 3090")
     assert page.view.row.plan.verdict is Verdict.GPU
-    qtbot.keyClick(page.wish_bar.slider, Qt.Key.Key_Home)
+    qtbot.keyClick(page.option_bar.slider, Qt.Key.Key_Home)
     user.waits(lambda: {row.plan.context for row in page.view.table.rows} == {2048})
-    qtbot.keyClick(page.wish_bar.aims[Aim.CHAT], Qt.Key.Key_Right)
+    qtbot.keyClick(page.option_bar.aims[Aim.CHAT], Qt.Key.Key_Right)
     user.waits(lambda: page.view.row.plan.context == 131072)
     user.reads("128K")
 

@@ -14,13 +14,13 @@ from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
 from fitroom.engines.log import MAX_LINES
 from fitroom.engines.ports import free_port
+from fitroom.launch.prepare import run_model
+from fitroom.launch.request import Request, remember_run
+from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
 from fitroom.workflows.serving.fixes import apply_fix
-from fitroom.workflows.serving.last_run import Request, remember_run
-from fitroom.workflows.serving.launch import run_model
-from fitroom.workflows.serving.server_settings import ServerSettings, keep_port
-from tests.fixtures.serving import chat, is_gone, small_wishes, until
+from tests.fixtures.serving import chat, is_gone, small_options, until
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_it_shows_a_server_at_work_and_how_to_reach_it(page, user, run, runtime,
 def test_a_failure_has_its_log_lines_and_the_button_that_fixes_it(
     page, user, window, runtime, tiny, llama_server
 ):
-    window.run(str(tiny), small_wishes(llama_server, raw_flags=("--draft-max", "6")))
+    window.run(str(tiny), small_options(llama_server, raw_flags=("--draft-max", "6")))
     user.waits(lambda: not window.launching and "Failed" in user.text())
     assert user.text().count("does not accept one of the flags") == 1
     user.presses("Run without my flags")
@@ -83,7 +83,7 @@ def test_restart_is_of_the_running_model_though_a_later_one_failed(
     page, user, run, runtime, window, tmp_path
 ):
     first = run()
-    window.run(str(tmp_path / "gone.gguf"), first.launch.wishes)
+    window.run(str(tmp_path / "gone.gguf"), first.launch.options)
     user.reads("gone.gguf")
     user.presses("Restart")
     user.waits(lambda: runtime.server.state.value.pid not in (None, first.pid))
@@ -104,7 +104,7 @@ def test_a_dismissed_warning_leaves_the_status_strip_too(page, user, run, runtim
 
 def test_download_again_mends_a_damaged_file(page, user, runtime, hub, tiny, llama_server):
     hub.add("maker/tiny-GGUF", tiny.name, tiny)
-    request = ("maker/tiny-GGUF:Q4_K_M", small_wishes(llama_server))
+    request = ("maker/tiny-GGUF:Q4_K_M", small_options(llama_server))
     path = run_model(runtime, *request, Task()).launch.model.path
     with path.open("r+b") as file:
         file.write(b"JUNK")
@@ -117,7 +117,7 @@ def test_download_again_mends_a_damaged_file(page, user, runtime, hub, tiny, lla
 
 def test_update_the_engine_installs_one_and_runs_with_it(runtime, workspace, releases, tiny):
     keep_port(workspace, free_port())
-    runtime.server.request = Request(str(tiny), small_wishes("/gone/llama-server"))
+    runtime.server.request = Request(str(tiny), small_options("/gone/llama-server"))
     state = apply_fix(runtime, Fix.UPDATE_ENGINE, Task())
     assert state.argv[0].startswith(str(workspace.engines))
 
@@ -152,7 +152,7 @@ def test_the_last_model_starts_and_a_restart_is_told_on_any_page(
 ):
     monkeypatch.setattr(QSystemTrayIcon, "isSystemTrayAvailable", lambda: True)
     keep_port(workspace, free_port())
-    remember_run(workspace, Request(str(tiny), small_wishes(llama_server)))
+    remember_run(workspace, Request(str(tiny), small_options(llama_server)))
     workspace.settings.update(ServerSettings, start_last_model=True, keep_in_tray=True)
     server = window.runtime.server
     user.waits(lambda: window.page_name == "chat")
@@ -177,7 +177,7 @@ def test_a_second_launch_raises_the_first_window(workspace, qtbot):
 
 def test_sigterm_closes_the_window_and_its_engine(workspace, tiny, llama_server):
     keep_port(workspace, free_port())
-    remember_run(workspace, Request(str(tiny), small_wishes(llama_server)))
+    remember_run(workspace, Request(str(tiny), small_options(llama_server)))
     workspace.settings.update(ServerSettings, start_last_model=True)
     app = psutil.Popen([sys.executable, "-m", "fitroom"])
 

@@ -6,7 +6,7 @@ from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QPlainTextEdit
 
 from fitroom.cli.main import run_command
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
 from fitroom.profiles.store import all_profiles, save
 
 
@@ -62,7 +62,7 @@ def test_the_kept_settings_stand_out_and_not_a_luckier_trial(page):
     trials = [
         SimpleNamespace(
             load=SimpleNamespace(point=point),
-            launch=SimpleNamespace(wishes=Wishes()),
+            launch=SimpleNamespace(options=LaunchOptions()),
             timed=SimpleNamespace(score=score),
             title="A trial",
             failure=None,
@@ -125,8 +125,8 @@ def test_the_editor_follows_each_change_and_saves_it(page, user, window):
     page.profiles.list.setCurrentRow(0)
     page.profiles.list.setCurrentRow(1)  # the edits have waited
     user.presses("Save")
-    wanted = Wishes(mtp=16, threads=1, raw_flags=("--temp", "0.2"))
-    user.waits(lambda: saved(window)["Small"].wishes == wanted)
+    wanted = LaunchOptions(mtp=16, threads=1, raw_flags=("--temp", "0.2"))
+    user.waits(lambda: saved(window)["Small"].options == wanted)
     user.waits(lambda: "--temp 0.2" in editor.findChild(QPlainTextEdit).toPlainText())
     user.presses("Copy for PowerShell")
     assert QGuiApplication.clipboard().text().startswith("& '")

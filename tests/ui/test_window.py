@@ -9,12 +9,12 @@ import pytest
 from PySide6.QtCore import QTimer
 
 from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
+from fitroom.library.find import find_model
 from fitroom.ui.application import open_main_window, remember_window, show_unexpected_errors
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.ui.preferences import WindowSettings
-from fitroom.workflows.fetching.find import find_model
 from tests.rig.hub import Fault
 
 REPO = "Maker/Pebble-GGUF"
@@ -68,9 +68,9 @@ def test_a_launch_that_is_tried_again_still_ends_in_chat(window, user, monkeypat
         runtime.server.request = object()
         raise FitroomError("offline", "Cannot reach the hub.", Fix.RETRY)
 
-    monkeypatch.setattr("fitroom.workflows.serving.launch.run_model", fail)
+    monkeypatch.setattr("fitroom.launch.prepare.run_model", fail)
     monkeypatch.setattr("fitroom.workflows.serving.fixes.apply_fix", lambda *_: None)
-    window.run("starter", Wishes())
+    window.run("starter", LaunchOptions())
     user.reads("Cannot reach the hub.")
     window.runtime.server.request = None
     user.presses("Try again")

@@ -5,22 +5,22 @@ import pytest
 from fitroom.domain.engine import Capabilities, Engine
 from fitroom.domain.errors import Fix
 from fitroom.domain.model import Model
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import DeviceUse, Plan, Verdict
 from fitroom.domain.server import Activity, Launch
-from fitroom.domain.wishes import Wishes
-from fitroom.workflows.serving.alerts import Evidence, alerts
+from fitroom.workflows.serving.alerts import Symptoms, alerts
 
 CARD = DeviceUse("CUDA0", "RTX 3060", 9857, 11169)
 PLAN = Plan(Verdict.SPLIT, 32768, 1, "f16", 512, 6, 2, 41, 23, False, (CARD,), 11500)
 PLAN = replace(PLAN, decode_tps=45, decode_tps_range=(35, 56))
 PLAIN = replace(PLAN, mtp_draft=0, decode_tps=40, measured=True)
 ENGINE = Engine("b11669", ("llama-server",), Capabilities())
-LAUNCH = Launch(Model("m", "m", "Q4", ()), Wishes(), ENGINE, PLAN, plan_without_mtp=PLAIN)
+LAUNCH = Launch(Model("m", "m", "Q4", ()), LaunchOptions(), ENGINE, PLAN, plan_without_mtp=PLAIN)
 GOOD = Activity(tokens=500, draft_tokens=400, draft_accepted=320, on_gpu=True)
 
 
 def codes(activity=GOOD, launch=LAUNCH, tps=45, **more):
-    return [alert.code for alert in alerts(Evidence(launch, activity, tps, **more))]
+    return [alert.code for alert in alerts(Symptoms(launch, activity, tps, **more))]
 
 
 def test_a_healthy_server_and_a_new_one_raise_nothing():
@@ -28,7 +28,7 @@ def test_a_healthy_server_and_a_new_one_raise_nothing():
 
 
 def test_a_tenth_of_the_speed_is_a_probable_spill():
-    (alert,) = alerts(Evidence(LAUNCH, GOOD, 4.5))
+    (alert,) = alerts(Symptoms(LAUNCH, GOOD, 4.5))
     assert "spilled into shared memory" in alert.text
     assert alert.fix is Fix.REPLAN
 

@@ -2,16 +2,16 @@ import shutil
 
 import pytest
 
+from fitroom.backends.remote.backend import add_remote
 from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Answer, Task
-from fitroom.domain.wishes import Wishes
+from fitroom.launch.prepare import prepare_launch
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method, Stopwatch
-from fitroom.workflows.other_engines.remote import add_remote
-from fitroom.workflows.serving.launch import prepare_launch
-from fitroom.workflows.tuning.bench import Entry, Programme, benchmark
+from fitroom.workflows.tuning.bench import BenchmarkRequest, Contestant, benchmark
 from tests.fixtures.other_engines import REMOTE_KEY
-from tests.fixtures.serving import small_wishes
+from tests.fixtures.serving import small_options
 from tests.rig import assets
 
 SHORT = Method(tokens=12, warmup_tokens=2, runs=2, prompt_tokens=128)
@@ -19,18 +19,18 @@ SHORT = Method(tokens=12, warmup_tokens=2, runs=2, prompt_tokens=128)
 
 @pytest.fixture
 def entry(llama_server, tiny):
-    return Entry(str(tiny), small_wishes(llama_server, mtp=2))
+    return Contestant(str(tiny), small_options(llama_server, mtp=2))
 
 
 def test_a_result_has_every_figure_is_kept_and_teaches_the_planner(runtime, entry):
-    (result,) = benchmark(runtime, Programme(Study.SINGLE, entry, SHORT), Task())
+    (result,) = benchmark(runtime, BenchmarkRequest(Study.SINGLE, entry, SHORT), Task())
     measured = result.measurement
     assert 0 < measured.decode_tps_range[0] <= measured.decode_tps <= measured.decode_tps_range[1]
     assert measured.prefill_tps > 0 and measured.ttft_ms > 0 and measured.ram_used_mib > 20
     assert 0 < measured.acceptance <= 1
     assert result.settings["mtp"] == 2 and result.machine.ram_mib and result.predicted.decode_tps
     assert stored_results(runtime.workspace.database) == [result]
-    plan = prepare_launch(runtime.workspace, entry.ref, entry.wishes, Task()).plan
+    plan = prepare_launch(runtime.workspace, entry.ref, entry.options, Task()).plan
     assert plan.measured and plan.decode_tps == pytest.approx(measured.decode_tps, abs=0.1)
 
 
@@ -46,9 +46,9 @@ def test_prompts_are_read_afresh_and_only_the_depth_is_cached(run):
 
 
 def test_a_cancelled_sweep_keeps_the_depths_that_it_finished(runtime, entry):
-    task, programme = Task(), Programme(Study.DEPTH, entry, SHORT)
+    task, request = Task(), BenchmarkRequest(Study.DEPTH, entry, SHORT)
     with pytest.raises(Cancelled):
-        benchmark(runtime, programme, task, lambda r: r.measurement.depth and task.cancel.request())
+        benchmark(runtime, request, task, lambda r: r.measurement.depth and task.cancel.request())
     shallow, deeper = stored_results(runtime.workspace.database)
     assert (shallow.measurement.depth, deeper.measurement.depth) == (0, 256)
     assert shallow.predicted.decode_tps > deeper.predicted.decode_tps
@@ -56,43 +56,43 @@ def test_a_cancelled_sweep_keeps_the_depths_that_it_finished(runtime, entry):
 
 def test_a_depth_beyond_the_context_is_refused(runtime, entry):
     with pytest.raises(FitroomError, match="has room for a depth of"):
-        benchmark(runtime, Programme(Study.DEPTH, entry, SHORT, depths=(0, 4096)), Task())
+        benchmark(runtime, BenchmarkRequest(Study.DEPTH, entry, SHORT, depths=(0, 4096)), Task())
 
 
 def test_the_quants_beside_a_file_are_compared(runtime, entry, tiny, tmp_path):
     shutil.copy(tiny, tmp_path / "small-Q4_K_M.gguf")
     shutil.copy(assets.standin("tiny", "--experts", "Q8_0"), tmp_path / "small-Q8_0.gguf")
     shutil.copy(tiny, tmp_path / "another-Q4_K_M.gguf")
-    one = Entry(str(tmp_path / "small-Q8_0.gguf"), entry.wishes)
-    results = benchmark(runtime, Programme(Study.QUANTS, one, SHORT), Task())
+    one = Contestant(str(tmp_path / "small-Q8_0.gguf"), entry.options)
+    results = benchmark(runtime, BenchmarkRequest(Study.QUANTS, one, SHORT), Task())
     assert [result.label for result in results] == ["Q4_K_M", "Q8_0"]
     assert len({result.run for result in results}) == 1
 
 
 def test_profiles_are_compared_with_the_automatic_plan(runtime, fitroom, llama_server, tiny):
     fitroom("profile", "create", tiny, "Eager", "--mtp", 5, "--default")
-    entry = Entry(str(tiny), small_wishes(llama_server))
-    automatic, eager = benchmark(runtime, Programme(Study.PROFILES, entry, SHORT), Task())
+    entry = Contestant(str(tiny), small_options(llama_server))
+    automatic, eager = benchmark(runtime, BenchmarkRequest(Study.PROFILES, entry, SHORT), Task())
     assert (automatic.label, eager.label) == ("Automatic", "Eager")
     assert automatic.settings["mtp"] != eager.settings["mtp"] == 5
 
 
 def test_a_remote_server_is_compared_and_what_it_cannot_say_is_unknown(runtime, entry, remote):
     add_remote(runtime.workspace, remote.url, REMOTE_KEY, Task(), "far")
-    rival = Entry("far-away", Wishes(engine="far"))
-    programme = Programme(Study.ENGINES, entry, SHORT, rivals=(rival,))
-    ours, theirs = benchmark(runtime, programme, Task())
+    rival = Contestant("far-away", LaunchOptions(engine="far"))
+    request = BenchmarkRequest(Study.ENGINES, entry, SHORT, rivals=(rival,))
+    ours, theirs = benchmark(runtime, request, Task())
     assert ours.label != theirs.label and theirs.measurement.decode_tps > 0
     assert (theirs.machine, theirs.measurement.ram_used_mib) == (None, None)
     assert theirs.predicted.decode_tps is None
 
 
 def test_the_same_file_is_compared_on_ollama(runtime, llama_server, starter, ollama):
-    entry = Entry(str(starter), small_wishes(llama_server))
-    rival = Entry(str(starter), small_wishes("ollama"))
-    programme = Programme(Study.ENGINES, entry, Method(6, 1, 1, 16), rivals=(rival,))
+    entry = Contestant(str(starter), small_options(llama_server))
+    rival = Contestant(str(starter), small_options("ollama"))
+    request = BenchmarkRequest(Study.ENGINES, entry, Method(6, 1, 1, 16), rivals=(rival,))
     task = Task(ask=lambda question: Answer(question.choices[0].key))
-    _, theirs = benchmark(runtime, programme, task)
+    _, theirs = benchmark(runtime, request, task)
     assert theirs.label == "ollama" and theirs.measurement.decode_tps > 0
     assert (
         theirs.measurement.acceptance is None and "Fitroom's clock" in theirs.measurement.notes[0]
@@ -100,6 +100,6 @@ def test_the_same_file_is_compared_on_ollama(runtime, llama_server, starter, oll
 
 
 def test_random_tokens_time_a_model_of_noise_on_the_fallback_engine(runtime, b9222):
-    entry = Entry(str(assets.standin("tiny", "--random")), small_wishes(b9222, mtp=0))
-    programme = Programme(Study.SINGLE, entry, Method(12, 2, 1, 32), random_tokens=True)
-    assert benchmark(runtime, programme, Task())[0].measurement.prefill_tps > 0
+    entry = Contestant(str(assets.standin("tiny", "--random")), small_options(b9222, mtp=0))
+    request = BenchmarkRequest(Study.SINGLE, entry, Method(12, 2, 1, 32), random_tokens=True)
+    assert benchmark(runtime, request, Task())[0].measurement.prefill_tps > 0

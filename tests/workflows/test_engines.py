@@ -8,19 +8,20 @@ from pathlib import Path
 
 import pytest
 
+from fitroom.backends.llama_cpp import install
+from fitroom.backends.llama_cpp import updates as engine_install
+from fitroom.backends.llama_cpp.builds import CHECKED_BUILD as TAG
+from fitroom.backends.llama_cpp.host import Host
+from fitroom.backends.llama_cpp.releases import fetch_release
+from fitroom.backends.llama_cpp.selection import current_engine, ensure_engine, installed_engines
 from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Answer, Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp import install
-from fitroom.engines.llama_cpp.builds import CHECKED_BUILD as TAG
-from fitroom.engines.llama_cpp.host import Host
-from fitroom.engines.llama_cpp.releases import fetch_release
-from fitroom.workflows.installing import engine_install, engine_list
-from fitroom.workflows.installing.engines import current_engine, ensure_engine, installed_engines
-from fitroom.workflows.serving.launch import prepare_launch
+from fitroom.launch.prepare import prepare_launch
+from fitroom.workflows.engines import builds as engine_list
 from tests.rig.releases import packed, packed_engine, starting
 
-ANY = Wishes()
+ANY = LaunchOptions()
 NO_LIBRARY = 'echo "error while loading shared libraries: libcuda.so.1" >&2; exit 127'
 
 
@@ -79,7 +80,7 @@ def test_a_card_on_an_old_system_gets_vulkan_and_the_reason(
     workspace, releases, cards, task, told, monkeypatch
 ):
     cards("3060")
-    monkeypatch.setattr("fitroom.engines.llama_cpp.host._glibc", lambda: (2, 36))
+    monkeypatch.setattr("fitroom.backends.llama_cpp.host._glibc", lambda: (2, 36))
     releases.add_build(TAG, "ubuntu-cuda-12.8-x64", b"never fetched")
     engine = ensure_engine(workspace, ANY, task)
     assert [gpu.name for gpu in engine.capabilities.gpus] == ["NVIDIA GeForce RTX 3060"]
@@ -151,7 +152,10 @@ def test_the_users_own_engine_is_used_while_it_will_do(
     assert ensure_engine(workspace, ANY, task).name == "system"
     assert ensure_engine(workspace, ANY, task, needs_mtp=True).name == f"{TAG}-cpu"
     assert "too old for multi-token prediction" in told[0]
-    assert ensure_engine(workspace, Wishes(engine="SYSTEM"), task, needs_mtp=True).name == "system"
+    assert (
+        ensure_engine(workspace, LaunchOptions(engine="SYSTEM"), task, needs_mtp=True).name
+        == "system"
+    )
     assert engine_list.roll_back(workspace, task).name == "system"
 
 
@@ -251,7 +255,7 @@ def test_a_name_that_would_mean_something_else_is_refused(workspace, b9222, name
 
 def test_a_mistyped_engine_is_blamed_and_not_its_model(workspace):
     with pytest.raises(FitroomError, match="http://") as refusal:
-        prepare_launch(workspace, "its-model", Wishes(engine="localhost:1234"), Task())
+        prepare_launch(workspace, "its-model", LaunchOptions(engine="localhost:1234"), Task())
     assert refusal.value.code == "unknown_engine"
 
 

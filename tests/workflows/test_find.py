@@ -6,9 +6,9 @@ import pytest
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Task
+from fitroom.library.find import find_model, is_source, list_quants, search_hub
+from fitroom.library.pull import pull
 from fitroom.models.hub import Hub, HubSettings, open_hub
-from fitroom.workflows.fetching.find import find_model, is_source, list_quants, search_hub
-from fitroom.workflows.fetching.pull import pull
 from tests.rig.canned import CannedServer
 from tests.rig.hub import Fault
 from tests.rig.small_models import head_file, model_file, projector_file, shard_files

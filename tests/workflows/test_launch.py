@@ -10,19 +10,19 @@ import psutil
 import pytest
 import requests
 
+from fitroom.backends.llama_cpp.server import LlamaServer
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
 from fitroom.engines.interface import ServeOptions
-from fitroom.engines.llama_cpp.server import LlamaServer
-from fitroom.workflows.serving.last_run import Request, last_request
-from fitroom.workflows.serving.launch import prepare_launch, temporary_server
-from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_wishes, until
+from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.launch.request import Request, last_request
+from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_options, until
 
 
 @pytest.fixture
 def launch(workspace, tiny, llama_server):
-    return prepare_launch(workspace, str(tiny), small_wishes(llama_server, mtp=0), Task())
+    return prepare_launch(workspace, str(tiny), small_options(llama_server, mtp=0), Task())
 
 
 def with_file(launch, path):
@@ -63,13 +63,13 @@ def test_an_engine_from_before_mtp_runs_without_it_and_says_why(run, runtime, b8
     assert any("from before MTP" in notice for notice in told)
     until(lambda: runtime.server.activity().latest.decode_tps)
     assert "private matter" not in runtime.server.log.text
-    asked = Request(state.launch.model.ref, small_wishes(b8646, mtp=2))
+    asked = Request(state.launch.model.ref, small_options(b8646, mtp=2))
     assert last_request(runtime.workspace) == asked
 
 
 def test_images_and_mtp_are_not_combined_on_the_build_that_aborts(workspace, tiny, b9222):
-    wishes = small_wishes(b9222, vision=True, mtp=2)
-    plan = prepare_launch(workspace, str(tiny), wishes, Task()).plan
+    options = small_options(b9222, vision=True, mtp=2)
+    plan = prepare_launch(workspace, str(tiny), options, Task()).plan
     assert (plan.vision, plan.mtp_draft) == (True, 0)
     assert plan.warnings
 
@@ -90,9 +90,9 @@ def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
         return readings and readings.gpus and abs(readings.gpus[0].used_mib - 600 - held_mib) < 2
 
     until(gauge_agrees)
-    wishes = state.launch.wishes
+    options = state.launch.options
     again = prepare_launch(
-        runtime.workspace, str(mid), wishes, Task(), discount=runtime.server.discount
+        runtime.workspace, str(mid), options, Task(), discount=runtime.server.discount
     )
     assert again.plan.n_cpu_moe == state.launch.plan.n_cpu_moe  # our own memory counts as free
 

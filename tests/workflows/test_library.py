@@ -8,12 +8,13 @@ import pytest
 
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Answer, Task
+from fitroom.library import collection as library
+from fitroom.library import move_models
+from fitroom.library.find import find_model
+from fitroom.library.pull import pull
 from fitroom.models import index
 from fitroom.storage.workspace import FolderSettings
 from fitroom.transfer.partial import Partial
-from fitroom.workflows.fetching import library, move_models
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fetching.pull import pull
 from tests.rig.hub import Fault
 from tests.rig.small_models import ARCHITECTURE, flip_last_byte, model_file, projector_file
 

@@ -9,25 +9,25 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from fitroom.backends import registry as backends
+from fitroom.backends.ollama import backend as workflows
+from fitroom.backends.ollama.api import OllamaApi
+from fitroom.backends.ollama.daemon import ollama_url
+from fitroom.backends.ollama.server import parameters
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
-from fitroom.domain.wishes import Wishes
 from fitroom.engines.json_api import JsonApi
-from fitroom.engines.ollama.api import OllamaApi
-from fitroom.engines.ollama.daemon import ollama_url
-from fitroom.engines.ollama.server import parameters
-from fitroom.workflows.fitting.scan import load_machine
-from fitroom.workflows.other_engines import backends
-from fitroom.workflows.other_engines import ollama as workflows
-from fitroom.workflows.serving.launch import prepare_launch, run_model, temporary_server
-from fitroom.workflows.serving.server import Overrides
+from fitroom.hardware.machine import load_machine
+from fitroom.launch.prepare import prepare_launch, run_model, temporary_server
+from fitroom.launch.server import Overrides
 from tests.fixtures.serving import until
 from tests.rig.canned import CannedServer
 
-OLLAMA = Wishes(engine="Ollama", threads=1)
+OLLAMA = LaunchOptions(engine="Ollama", threads=1)
 
 
 def registry(model):
@@ -55,8 +55,8 @@ def test_ask_starts_an_installed_ollama_and_gets_paris_from_the_starter(
     fitroom, ollama_installed, starter
 ):
     question = "What is the capital of France?"
-    options = ("--engine", "ollama", "--temperature", 0, "--max-tokens", 12, "--n-cpu-moe", 3)
-    asked = fitroom("ask", starter, question, *options, "--json")
+    extra = ("--engine", "ollama", "--temperature", 0, "--max-tokens", 12, "--n-cpu-moe", 3)
+    asked = fitroom("ask", starter, question, *extra, "--json")
     assert "Paris" in asked.json["content"] and asked.json["decode_tps"] > 0
     assert "will be copied" in asked.stderr and "no control of experts in RAM" in asked.stderr
     left = [p for p in psutil.process_iter(["exe"]) if p.info["exe"] == str(ollama_installed)]
@@ -64,17 +64,17 @@ def test_ask_starts_an_installed_ollama_and_gets_paris_from_the_starter(
 
 
 def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, ollama, tiny):
-    api, questions, wishes = OllamaApi(ollama.url), [], replace(OLLAMA, context=3072)
+    api, questions, options = OllamaApi(ollama.url), [], replace(OLLAMA, context=3072)
 
     def decline(question):
         raise Cancelled
 
     with pytest.raises(Cancelled):
-        prepare_launch(runtime.workspace, str(tiny), wishes, Task(ask=decline))
+        prepare_launch(runtime.workspace, str(tiny), options, Task(ask=decline))
     assert api.models(Cancel()) == ()
     task = Task(ask=lambda question: questions.append(question) or Answer("copy"))
-    prepare_launch(runtime.workspace, str(tiny), wishes, task)
-    state = run_model(runtime, str(tiny), wishes, task, overrides=Overrides(port=0))
+    prepare_launch(runtime.workspace, str(tiny), options, task)
+    state = run_model(runtime, str(tiny), options, task, overrides=Overrides(port=0))
     assert len(questions) == 1 and "24 MB" in questions[0].text and "MTP head" in questions[0].text
     (loaded,) = JsonApi(ollama.url, "Ollama").get("/api/ps", dict, Cancel())["models"]
     assert (loaded["name"], loaded["context_length"]) == (state.endpoint.model, 3072)
@@ -105,9 +105,9 @@ def test_its_own_models_are_pulled_with_progress_listed_and_planned(workspace, o
 def test_a_model_too_large_for_the_card_is_split_by_whole_layers(workspace, mid):
     machine = load_machine("rtx-3060")
     machine = replace(machine, gpus=(replace(machine.gpus[0], vram_mib=2048, free_mib=2048),))
-    wishes = replace(OLLAMA, context=4096)
-    model = backends.find_other(workspace, str(mid), wishes, Task())
-    launch = replace(workflows.plan(workspace, model, wishes, machine, Task()), machine=machine)
+    options = replace(OLLAMA, context=4096)
+    model = backends.find_other(workspace, str(mid), options, Task())
+    launch = replace(workflows.plan(workspace, model, options, machine, Task()), machine=machine)
     assert (launch.plan.verdict, launch.plan.ram_tensors) == (Verdict.SPLIT, ())
     assert 0 < parameters(launch)["num_gpu"] == launch.plan.gpu_layers < launch.plan.n_cpu_moe
     assert "moves whole layers" in launch.plan.reasons[1]

@@ -4,24 +4,24 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.plan import Verdict
-from fitroom.domain.server import Launch
-from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp.accounting import counted_mib
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fitting.calibration import (
+from fitroom.backends.llama_cpp.accounting import counted_mib
+from fitroom.backends.llama_cpp.backend import PlanSettings, plan_model
+from fitroom.backends.llama_cpp.calibration import (
     load_calibration,
     record_measurement,
     record_shortfall,
 )
+from fitroom.backends.llama_cpp.selection import current_engine
+from fitroom.domain.measurement import Measurement
+from fitroom.domain.options import LaunchOptions
+from fitroom.domain.plan import Verdict
+from fitroom.domain.server import Launch
+from fitroom.domain.task import Task
+from fitroom.hardware.machine import scan
+from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.library.find import find_model
+from fitroom.library.shapes import read_shape
 from fitroom.workflows.fitting.fit import fit_table, open_fitting
-from fitroom.workflows.fitting.plan import PlanSettings, plan_model
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.fitting.shapes import read_shape
-from fitroom.workflows.installing.engines import current_engine
-from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 from tests.benchmarks.real_loads import CARD_2, card_mib
 from tests.rig.planning import card, machine
 
@@ -32,16 +32,16 @@ TASK = Task()
 def on_a_small_card(workspace, cards, mid, llama_server):
     """The launch of `mid` on 2 GiB, unconfirmed."""
     cards(CARD_2)
-    wishes = Wishes(engine=str(llama_server))
-    model, engine = find_model(workspace, str(mid), TASK), current_engine(workspace, wishes, TASK)
+    options = LaunchOptions(engine=str(llama_server))
+    model, engine = find_model(workspace, str(mid), TASK), current_engine(workspace, options, TASK)
     here = scan(workspace, TASK, engine)
-    planned = plan_model(workspace, model, wishes, TASK, engine, here)
-    return Launch(model, wishes, engine, planned, here)
+    planned = plan_model(workspace, model, options, TASK, engine, here)
+    return Launch(model, options, engine, planned, here)
 
 
 def replanned(workspace, launch, **more):
     return plan_model(
-        workspace, launch.model, launch.wishes, TASK, launch.engine, launch.machine, **more
+        workspace, launch.model, launch.options, TASK, launch.engine, launch.machine, **more
     )
 
 
@@ -53,13 +53,13 @@ def test_a_model_too_large_for_its_card_loads_first_time_and_holds_what_was_plan
     workspace, cards, mid, llama_server
 ):
     cards("igpu", CARD_2)
-    wishes = Wishes(engine=str(llama_server), mtp=2, kv="q8_0", vision=True, context=8192)
-    launch = prepare_launch(workspace, str(mid), wishes, TASK)
+    options = LaunchOptions(engine=str(llama_server), mtp=2, kv="q8_0", vision=True, context=8192)
+    launch = prepare_launch(workspace, str(mid), options, TASK)
     (device,) = launch.plan.devices
     assert (launch.plan.verdict, device.id) == (Verdict.SPLIT, "Vulkan1")
     assert 0 < launch.plan.n_cpu_moe < 20
     # The table and the launch show one figure.
-    table = fit_table(open_fitting(workspace, str(mid), wishes, TASK), wishes)
+    table = fit_table(open_fitting(workspace, str(mid), options, TASK), options)
     assert table.rows[0].plan.devices == launch.plan.devices
     # Without its warm-up, the engine makes the projector's buffer only for the first image.
     later_mib = dict(device.parts_mib)["Image projector"]
@@ -122,8 +122,8 @@ def test_plan_prints_the_promised_keys_for_a_described_machine(fitroom, mid, tmp
     gpu = {"name": "Small card", "backend": "cuda", "vram_mib": 3072}
     facts = {"cpu": {"name": "Some processor", "cores": 6}, "ram_mib": 16384, "gpus": [gpu]}
     described.write_text(json.dumps(facts))
-    options = "--machine", described, "--depth", 50_000, "--mtp", 2, "--json"
-    planned = fitroom("plan", mid, *options, "--", "-ncmoe", 19, "--seed", 7).json
+    extra = "--machine", described, "--depth", 50_000, "--mtp", 2, "--json"
+    planned = fitroom("plan", mid, *extra, "--", "-ncmoe", 19, "--seed", 7).json
     assert (planned["verdict"], planned["n_cpu_moe"], planned["mtp_draft"]) == ("split", 19, 2)
     assert planned["context"] > 50_000
     assert planned["devices"][0].keys() >= {"id", "name", "weights_mib", "used_mib"}

@@ -6,20 +6,20 @@ import pytest
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Cpu, Gpu, Machine
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.task import Answer, Task
-from fitroom.domain.wishes import Aim, Wishes
+from fitroom.launch.profiles import resolve_options
+from fitroom.library.find import find_model
 from fitroom.profiles.profile import Profile
 from fitroom.profiles.toml_file import read_profile, write_profile
-from fitroom.workflows.fetching.find import find_model
 from fitroom.workflows.tuning import profile_book as book
 from fitroom.workflows.tuning import profile_exchange as exchange
-from fitroom.workflows.tuning.profiles import resolve_wishes
 from tests.rig import assets
 
 CARD = Gpu("NVIDIA GeForce RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0", driver="580.1")
 DESKTOP = Machine(Cpu("Ryzen 5", 6), 49152, 41000, 51.2, (CARD,))
 LAPTOP = Machine(Cpu("Core i7", 4), 32768, 28000, 51.2)
-TUNED = Wishes(mtp=2, n_cpu_moe=26, threads=5, kv="q8_0")
+TUNED = LaunchOptions(mtp=2, n_cpu_moe=26, threads=5, kv="q8_0")
 
 
 def with_card(**changes):
@@ -35,16 +35,16 @@ class Shop:
     def on(self, machine):
         return book.Subject(self.model, machine, None)
 
-    def save(self, machine, name="Fast", wishes=TUNED, **marks):
-        profile = Profile(name, wishes, self.on(machine).origin, **{"is_default": True} | marks)
+    def save(self, machine, name="Fast", options=TUNED, **marks):
+        profile = Profile(name, options, self.on(machine).origin, **{"is_default": True} | marks)
         return book.create(self.workspace, self.on(machine), profile, self.task)
 
     def offers(self, machine):
         return book.offers(self.workspace, self.on(machine), self.task)
 
-    def resolve(self, machine, profile=None, **wishes):
-        return resolve_wishes(
-            self.workspace, self.model, machine, Wishes(**wishes), profile, self.task
+    def resolve(self, machine, profile=None, **options):
+        return resolve_options(
+            self.workspace, self.model, machine, LaunchOptions(**options), profile, self.task
         )
 
 
@@ -54,21 +54,21 @@ def shop(workspace):
 
 
 def test_what_is_asked_for_is_laid_over_the_default(shop):
-    shop.save(DESKTOP, wishes=replace(TUNED, raw_flags=("-t", "3", "--temp", "1")))
+    shop.save(DESKTOP, options=replace(TUNED, raw_flags=("-t", "3", "--temp", "1")))
     assert shop.resolve(DESKTOP, mtp=0, raw_flags=("--top-k", "5")) == replace(
         TUNED, mtp=0, threads=3, raw_flags=("--temp", "1", "--top-k", "5")
     )
     assert shop.resolve(DESKTOP, reset=("mtp",)).mtp is None
-    assert shop.resolve(DESKTOP, "Automatic") == Wishes()
+    assert shop.resolve(DESKTOP, "Automatic") == LaunchOptions()
     with pytest.raises(FitroomError, match=r"no profile called “slow”\. Its profiles are “Fast”"):
         shop.resolve(DESKTOP, "slow")
 
 
 def test_a_data_folder_that_travels_keeps_both_sets(shop):
     shop.save(DESKTOP)
-    shop.save(LAPTOP, wishes=Wishes(mtp=0))
+    shop.save(LAPTOP, options=LaunchOptions(mtp=0))
     assert shop.resolve(DESKTOP) == TUNED
-    assert shop.resolve(LAPTOP) == Wishes(mtp=0)
+    assert shop.resolve(LAPTOP) == LaunchOptions(mtp=0)
     assert [offer.stale for offer in shop.offers(LAPTOP)] == [()]
 
 
@@ -86,11 +86,11 @@ def test_after_a_new_gpu_the_nearest_machine_s_profiles_are_offered_as_stale(sho
     upgraded = with_card(name="RTX 3090", vram_mib=24576, free_mib=24000)
     (offer,) = shop.offers(upgraded)
     assert (offer.profile.name, offer.marks) == ("Fast", "stale")
-    assert shop.resolve(upgraded) == Wishes()
+    assert shop.resolve(upgraded) == LaunchOptions()
     assert "made on other hardware" in shop.told[-1]
-    assert shop.resolve(upgraded, "fast") == Wishes(mtp=2, kv="q8_0")
+    assert shop.resolve(upgraded, "fast") == LaunchOptions(mtp=2, kv="q8_0")
     book.set_default(shop.workspace, shop.on(upgraded), offer, shop.task)
-    assert shop.resolve(upgraded) == Wishes(mtp=2, kv="q8_0")
+    assert shop.resolve(upgraded) == LaunchOptions(mtp=2, kv="q8_0")
     assert shop.resolve(DESKTOP) == TUNED
 
 
@@ -112,35 +112,35 @@ def test_a_tuned_placement_gives_way_and_the_user_s_own_does_not(shop):
 
 def test_each_aim_finds_what_was_tuned_for_it(shop):
     shop.save(DESKTOP, "Chat", tuned=True)
-    assert shop.resolve(DESKTOP, aim=Aim.AGENT) == Wishes(Aim.AGENT, mtp=2, threads=5)
-    shop.save(DESKTOP, "Agents", Wishes(Aim.AGENT, ubatch=2048), tuned=True)
+    assert shop.resolve(DESKTOP, aim=Aim.AGENT) == LaunchOptions(Aim.AGENT, mtp=2, threads=5)
+    shop.save(DESKTOP, "Agents", LaunchOptions(Aim.AGENT, ubatch=2048), tuned=True)
     assert shop.resolve(DESKTOP).ubatch == 2048
     assert shop.resolve(DESKTOP, reset=("aim",)) == TUNED
 
 
 def test_a_profile_whose_engine_has_gone_still_runs(shop, tmp_path):
-    shop.save(DESKTOP, wishes=Wishes(mtp=1, engine=str(tmp_path / "gone" / "llama-server")))
-    assert shop.resolve(DESKTOP) == Wishes(mtp=1)
+    shop.save(DESKTOP, options=LaunchOptions(mtp=1, engine=str(tmp_path / "gone" / "llama-server")))
+    assert shop.resolve(DESKTOP) == LaunchOptions(mtp=1)
     assert any("engine cannot be used" in notice for notice in shop.told)
 
 
 def test_a_taken_name_changes_nothing(shop):
     first = shop.save(DESKTOP)
     with pytest.raises(FitroomError, match="already has a profile called “Fast”"):
-        shop.save(DESKTOP, " FAST ", Wishes())
+        shop.save(DESKTOP, " FAST ", LaunchOptions())
     assert [offer.profile for offer in shop.offers(DESKTOP)] == [first]
 
 
 def test_an_import_on_other_hardware_keeps_the_wishes_and_shows_the_flags(shop):
     flags = ("-ncmoe", "20", "--tools", "all")
-    text = write_profile(shop.save(DESKTOP, wishes=replace(TUNED, context=8192, raw_flags=flags)))
+    text = write_profile(shop.save(DESKTOP, options=replace(TUNED, context=8192, raw_flags=flags)))
     file, asked = read_profile(text, "p.toml"), []
     approving = Task(ask=lambda question: asked.append(question.text) or Answer("import"))
-    assert exchange.adopt(shop.on(LAPTOP), file, approving).wishes == Wishes(
+    assert exchange.adopt(shop.on(LAPTOP), file, approving).options == LaunchOptions(
         context=8192, kv="q8_0", mtp=2, raw_flags=("--tools", "all")
     )
     assert "-ncmoe 20 --tools all" in asked[0]
-    assert exchange.adopt(shop.on(DESKTOP), file, approving).wishes == file.wishes
+    assert exchange.adopt(shop.on(DESKTOP), file, approving).options == file.options
 
 
 def test_an_imported_program_needs_approval(shop):

@@ -10,13 +10,13 @@ import pytest
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.model import ModelFile
 from fitroom.domain.task import Answer, Task
+from fitroom.library.collection import list_library
+from fitroom.library.downloads import DownloadQueue
+from fitroom.library.find import find_model, list_quants
+from fitroom.library.pull import pull
 from fitroom.models import starter
 from fitroom.storage.workspace import FolderSettings
 from fitroom.transfer import disk
-from fitroom.workflows.fetching.downloads import DownloadQueue
-from fitroom.workflows.fetching.find import find_model, list_quants
-from fitroom.workflows.fetching.library import list_library
-from fitroom.workflows.fetching.pull import pull
 from tests.rig.hub import Fault
 from tests.rig.small_models import head_file, model_file, projector_file
 

@@ -3,14 +3,14 @@ import threading
 
 import pytest
 
+from fitroom.backends.remote.backend import add_remote, model_names, remotes, remove_remote
+from fitroom.backends.remote.server import api_address, leaves_computer
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.engines.json_api import JsonApi
-from fitroom.engines.remote import api_address, leaves_computer
 from fitroom.workflows.chatting.ask import Query, ask
-from fitroom.workflows.other_engines.remote import add_remote, model_names, remotes, remove_remote
 from tests.fixtures.other_engines import REMOTE_KEY
 from tests.rig.canned import CannedServer
 
@@ -40,8 +40,8 @@ def test_a_real_server_is_remembered_only_with_the_right_key(workspace, remote, 
 def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace):
     with provider() as first, provider() as second:
         add_remote(workspace, f"{first.root}/v1beta/openai/", "first-key", Task(), "first")
-        written = ask(workspace, "BIG", Query("Hi"), Wishes(engine="first"), Task())
-        ask(workspace, "big", Query("Hi"), Wishes(engine=second.root), Task())
+        written = ask(workspace, "BIG", Query("Hi"), LaunchOptions(engine="first"), Task())
+        ask(workspace, "big", Query("Hi"), LaunchOptions(engine=second.root), Task())
     sent = first.requests[-1]
     assert (sent.path, sent.headers["Authorization"]) == (
         "/v1beta/openai/chat/completions",
@@ -66,7 +66,7 @@ def test_a_server_without_a_version_or_without_a_list(workspace, routes, listed)
     with CannedServer(answer) as server:
         add_remote(workspace, server.root, "its-key", Task(), "plain")
         assert model_names(workspace, "plain", Task()) == listed
-        assert ask(workspace, "big", Query("Hi"), Wishes(engine="plain"), Task()).content
+        assert ask(workspace, "big", Query("Hi"), LaunchOptions(engine="plain"), Task()).content
     assert server.requests[-1].headers["Authorization"] == "Bearer its-key"
 
 
@@ -84,7 +84,7 @@ def test_a_server_without_a_version_or_without_a_list(workspace, routes, listed)
 )
 def test_each_refusal_is_put_into_words(workspace, answers, code, words):
     with provider(**answers) as server, pytest.raises(FitroomError, match=words) as failure:
-        ask(workspace, "big", Query("Hi"), Wishes(engine=server.root), Task())
+        ask(workspace, "big", Query("Hi"), LaunchOptions(engine=server.root), Task())
     assert failure.value.code == code
 
 

@@ -9,20 +9,20 @@ from dataclasses import replace
 
 import pytest
 
+from fitroom.backends.llama_cpp.calibration import load_calibration
+from fitroom.backends.llama_cpp.diagnosis import diagnose
 from fitroom.domain.errors import Cancelled, FitroomError, Fix
 from fitroom.domain.gauges import Alert, GaugeState
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
-from fitroom.engines.interface import Patience
-from fitroom.engines.llama_cpp.diagnosis import diagnose
+from fitroom.engines.interface import HangLimits
 from fitroom.engines.ports import free_port
-from fitroom.workflows.fitting.calibration import load_calibration
+from fitroom.launch.prepare import prepare_launch
+from fitroom.launch.recovery import step_down
+from fitroom.launch.server import Overrides, ServerKeeper
+from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.workflows.serving.fixes import apply_fix
-from fitroom.workflows.serving.launch import prepare_launch
-from fitroom.workflows.serving.recovery import step_down
-from fitroom.workflows.serving.server import Overrides, ServerKeeper
-from fitroom.workflows.serving.server_settings import ServerSettings, keep_port
-from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_wishes, until
+from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_options, until
 
 ANY_PORT = Overrides(port=0)
 NO_WARMUP = ("--no-warmup",)  # on a simulated card, computing anything takes minutes
@@ -30,13 +30,13 @@ NO_WARMUP = ("--no-warmup",)  # on a simulated card, computing anything takes mi
 
 @pytest.fixture
 def launch(workspace, tiny, llama_server):
-    return prepare_launch(workspace, str(tiny), small_wishes(llama_server), Task())
+    return prepare_launch(workspace, str(tiny), small_options(llama_server), Task())
 
 
 @pytest.fixture
 def keeper(workspace):
-    patience = Patience(check_s=0.3, silent_checks=4)
-    with closing(ServerKeeper(workspace, patience, back_off_s=0.01)) as keeper:
+    hang_limits = HangLimits(check_s=0.3, silent_checks=4)
+    with closing(ServerKeeper(workspace, hang_limits, back_off_s=0.01)) as keeper:
         yield keeper
 
 
@@ -145,7 +145,7 @@ def test_our_own_error_steps_down_and_corrects_the_calibration(
     keeper, workspace, cards, tiny, llama_server
 ):
     cards(SMALL_CARD)
-    right = prepare_launch(workspace, str(tiny), small_wishes(llama_server, context=None), Task())
+    right = prepare_launch(workspace, str(tiny), small_options(llama_server, context=None), Task())
     engine = replace(right.engine, server=(*right.engine.server, *NO_WARMUP))
     wrong = replace(right, engine=engine, plan=replace(right.plan, slots=32))  # and counts one
     state = keeper.start(wrong, Task(), ANY_PORT)
@@ -160,7 +160,7 @@ def test_a_pinned_value_changes_with_consent(run, cards):
     task = Task(ask=lambda question: asked.append(question) or Answer("replan"))
     state = run(task=task, gpu_layers=99, n_cpu_moe=0, raw_flags=NO_WARMUP)
     assert "the layers on the GPU" in asked[0].text
-    assert (state.launch.wishes.gpu_layers, state.launch.wishes.context) == (None, 2048)
+    assert (state.launch.options.gpu_layers, state.launch.options.context) == (None, 2048)
 
 
 def test_a_port_that_clients_know_changes_only_with_consent(run, runtime, taken_port):
@@ -176,7 +176,7 @@ def test_a_port_that_clients_know_changes_only_with_consent(run, runtime, taken_
 
 
 def test_a_port_that_nobody_was_given_moves_by_itself(run, workspace, taken_port, monkeypatch):
-    monkeypatch.setattr("fitroom.workflows.serving.server_settings.DEFAULT_PORT", taken_port)
+    monkeypatch.setattr("fitroom.launch.server_settings.DEFAULT_PORT", taken_port)
     workspace.settings.update(ServerSettings, port=taken_port)
     first, second = run(port=None), run(port=None, mtp=0)
     assert "is taken" in first.notices[0]

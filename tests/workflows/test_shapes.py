@@ -5,11 +5,11 @@ import pytest
 
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Task
+from fitroom.library.find import find_model
+from fitroom.library.shapes import known_shape, read_shape
 from fitroom.models.gguf import remote
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fitting.shapes import known_shape, read_shape
 from tests.rig.gguf_files import write_gguf
 from tests.rig.hub import Fault
 
@@ -26,7 +26,7 @@ def wordy(tmp_path_factory):
 
 @pytest.fixture
 def model(workspace, hub, wordy, monkeypatch):
-    monkeypatch.setattr(remote, "_PATIENCE", replace(remote._PATIENCE, waits_s=(0, 0)))
+    monkeypatch.setattr(remote, "_PATIENCE", replace(remote._RETRY_POLICY, waits_s=(0, 0)))
     hub.add(REPO, "Model-Q8_0.gguf", wordy)
     return find_model(workspace, f"{REPO}:Q8_0", Task())
 

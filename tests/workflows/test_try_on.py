@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 
 from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
-from fitroom.domain.wishes import Wishes
 from fitroom.engines.ports import free_port
+from fitroom.launch import prepare as launching
+from fitroom.launch.prepare import run_model
+from fitroom.launch.server_settings import keep_port
 from fitroom.measuring.timing import Method
 from fitroom.workflows.fitting.fit import fit_table, open_fitting
 from fitroom.workflows.fitting.try_on import run_trial
-from fitroom.workflows.serving import launch as launching
-from fitroom.workflows.serving.launch import run_model
-from fitroom.workflows.serving.server_settings import keep_port
 from tests.rig import standin
 from tests.rig.quants import publish, write_quants
 
@@ -24,8 +24,8 @@ QUICK = Method(tokens=24, warmup_tokens=2, runs=1, prompt_tokens=16)
 
 
 @pytest.fixture
-def wishes(llama_server):
-    return Wishes(engine=str(llama_server), context=2048, mtp=0, threads=1)
+def options(llama_server):
+    return LaunchOptions(engine=str(llama_server), context=2048, mtp=0, threads=1)
 
 
 @pytest.fixture
@@ -38,14 +38,16 @@ def leftovers(workspace):
     return list(workspace.home.rglob("*.gguf"))
 
 
-def test_it_measures_from_the_header_alone_and_the_table_shows_it(runtime, published, tiny, wishes):
+def test_it_measures_from_the_header_alone_and_the_table_shows_it(
+    runtime, published, tiny, options
+):
     def rows():
-        opened = open_fitting(runtime.workspace, REPO, wishes, Task())
-        return {row.model.quant: row.plan for row in fit_table(opened, wishes).rows}
+        opened = open_fitting(runtime.workspace, REPO, options, Task())
+        return {row.model.quant: row.plan for row in fit_table(opened, options).rows}
 
     published.add(REPO, "Tiny-Q8_0.gguf", tiny.read_bytes().replace(b"Stand-in", b"Stand-up"))
     before = rows()
-    measured = run_trial(runtime, REF, wishes, Task(), method=QUICK).measurement
+    measured = run_trial(runtime, REF, options, Task(), method=QUICK).measurement
     assert measured.prefill_tps > 0 and measured.ttft_ms > 0 and measured.ram_used_mib > 0
     assert published.bytes_served < tiny.stat().st_size / 20
     assert not leftovers(runtime.workspace)
@@ -55,29 +57,29 @@ def test_it_measures_from_the_header_alone_and_the_table_shows_it(runtime, publi
 
 
 @pytest.mark.parametrize("engine", ["llama_server", "b9222"])
-def test_mtp_runs_at_an_assumed_rate_and_says_so(runtime, published, wishes, engine, request):
-    wishes = replace(wishes, engine=str(request.getfixturevalue(engine)), mtp=2)
-    trial = run_trial(runtime, REF, wishes, Task(), method=QUICK)
+def test_mtp_runs_at_an_assumed_rate_and_says_so(runtime, published, options, engine, request):
+    options = replace(options, engine=str(request.getfixturevalue(engine)), mtp=2)
+    trial = run_trial(runtime, REF, options, Task(), method=QUICK)
     assert trial.launch.plan.mtp_draft == 2
     assert trial.measurement.acceptance is None
     assert "assumes the published rate" in trial.measurement.notes[-1]
 
 
 def test_shards_and_a_projector_are_hollowed_too(
-    runtime, hub, tiny, wishes, tmp_path, llama_server
+    runtime, hub, tiny, options, tmp_path, llama_server
 ):
     split = [llama_server.with_name("llama-gguf-split"), "--split-max-tensors", "90"]
     subprocess.run([*split, tiny, tmp_path / "Tiny-Q4_K_M"], check=True, capture_output=True)
     for shard in tmp_path.glob("Tiny-*.gguf"):
         hub.add(REPO, f"Q4_K_M/{shard.name}", shard)
     hub.add(REPO, "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))
-    trial = run_trial(runtime, REF, replace(wishes, vision=True), Task(), method=QUICK)
+    trial = run_trial(runtime, REF, replace(options, vision=True), Task(), method=QUICK)
     assert len(trial.launch.model.files) > 1
     assert trial.launch.plan.vision
     assert trial.measurement.decode_tps > 0
 
 
-def test_an_mtp_head_in_a_file_of_its_own_drafts(runtime, hub, wishes, tmp_path):
+def test_an_mtp_head_in_a_file_of_its_own_drafts(runtime, hub, options, tmp_path):
     shape, quant = standin.SHAPES["tiny"], standin.Quant.Q8_0
     rows = standin.tensors(shape, True, quant, quant)
     head = [row for row in rows if row[0].startswith(f"blk.{shape.layers}.")]
@@ -85,32 +87,32 @@ def test_an_mtp_head_in_a_file_of_its_own_drafts(runtime, hub, wishes, tmp_path)
     for name, tensors in files.items():
         standin.write_model(tmp_path / name, shape, name.startswith("mtp"), tensors, accept=0.8)
         hub.add(REPO, name, tmp_path / name)
-    trial = run_trial(runtime, REF, replace(wishes, mtp=2), Task(), method=QUICK)
+    trial = run_trial(runtime, REF, replace(options, mtp=2), Task(), method=QUICK)
     assert "assumes the published rate" in trial.measurement.notes[-1]  # said only if it drafted
 
 
 def test_a_running_server_is_stopped_only_with_consent_and_comes_back(
-    runtime, published, tiny, wishes
+    runtime, published, tiny, options
 ):
     keep_port(runtime.workspace, free_port())
-    first = run_model(runtime, str(tiny), wishes, Task())
+    first = run_model(runtime, str(tiny), options, Task())
     with pytest.raises(FitroomError, match="is running"):
-        run_trial(runtime, REF, wishes, Task(), method=QUICK)
+        run_trial(runtime, REF, options, Task(), method=QUICK)
     assert runtime.server.state.value.pid == first.pid
-    run_trial(runtime, REF, wishes, Task(ask=lambda q: Answer(q.choices[0].key)), method=QUICK)
+    run_trial(runtime, REF, options, Task(ask=lambda q: Answer(q.choices[0].key)), method=QUICK)
     again = runtime.server.state.value
     assert (again.phase, again.endpoint) == (Phase.READY, first.endpoint)
     assert again.pid != first.pid
 
 
-def test_a_model_that_would_swap_is_refused(runtime, hub, wishes, tmp_path, monkeypatch):
+def test_a_model_that_would_swap_is_refused(runtime, hub, options, tmp_path, monkeypatch):
     publish(hub, REPO, write_quants(tmp_path, count=1, vocabulary=2000))
     real = launching.scan
     monkeypatch.setattr(
         launching, "scan", lambda *args: replace(real(*args), ram_free_mib=8000, gpus=())
     )
     with pytest.raises(FitroomError, match=r"GiB more RAM than is free") as caught:
-        run_trial(runtime, REPO, wishes, Task(), method=QUICK)
+        run_trial(runtime, REPO, options, Task(), method=QUICK)
     assert caught.value.code == "would_swap"
     assert not leftovers(runtime.workspace)
 
@@ -118,11 +120,11 @@ def test_a_model_that_would_swap_is_refused(runtime, hub, wishes, tmp_path, monk
 @pytest.mark.parametrize("engine", ["ollama", "vllm"])
 def test_another_engine_is_refused_before_anything_is_fetched(runtime, published, engine):
     with pytest.raises(FitroomError, match=r"only with llama\.cpp"):
-        run_trial(runtime, REF, Wishes(engine=engine), Task())
+        run_trial(runtime, REF, LaunchOptions(engine=engine), Task())
     assert not published.requests
 
 
-def test_cancelling_leaves_nothing(runtime, published, wishes):
+def test_cancelling_leaves_nothing(runtime, published, options):
     def report(progress):
         if progress.step == "Making a hollow copy":
             assert leftovers(runtime.workspace)
@@ -130,16 +132,16 @@ def test_cancelling_leaves_nothing(runtime, published, wishes):
 
     task = Task(report=report)
     with pytest.raises(Cancelled):
-        run_trial(runtime, REF, wishes, task, method=QUICK)
+        run_trial(runtime, REF, options, task, method=QUICK)
     assert not leftovers(runtime.workspace)
 
 
-def test_what_a_killed_command_leaves_goes_with_the_next(fitroom, workspace, published, wishes):
-    options = ["--engine", wishes.engine, "--ctx", "512", "--mtp", "off", "--json"]
-    command = [sys.executable, "-m", "fitroom", "try", REF, *options]
+def test_what_a_killed_command_leaves_goes_with_the_next(fitroom, workspace, published, options):
+    extra = ["--engine", options.engine, "--ctx", "512", "--mtp", "off", "--json"]
+    command = [sys.executable, "-m", "fitroom", "try", REF, *extra]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any("Making a hollow copy" in line for line in process.stderr)
         process.kill()
-    measurement = fitroom("try", REF, *options).json
+    measurement = fitroom("try", REF, *extra).json
     assert measurement.keys() >= {"decode_tps", "prefill_tps", "ttft_ms", "devices"}
     assert not leftovers(workspace)

@@ -5,22 +5,22 @@ from dataclasses import replace
 
 import pytest
 
+from fitroom.backends.llama_cpp.backend import plan_model
 from fitroom.domain.engine import Capabilities, Engine
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Cpu, Gpu, Machine
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.server import Launch, Phase
 from fitroom.domain.task import Answer, Task
-from fitroom.domain.wishes import Aim, Wishes
+from fitroom.launch.prepare import prepare_launch
+from fitroom.library.find import find_model
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
-from fitroom.measuring.tuner.search import Search
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fitting.plan import plan_model
-from fitroom.workflows.serving.launch import prepare_launch
+from fitroom.measuring.tuner.search import TunerSearch
 from fitroom.workflows.tuning import tune as tuning
 from fitroom.workflows.tuning import tune_trials
 from fitroom.workflows.tuning.tune_space import Candidates
-from tests.fixtures.serving import chat, small_wishes
+from tests.fixtures.serving import chat, small_options
 from tests.rig import assets
 
 CARD = Gpu("RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0")
@@ -48,7 +48,7 @@ def drafts(argv):
 
 
 def only_mtp(engine):
-    return small_wishes(engine, kv="f16", load_mode="mmap", mtp_p_min=0.0)
+    return small_options(engine, kv="f16", load_mode="mmap", mtp_p_min=0.0)
 
 
 def start_with_mtp(fitroom, tiny):
@@ -67,7 +67,7 @@ def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
     assert tuned.is_confirmed and tuned.before.acceptance and tuned.after.acceptance is None
     assert "Changed: MTP draft tokens from 6 to off." in tuned.words
     assert sum(trial.timed.long_prompt_tokens > 200 for trial in tuned.trials) == 1
-    again = prepare_launch(runtime.workspace, str(tiny), Wishes(), Task())
+    again = prepare_launch(runtime.workspace, str(tiny), LaunchOptions(), Task())
     assert (again.plan.mtp_draft, again.plan.measured) == (0, True)
     results = stored_results(runtime.workspace.database)
     assert {"Before tuning", "MTP off (kept)"} <= {
@@ -101,7 +101,7 @@ def test_a_crash_is_a_result_and_cancelling_keeps_the_best_so_far(
     tuned = tuning.tune(runtime, str(tiny), only_mtp(llama_server), task, on_trial=on_trial)
     assert seen[1].failure.code == "engine_crashed"
     assert (tuned.was_cancelled, tuned.is_changed, tuned.is_confirmed) == (True, True, False)
-    assert tuned.profile.is_default and tuned.profile.wishes.mtp == seen[2].launch.plan.mtp_draft
+    assert tuned.profile.is_default and tuned.profile.options.mtp == seen[2].launch.plan.mtp_draft
 
 
 def test_refusing_to_lend_the_server_leaves_it_alone(runtime, run, llama_server, tiny):
@@ -115,9 +115,9 @@ def test_refusing_to_lend_the_server_leaves_it_alone(runtime, run, llama_server,
 
 
 def test_where_nothing_runs_the_engine_s_diagnosis_is_the_error(runtime, llama_server, tiny):
-    wishes = small_wishes(llama_server, raw_flags=("--no-such-flag",))
+    options = small_options(llama_server, raw_flags=("--no-such-flag",))
     with pytest.raises(FitroomError) as raised:
-        tuning.tune(runtime, str(tiny), wishes, Task())
+        tuning.tune(runtime, str(tiny), options, Task())
     assert raised.value.code == "bad_flag", (raised.value.message, raised.value.detail)
 
 
@@ -156,18 +156,18 @@ def axes_of(*arguments):
 
 
 def test_it_varies_only_what_matters_for_the_placement_and_the_engine(workspace):
-    axes = axes_of(workspace, DESKTOP, Wishes())
+    axes = axes_of(workspace, DESKTOP, LaunchOptions())
     assert set(axes) == {
         *("mtp", "mtp_p_min", "n_cpu_moe", "moe_cache_mib", "ubatch", "kv", "threads", "load_mode")
     }
     assert axes["mtp"] == (0, 1, 2, 3, 4, 5, 6) and max(axes["moe_cache_mib"]) > 4096
-    assert 2048 in axes_of(workspace, DESKTOP, Wishes(Aim.AGENT))["ubatch"]
+    assert 2048 in axes_of(workspace, DESKTOP, LaunchOptions(Aim.AGENT))["ubatch"]
     old = Capabilities(mtp=False, expert_cache=False)
     assert not {"mtp", "moe_cache_mib", "kv"} & set(
-        axes_of(workspace, DESKTOP, Wishes(kv="f16"), old)
+        axes_of(workspace, DESKTOP, LaunchOptions(kv="f16"), old)
     )
     cards = tuple(replace(CARD, vram_mib=24576, free_mib=24000, id=f"CUDA{n}") for n in (0, 1))
-    roomy = Wishes(context=262144)
+    roomy = LaunchOptions(context=262144)
     assert set(axes_of(workspace, replace(DESKTOP, gpus=cards), roomy)) == {
         *("mtp", "mtp_p_min", "kv", "split_mode")
     }
@@ -178,9 +178,9 @@ def test_vector_kernels_are_tried_first_and_alone_even_where_memory_seems_the_li
 ):
     for name, program in (("plain", b9222), ("vectors", llama_server)):
         fitroom("engine", "add", program, "--name", name)
-    launch = prepare_launch(workspace, str(mid), Wishes(), Task())
-    space = (candidates := Candidates(workspace, launch, Wishes(), Method(), Task())).space
-    search = Search(replace(space, estimate=lambda point: 20.0))
+    launch = prepare_launch(workspace, str(mid), LaunchOptions(), Task())
+    space = (candidates := Candidates(workspace, launch, LaunchOptions(), Method(), Task())).space
+    search = TunerSearch(replace(space, estimate=lambda point: 20.0))
     search.record(search.next_load(10), 12.0)
     second = search.next_load(9).point
     assert candidates.describe(second, candidates.launch(second, Task())) == "engine vectors"
@@ -188,7 +188,7 @@ def test_vector_kernels_are_tried_first_and_alone_even_where_memory_seems_the_li
 
 @pytest.mark.parametrize("aim", Aim)
 def test_every_candidate_fits_keeps_the_context_and_is_saved_as_it_ran(workspace, aim):
-    candidates, first = candidates_for(workspace, DESKTOP, Wishes(aim))
+    candidates, first = candidates_for(workspace, DESKTOP, LaunchOptions(aim))
     space, runnable = candidates.space, 0
     for place, axis in enumerate(space.axes):
         for value in range(len(axis.values)):

@@ -8,25 +8,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fitroom.backends.registry import plan_other
+from fitroom.backends.vllm.backend import plan_cluster
+from fitroom.backends.vllm.command import serve_command
+from fitroom.backends.vllm.reports import diagnose
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Cpu, Gpu, Machine
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.vllm.command import serve_command
-from fitroom.engines.vllm.reports import diagnose
+from fitroom.launch.prepare import prepare_launch, run_model, temporary_server
+from fitroom.launch.server import Overrides
 from fitroom.models.checkpoint import catalogued_checkpoints, read_checkpoint
 from fitroom.planning.vllm import plan_vllm
-from fitroom.workflows.other_engines.backends import plan_other
-from fitroom.workflows.other_engines.vllm import plan_cluster
-from fitroom.workflows.serving.launch import prepare_launch, run_model, temporary_server
-from fitroom.workflows.serving.server import Overrides
 from tests.engines.test_contract import answer
 from tests.fixtures.other_engines import FP8
 from tests.fixtures.serving import until
 from tests.rig.vllm_double import parser
 
-VLLM = Wishes(engine="vllm")
+VLLM = LaunchOptions(engine="vllm")
 MODEL = catalogued_checkpoints()[FP8]
 DENSE = {
     "model_type": "qwen2",
@@ -99,7 +99,7 @@ def test_a_small_card_that_would_hold_the_others_back_is_left_out():
     kv=st.sampled_from([None, "q8_0", "q4_0"]),
 )
 def test_every_plan_divides_the_model_fits_its_cards_and_parses(sizes, context, slots, kv):
-    planned = plan_vllm(machine(*sizes), MODEL, Wishes(context=context, slots=slots, kv=kv))
+    planned = plan_vllm(machine(*sizes), MODEL, LaunchOptions(context=context, slots=slots, kv=kv))
     plan, given = planned.plan, flags(serve_command("vllm", MODEL, planned, None))
     assert given.tensor_parallel_size in (1, 2, 4)  # eight would cut an FP8 block of an expert
     assert given.tensor_parallel_size * (given.pipeline_parallel_size or 1) == len(plan.devices)

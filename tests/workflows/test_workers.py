@@ -10,15 +10,15 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from fitroom.backends.llama_cpp import rpc
+from fitroom.backends.llama_cpp.selection import current_engine
 from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp import rpc
-from fitroom.workflows.installing.engines import current_engine
-from fitroom.workflows.other_engines.worker import serve_worker
-from fitroom.workflows.serving.launch import prepare_launch, temporary_server
+from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.workflows.engines.workers import serve_worker
 from tests.engines.test_contract import answer
-from tests.fixtures.serving import small_wishes
+from tests.fixtures.serving import small_options
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def worker(workspace, llama_server):
 
     def serve():
         with suppress(Cancelled):
-            serve_worker(workspace, "127.0.0.1", 0, small_wishes(llama_server), task, ready.put)
+            serve_worker(workspace, "127.0.0.1", 0, small_options(llama_server), task, ready.put)
 
     thread = threading.Thread(target=serve)
     thread.start()
@@ -45,8 +45,8 @@ def test_a_model_answers_from_two_workers_until_one_is_lost(
     monkeypatch.setattr(rpc, "_ANSWER_AGAIN_S", 0.5)
     with worker(workspace, llama_server) as one, worker(workspace, llama_server) as two:
         first, second = one.get(timeout=60), two.get(timeout=60)
-        wishes = small_wishes(llama_server, rpc=(first.address, second.address))
-        launch = prepare_launch(workspace, str(tiny), wishes, Task())
+        options = small_options(llama_server, rpc=(first.address, second.address))
+        launch = prepare_launch(workspace, str(tiny), options, Task())
         assert [(d.id, d.weights_mib > 0) for d in launch.plan.devices] == [
             ("RPC0", True),
             ("RPC1", True),
@@ -54,9 +54,9 @@ def test_a_model_answers_from_two_workers_until_one_is_lost(
         with pytest.raises(FitroomError) as loss, temporary_server(workspace, launch, Task()) as up:
             assert answer(up.endpoint, max_tokens=12).content.strip().startswith("Counting: w1")
             lines = [line for line in up.log.text.splitlines() if "model buffer size" in line]
-            assert all(any(address in line for line in lines) for address in wishes.rpc), lines
+            assert all(any(address in line for line in lines) for address in options.rpc), lines
             # They serve only our server now, and its replacement must still be planned.
-            assert len(current_engine(workspace, wishes, Task()).capabilities.gpus) == 2
+            assert len(current_engine(workspace, options, Task()).capabilities.gpus) == 2
             victims = [second.pid]
             answer(
                 up.endpoint, on_delta=lambda _: victims and os.kill(victims.pop(), signal.SIGKILL)
@@ -68,7 +68,7 @@ def test_a_model_answers_from_two_workers_until_one_is_lost(
 def test_a_worker_that_is_not_there(workspace, llama_server, nowhere):
     address = nowhere.removeprefix("http://")
     with pytest.raises(FitroomError, match=f"{address} cannot be reached") as failure:
-        current_engine(workspace, small_wishes(llama_server, rpc=(address,)), Task())
+        current_engine(workspace, small_options(llama_server, rpc=(address,)), Task())
     assert failure.value.code == "worker_unreachable"
 
 
@@ -87,7 +87,7 @@ def test_a_worker_of_another_build(workspace, llama_server):
         threading.Thread(target=greet, args=(listener,), daemon=True).start()
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         with pytest.raises(FitroomError, match=r"same llama\.cpp build") as failure:
-            current_engine(workspace, small_wishes(llama_server, rpc=(address,)), Task())
+            current_engine(workspace, small_options(llama_server, rpc=(address,)), Task())
         listener.shutdown(socket.SHUT_RDWR)
     assert failure.value.code == "worker_mismatch" and "handshake failed" in failure.value.detail
 
@@ -106,6 +106,11 @@ def test_the_address_must_be_named_and_the_warning_comes_first(fitroom, workspac
     told = []
     with pytest.raises(FitroomError, match="built without RPC"):
         serve_worker(
-            workspace, "127.0.0.1", 0, Wishes(engine=str(b9222)), Task(tell=told.append), print
+            workspace,
+            "127.0.0.1",
+            0,
+            LaunchOptions(engine=str(b9222)),
+            Task(tell=told.append),
+            print,
         )
     assert "no authentication" in told[0]

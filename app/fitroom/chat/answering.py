@@ -12,7 +12,7 @@ from fitroom.chat.presets import sampling_for
 from fitroom.chat.prompt import prompt_tokens, wire_messages
 from fitroom.chat.refusals import ContextFull
 from fitroom.chat.request import dialect_of
-from fitroom.chat.seat import Seat
+from fitroom.chat.target import ChatTarget
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Timings
@@ -32,39 +32,39 @@ class Live:
 
 
 def write_answer(
-    chat: Conversation, answer: Message, seat: Seat, cancel: Cancel
+    chat: Conversation, answer: Message, target: ChatTarget, cancel: Cancel
 ) -> Generator[Live, None, None]:
     """Write `answer`, or go on with it where it has text. The last value has its ending."""
     branch = chat.branch_to(answer.parent_id)
-    request = _request(chat, chat.sent(branch), answer, seat)
-    pen, delta = _Pen(answer, seat, chat.left_out), Delta()
-    with closing(stream_chat(seat.endpoint, request, cancel)) as deltas:
+    request = _request(chat, chat.sent(branch), answer, target)
+    builder, delta = AnswerBuilder(answer, target, chat.left_out), Delta()
+    with closing(stream_chat(target.endpoint, request, cancel)) as deltas:
         for delta in deltas:
-            yield pen.write(delta)
+            yield builder.write(delta)
     used = (delta.timings.prompt_tokens or 0) + delta.timings.tokens
-    if delta.finish_reason == "length" and seat.context and used >= seat.context - _LAST_TOKENS:
-        raise ContextFull(used, seat.context)
+    if delta.finish_reason == "length" and target.context and used >= target.context - _LAST_TOKENS:
+        raise ContextFull(used, target.context)
 
 
 def _request(
-    chat: Conversation, sent: Sequence[Message], answer: Message, seat: Seat
+    chat: Conversation, sent: Sequence[Message], answer: Message, target: ChatTarget
 ) -> ChatRequest:
-    options, resume = chat.options, dialect_of(seat.endpoint).resume
+    options, resume = chat.options, dialect_of(target.endpoint).resume
     question = sent[last_question(sent) :][:1]
-    if seat.lacks_projector and any(message.has_image for message in question):
-        raise FitroomError("needs_vision", f"{seat.model} was started without its projector.")
+    if target.lacks_projector and any(message.has_image for message in question):
+        raise FitroomError("needs_vision", f"{target.model} was started without its projector.")
     # Ollama would drop the oldest turns without a word.
     estimate = prompt_tokens(options.system_prompt, sent)
-    if seat.endpoint.dialect == "ollama" and seat.context and estimate > seat.context:
-        raise ContextFull(estimate, seat.context)
+    if target.endpoint.dialect == "ollama" and target.context and estimate > target.context:
+        raise ContextFull(estimate, target.context)
     request = ChatRequest(
-        wire_messages(options.system_prompt, sent, seat.sees),
-        sampling_for(options, seat.advice),
+        wire_messages(options.system_prompt, sent, target.sees),
+        sampling_for(options, target.advice),
         options.thinking,
         options.max_tokens,
     )
     if resume is not None and (answer.content or answer.reasoning):
-        messages = wire_messages(options.system_prompt, [*sent, answer], seat.sees)
+        messages = wire_messages(options.system_prompt, [*sent, answer], target.sees)
         return replace(request, messages=messages, thinking=not answer.content, extra=resume)
     if answer.content:
         asked = (
@@ -75,9 +75,9 @@ def _request(
     return request
 
 
-class _Pen:
-    def __init__(self, start: Message, seat: Seat, left_out: int) -> None:
-        self._start, self._seat, self._left_out = start, seat, left_out
+class AnswerBuilder:
+    def __init__(self, start: Message, target: ChatTarget, left_out: int) -> None:
+        self._start, self._target, self._left_out = start, target, left_out
         self._before = start.stats or Stats()
         self._written = Written(start.content, start.reasoning)
         self._loops = LoopWatch()
@@ -95,8 +95,8 @@ class _Pen:
         ending = Ending.WRITING
         if delta.finish_reason is not None:
             ending = Ending.LENGTH if delta.finish_reason == "length" else Ending.COMPLETE
-        seat, timings = self._seat, self._with_earlier_part(delta.timings)
-        stats = Stats(seat.model, seat.quant, timings, self._thinking_s, self._left_out)
+        target, timings = self._target, self._with_earlier_part(delta.timings)
+        stats = Stats(target.model, target.quant, timings, self._thinking_s, self._left_out)
         message = replace(
             start, content=written.content, reasoning=written.reasoning, ending=ending, stats=stats
         )

@@ -8,11 +8,11 @@ import click
 from fitroom.chat.client import Delta, Written
 from fitroom.chat.wording import counted
 from fitroom.cli.console import print_json, printable, terminal_task
-from fitroom.cli.options import json_option, profile_option, wish_options, yes_option
+from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.chatting.ask import Query, ask
@@ -23,7 +23,7 @@ MAX_PROMPT_BYTES = 16_000_000
 @click.command("ask")
 @click.argument("model")
 @click.argument("prompt")
-@wish_options
+@launch_options
 @click.option("--system", metavar="TEXT", default="", help="A system prompt.")
 @click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
 @click.option("--temperature", type=click.FloatRange(0, 2), help="0 takes the likeliest word.")
@@ -36,7 +36,7 @@ def command(
     workspace: Workspace,
     model: str,
     prompt: str,
-    wishes: Wishes,
+    given: LaunchOptions,
     system: str,
     thinking: bool | None,
     temperature: float | None,
@@ -57,7 +57,7 @@ def command(
         printer = _Printer(task, quiet=as_json)
         try:
             told = replace(task, tell=printer.tell)
-            written = ask(workspace, model, query, wishes, told, profile, printer.show)
+            written = ask(workspace, model, query, given, told, profile, printer.show)
         finally:
             printer.end_line()
         if written.timings.decode_tps:

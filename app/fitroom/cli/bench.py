@@ -12,13 +12,13 @@ from fitroom.cli.console import print_json, print_table, printable, terminal_tas
 from fitroom.cli.options import (
     depth_option,
     json_option,
+    launch_options,
     profile_option,
-    wish_options,
     yes_option,
 )
+from fitroom.domain.option_table import SETTINGS
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wish_table import SETTINGS
-from fitroom.domain.wishes import Wishes
 from fitroom.measuring.exports import (
     FORMATS,
     HEADERS,
@@ -79,19 +79,19 @@ def _count(
 @profile_option
 @json_option
 @yes_option
-@wish_options
+@launch_options
 @click.pass_obj
 def command(
     workspace: Workspace,
     /,
     model: str | None,
-    wishes: Wishes,
+    given: LaunchOptions,
     history: bool,
     form: str | None,
     export: Path | None,
     as_json: bool,
     yes: bool,
-    **options: Any,
+    **parameters: Any,
 ) -> None:
     """Measure a model's speed and memory, and keep the result."""
     if export:
@@ -102,7 +102,7 @@ def command(
         elif model is None:
             raise click.UsageError("Name a MODEL to measure, or ask for --history.")
         else:
-            results = _measure(workspace, model, wishes, options, task)
+            results = _measure(workspace, model, given, parameters, task)
     if as_json:
         first = {} if history else result_json(results[0])
         print_json(first | {"results": [result_json(result) for result in results]})
@@ -117,7 +117,7 @@ def command(
 
 
 def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]:
-    from fitroom.workflows.fetching.find import find_model
+    from fitroom.library.find import find_model
 
     results = stored_results(workspace.database, model)
     if model and not results:  # it may be stored under another spelling
@@ -126,31 +126,31 @@ def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]
 
 
 def _measure(
-    workspace: Workspace, model: str, wishes: Wishes, options: dict[str, Any], task: Task
+    workspace: Workspace, model: str, given: LaunchOptions, parameters: dict[str, Any], task: Task
 ) -> list[Result]:
-    from fitroom.workflows.tuning.bench import Entry, Programme, benchmark
+    from fitroom.workflows.tuning.bench import BenchmarkRequest, Contestant, benchmark
 
     asked = {
-        Study.DEPTH: options["sweep"] or options["depths"],
-        Study.QUANTS: options["quants"],
-        Study.PROFILES: options["profiles"],
-        Study.ENGINES: options["against"],
+        Study.DEPTH: parameters["sweep"] or parameters["depths"],
+        Study.QUANTS: parameters["quants"],
+        Study.PROFILES: parameters["profiles"],
+        Study.ENGINES: parameters["against"],
     }
     studies = [study for study, wanted in asked.items() if wanted] or [Study.SINGLE]
     if len(studies) > 1:
         raise click.UsageError("Choose one of --sweep, --quants, --profiles and --against.")
-    entry = Entry(model, wishes, options["profile"])
+    entry = Contestant(model, given, parameters["profile"])
     rivals = tuple(
-        replace(entry, ref=options["against_model"] or model, wishes=replace(wishes, engine=name))
-        for name in options["against"]
+        replace(entry, ref=parameters["against_model"] or model, given=replace(given, engine=name))
+        for name in parameters["against"]
     )
-    counts = (options[key] for key in ("tokens", "warmup", "runs", "prompt_tokens"))
-    method = replace(Method(*counts), depth=wishes.depth)
-    programme = Programme(
-        studies[0], entry, method, options["depths"], rivals, options["random_tokens"]
+    counts = (parameters[key] for key in ("tokens", "warmup", "runs", "prompt_tokens"))
+    method = replace(Method(*counts), depth=given.depth)
+    request = BenchmarkRequest(
+        studies[0], entry, method, parameters["depths"], rivals, parameters["random_tokens"]
     )
     with closing(Runtime(workspace)) as runtime:
-        return benchmark(runtime, programme, task)
+        return benchmark(runtime, request, task)
 
 
 def _print_results(results: Sequence[Result]) -> None:

@@ -7,17 +7,17 @@ from typing import Any
 
 import click
 
-from fitroom.cli import engine_others
+from fitroom.backends.names import engine_kind, is_address
+from fitroom.backends.registry import other_engines
+from fitroom.cli import engine_models as engine_others
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, yes_option
 from fitroom.domain.engine import Engine, Kind
 from fitroom.domain.task import Task
-from fitroom.engines.names import engine_kind, is_address
 from fitroom.storage.files import MAX_TEXT_BYTES, decode_text
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.installing import engine_list
-from fitroom.workflows.installing.engine_list import FACTS, INSTALLABLE, BuildRow
-from fitroom.workflows.other_engines.backends import other_engines
+from fitroom.workflows.engines import builds as engine_list
+from fitroom.workflows.engines.builds import FACTS, INSTALLABLE, BuildRow
 
 
 def _row_json(row: BuildRow) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def install(
     as_json: bool,
 ) -> None:
     """Install llama.cpp: by default the best build for this computer."""
-    from fitroom.workflows.installing.engine_install import install_engine, install_from_archive
+    from fitroom.backends.llama_cpp.updates import install_engine, install_from_archive
 
     if archive and (backend or build):
         raise click.UsageError("An archive is one build already: leave out --backend and --build.")
@@ -133,7 +133,7 @@ def install(
 @click.pass_obj
 def update(workspace: Workspace, check: bool, as_json: bool) -> None:
     """Install the newest build. It becomes the default if it passes its test."""
-    from fitroom.workflows.installing.engine_install import check_for_update, update_engine
+    from fitroom.backends.llama_cpp.updates import check_for_update, update_engine
 
     with terminal_task() as task:
         found = check_for_update(workspace, task)
@@ -178,7 +178,7 @@ def add(workspace: Workspace, target: str, name: str | None, has_key: bool, as_j
             workspace, lambda t: engine_list.add_program(workspace, Path(target), t, name), as_json
         )
         return
-    from fitroom.workflows.other_engines.remote import add_remote
+    from fitroom.backends.remote.backend import add_remote
 
     key = _read_key() if has_key else ""
     with terminal_task() as task:
@@ -203,7 +203,7 @@ def remove(workspace: Workspace, name: str, as_json: bool) -> None:
     """Delete a build that Fitroom installed, or forget a program or a server of yours."""
     deleted = False
     if engine_kind(workspace, name) is Kind.REMOTE:
-        from fitroom.workflows.other_engines.remote import remove_remote
+        from fitroom.backends.remote.backend import remove_remote
 
         remove_remote(workspace, name)
     else:

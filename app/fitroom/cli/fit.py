@@ -6,58 +6,62 @@ from typing import TYPE_CHECKING
 import click
 
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
-from fitroom.cli.options import depth_option, json_option, machine_option, wish_options
+from fitroom.cli.options import depth_option, json_option, launch_options, machine_option
 from fitroom.cli.plan import plan_json
 from fitroom.domain import units
 from fitroom.domain.machine_words import short_name
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan_words import prompt_wait_words, range_words, speed_words, verdict_words
-from fitroom.domain.wishes import Wishes
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.fit import FitRow, FitTable, Fitting
+    from fitroom.workflows.fitting.fit import FitInputs, FitRow, FitTable
 
 _COLUMNS = ("Quant", "Size", "Bits", "Fit", "GPU", "RAM", "MTP", "Speed", "Range", "")
 
 
 @click.command("fit")
 @click.argument("source", metavar="REPO_OR_FOLDER")
-@wish_options
+@launch_options
 @machine_option
 @depth_option
 @json_option
 @click.pass_obj
 def command(
-    workspace: Workspace, source: str, wishes: Wishes, machine_file: Path | None, as_json: bool
+    workspace: Workspace,
+    source: str,
+    given: LaunchOptions,
+    machine_file: Path | None,
+    as_json: bool,
 ) -> None:
     """Show how every quant of a repository or a folder fits, and recommend one.
 
     Reads only the files' headers: nothing is downloaded.
     """
+    from fitroom.hardware.machine import load_machine
     from fitroom.workflows.fitting.fit import fit_table, open_fitting
-    from fitroom.workflows.fitting.scan import load_machine
 
     with terminal_task() as task:
         machine = load_machine(machine_file) if machine_file else None
-        fitting = open_fitting(workspace, source, wishes, task, machine, what_if=bool(machine))
+        fitting = open_fitting(workspace, source, given, task, machine, what_if=bool(machine))
         fitting.require_a_plan()
-        table = fit_table(fitting, wishes)
+        table = fit_table(fitting, given)
         for note in fitting.notes:
             task.tell(note)
     if as_json:
-        print_json(_table_json(fitting, table, wishes))
+        print_json(_table_json(fitting, table, given))
     else:
         _print_table(fitting, table)
 
 
-def _table_json(fitting: "Fitting", table: "FitTable", wishes: Wishes) -> dict[str, object]:
-    from fitroom.workflows.fitting.plan import plan_argv
+def _table_json(fitting: "FitInputs", table: "FitTable", given: LaunchOptions) -> dict[str, object]:
+    from fitroom.backends.llama_cpp.backend import plan_argv
 
     def row_json(row: "FitRow") -> dict[str, object]:
         model, planned = row.model, None
         if row.plan:
             engine = fitting.setup_for(model).engine
-            argv = plan_argv(model, fitting.wishes_for(model, wishes), engine, row.plan)
+            argv = plan_argv(model, fitting.options_for(model, given), engine, row.plan)
             planned = plan_json(row.plan, argv)
         return {
             "model": model.ref,
@@ -87,7 +91,7 @@ def _size_bytes(row: "FitRow") -> int | None:
     return row.model.size_bytes if all(file.size_bytes for file in row.model.files) else None
 
 
-def _print_table(fitting: "Fitting", table: "FitTable") -> None:
+def _print_table(fitting: "FitInputs", table: "FitTable") -> None:
     from fitroom.planning.recommend import bottlenecks
 
     machine = fitting.machine

@@ -10,13 +10,13 @@ from fitroom.cli.options import json_option, yes_option
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Choice, Question
+from fitroom.library import collection as library
+from fitroom.library.collection import Library, LibraryEntry, PartialPull
+from fitroom.library.find import search_hub
+from fitroom.library.move_models import move_models
+from fitroom.library.pull import discard_pull
 from fitroom.models.catalogue import catalogue
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fetching import library
-from fitroom.workflows.fetching.find import search_hub
-from fitroom.workflows.fetching.library import Entry, Library, PartialPull
-from fitroom.workflows.fetching.move_models import move_models
-from fitroom.workflows.fetching.pull import discard_pull
 
 _model_argument = click.argument("ref", metavar="MODEL")
 
@@ -26,7 +26,7 @@ def _text(value: object) -> str | None:
     return None if value is None else str(value).encode(errors="replace").decode()
 
 
-def _entry_json(entry: Entry) -> dict[str, Any]:
+def _entry_json(entry: LibraryEntry) -> dict[str, Any]:
     model = entry.model
     return {
         "model": _text(model.ref),

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from fitroom.domain.wishes import KV_TYPES, Aim, Wishes
+from fitroom.domain.options import KV_TYPES, Aim, LaunchOptions
 
 MAX_CONTEXT = 16_777_216
 MAX_DRAFT_TOKENS = 16
@@ -61,12 +61,12 @@ _WISH_OPTIONS = (
 )
 
 
-def wish_options(command: Callable[..., None]) -> Callable[..., None]:
+def launch_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gather the planning options into `wishes`. Put it below the command's own arguments."""
 
     @functools.wraps(command)
-    def with_wishes(*arguments: Any, **options: Any) -> None:
-        given = {name: options.pop(name, None) for name in Wishes.__dataclass_fields__}
+    def with_options(*arguments: Any, **options: Any) -> None:
+        given = {name: options.pop(name, None) for name in LaunchOptions.__dataclass_fields__}
         if given["raw_flags"] and not given["raw_flags"][0].startswith("-"):
             extra = given["raw_flags"][0]
             raise click.UsageError(f"Unexpected argument {extra!r}. Quote text that has spaces.")
@@ -76,7 +76,7 @@ def wish_options(command: Callable[..., None]) -> Callable[..., None]:
         given["reset"] = tuple(
             name for name, it_is in at_default.items() if it_is and typed(name) is _COMMAND_LINE
         )
-        wishes = Wishes(**{name: value for name, value in given.items() if value is not None})
-        command(*arguments, wishes=wishes, **options)
+        given = LaunchOptions(**{name: value for name, value in given.items() if value is not None})
+        command(*arguments, given=given, **options)
 
-    return functools.reduce(lambda inner, add: add(inner), reversed(_WISH_OPTIONS), with_wishes)
+    return functools.reduce(lambda inner, add: add(inner), reversed(_WISH_OPTIONS), with_options)

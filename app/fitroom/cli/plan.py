@@ -8,12 +8,12 @@ import click
 from fitroom.cli import options
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.domain import units
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.plan_words import basis_words, prompt_wait_words, verdict_words
-from fitroom.domain.wishes import Wishes
 from fitroom.profiles.shell import OWN_SHELL, write_command
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.preview import Preview, preview
+from fitroom.workflows.fitting.preview import PlanPreview, preview
 
 # These are public, so they are listed: a field added to Plan does not become a promise by itself.
 _PUBLIC_FIELDS = (
@@ -41,18 +41,18 @@ def plan_json(plan: Plan, argv: Sequence[str]) -> dict[str, object]:
 @options.profile_option
 @options.json_option
 @click.pass_obj
-@options.wish_options
+@options.launch_options
 def command(
     workspace: Workspace,
     model: str,
-    wishes: Wishes,
+    given: LaunchOptions,
     machine_file: Path | None,
     profile: str | None,
     as_json: bool,
 ) -> None:
     """Plan one launch, without downloading or starting anything."""
     with terminal_task() as task:
-        found = preview(workspace, model, wishes, task, profile, machine_file)
+        found = preview(workspace, model, given, task, profile, machine_file)
     if as_json:
         extras = {"longest_context": found.longest_context, "bottlenecks": found.bottlenecks}
         print_json(plan_json(found.plan, found.argv) | extras)
@@ -60,7 +60,7 @@ def command(
         click.echo(printable("\n".join(_lines(found))))
 
 
-def _lines(found: Preview) -> Iterator[str]:
+def _lines(found: PlanPreview) -> Iterator[str]:
     plan = found.plan
     rough = " (approximate: its header has not been read)" if plan.approximate else ""
     yield f"{found.title}: {verdict_words(plan)}{rough}."

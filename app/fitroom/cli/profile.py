@@ -10,13 +10,14 @@ from typing import Any
 import click
 
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
-from fitroom.cli.options import json_option, profile_option, wish_options, yes_option
+from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.option_table import SETTINGS, chosen, describe
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan_words import speed_words, verdict_words
 from fitroom.domain.task import Task
-from fitroom.domain.wish_table import SETTINGS, chosen, describe
-from fitroom.domain.wishes import Wishes
+from fitroom.launch.profiles import resolve_options
 from fitroom.profiles.profile import AUTOMATIC, Profile
 from fitroom.profiles.shell import MAX_COMMAND_CHARACTERS, OWN_SHELL, SHELLS, write_command
 from fitroom.profiles.toml_file import no_such_key, parse_setting, setting_key, write_profile
@@ -26,8 +27,7 @@ from fitroom.workflows.runtime import Runtime
 from fitroom.workflows.tuning import profile_book as book
 from fitroom.workflows.tuning import profile_exchange as exchange
 from fitroom.workflows.tuning import profile_preview
-from fitroom.workflows.tuning.profile_book import Offer, Subject
-from fitroom.workflows.tuning.profiles import resolve_wishes
+from fitroom.workflows.tuning.profile_book import ListedProfile, ProfileTarget
 
 _model, _name = click.argument("model"), click.argument("name")
 _default = click.option("--default", "is_default", is_flag=True, help="Make it the default.")
@@ -46,16 +46,16 @@ def command(context: click.Context, as_json: bool) -> None:
 @contextmanager
 def _opened(
     model: str, yes: bool = False, engine: str | None = None
-) -> Iterator[tuple[Runtime, Subject, Task]]:
+) -> Iterator[tuple[Runtime, ProfileTarget, Task]]:
     with terminal_task(yes) as task, closing(Runtime(click.get_current_context().obj)) as runtime:
-        yield runtime, book.open_subject(runtime, model, task, engine), task
+        yield runtime, book.open_target(runtime, model, task, engine), task
 
 
 @contextmanager
-def _found(model: str, name: str) -> Iterator[tuple[Workspace, Subject, Offer, Task]]:
-    with _opened(model) as (runtime, subject, task):
+def _found(model: str, name: str) -> Iterator[tuple[Workspace, ProfileTarget, ListedProfile, Task]]:
+    with _opened(model) as (runtime, target, task):
         workspace = runtime.workspace
-        yield workspace, subject, book.offer_called(workspace, subject, name, task), task
+        yield workspace, target, book.offer_called(workspace, target, name, task), task
 
 
 def _profile_json(profile: Profile, stale: Sequence[str] = ()) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _profile_json(profile: Profile, stale: Sequence[str] = ()) -> dict[str, Any]
         "tuned": profile.tuned,
         "stale": bool(stale),
         "stale_reasons": list(stale),
-        "settings": chosen(profile.wishes),
+        "settings": chosen(profile.given),
         "machine": asdict(profile.origin.hardware),
         "engine": profile.origin.engine,
         "note": profile.note,
@@ -81,10 +81,10 @@ def _done(as_json: bool, sentence: str, profile: Profile | None, notes: Sequence
 
 
 def _saved(as_json: bool, profile: Profile, notes: Sequence[str] = ()) -> None:
-    _done(as_json, f"Saved “{profile.name}”: {describe(profile.wishes)}.", profile, notes)
+    _done(as_json, f"Saved “{profile.name}”: {describe(profile.given)}.", profile, notes)
 
 
-def _assigned(wishes: Wishes, assignments: Sequence[str]) -> Wishes:
+def _assigned(given: LaunchOptions, assignments: Sequence[str]) -> LaunchOptions:
     for assignment in assignments:
         word, equals, text = assignment.partition("=")
         if (key := setting_key(word)) not in SETTINGS:
@@ -92,10 +92,10 @@ def _assigned(wishes: Wishes, assignments: Sequence[str]) -> Wishes:
         if not equals:
             raise click.UsageError(f"Write {key}=VALUE, or {key}=auto.")
         try:
-            wishes = replace(wishes, **{key: parse_setting(key, text)})
+            given = replace(given, **{key: parse_setting(key, text)})
         except ValueError as error:
             raise click.UsageError(f"{key}: {error}.") from error
-    return wishes
+    return given
 
 
 @command.command("list")
@@ -104,8 +104,8 @@ def _assigned(wishes: Wishes, assignments: Sequence[str]) -> Wishes:
 def list_profiles(as_json: bool, model: str | None = None) -> None:
     """List every profile, or those that are offered for one model."""
     if model:
-        with _opened(model) as (runtime, subject, task):
-            offers = book.offers(runtime.workspace, subject, task)
+        with _opened(model) as (runtime, target, task):
+            offers = book.offers(runtime.workspace, target, task)
     else:
         with terminal_task() as task:
             offers = book.every_profile(click.get_current_context().obj, task)
@@ -113,7 +113,7 @@ def list_profiles(as_json: bool, model: str | None = None) -> None:
         print_json({"profiles": [_profile_json(offer.profile, offer.stale) for offer in offers]})
     elif offers:
         rows = (
-            (o.profile.origin.model, o.profile.name, o.marks, describe(o.profile.wishes))
+            (o.profile.origin.model, o.profile.name, o.marks, describe(o.profile.given))
             for o in offers
         )
         print_table(("Model", "Profile", "", "Settings"), rows)
@@ -127,16 +127,16 @@ def list_profiles(as_json: bool, model: str | None = None) -> None:
 @json_option
 def show(model: str, name: str, as_json: bool) -> None:
     """Show every setting beside its automatic value, and how the profile fits now."""
-    with _opened(model) as (runtime, subject, task):
-        offer = book.offer_called(runtime.workspace, subject, name, task)
-        preview = profile_preview.preview(runtime, subject, offer.wishes, task)
+    with _opened(model) as (runtime, target, task):
+        offer = book.offer_called(runtime.workspace, target, name, task)
+        preview = profile_preview.preview(runtime, target, offer.given, task)
     plan = preview.plan
     if as_json:
         described = _profile_json(offer.profile, offer.stale)
         print_json({"profile": described, "plan": plan_json(plan, list(preview.argv))})
         return
     rows = (
-        (key, setting.show(getattr(offer.wishes, key)), preview.automatic_text(key))
+        (key, setting.show(getattr(offer.given, key)), preview.automatic_text(key))
         for key, setting in SETTINGS.items()
     )
     print_table(("Setting", "Value", "Automatic"), rows)
@@ -153,21 +153,21 @@ def show(model: str, name: str, as_json: bool) -> None:
 @_default
 @_replace
 @json_option
-@wish_options
+@launch_options
 def create(
     model: str,
     name: str,
-    wishes: Wishes,
+    given: LaunchOptions,
     assignments: tuple[str, ...],
     is_default: bool,
     overwrite: bool,
     as_json: bool,
 ) -> None:
     """Make a profile. What is not set stays automatic."""
-    wishes = _assigned(wishes, assignments)
-    with _opened(model, engine=wishes.engine) as (runtime, subject, task):
-        profile = Profile(name, wishes, subject.origin, is_default)
-        profile = book.create(runtime.workspace, subject, profile, task, overwrite)
+    given = _assigned(given, assignments)
+    with _opened(model, engine=given.engine) as (runtime, target, task):
+        profile = Profile(name, given, target.origin, is_default)
+        profile = book.create(runtime.workspace, target, profile, task, overwrite)
     _saved(as_json, profile)
 
 
@@ -178,8 +178,8 @@ def create(
 @json_option
 def set_values(model: str, name: str, assignments: tuple[str, ...], as_json: bool) -> None:
     """Change settings. KEY=auto resets one to automatic."""
-    with _found(model, name) as (workspace, subject, offer, task):
-        profile = book.change(workspace, subject, offer, _assigned(offer.wishes, assignments), task)
+    with _found(model, name) as (workspace, target, offer, task):
+        profile = book.change(workspace, target, offer, _assigned(offer.given, assignments), task)
     _saved(as_json, profile)
 
 
@@ -190,8 +190,8 @@ def set_values(model: str, name: str, assignments: tuple[str, ...], as_json: boo
 @json_option
 def duplicate(model: str, name: str, new_name: str, as_json: bool) -> None:
     """Copy a profile under a new name."""
-    with _found(model, name) as (workspace, subject, offer, task):
-        profile = book.duplicate(workspace, subject, offer, new_name, task)
+    with _found(model, name) as (workspace, target, offer, task):
+        profile = book.duplicate(workspace, target, offer, new_name, task)
     _saved(as_json, profile)
 
 
@@ -226,13 +226,13 @@ def delete(model: str, name: str, as_json: bool, yes: bool) -> None:
 @json_option
 def default(model: str, name: str, as_json: bool) -> None:
     """Use a profile whenever the model runs. The name `automatic` stands for none."""
-    with _opened(model) as (runtime, subject, task):
+    with _opened(model) as (runtime, target, task):
         offer = None
         if name.casefold() != AUTOMATIC:
-            offer = book.offer_called(runtime.workspace, subject, name, task)
-        profile = book.set_default(runtime.workspace, subject, offer, task)
+            offer = book.offer_called(runtime.workspace, target, name, task)
+        profile = book.set_default(runtime.workspace, target, offer, task)
     what = f"“{profile.name}”" if profile else "The automatic plan"
-    _done(as_json, f"{what} is now the default for {subject.model.name}.", profile)
+    _done(as_json, f"{what} is now the default for {target.model.name}.", profile)
 
 
 @command.command("export")
@@ -273,11 +273,11 @@ def import_file(
     read = exchange.read_file(file)
     if not (model := model or read.model):
         raise FitroomError("bad_profile", f"{file} names no model. Give one with --model.")
-    engine = None if exchange.foreign(read.wishes.engine) else read.wishes.engine
-    with _opened(model, yes, engine) as (runtime, subject, task):
-        profile = exchange.adopt(subject, replace(read, name=name or read.name), task)
+    engine = None if exchange.foreign(read.given.engine) else read.given.engine
+    with _opened(model, yes, engine) as (runtime, target, task):
+        profile = exchange.adopt(target, replace(read, name=name or read.name), task)
         profile = replace(profile, is_default=is_default)
-        profile = book.create(runtime.workspace, subject, profile, task, overwrite)
+        profile = book.create(runtime.workspace, target, profile, task, overwrite)
     _saved(as_json, profile)
 
 
@@ -294,10 +294,10 @@ def paste(
     """Make a profile of a llama-server command, given in quotes or on standard input."""
     if text in (None, "-"):
         text = decode_text(sys.stdin.buffer.read(4 * MAX_COMMAND_CHARACTERS + 8))
-    with _opened(model) as (runtime, subject, task):
-        pasted = exchange.read_pasted(subject, text or "")
-        profile = Profile(name, pasted.wishes, subject.origin, is_default)
-        profile = book.create(runtime.workspace, subject, profile, task, overwrite)
+    with _opened(model) as (runtime, target, task):
+        pasted = exchange.read_pasted(target, text or "")
+        profile = Profile(name, pasted.given, target.origin, is_default)
+        profile = book.create(runtime.workspace, target, profile, task, overwrite)
     _saved(as_json, profile, pasted.notes)
 
 
@@ -311,15 +311,15 @@ def paste(
 )
 @profile_option
 @json_option
-@wish_options
+@launch_options
 def shell_command(
-    model: str, wishes: Wishes, shell: str, profile: str | None, as_json: bool
+    model: str, given: LaunchOptions, shell: str, profile: str | None, as_json: bool
 ) -> None:
     """Print the llama-server command of a plan, to run without Fitroom."""
-    with _opened(model, engine=wishes.engine) as (runtime, subject, task):
+    with _opened(model, engine=given.engine) as (runtime, target, task):
         workspace = runtime.workspace
-        wishes = resolve_wishes(workspace, subject.model, subject.machine, wishes, profile, task)
-        preview = profile_preview.preview(runtime, subject, wishes, task)
+        given = resolve_options(workspace, target.model, target.machine, given, profile, task)
+        preview = profile_preview.preview(runtime, target, given, task)
         for warning in preview.plan.warnings:
             task.tell(warning)
     text = write_command(preview.argv, shell)

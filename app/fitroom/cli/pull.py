@@ -2,12 +2,12 @@
 
 import click
 
+from fitroom.backends.registry import pull_other
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import engine_option, json_option, yes_option
+from fitroom.library.find import find_model
+from fitroom.library.pull import pull
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fetching.pull import pull
-from fitroom.workflows.other_engines.backends import pull_other
 
 
 @click.command("pull")

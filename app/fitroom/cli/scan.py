@@ -2,14 +2,14 @@
 
 import click
 
+from fitroom.backends.llama_cpp.selection import current_engine
 from fitroom.cli.console import print_json, print_table, terminal_task
 from fitroom.cli.options import engine_option, json_option
 from fitroom.domain import units
 from fitroom.domain.machine_words import cpu_facts, gpu_facts, ram_facts
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
+from fitroom.hardware.machine import scan
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.installing.engines import current_engine
 
 
 @click.command("scan")
@@ -19,7 +19,7 @@ from fitroom.workflows.installing.engines import current_engine
 def command(workspace: Workspace, engine: str | None, as_json: bool) -> None:
     """Describe this machine. Its JSON is a machine file for --machine."""
     with terminal_task() as task:
-        installed = current_engine(workspace, Wishes(engine=engine), task)
+        installed = current_engine(workspace, LaunchOptions(engine=engine), task)
         machine = scan(workspace, task, installed, measure=True)
         for note in machine.notes:
             task.tell(note)

@@ -7,18 +7,18 @@ from contextlib import closing
 import click
 
 from fitroom.cli.console import print_json, terminal_task
-from fitroom.cli.options import json_option, profile_option, wish_options, yes_option
+from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
 from fitroom.domain.errors import Cancelled
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Phase, ServerState
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
+from fitroom.launch.prepare import run_model
+from fitroom.launch.server import Overrides
+from fitroom.launch.server_settings import MAX_SLEEP_SECONDS, api_key, note_address_given
+from fitroom.library.pull import pull
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fetching.pull import pull
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.launch import run_model
-from fitroom.workflows.serving.server import Overrides
-from fitroom.workflows.serving.server_settings import MAX_SLEEP_SECONDS, api_key, note_address_given
 
 _POLL_S = 0.2
 _EVENTS = {
@@ -79,7 +79,7 @@ class _Events:
 
 @click.command("serve")
 @click.argument("model")
-@wish_options
+@launch_options
 @profile_option
 @click.option("--host", help="The address to listen on. 0.0.0.0 shares it with your network.")
 @click.option("--port", type=click.IntRange(0, 65535), help="This time only. 0 is any free port.")
@@ -104,7 +104,7 @@ class _Events:
 def command(
     workspace: Workspace,
     model: str,
-    wishes: Wishes,
+    given: LaunchOptions,
     profile: str | None,
     host: str | None,
     port: int | None,
@@ -120,7 +120,7 @@ def command(
         events = _Events(as_json, task)
         runtime.server.state.subscribe(states.put)
         try:
-            state = run_model(runtime, model, wishes, task, profile, overrides, fetch=pull)
+            state = run_model(runtime, model, given, task, profile, overrides, fetch=pull)
             while states.get() is not state:
                 pass  # the task has already told of these
             if port is None and state.endpoint:

@@ -6,22 +6,33 @@ import click
 
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.measurement_text import print_measurement
-from fitroom.cli.options import depth_option, json_option, profile_option, wish_options, yes_option
-from fitroom.domain.wishes import Wishes
+from fitroom.cli.options import (
+    depth_option,
+    json_option,
+    launch_options,
+    profile_option,
+    yes_option,
+)
+from fitroom.domain.options import LaunchOptions
 from fitroom.measuring.exports import measurement_json
 from fitroom.storage.workspace import Workspace
 
 
 @click.command("try")
 @click.argument("model")
-@wish_options
+@launch_options
 @profile_option
 @depth_option
 @yes_option
 @json_option
 @click.pass_obj
 def command(
-    workspace: Workspace, model: str, wishes: Wishes, profile: str | None, yes: bool, as_json: bool
+    workspace: Workspace,
+    model: str,
+    given: LaunchOptions,
+    profile: str | None,
+    yes: bool,
+    as_json: bool,
 ) -> None:
     """Measure MODEL on this computer without downloading it.
 
@@ -31,7 +42,7 @@ def command(
     from fitroom.workflows.runtime import Runtime
 
     with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
-        trial = run_trial(runtime, model, wishes, task, profile)
+        trial = run_trial(runtime, model, given, task, profile)
     if as_json:
         print_json(measurement_json(trial.measurement))
     else:

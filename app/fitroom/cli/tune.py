@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
+from fitroom.backends.llama_cpp.backend import plan_argv
 from fitroom.cli.console import print_json, printable, terminal_task
-from fitroom.cli.options import json_option, profile_option, wish_options, yes_option
+from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
 from fitroom.measuring.exports import measurement_json
 from fitroom.measuring.results import settings_of
 from fitroom.profiles.profile import engine_label
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.plan import plan_argv
 from fitroom.workflows.runtime import Runtime
 from fitroom.workflows.tuning.tune import DEFAULT_MINUTES, MAX_MINUTES, Tuned, tune
 from fitroom.workflows.tuning.tune_trials import Trial
@@ -32,12 +32,12 @@ from fitroom.workflows.tuning.tune_trials import Trial
 @profile_option
 @json_option
 @yes_option
-@wish_options
+@launch_options
 @click.pass_obj
 def command(
     workspace: Workspace,
     model: str,
-    wishes: Wishes,
+    given: LaunchOptions,
     minutes: float,
     profile: str | None,
     as_json: bool,
@@ -51,7 +51,7 @@ def command(
         raise click.BadParameter("it is not a number.", param_hint="--minutes")
     with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
         tuned = tune(
-            runtime, model, wishes, task, minutes, profile, lambda t: task.tell(f"  {t.summary}")
+            runtime, model, given, task, minutes, profile, lambda t: task.tell(f"  {t.summary}")
         )
     if as_json:
         print_json(_tuned_json(tuned))
@@ -73,7 +73,7 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 
 def _tuned_json(tuned: Tuned) -> dict[str, Any]:
     launch = tuned.launch
-    argv = plan_argv(launch.model, launch.wishes, launch.engine, launch.plan)
+    argv = plan_argv(launch.model, launch.given, launch.engine, launch.plan)
     return {
         "before": measurement_json(tuned.before) if tuned.before else None,
         "after": measurement_json(tuned.after),

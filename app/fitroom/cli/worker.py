@@ -7,9 +7,9 @@ import click
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, yes_option
 from fitroom.domain.errors import Cancelled
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.other_engines.worker import DEFAULT_PORT, Worker, serve_worker
+from fitroom.workflows.engines.workers import DEFAULT_PORT, Worker, serve_worker
 
 
 @click.command("worker")
@@ -47,6 +47,6 @@ def command(
             build = f"llama.cpp b{worker.build}" if worker.build else "this llama.cpp build"
             click.echo(f"Ready. On the other computer, use {build} and --rpc {worker.address}")
 
-    wishes = Wishes(engine=engine, threads=threads, raw_flags=raw_flags)
+    given = LaunchOptions(engine=engine, threads=threads, raw_flags=raw_flags)
     with suppress(Cancelled), terminal_task(yes) as task:
-        serve_worker(workspace, host, port, wishes, task, announce)
+        serve_worker(workspace, host, port, given, task, announce)

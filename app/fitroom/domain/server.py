@@ -8,15 +8,15 @@ from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import Timings
 from fitroom.domain.model import Model
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Plan
 from fitroom.domain.task import Progress
-from fitroom.domain.wishes import Wishes
 
 
 @dataclass(frozen=True)
 class Launch:
     model: Model
-    wishes: Wishes
+    options: LaunchOptions
     engine: Engine
     plan: Plan
     machine: Machine | None = None  # as it was when the plan was made

@@ -24,7 +24,7 @@ def http_url(host: str, port: int) -> str:
 
 
 @dataclass(frozen=True)
-class Patience:
+class HangLimits:
     """When an engine counts as hung. Checks are counted, so a computer's sleep is not a hang."""
 
     check_s: float = 5.0
@@ -42,7 +42,7 @@ class ServeOptions:
     browser_origins: str = "localhost"
     extra_flags: tuple[str, ...] = ()
     log: EngineLog = field(default_factory=EngineLog)  # one log can span several starts
-    patience: Patience = field(default_factory=Patience)
+    hang_limits: HangLimits = field(default_factory=HangLimits)
 
     @property
     def url(self) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fitroom.domain.engine import Kind
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
 
 TITLES = {
     Kind.LLAMA_CPP: "llama.cpp",
@@ -35,18 +35,20 @@ _GRANTED = {
 }
 
 
-def why_lacking(kind: Kind, wish: str) -> str | None:
+def why_lacking(kind: Kind, option: str) -> str | None:
     """A sentence for a control that this engine lacks. `wish` is a field of Wishes."""
-    if wish in _CONTROLS and wish not in _GRANTED[kind]:
-        return f"{TITLES[kind]} gives Fitroom no control of {_CONTROLS[wish]}"
+    if option in _CONTROLS and option not in _GRANTED[kind]:
+        return f"{TITLES[kind]} gives Fitroom no control of {_CONTROLS[option]}"
     return None
 
 
-def granted(kind: Kind, wishes: Wishes) -> tuple[Wishes, tuple[str, ...]]:
+def granted(kind: Kind, options: LaunchOptions) -> tuple[LaunchOptions, tuple[str, ...]]:
     """The wishes without those that cannot be granted, and a warning for each of these."""
-    blank, warnings = Wishes(), []
-    for wish in _CONTROLS:
-        if (why := why_lacking(kind, wish)) and getattr(wishes, wish) != getattr(blank, wish):
+    blank, warnings = LaunchOptions(), []
+    for option in _CONTROLS:
+        if (why := why_lacking(kind, option)) and getattr(options, option) != getattr(
+            blank, option
+        ):
             warnings.append(f"{why}, so that setting was dropped.")
-            wishes = replace(wishes, **{wish: getattr(blank, wish)})
-    return wishes, tuple(warnings)
+            options = replace(options, **{option: getattr(blank, option)})
+    return options, tuple(warnings)

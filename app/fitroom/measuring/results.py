@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
+from fitroom.backends.llama_cpp.server_command import without_our_flags
 from fitroom.domain.engine import Kind
 from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import Measurement
+from fitroom.domain.option_table import SETTINGS
 from fitroom.domain.plan import Plan
 from fitroom.domain.server import Launch
-from fitroom.domain.wish_table import SETTINGS
-from fitroom.engines.llama_cpp.server_command import without_our_flags
 from fitroom.measuring.timing import Method
 from fitroom.storage.database import Database
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement, Timings
+from fitroom.domain.options import Aim
 from fitroom.domain.plan import Plan
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Aim
 from fitroom.measuring.peaks import Served, watching_memory
 from fitroom.measuring.timing import Method, Stopwatch, summarise
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from fitroom.domain.model import Model, ModelFile, Repository, Sampling
-from fitroom.models.listing import Listing, group_files
+from fitroom.models.listing import FileListing, group_files
 from fitroom.models.starter import STARTER
 from fitroom.storage.resources import resource
 
@@ -61,16 +61,16 @@ def family_of(name: str) -> str | None:
     return next((known for known in _data().families if f"-{known.casefold()}-" in words), None)
 
 
-def catalogue_listing(repo: str) -> Listing | None:
+def catalogue_listing(repo: str) -> FileListing | None:
     """A file of unknown size is left out until a hub lists it."""
     if (entry := _entry(repo)) is None:
         return None
     sized = ((name, size) for name, size in entry.bytes.items() if size)
     files = tuple(ModelFile(name, size, repo=entry.repo) for name, size in sized)
-    return Listing(entry.repo, files, _data().families[family_of(entry.repo) or ""].licence)
+    return FileListing(entry.repo, files, _data().families[family_of(entry.repo) or ""].licence)
 
 
-def describe(listing: Listing) -> Repository:
+def describe(listing: FileListing) -> Repository:
     """Any repository's quants, with whatever the catalogue can add."""
     quants, entry = group_files(listing), _entry(listing.ref)
     models = tuple(annotate(model, listing.ref) for model in quants.models)

@@ -38,7 +38,7 @@ class CheckpointClient(HubClient):
         with (
             session(self._task.cancel, direct=is_loopback(source.url)) as client,
             client.get(
-                source.url, headers=source.headers, stream=True, timeout=self._patience.timeout
+                source.url, headers=source.headers, stream=True, timeout=self._policy.timeout
             ) as response,
         ):
             check_status(response, source)

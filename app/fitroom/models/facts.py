@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fitroom.domain.errors import FitroomError
 from fitroom.models.gguf.header import Header, Landmarks, read_header
-from fitroom.models.names import Role, likeness
+from fitroom.models.names import Role, comparable_name
 
 _NAME_KEYS = ("general.name", "general.base_model.0.name")
 _OTHER_TYPES = ("adapter", "imatrix")
@@ -44,7 +44,7 @@ def _facts(header: Header) -> Facts:
         return value if isinstance(value := header.metadata.get(key), int) else 0
 
     architecture, name = text("general.architecture"), text("general.name")
-    likenesses = tuple(filter(None, (likeness(text(key)) for key in _NAME_KEYS)))
+    likenesses = tuple(filter(None, (comparable_name(text(key)) for key in _NAME_KEYS)))
     if architecture == "clip":
         kind = text("clip.projector_type") or text("clip.vision.projector_type")
         width = number("clip.vision.projection_dim") or number("clip.audio.projection_dim")

@@ -25,11 +25,11 @@ from fitroom.domain.model import ModelFile
 from fitroom.domain.task import Progress, Task
 from fitroom.models.address import Address, is_repo
 from fitroom.models.hub import Hub
-from fitroom.models.listing import Listing
+from fitroom.models.listing import FileListing
 from fitroom.models.names import is_safe
 from fitroom.transfer.download import linked_sha256
 from fitroom.transfer.http import is_loopback, session
-from fitroom.transfer.retry import Patience, check_not_busy, host_of, persist
+from fitroom.transfer.retry import RetryPolicy, check_not_busy, host_of, retry
 
 T = TypeVar("T")
 MAX_ANSWER_BYTES = 20_000_000
@@ -38,15 +38,15 @@ MAX_TREE_ENTRIES = 100_000
 MAX_RESULTS = 30
 _MAX_ASKED_SINGLY = 200
 _Facts = tuple[int | None, str | None]  # a size and a sha256
-_caller: ContextVar[tuple[Hub, requests.Session, Patience]] = ContextVar("caller")
+_caller: ContextVar[tuple[Hub, requests.Session, RetryPolicy]] = ContextVar("caller")
 
 
 class _ThroughOurSession(httpx2.BaseTransport):
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        hub, client, patience = _caller.get()
+        hub, client, policy = _caller.get()
         url, body = str(request.url), bytearray()
         headers = hub.headers_for(url)
-        with client.get(url, headers=headers, stream=True, timeout=patience.timeout) as response:
+        with client.get(url, headers=headers, stream=True, timeout=policy.timeout) as response:
             check_not_busy(response)
             for chunk in response.iter_content(1 << 16):
                 body += chunk
@@ -82,8 +82,8 @@ huggingface_hub.set_client_factory(
 
 
 class HubClient:
-    def __init__(self, hub: Hub, task: Task, patience: Patience) -> None:
-        self._hub, self._task, self._patience = hub, task, patience
+    def __init__(self, hub: Hub, task: Task, policy: RetryPolicy) -> None:
+        self._hub, self._task, self._policy = hub, task, policy
         self._api = HfApi(endpoint=hub.endpoint, token=False)
         self._host = host_of(hub.endpoint)
 
@@ -103,7 +103,7 @@ class HubClient:
             message = f"{self._host} refused the search ({status}). Paste owner/repo instead."
             raise FitroomError("search_failed", message) from error
 
-    def listing(self, address: Address) -> Listing:
+    def listing(self, address: Address) -> FileListing:
         try:
             return self._call(lambda: self._list(address))
         except HfHubHTTPError as error:
@@ -122,7 +122,7 @@ class HubClient:
         alike = [name for name in found if name.casefold() == repo.casefold()]
         return alike[0] if alike and repo not in alike else None
 
-    def _list(self, address: Address, suffix: str = ".gguf") -> Listing:
+    def _list(self, address: Address, suffix: str = ".gguf") -> FileListing:
         """Mirrors leave out routes and fields, so each of three sources fills the last's gaps."""
         try:
             info = self._api.model_info(address.repo, revision=address.branch, files_metadata=True)
@@ -155,7 +155,7 @@ class HubClient:
         licence = card.get("license_name") or card.get("license") or next(tagged, None)
         licence = ", ".join(licence) if isinstance(licence, list) else licence
         ref = replace(address, repo=repo).ref
-        return Listing(ref, files, str(licence)[:100] if licence else None, bool(info.gated))
+        return FileListing(ref, files, str(licence)[:100] if licence else None, bool(info.gated))
 
     def _tree(self, repo: str, revision: str | None, suffix: str) -> dict[str, _Facts]:
         entries = self._api.list_repo_tree(repo, recursive=True, revision=revision)
@@ -168,10 +168,10 @@ class HubClient:
     def _asked_singly(self, file: ModelFile) -> ModelFile:
         if (file.size_bytes and file.sha256) or not is_safe(file.name):
             return file
-        source, (_, client, patience) = self._hub.source(file), _caller.get()
+        source, (_, client, policy) = self._hub.source(file), _caller.get()
         headers = {**source.headers, "Accept-Encoding": "identity"}
         response = client.head(
-            source.url, headers=headers, timeout=patience.timeout, allow_redirects=True
+            source.url, headers=headers, timeout=policy.timeout, allow_redirects=True
         )
         length = response.headers.get("Content-Length", "")
         if response.status_code != 200 or not re.fullmatch(r"[1-9][0-9]{0,14}", length):
@@ -187,7 +187,7 @@ class HubClient:
     def _call(self, ask: Callable[[], T]) -> T:
         def attempt() -> T:
             with session(self._task.cancel, direct=is_loopback(self._hub.endpoint)) as client:
-                caller = _caller.set((self._hub, client, self._patience))
+                caller = _caller.set((self._hub, client, self._policy))
                 try:
                     return ask()
                 except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -202,7 +202,7 @@ class HubClient:
         def waiting(sentence: str) -> None:
             self._task.report(Progress(sentence))
 
-        return persist(attempt, self._hub.endpoint, self._task, self._patience, waiting)
+        return retry(attempt, self._hub.endpoint, self._task, self._policy, waiting)
 
     def _refusal(self, error: HfHubHTTPError, address: Address) -> FitroomError:
         status, code = error.response.status_code, error.response.headers.get("X-Error-Code")

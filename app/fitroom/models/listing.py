@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.model import Model, ModelFile
-from fitroom.models.names import FileName, Role, is_safe, likeness, missing_shards, read_name
+from fitroom.models.names import FileName, Role, comparable_name, is_safe, missing_shards, read_name
 
 _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0")  # as good as F32 at half the size; F16 runs anywhere
 _QUANTS_NAMED = 30
 
 
 @dataclass(frozen=True)
-class Listing:
+class FileListing:
     """What a hub says of a repository at one commit."""
 
     ref: str
@@ -33,7 +33,7 @@ class Quants:
 _Named = tuple[FileName, ModelFile]
 
 
-def group_files(listing: Listing) -> Quants:
+def group_files(listing: FileListing) -> Quants:
     ggufs = [file for file in listing.files if file.name.lower().endswith(".gguf")]
     largest = max((file.size_bytes or 0 for file in ggufs), default=0)
     roles: dict[Role, list[_Named]] = defaultdict(list)
@@ -48,7 +48,7 @@ def group_files(listing: Listing) -> Quants:
     for name, file in sorted(roles["model"], key=lambda named: named[0].shard):
         groups[name.whole, name.shards].append((name, file))
     firsts = [group[0][0] for group in groups.values()]
-    mixed = len({likeness(name.base) for name in firsts}) > 1
+    mixed = len({comparable_name(name.base) for name in firsts}) > 1
     title = re.sub(r"[-_.]gguf$", "", listing.ref.split("/")[1].partition("@")[0], flags=re.I)
     models, incomplete = [], []
     for group, label in zip(groups.values(), distinct_labels(firsts), strict=True):
@@ -84,9 +84,9 @@ def _related(model: FileName, companions: list[_Named], mixed: bool) -> list[_Na
     """In a repository of several models, a companion must bear this one's name, or none."""
     if not mixed:
         return companions
-    ours = likeness(model.base)
+    ours = comparable_name(model.base)
     for fits in (lambda theirs: theirs == ours, lambda theirs: theirs in ours):
-        if found := [named for named in companions if fits(likeness(named[0].base))]:
+        if found := [named for named in companions if fits(comparable_name(named[0].base))]:
             return found
     return []
 

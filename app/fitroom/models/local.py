@@ -10,7 +10,7 @@ from fitroom.domain.model import Model, ModelFile
 from fitroom.models.catalogue import annotate, family_of
 from fitroom.models.index import KnownFile
 from fitroom.models.listing import head_rank, projector_rank
-from fitroom.models.names import likeness, missing_shards, read_name
+from fitroom.models.names import comparable_name, missing_shards, read_name
 
 OLLAMA_ONLY = "This is Ollama's own variant of GGUF, which llama.cpp cannot load."
 _TELLING_CHARACTERS = 4  # converters leave names such as "hf"
@@ -63,7 +63,7 @@ def _assemble(shards: list[KnownFile], companions: Sequence[KnownFile]) -> Local
         and (file.facts.architecture, file.facts.blocks) == (facts.architecture, facts.blocks)
     ]
     head = None if facts.has_mtp else _best(first, name.quant, heads)
-    anonymous = name.stem.startswith("sha256-") or not likeness(name.base)
+    anonymous = name.stem.startswith("sha256-") or not comparable_name(name.base)
     model = Model(
         ref=str(first.path),
         name=first.title or (facts.name if anonymous else "") or name.base,

@@ -78,7 +78,7 @@ def missing_shards(names: list[str]) -> str:
     return f"{listed} and {len(lacking) - 3} more" if len(lacking) > 3 else listed
 
 
-def likeness(name: str) -> str:
+def comparable_name(name: str) -> str:
     """A model's name without case, punctuation, quant or filler, for comparing with another."""
     return re.sub(r"[\W_]", "", _FILLER.sub("", _quant(name)[1])).casefold()
 

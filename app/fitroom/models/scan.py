@@ -8,7 +8,7 @@ from pathlib import Path
 from fitroom.domain.task import Progress, Task
 from fitroom.models.gguf.header import Landmarks
 from fitroom.models.index import KnownFile, examine
-from fitroom.models.shelf import Shelf
+from fitroom.models.model_store import ModelStore
 from fitroom.models.stores import ADDED, CHOSEN, FITROOM, Store
 
 # An empty folder under one of these is a mount point without its drive.
@@ -16,15 +16,17 @@ _MOUNT_FOLDERS = ("/mnt", "/media", "/run/media", "/Volumes")
 
 
 def scan_files(
-    shelf: Shelf, task: Task, note: Callable[[str], object]
+    model_store: ModelStore, task: Task, note: Callable[[str], object]
 ) -> tuple[list[KnownFile], list[KnownFile]]:
     """The files that are here, and those whose drive is not."""
-    found_all = {found.path: found for found in shelf.search(task.cancel, note)}
-    stores, offline, gone = shelf.stores(), [], []
-    for path, known in shelf.known.items():
+    found_all = {found.path: found for found in model_store.search(task.cancel, note)}
+    stores, offline, gone = model_store.stores(), [], []
+    for path, known in model_store.known.items():
         if path in found_all:
             continue
-        if (shelf.owns(path) or known.store in stores) and _is_offline(known.store, shelf):
+        if (model_store.owns(path) or known.store in stores) and _is_offline(
+            known.store, model_store
+        ):
             offline.append(known)
         else:
             gone.append(path)
@@ -32,20 +34,22 @@ def scan_files(
     landmarks: Landmarks = {}
     try:
         for path, found in found_all.items():
-            before = shelf.known.get(path)
+            before = model_store.known.get(path)
             if not (before and before.is_same(found)):
                 task.cancel.check()
                 task.report(Progress("Reading new files", len(here), len(found_all)))
             here.append(examine(found, before, landmarks))
     finally:  # so that a cancelled first scan is not wasted
         with suppress(sqlite3.OperationalError):  # a full disk is when the list is needed most
-            shelf.save(*(file for file in here if file != shelf.known.get(file.path)), drop=gone)
+            model_store.save(
+                *(file for file in here if file != model_store.known.get(file.path)), drop=gone
+            )
     return here, offline
 
 
-def _is_offline(store: Store, shelf: Shelf) -> bool:
+def _is_offline(store: Store, model_store: ModelStore) -> bool:
     root = store.root
-    if root == shelf.default_folder:
+    if root == model_store.default_folder:
         return False
     if store.owner == ADDED and root.suffix.lower() == ".gguf":
         root = root.parent

@@ -1,6 +1,6 @@
 """What a model remembers of a conversation: the KV cache and the recurrent state."""
 
-from fitroom.planning.job import Job, Settings, is_recent
+from fitroom.planning.inputs import BufferSettings, PlanInputs, is_recent
 from fitroom.planning.sums import Share, Sums
 
 BYTES_PER_VALUE = {
@@ -26,28 +26,28 @@ def cells(tokens: int) -> int:
     return -(-tokens // _CELL_PADDING) * _CELL_PADDING
 
 
-def window_cells(sums: Sums, settings: Settings) -> int:
+def window_cells(sums: Sums, settings: BufferSettings) -> int:
     return cells(min(settings.context, sums.window + settings.ubatch)) if sums.window else 0
 
 
-def kv_bytes(sums: Sums, share: Share, settings: Settings) -> float:
+def kv_bytes(sums: Sums, share: Share, settings: BufferSettings) -> float:
     values = share.full_values * cells(settings.context)
     values += share.window_values * window_cells(sums, settings)
     return values * settings.slots * BYTES_PER_VALUE[settings.kv]
 
 
-def state_bytes(share: Share, settings: Settings) -> int:
+def state_bytes(share: Share, settings: BufferSettings) -> int:
     # A rejected draft is undone from a snapshot, so each drafted token costs one more copy.
     return share.state_bytes * settings.slots * (1 + settings.draft_tokens)
 
 
-def draft_kv_bytes(job: Job, settings: Settings) -> float:
+def draft_kv_bytes(inputs: PlanInputs, settings: BufferSettings) -> float:
     """In a recent build MTP's cache is f16, whatever the type of the main one."""
-    kv = "f16" if is_recent(job.capabilities) else settings.kv
-    return kv_bytes(job.sums, job.sums.draft, settings._replace(kv=kv))
+    kv = "f16" if is_recent(inputs.capabilities) else settings.kv
+    return kv_bytes(inputs.sums, inputs.sums.draft, settings._replace(kv=kv))
 
 
-def checkpoint_bytes(sums: Sums, settings: Settings) -> float:
+def checkpoint_bytes(sums: Sums, settings: BufferSettings) -> float:
     """A checkpoint keeps what cannot be wound back: recurrent state and sliding windows."""
     whole = sums.running[-1]
     window = whole.window_values * min(sums.window, settings.context)

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import GIB, MIB
 from fitroom.planning import caches
-from fitroom.planning.job import Job, Settings, is_recent
+from fitroom.planning.inputs import BufferSettings, PlanInputs, is_recent
 
 _PIPELINE_COPIES = 4  # of a graph's inputs, so that several cards can work on one prompt
 _VULKAN_BLOCK_BYTES = GIB  # a larger tensor gets an allocation of its own, and shares nothing
 _UNPACKS_KV = ("cuda", "rocm")  # their flash attention copies a quantised layer to f16
 
 
-class Role(NamedTuple):
+class GpuRole(NamedTuple):
     """What a GPU does besides running its own layers."""
 
     outputs: bool = True
@@ -26,19 +26,19 @@ class Role(NamedTuple):
 
 
 class Buffers:
-    def __init__(self, job: Job, settings: Settings) -> None:
-        sums, tokens = job.sums, min(settings.ubatch, settings.context * settings.slots)
-        self._job, self._settings = job, settings
-        self._recent = is_recent(job.capabilities)
+    def __init__(self, inputs: PlanInputs, settings: BufferSettings) -> None:
+        sums, tokens = inputs.sums, min(settings.ubatch, settings.context * settings.slots)
+        self._inputs, self._settings = inputs, settings
+        self._recent = is_recent(inputs.capabilities)
         self._cells = caches.cells(settings.context)
         self._mask = 2 * tokens * (self._cells + caches.window_cells(sums, settings))
         self._activations = 4 * tokens * sums.activation_floats
-        self._residual = 4 * tokens * job.shape.embedding_length
+        self._residual = 4 * tokens * inputs.shape.embedding_length
         served = settings.slots * (1 + settings.draft_tokens) if self._recent else tokens
-        self._logits = 4 * (settings.outputs or served) * job.shape.vocab_size
+        self._logits = 4 * (settings.outputs or served) * inputs.shape.vocab_size
 
-    def on_gpu(self, gpu: Gpu, role: Role) -> float:
-        sums, kv = self._job.sums, self._settings.kv
+    def on_gpu(self, gpu: Gpu, role: GpuRole) -> float:
+        sums, kv = self._inputs.sums, self._settings.kv
         layer_kv = sums.widest_layer_values * self._cells * self._settings.slots
         peaks: list[float] = [self._activations]
         if tensor := role.staged_expert_bytes:
@@ -54,7 +54,7 @@ class Buffers:
         layers = self._with_mask(max(peaks), self._is_pipelined(gpu, role))
         return self._with_logits(layers, gpu) if role.outputs else layers
 
-    def for_drafts(self, gpu: Gpu | None, role: Role) -> float:
+    def for_drafts(self, gpu: Gpu | None, role: GpuRole) -> float:
         pipelined = gpu is not None and self._is_pipelined(gpu, role)
         block = max(self._with_mask(0.7 * self._activations, pipelined), 0.92 * self._activations)
         return self._with_logits(block, gpu)
@@ -62,13 +62,13 @@ class Buffers:
     def on_processor(self) -> float:
         return self._with_logits(self._with_mask(self._activations, pipelined=False), None)
 
-    def beside_gpus(self, role: Role) -> float:
+    def beside_gpus(self, role: GpuRole) -> float:
         """The inputs of a graph wait in RAM."""
         copies = _PIPELINE_COPIES if role.pipelined and self._recent else 1
         inputs = self._mask * (1 if self._recent else 2) * copies + 4 * self._residual
         return inputs + (self._activations / 3 if role.stages_layers else 0)
 
-    def _is_pipelined(self, gpu: Gpu, role: Role) -> bool:
+    def _is_pipelined(self, gpu: Gpu, role: GpuRole) -> bool:
         return role.pipelined and (self._recent or gpu.backend != "vulkan")
 
     def _with_mask(self, peak: float, pipelined: bool) -> float:

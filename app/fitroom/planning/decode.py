@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
 from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_worker, ram_gbps
-from fitroom.planning.job import Job, Layout, Settings
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 from fitroom.planning.ledger import ram_share
 from fitroom.planning.speed_constants import FITTED, Constants
 from fitroom.planning.sums import Share, Sums
@@ -38,11 +38,15 @@ class _Device(NamedTuple):
 
 
 def decode_time(
-    job: Job, settings: Settings, layout: Layout, missing_mib: int = 0, known: Constants = FITTED
+    inputs: PlanInputs,
+    settings: BufferSettings,
+    layout: Layout,
+    missing_mib: int = 0,
+    known: Constants = FITTED,
 ) -> Decode:
-    sums, drafts = job.sums, settings.draft_tokens
-    depth = min(job.wishes.depth, settings.context)
-    cpu, gpus = _processor(job, known), [_gpu(job, gpu, known) for gpu in layout.gpus]
+    sums, drafts = inputs.sums, settings.draft_tokens
+    depth = min(inputs.options.depth, settings.context)
+    cpu, gpus = _processor(inputs, known), [_gpu(inputs, gpu, known) for gpu in layout.gpus]
 
     def seconds(device: _Device, share: Share, tokens: int = 1 + drafts) -> float:
         return _pass_seconds(sums, known, device, share, tokens, depth)
@@ -51,12 +55,14 @@ def decode_time(
         sums.share(start, stop, layout.experts_in_ram) for start, stop in pairwise(layout.bounds)
     ]
     on_gpus = sum(map(seconds, gpus, shares))
-    if len(gpus) > 1 and job.wishes.split_mode in ("row", "tensor"):
+    if len(gpus) > 1 and inputs.options.split_mode in ("row", "tensor"):
         on_gpus = on_gpus / len(gpus) + sums.layers * _CARDS_IN_STEP_S
     on_gpus += _WORKER_ROUND_TRIP_S * sum(map(is_worker, layout.gpus))
 
-    in_ram = ram_share(job, layout)
-    cached_bytes = min((job.wishes.moe_cache_mib or 0) * MIB, in_ram.expert_bytes) if gpus else 0
+    in_ram = ram_share(inputs, layout)
+    cached_bytes = (
+        min((inputs.options.moe_cache_mib or 0) * MIB, in_ram.expert_bytes) if gpus else 0
+    )
     if cached_bytes:
         on_gpus += seconds(gpus[0], Share(expert_bytes=cached_bytes))
         in_ram = in_ram._replace(expert_bytes=in_ram.expert_bytes - cached_bytes)
@@ -106,19 +112,19 @@ def _paging_seconds(sums: Sums, in_ram: Share, tokens: int, missing_mib: int) ->
     return (from_experts * _experts_touched(sums, tokens) * _REUSE + from_dense) / DISK_BYTES_PER_S
 
 
-def _processor(job: Job, known: Constants) -> _Device:
-    cores = min(job.threads, max(job.machine.cpu.cores, 1))
-    rate = ram_gbps(job.machine) * known.ram_efficiency * 1e9
-    weight_s = 1 / (cores * _CORE_WEIGHTS_PER_S[job.capabilities.vectorised])
+def _processor(inputs: PlanInputs, known: Constants) -> _Device:
+    cores = min(inputs.threads, max(inputs.machine.cpu.cores, 1))
+    rate = ram_gbps(inputs.machine) * known.ram_efficiency * 1e9
+    weight_s = 1 / (cores * _CORE_WEIGHTS_PER_S[inputs.capabilities.vectorised])
     return _Device(rate, _CPU_LAYER_S, weight_s, known.cpu_verify_share, verify_rereads=True)
 
 
-def _gpu(job: Job, gpu: Gpu, known: Constants) -> _Device:
-    rated = gpu_gbps(gpu, job.machine) * 1e9
+def _gpu(inputs: PlanInputs, gpu: Gpu, known: Constants) -> _Device:
+    rated = gpu_gbps(gpu, inputs.machine) * 1e9
     cuda, metal = gpu.backend == "cuda", gpu.backend == "metal"
     rate = rated * (known.cuda_efficiency if cuda else known.other_efficiency)
     layer_s = (known.metal_layer_us if metal else known.layer_us) * 1e-6
-    layer_s *= 1 if job.capabilities.mtp else known.old_build_factor
+    layer_s *= 1 if inputs.capabilities.mtp else known.old_build_factor
     flops = known.cuda_weight_flops if cuda else known.other_weight_flops
     verify_share = known.metal_verify_share if metal else known.gpu_verify_share
     return _Device(rate, layer_s, flops / (rated * flops_per_byte(gpu.name)), verify_share)

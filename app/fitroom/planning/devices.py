@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.options import LaunchOptions
 
 DEFAULT_RAM_GBPS = 51.2  # two channels of DDR4-3200
 _WORKER_GBPS = 50.0  # nothing is known of an RPC worker, so take it for a processor
@@ -53,34 +53,36 @@ def keeps_upload_buffer(gpu: Gpu) -> bool:
     return gpu.backend == "vulkan" and not gpu.unified
 
 
-def usable_gpus(machine: Machine, wishes: Wishes) -> tuple[Gpu, ...]:
+def usable_gpus(machine: Machine, options: LaunchOptions) -> tuple[Gpu, ...]:
     """In the engine's own order, which puts workers first and is what a tensor split refers to."""
-    if wishes.gpu_layers == 0:
+    if options.gpu_layers == 0:
         return ()
-    workers = [gpu for gpu in machine.gpus if is_worker(gpu) and wishes.rpc]
+    workers = [gpu for gpu in machine.gpus if is_worker(gpu) and options.rpc]
     local = [gpu for gpu in machine.gpus if not is_worker(gpu)]
     integrated = [
-        gpu for gpu in local if wishes.gpu_layers or not _SLOWER_THAN_ITS_PROCESSOR.search(gpu.name)
+        gpu
+        for gpu in local
+        if options.gpu_layers or not _SLOWER_THAN_ITS_PROCESSOR.search(gpu.name)
     ]
     return (*workers, *([gpu for gpu in local if not gpu.unified] or integrated[:1]))
 
 
-def teams(machine: Machine, wishes: Wishes) -> list[tuple[Gpu, ...]]:
+def gpu_groups(machine: Machine, options: LaunchOptions) -> list[tuple[Gpu, ...]]:
     """The sets of GPUs to try: fewer before more, and faster before slower."""
-    gpus = usable_gpus(machine, wishes)
-    if wishes.tensor_split:
-        return [tuple(g for g, share in zip(gpus, wishes.tensor_split, strict=False) if share)]
+    gpus = usable_gpus(machine, options)
+    if options.tensor_split:
+        return [tuple(g for g, share in zip(gpus, options.tensor_split, strict=False) if share)]
     workers = tuple(filter(is_worker, gpus))
     cards = sorted(gpus[len(workers) :], key=lambda g: (-gpu_gbps(g, machine), -g.free_mib))
     found: list[tuple[Gpu, ...]] = [(card,) for card in cards]
-    if wishes.split_mode in ("row", "tensor"):
+    if options.split_mode in ("row", "tensor"):
         found = [tuple(cards)]
-    elif wishes.split_mode != "none" and len(cards) <= _MOST_FOR_EVERY_COMBINATION:
-        found += [team for n in range(2, len(cards) + 1) for team in combinations(cards, n)]
-    elif wishes.split_mode != "none":
+    elif options.split_mode != "none" and len(cards) <= _MOST_FOR_EVERY_COMBINATION:
+        found += [group for n in range(2, len(cards) + 1) for group in combinations(cards, n)]
+    elif options.split_mode != "none":
         roomy = sorted(cards, key=lambda card: -card.free_mib)
         found += [tuple(c for c in cards if c in roomy[:n]) for n in range(2, len(cards) + 1)]
-    return [workers + team for team in found or [()] if workers + team]
+    return [workers + group for group in found or [()] if workers + group]
 
 
 def known_gbps(gpu: Gpu, machine: Machine) -> float | None:

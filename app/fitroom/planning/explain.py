@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from fitroom.domain import units
 from fitroom.domain.machine_words import gpu_names
+from fitroom.domain.options import Aim
 from fitroom.domain.plan import Plan, Verdict
-from fitroom.domain.wishes import Aim
 from fitroom.planning.devices import is_worker, known_gbps, usable_gpus
-from fitroom.planning.job import Job
+from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.ram_use import RamUse
-from fitroom.planning.search import DRAFT_TOKENS, LEAST_AGENT_CONTEXT, UBATCH, Candidate, Search
+from fitroom.planning.search import DRAFT_TOKENS, LEAST_AGENT_CONTEXT, UBATCH, Candidate, PlanSearch
 from fitroom.planning.supported import can_quantise_kv, mtp_obstacle
 
 # Raw flags that move memory in ways that the plan does not follow.
@@ -21,61 +21,65 @@ _UNCOUNTED_FLAGS = (
 _AS_MEASURED = "as it was measured here: nothing else is known to be clearly faster"
 
 
-def reasons(search: Search, chosen: Candidate, plan: Plan, ram: RamUse) -> tuple[str, ...]:
-    job = search.job
+def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> tuple[str, ...]:
+    inputs = search.inputs
     return (
-        _placement(job, chosen, plan),
+        _placement(inputs, chosen, plan),
         _mtp(search, chosen),
-        *_idle_gpus(job, chosen),
+        *_idle_gpus(inputs, chosen),
         _context(search, plan),
         _kv(search, chosen),
         _ubatch(search, chosen),
-        *_threads(job, chosen),
-        _load_mode(job, chosen, ram),
+        *_threads(inputs, chosen),
+        _load_mode(inputs, chosen, ram),
         _prompt_cache(ram),
     )
 
 
-def warnings(search: Search, chosen: Candidate, plan: Plan, ram: RamUse) -> tuple[str, ...]:
-    job = search.job
-    return (*_shortage(job, chosen, plan), *_for_agents(job, plan, ram), *_doubts(job, chosen))
+def warnings(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> tuple[str, ...]:
+    inputs = search.inputs
+    return (
+        *_shortage(inputs, chosen, plan),
+        *_for_agents(inputs, plan, ram),
+        *_doubts(inputs, chosen),
+    )
 
 
-def _placement(job: Job, chosen: Candidate, plan: Plan) -> str:
-    layout, wishes = chosen.layout, job.wishes
+def _placement(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
+    layout, options = chosen.layout, inputs.options
     if plan.engine_fits:
         return "The engine decides what goes where, with its own --fit."
     if not layout.gpus:
-        return f"Everything runs on the processor, {_why_no_gpu(job, plan)}."
-    where = gpu_names(layout.gpus, job.machine)
+        return f"Everything runs on the processor, {_why_no_gpu(inputs, plan)}."
+    where = gpu_names(layout.gpus, inputs.machine)
     if len(layout.gpus) > 1:
-        by = "as your tensor split says" if wishes.tensor_split else "by the room that each has"
+        by = "as your tensor split says" if options.tensor_split else "by the room that each has"
         where += f", divided {by}"
     if not layout.uses_ram:
         return f"The whole model is on {where}."
-    if (wishes.n_cpu_moe, wishes.gpu_layers) == (None, None):
-        return f"RAM holds {_in_ram(job, chosen, plan)}, so that the rest fits on {where}."
-    return f"RAM holds {_in_ram(job, chosen, plan)}, as asked; the rest is on {where}."
+    if (options.n_cpu_moe, options.gpu_layers) == (None, None):
+        return f"RAM holds {_in_ram(inputs, chosen, plan)}, so that the rest fits on {where}."
+    return f"RAM holds {_in_ram(inputs, chosen, plan)}, as asked; the rest is on {where}."
 
 
-def _why_no_gpu(job: Job, plan: Plan) -> str:
-    local = [gpu for gpu in job.machine.gpus if not is_worker(gpu)]
-    usable = usable_gpus(job.machine, job.wishes)
-    if job.wishes.gpu_layers == 0:
+def _why_no_gpu(inputs: PlanInputs, plan: Plan) -> str:
+    local = [gpu for gpu in inputs.machine.gpus if not is_worker(gpu)]
+    usable = usable_gpus(inputs.machine, inputs.options)
+    if inputs.options.gpu_layers == 0:
         return "as asked"
     if not local and not usable:
         return "because there is no GPU"
     if not usable:
-        return f"which is faster than {gpu_names(local, job.machine)}"
+        return f"which is faster than {gpu_names(local, inputs.machine)}"
     if not plan.verdict.in_memory and any(gpu.unified for gpu in usable):
         return "because the GPU shares RAM, and the model does not fit in that"
-    return f"because too little is free on {gpu_names(usable, job.machine)} to help"
+    return f"because too little is free on {gpu_names(usable, inputs.machine)} to help"
 
 
-def _in_ram(job: Job, chosen: Candidate, plan: Plan) -> str:
-    every_expert = plan.n_cpu_moe >= job.sums.layers
+def _in_ram(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
+    every_expert = plan.n_cpu_moe >= inputs.sums.layers
     if ram_layers := chosen.layout.ram_layers:
-        layers = f"{ram_layers} of the {job.sums.layers} layers"
+        layers = f"{ram_layers} of the {inputs.sums.layers} layers"
         return f"all the experts and {layers}" if every_expert else layers
     if every_expert:
         return "all the experts"
@@ -85,15 +89,15 @@ def _in_ram(job: Job, chosen: Candidate, plan: Plan) -> str:
     return f"the experts of {units.count(plan.n_cpu_moe, 'layer')}{part}"
 
 
-def _idle_gpus(job: Job, chosen: Candidate) -> Iterator[str]:
+def _idle_gpus(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
     used = chosen.layout.gpus
-    idle = [gpu for gpu in job.machine.gpus if used and gpu not in used and not is_worker(gpu)]
-    asked = job.wishes.tensor_split or job.wishes.split_mode == "none"
+    idle = [gpu for gpu in inputs.machine.gpus if used and gpu not in used and not is_worker(gpu)]
+    asked = inputs.options.tensor_split or inputs.options.split_mode == "none"
     if cards := [gpu for gpu in idle if not gpu.unified]:
         cause = "as asked" if asked else "which would add no speed"
-        yield f"Nothing runs on {gpu_names(cards, job.machine)}, {cause}."
+        yield f"Nothing runs on {gpu_names(cards, inputs.machine)}, {cause}."
     if integrated := [gpu for gpu in idle if gpu.unified]:
-        names = gpu_names(integrated, job.machine)
+        names = gpu_names(integrated, inputs.machine)
         yield f"Nothing runs on {names}: an integrated GPU is slower than a card."
 
 
@@ -101,12 +105,12 @@ def _gain(faster_tps: float, slower_tps: float) -> str:
     return f"{faster_tps / slower_tps - 1:.0%}"
 
 
-def _mtp(search: Search, chosen: Candidate) -> str:
-    job, drafts = search.job, chosen.settings.draft_tokens
-    if obstacle := mtp_obstacle(job):
+def _mtp(search: PlanSearch, chosen: Candidate) -> str:
+    inputs, drafts = search.inputs, chosen.settings.draft_tokens
+    if obstacle := mtp_obstacle(inputs):
         return f"MTP is off: {obstacle}."
     choice = f"MTP drafts {units.count(drafts, 'token')} ahead" if drafts else "MTP is off"
-    if job.wishes.mtp is not None:
+    if inputs.options.mtp is not None:
         return f"{choice}, as asked."
     other = search.evaluate(chosen.settings._replace(draft_tokens=0 if drafts else DRAFT_TOKENS))
     if chosen.seen and other.seen:
@@ -125,30 +129,30 @@ def _mtp(search: Search, chosen: Candidate) -> str:
     return "MTP is off: it would make answers little faster here, or even slower."
 
 
-def _context(search: Search, plan: Plan) -> str:
-    job = search.job
+def _context(search: PlanSearch, plan: Plan) -> str:
+    inputs = search.inputs
     size = f"The context is {units.tokens(plan.context)} tokens"
     if plan.slots > 1:
         size += f" for each of {plan.slots} requests at once"
     else:
         size += " for one request at a time"
-    if job.wishes.context:
+    if inputs.options.context:
         return f"{size}."
     if plan.context < search.wanted_context():
         where = "on the GPU" if plan.verdict is Verdict.GPU else "in memory"
         return f"{size}, because a longer one would not fit {where}."
-    if plan.context == job.shape.context_length:
+    if plan.context == inputs.shape.context_length:
         return f"{size}, the most that this model supports."
-    return f"{size}, which suits {'an agent' if job.wishes.aim is Aim.AGENT else 'a chat'}."
+    return f"{size}, which suits {'an agent' if inputs.options.aim is Aim.AGENT else 'a chat'}."
 
 
-def _kv(search: Search, chosen: Candidate) -> str:
+def _kv(search: PlanSearch, chosen: Candidate) -> str:
     kv = chosen.settings.kv
-    if search.job.wishes.kv:
+    if search.inputs.options.kv:
         return f"The KV cache is {kv}, as asked."
     if kv != search.best_by_estimates.settings.kv:
         return f"The KV cache is {kv}, {_AS_MEASURED}."
-    if not can_quantise_kv(search.job):
+    if not can_quantise_kv(search.inputs):
         return "The KV cache keeps full precision (f16), because this model's cannot be shrunk."
     if kv == "f16":
         return "The KV cache keeps full precision (f16), because shrinking it would gain little."
@@ -161,9 +165,9 @@ def _kv(search: Search, chosen: Candidate) -> str:
     return f"The KV cache is {kv}: half the size at next to no loss, which {effect}."
 
 
-def _ubatch(search: Search, chosen: Candidate) -> str:
+def _ubatch(search: PlanSearch, chosen: Candidate) -> str:
     start = f"Prompts are read {chosen.settings.ubatch:,} tokens at a time"
-    if search.job.wishes.ubatch:
+    if search.inputs.options.ubatch:
         return f"{start}, as asked."
     if chosen.settings.ubatch != search.best_by_estimates.settings.ubatch:
         return f"{start}, {_AS_MEASURED}."
@@ -174,14 +178,14 @@ def _ubatch(search: Search, chosen: Candidate) -> str:
     return f"{start}, about {gain} faster, because weights in RAM travel to the GPU less often."
 
 
-def _threads(job: Job, chosen: Candidate) -> Iterator[str]:
+def _threads(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
     if chosen.layout.uses_ram:
-        cause = "as asked" if job.wishes.threads else "one for each physical core"
-        yield f"The processor runs {units.count(job.threads, 'thread')}, {cause}."
+        cause = "as asked" if inputs.options.threads else "one for each physical core"
+        yield f"The processor runs {units.count(inputs.threads, 'thread')}, {cause}."
 
 
-def _load_mode(job: Job, chosen: Candidate, ram: RamUse) -> str:
-    if job.wishes.load_mode:
+def _load_mode(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> str:
+    if inputs.options.load_mode:
         return f"The load mode is {ram.load_mode}, as asked."
     if ram.load_mode == "none":
         return "The file is read and not mapped, so RAM holds only the weights that run from it."
@@ -199,17 +203,17 @@ def _prompt_cache(ram: RamUse) -> str:
     return f"Earlier prompts may take up to {units.memory(ram.cache_mib)} more RAM, {cause}."
 
 
-def _shortage(job: Job, chosen: Candidate, plan: Plan) -> Iterator[str]:
+def _shortage(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
     missing = units.memory(plan.missing_mib)
     if plan.verdict is Verdict.NO and not chosen.ledger.overfull:
         yield f"This does not fit: it needs {missing} more RAM."
     elif plan.verdict is Verdict.DISK:
         yield f"It needs {missing} more RAM, so part is read from disk as it runs, which is slow."
-    effect = "run very slowly" if job.machine.system == "windows" else "fail to load"
+    effect = "run very slowly" if inputs.machine.system == "windows" else "fail to load"
     for gpu, device in zip(chosen.layout.gpus, plan.devices, strict=True):
         if (left := gpu.free_mib - device.used_mib) >= plan.reserve_mib:
             continue
-        name, amount = gpu_names([gpu], job.machine), units.memory(abs(left))
+        name, amount = gpu_names([gpu], inputs.machine), units.memory(abs(left))
         if left < 0:
             yield f"This needs {amount} more than is free on {name}, so it may {effect}."
         else:
@@ -217,8 +221,8 @@ def _shortage(job: Job, chosen: Candidate, plan: Plan) -> Iterator[str]:
             yield f"These settings leave {amount} free on {name}, less than {reserve}."
 
 
-def _for_agents(job: Job, plan: Plan, ram: RamUse) -> Iterator[str]:
-    if job.wishes.aim is not Aim.AGENT:
+def _for_agents(inputs: PlanInputs, plan: Plan, ram: RamUse) -> Iterator[str]:
+    if inputs.options.aim is not Aim.AGENT:
         return
     if plan.context < LEAST_AGENT_CONTEXT:
         yield (
@@ -232,19 +236,19 @@ def _for_agents(job: Job, plan: Plan, ram: RamUse) -> Iterator[str]:
         )
 
 
-def _doubts(job: Job, chosen: Candidate) -> Iterator[str]:
-    if not job.shape.modelled:
+def _doubts(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
+    if not inputs.shape.modelled:
         yield (
-            f"Fitroom cannot model the memory of the {job.shape.architecture} architecture, "
+            f"Fitroom cannot model the memory of the {inputs.shape.architecture} architecture, "
             "so these figures are rough."
         )
-    if unknown := [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, job.machine)]:
-        names = gpu_names(unknown, job.machine)
+    if unknown := [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, inputs.machine)]:
+        names = gpu_names(unknown, inputs.machine)
         yield f"The memory bandwidth of {names} is unknown, so the speed is a rough guess."
-    if flags := [flag for flag in job.wishes.raw_flags if flag in _UNCOUNTED_FLAGS]:
+    if flags := [flag for flag in inputs.options.raw_flags if flag in _UNCOUNTED_FLAGS]:
         yield f"The memory figures do not allow for {', '.join(flags)}."
-    if job.wishes.moe_cache_mib and not chosen.layout.experts_in_ram:
+    if inputs.options.moe_cache_mib and not chosen.layout.experts_in_ram:
         yield "The expert cache is dropped: no experts are in RAM."
-    if job.calibration.margin_mib:
-        margin = units.memory(job.calibration.margin_mib)
+    if inputs.calibration.margin_mib:
+        margin = units.memory(inputs.calibration.margin_mib)
         yield f"An earlier launch ran out of memory, so {margin} more is kept free."

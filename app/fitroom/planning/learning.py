@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fitroom.domain.calibration import Observation
 from fitroom.planning.identity import digest
-from fitroom.planning.job import Job, Layout, Settings
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 
 _MOST_CONSULTED = 8
 _DEPTH_STEP = 2048  # measurements this close in depth are of the same thing
@@ -20,52 +20,54 @@ class Factors(NamedTuple):
     trust: float = 0.0  # 1 where a model like this one was measured in a placement like this one
 
 
-def settings_key(job: Job, settings: Settings, layout: Layout, drift: int = 0) -> str:
+def settings_key(
+    inputs: PlanInputs, settings: BufferSettings, layout: Layout, drift: int = 0
+) -> str:
     """`drift` names the launch that has the experts of so many more layers in RAM."""
-    wishes, sums = job.wishes, job.sums
+    options, sums = inputs.options, inputs.sums
     moved_layers = layout.experts_in_ram * sums.layers // max(len(sums.expert_names), 1) + drift
     return digest(
         tuple(settings),
         [gpu.id for gpu in layout.gpus],
-        (layout.ram_layers, moved_layers, job.threads, wishes.depth // _DEPTH_STEP),
-        (wishes.moe_cache_mib or 0, wishes.split_mode or "layer", wishes.mtp_p_min or 0.0),
+        (layout.ram_layers, moved_layers, inputs.threads, options.depth // _DEPTH_STEP),
+        (options.moe_cache_mib or 0, options.split_mode or "layer", options.mtp_p_min or 0.0),
     )
 
 
 class Experience:
     """The measurements that bear on one model."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        read_bytes = max(job.sums.read_bytes, 1)
+    def __init__(self, inputs: PlanInputs) -> None:
+        self._inputs = inputs
+        read_bytes = max(inputs.sums.read_bytes, 1)
         # A model a tenth of the size meets other limits, and says next to nothing.
         rated = [
             (math.exp(-(math.log(max(seen.read_bytes, 1) / read_bytes) ** 2) / 2), seen)
-            for seen in job.calibration.observations
+            for seen in inputs.calibration.observations
         ]
         rated.sort(key=lambda pair: -pair[0])
         self._rated = rated[:_MOST_CONSULTED]
-        self.own = [seen for _, seen in rated if seen.model_key == job.sums.key]
+        self.own = [seen for _, seen in rated if seen.model_key == inputs.sums.key]
 
-    def exact(self, settings: Settings, layout: Layout) -> Observation | None:
+    def exact(self, settings: BufferSettings, layout: Layout) -> Observation | None:
         """The measurement of this very launch, if there is one."""
         if not self.own:
             return None
         # Free memory drifts between a measurement and the next look at it, and experts with it.
-        may_drift = layout.gpus and layout.experts_in_ram and not self._job.pinned
+        may_drift = layout.gpus and layout.experts_in_ram and not self._inputs.pinned
         drifts = (0, -1, 1) if may_drift else (0,)
-        keys = (settings_key(self._job, settings, layout, drift) for drift in drifts)
+        keys = (settings_key(self._inputs, settings, layout, drift) for drift in drifts)
         return next((seen for key in keys for seen in self.own if seen.settings_key == key), None)
 
     def factors(self, processor_share: float, mtp: bool) -> Factors:
         if not self._rated:
             return Factors()
         decode, prefill, trust = [], [], 0.0
-        for likeness, seen in self._rated:
+        for similarity, seen in self._rated:
             apart = abs(seen.processor_share - processor_share)
-            weight = likeness * math.exp(-apart / _SHARE_SCALE)
+            weight = similarity * math.exp(-apart / _SHARE_SCALE)
             weight *= 1 if seen.mtp == mtp else _OTHER_MTP_WEIGHT
-            trust = max(trust, likeness * (1 - apart**2))
+            trust = max(trust, similarity * (1 - apart**2))
             decode.append((weight, seen.decode_tps / seen.expected_decode_tps))
             if seen.prefill_tps and seen.expected_prefill_tps:
                 prefill.append((weight, seen.prefill_tps / seen.expected_prefill_tps))

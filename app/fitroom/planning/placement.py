@@ -13,7 +13,7 @@ from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
 from fitroom.planning import caches
 from fitroom.planning.devices import gpu_gbps
-from fitroom.planning.job import Layout
+from fitroom.planning.inputs import Layout
 from fitroom.planning.ledger import Accountant, staging
 from fitroom.planning.sums import Share, Sums
 
@@ -23,10 +23,10 @@ _ALIKE = 1.15  # cards whose bandwidths are this close share the spare room even
 
 def place_whole(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
     """With no more in RAM than the user asked for; None if the rest does not fit."""
-    job = accountant.job
-    whole = job.sums.running[-1]
+    inputs = accountant.inputs
+    whole = inputs.sums.running[-1]
     too_small = sum(gpu.free_mib for gpu in gpus) * MIB < whole.dense_bytes + whole.expert_bytes
-    return None if too_small and not job.pinned else _Packer(accountant, gpus).first_step()
+    return None if too_small and not inputs.pinned else _Packer(accountant, gpus).first_step()
 
 
 def place_with_overflow(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
@@ -50,14 +50,14 @@ def bounds_by_shares(sums: Sums, ram_layers: int, shares: Sequence[float]) -> tu
 class _Packer:
     def __init__(self, accountant: Accountant, gpus: tuple[Gpu, ...]) -> None:
         self._accountant, self._gpus = accountant, gpus
-        self._job = job = accountant.job
-        self._sums = sums = job.sums
+        self._inputs = inputs = accountant.inputs
+        self._sums = sums = inputs.sums
         settings = accountant.settings
         self._full = caches.kv_bytes(sums, Share(full_values=1), settings)
         self._window = caches.kv_bytes(sums, Share(window_values=1), settings)
         self._copies = caches.state_bytes(Share(state_bytes=1), settings)
-        self._shares = [share for share in job.wishes.tensor_split or () if share]
-        self._draft_experts_in_ram = (job.wishes.n_cpu_moe or 0) > sums.layers
+        self._shares = [share for share in inputs.options.tensor_split or () if share]
+        self._draft_experts_in_ram = (inputs.options.n_cpu_moe or 0) > sums.layers
         self._experts, self._layers = self._ranges()
         self._rooms: dict[object, list[float]] = {}
 
@@ -105,16 +105,16 @@ class _Packer:
 
     def _ranges(self) -> tuple[range, range]:
         """How many expert tensors, and how many whole layers, the wishes allow in RAM."""
-        sums, wishes = self._sums, self._job.wishes
+        sums, options = self._sums, self._inputs.options
         experts, layers = range(len(sums.expert_names) + 1), range(max(sums.layers, 1))
-        if not self._job.capabilities.offers("--n-cpu-moe"):
+        if not self._inputs.capabilities.offers("--n-cpu-moe"):
             experts = range(1)
-        elif wishes.n_cpu_moe is not None:
-            moved = sums.first_expert[min(wishes.n_cpu_moe, sums.layers)]
+        elif options.n_cpu_moe is not None:
+            moved = sums.first_expert[min(options.n_cpu_moe, sums.layers)]
             experts = range(moved, moved + 1)
             layers = layers if moved == len(sums.expert_names) else range(1)
-        if wishes.gpu_layers is not None:
-            ram_layers = min(max(sums.blocks + 1 - wishes.gpu_layers, 0), sums.layers)
+        if options.gpu_layers is not None:
+            ram_layers = min(max(sums.blocks + 1 - options.gpu_layers, 0), sums.layers)
             layers = range(ram_layers, ram_layers + 1)
         return experts, layers
 
@@ -129,8 +129,8 @@ class _Packer:
         """Leave the spare room on the slowest GPUs, and evenly among those."""
         rooms, layers = self._room(moved, ram_layers), self._sums.layers
         needed = self._bytes_before(layers, moved) - self._bytes_before(ram_layers, moved)
-        speeds = [gpu_gbps(gpu, self._job.machine) for gpu in self._gpus]
-        in_step = self._job.wishes.split_mode in ("row", "tensor")
+        speeds = [gpu_gbps(gpu, self._inputs.machine) for gpu in self._gpus]
+        in_step = self._inputs.options.split_mode in ("row", "tensor")
         slow = [in_step or speed <= _ALIKE * min(speeds) for speed in speeds]
         spare, layer = (sum(rooms) - needed) / sum(slow), needed / max(layers - ram_layers, 1)
         for slack in (0.5, 1, 2, 4):
@@ -176,11 +176,11 @@ class _Packer:
 
     def _room(self, moved: int, ram_layers: int) -> list[float]:
         """The bytes that each GPU has for layers."""
-        kind = staging(self._job, moved, ram_layers)
+        kind = staging(self._inputs, moved, ram_layers)
         if kind not in self._rooms:
             sketch = Layout(self._gpus, (ram_layers,), moved, self._draft_experts_in_ram)
             self._rooms[kind] = [
-                (gpu.free_mib - self._job.reserve_mib) * MIB
+                (gpu.free_mib - self._inputs.reserve_mib) * MIB
                 - sum(self._accountant.fixed_parts(sketch, index).values())
                 for index, gpu in enumerate(self._gpus)
             ]

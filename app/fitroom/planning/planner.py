@@ -9,19 +9,19 @@ from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Gpu, Machine
 from fitroom.domain.machine_words import gpu_label
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import LONG_PROMPT_TOKENS, DeviceUse, Plan, Verdict
 from fitroom.domain.shape import Shape
 from fitroom.domain.units import MIB
-from fitroom.domain.wishes import Wishes
 from fitroom.planning import explain
 from fitroom.planning.devices import known_gbps, with_ids
-from fitroom.planning.job import Job
+from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.ledger import COMPUTE, WEIGHTS, Parts, total_mib
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.ram_use import RamUse, ram_use
-from fitroom.planning.search import CONTEXTS, Candidate, Search
+from fitroom.planning.search import CONTEXTS, Candidate, PlanSearch
 from fitroom.planning.sums import sums_of
-from fitroom.planning.supported import supported_wishes
+from fitroom.planning.supported import supported_options
 
 OFFICIAL_BUILD = Capabilities()
 UNCALIBRATED = Calibration()
@@ -39,34 +39,34 @@ _SPREADS = {
 _MEASURED_SPREAD = 0.05
 
 
-def job_for(
+def inputs_for(
     machine: Machine,
     shape: Shape,
-    wishes: Wishes,
+    options: LaunchOptions,
     capabilities: Capabilities = OFFICIAL_BUILD,
     calibration: Calibration = UNCALIBRATED,
-) -> tuple[Job, tuple[str, ...]]:
+) -> tuple[PlanInputs, tuple[str, ...]]:
     """The question to answer, and a warning for each wish that had to go."""
     sums = sums_of(shape)
     if shape.mtp_layers and not capabilities.mtp:  # such an engine is given a copy without the head
         sums = replace(sums, blocks=sums.layers)
-    asked = Job(with_ids(machine), shape, sums, wishes, capabilities, calibration)
-    supported, dropped = supported_wishes(asked)
-    return (asked if supported is wishes else replace(asked, wishes=supported)), dropped
+    asked = PlanInputs(with_ids(machine), shape, sums, options, capabilities, calibration)
+    supported, dropped = supported_options(asked)
+    return (asked if supported is options else replace(asked, options=supported)), dropped
 
 
 def plan(
     machine: Machine,
     shape: Shape,
-    wishes: Wishes,
+    options: LaunchOptions,
     capabilities: Capabilities = OFFICIAL_BUILD,
     calibration: Calibration = UNCALIBRATED,
 ) -> Plan:
-    job, dropped = job_for(machine, shape, wishes, capabilities, calibration)
-    search = Search(job)
+    inputs, dropped = inputs_for(machine, shape, options, capabilities, calibration)
+    search = PlanSearch(inputs)
     chosen = search.best()
-    ram = ram_use(job, chosen)
-    made = _with_speeds(_memory_plan(job, chosen, ram), job, chosen.as_measured())
+    ram = ram_use(inputs, chosen)
+    made = _with_speeds(_memory_plan(inputs, chosen, ram), inputs, chosen.as_measured())
     return replace(
         made,
         reasons=explain.reasons(search, chosen, made, ram),
@@ -77,13 +77,15 @@ def plan(
 def longest_context(
     machine: Machine,
     shape: Shape,
-    wishes: Wishes,
+    options: LaunchOptions,
     capabilities: Capabilities = OFFICIAL_BUILD,
     calibration: Calibration = UNCALIBRATED,
 ) -> int:
     """The longest context that stays in memory, GPUs and RAM together; 0 if none does."""
-    job, _ = job_for(machine, shape, replace(wishes, context=None), capabilities, calibration)
-    search, most = Search(job), shape.context_length or CONTEXTS[wishes.aim]
+    inputs, _ = inputs_for(
+        machine, shape, replace(options, context=None), capabilities, calibration
+    )
+    search, most = PlanSearch(inputs), shape.context_length or CONTEXTS[options.aim]
     if search.verdict_at(most).in_memory:
         return most
     contexts = range(_CONTEXT_STEP, most, _CONTEXT_STEP)
@@ -91,8 +93,8 @@ def longest_context(
     return fitting * _CONTEXT_STEP
 
 
-def _memory_plan(job: Job, chosen: Candidate, ram: RamUse) -> Plan:
-    sums, wishes = job.sums, job.wishes
+def _memory_plan(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> Plan:
+    sums, options = inputs.sums, inputs.options
     settings, layout, ledger = chosen.settings, chosen.layout, chosen.ledger
     moved_layers = 0
     if layout.gpus and layout.experts_in_ram:
@@ -101,64 +103,64 @@ def _memory_plan(job: Job, chosen: Candidate, ram: RamUse) -> Plan:
     if layout.gpus and layout.draft_experts_in_ram:
         moved_layers += sums.draft.layers
     # Our own ignorance is no reason to refuse a model.
-    verdict = Verdict.DISK if ledger.verdict is Verdict.NO and _guessing(job) else ledger.verdict
+    verdict = Verdict.DISK if ledger.verdict is Verdict.NO and _guessing(inputs) else ledger.verdict
     return Plan(
         verdict=verdict,
         context=settings.context,
         slots=settings.slots,
         kv=settings.kv,
         ubatch=settings.ubatch,
-        threads=job.threads,
+        threads=inputs.threads,
         mtp_draft=settings.draft_tokens,
-        gpu_layers=_gpu_layers(job, chosen),
+        gpu_layers=_gpu_layers(inputs, chosen),
         n_cpu_moe=moved_layers,
-        vision=wishes.vision,
+        vision=options.vision,
         devices=tuple(map(_device_use, layout.gpus, ledger.gpus)),
         ram_used_mib=total_mib(ledger.ram),
         ram_parts_mib=_in_mib(ledger.ram),
-        mtp_p_min=wishes.mtp_p_min or 0.0,
-        moe_cache_mib=(wishes.moe_cache_mib or 0) if layout.experts_in_ram else 0,
+        mtp_p_min=options.mtp_p_min or 0.0,
+        moe_cache_mib=(options.moe_cache_mib or 0) if layout.experts_in_ram else 0,
         load_mode=ram.load_mode,
-        split_mode=wishes.split_mode or "layer",
+        split_mode=options.split_mode or "layer",
         repack=ram.repack,
         ram_tensors=partly_moved if layout.gpus else (),
-        tensor_split=_tensor_split(job, chosen),
-        engine_fits=_engine_fits(job),
-        reserve_mib=job.reserve_mib,
+        tensor_split=_tensor_split(inputs, chosen),
+        engine_fits=_engine_fits(inputs),
+        reserve_mib=inputs.reserve_mib,
         cache_ram_mib=ram.cache_mib,
         checkpoints=ram.checkpoints,
         ram_growth_mib=ram.growth_mib,
         missing_mib=ledger.missing_mib,
-        short_of=gpu_label(ledger.overfull, job.machine) if ledger.overfull else "RAM",
-        approximate=job.shape.approximate,
-        raw_flags=wishes.raw_flags,
+        short_of=gpu_label(ledger.overfull, inputs.machine) if ledger.overfull else "RAM",
+        approximate=inputs.shape.approximate,
+        raw_flags=options.raw_flags,
     )
 
 
-def _guessing(job: Job) -> bool:
-    return not job.shape.modelled and not job.pinned
+def _guessing(inputs: PlanInputs) -> bool:
+    return not inputs.shape.modelled and not inputs.pinned
 
 
-def _engine_fits(job: Job) -> bool:
-    flags = job.wishes.raw_flags
+def _engine_fits(inputs: PlanInputs) -> bool:
+    flags = inputs.options.raw_flags
     asked = bool({("--fit", "on"), ("-fit", "on")} & set(pairwise(flags)))
-    wanted = _guessing(job) or (asked and not job.pinned)
-    return wanted and job.capabilities.offers("--fit")
+    wanted = _guessing(inputs) or (asked and not inputs.pinned)
+    return wanted and inputs.capabilities.offers("--fit")
 
 
-def _gpu_layers(job: Job, chosen: Candidate) -> int:
+def _gpu_layers(inputs: PlanInputs, chosen: Candidate) -> int:
     if not chosen.layout.gpus:
         return 0
-    placed = job.sums.blocks + 1 - chosen.layout.ram_layers  # the output counts as a layer
-    return min(job.wishes.gpu_layers or placed, placed)
+    placed = inputs.sums.blocks + 1 - chosen.layout.ram_layers  # the output counts as a layer
+    return min(inputs.options.gpu_layers or placed, placed)
 
 
-def _tensor_split(job: Job, chosen: Candidate) -> tuple[float, ...]:
+def _tensor_split(inputs: PlanInputs, chosen: Candidate) -> tuple[float, ...]:
     if len(chosen.layout.gpus) < 2:
         return ()
-    if job.wishes.tensor_split:
-        return tuple(share for share in job.wishes.tensor_split if share)
-    bounds = (*chosen.layout.bounds[:-1], job.sums.blocks + 1)
+    if inputs.options.tensor_split:
+        return tuple(share for share in inputs.options.tensor_split if share)
+    bounds = (*chosen.layout.bounds[:-1], inputs.sums.blocks + 1)
     return tuple(stop - start for start, stop in pairwise(bounds))
 
 
@@ -176,20 +178,20 @@ def _in_mib(parts: Parts) -> tuple[tuple[str, int], ...]:
     return tuple(rounded.items())
 
 
-def _with_speeds(made: Plan, job: Job, chosen: Candidate) -> Plan:
+def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
     settings, layout, seen = chosen.settings, chosen.layout, chosen.seen
     if chosen.ledger.verdict is Verdict.NO and not chosen.ledger.overfull:
         return made
     decode_tps, prefill_tps = chosen.decode_tps, chosen.prefill_tps
-    spread = _MEASURED_SPREAD if seen else _spread(job, chosen)
+    spread = _MEASURED_SPREAD if seen else _spread(inputs, chosen)
     low, high = decode_tps * math.exp(-spread), decode_tps * math.exp(spread)
     if seen and seen.decode_tps_range:
         low, high = min(low, seen.decode_tps_range[0]), max(high, seen.decode_tps_range[1])
     # Attention makes the later part of a long prompt slower than its start.
     paged_mib = max(-chosen.ledger.spare_ram_mib, 0)
     start, midway = (
-        prefill_seconds(job, settings, layout, depth, paged_mib)
-        for depth in (job.wishes.depth, job.wishes.depth + LONG_PROMPT_TOKENS // 2)
+        prefill_seconds(inputs, settings, layout, depth, paged_mib)
+        for depth in (inputs.options.depth, inputs.options.depth + LONG_PROMPT_TOKENS // 2)
     )
     return replace(
         made,
@@ -201,17 +203,17 @@ def _with_speeds(made: Plan, job: Job, chosen: Candidate) -> Plan:
     )
 
 
-def _spread(job: Job, chosen: Candidate) -> float:
+def _spread(inputs: PlanInputs, chosen: Candidate) -> float:
     layout, drafting = chosen.layout, chosen.settings.draft_tokens > 0
-    unknown = [gpu for gpu in layout.gpus if not known_gbps(gpu, job.machine)]
+    unknown = [gpu for gpu in layout.gpus if not known_gbps(gpu, inputs.machine)]
     applies = {
         "model": True,
         "mtp": drafting,
         "mtp with weights in RAM": drafting and layout.uses_ram,
-        "unknown bandwidth": bool(unknown) or (layout.uses_ram and not job.machine.ram_gbps),
-        "expert cache": bool(job.wishes.moe_cache_mib and layout.experts_in_ram),
+        "unknown bandwidth": bool(unknown) or (layout.uses_ram and not inputs.machine.ram_gbps),
+        "expert cache": bool(inputs.options.moe_cache_mib and layout.experts_in_ram),
         "disk": chosen.ledger.spare_ram_mib < 0,
-        "rough shape": not job.shape.modelled,
+        "rough shape": not inputs.shape.modelled,
     }
     spread = math.hypot(*(_SPREADS[doubt] for doubt, present in applies.items() if present))
     return spread * (1 - chosen.factors.trust / 2)

@@ -7,7 +7,7 @@ from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
 from fitroom.planning.decode import DISK_BYTES_PER_S
 from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_worker
-from fitroom.planning.job import Job, Layout, Settings
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 from fitroom.planning.ledger import ram_share
 from fitroom.planning.sums import Share
 
@@ -22,12 +22,13 @@ _MTP_FACTOR = 1.05  # its block reads the prompt as well
 
 
 def prefill_seconds(
-    job: Job, settings: Settings, layout: Layout, depth: int, missing_mib: int = 0
+    inputs: PlanInputs, settings: BufferSettings, layout: Layout, depth: int, missing_mib: int = 0
 ) -> float:
     """For each token of a prompt, `depth` tokens into the context."""
-    sums, in_ram = job.sums, ram_share(job, layout)
+    sums, in_ram = inputs.sums, ram_share(inputs, layout)
     seconds = sum(
-        _operations(job, sums.share(start, stop, layout.experts_in_ram), depth) / _flops(job, gpu)
+        _operations(inputs, sums.share(start, stop, layout.experts_in_ram), depth)
+        / _flops(inputs, gpu)
         for gpu, start, stop in zip(layout.gpus, layout.bounds, layout.bounds[1:], strict=False)
     )
     # Some experts are so unpopular that a whole micro-batch passes them by.
@@ -35,27 +36,27 @@ def prefill_seconds(
     needed_bytes = in_ram.dense_bytes + in_ram.expert_bytes * touched
     helper = next((gpu for gpu in layout.gpus if not is_worker(gpu)), None)
     if helper:  # it fetches the weights in RAM once for each micro-batch
-        seconds += _operations(job, in_ram, depth) / _flops(job, helper)
+        seconds += _operations(inputs, in_ram, depth) / _flops(inputs, helper)
         seconds += needed_bytes / _link_bytes_per_s(helper) / settings.ubatch
     else:
-        cores = min(job.threads, max(job.machine.cpu.cores, 1))
-        flops = cores * _CORE_FLOPS[job.capabilities.vectorised]
-        seconds += _operations(job, in_ram, depth) / flops
+        cores = min(inputs.threads, max(inputs.machine.cpu.cores, 1))
+        flops = cores * _CORE_FLOPS[inputs.capabilities.vectorised]
+        seconds += _operations(inputs, in_ram, depth) / flops
     seconds += min(missing_mib * MIB, needed_bytes) / DISK_BYTES_PER_S / settings.ubatch
     return max(seconds, 1e-6) * (_MTP_FACTOR if settings.draft_tokens else 1)
 
 
-def _operations(job: Job, share: Share, depth: int) -> float:
-    sums, shape = job.sums, job.shape
+def _operations(inputs: PlanInputs, share: Share, depth: int) -> float:
+    sums, shape = inputs.sums, inputs.shape
     experts = share.expert_bytes * sums.expert_weights_per_byte * sums.expert_share
     attention = 2 * share.attention_layers * shape.head_count * shape.head_length * depth
     return 2 * (share.dense_weights + experts + attention)
 
 
-def _flops(job: Job, gpu: Gpu) -> float:
+def _flops(inputs: PlanInputs, gpu: Gpu) -> float:
     ratio = flops_per_byte(gpu.name) * _YIELD.get(gpu.backend, _OTHER_YIELD)
-    efficiency = _MIXTURE_EFFICIENCY if job.sums.expert_names else 1
-    return gpu_gbps(gpu, job.machine) * 1e9 * ratio * efficiency
+    efficiency = _MIXTURE_EFFICIENCY if inputs.sums.expert_names else 1
+    return gpu_gbps(gpu, inputs.machine) * 1e9 * ratio * efficiency
 
 
 def _link_bytes_per_s(gpu: Gpu) -> float:

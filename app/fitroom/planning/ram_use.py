@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from fitroom.domain.options import Aim
 from fitroom.domain.units import MIB
-from fitroom.domain.wishes import Aim
 from fitroom.planning import caches
 from fitroom.planning.devices import keeps_upload_buffer
-from fitroom.planning.job import Job
+from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.search import Candidate
 
 _HEADROOM_MIB = 1024  # for whatever else the user opens
@@ -27,9 +27,9 @@ class RamUse(NamedTuple):
     capped: bool  # the cache is smaller than we would like
 
 
-def ram_use(job: Job, chosen: Candidate) -> RamUse:
-    sums, settings, aim = job.sums, chosen.settings, job.wishes.aim
-    left_mib = chosen.ledger.spare_ram_mib - _HEADROOM_MIB - job.calibration.margin_mib
+def ram_use(inputs: PlanInputs, chosen: Candidate) -> RamUse:
+    sums, settings, aim = inputs.sums, chosen.settings, inputs.options.aim
+    left_mib = chosen.ledger.spare_ram_mib - _HEADROOM_MIB - inputs.calibration.margin_mib
     roomy, left_mib = left_mib >= 0, max(left_mib, 0)
 
     checkpoint_mib = caches.checkpoint_bytes(sums, settings) / MIB
@@ -44,7 +44,7 @@ def ram_use(job: Job, chosen: Candidate) -> RamUse:
     wanted_mib = max(_CONVERSATIONS[aim] * conversation_mib, _LEAST_WANTED_CACHE_MIB[aim])
     cache_mib = max(min(wanted_mib, left_mib - checkpoints_mib), 0)
 
-    load_mode = job.wishes.load_mode or _load_mode(job, chosen, roomy)
+    load_mode = inputs.options.load_mode or _load_mode(inputs, chosen, roomy)
     return RamUse(
         load_mode,
         # A repacked copy is private, so it cannot be paged from the file, and a mapping adds to it.
@@ -57,14 +57,14 @@ def ram_use(job: Job, chosen: Candidate) -> RamUse:
     )
 
 
-def _load_mode(job: Job, chosen: Candidate, roomy: bool) -> str:
+def _load_mode(inputs: PlanInputs, chosen: Candidate, roomy: bool) -> str:
     """Mapping drags the whole file through RAM, but its pages can be dropped and not swapped."""
     if chosen.layout.pins_mapping and chosen.ledger.verdict.in_memory:
         return "none"
-    if not roomy or not job.shape.modelled:
+    if not roomy or not inputs.shape.modelled:
         return "mmap"
     if any(map(keeps_upload_buffer, chosen.layout.gpus)):
         return "none"
     shares_ram = any(gpu.unified for gpu in chosen.layout.gpus)
-    crowds_ram = job.sums.total_bytes / MIB > chosen.ledger.spare_ram_mib and not shares_ram
+    crowds_ram = inputs.sums.total_bytes / MIB > chosen.ledger.spare_ram_mib and not shares_ram
     return "none" if chosen.layout.uses_ram or crowds_ram else "mmap"

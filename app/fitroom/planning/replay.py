@@ -6,28 +6,28 @@ from fitroom.domain.calibration import Correction, Observation
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import Measurement
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Plan
 from fitroom.domain.shape import Shape
 from fitroom.domain.units import MIB
-from fitroom.domain.wishes import Wishes
 from fitroom.planning.decode import decode_time
-from fitroom.planning.job import Job, Layout, Settings, is_recent, processor_only
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, is_recent, processor_only
 from fitroom.planning.learning import settings_key
 from fitroom.planning.ledger import DRIVER, Accountant
 from fitroom.planning.placement import bounds_by_shares
-from fitroom.planning.planner import job_for
+from fitroom.planning.planner import inputs_for
 from fitroom.planning.prefill import prefill_seconds
 
 _NOISE_MIB = 48  # a smaller difference is not worth showing the user two figures
 
 
-def settings_of(plan: Plan) -> Settings:
-    return Settings(plan.context, plan.slots, plan.kv, plan.ubatch, plan.mtp_draft)
+def settings_of(plan: Plan) -> BufferSettings:
+    return BufferSettings(plan.context, plan.slots, plan.kv, plan.ubatch, plan.mtp_draft)
 
 
-def layout_of(job: Job, plan: Plan) -> Layout | None:
+def layout_of(inputs: PlanInputs, plan: Plan) -> Layout | None:
     """None if the plan was made for GPUs that this machine does not have."""
-    sums, by_id = job.sums, {gpu.id: gpu for gpu in job.machine.gpus}
+    sums, by_id = inputs.sums, {gpu.id: gpu for gpu in inputs.machine.gpus}
     if not plan.devices:
         return processor_only(sums)
     if any(device.id not in by_id for device in plan.devices):
@@ -45,38 +45,38 @@ def layout_of(job: Job, plan: Plan) -> Layout | None:
 def observe(
     machine: Machine,
     shape: Shape,
-    wishes: Wishes,
+    options: LaunchOptions,
     capabilities: Capabilities,
     plan: Plan,
     measurement: Measurement,
 ) -> Observation | None:
     """None where the measurement says nothing about the speed model."""
-    job, _ = job_for(machine, shape, replace(wishes, depth=measurement.depth), capabilities)
-    settings, layout = settings_of(plan), layout_of(job, plan)
+    inputs, _ = inputs_for(machine, shape, replace(options, depth=measurement.depth), capabilities)
+    settings, layout = settings_of(plan), layout_of(inputs, plan)
     if layout is None or not 0 < measurement.decode_tps < float("inf"):
         return None
     paged_mib = plan.missing_mib if plan.short_of == "RAM" else 0
-    decode = decode_time(job, settings, layout, paged_mib)
+    decode = decode_time(inputs, settings, layout, paged_mib)
     return Observation(
-        model_key=job.sums.key,
-        settings_key=settings_key(job, settings, layout),
-        read_bytes=job.sums.read_bytes,
+        model_key=inputs.sums.key,
+        settings_key=settings_key(inputs, settings, layout),
+        read_bytes=inputs.sums.read_bytes,
         processor_share=decode.processor_share,
         mtp=plan.mtp_draft > 0,
         decode_tps=measurement.decode_tps,
         expected_decode_tps=1 / decode.seconds,
         prefill_tps=measurement.prefill_tps,
         expected_prefill_tps=1
-        / prefill_seconds(job, settings, layout, job.wishes.depth, paged_mib),
+        / prefill_seconds(inputs, settings, layout, inputs.options.depth, paged_mib),
         decode_tps_range=measurement.decode_tps_range,
-        set_by_user=job.set_by_user,
+        set_by_user=inputs.set_by_user,
     )
 
 
 def corrections(
     machine: Machine,
     shape: Shape,
-    wishes: Wishes,
+    options: LaunchOptions,
     capabilities: Capabilities,
     plan: Plan,
     counted_mib: dict[str, int],
@@ -86,24 +86,24 @@ def corrections(
     That tool leaves out MTP and the projector, so we count without them, and carry over only the
     difference. It also keeps logits for a whole micro-batch, which a recent server does not.
     """
-    job, _ = job_for(machine, shape, replace(wishes, vision=False), capabilities)
-    layout = layout_of(job, plan)
+    inputs, _ = inputs_for(machine, shape, replace(options, vision=False), capabilities)
+    layout = layout_of(inputs, plan)
     if layout is None:
         return ()
     settings = settings_of(plan)._replace(draft_tokens=0)
-    least = _buffers_mib(job, settings._replace(outputs=plan.ubatch), layout)
+    least = _buffers_mib(inputs, settings._replace(outputs=plan.ubatch), layout)
     most = least.copy()
     if is_recent(capabilities):  # how far those logits share room with the rest is not our concern
         logits_mib = 4 * plan.ubatch * shape.vocab_size // MIB
-        most[-1] = max(least[-1], _buffers_mib(job, settings, layout)[-1] + logits_mib)
+        most[-1] = max(least[-1], _buffers_mib(inputs, settings, layout)[-1] + logits_mib)
     found = []
     for gpu, low, high in zip(layout.gpus, least, most, strict=True):
         counted = counted_mib.get(gpu.id, low)
         if abs(difference := counted - min(max(counted, low), high)) > _NOISE_MIB:
-            found.append(Correction(job.sums.key, plan.context, gpu.id, difference))
+            found.append(Correction(inputs.sums.key, plan.context, gpu.id, difference))
     return tuple(found)
 
 
-def _buffers_mib(job: Job, settings: Settings, layout: Layout) -> list[int]:
-    gpus = Accountant(job, settings).ledger(layout).gpus
+def _buffers_mib(inputs: PlanInputs, settings: BufferSettings, layout: Layout) -> list[int]:
+    gpus = Accountant(inputs, settings).ledger(layout).gpus
     return [round((sum(parts.values()) - parts[DRIVER]) / MIB) for parts in gpus]

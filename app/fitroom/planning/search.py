@@ -6,12 +6,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fitroom.domain.calibration import Observation
+from fitroom.domain.options import Aim
 from fitroom.domain.plan import Verdict
-from fitroom.domain.wishes import Aim
 from fitroom.planning import caches
 from fitroom.planning.decode import Decode, decode_time
-from fitroom.planning.devices import teams
-from fitroom.planning.job import Job, Layout, Settings, processor_only
+from fitroom.planning.devices import gpu_groups
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, processor_only
 from fitroom.planning.learning import Experience, Factors
 from fitroom.planning.ledger import Accountant, Ledger, total_mib
 from fitroom.planning.placement import place_regardless, place_whole, place_with_overflow
@@ -32,7 +32,7 @@ _ANSWER_TOKENS = 1024
 
 
 class Candidate(NamedTuple):
-    settings: Settings
+    settings: BufferSettings
     layout: Layout
     ledger: Ledger
     decode: Decode  # before correction
@@ -49,13 +49,15 @@ class Candidate(NamedTuple):
         return self._replace(decode_tps=self.seen.decode_tps, prefill_tps=prefill_tps)
 
 
-class Search:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.experience = Experience(job)
-        self._teams = teams(job.machine, job.wishes)
-        self._largest_first = sorted(self._teams, key=lambda t: -sum(gpu.free_mib for gpu in t))
-        self._tried: dict[Settings, Candidate] = {}
+class PlanSearch:
+    def __init__(self, inputs: PlanInputs) -> None:
+        self.inputs = inputs
+        self.experience = Experience(inputs)
+        self._gpu_groups = gpu_groups(inputs.machine, inputs.options)
+        self._largest_first = sorted(
+            self._gpu_groups, key=lambda t: -sum(gpu.free_mib for gpu in t)
+        )
+        self._tried: dict[BufferSettings, Candidate] = {}
 
     def best(self) -> Candidate:
         """What has been measured stays, unless something else is known to be clearly better."""
@@ -80,7 +82,7 @@ class Search:
             best = min(best, self.evaluate(best.settings._replace(**step)), key=self._badness)
         return best
 
-    def evaluate(self, settings: Settings) -> Candidate:
+    def evaluate(self, settings: BufferSettings) -> Candidate:
         if settings not in self._tried:
             self._tried[settings] = min(self._layouts(settings), key=self._badness)
         return self._tried[settings]
@@ -91,21 +93,21 @@ class Search:
 
     def crowds(self, candidate: Candidate) -> bool:
         """The user's placement may eat into the reserve, but our own choices may not add to it."""
-        return self.job.pinned and any(
-            total_mib(parts) > gpu.free_mib - self.job.reserve_mib
+        return self.inputs.pinned and any(
+            total_mib(parts) > gpu.free_mib - self.inputs.reserve_mib
             for gpu, parts in zip(candidate.layout.gpus, candidate.ledger.gpus, strict=True)
         )
 
     def wanted_context(self) -> int:
-        wishes, longest = self.job.wishes, self.job.shape.context_length
-        wanted = max(CONTEXTS[wishes.aim], caches.cells(wishes.depth + _ANSWER_TOKENS))
-        return wishes.context or min(wanted, longest or wanted)
+        options, longest = self.inputs.options, self.inputs.shape.context_length
+        wanted = max(CONTEXTS[options.aim], caches.cells(options.depth + _ANSWER_TOKENS))
+        return options.context or min(wanted, longest or wanted)
 
     @cached_property
     def _start(self) -> Candidate:
         return self.evaluate(self._smallest(self._context()))
 
-    def _open_settings(self) -> list[Settings]:
+    def _open_settings(self) -> list[BufferSettings]:
         found = [self._start.settings]
         for step in self._steps_up():
             found += [settings._replace(**step) for settings in found]
@@ -114,57 +116,59 @@ class Search:
     def _was_our_choice(self, measured: Candidate) -> bool:
         """A user who measures settings of their own has not chosen them for every other plan."""
         then = measured.seen.set_by_user if measured.seen else ()
-        return set(then) <= set(self.job.set_by_user)
+        return set(then) <= set(self.inputs.set_by_user)
 
     def _context(self) -> int:
-        job, wanted = self.job, self.wanted_context()
-        if job.wishes.context or job.wishes.aim is Aim.CHAT:
+        inputs, wanted = self.inputs, self.wanted_context()
+        if inputs.options.context or inputs.options.aim is Aim.CHAT:
             return wanted
-        shorter = [n for n in _SHORTER_AGENT_CONTEXTS if job.wishes.depth < n < wanted]
+        shorter = [n for n in _SHORTER_AGENT_CONTEXTS if inputs.options.depth < n < wanted]
         # Layers in RAM slow a dense model severalfold, which costs an agent more than context.
-        if not job.sums.expert_names and self._teams:
+        if not inputs.sums.expert_names and self._gpu_groups:
             for context in (wanted, *(n for n in shorter if n >= LEAST_AGENT_CONTEXT)):
                 if self.verdict_at(context) is Verdict.GPU:
                     return context
         return next((n for n in (wanted, *shorter) if self.verdict_at(n).in_memory), wanted)
 
-    def _smallest(self, context: int) -> Settings:
-        job, wishes = self.job, self.job.wishes
-        kv = wishes.kv or ("q8_0" if can_quantise_kv(job) and job.shape.modelled else "f16")
-        return Settings(context, wishes.slots or 1, kv, wishes.ubatch or UBATCH, wishes.mtp or 0)
+    def _smallest(self, context: int) -> BufferSettings:
+        inputs, options = self.inputs, self.inputs.options
+        kv = options.kv or ("q8_0" if can_quantise_kv(inputs) and inputs.shape.modelled else "f16")
+        return BufferSettings(
+            context, options.slots or 1, kv, options.ubatch or UBATCH, options.mtp or 0
+        )
 
     def _steps_up(self) -> Iterator[dict[str, Any]]:
-        wishes, layout = self.job.wishes, self._start.layout
-        if not wishes.ubatch and wishes.aim is Aim.AGENT and layout.gpus and layout.uses_ram:
+        options, layout = self.inputs.options, self._start.layout
+        if not options.ubatch and options.aim is Aim.AGENT and layout.gpus and layout.uses_ram:
             yield {"ubatch": _AGENT_UBATCH}
-        if wishes.mtp is None and not mtp_obstacle(self.job):
+        if options.mtp is None and not mtp_obstacle(self.inputs):
             yield {"draft_tokens": DRAFT_TOKENS}
-        if not wishes.kv:
+        if not options.kv:
             yield {"kv": "f16"}
 
-    def _layouts(self, settings: Settings) -> Iterator[Candidate]:
+    def _layouts(self, settings: BufferSettings) -> Iterator[Candidate]:
         """The fewest GPUs that hold everything; or else as many as can help, and RAM."""
-        accountant = Accountant(self.job, settings)
-        whole = (place_whole(accountant, team) for team in self._teams)
-        overflowing = (place_with_overflow(accountant, team) for team in self._largest_first)
+        accountant = Accountant(self.inputs, settings)
+        whole = (place_whole(accountant, group) for group in self._gpu_groups)
+        overflowing = (place_with_overflow(accountant, group) for group in self._largest_first)
         layout = next(filter(None, chain(whole, overflowing)), None)
-        if not layout and self._teams and self.job.pinned:
+        if not layout and self._gpu_groups and self.inputs.pinned:
             layout = place_regardless(accountant, self._largest_first[0])
         if layout:
             candidate = self._candidate(accountant, layout)
-            settled = candidate.ledger.verdict.in_memory or self.job.pinned
+            settled = candidate.ledger.verdict.in_memory or self.inputs.pinned
             if settled or not layout.pins_mapping:
                 yield candidate
             if settled:
                 return
-        yield self._candidate(accountant, processor_only(self.job.sums))
+        yield self._candidate(accountant, processor_only(self.inputs.sums))
 
     def _candidate(self, accountant: Accountant, layout: Layout) -> Candidate:
-        job, settings = self.job, accountant.settings
+        inputs, settings = self.inputs, accountant.settings
         ledger = accountant.ledger(layout)
         paged_mib = max(-ledger.spare_ram_mib, 0)
-        decode = decode_time(job, settings, layout, paged_mib)
-        prefill = prefill_seconds(job, settings, layout, job.wishes.depth, paged_mib)
+        decode = decode_time(inputs, settings, layout, paged_mib)
+        prefill = prefill_seconds(inputs, settings, layout, inputs.options.depth, paged_mib)
         factors = self.experience.factors(decode.processor_share, settings.draft_tokens > 0)
         speeds = factors.decode / decode.seconds, factors.prefill / prefill
         seen = self.experience.exact(settings, layout)
@@ -176,7 +180,7 @@ class Search:
             return ledger.verdict.rank, False, ledger.missing_mib
         if self.crowds(candidate):
             return ledger.verdict.rank, True, sum(map(total_mib, ledger.gpus))
-        read, written = _TURNS[self.job.wishes.aim]
+        read, written = _TURNS[self.inputs.options.aim]
         turn_seconds = read / candidate.prefill_tps + written / candidate.decode_tps
         departures = (settings.kv != "f16") + (settings.ubatch != UBATCH)
         doubt = handicap * (_WORTHWHILE_MTP if settings.draft_tokens else 1)

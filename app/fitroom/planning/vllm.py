@@ -9,9 +9,9 @@ from fitroom.domain import units
 from fitroom.domain.checkpoint import Checkpoint
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Gpu, Machine
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import DeviceUse, Plan, Verdict
-from fitroom.domain.wishes import Wishes
-from fitroom.planning.vllm_layout import WORKING_MIB, Layout, Needs, divides, layouts
+from fitroom.planning.vllm_layout import WORKING_MIB, Needs, VllmLayout, divides, layouts
 
 Version = tuple[int, ...]
 MTP_WITH_PIPELINE: Version = (0, 30)
@@ -43,31 +43,33 @@ class VllmPlan:
 def plan_vllm(
     machine: Machine,
     model: Checkpoint,
-    wishes: Wishes,
+    options: LaunchOptions,
     version: Version | None = None,
     parallel: Parallel = Parallel(),
 ) -> VllmPlan:
     """`version` is the installed vLLM's. Without one, plan for a current release."""
-    kv = _KV_TYPES.get(wishes.kv, "auto")
-    draft = (_DRAFT_TOKENS if wishes.mtp is None else wishes.mtp) if model.mtp_layers else 0
-    vision = wishes.vision and model.vision_bytes > 0
+    kv = _KV_TYPES.get(options.kv, "auto")
+    draft = (_DRAFT_TOKENS if options.mtp is None else options.mtp) if model.mtp_layers else 0
+    vision = options.vision and model.vision_bytes > 0
     kv_value_bytes = 1 if kv == "fp8" else 2
-    needs = Needs(model, wishes.slots or 1, draft, kv_value_bytes, vision, wishes.reserve_mib or 0)
-    asked = min(wishes.context, model.context_length) if wishes.context else None
+    needs = Needs(
+        model, options.slots or 1, draft, kv_value_bytes, vision, options.reserve_mib or 0
+    )
+    asked = min(options.context, model.context_length) if options.context else None
     context = asked or min(_CONTEXT_WITH_OFFLOAD, model.context_length)
     plan = Plan(Verdict.NO, context, needs.slots, kv, 0, 0, draft, 0, 0, vision, (), 0)
-    plan = replace(plan, raw_flags=wishes.raw_flags, approximate=model.approximate)
-    warnings = list(_dropped(machine, model, wishes))
+    plan = replace(plan, raw_flags=options.raw_flags, approximate=model.approximate)
+    warnings = list(_dropped(machine, model, options))
     gpus = [gpu for gpu in machine.gpus if _usable(gpu)]
     if not gpus:
         why = "vLLM needs an NVIDIA or AMD card, and this computer has none. llama.cpp needs none."
         return VllmPlan(replace(plan, warnings=(why, *warnings)))
-    options = [_for_version(o, version) for o in _allowed(needs, gpus, parallel)]
-    layout = max(options, key=lambda option: _merit(option, asked))
+    choices = [_for_version(o, version) for o in _allowed(needs, gpus, parallel)]
+    layout = max(choices, key=lambda option: _merit(option, asked))
     if layout.longest_context >= (asked or min(_SHORTEST_USEFUL, context)):
         context = asked or layout.longest_context
     else:
-        roomiest = max(options, key=lambda option: (option.cache_mib, option.tensor))
+        roomiest = max(choices, key=lambda option: (option.cache_mib, option.tensor))
         short_mib = roomiest.request_mib(context) * needs.slots - roomiest.cache_mib
         layout = replace(roomiest, offload_gib=max(math.ceil(short_mib / 1024), 0))
     if draft and not layout.needs.draft_tokens:
@@ -88,15 +90,15 @@ def _usable(gpu: Gpu) -> bool:
     return gpu.vram_mib > 0 and (gpu.backend in ("cuda", "rocm") or bool(made_by))
 
 
-def _allowed(needs: Needs, gpus: list[Gpu], parallel: Parallel) -> list[Layout]:
-    options = [
+def _allowed(needs: Needs, gpus: list[Gpu], parallel: Parallel) -> list[VllmLayout]:
+    choices = [
         layout
         for layout in layouts(needs, gpus, parallel.nodes)
         if parallel.pipeline in (None, layout.pipeline)
         and parallel.tensor in (None, layout.tensor)
         and divides(needs.checkpoint, layout.tensor)
     ]
-    if not options:
+    if not choices:
         sizes = [str(n) for n in range(1, len(gpus) + 1) if divides(needs.checkpoint, n)]
         nodes = f" on each of {parallel.nodes} nodes" if parallel.nodes > 1 else ""
         message = (
@@ -105,22 +107,22 @@ def _allowed(needs: Needs, gpus: list[Gpu], parallel: Parallel) -> list[Layout]:
             "must not exceed the number of cards, and each stage needs a layer."
         )
         raise FitroomError("bad_parallel_size", message)
-    return options
+    return choices
 
 
-def _for_version(layout: Layout, version: Version | None) -> Layout:
+def _for_version(layout: VllmLayout, version: Version | None) -> VllmLayout:
     if layout.pipeline > 1 and version and version < MTP_WITH_PIPELINE:
         return replace(layout, needs=replace(layout.needs, draft_tokens=0))
     return layout
 
 
-def _merit(layout: Layout, asked: int | None) -> tuple[float, ...]:
+def _merit(layout: VllmLayout, asked: int | None) -> tuple[float, ...]:
     """Context first, then speed, then room for more requests."""
     context = min(layout.longest_context, asked or math.inf)
     return (context, layout.tensor, layout.needs.draft_tokens, layout.pipeline)
 
 
-def _placed(plan: Plan, layout: Layout, machine: Machine, warnings: list[str]) -> Plan:
+def _placed(plan: Plan, layout: VllmLayout, machine: Machine, warnings: list[str]) -> Plan:
     cards, offload_mib = len(layout.gpus), layout.offload_gib * 1024
     ram_parts = (("Weights", cards * offload_mib), ("vLLM itself", (cards + 1) * _WORKER_RAM_MIB))
     ram_mib = sum(mib for _, mib in ram_parts)
@@ -159,7 +161,7 @@ def _placed(plan: Plan, layout: Layout, machine: Machine, warnings: list[str]) -
     )
 
 
-def _reasons(plan: Plan, layout: Layout, card_count: int) -> Iterator[str]:
+def _reasons(plan: Plan, layout: VllmLayout, card_count: int) -> Iterator[str]:
     model, cards = layout.needs.checkpoint, layout.tensor * layout.pipeline
     if cards > 1:
         yield (
@@ -187,14 +189,14 @@ def _reasons(plan: Plan, layout: Layout, card_count: int) -> Iterator[str]:
         yield "The hub could not be asked, so this is planned from the catalogue's copy."
 
 
-def _dropped(machine: Machine, model: Checkpoint, wishes: Wishes) -> Iterator[str]:
+def _dropped(machine: Machine, model: Checkpoint, options: LaunchOptions) -> Iterator[str]:
     if machine.system != "linux":
         yield "vLLM runs on Linux. On Windows, start it in WSL and add it as a remote server."
-    if wishes.kv not in _KV_TYPES:
-        yield f"vLLM has no {wishes.kv} KV cache, so 16 bits are used. q8_0 stands for its fp8."
-    if wishes.mtp and not model.mtp_layers:
+    if options.kv not in _KV_TYPES:
+        yield f"vLLM has no {options.kv} KV cache, so 16 bits are used. q8_0 stands for its fp8."
+    if options.mtp and not model.mtp_layers:
         yield "MTP is off: this model has no MTP head."
-    if wishes.vision and not model.vision_bytes:
+    if options.vision and not model.vision_bytes:
         yield "This model cannot see images."
-    if (wishes.context or 0) > model.context_length:
+    if (options.context or 0) > model.context_length:
         yield f"The context was cut to the model's own {model.context_length:,} tokens."

@@ -34,7 +34,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Layout:
+class VllmLayout:
     needs: Needs
     gpus: tuple[Gpu, ...]  # on each node
     tensor: int
@@ -133,7 +133,7 @@ def divides(model: Checkpoint, tensor: int) -> bool:
     )
 
 
-def layouts(needs: Needs, gpus: Sequence[Gpu], nodes: int) -> Iterator[Layout]:
+def layouts(needs: Needs, gpus: Sequence[Gpu], nodes: int) -> Iterator[VllmLayout]:
     """Every way to use the roomiest cards. Tensor parallelism stays inside a node."""
     roomiest = sorted(gpus, key=lambda gpu: -gpu.free_mib)
     for count in range(1, len(gpus) + 1):
@@ -141,4 +141,4 @@ def layouts(needs: Needs, gpus: Sequence[Gpu], nodes: int) -> Iterator[Layout]:
         for tensor in range(1, count + 1):
             pipeline = count // tensor * nodes
             if count % tensor == 0 and pipeline <= needs.checkpoint.layers:
-                yield Layout(needs, chosen, tensor, pipeline)
+                yield VllmLayout(needs, chosen, tensor, pipeline)

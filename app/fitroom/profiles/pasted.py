@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 
+from fitroom.backends.llama_cpp.raw_flags import Flag, absorb_flags, group_flags
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp.raw_flags import Flag, absorb_flags, group_flags
+from fitroom.domain.options import LaunchOptions
 from fitroom.profiles.shell import split_commands
 
 _PROGRAM = re.compile(r"(?<!\w)(llama(-server|-cli|\.cpp:\S*)?)(\.exe)?$", re.IGNORECASE)
@@ -42,7 +42,7 @@ _PROJECTOR = ("-mm", "--mmproj", "-mmu", "--mmproj-url")
 
 @dataclass(frozen=True)
 class Pasted:
-    wishes: Wishes
+    options: LaunchOptions
     notes: tuple[str, ...]  # one for each flag that was changed or left out
 
 
@@ -59,16 +59,16 @@ def read_command(text: str, capabilities: Capabilities) -> Pasted:
         translated += words
         notes.append(note)
     vision = any(flag.key in _PROJECTOR for flag in flags)
-    wishes = absorb_flags(Wishes(vision=vision, raw_flags=tuple(translated)))
+    options = absorb_flags(LaunchOptions(vision=vision, raw_flags=tuple(translated)))
     kept: list[str] = []
-    for flag in group_flags(wishes.raw_flags):
+    for flag in group_flags(options.raw_flags):
         if capabilities.offers(flag.key):
             kept += flag.words
         else:
             notes.append(f"{' '.join(flag.words)} was left out: your engine has no such flag.")
     if kept and capabilities.flags is None:
         notes.append("No engine is installed yet, so the extra flags could not be checked.")
-    return Pasted(replace(wishes, raw_flags=tuple(kept)), tuple(filter(None, notes)))
+    return Pasted(replace(options, raw_flags=tuple(kept)), tuple(filter(None, notes)))
 
 
 def _flags_in(text: str) -> list[Flag]:

@@ -9,8 +9,8 @@ from fitroom.domain.engine import Engine
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model
-from fitroom.domain.wish_table import SETTINGS, chosen
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.option_table import SETTINGS, chosen
+from fitroom.domain.options import LaunchOptions
 
 AUTOMATIC = "automatic"  # the name that stands for no profile
 MAX_NAME_LENGTH = 80
@@ -109,7 +109,7 @@ class Origin:
 @dataclass(frozen=True)
 class Profile:
     name: str
-    wishes: Wishes
+    options: LaunchOptions
     origin: Origin
     is_default: bool = False
     tuned: bool = False  # the tuner chose these settings, and the user has not changed them
@@ -135,16 +135,16 @@ def checked_name(name: str) -> str:
     return name
 
 
-def reset(wishes: Wishes, keys: tuple[str, ...]) -> Wishes:
-    return replace(wishes, **{key: SETTINGS[key].default for key in keys})
+def reset(options: LaunchOptions, keys: tuple[str, ...]) -> LaunchOptions:
+    return replace(options, **{key: SETTINGS[key].default for key in keys})
 
 
-def portable(wishes: Wishes) -> Wishes:
+def portable(options: LaunchOptions) -> LaunchOptions:
     """What the user wants of the model, without the answers that suit only one computer."""
-    return reset(wishes, _OF_ONE_COMPUTER)
+    return reset(options, _OF_ONE_COMPUTER)
 
 
-def overlay(saved: Wishes, given: Wishes) -> Wishes:
+def overlay(saved: LaunchOptions, given: LaunchOptions) -> LaunchOptions:
     """The saved wishes, wherever the given ones have no opinion."""
     merged = replace(reset(saved, given.reset), **chosen(given), depth=given.depth)
     return replace(merged, raw_flags=saved.raw_flags + given.raw_flags, reset=())

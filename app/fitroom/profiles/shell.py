@@ -5,8 +5,8 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 
+from fitroom.backends.llama_cpp.raw_flags import group_flags
 from fitroom.domain.errors import FitroomError
-from fitroom.engines.llama_cpp.raw_flags import group_flags
 
 SHELLS = ("sh", "powershell")
 OWN_SHELL = "powershell" if sys.platform == "win32" else "sh"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.wish_table import SETTINGS, chosen
-from fitroom.domain.wishes import Wishes
+from fitroom.domain.option_table import SETTINGS, chosen
+from fitroom.domain.options import LaunchOptions
 from fitroom.profiles.profile import Card, Hardware, Profile, checked_name
 from fitroom.profiles.shell import split_flags
 
@@ -24,7 +24,7 @@ _ASSIGNED = re.compile(r"\s*[\"']?([\w.-]+)[\"']?\s*[=:]")
 
 @dataclass(frozen=True)
 class ProfileFile:
-    wishes: Wishes
+    options: LaunchOptions
     name: str | None = None
     model: str | None = None
     note: str = ""
@@ -40,7 +40,7 @@ def write_profile(profile: Profile) -> str:
     if profile.note:
         document["note"] = profile.note
     settings, cards = tomlkit.table(), tomlkit.array()
-    for key, value in chosen(profile.wishes).items():
+    for key, value in chosen(profile.options).items():
         plain = list(value) if isinstance(value, tuple) else str(value) if key == "aim" else value
         settings[key] = tomlkit.item(plain).comment(SETTINGS[key].title)
     cards.extend({"name": card.name, "vram_mib": card.vram_mib} for card in hardware.gpus)
@@ -70,12 +70,12 @@ def parse_setting(key: str, value: object) -> Any:
         except FitroomError as error:
             raise ValueError(error.message.rstrip(".")) from error
     try:
-        wish = SETTINGS[key].parse(value)
+        option = SETTINGS[key].parse(value)
     except ValueError as error:
         raise ValueError(f"{error}, not {repr(value)[:60]}") from error
-    if key == "raw_flags" and wish and not wish[0].startswith("-"):
-        raise ValueError(f"flags start with a dash, and {wish[0][:60]!r} does not")
-    return wish
+    if key == "raw_flags" and option and not option[0].startswith("-"):
+        raise ValueError(f"flags start with a dash, and {option[0][:60]!r} does not")
+    return option
 
 
 def no_such_key(key: str, known: Iterable[str]) -> str:
@@ -107,7 +107,7 @@ class _Reader:
         values = {key: self._setting("", key, value) for key, value in loose.items()}
         values |= {key: self._setting("settings", key, value) for key, value in inner.items()}
         return ProfileFile(
-            Wishes(**values),
+            LaunchOptions(**values),
             self._name(top),
             self._typed(top, "", "model", str),
             self._typed(top, "", "note", str) or "",

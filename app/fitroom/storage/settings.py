@@ -22,7 +22,7 @@ class Section(Protocol):
 S = TypeVar("S", bound=Section)
 
 
-class Settings:
+class SettingsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
 

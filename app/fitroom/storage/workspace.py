@@ -9,7 +9,7 @@ import platformdirs
 
 from fitroom.storage.database import Database
 from fitroom.storage.secrets import Secrets
-from fitroom.storage.settings import Settings
+from fitroom.storage.settings import SettingsFile
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Workspace:
         self.cache = home / "cache"  # safe to delete
         self.logs = home / "logs"
         self.locks = home / "locks"
-        self.settings = Settings(home / "settings.json")
+        self.settings = SettingsFile(home / "settings.json")
         self.secrets = Secrets(home / "secrets.json", use_keyring)
         self.database = Database(home / "fitroom.db")
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.task import Task
-from fitroom.transfer.pace import Meter
+from fitroom.transfer.pace import SpeedMeter
 
 CHUNK_BYTES = 1 << 20
 _FLUSH_EVERY_BYTES = 64 << 20
@@ -39,7 +39,7 @@ def check_room(folder: Path, needed_bytes: int, label: str) -> None:
 
 
 def read_chunks(path: Path, task: Task, step: str) -> Iterator[bytes]:
-    meter, done, total = Meter(task, step), 0, path.stat().st_size
+    meter, done, total = SpeedMeter(task, step), 0, path.stat().st_size
     with path.open("rb", buffering=0) as file:
         while chunk := file.read(CHUNK_BYTES):
             task.cancel.check()

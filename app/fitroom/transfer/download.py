@@ -20,9 +20,9 @@ from fitroom.transfer.disk import (
     sha256_of,
     writing_to,
 )
-from fitroom.transfer.pace import Meter, SpeedCap
+from fitroom.transfer.pace import SpeedCap, SpeedMeter
 from fitroom.transfer.partial import Identity, Partial
-from fitroom.transfer.retry import Patience, Setback, check_not_busy, host_of, persist
+from fitroom.transfer.retry import RetryableError, RetryPolicy, check_not_busy, host_of, retry
 
 if TYPE_CHECKING:
     import requests
@@ -45,7 +45,7 @@ def download(
     target: Path,
     task: Task,
     cap: SpeedCap | None = None,
-    patience: Patience | None = None,
+    policy: RetryPolicy | None = None,
     damaged: bool = False,
 ) -> str:
     """Return the file's sha256. After a failure or a cancel, calling again carries on.
@@ -66,7 +66,7 @@ def download(
             partial.discard()
             replace_file(target, partial.path)
         source = replace(source, sha256=wanted, label=source.label or target.name)
-        return _Transfer(source, partial, task, cap or SpeedCap(), patience or Patience()).run()
+        return _Transfer(source, partial, task, cap or SpeedCap(), policy or RetryPolicy()).run()
 
 
 def check_status(response: "requests.Response", source: Source) -> None:
@@ -76,7 +76,7 @@ def check_status(response: "requests.Response", source: Source) -> None:
     if status in (200, 206):
         return
     if response.history and host_of(response.url) != host:
-        raise Setback("server_error", f"{host_of(response.url)} answered {status}")
+        raise RetryableError("server_error", f"{host_of(response.url)} answered {status}")
     if status in (401, 403):
         if response.headers.get("X-Error-Code") == "GatedRepo":
             message = (
@@ -89,15 +89,15 @@ def check_status(response: "requests.Response", source: Source) -> None:
             raise FitroomError("forbidden", message, Fix.OPEN_SETTINGS)
     if status in (404, 410) and not response.history:
         raise FitroomError("not_found", f"{host} does not have {source.label} ({status}).")
-    raise Setback("server_error", f"{host} answered {status}")
+    raise RetryableError("server_error", f"{host} answered {status}")
 
 
 class _Transfer:
     def __init__(
-        self, source: Source, partial: Partial, task: Task, cap: SpeedCap, patience: Patience
+        self, source: Source, partial: Partial, task: Task, cap: SpeedCap, policy: RetryPolicy
     ) -> None:
         self._source, self._partial, self._task = source, partial, task
-        self._cap, self._patience = cap, patience
+        self._cap, self._policy = cap, policy
         self._host = host_of(source.url)
         self._identity = Identity(source.sha256, source.size_bytes)
         self._digest = hashlib.sha256()
@@ -147,12 +147,12 @@ class _Transfer:
         def waiting(sentence: str) -> None:
             self._task.report(Progress(sentence, self._at, self._identity.size_bytes, 0))
 
-        persist(attempt, self._source.url, self._task, self._patience, waiting, lambda: self._at)
+        retry(attempt, self._source.url, self._task, self._policy, waiting, lambda: self._at)
 
     def _append(self, file: BinaryIO) -> None:
         if self._at == self._identity.size_bytes:
             return
-        meter = Meter(self._task, f"Downloading {self._source.label}")
+        meter = SpeedMeter(self._task, f"Downloading {self._source.label}")
         meter.show(self._at, self._identity.size_bytes)
         with closing(self._chunks(file, None)) as chunks, flushing(file) as wrote:
             for chunk in chunks:
@@ -162,7 +162,7 @@ class _Transfer:
                 self._at += len(chunk)
                 meter.show(self._at, self._identity.size_bytes)
         if self._at < (self._identity.size_bytes or 0):
-            raise Setback("connection_lost", f"The connection to {self._host} broke")
+            raise RetryableError("connection_lost", f"The connection to {self._host} broke")
 
     def _mend(self, file: BinaryIO, resumed_at: int) -> bool:
         """Fetch the file again span by span, and stop as soon as the damage has been replaced."""
@@ -172,7 +172,7 @@ class _Transfer:
         length = max(-(-size // _MENDING_SPANS) if ranged else size, 1)
         # A power cut damages the last bytes written, so look just before the seam first.
         starts = sorted(range(0, size, length), key=lambda start: (start >= resumed_at, -start))
-        meter = Meter(self._task, f"Replacing a damaged part of {self._source.label}")
+        meter = SpeedMeter(self._task, f"Replacing a damaged part of {self._source.label}")
         for number, start in enumerate(starts):
             self._at, self._mended, end = start, False, min(start + length, size)
 
@@ -199,7 +199,7 @@ class _Transfer:
                 moved()
                 if self._at == end:
                     return
-        raise Setback("connection_lost", f"The connection to {self._host} broke")
+        raise RetryableError("connection_lost", f"The connection to {self._host} broke")
 
     def _chunks(self, file: BinaryIO, end: int | None) -> Generator[bytes, None, None]:
         """The file's bytes from `self._at` on, whatever range the server chose to send."""
@@ -210,7 +210,7 @@ class _Transfer:
         headers = {**self._source.headers, "Accept-Encoding": "identity"}
         if self._at or end:
             headers["Range"] = f"bytes={self._at}-{end - 1 if end else ''}"
-        cancel, timeout = self._task.cancel, self._patience.timeout
+        cancel, timeout = self._task.cancel, self._policy.timeout
         with (
             session(cancel, direct=is_loopback(self._source.url)) as client,
             client.get(self._source.url, headers=headers, stream=True, timeout=timeout) as response,
@@ -221,7 +221,9 @@ class _Transfer:
                 cancel.check()
                 position += len(chunk)
                 if size is not None and position > size:
-                    raise Setback("server_error", f"{self._host} sent more than the file holds")
+                    raise RetryableError(
+                        "server_error", f"{self._host} sent more than the file holds"
+                    )
                 if position > self._at:
                     yield chunk[max(len(chunk) - (position - self._at), 0) :]
                 self._cap.pay(len(chunk), cancel)
@@ -233,7 +235,7 @@ class _Transfer:
         check_status(response, self._source)
         if response.headers.get("Content-Type", "").startswith("text/html"):
             cause = f"A web page came in place of {self._source.label}. Sign in to the network"
-            raise Setback("server_error", cause)
+            raise RetryableError("server_error", cause)
         start, offered = _offer(response)
         if self._source.sha256 and offered.sha256 not in (None, self._source.sha256):
             message = f"{self._source.label} has changed on {self._host} since it was listed."
@@ -245,14 +247,16 @@ class _Transfer:
                 f"{self._host} offers {offered.size_bytes:,} bytes for {self._source.label}, "
                 f"not the {self._source.size_bytes:,} that were listed"
             )
-            raise Setback("file_changed", cause)
+            raise RetryableError("file_changed", cause)
         self._learn(offered, response, file)
         if start is None or start > self._at:
-            raise Setback("server_error", f"{self._host} sent the wrong part of the file")
+            raise RetryableError("server_error", f"{self._host} sent the wrong part of the file")
         if start < self._at and response.status_code == 200:
             self._ranges_ignored += 1
             if self._ranges_ignored <= _RANGES_IGNORED_AT_MOST:
-                raise Setback("server_error", f"{self._host} did not resume where we stopped")
+                raise RetryableError(
+                    "server_error", f"{self._host} did not resume where we stopped"
+                )
         return start
 
     def _learn(self, offered: Identity, response: "requests.Response", file: BinaryIO) -> None:

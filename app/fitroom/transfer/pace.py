@@ -13,7 +13,7 @@ _AVERAGE_OVER_S = 5.0
 _BURST_S = 0.25
 
 
-class Meter:
+class SpeedMeter:
     def __init__(self, task: Task, step: str) -> None:
         self._task, self._step = task, step
         self._samples: deque[tuple[float, int]] = deque()

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     waits_s: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30, 60)  # between tries that gain nothing
     tries_unanswered: int = 3  # a server that never answered is likelier offline than busy
     longest_wait_s: float = 900  # that a 429 may ask for
@@ -31,7 +31,7 @@ class Patience:
         return self.connect_s, self.stall_s
 
 
-class Setback(Exception):
+class RetryableError(Exception):
     """A failure that another try may cure. `cause` is a sentence without its full stop."""
 
     def __init__(self, code: str, cause: str, wait_s: float = 0) -> None:
@@ -47,9 +47,11 @@ def check_not_busy(response: "requests.Response") -> None:
     """Raise a Setback for a status that means "later"."""
     host, status = host_of(response.url), response.status_code
     if status == 429:
-        raise Setback("rate_limited", f"{host} is limiting requests", _asked_wait_s(response))
+        raise RetryableError(
+            "rate_limited", f"{host} is limiting requests", _asked_wait_s(response)
+        )
     if status >= 500 or status == 408:
-        raise Setback("server_error", f"{host} answered {status}", _asked_wait_s(response))
+        raise RetryableError("server_error", f"{host} answered {status}", _asked_wait_s(response))
 
 
 def _asked_wait_s(response: "requests.Response") -> float:
@@ -64,11 +66,11 @@ def _asked_wait_s(response: "requests.Response") -> float:
         return float(window[1]) if window and response.status_code == 429 else 0
 
 
-def _as_setback(error: Exception, host: str) -> Setback:
+def _as_retryable(error: Exception, host: str) -> RetryableError:
     import requests
     import urllib3
 
-    if isinstance(error, Setback):
+    if isinstance(error, RetryableError):
         return error
     # Windows words this in the user's language, but the text also names SSLCertVerificationError.
     if isinstance(error, requests.exceptions.SSLError) and "cert" in str(error).lower():
@@ -78,21 +80,21 @@ def _as_setback(error: Exception, host: str) -> Setback:
         )
         raise FitroomError("bad_certificate", message) from error
     if isinstance(error, requests.exceptions.ProxyError):
-        return Setback("offline", f"Cannot reach {host} through the proxy that is set")
+        return RetryableError("offline", f"Cannot reach {host} through the proxy that is set")
     if isinstance(error, requests.exceptions.ReadTimeout | urllib3.exceptions.ReadTimeoutError):
-        return Setback("stalled", f"{host} stopped answering")
+        return RetryableError("stalled", f"{host} stopped answering")
     if isinstance(error, requests.exceptions.ConnectionError):
-        return Setback("offline", f"Cannot reach {host}. Check the network connection")
+        return RetryableError("offline", f"Cannot reach {host}. Check the network connection")
     if isinstance(error, requests.RequestException | urllib3.exceptions.HTTPError):
-        return Setback("connection_lost", f"The connection to {host} broke")
+        return RetryableError("connection_lost", f"The connection to {host} broke")
     raise error
 
 
-def persist(
+def retry(
     attempt: Callable[[], T],
     url: str,
     task: Task,
-    patience: Patience,
+    policy: RetryPolicy,
     waiting: Callable[[str], None],
     gained: Callable[[], int] = lambda: 0,
 ) -> T:
@@ -103,17 +105,17 @@ def persist(
             return attempt()
         except Exception as error:
             task.cancel.check()
-            setback = _as_setback(error, host_of(url))
+            failure = _as_retryable(error, host_of(url))
         if gained() > best:
             failures, best, answered = 0, gained(), True
-        answered = answered or setback.code != "offline"
-        limit = len(patience.waits_s)
-        if setback.wait_s > patience.longest_wait_s:
-            message = f"{setback.cause}. Try again in {units.duration(setback.wait_s)}."
-            raise FitroomError(setback.code, message, Fix.RETRY)
-        if failures >= (limit if answered else min(limit, patience.tries_unanswered - 1)):
-            raise FitroomError(setback.code, f"{setback.cause}.", Fix.RETRY)
-        _wait(max(setback.wait_s, patience.waits_s[failures]), setback.cause, task, waiting)
+        answered = answered or failure.code != "offline"
+        limit = len(policy.waits_s)
+        if failure.wait_s > policy.longest_wait_s:
+            message = f"{failure.cause}. Try again in {units.duration(failure.wait_s)}."
+            raise FitroomError(failure.code, message, Fix.RETRY)
+        if failures >= (limit if answered else min(limit, policy.tries_unanswered - 1)):
+            raise FitroomError(failure.code, f"{failure.cause}.", Fix.RETRY)
+        _wait(max(failure.wait_s, policy.waits_s[failures]), failure.cause, task, waiting)
         failures += 1
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.workflows.runtime import Runtime
 
 
@@ -22,7 +22,7 @@ class Shell(Protocol):
     def show_source(self, source: str) -> None:
         """Open the Models page on a repository, a folder or a file."""
 
-    def run(self, ref: str, wishes: Wishes, profile: str | None = None) -> None:
+    def run(self, ref: str, options: LaunchOptions, profile: str | None = None) -> None:
         """Install, download and launch as needed, with progress and Cancel; then open Chat."""
 
     def launch(

@@ -31,7 +31,7 @@ from fitroom.ui.kit.widgets import (
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fetching.downloads import QueueState
+    from fitroom.library.downloads import QueueState
 
 _MARKS = {Phase.READY: ("●", "good"), Phase.FAILED: ("⚠", "danger"), Phase.STOPPED: ("○", "muted")}
 _SOURCES = {"engine": " (this model)", "planned": " (planned)"}

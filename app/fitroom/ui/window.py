@@ -12,8 +12,8 @@ from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeySequence, QPaintEvent
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.ui.kit.dialogs import open_folder
 from fitroom.ui.kit.icons import icon
 from fitroom.ui.kit.job import Job
@@ -89,11 +89,11 @@ class MainWindow(QWidget):
     def launching(self) -> bool:
         return self._launch.busy
 
-    def run(self, ref: str, wishes: Wishes, profile: str | None = None) -> None:
+    def run(self, ref: str, options: LaunchOptions, profile: str | None = None) -> None:
         def work(task: Task) -> None:
-            from fitroom.workflows.serving.launch import run_model
+            from fitroom.launch.prepare import run_model
 
-            run_model(self.runtime, ref, wishes, task, profile)
+            run_model(self.runtime, ref, options, task, profile)
 
         self.launch(work, partial(self.show_page, "chat"))
 

@@ -12,17 +12,17 @@ from importlib import metadata
 from pathlib import Path
 
 from fitroom import __version__
+from fitroom.backends.llama_cpp.selection import current_engine
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, explain
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.engines.ports import is_free
+from fitroom.hardware.machine import scan
+from fitroom.launch.request import last_request
+from fitroom.launch.server_settings import ServerSettings
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.installing.engine_list import list_builds
-from fitroom.workflows.installing.engines import current_engine
-from fitroom.workflows.serving.last_run import last_request
-from fitroom.workflows.serving.server_settings import ServerSettings
+from fitroom.workflows.engines.builds import list_builds
 
 _LOG_LINES = 60
 _PACKAGES = ("PySide6-Essentials", "huggingface_hub", "requests", "nvidia-ml-py", "psutil")
@@ -71,7 +71,7 @@ def _fitroom(workspace: Workspace, task: Task) -> list[str]:
 def _machine(workspace: Workspace, task: Task) -> list[str]:
     engine = None
     with suppress(FitroomError):  # the next section says what is wrong with it
-        engine = current_engine(workspace, Wishes(), task)
+        engine = current_engine(workspace, LaunchOptions(), task)
     machine = scan(workspace, task, engine)
     cpu, disk = machine.cpu, machine.disk_free_mib
     return [
@@ -106,8 +106,8 @@ def _server(workspace: Workspace, task: Task) -> list[str]:
         f"{f'sleeps after {settings.sleep_seconds} s' if settings.sleep_seconds else 'stays awake'}"
     ]
     if last := last_request(workspace):
-        usual = asdict(Wishes())
-        asked = [f"{k}={v}" for k, v in asdict(last.wishes).items() if v != usual[k]]
+        usual = asdict(LaunchOptions())
+        asked = [f"{k}={v}" for k, v in asdict(last.options).items() if v != usual[k]]
         lines.append(" ".join(["Last model:", last.ref, *asked]))
     return lines
 

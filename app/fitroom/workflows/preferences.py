@@ -5,17 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from fitroom.backends.llama_cpp.backend import PlanSettings
 from fitroom.domain.errors import FitroomError
-from fitroom.models.hub import HubSettings
-from fitroom.storage.workspace import FolderSettings, Workspace
-from fitroom.workflows.fitting.plan import PlanSettings
-from fitroom.workflows.serving.server_settings import (
+from fitroom.launch.server_settings import (
     ServerSettings,
     api_key,
     check_key,
     keep_port,
     new_key,
 )
+from fitroom.models.hub import HubSettings
+from fitroom.storage.workspace import FolderSettings, Workspace
 
 
 def read_preferences(workspace: Workspace) -> dict[str, str]:

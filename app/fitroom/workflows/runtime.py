@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
+    from fitroom.launch.server import ServerKeeper
+    from fitroom.library.downloads import DownloadQueue
     from fitroom.workflows.chatting.answers import Answers
-    from fitroom.workflows.fetching.downloads import DownloadQueue
     from fitroom.workflows.serving.gauges import Gauges
-    from fitroom.workflows.serving.server import ServerKeeper
 
 
 class _Service(Protocol):
@@ -32,7 +32,7 @@ class Runtime:
 
     @property
     def server(self) -> "ServerKeeper":
-        from fitroom.workflows.serving.server import ServerKeeper
+        from fitroom.launch.server import ServerKeeper
 
         return self._service("server", lambda: ServerKeeper(self.workspace))
 
@@ -44,7 +44,7 @@ class Runtime:
 
     @property
     def downloads(self) -> "DownloadQueue":
-        from fitroom.workflows.fetching.downloads import DownloadQueue
+        from fitroom.library.downloads import DownloadQueue
 
         return self._service("downloads", lambda: DownloadQueue(self.workspace))
 

@@ -18,7 +18,7 @@ class Style(IntFlag):
     DISPLAY = auto()  # with MATH: set large
 
 
-class Kind(Enum):
+class BlockKind(Enum):
     TEXT = auto()
     LINE = auto()  # of text that is not Markdown
     HEADING = auto()
@@ -44,7 +44,7 @@ class Cell(NamedTuple):
 
 
 class Block(NamedTuple):
-    kind: Kind
+    kind: BlockKind
     spans: tuple[Span, ...] = ()
     indent: int = 0  # how many lists it is in
     quotes: int = 0

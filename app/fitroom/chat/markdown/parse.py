@@ -7,7 +7,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from fitroom.chat.markdown.blocks import Block, Cell, Kind, Span, Style
+from fitroom.chat.markdown.blocks import Block, BlockKind, Cell, Span, Style
 from fitroom.chat.markdown.inline import LINE_BREAK, is_web_link, spans_of
 from fitroom.chat.markdown.math_rules import math_rules
 from fitroom.chat.markdown.syntax import Lexers, code_lines
@@ -35,7 +35,7 @@ def _parser() -> MarkdownIt:
 
 def parse_plain(source: str, _: Lexers) -> list[Placed]:
     lines = enumerate(source.split("\n"))
-    return [Placed(Block(Kind.LINE, (Span(text),)), number, ()) for number, text in lines]
+    return [Placed(Block(BlockKind.LINE, (Span(text),)), number, ()) for number, text in lines]
 
 
 def parse_markdown(source: str, lexers: Lexers) -> list[Placed]:
@@ -66,8 +66,8 @@ class _Flattener:
         return self._placed
 
     def _add(self, line: int, block: Block, *openers: int) -> None:
-        if self._marker and block.kind not in (Kind.TEXT, Kind.HEADING):
-            self._add(line, Block(Kind.TEXT))
+        if self._marker and block.kind not in (BlockKind.TEXT, BlockKind.HEADING):
+            self._add(line, Block(BlockKind.TEXT))
         if self._items or self._quotes:
             block = block._replace(
                 indent=len(self._items), quotes=self._quotes, marker=self._marker
@@ -83,43 +83,45 @@ class _Flattener:
             self._table_line = line
         elif token.type == "list_item_open":
             if self._marker:
-                self._add(line, Block(Kind.TEXT))
+                self._add(line, Block(BlockKind.TEXT))
             bullet = _BULLETS[len(self._items) % len(_BULLETS)]
             self._marker = f"{token.info}." if token.info else bullet
             self._items.append(line)
         elif token.type == "list_item_close":
             if self._marker:
-                self._add(self._items[-1], Block(Kind.TEXT))
+                self._add(self._items[-1], Block(BlockKind.TEXT))
             self._items.pop()
 
     def _paragraph(self, line: int, token: Token, spans: tuple[Span, ...]) -> None:
         if token.type == "heading_open":
-            self._add(line, Block(Kind.HEADING, spans, level=int(token.tag[1])))
+            self._add(line, Block(BlockKind.HEADING, spans, level=int(token.tag[1])))
             return
         if self._marker and spans and (box := _BOXES.get(spans[0].text[:4])):
             self._marker, spans = box, (spans[0]._replace(text=spans[0].text[4:]), *spans[1:])
-        self._add(line, Block(Kind.TEXT, spans))
+        self._add(line, Block(BlockKind.TEXT, spans))
 
     def _leaf(self, line: int, token: Token) -> None:
         if token.type == "hr":
-            self._add(line, Block(Kind.RULE))
+            self._add(line, Block(BlockKind.RULE))
         elif token.type == "math_block":
-            self._add(line, Block(Kind.MATH, (Span(token.content, Style.MATH | Style.DISPLAY),)))
+            self._add(
+                line, Block(BlockKind.MATH, (Span(token.content, Style.MATH | Style.DISPLAY),))
+            )
         elif token.type == "open_math":
-            self._add(line, Block(Kind.TEXT, (Span(token.content.replace("\n", LINE_BREAK)),)))
+            self._add(line, Block(BlockKind.TEXT, (Span(token.content.replace("\n", LINE_BREAK)),)))
         else:
             self._code(line, token)
 
     def _code(self, line: int, token: Token) -> None:
         language = next(iter(token.info.split()), "")[:24]
-        self._add(line, Block(Kind.CODE_START, (Span(language),)))
+        self._add(line, Block(BlockKind.CODE_START, (Span(language),)))
         # Before the first line of code, the language's name may be only half written.
         lexer = self._lexers(language.lower()) if language and token.content else None
         fence = (line,) if token.type == "fence" else ()
         lines = code_lines(token.content, lexer)
         for number, spans in enumerate(lines, line + len(fence)):
-            self._add(number, Block(Kind.CODE, spans), *fence)
-        self._add(line + len(fence) + len(lines), Block(Kind.CODE_END), *fence)
+            self._add(number, Block(BlockKind.CODE, spans), *fence)
+        self._add(line + len(fence) + len(lines), Block(BlockKind.CODE_END), *fence)
 
     def _row(self, line: int, rest: Iterator[Token]) -> None:
         cells = []
@@ -127,8 +129,8 @@ class _Flattener:
             align = str(opening.attrGet("style") or "left").removeprefix("text-align:")
             cells.append(Cell(spans_of(next(rest).children), align))
             next(rest)
-        kind = Kind.TABLE_HEAD if line == self._table_line else Kind.TABLE_ROW
+        kind = BlockKind.TABLE_HEAD if line == self._table_line else BlockKind.TABLE_ROW
         block = Block(kind, cells=tuple(cells))
         if len(cells) > MAX_COLUMNS:  # too narrow to read as columns
-            block = Block(Kind.TEXT, tuple(s for c in cells for s in (*c.spans, Span(" | "))))
+            block = Block(BlockKind.TEXT, tuple(s for c in cells for s in (*c.spans, Span(" | "))))
         self._add(line, block, self._table_line, self._table_line + 1)

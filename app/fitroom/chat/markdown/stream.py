@@ -7,7 +7,7 @@ from the block after them (with the lines that open its list, fence or table) gi
 import re
 from collections.abc import Callable
 
-from fitroom.chat.markdown.blocks import Block, Kind, Span
+from fitroom.chat.markdown.blocks import Block, BlockKind, Span
 from fitroom.chat.markdown.parse import Placed
 from fitroom.chat.markdown.syntax import Lexers
 
@@ -54,7 +54,7 @@ class BlockStream:
     def _add_words(self, text: str, end: int) -> bool:
         """Most tokens only lengthen plain prose, and then there is no need to parse."""
         block = self.blocks[-1] if len(self.blocks) > self._settled else None
-        if block is None or block.kind is not Kind.TEXT or not block.spans:
+        if block is None or block.kind is not BlockKind.TEXT or not block.spans:
             return False
         *earlier, last = block.spans
         read = text[self._tail_at : self.read_chars].rstrip(" ")
@@ -93,8 +93,8 @@ class BlockStream:
         """The last block that begins a line, and cannot turn into part of the one before it."""
         for index in range(len(placed) - 1, 0, -1):
             block, line, _ = placed[index]
-            kept = _CODE_LINES_KEPT if block.kind is Kind.CODE else 0
-            starts_line = line > placed[index - 1].line and block.kind is not Kind.CODE_END
+            kept = _CODE_LINES_KEPT if block.kind is BlockKind.CODE else 0
+            starts_line = line > placed[index - 1].line and block.kind is not BlockKind.CODE_END
             if starts_line and line + kept < unfinished_line:
                 return index
         return None
@@ -103,7 +103,7 @@ class BlockStream:
     def _openers_of(cut: Placed, source: list[str]) -> list[str]:
         openers = [source[number] for number in cut.openers]
         # After a list item's first line, a paragraph needs a gap to be one of its own.
-        in_leaf = cut.block.kind in (Kind.CODE, Kind.TABLE_ROW)
+        in_leaf = cut.block.kind in (BlockKind.CODE, BlockKind.TABLE_ROW)
         return openers if in_leaf or not openers else [*openers, ""]
 
     def _break_tail(self, tail: str, placed: list[Placed]) -> None:
@@ -114,9 +114,13 @@ class BlockStream:
         placed, source = self._place(self._openers, lines), [*self._openers, *lines]
         openers: list[str] = []
         last = placed[-1] if len(placed) > 1 else None
-        if last and last.block.kind is Kind.CODE_END and not "".join(source[last.line :]).strip():
+        if (
+            last
+            and last.block.kind is BlockKind.CODE_END
+            and not "".join(source[last.line :]).strip()
+        ):
             placed.pop()  # the fence is still open
-            if placed[-1].block.kind is Kind.CODE:
+            if placed[-1].block.kind is BlockKind.CODE:
                 openers = self._openers_of(placed[-1], source)
         self.blocks[self._settled :] = [each.block for each in placed]
         if placed and tail[end - 1] != "\n":

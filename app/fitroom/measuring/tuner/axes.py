@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from fitroom.domain.wishes import Aim
+from fitroom.domain.options import Aim
 from fitroom.measuring.tuner.belief import Axis
 
 # The sways follow published results: MTP from −24% to +28% with experts in RAM, and the expert
@@ -21,15 +21,19 @@ _AXES = (
     Axis("split_mode", (), 0.25),
     Axis("engine", (), 0.15),
 )
-_SWAYS_ON_PROMPTS = {"ubatch": 0.25, "load_mode": 0.12, "mtp": 0.08, "moe_cache_mib": 0.15}
+_PRIOR_STDS_FOR_AGENTS = {"ubatch": 0.25, "load_mode": 0.12, "mtp": 0.08, "moe_cache_mib": 0.15}
 NAMES = tuple(axis.name for axis in _AXES)
 
 
 def axes_for(values: Mapping[str, Sequence[Hashable]], aim: Aim) -> tuple[Axis, ...]:
     """An axis for each setting that has more than one value to choose from."""
-    sways = _SWAYS_ON_PROMPTS if aim is Aim.AGENT else {}
+    prior_stds = _PRIOR_STDS_FOR_AGENTS if aim is Aim.AGENT else {}
     return tuple(
-        replace(axis, values=tuple(values[axis.name]), sway=sways.get(axis.name, axis.sway))
+        replace(
+            axis,
+            values=tuple(values[axis.name]),
+            prior_std=prior_stds.get(axis.name, axis.prior_std),
+        )
         for axis in _AXES
         if len(values.get(axis.name, ())) > 1
     )

@@ -25,13 +25,13 @@ _TREND = 0.9  # the share of a dose's error that all its sizes have in common
 class Axis:
     name: str
     values: tuple[Hashable, ...]
-    sway: float  # by what share the planner is typically wrong about this setting's effect
+    prior_std: float  # by what share the planner is typically wrong about this setting's effect
     ordered: bool = False  # neighbouring values behave alike
     half_way: float | None = None  # of a dose that starts at off: the index with half its effect
     needs: str | None = None  # the axis that must be on for this one to matter
     with_others: tuple[tuple[str, float], ...] = ()  # the sway of each joint effect
 
-    def likeness(self) -> Floats:
+    def kernel(self) -> Floats:
         """The covariance of the planner's errors for each two values."""
         places = np.arange(len(self.values), dtype=np.float64)
         if not self.ordered:
@@ -41,8 +41,13 @@ class Axis:
         if self.half_way is None:
             return near
         # Off has no error. What is wrong about a little is more wrong about a lot.
-        dose = np.concatenate(([0], places[1:] / (places[1:] + self.half_way)))
-        return np.asarray(np.outer(dose, dose) / dose[-1] ** 2 * 2 * (_TREND + (1 - _TREND) * near))
+        saturation = np.concatenate(([0], places[1:] / (places[1:] + self.half_way)))
+        return np.asarray(
+            np.outer(saturation, saturation)
+            / saturation[-1] ** 2
+            * 2
+            * (_TREND + (1 - _TREND) * near)
+        )
 
 
 class Belief:
@@ -68,16 +73,16 @@ class Belief:
     def _covariance(self, left: NDArray[np.int64], right: NDArray[np.int64]) -> Floats:
         """Of points paired as numpy broadcasts them."""
         alike = {
-            axis.name: axis.likeness()[left[..., place], right[..., place]]
+            axis.name: axis.kernel()[left[..., place], right[..., place]]
             for place, axis in enumerate(self._axes)
         }
         total = _LEVEL + _UNEXPLAINED**2 * (left == right).all(axis=-1)
         for axis in self._axes:
             # Halved, because a sway is that of the difference between two values.
-            total += axis.sway**2 / 2 * alike[axis.name]
-            for other, sway in axis.with_others:
+            total += axis.prior_std**2 / 2 * alike[axis.name]
+            for other, prior_std in axis.with_others:
                 if other in alike:
-                    total += sway**2 / 4 * alike[axis.name] * alike[other]
+                    total += prior_std**2 / 4 * alike[axis.name] * alike[other]
         return np.asarray(total)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from fitroom.measuring.tuner.belief import Point, expected_gain
-from fitroom.measuring.tuner.evidence import COST_OF_A_CHANGE, Evidence
+from fitroom.measuring.tuner.evidence import COST_OF_A_CHANGE, TrialScores
 from fitroom.measuring.tuner.space import Space, apart
 
 SMALLEST_GAIN = 0.02  # below this, a change is not worth making however quiet the machine
@@ -17,7 +17,7 @@ _OBVIOUS_GAIN = math.log(1.25)
 _Expectation = Callable[[Point], float | None]
 
 
-def most_promising(seen: Evidence) -> Point | None:
+def most_promising(seen: TrialScores) -> Point | None:
     space, leader = seen.space, seen.leader()
     points = [point for point in space.around(leader or space.start) if seen.is_open(point)]
     if not points:
@@ -44,7 +44,7 @@ def most_promising(seen: Evidence) -> Point | None:
     return space.without(leader, never_off[0]) if never_off else _untouched(seen, points, leader)
 
 
-def worth_repeating(seen: Evidence) -> Point | None:
+def worth_repeating(seen: TrialScores) -> Point | None:
     """Luck can carry a useless change into the lead, so time it again beside its parts."""
     start, leader = seen.space.start, seen.leader()
     if leader is None or seen.space.changes(leader) < 2:
@@ -59,7 +59,7 @@ def worth_repeating(seen: Evidence) -> Point | None:
     return min(parts, key=parts.__getitem__, default=None)
 
 
-def finalist(seen: Evidence) -> Point | None:
+def finalist(seen: TrialScores) -> Point | None:
     """The leader, or a safer bet that combines values which have all run: the duel tests it."""
     space, leader = seen.space, seen.leader()
     if leader is None or space.start not in seen.scores:
@@ -93,7 +93,7 @@ def _shortlist(
     return list(itertools.islice(runnable, _SHORTLIST))
 
 
-def _after_failures(seen: Evidence, points: Sequence[Point]) -> Point | None:
+def _after_failures(seen: TrialScores, points: Sequence[Point]) -> Point | None:
     """Nothing has run yet: the change least like those that failed, then the most cautious."""
     space = seen.space
     novelty = {
@@ -112,7 +112,7 @@ def _obvious_step(space: Space, points: Sequence[Point]) -> Point | None:
     return _best_above(space, singles, (space.expected(space.start) or 0) + _OBVIOUS_GAIN)
 
 
-def _never_off(seen: Evidence, leader: Point) -> list[int]:
+def _never_off(seen: TrialScores, leader: Point) -> list[int]:
     """The doses that every trial had: comparing their sizes cannot show their fixed cost."""
     space, tried = seen.space, [*seen.scores, *seen.failed]
     return [
@@ -123,7 +123,7 @@ def _never_off(seen: Evidence, leader: Point) -> list[int]:
     ]
 
 
-def _untouched(seen: Evidence, points: Sequence[Point], leader: Point) -> Point | None:
+def _untouched(seen: TrialScores, points: Sequence[Point], leader: Point) -> Point | None:
     """With time to spare, every setting gets one trial, unless the planner halves it."""
     tried = [*seen.scores, *seen.failed]
     constant = [place for place in range(len(leader)) if len({p[place] for p in tried}) == 1]

@@ -10,7 +10,7 @@ COST_OF_A_CHANGE = 0.004  # keeps settings that do nothing from riding along wit
 _SHARP_FALL = 0.4  # a spill says "not this", and its depth says nothing about the neighbours
 
 
-class Evidence:
+class TrialScores:
     def __init__(self, space: Space) -> None:
         self.space = space
         self.scores: dict[Point, list[float]] = {}  # logarithms, one for each load

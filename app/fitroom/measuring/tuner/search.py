@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from fitroom.measuring.tuner.belief import LOAD_NOISE, Point
 from fitroom.measuring.tuner.choices import SMALLEST_GAIN, finalist, most_promising, worth_repeating
-from fitroom.measuring.tuner.evidence import Evidence
+from fitroom.measuring.tuner.evidence import TrialScores
 from fitroom.measuring.tuner.space import Space
 
 _MAX_ROUNDS, _MAX_EXPLORING = 4, 24
@@ -33,7 +33,7 @@ class Purpose(StrEnum):
         return self in (Purpose.EXPLORE_FULLY, Purpose.ENDURE)
 
 
-class Ending(StrEnum):
+class SearchOutcome(StrEnum):
     WON = "won"
     UNCONFIRMED = "unconfirmed"  # clearly ahead in its trial, and the search stopped there
     TOO_CLOSE = "too_close"
@@ -48,17 +48,17 @@ class Load:
 
 @dataclass(frozen=True)
 class Finding:
-    ending: Ending
+    ending: SearchOutcome
     point: Point  # the challenger, or the start where there is none
     gain: float = 0.0  # as a share
     noise: float = 0.0  # the gain that it had to exceed
 
 
-class Search:
+class TunerSearch:
     """Ask for `next_load`, carry it out, `record` its score, and read the `finding` at any time."""
 
     def __init__(self, space: Space) -> None:
-        self._start, self._seen = space.start, Evidence(space)
+        self._start, self._seen = space.start, TrialScores(space)
         self._challenger: Point | None = None
         self._duel: list[float] = []  # the start's score, the challenger's, the start's…
         self._endured: set[Point] = set()
@@ -104,13 +104,21 @@ class Search:
         seen = self._seen
         leader = self._challenger if self._challenger in seen.scores else seen.leader()
         if leader is None or leader == self._start:
-            return Finding(Ending.NOTHING_BETTER, self._start)
+            return Finding(SearchOutcome.NOTHING_BETTER, self._start)
         if self._start not in seen.scores:
-            return Finding(Ending.WON if leader in self._endured else Ending.UNCONFIRMED, leader)
+            return Finding(
+                SearchOutcome.WON if leader in self._endured else SearchOutcome.UNCONFIRMED, leader
+            )
         leads = self._leads(leader)
         lead = statistics.fmean(leads) if leads else seen.lead_of(leader)
         noise = max(self._deviation(leads) * _SURENESS, SMALLEST_GAIN)
-        ending = Ending.TOO_CLOSE if lead <= noise else Ending.WON if leads else Ending.UNCONFIRMED
+        ending = (
+            SearchOutcome.TOO_CLOSE
+            if lead <= noise
+            else SearchOutcome.WON
+            if leads
+            else SearchOutcome.UNCONFIRMED
+        )
         return Finding(ending, leader, math.expm1(lead), math.expm1(noise))
 
     def _exploring_load(self, loads_left: float, start_cost: float) -> Load | None:
@@ -139,7 +147,9 @@ class Search:
         if is_mid_round:
             return Load(challenger, Purpose.CONFIRM if has_endured else Purpose.ENDURE)
         finding = self.finding()
-        settled = rounds >= 2 and (finding.ending is Ending.WON or finding.gain < SMALLEST_GAIN)
+        settled = rounds >= 2 and (
+            finding.ending is SearchOutcome.WON or finding.gain < SMALLEST_GAIN
+        )
         # Without a first round all that was found is lost, and the estimate of the time left is
         # a cautious one, so that round is always begun.
         has_time = left_after_start >= 1 or not rounds

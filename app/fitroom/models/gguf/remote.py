@@ -8,10 +8,10 @@ import requests
 
 from fitroom.domain.task import Progress, Task
 from fitroom.transfer.download import Source, check_status
-from fitroom.transfer.retry import Patience, Setback, host_of, persist
+from fitroom.transfer.retry import RetryableError, RetryPolicy, host_of, retry
 
 # Brief, because a table is waiting, and its rows can be approximate meanwhile.
-_PATIENCE = Patience(waits_s=(0.2, 1), tries_unanswered=2, longest_wait_s=5, stall_s=15)
+_RETRY_POLICY = RetryPolicy(waits_s=(0.2, 1), tries_unanswered=2, longest_wait_s=5, stall_s=15)
 _CHUNK_BYTES = 64 * 1024
 _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,20})-[0-9]{1,20}/([0-9]{1,20}|\*)")
 
@@ -42,7 +42,7 @@ class RemoteFile:
         def waiting(sentence: str) -> None:
             self._task.report(Progress(sentence))
 
-        return persist(attempt, self._source.url, self._task, _PATIENCE, waiting)
+        return retry(attempt, self._source.url, self._task, _RETRY_POLICY, waiting)
 
     def _read(self, offset: int, length: int) -> bytes:
         if self._whole_body is None:
@@ -52,7 +52,9 @@ class RemoteFile:
             if response.status_code == 206:
                 return self._range(response, offset, length)
             if "text/html" in response.headers.get("Content-Type", ""):
-                raise Setback("offline", f"{host_of(response.url)} sent a web page, not the file")
+                raise RetryableError(
+                    "offline", f"{host_of(response.url)} sent a web page, not the file"
+                )
             if (told := response.headers.get("Content-Length", "")).isdecimal():
                 self.size_bytes = int(told)
             self._whole_body, self._received = response.iter_content(_CHUNK_BYTES), bytearray()
@@ -64,10 +66,15 @@ class RemoteFile:
         source = self._redirected or self._source
         wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
         response = self._response = self._client.get(
-            source.url, headers={**source.headers, **wanted}, stream=True, timeout=_PATIENCE.timeout
+            source.url,
+            headers={**source.headers, **wanted},
+            stream=True,
+            timeout=_RETRY_POLICY.timeout,
         )
         if self._redirected and response.status_code in (401, 403, 404, 410):
-            raise Setback("server_error", f"{host_of(source.url)} answered {response.status_code}")
+            raise RetryableError(
+                "server_error", f"{host_of(source.url)} answered {response.status_code}"
+            )
         if response.status_code != 416:
             check_status(response, source)
         if response.history:
@@ -81,13 +88,15 @@ class RemoteFile:
         host = host_of(response.url)
         span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
         if span is None or int(span[1]) != offset:
-            raise Setback("server_error", f"{host} sent another part of the file than was asked")
+            raise RetryableError(
+                "server_error", f"{host} sent another part of the file than was asked"
+            )
         if span[2] != "*":
             self.size_bytes = int(span[2])
         body = bytearray()
         _fill(body, response.iter_content(_CHUNK_BYTES), length + 1)  # to its end, to keep alive
         if len(body) < length and offset + len(body) < (self.size_bytes or 0):
-            raise Setback("connection_lost", f"The connection to {host} broke")
+            raise RetryableError("connection_lost", f"The connection to {host} broke")
         return bytes(body[:length])
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from fitroom.chat.conversation import Conversation, Role
 from fitroom.chat.refusals import ContextFull
-from fitroom.chat.seat import Seat
+from fitroom.chat.target import ChatTarget
 from fitroom.chat.wording import counted
 from fitroom.ui.chat.offers import Then, longer_context_offer, restart
 from fitroom.ui.kit.job import Job
@@ -37,13 +37,15 @@ class Advice(Banner):
                 start = partial(chat_model.start_last_model, self._runtime)
                 self._shell.launch(start, self._retry_waiting)
 
-    def show_state(self, chat: Conversation, seat: Seat | None, busy: bool, looping: bool) -> None:
+    def show_state(
+        self, chat: Conversation, target: ChatTarget | None, busy: bool, looping: bool
+    ) -> None:
         problem = self._answers.problems.value.get(chat.id)
-        busy = busy or self._is_being_mended(seat)
+        busy = busy or self._is_being_mended(target)
         has_image = any(file.is_image for file in chat.draft_attachments)
-        needs_vision = has_image and seat is not None and seat.lacks_projector
+        needs_vision = has_image and target is not None and target.lacks_projector
         unanswered = chat.last.id if chat.last and chat.last.role is Role.USER else None
-        topic = (chat.id, seat, busy, looping, problem, needs_vision, unanswered)
+        topic = (chat.id, target, busy, looping, problem, needs_vision, unanswered)
         if topic == self._topic:
             return
         self._topic = topic
@@ -56,28 +58,28 @@ class Advice(Banner):
         elif busy:
             return
         elif problem is not None:
-            self._show_problem(chat.id, problem, seat)
+            self._show_problem(chat.id, problem, target)
         elif needs_vision:
             self._offer_vision(None)
         elif unanswered is not None:
             self.say(_UNANSWERED, {"Answer it": partial(self._answers.answer, unanswered)})
 
-    def _is_being_mended(self, seat: Seat | None) -> bool:
+    def _is_being_mended(self, target: ChatTarget | None) -> bool:
         server = self._runtime.server
         taken_up = self._offer is not None and server.request == self._offer.request
-        return server.expected.value and (seat is None or taken_up)
+        return server.expected.value and (target is None or taken_up)
 
-    def _show_problem(self, chat_id: int, problem: Problem, seat: Seat | None) -> None:
+    def _show_problem(self, chat_id: int, problem: Problem, target: ChatTarget | None) -> None:
         error, retry = problem.error, partial(self._answers.retry, chat_id)
         choose = {"Choose a model": partial(self._shell.show_page, "models")}
         if isinstance(error, ContextFull):
             look = partial(chat_model.longer_context, self._runtime, error.prompt_tokens or 0)
             self._looking.start(look, partial(self._offer_room, chat_id, problem))
-        elif error.code == "needs_vision" and seat and seat.lacks_projector:
+        elif error.code == "needs_vision" and target and target.lacks_projector:
             self._offer_vision(retry)
         elif error.code not in _OF_THE_MODEL:
             self.fail(error, {"Try again": retry})
-        elif seat is not None:
+        elif target is not None:
             self.say(_UNANSWERED, {"Answer it": retry})
         elif error.code == "no_model":
             self.say(error.message, choose)

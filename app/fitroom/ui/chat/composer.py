@@ -18,7 +18,7 @@ from fitroom.ui.kit import terms
 from fitroom.ui.kit.icons import icon_button
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, set_role, tooltip
-from fitroom.workflows.chatting.chats import ChatDesk
+from fitroom.workflows.chatting.chats import ChatController
 
 _NEARLY_FULL = 0.9
 _METER_PX, _FIGURES_PX = 60, 190
@@ -33,10 +33,10 @@ class Composer(QFrame):
     sent = Signal(str)
     stopped = Signal()
 
-    def __init__(self, desk: ChatDesk) -> None:
+    def __init__(self, controller: ChatController) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self._desk, self._chat_id = desk, 0
+        self._controller, self._chat_id = controller, 0
         self._file_tokens = self._used_tokens = 0
         self._has_files = self._answering = False
         self._context: int | None = None
@@ -44,11 +44,11 @@ class Composer(QFrame):
         self.box.setPlaceholderText("Ask anything. Enter sends; Shift+Enter breaks the line.")
         self.box.submitted.connect(self._submit)
         self.box.textChanged.connect(self._typed)
-        self._chips = Chips(desk.detach)
+        self._chips = Chips(controller.detach)
         self.thinking = QCheckBox("Think")
         self.thinking.setToolTip(tooltip(_THINK_TIP))
         self.thinking.setAccessibleDescription(_THINK_TIP)
-        self.thinking.clicked.connect(lambda on: desk.change_options(thinking=on))
+        self.thinking.clicked.connect(lambda on: controller.change_options(thinking=on))
         self._figures = label(role="caption", tip=_CONTEXT_TIP)
         self._figures.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
         self._figures.setFixedSize(_FIGURES_PX, 20)  # so that a new figure lays nothing out again
@@ -103,7 +103,7 @@ class Composer(QFrame):
 
     def _typed(self) -> None:
         if self._chat_id:
-            self._desk.set_draft(self._chat_id, self.box.toPlainText())
+            self._controller.set_draft(self._chat_id, self.box.toPlainText())
         self._refresh()
 
     def _refresh(self) -> None:

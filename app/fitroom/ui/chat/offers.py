@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from fitroom.chat.seat import seat_of
+from fitroom.chat.target import target_of
 from fitroom.domain import units
+from fitroom.launch.prepare import run_request
 from fitroom.ui.kit.notices import Actions
 from fitroom.ui.shell import Shell
 from fitroom.workflows.chatting.chat_model import Restart
-from fitroom.workflows.serving.launch import run_request
 
 Then = Callable[[], object]
 
@@ -22,5 +22,8 @@ def longer_context_offer(shell: Shell, offer: Restart | None, then: Then) -> tup
         size = units.tokens(offer.plan.context)
         action = {f"Restart with {size}": partial(restart, shell, offer, then)}
         return f"A context of {size} fits, for {offer.cost}.", action
-    seat = seat_of(shell.runtime.server.state.value)
-    return "No longer context fits this model and computer." if seat and seat.resizable else "", {}
+    target = target_of(shell.runtime.server.state.value)
+    return (
+        "No longer context fits this model and computer." if target and target.resizable else "",
+        {},
+    )

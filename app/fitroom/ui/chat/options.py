@@ -17,7 +17,7 @@ from fitroom.chat.presets import ENGINE_DEFAULTS, PRESETS, Advice, offered, samp
 from fitroom.domain.model import Sampling
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, scrolling, tooltip
-from fitroom.workflows.chatting.chats import ChatDesk
+from fitroom.workflows.chatting.chats import ChatController
 
 _WIDTH_PX = 272
 _VALUES = {  # name, lowest, highest, step, meaning
@@ -29,11 +29,11 @@ _VALUES = {  # name, lowest, highest, step, meaning
 }
 
 
-class OptionsPanel(QFrame):
-    def __init__(self, desk: ChatDesk) -> None:
+class ChatOptionsPanel(QFrame):
+    def __init__(self, controller: ChatController) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self._desk, self._showing = desk, False
+        self._controller, self._showing = controller, False
         self._offered: list[str] = []
         self._prompt = QPlainTextEdit(tabChangesFocus=True)
         self._prompt.setAccessibleName("System prompt")
@@ -90,14 +90,14 @@ class OptionsPanel(QFrame):
 
     def _change(self, **changes: Any) -> None:
         if not self._showing:
-            self._desk.change_options(**changes)
+            self._controller.change_options(**changes)
 
     def _prompt_typed(self) -> None:
         self._keep.setText("Use for new chats too")
         self._change(system_prompt=self._prompt.toPlainText())
 
     def _keep_prompt(self) -> None:
-        self._desk.use_for_new_chats(self._prompt.toPlainText())
+        self._controller.use_for_new_chats(self._prompt.toPlainText())
         self._keep.setText("✓ New chats start with it")
 
     def _preset_chosen(self) -> None:

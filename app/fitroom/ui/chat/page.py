@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QLayout, QStackedLayout, QWidget
 from fitroom.chat.answering import Live
 from fitroom.chat.conversation import Conversation, Summary
 from fitroom.chat.prompt import context_used
-from fitroom.chat.seat import Seat, can_switch_thinking, seat_of
+from fitroom.chat.target import ChatTarget, can_switch_thinking, target_of
 from fitroom.chat.wording import model_title
 from fitroom.domain.server import Phase, ServerState
 from fitroom.ui.chat.advice import Advice
@@ -17,8 +17,8 @@ from fitroom.ui.chat.attaching import Attaching
 from fitroom.ui.chat.composer import Composer
 from fitroom.ui.chat.frames import Frames
 from fitroom.ui.chat.message_box import sources_in
-from fitroom.ui.chat.options import OptionsPanel
-from fitroom.ui.chat.sidebar import Sidebar
+from fitroom.ui.chat.options import ChatOptionsPanel
+from fitroom.ui.chat.sidebar import ChatSidebar
 from fitroom.ui.chat.store_notice import StoreNotice
 from fitroom.ui.chat.tab_order import order_tabs
 from fitroom.ui.chat.transcript import COLUMN_PX, GUTTER_PX, Transcript
@@ -53,20 +53,20 @@ class ChatPage(QWidget):
         super().__init__(acceptDrops=True)
         self.painted_tokens = 0  # of the latest answer, as of the last paint
         self._shell, self._answers = shell, shell.runtime.answers
-        self._desk = self._answers.desk
+        self._controller = self._answers.controller
         self._opened = Opened()
-        self._seat: Seat | None = None
+        self._target: ChatTarget | None = None
         self._looping = self._was_busy = False
         self._meter_at, self._privacy = 0.0, ""
         self._unsent_count = 0
-        self.sidebar = Sidebar(shell, self.new_chat)
+        self.sidebar = ChatSidebar(shell, self.new_chat)
         self.transcript = Transcript(self._answers)
-        self.composer = Composer(self._desk)
+        self.composer = Composer(self._controller)
         self._advice, self._attaching = Advice(shell), Attaching(shell)
         self._welcome, self._notice = Welcome(shell), StoreNotice(self._answers)
         self._asking = Job(self, shell.show_error)  # whether the model can think
-        self._asked_of: Seat | None = None
-        self._options = OptionsPanel(self._desk)
+        self._asked_of: ChatTarget | None = None
+        self._options = ChatOptionsPanel(self._controller)
         self._frames = Frames(self, self._show_live)
         self._escape = QShortcut(QKeySequence("Esc"), self, self._stop)
         self._lay_out()
@@ -77,11 +77,11 @@ class ChatPage(QWidget):
         self.composer.box.paged.connect(self.transcript.turn_page)
         watch(shell.runtime.server.state, self, lambda _: self._show_server())
         watch(shell.runtime.server.expected, self, lambda _: self._show_server())
-        watch(self._desk.unsent, self, self._give_back)
-        watch(self._desk.news, self, self._notice.show_news)
-        watch(self._desk.opened, self, lambda _: self._refresh())
+        watch(self._controller.unsent, self, self._give_back)
+        watch(self._controller.news, self, self._notice.show_news)
+        watch(self._controller.opened, self, lambda _: self._refresh())
         watch(self._answers.live, self, lambda _: self._refresh())
-        self._desk.start()
+        self._controller.start()
 
     @property
     def chat(self) -> Conversation:
@@ -112,7 +112,7 @@ class ChatPage(QWidget):
     def _refresh(self) -> None:
         # An answer leaves the live feed after its chat and its problem are published.
         live, problems = self._answers.live.value, self._answers.problems.value
-        before, opened = self._opened, self._desk.opened.value
+        before, opened = self._opened, self._controller.opened.value
         self._opened, chat = opened, opened.chat
         another = opened.visit != before.visit
         if another:
@@ -147,37 +147,39 @@ class ChatPage(QWidget):
             self.composer.open_draft(self.chat)
 
     def _show_around(self, busy: bool, another_chat: bool = False) -> None:
-        chat, seat = self.chat, self._seat
-        self._advice.show_state(chat, seat, busy, self._looping)
-        self._options.show_options(chat.options, seat.advice if seat else (), another_chat)
-        self.composer.show_context(context_used(chat), seat.context if seat else None)
-        caution = f"{self._privacy} {_blindness(chat, seat)}".strip()
+        chat, target = self.chat, self._target
+        self._advice.show_state(chat, target, busy, self._looping)
+        self._options.show_options(chat.options, target.advice if target else (), another_chat)
+        self.composer.show_context(context_used(chat), target.context if target else None)
+        caution = f"{self._privacy} {_blindness(chat, target)}".strip()
         show_text(self._caution, caution and f"⚠ {caution}")
 
     def _show_live(self, live: Live) -> bool:
         if live.looping != self._looping:
             self._looping = live.looping
-            self._advice.show_state(self.chat, self._seat, True, live.looping)
+            self._advice.show_state(self.chat, self._target, True, live.looping)
         stats, now = live.message.stats, time.monotonic()
         if stats and stats.timings.prompt_tokens and now > self._meter_at:
             self._meter_at = now + _METER_EVERY_S
             used = stats.timings.prompt_tokens + stats.timings.tokens
-            self.composer.show_context(used, self._seat.context if self._seat else None)
+            self.composer.show_context(used, self._target.context if self._target else None)
         return self.transcript.show_live(live)
 
     def _show_server(self) -> None:
         server = self._shell.runtime.server
         state = server.state.value
-        self._seat = seat = seat_of(state)
+        self._target = target = target_of(state)
         self._privacy = privacy_notice(state)
-        thrifty = seat is not None and seat.fills_processor
+        thrifty = target is not None and target.fills_processor
         self._frames.sharing_processor = self.transcript.thrifty = thrifty
         coming = server.expected.value or state.phase is Phase.STARTING
         self._model.setText(_model_line(state, coming))
-        self._welcome.show_seat(seat, coming, stays_here=not self._privacy)
+        self._welcome.show_seat(target, coming, stays_here=not self._privacy)
         self._show_around(self._was_busy)
-        if seat and seat != self._asked_of and state.phase is Phase.READY:  # asking would wake it
-            self._asked_of, endpoint = seat, seat.endpoint
+        if (
+            target and target != self._asked_of and state.phase is Phase.READY
+        ):  # asking would wake it
+            self._asked_of, endpoint = target, target.endpoint
             self._asking.start(
                 lambda task: can_switch_thinking(endpoint, task.cancel),
                 self.composer.thinking.setVisible,
@@ -204,7 +206,7 @@ class ChatPage(QWidget):
 
     def new_chat(self) -> None:
         self.sidebar.search.clear()
-        self._desk.open_new()
+        self._controller.open_new()
         self.composer.box.setFocus()
 
     def _toggle_options(self) -> None:
@@ -255,8 +257,8 @@ def _model_line(state: ServerState, coming: bool) -> str:
     return "Waiting for the model…" if coming else "No model is running"
 
 
-def _blindness(chat: Conversation, seat: Seat | None) -> str:
+def _blindness(chat: Conversation, target: ChatTarget | None) -> str:
     sent = (turn.message for turn in chat.turns[:-1] if not turn.left_out)
-    if seat and not seat.sees and any(message.has_image for message in sent):
+    if target and not target.sees and any(message.has_image for message in sent):
         return "The model cannot see the images in this chat."
     return ""

@@ -29,31 +29,31 @@ from fitroom.ui.kit.widgets import (
 )
 from fitroom.ui.shell import Shell
 from fitroom.workflows.chatting.chat_files import export_chats, import_chats
-from fitroom.workflows.chatting.chats import Listing
+from fitroom.workflows.chatting.chats import ChatListing
 
 _WIDTH_PX = 232
 _KINDS = {".md": "Markdown (*.md)", ".json": "JSON (*.json)"}
 
 
-class Sidebar(QWidget):
+class ChatSidebar(QWidget):
     listed = Signal(str)  # the query whose chats are now shown
 
     def __init__(self, shell: Shell, new_chat: Callable[[], object]) -> None:
         super().__init__()
         self._shell, self._answers = shell, shell.runtime.answers
-        self._desk = desk = self._answers.desk
+        self._controller = controller = self._answers.controller
         self._files = Job(self, shell.show_error)
         self.progress = ProgressPanel(self._files.cancel)  # the page has the room for it
         self._files.progressed.connect(self.progress.show_progress)
         self.search = QLineEdit(placeholderText="Search chats (Ctrl+K)", clearButtonEnabled=True)
         self.search.setAccessibleName("Search chats")
         self.search.setMaxLength(200)
-        self.search.textChanged.connect(desk.search)
+        self.search.textChanged.connect(controller.search)
         self.search.returnPressed.connect(self._enter_list)
-        self.list = ChatList(desk.rename)
-        self.list.chosen.connect(lambda chat: desk.open(chat.id, chat.message_id))
+        self.list = ChatList(controller.rename)
+        self.list.chosen.connect(lambda chat: controller.open(chat.id, chat.message_id))
         self.list.deleting.connect(self._answers.delete)
-        self.list.undoing.connect(desk.undo_delete)
+        self.list.undoing.connect(controller.undo_delete)
         self.list.menu_wanted.connect(self.show_menu)
         self._nothing = label(role="muted", wrap=True)
         self._nothing.setAlignment(Qt.AlignmentFlag.AlignCenter)
@@ -61,14 +61,14 @@ class Sidebar(QWidget):
         self.list.viewport().setLayout(column(self._nothing, margin=GAP))
         self._deleted = ElidedLabel()
         words = column(label("Deleted", "caption"), self._deleted, spacing=0)
-        undo = row(words, button("Undo", desk.undo_delete), margin=GAP)
+        undo = row(words, button("Undo", controller.undo_delete), margin=GAP)
         undo.setStretch(0, 1)
         self._undo = panel(undo, "info")
         top = page_header("Chat", STRETCH, button("New chat", new_chat, tip="Ctrl+N"))
         self.setLayout(column(top, column(self.search, self.list, self._undo), spacing=WIDE))
         self._undo.hide()
         self.setFixedWidth(_WIDTH_PX)
-        watch(desk.listing, self, self._show_listing)
+        watch(controller.listing, self, self._show_listing)
 
     def begin_search(self) -> None:
         self.search.setFocus()
@@ -79,7 +79,7 @@ class Sidebar(QWidget):
         menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         if chat is not None:
             menu.addAction("Rename\tF2", partial(self._rename, chat.id))
-            pin = partial(self._desk.pin, chat.id, not chat.pinned)
+            pin = partial(self._controller.pin, chat.id, not chat.pinned)
             menu.addAction("Unpin" if chat.pinned else "Pin", pin)
             menu.addAction("Export as Markdown…", partial(self._export, chat, ".md"))
             menu.addAction("Export as JSON…", partial(self._export, chat, ".json"))
@@ -117,7 +117,7 @@ class Sidebar(QWidget):
             lambda count: self._shell.show_notice(f"Imported {counted(count, 'chat')}."),
         )
 
-    def _show_listing(self, listing: Listing) -> None:
+    def _show_listing(self, listing: ChatListing) -> None:
         self.list.show_chats(listing.chats)
         empty = "No chat holds those words." if listing.query else "Your chats will be listed here."
         self._nothing.setText(empty)

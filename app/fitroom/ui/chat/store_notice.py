@@ -13,7 +13,7 @@ class StoreNotice(Banner):
         self._answers = answers
 
     def show_news(self, news: StoreNews) -> None:
-        damaged, afresh = news.damaged, {"Start afresh": self._answers.desk.start_afresh}
+        damaged, afresh = news.damaged, {"Start afresh": self._answers.controller.start_afresh}
         if damaged is None:
             self.hide()
             if news.failure:

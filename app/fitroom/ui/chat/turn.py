@@ -213,7 +213,7 @@ class TurnView(QWidget):
         clear(self._top)
         if left_out_above:
             words = f"The model no longer sees the {counted(left_out_above, 'message')} above."
-            include = button("Include again", self._answers.desk.include_all_turns, "link")
+            include = button("Include again", self._answers.controller.include_all_turns, "link")
             notice = row(label(words, wrap=True), include, margin=GAP)
             notice.setStretch(0, 1)
             self._top.addWidget(panel(notice, "warning-box"))

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from fitroom.chat.seat import Seat
+from fitroom.chat.target import ChatTarget
 from fitroom.chat.wording import model_title
+from fitroom.launch.request import Request
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.widgets import button
 from fitroom.ui.shell import Shell
 from fitroom.workflows.chatting.chat_model import last_model
-from fitroom.workflows.serving.last_run import Request
 
 
 class Welcome(EmptyState):
@@ -20,11 +20,11 @@ class Welcome(EmptyState):
         self._job = Job(self, shell.show_error)
         self._idle = False
 
-    def show_seat(self, seat: Seat | None, coming: bool, stays_here: bool) -> None:
-        was_idle, self._idle = self._idle, seat is None and not coming
+    def show_seat(self, target: ChatTarget | None, coming: bool, stays_here: bool) -> None:
+        was_idle, self._idle = self._idle, target is None and not coming
         self._choose.setVisible(self._idle)
-        if seat is not None:
-            text = f"You are talking to {model_title(seat.model, seat.quant)}."
+        if target is not None:
+            text = f"You are talking to {model_title(target.model, target.quant)}."
             private = f"{text}\nNothing leaves this computer."
             self._say("What shall we try?", private if stays_here else text)
         elif coming:

@@ -23,8 +23,8 @@ from fitroom.ui.kit.widgets import (
     row,
 )
 from fitroom.ui.shell import Shell
-from fitroom.workflows.installing import engine_list
-from fitroom.workflows.installing.engine_list import INSTALLABLE, ORIGINS, BuildList, BuildRow
+from fitroom.workflows.engines import builds as engine_list
+from fitroom.workflows.engines.builds import INSTALLABLE, ORIGINS, BuildList, BuildRow
 
 _INTRODUCTION = (
     "An engine is the program that runs a model. Fitroom installs the right llama.cpp for this "
@@ -118,7 +118,7 @@ class BuildsTab(Tab):
 
     def _install_chosen(self, backend: str | None, build: str | None) -> None:
         def install(task: Task) -> None:
-            from fitroom.workflows.installing.engine_install import install_engine
+            from fitroom.backends.llama_cpp.updates import install_engine
 
             install_engine(self.workspace, task, backend, build)
 
@@ -126,7 +126,7 @@ class BuildsTab(Tab):
 
     def _pick_archive(self) -> None:
         def install(archive: Path, task: Task) -> None:
-            from fitroom.workflows.installing.engine_install import install_from_archive
+            from fitroom.backends.llama_cpp.updates import install_from_archive
 
             install_from_archive(self.workspace, archive, task)
 
@@ -152,13 +152,13 @@ class BuildsTab(Tab):
 
     def _check(self) -> None:
         def check(task: Task) -> tuple[str, bool]:
-            from fitroom.workflows.installing.engine_install import check_for_update
+            from fitroom.backends.llama_cpp.updates import check_for_update
 
             found = check_for_update(self.workspace, task)
             return found.sentence, found.available
 
         def update(task: Task) -> None:
-            from fitroom.workflows.installing.engine_install import update_engine
+            from fitroom.backends.llama_cpp.updates import update_engine
 
             update_engine(self.workspace, task)
 

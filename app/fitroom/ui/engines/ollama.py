@@ -9,8 +9,8 @@ from PySide6.QtWidgets import QHBoxLayout
 from fitroom.domain import units
 from fitroom.domain.engine import Kind
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.ui.engines.tab import Tab, field
 from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.empty_state import EmptyState
@@ -18,7 +18,7 @@ from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, 
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.other_engines.ollama import Overview, Row
+    from fitroom.backends.ollama.backend import Overview, Row
 
 _INTRODUCTION = (
     "Chat with Ollama's models here, with Fitroom's plan for the context and the GPU. Ollama "
@@ -53,7 +53,7 @@ class OllamaTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> "Overview | FitroomError":
-            from fitroom.workflows.other_engines.ollama import overview
+            from fitroom.backends.ollama.backend import overview
 
             try:
                 return overview(_ENGINE, task)
@@ -89,13 +89,13 @@ class OllamaTab(Tab):
         return line
 
     def _run(self, model: str | Path) -> None:
-        self.shell.run(str(model), Wishes(engine=_ENGINE))
+        self.shell.run(str(model), LaunchOptions(engine=_ENGINE))
 
     def _pick(self) -> None:
         pick_path(self, "A model for Ollama", "file", self._run, kinds="Models (*.gguf)")
 
     def _pull(self) -> None:
-        from fitroom.workflows.other_engines.ollama import pull_named
+        from fitroom.backends.ollama.backend import pull_named
 
         if name := self._name.text().strip():
             self.change(f"Pulling {name}", partial(pull_named, name, _ENGINE))
@@ -103,6 +103,6 @@ class OllamaTab(Tab):
             self._name.setFocus()
 
     def _unload(self, name: str) -> None:
-        from fitroom.workflows.other_engines.ollama import unload
+        from fitroom.backends.ollama.backend import unload
 
         self.change(f"Unloading {name}", partial(unload, name, _ENGINE))

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QComboBox, QFrame, QLineEdit
 
 from fitroom.domain import units
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.ui.engines.tab import Tab, field, model_picker
 from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, row
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.other_engines.remote import Remote
+    from fitroom.backends.remote.backend import Remote
 
 _INTRODUCTION = (
     "When a model does not fit here, chat with it elsewhere: on another Fitroom, a llama-server, "
@@ -46,7 +46,7 @@ class RemoteTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> "tuple[Remote, ...]":
-            from fitroom.workflows.other_engines.remote import remotes
+            from fitroom.backends.remote.backend import remotes
 
             return remotes(self.workspace)
 
@@ -82,7 +82,7 @@ class RemoteTab(Tab):
         url, key, name = self._url.text(), self._key.text(), self._name.text().strip() or None
 
         def add(task: Task) -> str:
-            from fitroom.workflows.other_engines.remote import add_remote
+            from fitroom.backends.remote.backend import add_remote
 
             return add_remote(self.workspace, url, key, task, name).name
 
@@ -95,7 +95,7 @@ class RemoteTab(Tab):
         self.work("Connecting", add, added)
 
     def _test(self, name: str) -> None:
-        from fitroom.workflows.other_engines.remote import model_names
+        from fitroom.backends.remote.backend import model_names
 
         def listed(models: tuple[str, ...]) -> None:
             self._listed[name] = models
@@ -106,12 +106,12 @@ class RemoteTab(Tab):
 
     def _run(self, name: str, picker: QComboBox) -> None:
         if model := picker.currentText().strip():
-            self.shell.run(model, Wishes(engine=name))
+            self.shell.run(model, LaunchOptions(engine=name))
         else:
             self._test(name)
 
     def _remove(self, name: str) -> None:
-        from fitroom.workflows.other_engines.remote import remove_remote
+        from fitroom.backends.remote.backend import remove_remote
 
         action = partial(self.change, "Removing", lambda task: remove_remote(self.workspace, name))
         confirm(self, f"Forget {name} and its key?", "Remove", action)

@@ -7,9 +7,9 @@ from PySide6.QtWidgets import QSpinBox
 from fitroom.domain import units
 from fitroom.domain.engine import Kind
 from fitroom.domain.machine import Machine
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.ui.engines.tab import Tab, field, model_picker
 from fitroom.ui.kit.icons import copy_button
 from fitroom.ui.kit.plan_view import PlanView
@@ -30,7 +30,7 @@ _INTRODUCTION = (
     "vLLM serves many requests at once from large cards on Linux. It takes a repository of "
     "safetensors files, not a GGUF quant, and wants all of the model in GPU memory."
 )
-_WISHES = Wishes(engine=Kind.VLLM.value)
+_WISHES = LaunchOptions(engine=Kind.VLLM.value)
 
 
 class VllmTab(Tab):
@@ -69,7 +69,7 @@ class VllmTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> tuple[Path | None, tuple[str, ...]]:
-            from fitroom.workflows.other_engines import vllm
+            from fitroom.backends.vllm import backend as vllm
 
             return vllm.installed(), vllm.model_names(self.workspace, Kind.VLLM, task)
 
@@ -86,8 +86,8 @@ class VllmTab(Tab):
         ref = self._ref
 
         def plan(task: Task) -> tuple[Plan, Machine, list[str]]:
-            from fitroom.workflows.fitting.scan import scan
-            from fitroom.workflows.other_engines.backends import plan_other
+            from fitroom.backends.registry import plan_other
+            from fitroom.hardware.machine import scan
 
             machine = self.shell.runtime.server.discount(scan(self.workspace, task))
             found = plan_other(self.workspace, ref, _WISHES, task, machine)
@@ -108,7 +108,7 @@ class VllmTab(Tab):
         ref, nodes, head = self._ref, self._nodes.value(), self._head.text().strip()
 
         def export(task: Task) -> str:
-            from fitroom.workflows.other_engines.vllm import plan_cluster
+            from fitroom.backends.vllm.backend import plan_cluster
 
             return plan_cluster(self.workspace, ref, _WISHES, nodes, head, task).script
 

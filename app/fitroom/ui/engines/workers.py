@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QGridLayout
 
 from fitroom.domain import units
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.ui.engines.tab import Tab, field
 from fitroom.ui.kit.widgets import button, card, code_font, label
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.serving.last_run import Request
+    from fitroom.launch.request import Request
 
 _INTRODUCTION = (
     "Other computers can lend memory for a larger model. That buys room, not "
@@ -55,8 +55,8 @@ class WorkersTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> "tuple[str, Request | None]":
-            from fitroom.workflows.other_engines.worker import WARNING
-            from fitroom.workflows.serving.last_run import last_request
+            from fitroom.launch.request import last_request
+            from fitroom.workflows.engines.workers import WARNING
 
             return WARNING, last_request(self.workspace)
 
@@ -66,15 +66,15 @@ class WorkersTab(Tab):
         self._warning.setText(f"⚠ {warning}")
         if last:
             self._model.setText(self._model.text() or last.ref)
-            self._addresses.setText(self._addresses.text() or ", ".join(last.wishes.rpc))
+            self._addresses.setText(self._addresses.text() or ", ".join(last.options.rpc))
 
     def _test(self) -> None:
         workers = self._workers
 
         def ask(task: Task) -> str:
-            from fitroom.workflows.other_engines.worker import lent_devices
+            from fitroom.workflows.engines.workers import worker_devices
 
-            devices = lent_devices(self.workspace, workers, task)
+            devices = worker_devices(self.workspace, workers, task)
             return "\n".join(f"{gpu.name} lends {units.memory(gpu.free_mib)}." for gpu in devices)
 
         if workers:
@@ -84,6 +84,6 @@ class WorkersTab(Tab):
 
     def _run(self) -> None:
         if self._workers and (ref := self._model.text().strip()):
-            self.shell.run(ref, Wishes(rpc=self._workers))
+            self.shell.run(ref, LaunchOptions(rpc=self._workers))
         else:
             (self._model if self._workers else self._addresses).setFocus()

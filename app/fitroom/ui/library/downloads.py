@@ -5,9 +5,9 @@ from typing import Literal
 
 from PySide6.QtWidgets import QFrame, QProgressBar, QWidget
 
+from fitroom.library.downloads import Download, QueueState
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, scrolling, set_role
-from fitroom.workflows.fetching.downloads import Download, QueueState
 
 Command = Literal["pause", "resume", "cancel"]
 Act = Callable[[Command, Download], object]

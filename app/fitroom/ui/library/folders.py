@@ -6,9 +6,9 @@ from functools import partial
 from PySide6.QtWidgets import QWidget
 
 from fitroom.domain import units
+from fitroom.library.collection import Library
 from fitroom.ui.kit.theme import SMALL
 from fitroom.ui.kit.widgets import Disclosure, ElidedLabel, button, clear, column, panel, row, rule
-from fitroom.workflows.fetching.library import Library
 
 
 class Folders(QWidget):

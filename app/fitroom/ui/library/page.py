@@ -10,8 +10,12 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Progress, Task
-from fitroom.domain.wishes import Wishes
+from fitroom.library import collection as library
+from fitroom.library.collection import Library, LibraryEntry
+from fitroom.library.downloads import Download, QueueState
+from fitroom.library.move_models import move_models
 from fitroom.ui.kit.dialogs import Picks, confirm, open_folder, pick_path
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
@@ -33,10 +37,6 @@ from fitroom.ui.library.downloads import Command, DownloadList
 from fitroom.ui.library.folders import Folders
 from fitroom.ui.library.table import ModelTable
 from fitroom.ui.shell import Shell
-from fitroom.workflows.fetching import library
-from fitroom.workflows.fetching.downloads import Download, QueueState
-from fitroom.workflows.fetching.library import Entry, Library
-from fitroom.workflows.fetching.move_models import move_models
 
 _EMPTY = (
     "Models that you download appear here, with the GGUF files of LM Studio, Ollama, llama.cpp "
@@ -193,7 +193,7 @@ class LibraryPage(QWidget):
         text = f"Stop downloading {model.name} {model.quant}, and delete the {size} that is here?"
         return confirm(self, text, "Delete download", send)
 
-    def _on_entry(self, act: Callable[[Entry], object]) -> Callable[[], object]:
+    def _on_entry(self, act: Callable[[LibraryEntry], object]) -> Callable[[], object]:
         return lambda: (entry := self.table.entry) and act(entry)
 
     def _act(self, work: Callable[[Task], str]) -> None:
@@ -204,13 +204,13 @@ class LibraryPage(QWidget):
         self.banner.hide()
         self._action.start(work, done)
 
-    def _run_entry(self, entry: Entry) -> None:
-        self._shell.run(entry.model.ref, Wishes())
+    def _run_entry(self, entry: LibraryEntry) -> None:
+        self._shell.run(entry.model.ref, LaunchOptions())
 
-    def _verify_entry(self, entry: Entry) -> None:
+    def _verify_entry(self, entry: LibraryEntry) -> None:
         self._act(lambda task: library.verdict(entry, library.verify(self._workspace, entry, task)))
 
-    def _delete_entry(self, entry: Entry) -> None:
+    def _delete_entry(self, entry: LibraryEntry) -> None:
         runtime = self._shell.runtime
         self._act(
             lambda task: library.delete(self._workspace, entry, task, runtime.server.state.value)
@@ -241,5 +241,5 @@ class LibraryPage(QWidget):
         self.banner.fail(error, settings if error.fix is Fix.OPEN_SETTINGS else None)
 
 
-def _lies_in(entry: Entry, places: Sequence[Path]) -> bool:
+def _lies_in(entry: LibraryEntry, places: Sequence[Path]) -> bool:
     return any(shard.path.is_relative_to(place) for shard in entry.shards for place in places)

@@ -7,9 +7,9 @@ from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
 from fitroom.domain import units
+from fitroom.library.collection import LibraryEntry
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.widgets import tooltip
-from fitroom.workflows.fetching.library import Entry
 
 _COLUMNS = {
     "Model": "",
@@ -32,7 +32,7 @@ _STATUSES = {
 
 
 class _Item(QTreeWidgetItem):
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: LibraryEntry) -> None:
         extras = (("MTP", entry.has_mtp), ("Images", entry.sees_images))
         verified = entry.status == "ready" and entry.verified
         super().__init__(
@@ -88,15 +88,17 @@ class ModelTable(QTreeWidget):
             super().keyPressEvent(event)
 
     @property
-    def entry(self) -> Entry | None:
+    def entry(self) -> LibraryEntry | None:
         item = self.currentItem()
         return item.entry if isinstance(item, _Item) and not item.isHidden() else None
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[LibraryEntry]:
         return [item.entry for item in self._items]
 
-    def show_entries(self, entries: Sequence[Entry], select: Entry | None = None) -> None:
+    def show_entries(
+        self, entries: Sequence[LibraryEntry], select: LibraryEntry | None = None
+    ) -> None:
         select, scrolled = select or self.entry, self.verticalScrollBar().value()
         if list(entries) != self.entries:
             self.clear()

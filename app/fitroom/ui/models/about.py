@@ -13,10 +13,10 @@ from fitroom.ui.kit.theme import SMALL
 from fitroom.ui.kit.widgets import button, column, label, row, show_text, tooltip
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.fit import Fitting
+    from fitroom.workflows.fitting.fit import FitInputs
 
 
-class About(QWidget):
+class AboutPanel(QWidget):
     def __init__(self, try_again: Callable[[], object]) -> None:
         super().__init__()
         self._url = QUrl()
@@ -37,7 +37,7 @@ class About(QWidget):
         self._url = QUrl(repository.card_url or "")
         self._card.setVisible(self._url.scheme() in ("http", "https"))
 
-    def show_notes(self, fitting: "Fitting") -> None:
+    def show_notes(self, fitting: "FitInputs") -> None:
         notes = (*fitting.notes, *fitting.machine.notes)
         show_text(self._notes, "\n".join(f"⚠ {note}" for note in notes))
         complete = fitting.repository.live and not fitting.problems

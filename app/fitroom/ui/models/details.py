@@ -33,7 +33,7 @@ _APPROXIMATE = "≈ Approximate until this file's header is read."
 _DESCRIBED = "Planned for other hardware. Choose “This computer” to run it."
 
 
-class Details(QFrame):
+class QuantDetails(QFrame):
     run_asked = Signal(str)  # each carries the model's ref
     try_on_asked = Signal(str)
     download_asked = Signal(str)

@@ -10,25 +10,25 @@ from PySide6.QtWidgets import QWidget
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Progress, Task
-from fitroom.domain.wishes import Wishes
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.ui.kit.theme import MARGIN, WIDE
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import ElidedLabel, column, page_header, panel, row
-from fitroom.ui.models.about import About
-from fitroom.ui.models.details import Details
+from fitroom.ui.models.about import AboutPanel
+from fitroom.ui.models.details import QuantDetails
 from fitroom.ui.models.hardware_bar import HardwareBar
+from fitroom.ui.models.option_bar import OptionBar
 from fitroom.ui.models.quant_table import QuantTable
 from fitroom.ui.models.reader import Reader
 from fitroom.ui.models.source_bar import SourceBar
-from fitroom.ui.models.wish_bar import WishBar
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
     from fitroom.workflows.fitting.browse import Opening, View
-    from fitroom.workflows.fitting.fit import Fitting
+    from fitroom.workflows.fitting.fit import FitInputs
 
 _STARTER = "New here? Before a big download, a tiny model shows in a minute that everything works."
 
@@ -45,10 +45,10 @@ class ModelsPage(QWidget):
         self.reader = Reader(self, shell.runtime, self._fail)
         self._planner, self._queuer = Job(self, self.banner.fail), Job(self, self.banner.fail)
         self._opener, self._trial = Job(self, self._fail_to_open), Job(self, self._misfit)
-        self.hardware, self.wish_bar = HardwareBar(), WishBar()
+        self.hardware, self.option_bar = HardwareBar(), OptionBar()
         self.sources = SourceBar(shell.runtime.workspace)
-        self.table, self.details = QuantTable(), Details()
-        self._about, self._status = About(self.reader.refresh), ElidedLabel("caption")
+        self.table, self.details = QuantTable(), QuantDetails()
+        self._about, self._status = AboutPanel(self.reader.refresh), ElidedLabel("caption")
         self._lay_out()
         self._connect()
 
@@ -56,9 +56,9 @@ class ModelsPage(QWidget):
         trying = ProgressPanel(self._trial.cancel)
         self._trial.progressed.connect(trying.show_progress)
         self._status.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-        wishes = row(self.wish_bar, self._status)
-        wishes.setStretch(1, 1)
-        left = column(wishes, self.table, self._about)
+        options = row(self.option_bar, self._status)
+        options.setStretch(1, 1)
+        left = column(options, self.table, self._about)
         left.setStretch(1, 1)
         both = row(panel(left), self.details, spacing=WIDE)
         both.setStretch(0, 1)
@@ -78,7 +78,7 @@ class ModelsPage(QWidget):
         self._trial.told.connect(self._shell.show_notice)
         self.sources.chosen.connect(self.open_source)
         self.sources.failed.connect(self.banner.fail)
-        self.wish_bar.changed.connect(self._replan)
+        self.option_bar.changed.connect(self._replan)
         self.table.picked.connect(self._pick)
         for part in (self.table, self.details):
             part.run_asked.connect(self._run)
@@ -106,7 +106,7 @@ class ModelsPage(QWidget):
         self._picked = ""
         self.banner.hide()
         self._about.forget_notes()
-        self.wish_bar.forget_context()
+        self.option_bar.forget_context()
         self.reader.open(source)
 
     def _open(self) -> None:
@@ -150,12 +150,12 @@ class ModelsPage(QWidget):
         self._replan()
 
     def _replan(self) -> None:
-        fitting, wishes, picked = self.reader.fitting.value, self.wish_bar.wishes, self._picked
+        fitting, options, picked = self.reader.fitting.value, self.option_bar.options, self._picked
         if fitting is not None:
             # Loaded already, by the job that made the fitting.
             from fitroom.workflows.fitting.browse import view_of
 
-            self._planner.start(lambda _: view_of(fitting, wishes, picked), self._show)
+            self._planner.start(lambda _: view_of(fitting, options, picked), self._show)
 
     def _show(self, view: "View") -> None:
         before, self.view = self.view, view
@@ -169,7 +169,7 @@ class ModelsPage(QWidget):
             self.details.show_row(fit, view.details, machine, view.why, real)
             if fit.plan and fit.shape:
                 can_see = fit.model.projector is not None
-                self.wish_bar.show_model(fit.plan.context, fit.shape.context_length, can_see)
+                self.option_bar.show_model(fit.plan.context, fit.shape.context_length, can_see)
         self._advice.setVisible(view.table.smaller is not None)
         if smaller := view.table.smaller:
             title = smaller.repository.title
@@ -179,7 +179,7 @@ class ModelsPage(QWidget):
             }
             self._advice.say(f"No quant of this model fits in memory here. {title} does.", actions)
 
-    def _show_surroundings(self, fitting: "Fitting") -> None:
+    def _show_surroundings(self, fitting: "FitInputs") -> None:
         self.hardware.show_machine(fitting.machine)
         self.sources.show_repository(fitting.repository)
         self._about.show_repository(fitting.repository)
@@ -189,17 +189,17 @@ class ModelsPage(QWidget):
     def _run(self, ref: str) -> None:
         self._starter.hide()
         self._pick(ref)
-        self._shell.run(ref, self.wish_bar.wishes)
+        self._shell.run(ref, self.option_bar.options)
 
     def _run_starter(self) -> None:
         self._starter.hide()
-        self._shell.run("starter", Wishes())
+        self._shell.run("starter", LaunchOptions())
 
     def _download(self, ref: str) -> None:
-        runtime, vision = self._shell.runtime, self.wish_bar.wishes.vision
+        runtime, vision = self._shell.runtime, self.option_bar.options.vision
 
         def work(task: Task) -> str:
-            from fitroom.workflows.fetching.find import find_model
+            from fitroom.library.find import find_model
 
             model = find_model(runtime.workspace, ref, task)
             runtime.downloads.add(model, vision, task)
@@ -211,12 +211,12 @@ class ModelsPage(QWidget):
             self._queuer.start(work, lambda words: self.banner.say(words, library), "Queuing it")
 
     def _try_on(self, ref: str) -> None:
-        wishes = self.wish_bar.wishes
+        options = self.option_bar.options
 
         def work(task: Task) -> Measurement:
             from fitroom.workflows.fitting.try_on import try_on
 
-            return try_on(self._shell.runtime, ref, wishes, task)
+            return try_on(self._shell.runtime, ref, options, task)
 
         if not self._trial.busy:
             self._trying = ref

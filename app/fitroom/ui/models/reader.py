@@ -14,7 +14,7 @@ from fitroom.ui.kit.job import Job
 from fitroom.workflows.runtime import Runtime
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.fit import Fitting
+    from fitroom.workflows.fitting.fit import FitInputs
 
 
 class Reader(QObject):
@@ -26,7 +26,7 @@ class Reader(QObject):
         super().__init__(page)
         self.source = ""
         self.what_if: Machine | None = None
-        self.fitting: Feed[Fitting | None] = Feed(None)  # grows as the headers arrive
+        self.fitting: Feed[FitInputs | None] = Feed(None)  # grows as the headers arrive
         self.job = Job(page, on_failure)
         self._runtime = runtime
         self._needs_hub = False
@@ -46,7 +46,7 @@ class Reader(QObject):
         def work(task: Task) -> None:
             from fitroom.workflows.fitting.browse import browse
 
-            def publish(fitting: "Fitting") -> None:
+            def publish(fitting: "FitInputs") -> None:
                 task.cancel.check()
                 self.fitting.publish(fitting)
 

@@ -57,7 +57,7 @@ class SourceBar(QWidget):
             self._search.start(partial(self._find, words), partial(self._show_results, words))
 
     def _find(self, words: str, task: Task) -> tuple[str, ...] | None:
-        from fitroom.workflows.fetching.find import is_source, search_hub
+        from fitroom.library.find import is_source, search_hub
 
         if is_source(self._workspace, words):
             return None

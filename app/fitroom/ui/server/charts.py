@@ -25,7 +25,7 @@ _SOURCES = {"engine": " (the engine's share)", "planned": " (planned)"}
 
 
 @dataclass(frozen=True)
-class Meter:
+class UsageMeter:
     title: str
     tip: str
     read: Callable[[Sample], float | None]
@@ -47,13 +47,15 @@ def _of_cards(
     return read
 
 
-def _memory(title: str, tip: str, read: Callable[[Sample], float | None], total_mib: int) -> Meter:
-    return Meter(
+def _memory(
+    title: str, tip: str, read: Callable[[Sample], float | None], total_mib: int
+) -> UsageMeter:
+    return UsageMeter(
         title, tip, read, lambda mib: f"{units.memory(mib)} of {units.memory(total_mib)}", total_mib
     )
 
 
-def _vram(gpu: GpuReading, title: str, source: str) -> Meter:
+def _vram(gpu: GpuReading, title: str, source: str) -> UsageMeter:
     def read(sample: Sample) -> float | None:
         return next((g.used_mib for g in sample.readings.gpus if g.id == gpu.id), None)
 
@@ -63,19 +65,19 @@ def _vram(gpu: GpuReading, title: str, source: str) -> Meter:
     )
 
 
-_WRITING = Meter(
+_WRITING = UsageMeter(
     "Writing speed",
     "Tokens of an answer each second. A token is about three quarters of a word.",
     lambda sample: sample.decode_tps,
     units.speed,
 )
-_READING = Meter(
+_READING = UsageMeter(
     "Prompt speed",
     "Tokens of a message that are read each second, before the answer begins.",
     lambda sample: sample.prefill_tps,
     units.speed,
 )
-_DRAFTS = Meter(
+_DRAFTS = UsageMeter(
     "MTP drafts accepted",
     "The model guesses tokens ahead, and each right guess saves a step.",
     lambda sample: sample.acceptance,
@@ -83,17 +85,17 @@ _DRAFTS = Meter(
     1,
 )
 _CARDS = (
-    Meter(
+    UsageMeter(
         "GPU load", "Of the busiest card.", _of_cards("load_percent", max), "{:.0f}%".format, 100
     ),
-    Meter(
+    UsageMeter(
         "Temperature", "Of the hottest card.", _of_cards("celsius", max), "{:.0f} °C".format, 100
     ),
-    Meter("Power", "Of all the cards together.", _of_cards("watts", sum), "{:.0f} W".format),
+    UsageMeter("Power", "Of all the cards together.", _of_cards("watts", sum), "{:.0f} W".format),
 )
 
 
-def _meters(state: GaugeState, context: int, drafts: bool) -> list[Meter]:
+def _meters(state: GaugeState, context: int, drafts: bool) -> list[UsageMeter]:
     assert state.readings
     of = f" of {units.tokens(context)}" if context else ""
     sources, gpus = dict(state.memory_sources), state.readings.gpus
@@ -101,7 +103,7 @@ def _meters(state: GaugeState, context: int, drafts: bool) -> list[Meter]:
         _WRITING,
         _READING,
         *([_DRAFTS] if drafts else []),
-        Meter(
+        UsageMeter(
             "Context in use",
             "How many tokens of the latest conversation the model is holding.",
             lambda s: s.context_tokens,
@@ -123,7 +125,7 @@ def _meters(state: GaugeState, context: int, drafts: bool) -> list[Meter]:
 
 
 class Chart(QFrame):
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: UsageMeter) -> None:
         super().__init__()
         self.meter = meter
         self.value, self.line = label("–", "strong"), Sparkline(meter.title)

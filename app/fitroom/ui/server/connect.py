@@ -9,8 +9,8 @@ from PySide6.QtWidgets import QGridLayout, QListWidget, QWidget
 
 from fitroom.domain import units
 from fitroom.domain.engine import Kind
+from fitroom.domain.options import Aim
 from fitroom.domain.server import Endpoint, Launch, ServerState
-from fitroom.domain.wishes import Aim
 from fitroom.planning.search import LEAST_AGENT_CONTEXT
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.icons import copy_button
@@ -99,7 +99,7 @@ class ConnectPanel(QWidget):
         elif (context := launch.plan.context) < LEAST_AGENT_CONTEXT:
             has, need = units.tokens(context), units.tokens(LEAST_AGENT_CONTEXT)
             text = f"This run has {has} tokens of context. Coding agents need {need} or more."
-            if launch.wishes.aim is Aim.AGENT and launch.wishes.context is None:
+            if launch.options.aim is Aim.AGENT and launch.options.context is None:
                 self._advice.say(f"{text} That takes another model, or a smaller quant.")
             else:
                 self._advice.say(text, {"Restart for agents": self._plan_for_agents})

@@ -8,10 +8,10 @@ from PySide6.QtWidgets import QFrame
 from fitroom.chat.wording import counted, model_title
 from fitroom.domain import units
 from fitroom.domain.server import Endpoint, Launch, Phase, ServerState
+from fitroom.launch.request import Request
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import button, column, label, row, set_role, tooltip
-from fitroom.workflows.serving.last_run import Request
 
 Action = Callable[[], object]
 _PHASES = {

@@ -8,6 +8,11 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QCheckBox, QLayout, QSpinBox, QSystemTrayIcon, QWidget
 
 from fitroom.engines.interface import EVERY_ADDRESS, LOOPBACK
+from fitroom.launch.server_settings import (
+    MAX_SLEEP_SECONDS,
+    SHARING_WARNING,
+    ServerSettings,
+)
 from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
@@ -15,11 +20,6 @@ from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, Item, button, card, column, label, row
 from fitroom.ui.server.presence import follow_settings
 from fitroom.ui.shell import Shell
-from fitroom.workflows.serving.server_settings import (
-    MAX_SLEEP_SECONDS,
-    SHARING_WARNING,
-    ServerSettings,
-)
 
 _USUAL_SLEEP_MINUTES = 15
 _BOX_PX = 22  # a check box's square, and the gap after it
@@ -31,7 +31,7 @@ def _explained(option: Item, why: str) -> QLayout:
     return column(option, caption, spacing=SMALL)
 
 
-class OptionsPanel(QWidget):
+class ServerOptionsPanel(QWidget):
     def __init__(self, shell: Shell, restart: Callable[[], object]) -> None:
         super().__init__()
         self._shell, self._restart = shell, restart

@@ -8,6 +8,8 @@ from fitroom.domain.errors import Fix
 from fitroom.domain.gauges import Alert, GaugeState
 from fitroom.domain.server import Endpoint, ServerState
 from fitroom.domain.task import Task
+from fitroom.launch.request import Request, last_request
+from fitroom.launch.server_settings import note_address_given
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
@@ -19,10 +21,8 @@ from fitroom.ui.server.charts import Charts
 from fitroom.ui.server.connect import ConnectPanel
 from fitroom.ui.server.head import Head
 from fitroom.ui.server.log_view import LogView
-from fitroom.ui.server.options import OptionsPanel
+from fitroom.ui.server.options import ServerOptionsPanel
 from fitroom.ui.shell import Shell
-from fitroom.workflows.serving.last_run import Request, last_request
-from fitroom.workflows.serving.server_settings import note_address_given
 
 _NO_PLAN = "Run a model to see where its memory goes, and the reason for each setting."
 
@@ -34,13 +34,13 @@ class ServerPage(QWidget):
         self._state = ServerState()
         self._alerts_shown: tuple[Alert, ...] = ()
         self._last: Request | None = None  # of an earlier day
-        self._errand = Job(self, shell.show_error)
+        self._job = Job(self, shell.show_error)
         self._head = Head(partial(shell.show_page, "models"), self._restart, self._stop)
         self._progress = ProgressPanel(self._stop)
         self._failure, self._notices, self._alerts = Banner(dismissible=False), Banner(), column()
         self.charts, self.log = Charts(self._runtime), LogView(self._runtime.server.log)
         self.connect_panel = ConnectPanel(self._keep_address, self._restart_for_agents)
-        self.options, self._plan = OptionsPanel(shell, self._restart), PlanView()
+        self.options, self._plan = ServerOptionsPanel(shell, self._restart), PlanView()
         self._no_plan = EmptyState("server", "No plan yet", _NO_PLAN)
         self._planned = scrolling(column(self._plan, STRETCH))
         pages = {
@@ -60,7 +60,7 @@ class ServerPage(QWidget):
         watch(self._runtime.server.state, self, self._show)
         watch(self._runtime.gauges.state, self, self._show_alerts)
         self._runtime.gauges.start()
-        self._errand.start(lambda _: last_request(self._runtime.workspace), self._remember)
+        self._job.start(lambda _: last_request(self._runtime.workspace), self._remember)
 
     @property
     def _request(self) -> Request | None:
@@ -128,7 +128,7 @@ class ServerPage(QWidget):
         self._shell.launch(work)
 
     def _stop(self) -> None:
-        self._errand.start(lambda _: self._runtime.server.stop())
+        self._job.start(lambda _: self._runtime.server.stop())
 
     def _keep_address(self, endpoint: Endpoint) -> None:
-        self._errand.start(lambda _: note_address_given(self._runtime.workspace, endpoint))
+        self._job.start(lambda _: note_address_given(self._runtime.workspace, endpoint))

@@ -5,11 +5,11 @@ from PySide6.QtWidgets import QApplication, QMenu, QSystemTrayIcon, QWidget
 
 from fitroom.domain.server import Phase, ServerState
 from fitroom.domain.task import Task
+from fitroom.launch.request import Request, last_request
+from fitroom.launch.server_settings import ServerSettings
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.shell import Shell
-from fitroom.workflows.serving.last_run import Request, last_request
-from fitroom.workflows.serving.server_settings import ServerSettings
 
 
 def bring_forward(window: QWidget) -> None:
@@ -38,7 +38,7 @@ class Presence(QObject):
         settings, last = saved
         self.follow(settings)
         if last and self._shell.runtime.server.request is None:
-            self._shell.run(last.ref, last.wishes, last.profile)
+            self._shell.run(last.ref, last.options, last.profile)
 
     def follow(self, settings: ServerSettings) -> None:
         # Without a tray to come back from, a closed window must end the app.

@@ -15,7 +15,7 @@ from fitroom.ui.kit.widgets import label, row, set_role
 _TITLE_WIDTH = 150
 
 
-class About(NamedTuple):
+class FieldText(NamedTuple):
     title: str
     hint: str
     default: str = ""
@@ -24,7 +24,7 @@ class About(NamedTuple):
 
 
 class Field(QWidget):
-    def __init__(self, workspace: Workspace, name: str, about: About) -> None:
+    def __init__(self, workspace: Workspace, name: str, about: FieldText) -> None:
         super().__init__()
         self._workspace, self._name, self._about = workspace, name, about
         self._saved = ""

@@ -24,7 +24,7 @@ from fitroom.ui.kit.widgets import (
     scrolling,
 )
 from fitroom.ui.preferences import WindowSettings
-from fitroom.ui.settings.field import About, Field
+from fitroom.ui.settings.field import Field, FieldText
 from fitroom.ui.shell import Shell
 
 THEMES = {"system": "Follow the system", "light": "Light", "dark": "Dark"}
@@ -32,21 +32,25 @@ _WIDTH = 900
 _ASIDE_WIDTH = 260
 _SECTIONS = {
     "Downloads": {
-        "folder": About("Models folder", "New downloads go here. The Library can move old ones."),
-        "token": About(
+        "folder": FieldText(
+            "Models folder", "New downloads go here. The Library can move old ones."
+        ),
+        "token": FieldText(
             "Hugging Face token", "Only for models that ask you to sign in.", "None", secret=True
         ),
-        "mirror": About(
+        "mirror": FieldText(
             "Mirror",
             "Used in place of Hugging Face, unless HF_ENDPOINT is set.",
             "https://huggingface.co",
         ),
-        "speed_cap": About("Speed cap", "In MB/s.", "None", short=True),
+        "speed_cap": FieldText("Speed cap", "In MB/s.", "None", short=True),
     },
     "Server": {
-        "port": About("Port", "Used from the next start of a model.", short=True),
-        "key": About("API key", "Used from the next start. Clear it for a new one.", secret=True),
-        "reserve": About(
+        "port": FieldText("Port", "Used from the next start of a model.", short=True),
+        "key": FieldText(
+            "API key", "Used from the next start. Clear it for a new one.", secret=True
+        ),
+        "reserve": FieldText(
             "GPU reserve",
             "MiB that plans leave free on each card. Automatic is 512, or 1,024 on Windows.",
             "Automatic",
@@ -86,7 +90,7 @@ class SettingsPage(QWidget):
         layout.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
         self.setLayout(layout)
 
-    def _field(self, name: str, about: About) -> Field:
+    def _field(self, name: str, about: FieldText) -> Field:
         field = Field(self._workspace, name, about)
         if name == "key":
             field.line.addWidget(copy_button("Copy the API key", field.edit.text, "Copy"))

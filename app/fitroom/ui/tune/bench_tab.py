@@ -8,8 +8,8 @@ from pathlib import Path
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from fitroom.domain.feed import Feed
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.measuring.exports import export_results, to_markdown
 from fitroom.measuring.results import Result, Study, delete_run, stored_results
 from fitroom.measuring.timing import Method
@@ -28,7 +28,7 @@ from fitroom.ui.kit.widgets import (
     row,
     scrolling,
 )
-from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.inputs import Picker, number
 from fitroom.ui.tune.results_view import METRICS, ResultsView, local_time
 
@@ -45,14 +45,17 @@ _KINDS = {"CSV…": "csv", "JSON…": "json", "Markdown…": "md"}
 
 
 class BenchTab(QWidget):
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, context: TuneContext) -> None:
         super().__init__()
-        self._desk, self._database = desk, desk.shell.runtime.workspace.database
+        self._context, self._database = context, context.shell.runtime.workspace.database
         self._ref = ""
         self._engine: str | None = None
         self._stored: list[Result] = []
         self._latest: Feed[Result | None] = Feed(None)
-        self._reading, self._writing = Job(self, desk.banner.fail), Job(self, desk.banner.fail)
+        self._reading, self._writing = (
+            Job(self, context.banner.fail),
+            Job(self, context.banner.fail),
+        )
         self.view = ResultsView()
         self._none = EmptyState(
             "tune",
@@ -139,27 +142,33 @@ class BenchTab(QWidget):
             self.view.show_results(results[-_MAX_DRAWN:], METRICS[self.figure.currentData()])
 
     def _measure(self) -> None:
-        runtime, ref, study = self._desk.shell.runtime, self._ref, Study(self.study.currentData())
-        wishes = Wishes(engine=self.engine.currentData() or self._engine)
+        runtime, ref, study = (
+            self._context.shell.runtime,
+            self._ref,
+            Study(self.study.currentData()),
+        )
+        options = LaunchOptions(engine=self.engine.currentData() or self._engine)
         method = Method(tokens=self.tokens.value(), runs=self.runs.value())
         rival, rival_ref = self.rival.currentData(), self.rival_model.text().strip() or ref
         if study is Study.ENGINES and not rival:
-            self._desk.banner.say("There is no other engine yet. Add one on the Engines page.")
+            self._context.banner.say("There is no other engine yet. Add one on the Engines page.")
             return
 
         def work(task: Task) -> None:
-            from fitroom.workflows.tuning.bench import Entry, Programme, benchmark
+            from fitroom.workflows.tuning.bench import BenchmarkRequest, Contestant, benchmark
 
-            programme = Programme(study, Entry(ref, wishes), method)
+            request = BenchmarkRequest(study, Contestant(ref, options), method)
             if study is Study.ENGINES:
-                programme = replace(programme, rivals=(Entry(rival_ref, Wishes(engine=rival)),))
-            benchmark(runtime, programme, task, self._latest.publish)
+                request = replace(
+                    request, rivals=(Contestant(rival_ref, LaunchOptions(engine=rival)),)
+                )
+            benchmark(runtime, request, task, self._latest.publish)
 
-        self._desk.measure(work, lambda _: None)
+        self._context.measure(work, lambda _: None)
 
     def _copy(self) -> None:
         copy_text(to_markdown(self._chosen()))
-        self._desk.banner.say("Copied a Markdown table, with the machine and the settings.")
+        self._context.banner.say("Copied a Markdown table, with the machine and the settings.")
 
     def _export(self, suffix: str) -> None:
         results = self._chosen()
@@ -168,7 +177,7 @@ class BenchTab(QWidget):
             path = path if path.suffix else path.with_suffix(f".{suffix}")
             self._writing.start(
                 lambda _: export_results(results, path),
-                lambda _: self._desk.banner.say(f"Wrote {path}."),
+                lambda _: self._context.banner.say(f"Wrote {path}."),
             )
 
         pick_path(self, "Export results", "new file", write, f"results.{suffix}", f"*.{suffix}")

@@ -6,18 +6,18 @@ from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QWidget
 
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan_words import prompt_wait_words, range_words, speed_words, verdict_words
-from fitroom.domain.wishes import Wishes
 from fitroom.profiles.shell import write_command
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.plan_view import PlanView
 from fitroom.ui.kit.theme import WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, card, column, copy_text, label, row, show_text
-from fitroom.ui.tune.desk import Desk
-from fitroom.ui.tune.wish_form import WishForm
-from fitroom.workflows.tuning.profile_book import Subject
-from fitroom.workflows.tuning.profile_preview import Preview, preview
+from fitroom.ui.tune.context import TuneContext
+from fitroom.ui.tune.option_form import OptionForm
+from fitroom.workflows.tuning.profile_book import ProfileTarget
+from fitroom.workflows.tuning.profile_preview import ProfilePreview, preview
 
 _TYPING_MS = 120
 _PLAN_WIDTH = 300
@@ -26,16 +26,16 @@ _PLAN_WIDTH = 300
 class Editor(QWidget):
     changed = Signal()
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, context: TuneContext) -> None:
         super().__init__()
-        self._desk = desk
-        self._subject: Subject | None = None
+        self._context = context
+        self._target: ProfileTarget | None = None
         self._argv: tuple[str, ...] = ()
-        self.wishes: Wishes | None = None  # None while a field cannot be read
+        self.options: LaunchOptions | None = None  # None while a field cannot be read
         self._planning = Job(self, self._show_failure)
         self._pause = QTimer(self, singleShot=True, interval=_TYPING_MS)
         self._pause.timeout.connect(self._plan)
-        self.form, self._view = WishForm(), PlanView()
+        self.form, self._view = OptionForm(), PlanView()
         self.form.edited.connect(self._edited)
         self.speed, self._details = (
             label(role="heading", tip=terms.SPEED),
@@ -52,27 +52,27 @@ class Editor(QWidget):
         both.setStretch(0, 1)
         self.setLayout(both)
 
-    def show_wishes(self, subject: Subject, wishes: Wishes) -> None:
-        self._subject, self.wishes = subject, wishes
-        self.form.show_wishes(wishes)
+    def show_options(self, target: ProfileTarget, options: LaunchOptions) -> None:
+        self._target, self.options = target, options
+        self.form.show_options(options)
         self._plan()
 
     def _edited(self) -> None:
         try:
-            self.wishes = self.form.wishes()
+            self.options = self.form.options()
         except ValueError as error:
-            self.wishes = None
+            self.options = None
             show_text(self._problem, f"⚠ {error}")
         self._pause.start()
         self.changed.emit()
 
     def _plan(self) -> None:
-        if self._subject and self.wishes:
-            work = partial(preview, self._desk.shell.runtime, self._subject, self.wishes)
+        if self._target and self.options:
+            work = partial(preview, self._context.shell.runtime, self._target, self.options)
             self._planning.start(work, self._show_preview)
 
-    def _show_preview(self, shown: Preview) -> None:
-        self._problem.setVisible(self.wishes is None)
+    def _show_preview(self, shown: ProfilePreview) -> None:
+        self._problem.setVisible(self.options is None)
         self._argv = shown.argv
         plan = shown.plan
         self.speed.setText(speed_words(plan) or verdict_words(plan))
@@ -87,4 +87,4 @@ class Editor(QWidget):
 
     def _copy(self, shell: str) -> None:
         copy_text(write_command(self._argv, shell))
-        self._desk.banner.say("Copied the command.")
+        self._context.banner.say("Copied the command.")

@@ -15,7 +15,7 @@ from fitroom.ui.kit.theme import MARGIN, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, page_header, tabs
 from fitroom.ui.shell import Shell
 from fitroom.ui.tune.bench_tab import BenchTab
-from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.inputs import Picker
 from fitroom.ui.tune.profiles_tab import ProfilesTab
 from fitroom.ui.tune.tuner_tab import TunerTab
@@ -38,8 +38,12 @@ class TunePage(QWidget):
         self.progress = ProgressPanel(self._job.cancel)
         self._job.progressed.connect(self._show_progress)
         self._job.told.connect(self._tell)
-        desk = Desk(shell, self.banner, self._measure)
-        self.tuner, self.bench, self.profiles = TunerTab(desk), BenchTab(desk), ProfilesTab(desk)
+        context = TuneContext(shell, self.banner, self._measure)
+        self.tuner, self.bench, self.profiles = (
+            TunerTab(context),
+            BenchTab(context),
+            ProfilesTab(context),
+        )
         self.model = Picker("Model")
         self.model.currentIndexChanged.connect(self._show_model)
         self.profiles.listed.connect(self.tuner.show_profiles)

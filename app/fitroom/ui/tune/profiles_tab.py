@@ -7,21 +7,21 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QListWidget, QWidget
 
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
 from fitroom.profiles.profile import AUTOMATIC, Profile
 from fitroom.ui.kit.dialogs import confirm, pick_path
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row, scrolling, show_text
-from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.editor import Editor
 from fitroom.ui.tune.inputs import ask_text
 from fitroom.workflows.tuning import profile_book as book
 from fitroom.workflows.tuning import profile_exchange as exchange
-from fitroom.workflows.tuning.profile_book import Offer, Subject
+from fitroom.workflows.tuning.profile_book import ListedProfile, ProfileTarget
 
-Action = Callable[[Subject, Task], Profile | None]  # returns the profile to select
+Action = Callable[[ProfileTarget, Task], Profile | None]  # returns the profile to select
 _TOML = "Profiles (*.toml);;All files (*)"
 _ABOUT_AUTOMATIC = "What Fitroom plans for this computer. Change a value to make a profile of it."
 _PASTE = "Paste a llama-server command. Flags that were removed or never existed are translated."
@@ -30,17 +30,19 @@ _PASTE = "Paste a llama-server command. Flags that were removed or never existed
 class ProfilesTab(QWidget):
     listed = Signal(list)  # of Offer
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, context: TuneContext) -> None:
         super().__init__()
-        self._desk, self._workspace = desk, desk.shell.runtime.workspace
+        self._context, self._workspace = context, context.shell.runtime.workspace
         self._ref = ""
         self._engine: str | None = None  # whose own name for a model the ref is
-        self._subject: Subject | None = None
-        self._offers: list[Offer] = []
-        self._drafts: dict[tuple[str, int | None], Wishes] = {}  # edits outlast a look at another
-        self._reading, self._acting = Job(self, self._cannot_read), Job(self, desk.banner.fail)
-        self._acting.told.connect(desk.banner.say)
-        self.list, self.editor = QListWidget(), Editor(desk)
+        self._target: ProfileTarget | None = None
+        self._offers: list[ListedProfile] = []
+        self._drafts: dict[
+            tuple[str, int | None], LaunchOptions
+        ] = {}  # edits outlast a look at another
+        self._reading, self._acting = Job(self, self._cannot_read), Job(self, context.banner.fail)
+        self._acting.told.connect(context.banner.say)
+        self.list, self.editor = QListWidget(), Editor(context)
         self.list.setAccessibleName("Profiles")
         self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.list.currentRowChanged.connect(self._show_profile)
@@ -79,7 +81,7 @@ class ProfilesTab(QWidget):
 
     def show_model(self, ref: str, engine: str | None) -> None:
         if ref != self._ref:
-            self._subject = None
+            self._target = None
             self._body.hide()
             show_text(self._absent, "Reading the model…")
         self._ref, self._engine = ref, engine
@@ -88,9 +90,9 @@ class ProfilesTab(QWidget):
     def _read(self, select: Profile | None = None) -> None:
         ref, engine = self._ref, self._engine
 
-        def work(task: Task) -> tuple[Subject, list[Offer]]:
-            subject = book.open_subject(self._desk.shell.runtime, ref, task, engine)
-            return subject, book.offers(self._workspace, subject, task)
+        def work(task: Task) -> tuple[ProfileTarget, list[ListedProfile]]:
+            target = book.open_target(self._context.shell.runtime, ref, task, engine)
+            return target, book.offers(self._workspace, target, task)
 
         self._reading.start(work, lambda found: self._show_list(*found, select))
 
@@ -98,14 +100,16 @@ class ProfilesTab(QWidget):
         self._body.hide()
         show_text(self._absent, f"⚠ {error.message}")
 
-    def _show_list(self, subject: Subject, offers: list[Offer], select: Profile | None) -> None:
+    def _show_list(
+        self, target: ProfileTarget, offers: list[ListedProfile], select: Profile | None
+    ) -> None:
         default = next((o.profile for o in offers if o.profile.is_default), None)
         is_new = default is not None and all(o.profile.id != default.id for o in self._offers)
-        if select is None and (self._subject is None or is_new):
+        if select is None and (self._target is None or is_new):
             select = default
         elif select is None and self._offer():
             select = self._offers[self.list.currentRow() - 1].profile
-        self._subject, self._offers = subject, offers
+        self._target, self._offers = target, offers
         self.list.blockSignals(True)
         self.list.clear()
         self.list.addItem("Automatic" + ("" if default else "\n(default)"))
@@ -118,18 +122,18 @@ class ProfilesTab(QWidget):
         self._show_profile()
         self.listed.emit(offers)
 
-    def _offer(self) -> Offer | None:
+    def _offer(self) -> ListedProfile | None:
         place = self.list.currentRow()
         return self._offers[place - 1] if 0 < place <= len(self._offers) else None
 
-    def _saved(self) -> Wishes:
-        return offer.wishes if (offer := self._offer()) else Wishes(engine=self._engine)
+    def _saved(self) -> LaunchOptions:
+        return offer.options if (offer := self._offer()) else LaunchOptions(engine=self._engine)
 
     def _draft_key(self) -> tuple[str, int | None]:
         return self._ref, offer.profile.id if (offer := self._offer()) else None
 
     def _show_profile(self) -> None:
-        if self._subject is None:
+        if self._target is None:
             return
         offer = self._offer()
         about = offer.profile.note if offer else _ABOUT_AUTOMATIC
@@ -137,24 +141,24 @@ class ProfilesTab(QWidget):
             again = "with its placement planned again" if offer.is_borrowed else "checked again"
             about = f"⚠ Stale: {'; '.join(offer.stale)}. It is shown {again} for this computer."
         show_text(self._about, about)
-        self.editor.show_wishes(self._subject, self._drafts.get(self._draft_key(), self._saved()))
+        self.editor.show_options(self._target, self._drafts.get(self._draft_key(), self._saved()))
         self._show_actions()
 
     def _show_actions(self) -> None:
-        offer, wishes = self._offer(), self.editor.wishes
-        is_edited = wishes != self._saved()
+        offer, options = self._offer(), self.editor.options
+        is_edited = options != self._saved()
         for action in self._of_a_profile:
             action.setEnabled(offer is not None)
         has_default = any(other.profile.is_default for other in self._offers)
         self._default.setVisible(not offer.profile.is_default if offer else has_default)
         self._revert.setVisible(is_edited)
         self._save.setText("Save" if offer else "Save as…")
-        self._save.setEnabled(wishes is not None and (is_edited or bool(offer and offer.stale)))
-        self._run.setEnabled(wishes is not None)
+        self._save.setEnabled(options is not None and (is_edited or bool(offer and offer.stale)))
+        self._run.setEnabled(options is not None)
 
     def _keep_draft(self) -> None:
-        if self.editor.wishes is not None:
-            self._drafts[self._draft_key()] = self.editor.wishes
+        if self.editor.options is not None:
+            self._drafts[self._draft_key()] = self.editor.options
         self._show_actions()
 
     def _drop_draft(self) -> None:
@@ -162,42 +166,42 @@ class ProfilesTab(QWidget):
         self._show_profile()
 
     def _act(self, action: Action, spends_draft: bool = False) -> None:
-        subject, key = self._subject, self._draft_key()
+        target, key = self._target, self._draft_key()
 
         def done(profile: Profile | None) -> None:
             if spends_draft:
                 self._drafts.pop(key, None)
             self._read(profile)
 
-        if subject:
-            self._desk.banner.hide()
-            self._acting.start(lambda task: action(subject, task), done)
+        if target:
+            self._context.banner.hide()
+            self._acting.start(lambda task: action(target, task), done)
 
-    def _create(self, wishes: Wishes, name: str, spends_draft: bool = False) -> None:
-        def action(subject: Subject, task: Task) -> Profile:
-            return book.create(
-                self._workspace, subject, Profile(name, wishes, subject.origin), task
-            )
+    def _create(self, options: LaunchOptions, name: str, spends_draft: bool = False) -> None:
+        def action(target: ProfileTarget, task: Task) -> Profile:
+            return book.create(self._workspace, target, Profile(name, options, target.origin), task)
 
         self._act(action, spends_draft)
 
     def _new(self) -> None:
-        blank = Wishes(engine=self._engine)
+        blank = LaunchOptions(engine=self._engine)
         ask_text(self, "Name of the new profile", "Create", lambda n: self._create(blank, n))
 
     def _keep(self) -> None:
-        offer, wishes = self._offer(), self.editor.wishes
-        if wishes and offer:
-            self._act(lambda s, task: book.change(self._workspace, s, offer, wishes, task), True)
-        elif wishes:
+        offer, options = self._offer(), self.editor.options
+        if options and offer:
+            self._act(lambda s, task: book.change(self._workspace, s, offer, options, task), True)
+        elif options:
             ask_text(
-                self, "Name of the new profile", "Save", lambda n: self._create(wishes, n, True)
+                self, "Name of the new profile", "Save", lambda n: self._create(options, n, True)
             )
 
     def _duplicate(self) -> None:
         if offer := self._offer():
-            wishes, name = self.editor.wishes or offer.wishes, f"{offer.profile.name} copy"
-            ask_text(self, "Name of the copy", "Duplicate", lambda n: self._create(wishes, n), name)
+            options, name = self.editor.options or offer.options, f"{offer.profile.name} copy"
+            ask_text(
+                self, "Name of the copy", "Duplicate", lambda n: self._create(options, n), name
+            )
 
     def _rename(self) -> None:
         if offer := self._offer():
@@ -220,7 +224,7 @@ class ProfilesTab(QWidget):
 
     def _set_default(self) -> None:
         offer = self._offer()
-        self._act(lambda subject, task: book.set_default(self._workspace, subject, offer, task))
+        self._act(lambda target, task: book.set_default(self._workspace, target, offer, task))
 
     def _export(self) -> None:
         if offer := self._offer():
@@ -228,23 +232,25 @@ class ProfilesTab(QWidget):
             def write(path: Path) -> None:
                 self._acting.start(
                     lambda _: exchange.export_file(offer.profile, path),
-                    lambda _: self._desk.banner.say(f"Wrote {path}."),
+                    lambda _: self._context.banner.say(f"Wrote {path}."),
                 )
 
             pick_path(self, "Export", "new file", write, "profile.toml", _TOML)
 
     def _import(self, path: Path) -> None:
-        self._act(lambda subject, task: exchange.import_file(self._workspace, subject, path, task))
+        self._act(lambda target, task: exchange.import_file(self._workspace, target, path, task))
 
     def _paste(self) -> None:
         def read(text: str) -> None:
-            self._act(lambda subject, task: exchange.paste(self._workspace, subject, text, task))
+            self._act(lambda target, task: exchange.paste(self._workspace, target, text, task))
 
         ask_text(self, _PASTE, "Make a profile", read, is_long=True)
 
     def _launch(self) -> None:
-        offer, wishes = self._offer(), self.editor.wishes
-        if offer and wishes == offer.wishes:
-            self._desk.shell.run(self._ref, Wishes(engine=self._engine), offer.profile.name)
-        elif wishes:
-            self._desk.shell.run(self._ref, wishes, AUTOMATIC)
+        offer, options = self._offer(), self.editor.options
+        if offer and options == offer.options:
+            self._context.shell.run(
+                self._ref, LaunchOptions(engine=self._engine), offer.profile.name
+            )
+        elif options:
+            self._context.shell.run(self._ref, options, AUTOMATIC)

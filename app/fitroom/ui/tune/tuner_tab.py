@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QWidget
 
 from fitroom.domain.feed import Feed
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Aim, Wishes
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.charts import BarChart, Datum
 from fitroom.ui.kit.theme import SMALL, WIDE
@@ -22,11 +22,10 @@ from fitroom.ui.kit.widgets import (
     scrolling,
     show_text,
 )
-from fitroom.ui.tune.desk import Desk
+from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.inputs import Picker, number
 
 if TYPE_CHECKING:
-    from fitroom.workflows.tuning.profile_book import Offer
     from fitroom.workflows.tuning.tune import Tuned
     from fitroom.workflows.tuning.tune_trials import Trial
 
@@ -55,9 +54,9 @@ def _step(title: str, text: str) -> QWidget:
 
 
 class TunerTab(QWidget):
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, context: TuneContext) -> None:
         super().__init__()
-        self._desk = desk
+        self._context = context
         self._ref = ""
         self._engine: str | None = None
         self._kept: Trial | None = None  # once tuning ends; until then the fastest stands out
@@ -66,7 +65,9 @@ class TunerTab(QWidget):
         self.start = button("Find the fastest settings", self._tune, "primary")
         controls = row(label("For"), self.aim, label("within"), self.minutes, STRETCH, self.start)
         self._headline, self._words = label(role="heading", wrap=True), label(wrap=True)
-        run = button("Run with these settings", lambda: desk.shell.run(self._ref, Wishes()))
+        run = button(
+            "Run with these settings", lambda: context.shell.run(self._ref, LaunchOptions())
+        )
         outcome = row(column(self._headline, self._words, spacing=SMALL), run, spacing=WIDE)
         outcome.setStretch(0, 1)
         self._outcome = card(outcome)
@@ -98,8 +99,8 @@ class TunerTab(QWidget):
         self._outcome.setVisible(bool(tuned))
 
     def _tune(self) -> None:
-        runtime, ref, minutes = self._desk.shell.runtime, self._ref, self.minutes.value()
-        wishes = Wishes(Aim(self.aim.currentData()), engine=self._engine, reset=("aim",))
+        runtime, ref, minutes = self._context.shell.runtime, self._ref, self.minutes.value()
+        options = LaunchOptions(Aim(self.aim.currentData()), engine=self._engine, reset=("aim",))
 
         def add(trial: "Trial") -> None:
             self._trials.publish((*self._trials.value, trial))
@@ -107,10 +108,10 @@ class TunerTab(QWidget):
         def work(task: Task) -> "Tuned":
             from fitroom.workflows.tuning.tune import tune
 
-            return tune(runtime, ref, wishes, task, minutes, on_trial=add)
+            return tune(runtime, ref, options, task, minutes, on_trial=add)
 
         self.show_model(ref, self._engine)
-        self._desk.measure(work, self._show_outcome)
+        self._context.measure(work, self._show_outcome)
 
     def _show_outcome(self, tuned: "Tuned") -> None:
         self._headline.setText(tuned.words[0])
@@ -139,6 +140,6 @@ class TunerTab(QWidget):
                 )
             )
         self.chart.show_data(data, lambda score: f"{score:.1f} tok/s")
-        self._score.setText(_SCORES[best.launch.wishes.aim])
+        self._score.setText(_SCORES[best.launch.options.aim])
         failures = (f"⚠ {n}. {t.failure}" for n, t in enumerate(trials, 1) if t.failure)
         show_text(self._failures, "\n".join(failures))

@@ -13,18 +13,18 @@ from fitroom.chat.answering import Live, write_answer
 from fitroom.chat.conversation import Conversation, Ending, Message, Role
 from fitroom.chat.prompt import turns_to_leave_out
 from fitroom.chat.refusals import ContextFull
-from fitroom.chat.seat import Seat, seat_of
+from fitroom.chat.target import ChatTarget, target_of
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError, explain
 from fitroom.domain.feed import Feed
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Progress
+from fitroom.launch.request import last_request
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.chatting.chats import ChatDesk
-from fitroom.workflows.serving.last_run import last_request
+from fitroom.workflows.chatting.chats import ChatController
 
 if TYPE_CHECKING:
-    from fitroom.workflows.serving.server import ServerKeeper
+    from fitroom.launch.server import ServerKeeper
 
 SAVE_EVERY_S = 0.8
 BACK_UP_EVERY_S = 600
@@ -47,12 +47,12 @@ class Problem:
 
 class Answers:
     def __init__(self, workspace: Workspace, server: "ServerKeeper") -> None:
-        self.desk = ChatDesk(workspace)
+        self.controller = ChatController(workspace)
         # By chat. The inner feed changes with every token, so read it at your own pace.
         self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
         self.problems: Feed[Mapping[int, Problem]] = Feed({})
         self._workspace, self._database, self._server = workspace, workspace.database, server
-        self._store = self.desk.store
+        self._store = self.controller.store
         self._cancels: dict[int, Cancel] = {}
         self._threads: list[threading.Thread] = []
         self._closing = Cancel()
@@ -60,8 +60,8 @@ class Answers:
     def send(self, text: str) -> None:
         """Save a message in the open chat, with the draft's attachments, and then answer it."""
 
-        def errand() -> None:
-            with self.desk.saving(text):
+        def step() -> None:
+            with self.controller.saving(text):
                 chat = self._idle_chat()
                 parent_id = chat.last.id if chat.last else None
                 question = Message(
@@ -70,13 +70,13 @@ class Answers:
                 question = self._store.add_message(chat.id, question, from_draft=True)
             self._begin(chat.id, question.id)
 
-        self.desk.do(errand)
+        self.controller.do(step)
 
     def edit(self, message_id: int, text: str) -> None:
         """Make a new version of a message. A question is then answered."""
 
-        def errand() -> None:
-            with self.desk.saving(text):
+        def step() -> None:
+            with self.controller.saving(text):
                 chat = self._idle_chat()
                 earlier = chat.by_id[message_id]
                 changed = replace(earlier, content=text, stats=None, ending=Ending.COMPLETE)
@@ -85,22 +85,22 @@ class Answers:
                 self._begin(chat.id, version.id)
             else:
                 self._set_problem(chat.id, None)
-                self.desk.refresh()
+                self.controller.refresh()
 
-        self.desk.do(errand)
+        self.controller.do(step)
 
     def answer(self, message_id: int) -> None:
         """Give a question in the open chat a new answer, or continue an answer."""
-        self.desk.do(lambda: self._begin(self._idle_chat().id, message_id))
+        self.controller.do(lambda: self._begin(self._idle_chat().id, message_id))
 
     def retry(self, chat_id: int, leave_out: bool = False) -> None:
-        def errand() -> None:
+        def step() -> None:
             if problem := self.problems.value.get(chat_id):
                 if leave_out and problem.leave_out:
                     self._store.set_left_out(chat_id, problem.leave_out)
                 self._begin(chat_id, problem.message_id)
 
-        self.desk.do(errand)
+        self.controller.do(step)
 
     def stop(self, chat_id: int) -> None:
         def request() -> None:
@@ -108,31 +108,31 @@ class Answers:
                 cancel.request()
 
         request()
-        self.desk.do(request)  # for an answer that is still about to begin
+        self.controller.do(request)  # for an answer that is still about to begin
 
     def show_version(self, message_id: int) -> None:
-        self.desk.do(lambda: self._set_problem(self.desk.chat_id(), None))
-        self.desk.show_version(message_id)
+        self.controller.do(lambda: self._set_problem(self.controller.chat_id(), None))
+        self.controller.show_version(message_id)
 
     def delete(self, chat_id: int) -> None:
         self.stop(chat_id)
-        self.desk.do(partial(self._set_problem, chat_id, None))
-        self.desk.delete(chat_id)
+        self.controller.do(partial(self._set_problem, chat_id, None))
+        self.controller.delete(chat_id)
 
     def restore_backup(self) -> None:
         for chat_id in self.live.value:
             self.stop(chat_id)
-        self.desk.do(self._wait_for_answers)
-        self.desk.do(lambda: self.problems.publish({}))
-        self.desk.restore_backup()
+        self.controller.do(self._wait_for_answers)
+        self.controller.do(lambda: self.problems.publish({}))
+        self.controller.restore_backup()
 
     def close(self) -> None:
         if self._closing.requested:
             return
         self._closing.request()
-        self.desk.close()
+        self.controller.close()
         self._wait_for_answers()
-        if self.desk.opened.value.visit and self._database.is_small():
+        if self.controller.opened.value.visit and self._database.is_small():
             with suppress(FitroomError, OSError):
                 self._database.back_up()
         self._database.disconnect()
@@ -142,9 +142,9 @@ class Answers:
             thread.join()
 
     def _idle_chat(self) -> Conversation:
-        if self.desk.chat_id() in self._cancels:
+        if self.controller.chat_id() in self._cancels:
             raise FitroomError("answering", "Wait for the answer, or stop it first.")
-        return self.desk.opened.value.chat
+        return self.controller.opened.value.chat
 
     def _set_problem(self, chat_id: int, problem: Problem | None) -> None:
         others = {key: value for key, value in self.problems.value.items() if key != chat_id}
@@ -154,7 +154,7 @@ class Answers:
         try:
             self._start_writing(self._store.load(chat_id), message_id)
         finally:  # a question that was saved is shown, even if its answer could not begin
-            self.desk.refresh()
+            self.controller.refresh()
 
     def _start_writing(self, chat: Conversation, message_id: int) -> None:
         chat_id, start = chat.id, chat.by_id[message_id]
@@ -190,15 +190,15 @@ class Answers:
         over.set()
         saver.join()
         self._safely(partial(self._store.save_answer, chat.id, answer))
-        self.desk.do(partial(self._finish, chat, answer, failure))
+        self.controller.do(partial(self._finish, chat, answer, failure))
         if answer.content and not self._closing.requested:
             self._safely(partial(self._database.back_up, BACK_UP_EVERY_S))
 
     def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
-        seat, due_at = self._wait_for_seat(cancel), 0.0
-        lives = write_answer(chat, feed.value.message, seat, cancel)
+        target, due_at = self._wait_for_target(cancel), 0.0
+        lives = write_answer(chat, feed.value.message, target, cancel)
         try:
-            for live in _in_batches(lives, cancel) if seat.fills_processor else lives:
+            for live in _in_batches(lives, cancel) if target.fills_processor else lives:
                 feed.publish(live)
                 if (now := time.monotonic()) >= due_at and self._publish_timings(live, _FEW_TOKENS):
                     due_at = now + _TIMINGS_EVERY_S
@@ -213,13 +213,13 @@ class Answers:
         self._server.timings.publish(stats.timings)
         return True
 
-    def _wait_for_seat(self, cancel: Cancel) -> Seat:
+    def _wait_for_target(self, cancel: Cancel) -> ChatTarget:
         """Why a start failed is told by whoever asked for it, and so is not repeated here."""
         waited = False
         while True:
             expected = self._server.expected.value  # first: it ends only after the state is final
-            if seat := seat_of(state := self._server.state.value):
-                return seat
+            if target := target_of(state := self._server.state.value):
+                return target
             if state.phase in (Phase.STOPPED, Phase.FAILED) and not expected:
                 break
             waited = True
@@ -243,7 +243,7 @@ class Answers:
         try:
             write()
         except Exception as error:
-            self.desk.do(partial(self.desk.report, error))
+            self.controller.do(partial(self.controller.report, error))
             return False
         return True
 
@@ -251,7 +251,7 @@ class Answers:
         try:
             if error is not None:
                 self._set_problem(chat.id, _problem(chat, answer, error))
-            self.desk.refresh()
+            self.controller.refresh()
         finally:
             del self._cancels[chat.id]
             self.live.publish(

@@ -8,11 +8,11 @@ from fitroom.chat.client import ChatRequest, Delta, Written, stream_chat
 from fitroom.chat.loops import LoopWatch
 from fitroom.chat.refusals import ContextFull
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Endpoint
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
+from fitroom.launch.prepare import prepare_launch, temporary_server
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 
 _ENDINGS = {
     "length": "The answer was cut short by --max-tokens or by the end of the context (--ctx).",
@@ -33,12 +33,12 @@ def ask(
     workspace: Workspace,
     ref: str,
     query: Query,
-    wishes: Wishes,
+    options: LaunchOptions,
     task: Task,
     profile: str | None = None,
     on_delta: Callable[[Delta], object] = lambda delta: None,
 ) -> Written:
-    launch = prepare_launch(workspace, ref, wishes, task, profile)
+    launch = prepare_launch(workspace, ref, options, task, profile)
     with temporary_server(workspace, launch, task) as server:
         try:
             written = _answer(server.endpoint, _request(ref, query), task, on_delta)

@@ -9,7 +9,7 @@ from fitroom.chat import exchange
 from fitroom.chat.attachments import MAX_ATTACHMENTS, refused
 from fitroom.chat.conversation import Attachment, Conversation
 from fitroom.chat.prompt import estimate_tokens
-from fitroom.chat.seat import Seat, seat_of, with_counted_tokens
+from fitroom.chat.target import ChatTarget, target_of, with_counted_tokens
 from fitroom.chat.wording import attachment_cost
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Progress, Task
@@ -30,8 +30,8 @@ class Refusal:
 
 def attach(runtime: Runtime, sources: Sequence[Source], task: Task) -> list[Refusal]:
     """Add what can be read, and fits, to the open chat's draft. Return the rest, with reasons."""
-    desk, seat = runtime.answers.desk, seat_of(runtime.server.state.value)
-    chat = desk.opened.value.chat
+    controller, target = runtime.answers.controller, target_of(runtime.server.state.value)
+    chat = controller.opened.value.chat
     if len(chat.draft_attachments) + len(sources) > MAX_ATTACHMENTS:
         raise FitroomError("bad_attachment", f"A message takes at most {MAX_ATTACHMENTS} files.")
     taken: list[Attachment] = []
@@ -39,32 +39,32 @@ def attach(runtime: Runtime, sources: Sequence[Source], task: Task) -> list[Refu
     for done, source in enumerate(sources):
         task.report(Progress("Reading the attachments", done, len(sources)))
         try:
-            file = _as_seen_by(seat, source(task), task)
+            file = _as_seen_by(target, source(task), task)
         except Cancelled:
             raise
         except FitroomError as error:
             refusals.append(Refusal(source, error))
             continue
         others = _fixed_tokens(chat, taken)
-        if seat and seat.context and others + file.tokens > seat.context:
-            room = f"{max(seat.context - others, 0):,} of the context's {seat.context:,}"
+        if target and target.context and others + file.tokens > target.context:
+            room = f"{max(target.context - others, 0):,} of the context's {target.context:,}"
             cause = f"it takes {attachment_cost(file)}, and there is room for {room}"
             refusals.append(Refusal(source, refused(file.name, cause), others + file.tokens))
         else:
             taken.append(file)
     task.cancel.check()
-    desk.attach(chat.id, taken)
+    controller.attach(chat.id, taken)
     return refusals
 
 
-def _as_seen_by(seat: Seat | None, file: Attachment, task: Task) -> Attachment:
-    if seat is None:
+def _as_seen_by(target: ChatTarget | None, file: Attachment, task: Task) -> Attachment:
+    if target is None:
         return file
-    if file.is_image and not (seat.sees or seat.could_see):
-        raise refused(file.name, f"{seat.model} cannot see images")
-    if seat.context and file.tokens > seat.context * _HOPELESS:
+    if file.is_image and not (target.sees or target.could_see):
+        raise refused(file.name, f"{target.model} cannot see images")
+    if target.context and file.tokens > target.context * _HOPELESS:
         return file
-    return with_counted_tokens(seat, file, task.cancel)
+    return with_counted_tokens(target, file, task.cancel)
 
 
 def _fixed_tokens(chat: Conversation, taken: Iterable[Attachment]) -> int:
@@ -77,7 +77,7 @@ def export_chats(
     runtime: Runtime, chat_id: int | None, path: Path, as_markdown: bool, task: Task
 ) -> None:
     """Without `chat_id`, every chat; that is for JSON alone."""
-    store = runtime.answers.desk.store
+    store = runtime.answers.controller.store
     ids = [chat_id] if chat_id else [chat.id for chat in store.summaries()]
     chats = []
     for done, each in enumerate(ids):
@@ -91,10 +91,10 @@ def export_chats(
 def import_chats(runtime: Runtime, path: Path, task: Task) -> int:
     """Add the chats of an export beside those that are here, and open the first."""
     task.report(Progress(f"Importing {path.name}"))
-    desk, chats = runtime.answers.desk, exchange.read_export(path)
+    controller, chats = runtime.answers.controller, exchange.read_export(path)
     task.cancel.check()
     dated = (replace(chat, updated_at=chat.updated_at or time.time()) for chat in chats)
-    if ids := desk.store.add_chats(dated):
-        desk.open(ids[0])
-        desk.do(desk.refresh)
+    if ids := controller.store.add_chats(dated):
+        controller.open(ids[0])
+        controller.do(controller.refresh)
     return len(ids)

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fitroom.backends.llama_cpp.backend import plan_model
 from fitroom.domain import units
 from fitroom.domain.engine import Kind
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
-from fitroom.workflows.fitting.plan import plan_model
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.fitting.shapes import read_shape
+from fitroom.hardware.machine import scan
+from fitroom.launch.prepare import run_request, with_options
+from fitroom.launch.recovery import without
+from fitroom.launch.request import Request, last_request
+from fitroom.library.shapes import read_shape
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.last_run import Request, last_request
-from fitroom.workflows.serving.launch import run_request, with_wishes
-from fitroom.workflows.serving.recovery import without
 
 _ROOM_FOR_AN_ANSWER = 1.25
 
@@ -68,14 +68,14 @@ def with_vision(runtime: Runtime, task: Task) -> Restart | None:
 
 def _replanned(runtime: Runtime, launch: Launch, task: Task, **changes: Any) -> Restart | None:
     # What the tuner chose was for the old sizes, so the planner chooses again.
-    wishes = replace(without(launch.wishes, launch.tuned), **changes)
+    options = replace(without(launch.options, launch.tuned), **changes)
     machine = runtime.server.discount(scan(runtime.workspace, task, launch.engine))
-    plan = plan_model(runtime.workspace, launch.model, wishes, task, launch.engine, machine)
+    plan = plan_model(runtime.workspace, launch.model, options, task, launch.engine, machine)
     paging = plan.verdict is Verdict.DISK and launch.plan.verdict is not Verdict.DISK
     if paging or plan.verdict is Verdict.NO:
         return None
-    asked = runtime.server.launched or Request(launch.model.ref, launch.wishes)
-    request = with_wishes(asked, **dict.fromkeys(sorted(launch.tuned)) | changes)
+    asked = runtime.server.launched or Request(launch.model.ref, launch.options)
+    request = with_options(asked, **dict.fromkeys(sorted(launch.tuned)) | changes)
     return Restart(request, plan, _cost(launch.plan, plan))
 
 

@@ -17,7 +17,7 @@ from fitroom.domain.errors import FitroomError, explain
 from fitroom.domain.feed import Feed
 from fitroom.storage.backups import SetAside
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.chatting.errands import Errand, Errands
+from fitroom.workflows.chatting.serial_worker import SerialWorker, Step
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ChatListing:
     chats: tuple[Summary, ...] = ()
     query: str = ""
     deleted: tuple[Summary, ...] = ()  # those that Undo can bring back, the latest last
@@ -48,25 +48,25 @@ class StoreNews:
     damaged: SetAside | None = None
 
 
-class ChatDesk:
+class ChatController:
     def __init__(self, workspace: Workspace) -> None:
         self.store = ChatStore(workspace.database)
         self.opened = Feed(Opened())
-        self.listing = Feed(Listing())
+        self.listing = Feed(ChatListing())
         self.news = Feed(StoreNews())
         # Each message that could not be saved, to go back into the box. It only grows, so that a
         # reader who skips a snapshot misses none.
         self.unsent: Feed[tuple[str, ...]] = Feed(())
         self._workspace = workspace
-        self._errands = Errands(self._begin, self.report)
+        self._worker = SerialWorker(self._begin, self.report)
         self._query = ""
 
     def start(self) -> None:
-        self._errands.start()
+        self._worker.start()
 
-    def do(self, errand: Errand) -> None:
+    def do(self, step: Step) -> None:
         """Run `errand` on the desk's thread, after all that was asked before."""
-        self._errands.do(errand)
+        self._worker.do(step)
 
     def open(self, chat_id: int, message_id: int | None = None) -> None:
         self.do(partial(self._open, chat_id, message_id))
@@ -115,16 +115,16 @@ class ChatDesk:
     def set_draft(self, chat_id: int, text: str) -> None:
         """It names its chat, because the desk may have opened another that is not yet shown."""
         save = partial(self.store.set_draft, chat_id, text)
-        self._errands.do(partial(self._errands.save_soon, ("draft", chat_id), save), typing=True)
+        self._worker.do(partial(self._worker.save_soon, ("draft", chat_id), save), typing=True)
 
     def change_options(self, **changes: Any) -> None:
         def note() -> None:
             chat_id, opened = self.chat_id(), self.opened.value
             options = replace(opened.chat.options, **changes)
             self.opened.publish(replace(opened, chat=replace(opened.chat, options=options)))
-            self._errands.save_soon("options", partial(self.store.set_options, chat_id, options))
+            self._worker.save_soon("options", partial(self.store.set_options, chat_id, options))
 
-        self._errands.do(note, typing=True)
+        self._worker.do(note, typing=True)
 
     def use_for_new_chats(self, system_prompt: str) -> None:
         def keep() -> None:
@@ -146,7 +146,7 @@ class ChatDesk:
         self.do(dismiss)
 
     def close(self) -> None:
-        self._errands.close()
+        self._worker.close()
 
     # The rest is for errands, on the desk's own thread.
 
@@ -179,17 +179,17 @@ class ChatDesk:
             self.unsent.publish((*self.unsent.value, text))
             raise
 
-    def _change(self, errand: Errand) -> None:
+    def _change(self, step: Step) -> None:
         def change() -> None:
-            errand()
+            step()
             self.refresh()
 
         self.do(change)
 
     def _begin(self) -> None:
-        self._errands.forget_unsaved()
+        self._worker.forget_unsaved()
         self.store.tidy()
-        self.listing.publish(Listing())
+        self.listing.publish(ChatListing())
         if chat_id := self.store.last_opened():
             self._open(chat_id)
         else:

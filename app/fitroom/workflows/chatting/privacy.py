@@ -12,7 +12,7 @@ def privacy_notice(state: ServerState) -> str:
         return ""
     engine = state.launch.engine
     if engine.kind in (Kind.REMOTE, Kind.OLLAMA):
-        from fitroom.engines.remote import leaves_computer
+        from fitroom.backends.remote.server import leaves_computer
 
         # An Ollama on this computer passes its cloud models on, to the engine's own address.
         address = state.endpoint.url
@@ -20,5 +20,5 @@ def privacy_notice(state: ServerState) -> str:
             return notice
         # A tunnel or a proxy has a loopback address too.
         return _UNSURE if engine.kind is Kind.REMOTE else ""
-    workers = ", ".join(state.launch.wishes.rpc)
+    workers = ", ".join(state.launch.options.rpc)
     return workers and f"What you send leaves this computer: part of the model runs on {workers}."

@@ -5,22 +5,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
+from fitroom.backends.llama_cpp.backend import plan_argv
+from fitroom.backends.llama_cpp.selection import current_engine
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Repository
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Wishes
+from fitroom.hardware.machine import scan
 from fitroom.hardware.machine_file import presets
+from fitroom.launch.request import last_request
 from fitroom.models.catalogue import catalogue, mtp_advice
 from fitroom.planning.planner import longest_context
 from fitroom.planning.recommend import Picks, bottlenecks
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.fit import FitRow, FitTable, Fitting, fit_table, open_fitting
-from fitroom.workflows.fitting.plan import plan_argv
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.installing.engines import current_engine
+from fitroom.workflows.fitting.fit import FitInputs, FitRow, FitTable, fit_table, open_fitting
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.last_run import last_request
 
 _WHY = {
     "recommended": "★ {}",
@@ -52,7 +52,7 @@ class RowDetails:
 
 @dataclass(frozen=True)
 class View:
-    fitting: Fitting
+    fitting: FitInputs
     table: FitTable
     tags: tuple[str, ...]  # for each row: recommended, fastest, finest or nothing
     row: FitRow | None
@@ -70,20 +70,20 @@ def browse(
     source: str,
     what_if: Machine | None,
     online: bool,
-    publish: Callable[[Fitting], None],
+    publish: Callable[[FitInputs], None],
     task: Task,
 ) -> None:
     """Publish what is known without the network first, and then what the hub adds."""
-    workspace, wishes, machine = runtime.workspace, Wishes(), what_if
+    workspace, options, machine = runtime.workspace, LaunchOptions(), what_if
     discount = runtime.server.discount
     if machine is None:
-        engine = current_engine(workspace, wishes, task)
+        engine = current_engine(workspace, options, task)
         machine = discount(scan(workspace, task, engine))
         runtime.gauges.show_gpus(machine.gpus)
 
     def fit(online: bool) -> None:
         open_fitting(
-            workspace, source, wishes, task, machine, online, publish, bool(what_if), discount
+            workspace, source, options, task, machine, online, publish, bool(what_if), discount
         )
 
     if online:
@@ -95,9 +95,9 @@ def browse(
             workspace.settings.update(BrowseSettings, source=source)
 
 
-def view_of(fitting: Fitting, wishes: Wishes, picked: str) -> View:
+def view_of(fitting: FitInputs, options: LaunchOptions, picked: str) -> View:
     """The table, with the picked row in depth; by default the one that was named or is best."""
-    table = fit_table(fitting, wishes)
+    table = fit_table(fitting, options)
     rows = {row.model.ref: row for row in table.rows}
     candidates = (picked, fitting.repository.chosen, table.picks.best, *rows)
     row = next((rows[ref] for ref in candidates if ref and ref in rows), None)
@@ -105,7 +105,7 @@ def view_of(fitting: Fitting, wishes: Wishes, picked: str) -> View:
     if row is None:
         return View(fitting, table, tags, None, None, "")
     why = _WHY.get(_tag(table.picks, row.model.ref), "").format(table.picks.reason)
-    return View(fitting, table, tags, row, _details(fitting, row, wishes), why)
+    return View(fitting, table, tags, row, _details(fitting, row, options), why)
 
 
 def _tag(picks: Picks, ref: str) -> str:
@@ -113,17 +113,17 @@ def _tag(picks: Picks, ref: str) -> str:
     return next((tag for tag, pick in named.items() if pick == ref), "")
 
 
-def _details(fitting: Fitting, row: FitRow, wishes: Wishes) -> RowDetails | None:
+def _details(fitting: FitInputs, row: FitRow, options: LaunchOptions) -> RowDetails | None:
     if row.shape is None or row.plan is None:
         return None
-    setup, wishes = fitting.setup_for(row.model), fitting.wishes_for(row.model, wishes)
+    setup, options = fitting.setup_for(row.model), fitting.options_for(row.model, options)
     advice = (
         row.quality.warning if row.quality else None,
         None if row.shape.mtp_layers else mtp_advice(row.model),
         *bottlenecks(setup.machine, row.plan),
     )
     return RowDetails(
-        longest_context(setup.machine, row.shape, wishes, setup.capabilities, setup.calibration),
-        tuple(plan_argv(row.model, wishes, setup.engine, row.plan)),
+        longest_context(setup.machine, row.shape, options, setup.capabilities, setup.calibration),
+        tuple(plan_argv(row.model, options, setup.engine, row.plan)),
         tuple(filter(None, advice)),
     )

@@ -8,17 +8,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 
+from fitroom.backends.llama_cpp.backend import with_defaults
+from fitroom.backends.llama_cpp.calibration import load_calibration
+from fitroom.backends.llama_cpp.raw_flags import absorb_flags
+from fitroom.backends.llama_cpp.selection import current_engine
+from fitroom.backends.names import engine_kind
 from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Capabilities, Engine, Kind
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model, Repository
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Plan
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp.raw_flags import absorb_flags
-from fitroom.engines.names import engine_kind
+from fitroom.hardware.machine import scan
+from fitroom.launch.profiles import resolve_options
+from fitroom.library.find import list_quants
+from fitroom.library.shapes import UNREACHABLE, can_be_read, exact_shape, known_shape
 from fitroom.measuring.hollow_folder import sweep
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
@@ -26,13 +33,6 @@ from fitroom.planning.planner import plan
 from fitroom.planning.recommend import Picks, Quality, quality, recommend
 from fitroom.profiles.profile import overlay
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fetching.find import list_quants
-from fitroom.workflows.fitting.calibration import load_calibration
-from fitroom.workflows.fitting.plan import with_defaults
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.fitting.shapes import UNREACHABLE, can_be_read, exact_shape, known_shape
-from fitroom.workflows.installing.engines import current_engine
-from fitroom.workflows.tuning.profiles import resolve_wishes
 
 _READERS = 4
 _UNREAD = "Its header has not been read yet."
@@ -52,12 +52,12 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Fitting:
+class FitInputs:
     repository: Repository
     shapes: Mapping[str, Shape]  # by model ref; a model without one may have a problem
     usual: Setup
-    saved: Wishes  # the settings, beneath whatever is asked
-    profiles: Mapping[str, Wishes] = field(default_factory=dict)  # defaults, by model ref
+    saved: LaunchOptions  # the settings, beneath whatever is asked
+    profiles: Mapping[str, LaunchOptions] = field(default_factory=dict)  # defaults, by model ref
     setups: Mapping[str, Setup] = field(default_factory=dict)  # where a profile has its own
     problems: Mapping[str, FitroomError] = field(default_factory=dict)  # by model ref
     dense_models: tuple[tuple[Repository, Model, Shape], ...] = ()  # the catalogue's
@@ -81,9 +81,9 @@ class Fitting:
     def setup_for(self, model: Model) -> Setup:
         return self.setups.get(model.ref, self.usual)
 
-    def wishes_for(self, model: Model, wishes: Wishes) -> Wishes:
+    def options_for(self, model: Model, options: LaunchOptions) -> LaunchOptions:
         """What a launch of this model would ask for."""
-        return overlay(overlay(self.saved, self.profiles.get(model.ref, Wishes())), wishes)
+        return overlay(overlay(self.saved, self.profiles.get(model.ref, LaunchOptions())), options)
 
 
 @dataclass(frozen=True)
@@ -111,37 +111,37 @@ class FitTable:
 def open_fitting(
     workspace: Workspace,
     source: str,
-    wishes: Wishes,
+    options: LaunchOptions,
     task: Task,
     machine: Machine | None = None,
     online: bool = True,
-    on_update: Callable[[Fitting], None] | None = None,
+    on_update: Callable[[FitInputs], None] | None = None,
     what_if: bool = False,
     discount: Callable[[Machine], Machine] = lambda machine: machine,
-) -> Fitting:
+) -> FitInputs:
     """`on_update` gets what is known at once, and again as each header arrives.
 
     `what_if` says that `machine` is not this one, so its engine and profiles do not apply.
     `discount` gives back what our own server holds, wherever this has to scan.
     """
     sweep(workspace)
-    if engine_kind(workspace, wishes.engine) is not Kind.LLAMA_CPP:
+    if engine_kind(workspace, options.engine) is not Kind.LLAMA_CPP:
         task.tell("This table is for llama.cpp. `fitroom plan` can plan for other engines.")
     repository = list_quants(workspace, source, task, online=online)
-    engine = None if what_if and not wishes.engine else current_engine(workspace, wishes, task)
+    engine = None if what_if and not options.engine else current_engine(workspace, options, task)
 
     def setup(engine: Engine | None, machine: Machine | None = None) -> Setup:
         machine = machine or discount(scan(workspace, task, engine))
         return Setup(engine, machine, load_calibration(workspace, machine, engine))
 
-    saved = with_defaults(workspace, Wishes())
-    fitting = Fitting(repository, {}, setup(engine, machine), saved, dense_models=_dense_models())
+    saved = with_defaults(workspace, LaunchOptions())
+    fitting = FitInputs(repository, {}, setup(engine, machine), saved, dense_models=_dense_models())
     for model in repository.models:
         task.cancel.check()
         fitting = _learn(fitting, model, _attempt(known_shape, workspace, model))
     for model in () if what_if else repository.models:
         if model.path and model.ref in fitting.shapes:
-            fitting = _with_profile(workspace, fitting, model, wishes, setup, task)
+            fitting = _with_profile(workspace, fitting, model, options, setup, task)
     publish = on_update or (lambda _: None)
     publish(fitting)
     # A hub that could not list the files will not serve them either.
@@ -152,23 +152,23 @@ def open_fitting(
     return fitting
 
 
-def fit_table(fitting: Fitting, wishes: Wishes) -> FitTable:
-    wishes = absorb_flags(wishes)
+def fit_table(fitting: FitInputs, options: LaunchOptions) -> FitTable:
+    options = absorb_flags(options)
     rows = tuple(
-        _row(fitting, model, fitting.shapes.get(model.ref), wishes)
+        _row(fitting, model, fitting.shapes.get(model.ref), options)
         for model in fitting.repository.models
     )
     planned = _planned(rows)
     nothing_fits = planned and not any(plan.verdict.in_memory for _, _, plan in planned)
-    return FitTable(rows, recommend(planned), _smaller(fitting, wishes) if nothing_fits else None)
+    return FitTable(rows, recommend(planned), _smaller(fitting, options) if nothing_fits else None)
 
 
-def _row(fitting: Fitting, model: Model, shape: Shape | None, wishes: Wishes) -> FitRow:
+def _row(fitting: FitInputs, model: Model, shape: Shape | None, options: LaunchOptions) -> FitRow:
     if shape is None:
         problem = fitting.problems.get(model.ref)
         return FitRow(model, None, None, None, problem.message if problem else _UNREAD)
-    setup, wishes = fitting.setup_for(model), fitting.wishes_for(model, wishes)
-    planned = plan(setup.machine, shape, wishes, setup.capabilities, setup.calibration)
+    setup, options = fitting.setup_for(model), fitting.options_for(model, options)
+    planned = plan(setup.machine, shape, options, setup.capabilities, setup.calibration)
     return FitRow(model, shape, planned, quality(model, shape))
 
 
@@ -176,9 +176,9 @@ def _planned(rows: Sequence[FitRow]) -> list[tuple[Model, Shape, Plan]]:
     return [(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan]
 
 
-def _smaller(fitting: Fitting, wishes: Wishes) -> Smaller | None:
+def _smaller(fitting: FitInputs, options: LaunchOptions) -> Smaller | None:
     for repository, model, shape in fitting.dense_models:
-        row = _row(fitting, model, shape, wishes)
+        row = _row(fitting, model, shape, options)
         if row.plan and row.plan.verdict.in_memory:
             return Smaller(repository, row)
     return None
@@ -201,19 +201,19 @@ def _dense_models() -> tuple[tuple[Repository, Model, Shape], ...]:
 
 def _with_profile(
     workspace: Workspace,
-    fitting: Fitting,
+    fitting: FitInputs,
     model: Model,
-    asked: Wishes,
+    asked: LaunchOptions,
     setup: Callable[[Engine | None], Setup],
     task: Task,
-) -> Fitting:
+) -> FitInputs:
     """A launch starts from the default profile, on the engine that it names, so its row does."""
     quiet, setups = Task(task.cancel), dict(fitting.setups)
     try:
-        profile = resolve_wishes(workspace, model, fitting.machine, Wishes(), None, quiet)
-        wishes = overlay(profile, asked)
-        if (wishes.engine, wishes.rpc) != (asked.engine, asked.rpc):
-            setups[model.ref] = setup(current_engine(workspace, wishes, quiet))
+        profile = resolve_options(workspace, model, fitting.machine, LaunchOptions(), None, quiet)
+        options = overlay(profile, asked)
+        if (options.engine, options.rpc) != (asked.engine, asked.rpc):
+            setups[model.ref] = setup(current_engine(workspace, options, quiet))
     except FitroomError as error:
         task.cancel.check()
         task.tell(f"{model.quant} is shown without its profile. {error.message}")
@@ -221,7 +221,7 @@ def _with_profile(
     return replace(fitting, profiles={**fitting.profiles, model.ref: profile}, setups=setups)
 
 
-def _unread(fitting: Fitting) -> list[Model]:
+def _unread(fitting: FitInputs) -> list[Model]:
     return [
         model
         for model in fitting.repository.models
@@ -264,7 +264,7 @@ def _read_headers(
             yield done.result()
 
 
-def _learn(fitting: Fitting, model: Model, outcome: Shape | FitroomError | None) -> Fitting:
+def _learn(fitting: FitInputs, model: Model, outcome: Shape | FitroomError | None) -> FitInputs:
     if outcome is None:
         return fitting
     if isinstance(outcome, Shape):

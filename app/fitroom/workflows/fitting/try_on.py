@@ -3,17 +3,22 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fitroom.backends.llama_cpp.calibration import record_measurement
+from fitroom.backends.names import engine_kind
 from fitroom.domain import units
 from fitroom.domain.engine import Kind
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.model import Model, ModelFile
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.server import Launch
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.names import engine_kind
+from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.library.find import find_model
+from fitroom.library.pull import pull
+from fitroom.library.shapes import can_be_read, model_files, open_file, read_shape
 from fitroom.measuring.hollow import Hollow, fill, write_hollow
 from fitroom.measuring.hollow_disk import require_holes
 from fitroom.measuring.hollow_drafts import draft_flags, with_assumed_drafts
@@ -22,45 +27,40 @@ from fitroom.measuring.timing import Method, measure
 from fitroom.models.gguf.cache import HeaderCache
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.disk import writing_to
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fetching.pull import pull
-from fitroom.workflows.fitting.calibration import record_measurement
-from fitroom.workflows.fitting.shapes import can_be_read, model_files, open_file, read_shape
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.launch import prepare_launch, temporary_server
 
 METHOD = Method(tokens=96, warmup_tokens=16, runs=3, prompt_tokens=512)
 _HOLLOW_NOTE = "Measured on a hollow copy: the model's real shape, without its weights."
 
 
 @dataclass(frozen=True)
-class Trial:
+class TryOnResult:
     launch: Launch  # as it would be with the real files
     measurement: Measurement
 
 
 def try_on(
-    runtime: Runtime, ref: str, wishes: Wishes, task: Task, profile: str | None = None
+    runtime: Runtime, ref: str, options: LaunchOptions, task: Task, profile: str | None = None
 ) -> Measurement:
-    return run_trial(runtime, ref, wishes, task, profile).measurement
+    return run_trial(runtime, ref, options, task, profile).measurement
 
 
 def run_trial(
     runtime: Runtime,
     ref: str,
-    wishes: Wishes,
+    options: LaunchOptions,
     task: Task,
     profile: str | None = None,
     method: Method = METHOD,
-) -> Trial:
+) -> TryOnResult:
     """A running server is stopped, after asking, only once nothing is left that could refuse."""
     workspace = runtime.workspace
-    _require_llama_cpp(engine_kind(workspace, wishes.engine))
+    _require_llama_cpp(engine_kind(workspace, options.engine))
     model = _with_header(workspace, find_model(workspace, ref, task), task)
     with hollow_folder(workspace, task) as folder:
         copier = _Copier(workspace, folder, model, task)
         launch = prepare_launch(
-            workspace, ref, wishes, task, profile, copier.fetch, runtime.server.discount
+            workspace, ref, options, task, profile, copier.fetch, runtime.server.discount
         )
         _require_llama_cpp(launch.engine.kind)  # which a profile may have chosen
         _refuse_swapping(launch)
@@ -71,7 +71,7 @@ def run_trial(
             launch = replace(launch, model=model)
             if launch.machine:  # now, because restarting the server takes long
                 record_measurement(workspace, launch.machine, shape, launch, measurement)
-    return Trial(launch, measurement)
+    return TryOnResult(launch, measurement)
 
 
 def _require_llama_cpp(kind: Kind) -> None:
@@ -145,7 +145,7 @@ def _measure(
     method = replace(
         method,
         prompt_tokens=prompt_tokens,
-        depth=launch.wishes.depth,
+        depth=launch.options.depth,
         random_vocab=shape.vocab_size,
     )
     method.within(launch.plan.context)  # refuses now what it would refuse after the load

@@ -18,7 +18,7 @@ _REJECTED_BELOW = 0.3
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Symptoms:
     launch: Launch
     activity: Activity
     decode_tps: float | None = None  # the best of the last few readings, of answers that ran alone
@@ -27,18 +27,18 @@ class Evidence:
     unused_card: str | None = None  # one that the system has, and the engine does not list
 
 
-def alerts(evidence: Evidence) -> tuple[Alert, ...]:
-    if evidence.launch.engine.kind is not Kind.LLAMA_CPP:
+def alerts(symptoms: Symptoms) -> tuple[Alert, ...]:
+    if symptoms.launch.engine.kind is not Kind.LLAMA_CPP:
         return ()
-    found = (*_engine(evidence), *_speed(evidence))
+    found = (*_engine(symptoms), *_speed(symptoms))
     slow = any(alert.code in ("throttled", "swapping", "spill", "slow") for alert in found)
-    return (*found, *_drafts(evidence, slow))
+    return (*found, *_drafts(symptoms, slow))
 
 
-def _engine(evidence: Evidence) -> Iterator[Alert]:
-    launch = evidence.launch
+def _engine(symptoms: Symptoms) -> Iterator[Alert]:
+    launch = symptoms.launch
     planned = next((device.name for device in launch.plan.devices if device.weights_mib), None)
-    idle = planned if evidence.activity.on_gpu is False else evidence.unused_card
+    idle = planned if symptoms.activity.on_gpu is False else symptoms.unused_card
     if idle:
         text = f"The engine is not using the {idle}, so it runs slowly. Install a build for it."
         yield Alert("gpu_unused", text, Fix.UPDATE_ENGINE)
@@ -50,20 +50,20 @@ def _engine(evidence: Evidence) -> Iterator[Alert]:
         yield Alert("not_vectorised", text, Fix.UPDATE_ENGINE)
 
 
-def _speed(evidence: Evidence) -> Iterator[Alert]:
-    plan, seen = evidence.launch.plan, evidence.decode_tps
+def _speed(symptoms: Symptoms) -> Iterator[Alert]:
+    plan, seen = symptoms.launch.plan, symptoms.decode_tps
     if seen is None or plan.decode_tps is None:
         return
     least = (plan.decode_tps_range or (plan.decode_tps,))[0] * _SLOW_SHARE
-    if seen >= least / _slowing(evidence):
+    if seen >= least / _slowing(symptoms):
         return
     fact = f"It writes {units.speed(seen)}, where about {units.speed(plan.decode_tps)} was planned."
-    if evidence.throttled:
+    if symptoms.throttled:
         yield Alert("throttled", f"{fact} The GPU is throttling: check its cooling and its power.")
-    elif evidence.swapped_mib >= _SWAPPING_MIB:
+    elif symptoms.swapped_mib >= _SWAPPING_MIB:
         text = f"{fact} The computer is swapping RAM to disk: close other programs, and plan again."
         yield Alert("swapping", text, Fix.REPLAN)
-    elif plan.devices and evidence.activity.on_gpu is not False:
+    elif plan.devices and symptoms.activity.on_gpu is not False:
         text = (
             f"{fact} The GPU's memory has probably spilled into shared memory, which is much "
             "slower. Close programs that use the GPU, and plan again."
@@ -74,9 +74,9 @@ def _speed(evidence: Evidence) -> Iterator[Alert]:
         yield Alert("slow", text)
 
 
-def _drafts(evidence: Evidence, slow: bool) -> Iterator[Alert]:
-    activity, plain = evidence.activity, evidence.launch.plan_without_mtp
-    if not evidence.launch.plan.mtp_draft or activity.tokens < _ENOUGH_TOKENS:
+def _drafts(symptoms: Symptoms, slow: bool) -> Iterator[Alert]:
+    activity, plain = symptoms.activity, symptoms.launch.plan_without_mtp
+    if not symptoms.launch.plan.mtp_draft or activity.tokens < _ENOUGH_TOKENS:
         return
     if not activity.draft_tokens:
         text = "MTP is on, but the engine has drafted no tokens, so it only takes memory."
@@ -84,17 +84,17 @@ def _drafts(evidence: Evidence, slow: bool) -> Iterator[Alert]:
     elif (accepted := activity.draft_accepted / activity.draft_tokens) < _REJECTED_BELOW:
         text = f"The model accepts only {accepted:.0%} of MTP's drafts. The rest are wasted work."
         yield Alert("drafts_rejected", text, Fix.MTP_OFF)
-    elif evidence.decode_tps and plain and plain.decode_tps and not slow:
+    elif symptoms.decode_tps and plain and plain.decode_tps and not slow:
         # An estimate has to be beaten by its whole margin before it can accuse a measurement.
         bar = plain.decode_tps if plain.measured else (plain.decode_tps_range or (0,))[0]
-        if evidence.decode_tps <= bar / _slowing(evidence):
+        if symptoms.decode_tps <= bar / _slowing(symptoms):
             text = (
                 f"MTP's drafts are accepted ({accepted:.0%}), but it gains nothing here: "
-                f"{units.speed(evidence.decode_tps)} with it, and {units.speed(plain.decode_tps)} "
+                f"{units.speed(symptoms.decode_tps)} with it, and {units.speed(plain.decode_tps)} "
                 f"{'measured' if plain.measured else 'expected'} without."
             )
             yield Alert("no_gain", text, Fix.MTP_OFF)
 
 
-def _slowing(evidence: Evidence) -> float:
-    return 1 + (evidence.activity.context_tokens or 0) / _DEEP_TOKENS
+def _slowing(symptoms: Symptoms) -> float:
+    return 1 + (symptoms.activity.context_tokens or 0) / _DEEP_TOKENS

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from fitroom.backends.llama_cpp.updates import install_recommended, update_engine
 from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.options import Aim
 from fitroom.domain.server import ServerState
 from fitroom.domain.task import Task
-from fitroom.domain.wishes import Aim
 from fitroom.engines.ports import free_port
+from fitroom.launch.prepare import run_request, with_options
+from fitroom.launch.recovery import step_down
+from fitroom.launch.request import Request, last_request
+from fitroom.launch.server_settings import ServerSettings, keep_port
+from fitroom.library.collection import prepare_download_again
 from fitroom.profiles.profile import AUTOMATIC
-from fitroom.workflows.fetching.library import prepare_download_again
-from fitroom.workflows.installing.engine_install import install_recommended, update_engine
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.last_run import Request, last_request
-from fitroom.workflows.serving.launch import run_request, with_wishes
-from fitroom.workflows.serving.recovery import step_down
-from fitroom.workflows.serving.server_settings import ServerSettings, keep_port
 
 _SHORTAGES = {
     "spill": FitroomError("out_of_gpu_memory", "The GPU's memory seems to be overfull."),
@@ -42,7 +42,7 @@ def apply_fix(
 
 def restart_for_agents(runtime: Runtime, task: Task) -> ServerState:
     request = runtime.server.launched or _latest(runtime)
-    return run_request(runtime, with_wishes(request, aim=Aim.AGENT, context=None), task)
+    return run_request(runtime, with_options(request, aim=Aim.AGENT, context=None), task)
 
 
 def _latest(runtime: Runtime) -> Request:
@@ -65,8 +65,8 @@ def _relieve_running_server(runtime: Runtime, task: Task) -> ServerState | None:
 
 
 def _drop_flags(runtime: Runtime, request: Request, task: Task) -> Request:
-    if request.wishes.raw_flags:
-        return replace(request, wishes=replace(request.wishes, raw_flags=()))
+    if request.options.raw_flags:
+        return replace(request, options=replace(request.options, raw_flags=()))
     return replace(request, profile=AUTOMATIC)  # then they came from a profile
 
 
@@ -88,12 +88,12 @@ def _update_engine(runtime: Runtime, request: Request, task: Task) -> Request:
     # Any other trouble is with the kind of build, and installing chooses that afresh.
     engine = newer or install_recommended(workspace, task)
     task.tell(f"The engine is now {engine.name}.")
-    return with_wishes(request, engine=None)
+    return with_options(request, engine=None)
 
 
 _REMEDIES: dict[Fix, Callable[[Runtime, Request, Task], Request]] = {
-    Fix.MTP_OFF: lambda runtime, request, task: with_wishes(request, mtp=0),
-    Fix.IMAGES_OFF: lambda runtime, request, task: with_wishes(request, vision=False),
+    Fix.MTP_OFF: lambda runtime, request, task: with_options(request, mtp=0),
+    Fix.IMAGES_OFF: lambda runtime, request, task: with_options(request, vision=False),
     Fix.DROP_FLAGS: _drop_flags,
     Fix.DOWNLOAD_AGAIN: _download_again,
     Fix.OTHER_PORT: _other_port,

@@ -13,8 +13,8 @@ from fitroom.domain.machine import Gpu
 from fitroom.domain.measurement import Timings
 from fitroom.domain.readings import Readings
 from fitroom.domain.server import Activity, Launch, Phase, ServerState
-from fitroom.workflows.serving.alerts import Evidence, alerts
-from fitroom.workflows.serving.server import ServerKeeper
+from fitroom.launch.server import ServerKeeper
+from fitroom.workflows.serving.alerts import Symptoms, alerts
 
 HISTORY_S = 300
 _BUSY_S, _IDLE_S = 1.0, 2.0
@@ -166,7 +166,7 @@ class Gauges:
     def _alerts(self, launch: Launch, activity: Activity, readings: Readings) -> tuple[Alert, ...]:
         unlisted = self._cards if launch.engine.capabilities.gpus == () else None
         recent = self.state.value.history[-_RECENT_SAMPLES:]
-        evidence = Evidence(
+        symptoms = Symptoms(
             launch,
             activity,
             max(self._run.speeds, default=None),
@@ -174,4 +174,4 @@ class Gauges:
             any(s.decode_tps and gpu.throttled for s in recent for gpu in s.readings.gpus),
             unlisted[0].name if unlisted else None,
         )
-        return tuple(alert for alert in alerts(evidence) if alert.code not in self._run.dismissed)
+        return tuple(alert for alert in alerts(symptoms) if alert.code not in self._run.dismissed)

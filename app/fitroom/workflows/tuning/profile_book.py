@@ -3,15 +3,20 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fitroom.backends.llama_cpp.raw_flags import absorb_flags
+from fitroom.backends.llama_cpp.selection import current_engine
+from fitroom.backends.llama_cpp.server_command import without_our_flags
+from fitroom.backends.names import is_program
+from fitroom.backends.registry import find_other
 from fitroom.domain.engine import Engine
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model
+from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Choice, Question, Task
-from fitroom.domain.wishes import Wishes
-from fitroom.engines.llama_cpp.raw_flags import absorb_flags
-from fitroom.engines.llama_cpp.server_command import without_our_flags
-from fitroom.engines.names import is_program
+from fitroom.hardware.machine import scan
+from fitroom.launch.profiles import is_for_llama_cpp, named, this_hardware
+from fitroom.library.find import find_model
 from fitroom.profiles import store
 from fitroom.profiles.profile import (
     MAX_NAME_LENGTH,
@@ -22,16 +27,11 @@ from fitroom.profiles.profile import (
     portable,
 )
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fetching.find import find_model
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.installing.engines import current_engine
-from fitroom.workflows.other_engines.backends import find_other
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.tuning.profiles import is_for_llama_cpp, named, this_hardware
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProfileTarget:
     """A model on this machine, with the engine that is used unless a profile names another."""
 
     model: Model
@@ -44,7 +44,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ListedProfile:
     profile: Profile
     stale: tuple[str, ...]  # what has changed since it was saved
     is_borrowed: bool  # it belongs to another machine, and saving it makes a copy for this one
@@ -56,39 +56,43 @@ class Offer:
         return ", ".join(mark for mark, applies in marks.items() if applies)
 
     @property
-    def wishes(self) -> Wishes:
+    def options(self) -> LaunchOptions:
         return (
-            portable(absorb_flags(self.profile.wishes)) if self.is_borrowed else self.profile.wishes
+            portable(absorb_flags(self.profile.options))
+            if self.is_borrowed
+            else self.profile.options
         )
 
 
-def open_subject(runtime: Runtime, ref: str, task: Task, owner: str | None = None) -> Subject:
+def open_target(runtime: Runtime, ref: str, task: Task, owner: str | None = None) -> ProfileTarget:
     """`owner` is the engine whose own name for a model `ref` may be."""
     workspace = runtime.workspace
     stored = (p for p in store.all_profiles(workspace.database) if p.origin.model == ref)
-    owner = owner or next((p.wishes.engine for p in stored if not p.origin.file_bytes), None)
-    other = find_other(workspace, ref, Wishes(engine=owner), task)
+    owner = owner or next((p.options.engine for p in stored if not p.origin.file_bytes), None)
+    other = find_other(workspace, ref, LaunchOptions(engine=owner), task)
     model = other or find_model(workspace, ref, task)
-    engine = current_engine(workspace, Wishes(), task)
+    engine = current_engine(workspace, LaunchOptions(), task)
     machine = runtime.server.discount(scan(workspace, task, engine))
-    return Subject(model, machine, engine)
+    return ProfileTarget(model, machine, engine)
 
 
-def offers(workspace: Workspace, subject: Subject, task: Task) -> list[Offer]:
-    profiles = store.offered(store.all_profiles(workspace.database), subject.origin)
-    return [_offer(workspace, profile, subject.origin, task) for profile in profiles]
+def offers(workspace: Workspace, target: ProfileTarget, task: Task) -> list[ListedProfile]:
+    profiles = store.offered(store.all_profiles(workspace.database), target.origin)
+    return [_offer(workspace, profile, target.origin, task) for profile in profiles]
 
 
-def offer_called(workspace: Workspace, subject: Subject, name: str, task: Task) -> Offer:
-    profiles = store.offered(store.all_profiles(workspace.database), subject.origin)
-    return _offer(workspace, named(profiles, name), subject.origin, task)
+def offer_called(
+    workspace: Workspace, target: ProfileTarget, name: str, task: Task
+) -> ListedProfile:
+    profiles = store.offered(store.all_profiles(workspace.database), target.origin)
+    return _offer(workspace, named(profiles, name), target.origin, task)
 
 
-def every_profile(workspace: Workspace, task: Task) -> list[Offer]:
+def every_profile(workspace: Workspace, task: Task) -> list[ListedProfile]:
     """Those of all models and machines. It reads no model, so it works while they are offline."""
     if not (profiles := store.all_profiles(workspace.database)):
         return []
-    hardware, usual = this_hardware(workspace, task), _label(workspace, Wishes(), None, task)
+    hardware, usual = this_hardware(workspace, task), _label(workspace, LaunchOptions(), None, task)
     return [
         _offer(workspace, profile, replace(profile.origin, hardware=hardware, engine=usual), task)
         for profile in profiles
@@ -96,50 +100,60 @@ def every_profile(workspace: Workspace, task: Task) -> list[Offer]:
 
 
 def create(
-    workspace: Workspace, subject: Subject, profile: Profile, task: Task, overwrite: bool = False
+    workspace: Workspace,
+    target: ProfileTarget,
+    profile: Profile,
+    task: Task,
+    overwrite: bool = False,
 ) -> Profile:
     """Store a profile as one for this machine and engine, as they are now."""
-    flags, notices = without_our_flags(profile.wishes.raw_flags)
+    flags, notices = without_our_flags(profile.options.raw_flags)
     for notice in notices:
         task.tell(notice)
-    wishes = replace(profile.wishes, raw_flags=flags, depth=0, reset=())
-    if wishes.engine and is_program(wishes.engine):  # it will be used from other folders
-        wishes = replace(wishes, engine=str(Path(wishes.engine).expanduser().absolute()))
-    origin = replace(subject.origin, engine=_label(workspace, wishes, subject.origin.engine, task))
-    return store.save(workspace.database, replace(profile, wishes=wishes, origin=origin), overwrite)
+    options = replace(profile.options, raw_flags=flags, depth=0, reset=())
+    if options.engine and is_program(options.engine):  # it will be used from other folders
+        options = replace(options, engine=str(Path(options.engine).expanduser().absolute()))
+    origin = replace(target.origin, engine=_label(workspace, options, target.origin.engine, task))
+    return store.save(
+        workspace.database, replace(profile, options=options, origin=origin), overwrite
+    )
 
 
 def change(
-    workspace: Workspace, subject: Subject, offer: Offer, wishes: Wishes, task: Task
+    workspace: Workspace,
+    target: ProfileTarget,
+    offer: ListedProfile,
+    options: LaunchOptions,
+    task: Task,
 ) -> Profile:
     """Saving also says that the user has looked at a stale profile."""
     profile = replace(offer.profile, id=None if offer.is_borrowed else offer.profile.id)
-    if wishes != profile.wishes:
+    if options != profile.options:
         profile = replace(
-            profile, wishes=wishes, tuned=False, note="" if profile.tuned else profile.note
+            profile, options=options, tuned=False, note="" if profile.tuned else profile.note
         )
-    return create(workspace, subject, profile, task)
+    return create(workspace, target, profile, task)
 
 
 def duplicate(
-    workspace: Workspace, subject: Subject, offer: Offer, name: str, task: Task
+    workspace: Workspace, target: ProfileTarget, offer: ListedProfile, name: str, task: Task
 ) -> Profile:
-    return create(workspace, subject, Profile(name, offer.wishes, subject.origin), task)
+    return create(workspace, target, Profile(name, offer.options, target.origin), task)
 
 
-def rename(workspace: Workspace, offer: Offer, name: str) -> Profile:
+def rename(workspace: Workspace, offer: ListedProfile, name: str) -> Profile:
     return store.save(workspace.database, replace(_stored(workspace, offer), name=name))
 
 
-def delete(workspace: Workspace, offer: Offer) -> None:
+def delete(workspace: Workspace, offer: ListedProfile) -> None:
     store.delete(workspace.database, offer.profile)
 
 
-def delete_called(runtime: Runtime, ref: str, name: str, task: Task) -> Offer:
+def delete_called(runtime: Runtime, ref: str, name: str, task: Task) -> ListedProfile:
     """`ref` may also be what the list shows of a model that is no longer there."""
     workspace = runtime.workspace
     try:
-        offer = offer_called(workspace, open_subject(runtime, ref, task), name, task)
+        offer = offer_called(workspace, open_target(runtime, ref, task), name, task)
     except FitroomError:
         left = [o for o in every_profile(workspace, task) if o.profile.origin.model == ref]
         if not (left := [o for o in left if o.profile.is_called(name)]):
@@ -153,50 +167,52 @@ def delete_called(runtime: Runtime, ref: str, name: str, task: Task) -> Offer:
 
 
 def set_default(
-    workspace: Workspace, subject: Subject, offer: Offer | None, task: Task
+    workspace: Workspace, target: ProfileTarget, offer: ListedProfile | None, task: Task
 ) -> Profile | None:
     """None makes the automatic plan the default again."""
     if offer is None:
-        for other in store.own(store.all_profiles(workspace.database), subject.origin):
+        for other in store.own(store.all_profiles(workspace.database), target.origin):
             if other.is_default:
                 store.save(workspace.database, replace(other, is_default=False))
         return None
     if offer.is_borrowed:
-        copy = Profile(offer.profile.name, offer.wishes, subject.origin, is_default=True)
-        return create(workspace, subject, copy, task)
+        copy = Profile(offer.profile.name, offer.options, target.origin, is_default=True)
+        return create(workspace, target, copy, task)
     return store.save(workspace.database, replace(offer.profile, is_default=True))
 
 
-def free_name(workspace: Workspace, subject: Subject, wanted: str) -> str:
-    taken = store.own(store.all_profiles(workspace.database), subject.origin)
+def free_name(workspace: Workspace, target: ProfileTarget, wanted: str) -> str:
+    taken = store.own(store.all_profiles(workspace.database), target.origin)
     stem = wanted[: MAX_NAME_LENGTH - 5]
     names = (f"{stem} {number}" if number > 1 else wanted for number in range(1, len(taken) + 2))
     return next(name for name in names if not any(profile.is_called(name) for profile in taken))
 
 
-def _stored(workspace: Workspace, offer: Offer) -> Profile:
+def _stored(workspace: Workspace, offer: ListedProfile) -> Profile:
     """As its own machine sees it: a borrowed profile is offered without its mark of default."""
     stored = store.all_profiles(workspace.database)
     return next((p for p in stored if p.id == offer.profile.id), offer.profile)
 
 
-def _offer(workspace: Workspace, profile: Profile, here: Origin, task: Task) -> Offer:
+def _offer(workspace: Workspace, profile: Profile, here: Origin, task: Task) -> ListedProfile:
     is_borrowed = not profile.origin.hardware.is_like(here.hardware)
     if not is_borrowed:
-        here = replace(here, engine=_label(workspace, profile.wishes, here.engine, task))
-    return Offer(profile, profile.origin.changes_until(here), is_borrowed)
+        here = replace(here, engine=_label(workspace, profile.options, here.engine, task))
+    return ListedProfile(profile, profile.origin.changes_until(here), is_borrowed)
 
 
-def _label(workspace: Workspace, wishes: Wishes, usual: str | None, task: Task) -> str | None:
+def _label(
+    workspace: Workspace, options: LaunchOptions, usual: str | None, task: Task
+) -> str | None:
     """Of the engine that these wishes would use."""
-    if usual and not wishes.engine:
+    if usual and not options.engine:
         return usual
-    if not is_for_llama_cpp(workspace, wishes):
+    if not is_for_llama_cpp(workspace, options):
         return None
     try:
-        engine = current_engine(workspace, Wishes(engine=wishes.engine), task)
+        engine = current_engine(workspace, LaunchOptions(engine=options.engine), task)
     except Cancelled:
         raise
     except FitroomError:
-        return f"{wishes.engine}, which is missing"
+        return f"{options.engine}, which is missing"
     return engine_label(engine) if engine else None

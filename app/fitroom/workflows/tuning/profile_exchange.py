@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fitroom.backends.llama_cpp.raw_flags import absorb_flags
+from fitroom.backends.names import is_address, is_program
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.task import Choice, Question, Task
-from fitroom.engines.llama_cpp.raw_flags import absorb_flags
-from fitroom.engines.names import is_address, is_program
 from fitroom.profiles.pasted import Pasted, read_command
 from fitroom.profiles.profile import (
     MAX_NAME_LENGTH,
@@ -17,7 +17,7 @@ from fitroom.profiles.shell import join_flags
 from fitroom.profiles.toml_file import MAX_BYTES, ProfileFile, read_profile, write_profile
 from fitroom.storage.files import read_text, write_atomically
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.tuning.profile_book import Subject, create, free_name
+from fitroom.workflows.tuning.profile_book import ProfileTarget, create, free_name
 
 
 def export_file(profile: Profile, path: Path) -> None:
@@ -29,43 +29,43 @@ def read_file(path: Path) -> ProfileFile:
     return replace(file, name=file.name or path.stem[:MAX_NAME_LENGTH])
 
 
-def adopt(subject: Subject, file: ProfileFile, task: Task) -> Profile:
+def adopt(target: ProfileTarget, file: ProfileFile, task: Task) -> Profile:
     """A file's profile as it would be here, once the user has approved what could do harm."""
-    wishes = file.wishes
-    if file.hardware and not file.hardware.is_like(subject.origin.hardware):
+    options = file.options
+    if file.hardware and not file.hardware.is_like(target.origin.hardware):
         # A placement can also hide among the raw flags.
-        wishes = portable(absorb_flags(wishes))
+        options = portable(absorb_flags(options))
         task.tell(
             f"It was made on other hardware ({file.hardware}), "
             "so Fitroom keeps its wishes and plans the placement again."
         )
     risks = {
-        "gives the engine these flags": join_flags(file.wishes.raw_flags),
-        "sends the model's work to these computers": ", ".join(wishes.rpc),
-        "uses this engine": foreign(wishes.engine),
+        "gives the engine these flags": join_flags(file.options.raw_flags),
+        "sends the model's work to these computers": ", ".join(options.rpc),
+        "uses this engine": foreign(options.engine),
     }
     shown = [f"It {what}:\n    {text}" for what, text in risks.items() if text]
     if shown:
         warning = "Flags can let a server read files or run commands. Import only what you trust."
         text = "\n".join((f"The profile “{file.name}” needs your approval.", *shown, warning))
         task.ask(Question("approve_flags", text, (Choice("import", "Import"),)))
-    return Profile(file.name or "Imported", wishes, subject.origin, note=file.note)
+    return Profile(file.name or "Imported", options, target.origin, note=file.note)
 
 
-def read_pasted(subject: Subject, text: str) -> Pasted:
-    return read_command(text, subject.engine.capabilities if subject.engine else Capabilities())
+def read_pasted(target: ProfileTarget, text: str) -> Pasted:
+    return read_command(text, target.engine.capabilities if target.engine else Capabilities())
 
 
-def import_file(workspace: Workspace, subject: Subject, path: Path, task: Task) -> Profile:
+def import_file(workspace: Workspace, target: ProfileTarget, path: Path, task: Task) -> Profile:
     """Under the file's name for it, with a number if that is taken."""
-    return _add(workspace, subject, adopt(subject, read_file(path), task), task)
+    return _add(workspace, target, adopt(target, read_file(path), task), task)
 
 
-def paste(workspace: Workspace, subject: Subject, text: str, task: Task) -> Profile:
+def paste(workspace: Workspace, target: ProfileTarget, text: str, task: Task) -> Profile:
     """The profile's note says what became of each flag."""
-    pasted = read_pasted(subject, text)
-    profile = Profile("Pasted", pasted.wishes, subject.origin, note="\n".join(pasted.notes))
-    return _add(workspace, subject, profile, task)
+    pasted = read_pasted(target, text)
+    profile = Profile("Pasted", pasted.options, target.origin, note="\n".join(pasted.notes))
+    return _add(workspace, target, profile, task)
 
 
 def foreign(engine: str | None) -> str:
@@ -73,6 +73,6 @@ def foreign(engine: str | None) -> str:
     return engine if engine and (is_program(engine) or is_address(engine)) else ""
 
 
-def _add(workspace: Workspace, subject: Subject, profile: Profile, task: Task) -> Profile:
-    name = free_name(workspace, subject, profile.name)
-    return create(workspace, subject, replace(profile, name=name), task)
+def _add(workspace: Workspace, target: ProfileTarget, profile: Profile, task: Task) -> Profile:
+    name = free_name(workspace, target, profile.name)
+    return create(workspace, target, replace(profile, name=name), task)

@@ -6,26 +6,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from fitroom.backends.llama_cpp.raw_flags import absorb_flags
+from fitroom.backends.names import engine_kind
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.engine import Kind
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.measurement import Measurement
+from fitroom.domain.option_table import describe
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
-from fitroom.domain.wish_table import describe
-from fitroom.domain.wishes import Aim, Wishes
-from fitroom.engines.llama_cpp.raw_flags import absorb_flags
-from fitroom.engines.names import engine_kind
+from fitroom.launch.prepare import prepare_launch
 from fitroom.measuring.results import Study, save_result
 from fitroom.measuring.trial import trial_method
 from fitroom.measuring.tuner.belief import Point
-from fitroom.measuring.tuner.search import Ending, Search
+from fitroom.measuring.tuner.search import SearchOutcome, TunerSearch
 from fitroom.profiles.profile import Profile
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.launch import prepare_launch
 from fitroom.workflows.tuning.bench import result_of, teach_planner
-from fitroom.workflows.tuning.profile_book import create, free_name, offers, open_subject
+from fitroom.workflows.tuning.profile_book import create, free_name, offers, open_target
 from fitroom.workflows.tuning.tune_space import Candidates
 from fitroom.workflows.tuning.tune_trials import OutOfTime, Trial, Trials
 from fitroom.workflows.tuning.tune_words import gain_words, no_gain_words, remarks
@@ -52,7 +52,7 @@ class Tuned:
 def tune(
     runtime: Runtime,
     ref: str,
-    wishes: Wishes,
+    options: LaunchOptions,
     task: Task,
     minutes: float = DEFAULT_MINUTES,
     profile: str | None = None,
@@ -63,14 +63,16 @@ def tune(
     if not 0 < minutes <= MAX_MINUTES:
         message = f"Tuning takes more than 0 and at most {MAX_MINUTES} minutes, not {minutes:g}."
         raise FitroomError("usage", message)
-    _require_llama_cpp(engine_kind(workspace, wishes.engine))
-    launch = prepare_launch(workspace, ref, wishes, task, profile, discount=runtime.server.discount)
+    _require_llama_cpp(engine_kind(workspace, options.engine))
+    launch = prepare_launch(
+        workspace, ref, options, task, profile, discount=runtime.server.discount
+    )
     _require_llama_cpp(launch.engine.kind)
     with runtime.server.lent(task):
         began, budget_s = time.monotonic(), minutes * 60
-        method = trial_method(launch.wishes.aim, launch.plan, budget_s)
-        candidates = Candidates(workspace, launch, absorb_flags(wishes), method, task)
-        search = Search(candidates.space)
+        method = trial_method(launch.options.aim, launch.plan, budget_s)
+        candidates = Candidates(workspace, launch, absorb_flags(options), method, task)
+        search = TunerSearch(candidates.space)
         trials = Trials(workspace, candidates, method, began, budget_s, task)
         with suppress(Cancelled, OutOfTime):
             while load := search.next_load(trials.loads_left(), trials.start_cost()):
@@ -90,12 +92,12 @@ def _require_llama_cpp(kind: Kind) -> None:
 
 
 def _conclude(
-    runtime: Runtime, candidates: Candidates, search: Search, trials: Trials, task: Task
+    runtime: Runtime, candidates: Candidates, search: TunerSearch, trials: Trials, task: Task
 ) -> Tuned:
     start, finding, cancelled = candidates.space.start, search.finding(), task.cancel.requested
     before = trials.pooled(start)
-    accepted = finding.ending is Ending.WON or (
-        finding.ending is Ending.UNCONFIRMED and (cancelled or before is None)
+    accepted = finding.ending is SearchOutcome.WON or (
+        finding.ending is SearchOutcome.UNCONFIRMED and (cancelled or before is None)
     )
     point = finding.point if accepted else start
     if (after := trials.pooled(point)) is None:
@@ -111,9 +113,9 @@ def _conclude(
     _keep_results(runtime.workspace, trials, start, point, finishing)
     saved = None
     if accepted or not cancelled:
-        wishes = candidates.to_keep(point, launch)
-        saved = _save(runtime, launch, wishes, " ".join(outcome), finishing)
-        kept = describe(saved.wishes)
+        options = candidates.to_keep(point, launch)
+        saved = _save(runtime, launch, options, " ".join(outcome), finishing)
+        kept = describe(saved.options)
         words.append(f"Saved as “{saved.name}”, this model's default on this computer: {kept}.")
     return Tuned(
         before=before,
@@ -123,7 +125,7 @@ def _conclude(
         words=tuple(words),
         trials=tuple(trials.done),
         is_changed=accepted,
-        is_confirmed=finding.ending is Ending.WON,
+        is_confirmed=finding.ending is SearchOutcome.WON,
         was_cancelled=cancelled,
         seconds=trials.elapsed_s,
     )
@@ -143,14 +145,16 @@ def _keep_results(
                 teach_planner(workspace, trial.launch, method, measurement, task)
 
 
-def _save(runtime: Runtime, launch: Launch, wishes: Wishes, note: str, task: Task) -> Profile:
+def _save(
+    runtime: Runtime, launch: Launch, options: LaunchOptions, note: str, task: Task
+) -> Profile:
     """Replace an earlier tuning for this aim, but never a profile that the user has edited."""
-    workspace, subject = runtime.workspace, open_subject(runtime, launch.model.ref, Task())
+    workspace, target = runtime.workspace, open_target(runtime, launch.model.ref, Task())
     earlier = [
         offer.profile
-        for offer in offers(workspace, subject, task)
-        if offer.profile.tuned and not offer.is_borrowed and offer.wishes.aim == wishes.aim
+        for offer in offers(workspace, target, task)
+        if offer.profile.tuned and not offer.is_borrowed and offer.options.aim == options.aim
     ]
-    name = earlier[0].name if earlier else free_name(workspace, subject, _NAMES[wishes.aim])
-    profile = Profile(name, wishes, subject.origin, is_default=True, tuned=True, note=note)
-    return create(workspace, subject, profile, task, overwrite=True)
+    name = earlier[0].name if earlier else free_name(workspace, target, _NAMES[options.aim])
+    profile = Profile(name, options, target.origin, is_default=True, tuned=True, note=note)
+    return create(workspace, target, profile, task, overwrite=True)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fitroom.backends.registry import engine_choices
 from fitroom.domain.engine import Kind
 from fitroom.domain.task import Task
-from fitroom.workflows.fetching.library import list_library
-from fitroom.workflows.other_engines.backends import engine_choices
+from fitroom.launch.request import last_request
+from fitroom.library.collection import list_library
 from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.serving.last_run import last_request
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def tune_choices(runtime: Runtime, task: Task) -> Choices:
     workspace, models = runtime.workspace, {}
     if launch := runtime.server.state.value.launch:
         model, is_ours = launch.model, launch.engine.kind is Kind.LLAMA_CPP
-        engine = None if is_ours or model.path else launch.wishes.engine
+        engine = None if is_ours or model.path else launch.options.engine
         models[model.ref] = ModelChoice(f"{model.name} {model.quant}".strip(), model.ref, engine)
     last = last_request(workspace)
     ready = [entry for entry in list_library(workspace, task).entries if entry.status == "ready"]

@@ -5,14 +5,19 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fitroom.backends.llama_cpp.backend import plan_model, with_defaults
+from fitroom.backends.llama_cpp.calibration import load_calibration
+from fitroom.backends.llama_cpp.selection import installed_engines
 from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Engine
 from fitroom.domain.machine import Machine
+from fitroom.domain.option_table import ALL_LAYERS, SETTINGS, chosen
+from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
-from fitroom.domain.wish_table import ALL_LAYERS, SETTINGS, chosen
-from fitroom.domain.wishes import Aim, Wishes
+from fitroom.hardware.machine import scan
+from fitroom.library.shapes import read_shape
 from fitroom.measuring.results import plan_values
 from fitroom.measuring.timing import Method
 from fitroom.measuring.trial import score
@@ -21,11 +26,6 @@ from fitroom.measuring.tuner.belief import Point
 from fitroom.measuring.tuner.space import Space
 from fitroom.planning.planner import plan
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.calibration import load_calibration
-from fitroom.workflows.fitting.plan import plan_model, with_defaults
-from fitroom.workflows.fitting.scan import scan
-from fitroom.workflows.fitting.shapes import read_shape
-from fitroom.workflows.installing.engines import installed_engines
 
 _SPARE_LAYERS = (0, 2, 5)  # in RAM beyond the planner's, for a card that spills without an error
 _CACHE_SHARES = (0.3, 0.6, 0.85)  # of the room that the experts have on the cards
@@ -45,21 +45,21 @@ class Candidates:
     """Make it while no server of ours holds memory. What `given` sets is never varied."""
 
     def __init__(
-        self, workspace: Workspace, launch: Launch, given: Wishes, method: Method, task: Task
+        self, workspace: Workspace, launch: Launch, given: LaunchOptions, method: Method, task: Task
     ) -> None:
         self._workspace, self._first = workspace, launch
         self._shape = read_shape(workspace, launch.model, task)
-        self._base = replace(launch.wishes, context=launch.plan.context, depth=0)
+        self._base = replace(launch.options, context=launch.plan.context, depth=0)
         self._defaults = with_defaults(workspace, self._base)
         self._builds = self._find_builds(given, task)
         self._start = launch_values(launch)
         self._start["n_cpu_moe"] = 0
-        options = {k: v for k, v in self._options(method).items() if k not in chosen(given)}
-        if "n_cpu_moe" in options and launch.wishes.n_cpu_moe is not None:
-            automatic = self._plan({key: self._start[key] for key in options})
+        choices = {k: v for k, v in self._choices(method).items() if k not in chosen(given)}
+        if "n_cpu_moe" in choices and launch.options.n_cpu_moe is not None:
+            automatic = self._plan({key: self._start[key] for key in choices})
             self._start["n_cpu_moe"] = launch.plan.n_cpu_moe - automatic.n_cpu_moe
-        values = {key: sorted({*offered, self._start[key]}) for key, offered in options.items()}
-        axes = axes_for(values, launch.wishes.aim)
+        values = {key: sorted({*offered, self._start[key]}) for key, offered in choices.items()}
+        axes = axes_for(values, launch.options.aim)
 
         def point(**changes: Any) -> Point:
             return tuple(axis.values.index((self._start | changes)[axis.name]) for axis in axes)
@@ -72,12 +72,12 @@ class Candidates:
         if point == self.space.start:
             return self._first
         values = self._values(point)
-        build, wishes = self._build(values), self._wishes(values)
+        build, options = self._build(values), self._options(values)
         model = self._first.model
         planned = plan_model(
-            self._workspace, model, wishes, task, build.engine, build.machine, True
+            self._workspace, model, options, task, build.engine, build.machine, True
         )
-        return Launch(model, wishes, build.engine, planned, build.machine)
+        return Launch(model, options, build.engine, planned, build.machine)
 
     def changed(self, point: Point) -> list[str]:
         """The keys of the settings in which a point differs from the start."""
@@ -88,7 +88,7 @@ class Candidates:
         words = (f"{_SHORT.get(k, k)} {SETTINGS[k].show(values[k])}" for k in self.changed(point))
         return ", ".join(words) or "As it is"
 
-    def to_keep(self, point: Point, launch: Launch) -> Wishes:
+    def to_keep(self, point: Point, launch: Launch) -> LaunchOptions:
         """The fewest wishes that plan the same, so that the rest adapts to another context."""
         varied = [axis.name for axis in self.space.axes]
         values = launch_values(launch)
@@ -98,19 +98,19 @@ class Candidates:
         self._builds[launch.engine.name] = replace(build, calibration=calibration)
         # MTP is always pinned, so that a later measurement of another model cannot flip it.
         keys = {*self.changed(point), *({"mtp"} & {*varied})}
-        wishes = replace(self._first.wishes, **{key: values[key] for key in keys}, depth=0)
+        options = replace(self._first.options, **{key: values[key] for key in keys}, depth=0)
         if "n_cpu_moe" in varied and point != self.space.start:
-            wishes = replace(wishes, n_cpu_moe=launch.wishes.n_cpu_moe)
+            options = replace(options, n_cpu_moe=launch.options.n_cpu_moe)
         for key in ("context", *(key for key in varied if key not in ("engine", "n_cpu_moe"))):
-            again = self._plan_of(wishes, values)
+            again = self._plan_of(options, values)
             if plan_values(again)[key] != values[key]:
-                wishes = replace(wishes, **{key: values[key]})
-        return wishes
+                options = replace(options, **{key: values[key]})
+        return options
 
-    def _find_builds(self, given: Wishes, task: Task) -> dict[str, _Build]:
+    def _find_builds(self, given: LaunchOptions, task: Task) -> dict[str, _Build]:
         first = self._first
         engines = [first.engine]
-        if not (given.engine or first.wishes.rpc):
+        if not (given.engine or first.options.rpc):
             others = installed_engines(self._workspace, task)
             rivals = (engine for engine in others if engine.server != first.engine.server)
             engines += (engine for engine in rivals if not _is_outclassed(engine, others))
@@ -122,7 +122,7 @@ class Candidates:
             builds[engine.name] = _Build(engine, machine, calibration)
         return builds
 
-    def _options(self, method: Method) -> dict[str, tuple[Any, ...]]:
+    def _choices(self, method: Method) -> dict[str, tuple[Any, ...]]:
         planned, builds = self._first.plan, self._builds.values()
         drafts = self._shape.mtp_layers and any(b.engine.capabilities.mtp for b in builds)
         caches = any(build.engine.capabilities.expert_cache for build in builds)
@@ -132,7 +132,7 @@ class Candidates:
         longest = (
             method.prompt_tokens if self._base.aim is Aim.AGENT else 512 * bool(experts_in_ram)
         )
-        options: dict[str, tuple[object, tuple[Hashable, ...]]] = {
+        choices: dict[str, tuple[object, tuple[Hashable, ...]]] = {
             "mtp": (drafts, tuple(range(7))),
             "mtp_p_min": (drafts, (0.0, 0.5, 0.75)),
             "n_cpu_moe": (experts_in_ram, _SPARE_LAYERS),
@@ -144,7 +144,7 @@ class Candidates:
             "split_mode": (len(planned.devices) > 1, ("layer", "row", "tensor")),
             "engine": (True, tuple(self._builds)),
         }
-        return {key: options[key][1] for key in NAMES if options[key][0]}
+        return {key: choices[key][1] for key in NAMES if choices[key][0]}
 
     def _cache_sizes(self) -> list[int]:
         if not (self._shape.expert_count and self._first.plan.devices):
@@ -169,7 +169,7 @@ class Candidates:
     def _build(self, values: dict[str, Any]) -> _Build:
         return self._builds[values.get("engine", self._first.engine.name)]
 
-    def _wishes(self, values: dict[str, Any]) -> Wishes:
+    def _options(self, values: dict[str, Any]) -> LaunchOptions:
         if "n_cpu_moe" not in values:
             return replace(self._base, **values)
         # The axis counts from the planner's choice, which moves with every other setting.
@@ -181,21 +181,24 @@ class Candidates:
         """With the experts placed by the planner."""
         return self._plan_of(replace(replace(self._base, **values), n_cpu_moe=None), values)
 
-    def _plan_of(self, wishes: Wishes, values: dict[str, Any]) -> Plan:
-        build, wishes = self._build(values), replace(wishes, reserve_mib=self._defaults.reserve_mib)
+    def _plan_of(self, options: LaunchOptions, values: dict[str, Any]) -> Plan:
+        build, options = (
+            self._build(values),
+            replace(options, reserve_mib=self._defaults.reserve_mib),
+        )
         return plan(
-            build.machine, self._shape, wishes, build.engine.capabilities, build.calibration
+            build.machine, self._shape, options, build.engine.capabilities, build.calibration
         )
 
     def _estimate(self, point: Point) -> float | None:
         values, first = self._values(point), self._first.plan
-        wishes = self._wishes(values)
-        planned = self._plan_of(wishes, values)
-        estimate = score(wishes.aim, planned.decode_tps, planned.prefill_tps)
+        options = self._options(values)
+        planned = self._plan_of(options, values)
+        estimate = score(options.aim, planned.decode_tps, planned.prefill_tps)
         if point == self.space.start:
             return estimate or 1.0
         got = plan_values(planned)
-        asked = {key: getattr(wishes, key) for key in values.keys() & got.keys()}
+        asked = {key: getattr(options, key) for key in values.keys() & got.keys()}
         if not planned.mtp_draft:
             if "mtp_p_min" in self.changed(point):
                 return None

@@ -11,15 +11,15 @@ from fitroom.domain import units
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.measurement import Measurement
+from fitroom.domain.options import Aim
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Progress, Task
-from fitroom.domain.wishes import Aim
+from fitroom.launch.prepare import temporary_server
 from fitroom.measuring.timing import Method, summarise
 from fitroom.measuring.trial import Timed, long_prompt_tokens, run_trial
 from fitroom.measuring.tuner.belief import Point
 from fitroom.measuring.tuner.search import Load, Purpose
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.launch import temporary_server
 from fitroom.workflows.tuning.tune_space import Candidates
 
 _CLOSING_SHARE, _CLOSING_S = 0.03, 1.5  # kept back to stop the last engine and save
@@ -47,7 +47,7 @@ class Trial:
         if self.timed is None:
             return f"{self.title}: failed. {self.failure}"
         figures = f"{self.timed.measurement.decode_tps:.1f} tok/s"
-        if self.launch.wishes.aim is Aim.AGENT:
+        if self.launch.options.aim is Aim.AGENT:
             figures += f", prompts {self.timed.measurement.prefill_tps or 0:.0f} tok/s"
         return f"{self.title}: {figures}"
 
@@ -130,8 +130,8 @@ class Trials:
                 temporary_server(self._workspace, launch, task) as server,
             ):
                 loaded = time.monotonic()
-                aim, context = launch.wishes.aim, launch.plan.context
-                with _limited(task, *self._patience(load)) as task:
+                aim, context = launch.options.aim, launch.plan.context
+                with _limited(task, *self._time_limit(load)) as task:
                     timed = run_trial(server, aim, self.method, context, long_prompt, task)
         except Cancelled:
             raise
@@ -156,7 +156,7 @@ class Trials:
         seconds = min(self._budget_s * _LONG_PROMPT_SHARE, spare_s / _MARGIN)
         return long_prompt_tokens(launch.plan, speed or 0, seconds)
 
-    def _patience(self, load: Load) -> tuple[float | None, Exception]:
+    def _time_limit(self, load: Load) -> tuple[float | None, Exception]:
         usual = [trial.running_s for trial in self.done if trial.timed]
         if load.purpose is not Purpose.EXPLORE or not usual:
             return None, OutOfTime()

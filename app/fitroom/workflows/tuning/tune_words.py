@@ -4,9 +4,9 @@ import math
 
 from fitroom.domain import units
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.wish_table import SETTINGS
-from fitroom.domain.wishes import Aim
-from fitroom.measuring.tuner.search import Ending, Finding, Search
+from fitroom.domain.option_table import SETTINGS
+from fitroom.domain.options import Aim
+from fitroom.measuring.tuner.search import Finding, SearchOutcome, TunerSearch
 from fitroom.workflows.tuning.tune_space import Candidates, launch_values
 from fitroom.workflows.tuning.tune_trials import Trials
 
@@ -24,7 +24,7 @@ def gain_words(
 ) -> list[str]:
     """A headline, and what changed."""
     old, new = (trials.latest(point).launch for point in (candidates.space.start, finding.point))
-    is_agent, speed = old.wishes.aim is Aim.AGENT, units.speed(after.decode_tps)
+    is_agent, speed = old.options.aim is Aim.AGENT, units.speed(after.decode_tps)
     was, now = launch_values(old), launch_values(new)
     changes = "; ".join(
         f"{setting.title} from {setting.show(was[key])} to {setting.show(now[key])}"
@@ -41,14 +41,14 @@ def gain_words(
     return [f"{finding.gain:.0%} {what}: {gained}.", f"Changed: {changes}."]
 
 
-def no_gain_words(search: Search, trials: Trials, kept: Measurement) -> str:
+def no_gain_words(search: TunerSearch, trials: Trials, kept: Measurement) -> str:
     speed = units.speed(kept.decode_tps)
     if _is_thorough(search, trials) and search.finding().gain < _CLOSE_ENOUGH:
         return f"Already the best: nothing clearly beat {speed}."
     return f"Nothing has clearly beaten {speed} so far."
 
 
-def remarks(search: Search, trials: Trials, cancelled: bool) -> list[str]:
+def remarks(search: TunerSearch, trials: Trials, cancelled: bool) -> list[str]:
     said = _of_the_leader(search.finding(), trials, cancelled)
     if failed := sum(1 for trial in trials.done if trial.failure):
         said.append(f"{failed} of the {len(trials.done)} trials crashed or crawled.")
@@ -63,14 +63,14 @@ def remarks(search: Search, trials: Trials, cancelled: bool) -> list[str]:
 
 def _of_the_leader(finding: Finding, trials: Trials, cancelled: bool) -> list[str]:
     label = trials.latest(finding.point).label
-    if finding.ending is Ending.WON:
+    if finding.ending is SearchOutcome.WON:
         duel = "It won in alternating runs, and" if finding.noise else "It"
         return [f"{duel} survived a prompt of {trials.longest_prompt(finding.point):,} tokens."]
-    if finding.ending is Ending.UNCONFIRMED and cancelled:
+    if finding.ending is SearchOutcome.UNCONFIRMED and cancelled:
         return ["Tuning was cancelled, so this is the best so far and was not checked again."]
     if finding.gain <= 0:
         return []
-    if finding.ending is Ending.UNCONFIRMED:
+    if finding.ending is SearchOutcome.UNCONFIRMED:
         lead = f"“{label}” looked {finding.gain:.0%} faster, but there was no time to check it."
         return [lead, "Tune again with more minutes."]
     close = f"{finding.gain:.1%} faster, within the noise of {finding.noise:.1%}"
@@ -80,5 +80,5 @@ def _of_the_leader(finding: Finding, trials: Trials, cancelled: bool) -> list[st
     return said
 
 
-def _is_thorough(search: Search, trials: Trials) -> bool:
+def _is_thorough(search: TunerSearch, trials: Trials) -> bool:
     return search.exhausted or len(trials.done) >= _ENOUGH_LOADS

@@ -15,7 +15,7 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QTextBrowser
 
-from fitroom.chat.markdown.blocks import Kind, NotReady
+from fitroom.chat.markdown.blocks import BlockKind, NotReady
 from fitroom.chat.markdown.inline import is_web_link
 from fitroom.chat.markdown.parse import parse_markdown, parse_plain
 from fitroom.chat.markdown.stream import BlockStream
@@ -120,7 +120,7 @@ class Body(QTextBrowser):
         if first == 0:  # Qt ignores the first paragraph's own margin
             frame = self.document().rootFrame()
             look = frame.frameFormat()
-            margin = CODE_TITLE_PX if blocks and blocks[0].kind is Kind.CODE_START else 0
+            margin = CODE_TITLE_PX if blocks and blocks[0].kind is BlockKind.CODE_START else 0
             if look.topMargin() != margin:
                 look.setTopMargin(margin)
                 frame.setFrameFormat(look)

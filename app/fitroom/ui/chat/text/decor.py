@@ -9,7 +9,7 @@ from PySide6.QtCore import QPoint, QRect, QRectF
 from PySide6.QtGui import QColor, QPainter
 from PySide6.QtWidgets import QPushButton, QTextEdit
 
-from fitroom.chat.markdown.blocks import Block, Kind
+from fitroom.chat.markdown.blocks import Block, BlockKind
 from fitroom.ui.chat.text.formats import CODE_KINDS, INDENT_PX, left_edge
 from fitroom.ui.chat.text.writer import BlockWriter
 from fitroom.ui.kit.icons import copy_button
@@ -111,7 +111,9 @@ class Decor:
         button.move(corner.x() - button.width() - 5, corner.y() + 4)
 
     def _code(self, start: int) -> str:
-        lines = takewhile(lambda block: block.kind is Kind.CODE, self._writer.blocks[start + 1 :])
+        lines = takewhile(
+            lambda block: block.kind is BlockKind.CODE, self._writer.blocks[start + 1 :]
+        )
         ended = (line.text if line.runs_on else f"{line.text}\n" for line in lines)
         return "".join(ended).removesuffix("\n")
 
@@ -120,7 +122,7 @@ def _shapes_of(block: Block) -> list[tuple[str, bool]]:
     """The shapes that it lies in, and whether each may have begun in the block before."""
     shapes = [("quote", True)] if block.quotes else []
     if block.kind in CODE_KINDS:
-        shapes.append(("code", block.kind is not Kind.CODE_START))
-    if block.kind is Kind.RULE:
+        shapes.append(("code", block.kind is not BlockKind.CODE_START))
+    if block.kind is BlockKind.RULE:
         shapes.append(("rule", False))
     return shapes

@@ -16,21 +16,21 @@ from PySide6.QtGui import (
     QTextTableFormat,
 )
 
-from fitroom.chat.markdown.blocks import Block, Kind, Style
+from fitroom.chat.markdown.blocks import Block, BlockKind, Style
 from fitroom.ui.kit.theme import DARK, Colours
 from fitroom.ui.kit.widgets import code_font
 
 TEXT_PX, CODE_PX = 14, 13
 INDENT_PX, QUOTE_PX, CODE_PADDING_PX = 26, 14, 14
-CODE_KINDS = (Kind.CODE_START, Kind.CODE, Kind.CODE_END)
+CODE_KINDS = (BlockKind.CODE_START, BlockKind.CODE, BlockKind.CODE_END)
 _HEADING_PX = {1: 21, 2: 18, 3: 16}
 _MARGINS = {  # above and below; Qt takes the larger of two neighbours'
-    Kind.TEXT: (10, 0),
-    Kind.HEADING: (18, 0),
-    Kind.RULE: (12, 6),
-    Kind.MATH: (10, 0),
-    Kind.CODE_START: (20, 12),
-    Kind.CODE_END: (0, 12),
+    BlockKind.TEXT: (10, 0),
+    BlockKind.HEADING: (18, 0),
+    BlockKind.RULE: (12, 6),
+    BlockKind.MATH: (10, 0),
+    BlockKind.CODE_START: (20, 12),
+    BlockKind.CODE_END: (0, 12),
 }
 _SYNTAX = {  # light, dark
     "keyword": ("#8a2fb5", "#cf9df0"),
@@ -53,10 +53,10 @@ def block_format(block: Block) -> QTextBlockFormat:
 
 
 @lru_cache(maxsize=128)
-def _block_format(kind: Kind, left: int, has_marker: bool, in_list: bool) -> QTextBlockFormat:
+def _block_format(kind: BlockKind, left: int, has_marker: bool, in_list: bool) -> QTextBlockFormat:
     look = QTextBlockFormat()
     above, below = _MARGINS.get(kind, (0, 0))
-    look.setTopMargin(4 if in_list and kind is Kind.TEXT else above)
+    look.setTopMargin(4 if in_list and kind is BlockKind.TEXT else above)
     look.setBottomMargin(below)
     padding = CODE_PADDING_PX if kind in CODE_KINDS else 0
     look.setLeftMargin(left + padding)
@@ -70,7 +70,7 @@ def _block_format(kind: Kind, left: int, has_marker: bool, in_list: bool) -> QTe
         look.setTextIndent(-INDENT_PX)
         ends = QTextOption.Tab(INDENT_PX - 7, QTextOption.TabType.RightTab)
         look.setTabPositions([ends, QTextOption.Tab(INDENT_PX, QTextOption.TabType.LeftTab)])
-    if kind is Kind.MATH:
+    if kind is BlockKind.MATH:
         look.setAlignment(Qt.AlignmentFlag.AlignHCenter)
     return look
 
@@ -83,10 +83,10 @@ def cell_text_format(align: str) -> QTextBlockFormat:
 
 @lru_cache(maxsize=256)
 def span_format(
-    theme: Colours, kind: Kind, level: int, style: Style, syntax: str, muted: bool
+    theme: Colours, kind: BlockKind, level: int, style: Style, syntax: str, muted: bool
 ) -> QTextCharFormat:
     look = QTextCharFormat()
-    colour = theme.muted if muted or kind is Kind.CODE_START else theme.text
+    colour = theme.muted if muted or kind is BlockKind.CODE_START else theme.text
     if syntax:
         colour = _SYNTAX[syntax][theme is DARK]
     look.setForeground(QColor(colour))
@@ -95,10 +95,10 @@ def span_format(
         look.setProperty(QTextFormat.Property.FontPixelSize, CODE_PX)
     if style & Style.CODE:
         look.setBackground(QColor(theme.raised))
-    sizes = {Kind.CODE_START: 12, Kind.CODE_END: 4, Kind.RULE: 4}
+    sizes = {BlockKind.CODE_START: 12, BlockKind.CODE_END: 4, BlockKind.RULE: 4}
     if size := sizes.get(kind) or _HEADING_PX.get(level):
         look.setProperty(QTextFormat.Property.FontPixelSize, size)
-    if style & Style.BOLD or kind in (Kind.HEADING, Kind.TABLE_HEAD):
+    if style & Style.BOLD or kind in (BlockKind.HEADING, BlockKind.TABLE_HEAD):
         look.setFontWeight(QFont.Weight.DemiBold)
     look.setFontItalic(bool(style & Style.ITALIC))
     look.setFontStrikeOut(bool(style & Style.STRUCK))

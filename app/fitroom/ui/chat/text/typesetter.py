@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _KEPT = 1000
-_PATIENCE_S = 4  # for one piece of work; after that, text is shown without what waits behind it
+_TIMEOUT_S = 4  # for one piece of work; after that, text is shown without what waits behind it
 _SWITCH_INTERVAL_S = 0.0005
 
 
@@ -72,7 +72,7 @@ class Typesetter:
             if self._busy_since is None:
                 self._busy_since = time.monotonic()
                 threading.Thread(target=self._work, name="fitroom-typeset", daemon=True).start()
-            if time.monotonic() - self._busy_since > _PATIENCE_S:
+            if time.monotonic() - self._busy_since > _TIMEOUT_S:
                 return None
         raise NotReady
 

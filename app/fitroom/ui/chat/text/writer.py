@@ -18,14 +18,14 @@ from PySide6.QtGui import (
     QTextTable,
 )
 
-from fitroom.chat.markdown.blocks import Block, Kind, NotReady, Span, Style
+from fitroom.chat.markdown.blocks import Block, BlockKind, NotReady, Span, Style
 from fitroom.ui.chat.text import formats
 from fitroom.ui.chat.text.typesetter import Line, Picture, Typesetter
 from fitroom.ui.kit.theme import colours
 from fitroom.ui.kit.widgets import tooltip
 
 LATEX = QTextFormat.Property.UserProperty.value + 1  # of a formula's image: its source
-_ROWS = (Kind.TABLE_HEAD, Kind.TABLE_ROW)
+_ROWS = (BlockKind.TABLE_HEAD, BlockKind.TABLE_ROW)
 _MATH_PX = formats.TEXT_PX * 1.15  # the math font is small for its size
 _Images = dict[Span, Picture | None]
 
@@ -108,7 +108,7 @@ class BlockWriter:
             self._cursor.setBlockCharFormat(self._format(block, Span("")))
 
     def _continues_table(self, index: int) -> bool:
-        is_row = index > 0 and self.blocks[index].kind is Kind.TABLE_ROW
+        is_row = index > 0 and self.blocks[index].kind is BlockKind.TABLE_ROW
         return is_row and self.blocks[index - 1].kind in _ROWS
 
     def _paragraph(self, block: Block, images: _Images) -> None:
@@ -123,13 +123,13 @@ class BlockWriter:
         self._spans(block, block.spans, images)
 
     def _row(self, block: Block, images: _Images) -> None:
-        if block.kind is Kind.TABLE_ROW and self.blocks and self.blocks[-1].kind in _ROWS:
+        if block.kind is BlockKind.TABLE_ROW and self.blocks and self.blocks[-1].kind in _ROWS:
             table = self._tables[-1][1]
             table.appendRows(1)
         else:
             table = self._cursor.insertTable(1, len(block.cells), formats.table_format(block))
             self._tables.append((len(self.blocks), table))
-        look = formats.cell_format(self._theme, block.kind is Kind.TABLE_HEAD)
+        look = formats.cell_format(self._theme, block.kind is BlockKind.TABLE_HEAD)
         for column, content in enumerate(block.cells[: table.columns()]):
             cell = table.cellAt(table.rows() - 1, column)
             cell.setFormat(look)

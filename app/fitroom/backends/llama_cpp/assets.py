@@ -1,0 +1,129 @@
+"""Which of a release's files suit a computer, best first."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fitroom.backends.llama_cpp.host import Host
+
+BACKENDS = {"cuda": "CUDA", "rocm": "ROCm", "vulkan": "Vulkan", "metal": "Metal", "cpu": "CPU"}
+_SYSTEMS = {"win": "windows", "ubuntu": "linux", "macos": "macos"}
+# Toolkit versions drift from release to release, so they are read and never assumed.
+_NAME = re.compile(
+    r"llama-(?P<tag>b\d+)-bin-(?P<suffix>(?P<system>win|ubuntu|macos)"
+    r"(?:-(?P<backend>cpu|vulkan|cuda|rocm))?(?:-(?P<toolkit>\d+(?:\.\d+)*))?"
+    r"-(?P<architecture>x64|arm64))\.(?:zip|tar\.gz)"
+)
+_NEWER_GLIBC = (2, 38)
+_CUDA_DRIVERS = {12: 525, 13: 580}
+_CUDA_OLDEST_CARDS = {12: 5.0, 13: 7.5}  # compute capability
+_BLACKWELL, _CUDA_FOR_BLACKWELL = 10.0, (12, 8)
+
+
+@dataclass(frozen=True)
+class Package:
+    """One build in a release."""
+
+    file: str
+    tag: str
+    system: str
+    architecture: str
+    backend: str
+    toolkit: tuple[int, ...] = ()
+    runtime: str | None = None  # the CUDA libraries, without which it runs on the processor
+
+    @property
+    def version(self) -> str:
+        return ".".join(map(str, self.toolkit))
+
+    @property
+    def name(self) -> str:
+        return f"{self.tag}-{self.backend}-{self.version}".rstrip("-")
+
+    @property
+    def title(self) -> str:
+        return f"{BACKENDS[self.backend]} {self.version}".strip()
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The builds to try in turn, and why a faster one is not among them."""
+
+    packages: tuple[Package, ...]
+    reasons: tuple[str, ...] = ()
+
+
+def read_package(file: str, neighbours: Iterable[str]) -> Package | None:
+    if not (found := _NAME.fullmatch(file)):
+        return None
+    system, architecture = _SYSTEMS[found["system"]], found["architecture"]
+    plain = "metal" if (system, architecture) == ("macos", "arm64") else "cpu"
+    runtime = re.compile(rf"cudart-llama-(b\d+-)?bin-{re.escape(found['suffix'])}\.(zip|tar\.gz)")
+    return Package(
+        file,
+        found["tag"],
+        system,
+        architecture,
+        found["backend"] or plain,
+        tuple(int(part) for part in (found["toolkit"] or "").split(".") if part),
+        next(filter(runtime.fullmatch, neighbours), None),
+    )
+
+
+def choose_packages(host: Host, files: Iterable[str], backend: str | None = None) -> Ladder:
+    """With a `backend`, only its builds; otherwise CUDA, Vulkan or Metal, then the processor."""
+    names = list(files)
+    native = [
+        package
+        for name in names
+        if (package := read_package(name, names))
+        and (package.system, package.architecture) == (host.system, host.architecture)
+    ]
+    native.sort(key=lambda package: package.toolkit, reverse=True)
+    chosen: list[Package] = []
+    reasons = []
+    for wanted in [backend] if backend else _backends(host):
+        obstacles = {p: _obstacle(host, p) for p in native if p.backend == wanted}
+        usable = [package for package, obstacle in obstacles.items() if obstacle is None]
+        chosen += usable
+        if obstacles and not usable:
+            package, obstacle = obstacles.popitem()  # the oldest toolkit asks the least
+            reasons.append(f"The {package.title} build {obstacle}.")
+    return Ladder(tuple(chosen), tuple(reasons))
+
+
+def _backends(host: Host) -> list[str]:
+    # ROCm is left for those who ask: it runs on few cards, and Vulkan decodes about as fast.
+    wanted = {
+        "cuda": host.nvidia_driver is not None,
+        "metal": True,
+        "vulkan": host.graphics != "none",
+        "cpu": True,
+    }
+    return [backend for backend, is_wanted in wanted.items() if is_wanted]
+
+
+def _obstacle(host: Host, package: Package) -> str | None:
+    if host.system == "linux":
+        if host.glibc is None:
+            return "needs glibc, which this system does not use"
+        newer = package.backend in ("cuda", "rocm") or host.architecture == "arm64"
+        if newer and host.glibc < _NEWER_GLIBC:
+            return "needs glibc {}.{}, and this system has {}.{}".format(*_NEWER_GLIBC, *host.glibc)
+    return _cuda_obstacle(host, package) if package.backend == "cuda" else None
+
+
+def _cuda_obstacle(host: Host, package: Package) -> str | None:
+    major = package.toolkit[0] if package.toolkit else 0
+    if major not in _CUDA_DRIVERS:
+        return "uses a CUDA version whose needs this Fitroom does not know"
+    if host.nvidia_driver is None:
+        return "needs an NVIDIA card with its driver"
+    if host.nvidia_driver < _CUDA_DRIVERS[major]:
+        return f"needs NVIDIA driver {_CUDA_DRIVERS[major]}, and yours is {host.nvidia_driver}"
+    if any(card < _CUDA_OLDEST_CARDS[major] for card in host.compute_capabilities):
+        return "no longer supports a card of this age"
+    blackwell = any(card >= _BLACKWELL for card in host.compute_capabilities)
+    if blackwell and package.toolkit < _CUDA_FOR_BLACKWELL:
+        return "is too old for an RTX 50 card, and the newer one needs a newer NVIDIA driver"
+    return None if package.runtime else "has no CUDA libraries in this release yet"

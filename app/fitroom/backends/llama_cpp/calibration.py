@@ -1,0 +1,99 @@
+"""Keeps what has been learnt about this machine, and hands it to the planner."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from fitroom.domain.calibration import Calibration, Correction, Observation
+from fitroom.domain.engine import Engine, Kind
+from fitroom.domain.machine import Machine
+from fitroom.domain.measurement import Measurement
+from fitroom.domain.server import Launch
+from fitroom.domain.shape import Shape
+from fitroom.planning.identity import digest, machine_key
+from fitroom.planning.replay import observe
+from fitroom.planning.sums import sums_of
+from fitroom.storage.workspace import Workspace
+
+T = TypeVar("T")
+
+_DAY_S = 86_400
+# Drivers change, and whatever crowded us out once may be gone.
+_LIFETIME_S = {"observation": 365 * _DAY_S, "corrections": 90 * _DAY_S, "shortfall": 7 * _DAY_S}
+_MOST_OF_A_KIND = 100
+_MARGIN_STEP_MIB = 512
+_MOST_MARGIN_MIB = 3072
+
+
+def load_calibration(workspace: Workspace, machine: Machine, engine: Engine | None) -> Calibration:
+    if engine is None:
+        return Calibration()
+    rows = _StoredRows(workspace, machine, engine)
+    return Calibration(
+        observations=tuple(rows.read("observation", Observation)),
+        corrections=sum(rows.read("corrections", tuple[Correction, ...]), ()),
+        margin_mib=max(rows.read("shortfall", int), default=0),
+    )
+
+
+def record_measurement(
+    workspace: Workspace, machine: Machine, shape: Shape, launch: Launch, measurement: Measurement
+) -> None:
+    """From now on this launch shows the measured speed, and others are corrected by it."""
+    engine = launch.engine
+    if engine.kind is not Kind.LLAMA_CPP:
+        return
+    seen = observe(machine, shape, launch.options, engine.capabilities, launch.plan, measurement)
+    if seen:
+        target = f"{seen.model_key} {seen.settings_key}"
+        _StoredRows(workspace, machine, engine).write("observation", target, seen)
+
+
+def record_corrections(
+    workspace: Workspace,
+    machine: Machine,
+    shape: Shape,
+    launch: Launch,
+    found: Sequence[Correction],
+) -> None:
+    target = f"{sums_of(shape).key} {launch.plan.context}"
+    _StoredRows(workspace, machine, launch.engine).write("corrections", target, found)
+
+
+def record_shortfall(workspace: Workspace, machine: Machine, launch: Launch) -> None:
+    """Our own plan ran out of memory, so the next ones keep more free."""
+    rows = _StoredRows(workspace, machine, launch.engine)
+    margin_mib = max(rows.read("shortfall", int), default=0)
+    rows.write("shortfall", "", min(2 * margin_mib or _MARGIN_STEP_MIB, _MOST_MARGIN_MIB))
+
+
+class _StoredRows:
+    """The rows of one engine on one machine."""
+
+    def __init__(self, workspace: Workspace, machine: Machine, engine: Engine) -> None:
+        self._database = workspace.database
+        self._owner = machine_key(machine), digest(engine.server, engine.capabilities.build)
+
+    def read(self, kind: str, model: type[T]) -> Iterator[T]:
+        rows = self._database.connection().execute(
+            "SELECT value FROM calibration WHERE machine = ? AND engine = ? AND kind = ? "
+            "AND recorded_at > ? ORDER BY recorded_at DESC LIMIT ?",
+            (*self._owner, kind, time.time() - _LIFETIME_S[kind], _MOST_OF_A_KIND),
+        )
+        for row in rows.fetchall():
+            with suppress(msgspec.DecodeError):  # another version's; planning does without it
+                yield msgspec.json.decode(row["value"], type=model)
+
+    def write(self, kind: str, target: str, value: object) -> None:
+        with self._database.transaction() as connection:
+            connection.execute(
+                "DELETE FROM calibration WHERE kind = ? AND recorded_at < ?",
+                (kind, time.time() - _LIFETIME_S[kind]),
+            )
+            connection.execute(
+                "INSERT OR REPLACE INTO calibration VALUES (?, ?, ?, ?, ?, ?)",
+                (*self._owner, kind, target, msgspec.json.encode(value).decode(), time.time()),
+            )

@@ -1,0 +1,221 @@
+"""Puts a build in the engines folder. It is recorded there only once it has passed its test."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fitroom.backends.llama_cpp.archives import unpack
+from fitroom.backends.llama_cpp.assets import BACKENDS, Package, choose_packages, read_package
+from fitroom.backends.llama_cpp.builds import (
+    Build,
+    BuildSource,
+    delete_build,
+    known_builds,
+    probe_build,
+    record_build,
+)
+from fitroom.backends.llama_cpp.host import Host
+from fitroom.backends.llama_cpp.probe import DOES_NOT_WORK
+from fitroom.backends.llama_cpp.programs import find_server
+from fitroom.backends.llama_cpp.releases import Asset, Release
+from fitroom.backends.llama_cpp.smoke import smoke_test
+from fitroom.backends.names import unused_name
+from fitroom.domain.engine import Engine
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.task import Progress, Task
+from fitroom.storage.files import replace_file
+from fitroom.storage.workspace import Workspace
+from fitroom.transfer.disk import check_room, writing_to
+from fitroom.transfer.download import Source, download
+
+NO_BUILD = "no_suitable_build"
+_UNUSABLE = ("engine_broken", "engine_timeout", "engine_missing", "gpu_not_seen")
+_UNPACKED_RATIO = 3
+_CONDA_BYTES = 1_000_000_000
+
+
+def install_release(
+    workspace: Workspace, release: Release, host: Host, task: Task, backend: str | None = None
+) -> Engine:
+    """Install the first build that starts and sees the GPU, and say why the faster ones did not."""
+    ladder = choose_packages(host, release.files, backend)
+    reasons, detail = list(ladder.reasons), ""
+    for package in ladder.packages:
+        # The last resort is kept as it is, and the user is told what it cannot see.
+        needs_gpu = package is not ladder.packages[-1]
+        try:
+            return _install_package(workspace, release, package, host, reasons, needs_gpu, task)
+        except FitroomError as error:
+            if error.code not in _UNUSABLE:
+                raise
+            cause = error.message.rpartition(DOES_NOT_WORK)[2]  # its path has just been deleted
+            reasons.append(f"The {package.title} build failed its test. {cause}")
+            detail = error.detail
+    kind = f"{BACKENDS[backend]} build" if backend else "build"
+    message = f"llama.cpp {release.tag_name} has no {kind} that runs on this computer."
+    why = reasons or ["If the release is new, its files may still be uploading."]
+    raise FitroomError(NO_BUILD, " ".join([message, *why]), detail=detail)
+
+
+def _install_package(
+    workspace: Workspace,
+    release: Release,
+    package: Package,
+    host: Host,
+    reasons: list[str],
+    needs_gpu: bool,
+    task: Task,
+) -> Engine:
+    notes = (*reasons, f"So the {package.title} build is used.") if reasons else ()
+    if existing := _working(workspace, package.name, task):
+        if needs_gpu:
+            _check_gpu(existing, package, host)
+        return existing
+    assets = [release.files[name] for name in (package.file, package.runtime) if name]
+    archives = [_fetch(workspace, asset, task) for asset in assets]
+    try:
+        with _fresh_folder(workspace, package.name) as folder:
+            server = _unpack(archives, folder, task)
+            build = Build(
+                package.name, str(server), BuildSource.RELEASE, package.backend, package.tag
+            )
+            engine = check_build(workspace, build, task)
+            if needs_gpu:
+                _check_gpu(engine, package, host)
+            return _keep(workspace, build, engine, notes)
+    finally:
+        for archive in archives:
+            with suppress(OSError):  # a virus scanner may still be reading it
+                archive.unlink()
+
+
+def install_archive(workspace: Workspace, archive: Path, task: Task) -> Engine:
+    """Install an archive that the user downloaded, with the CUDA libraries that lie beside it."""
+    if not archive.is_file():
+        raise FitroomError("bad_archive", f"There is no archive at {archive}.")
+    plain = {_as_published(file): file for file in archive.parent.glob("*llama*")}
+    package = read_package(_as_published(archive), plain)
+    archives = [archive]
+    if package and package.backend == "cuda":
+        if package.runtime:
+            archives.append(plain[package.runtime])
+        else:
+            task.tell(
+                "Unless CUDA is installed here, this build also needs the release's "
+                f"cudart archive for CUDA {package.version} in the same folder."
+            )
+    stem = re.sub(r"[^a-z0-9]+", "-", archive.name.lower().split(".")[0]).strip("-")[:40]
+    taken = {build.name for build in known_builds(workspace)}
+    name = unused_name(package.name if package else f"archive-{stem}".rstrip("-"), taken)
+    with _fresh_folder(workspace, name) as folder:
+        build = Build(name, str(_unpack(archives, folder, task)), BuildSource.ARCHIVE)
+        if package:
+            build = replace(build, backend=package.backend, tag=package.tag)
+        return _keep(workspace, build, check_build(workspace, build, task), ())
+
+
+def _as_published(archive: Path) -> str:
+    """Its name without the number that a browser gives a second download."""
+    return re.sub(r" ?\(\d+\)", "", archive.name).lower()
+
+
+def install_conda(workspace: Workspace, why: str, task: Task) -> Engine:
+    from fitroom.backends.llama_cpp.conda import install_package
+
+    if existing := _working(workspace, BuildSource.CONDA, task):
+        return existing
+    with _fresh_folder(workspace, BuildSource.CONDA) as folder:
+        check_room(folder, _CONDA_BYTES, "The engine")
+        install_package(folder, workspace.cache / "conda", task)
+        build = Build(BuildSource.CONDA.value, str(find_server(folder)), BuildSource.CONDA)
+        engine = check_build(workspace, build, task)
+        lacks = ["has no CUDA"]
+        if not engine.capabilities.vectorised:
+            lacks.append(
+                "leaves AVX2 and AVX-512 unused, which costs the processor most of its speed"
+            )
+        note = (
+            f"{why} This is conda-forge's build, which is slower: it {' and '.join(lacks)}. "
+            "Install the official one when you can, on the Engines page or with "
+            "`fitroom engine install`."
+        )
+        return _keep(workspace, build, engine, (note.strip(),))
+
+
+def check_build(workspace: Workspace, build: Build, task: Task) -> Engine:
+    task.report(Progress("Testing the engine"))
+    engine = probe_build(workspace, build, task.cancel)
+    smoke_test(engine, task.cancel)
+    return engine
+
+
+def _keep(workspace: Workspace, build: Build, engine: Engine, notes: tuple[str, ...]) -> Engine:
+    notes = (" ".join(notes),) if notes else ()
+    record_build(workspace, replace(build, notes=notes))
+    return replace(engine, notes=notes)
+
+
+def _working(workspace: Workspace, name: str, task: Task) -> Engine | None:
+    for build in known_builds(workspace):
+        if build.name == name:
+            try:
+                return check_build(workspace, build, task)
+            except FitroomError as error:
+                if error.code not in _UNUSABLE:
+                    raise
+    return None
+
+
+def _check_gpu(engine: Engine, package: Package, host: Host) -> None:
+    gpus = [gpu for gpu in engine.capabilities.gpus or () if gpu.backend == package.backend]
+    if host.nvidia_driver and package.backend == "vulkan":
+        gpus = [gpu for gpu in gpus if not gpu.unified]
+    if not gpus:
+        message = "It starts but does not see the GPU, which a newer graphics driver may cure."
+        raise FitroomError("gpu_not_seen", message)
+
+
+def _fetch(workspace: Workspace, asset: Asset, task: Task) -> Path:
+    if asset.sha256 is None:
+        message = f"GitHub lists no sha256 for {asset.name}, so it could not be checked."
+        raise FitroomError("unverifiable", message)
+    target = workspace.cache / "archives" / asset.name
+    label = "the CUDA libraries" if asset.name.startswith("cudart") else "the engine, llama.cpp"
+    download(
+        Source(asset.browser_download_url, asset.size, asset.sha256, label=label), target, task
+    )
+    return target
+
+
+def _unpack(archives: list[Path], folder: Path, task: Task) -> Path:
+    """Return the server. The libraries in the later archives are moved beside it."""
+    task.report(Progress("Unpacking the engine"))
+    check_room(folder, _UNPACKED_RATIO * sum(a.stat().st_size for a in archives), "The engine")
+    unpack(archives[0], folder, task.cancel)
+    inside = list(folder.iterdir())
+    try:
+        server = find_server(inside[0] if len(inside) == 1 else folder)
+    except FitroomError as error:
+        message = f"{archives[0].name} holds no llama-server for this system."
+        raise FitroomError("engine_missing", message, Fix.UPDATE_ENGINE) from error
+    for archive in archives[1:]:
+        unpack(archive, folder / "runtime", task.cancel)
+        for library in [path for path in (folder / "runtime").rglob("*") if path.is_file()]:
+            replace_file(library, server.parent / library.name)
+    return server
+
+
+@contextmanager
+def _fresh_folder(workspace: Workspace, name: str) -> Iterator[Path]:
+    folder = workspace.engines / name
+    try:
+        with writing_to(workspace.engines):
+            delete_build(workspace, name)
+            folder.mkdir(parents=True)
+            yield folder
+    except BaseException:
+        with suppress(OSError):
+            delete_build(workspace, name)
+        raise

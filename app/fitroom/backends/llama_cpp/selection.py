@@ -1,0 +1,115 @@
+"""Which llama.cpp a command uses: the one named, the default, the user's own, or a new one."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fitroom.backends.llama_cpp.builds import EngineSettings, known_builds, named_build, probe_build
+from fitroom.backends.llama_cpp.probe import probe
+from fitroom.backends.llama_cpp.rpc import with_workers
+from fitroom.backends.names import engine_kind, is_build_name, is_program
+from fitroom.domain.engine import Engine, Kind
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import LaunchOptions
+from fitroom.domain.task import Task
+from fitroom.hardware.scan import scan_hardware
+from fitroom.storage.workspace import Workspace
+
+
+def installed_engines(workspace: Workspace, task: Task) -> tuple[Engine, ...]:
+    """Every llama.cpp that starts, the default first."""
+    return tuple(_working(workspace, task))
+
+
+def current_engine(workspace: Workspace, options: LaunchOptions, task: Task) -> Engine | None:
+    """The llama.cpp that a launch would use, or None where it would install one."""
+    engine = _named(workspace, options, task)
+    if engine is None:
+        working, needs_rpc = _working(workspace, task), bool(options.rpc)
+        engine = next((e for e in working if not _lack(workspace, e, False, needs_rpc)), None)
+        if engine is None and needs_rpc:
+            task.tell("The workers cannot be counted until an engine with RPC is installed.")
+    return with_workers(engine, options.rpc, task.cancel) if engine else None
+
+
+def ensure_engine(
+    workspace: Workspace,
+    options: LaunchOptions,
+    task: Task,
+    needs_mtp: bool = False,
+    needs_rpc: bool = False,
+) -> Engine:
+    if engine_kind(workspace, options.engine) is not Kind.LLAMA_CPP:
+        message = f"This needs llama.cpp, and cannot be done with “{options.engine}”."
+        raise FitroomError("unsupported_engine", message)
+    needs_rpc = needs_rpc or bool(options.rpc)
+    engine = _named(workspace, options, task) or _find_or_install(
+        workspace, needs_mtp, needs_rpc, task
+    )
+    if cards := unseen_cards(engine):
+        task.tell(
+            f"The engine does not see the {cards[0]}, so it is not used. Another build may: "
+            "install one on the Engines page, or with `fitroom engine install`."
+        )
+    return with_workers(engine, options.rpc, task.cancel)
+
+
+def _named(workspace: Workspace, options: LaunchOptions, task: Task) -> Engine | None:
+    name = (options.engine or "").strip()
+    if engine_kind(workspace, name) is not Kind.LLAMA_CPP:
+        return None
+    if is_build_name(name):
+        return probe_build(workspace, named_build(workspace, name), task.cancel)
+    return probe(Path(name), task.cancel, cache=workspace.cache) if is_program(name) else None
+
+
+def _find_or_install(workspace: Workspace, needs_mtp: bool, needs_rpc: bool, task: Task) -> Engine:
+    passed_over: dict[str, Engine] = {}
+    for engine in _working(workspace, task, task.tell):
+        if not (lack := _lack(workspace, engine, needs_mtp, needs_rpc)):
+            return engine
+        passed_over.setdefault(f"{engine.server[0]} {lack}", engine)
+    from fitroom.backends.llama_cpp.updates import install_recommended
+
+    for reason in passed_over:
+        task.tell(f"{reason}, so Fitroom installs a build of its own.")
+    try:
+        return install_recommended(workspace, task)
+    except FitroomError as error:
+        if isinstance(error, Cancelled) or not passed_over:
+            raise
+        reason, engine = next(iter(passed_over.items()))
+        task.tell(f"No better engine could be installed, so it is used although {reason}.")
+        return engine
+
+
+def _working(
+    workspace: Workspace, task: Task, tell: Callable[[str], None] = lambda notice: None
+) -> Iterator[Engine]:
+    for build in known_builds(workspace):
+        try:
+            yield probe_build(workspace, build, task.cancel)
+        except FitroomError as error:
+            if isinstance(error, Cancelled) or error.code == "gpu_full":
+                raise
+            tell(f"The engine “{build.name}” is passed over. {error.message}")
+
+
+def _lack(workspace: Workspace, engine: Engine, needs_mtp: bool, needs_rpc: bool) -> str | None:
+    """Why an engine will not do. The default does: it was chosen, or the best to be had."""
+    capabilities = engine.capabilities
+    if needs_rpc and not capabilities.rpc:
+        return "cannot use workers"
+    if engine.name == workspace.settings.read(EngineSettings).default:
+        return None
+    if needs_mtp and not capabilities.mtp:
+        return "is too old for multi-token prediction (MTP)"
+    return "does not see the GPU" if unseen_cards(engine) else None
+
+
+def unseen_cards(engine: Engine) -> tuple[str, ...]:
+    """The GPUs that are worth using, where the engine lists none of them."""
+    listed = engine.capabilities.gpus or ()
+    if any(not gpu.unified or gpu.backend != "vulkan" for gpu in listed):
+        return ()
+    found = scan_hardware().gpus
+    return tuple(gpu.name for gpu in found if not gpu.unified or gpu.backend != "vulkan")

@@ -1,0 +1,108 @@
+"""A llama-server that we started."""
+
+import time
+from pathlib import Path
+
+import requests
+
+from fitroom.backends.llama_cpp.diagnosis import diagnose
+from fitroom.backends.llama_cpp.log_reader import LogReader
+from fitroom.backends.llama_cpp.paths import with_openable_paths
+from fitroom.backends.llama_cpp.server_command import server_command
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.domain.measurement import DeviceHeld
+from fitroom.domain.server import Activity, Endpoint, Launch
+from fitroom.domain.task import Progress, Task
+from fitroom.engines.interface import ServeOptions
+from fitroom.engines.supervised import SupervisedProcess
+from fitroom.engines.watchdog import Watchdog
+from fitroom.transfer.http import session
+
+_POLL_S = 0.02
+_PROGRESS_S = 0.25
+
+
+class LlamaServer:
+    def __init__(self, launch: Launch, serving: ServeOptions, template: Path | None = None) -> None:
+        self._launch, self._serving = launch, serving
+        gpus = reversed(launch.engine.capabilities.gpus or ())
+        self._reader = LogReader({gpu.name: gpu.id for gpu in gpus if gpu.backend == "rpc"})
+        self.endpoint = Endpoint(serving.url, serving.api_key, serving.alias)
+        self.argv, self.notices = server_command(launch, serving, template)
+        self.log = serving.log
+        self.log.hide(serving.api_key)
+        self._process = SupervisedProcess(
+            with_openable_paths(self.argv),
+            self.log,
+            {"LLAMA_API_KEY": serving.api_key},
+            self._reader.read,
+        )
+        self.pid = self._process.pid
+        self._watchdog = Watchdog(self._process, serving.hang_limits)
+        self._slots_seen = b""
+
+    def wait_until_ready(self, task: Task) -> None:
+        model = self._launch.model
+        step, ours, looked_at, loaded = f"Loading {model.name}", False, time.monotonic(), 0
+        task.report(Progress(step))
+        while True:
+            # Another program may answer on this port, so ask only once it is known to be ours.
+            ours = ours or self._reader.listening
+            look = time.monotonic() - looked_at >= _PROGRESS_S
+            if ours and (look or self._reader.listening) and self._get("/health", task):
+                return
+            if look:
+                looked_at = time.monotonic()
+                ours = ours or self._process.listens_on(self._serving.port)
+                loaded = max(loaded, self._process.effort().loaded_bytes)
+                # Recent builds log no progress, and the last part is making buffers.
+                done = min(loaded, 0.95 * model.size_bytes)
+                task.report(Progress(step, done, model.size_bytes or None))
+            if failure := self._exit() or self._watchdog.check(
+                (self.log.count, loaded), busy=True, answers=lambda: True
+            ):
+                raise failure
+            task.cancel.sleep(_POLL_S)
+
+    def failure(self, task: Task) -> FitroomError | None:
+        return (
+            self._exit()
+            or self._reader.failure
+            or self._watchdog.check(
+                (self._reader.activity.tokens, self._reader.activity.latest, self._slots_seen),
+                busy=self.activity().requests > 0,
+                answers=lambda: self._answers(task),
+            )
+        )
+
+    def activity(self) -> Activity:
+        return self._reader.activity
+
+    def held(self) -> tuple[DeviceHeld, ...]:
+        return self._reader.held
+
+    def stop(self) -> None:
+        self._process.stop()
+
+    def _exit(self) -> FitroomError | None:
+        if (status := self._process.exit_status()) is None:
+            return None
+        failure = diagnose(self._process.lines(), status)
+        if failure.fix is Fix.DROP_FLAGS and not self._launch.plan.raw_flags:
+            failure.fix = Fix.UPDATE_ENGINE  # the flag was one of ours
+        return failure
+
+    def _answers(self, task: Task) -> bool:
+        if self.activity().requests:  # older builds log nothing as they write; it is awake anyway
+            self._slots_seen = self._get("/slots", task) or self._slots_seen
+        return bool(self._get("/health", task))
+
+    def _get(self, route: str, task: Task) -> bytes | None:
+        key = {"Authorization": f"Bearer {self.endpoint.api_key}"}
+        timeout_s = self._serving.hang_limits.check_s / 2
+        try:
+            with session(task.cancel, direct=True) as client:
+                reply = client.get(self.endpoint.url + route, headers=key, timeout=timeout_s)
+        except requests.RequestException:
+            return None
+        return reply.content if reply.ok else None

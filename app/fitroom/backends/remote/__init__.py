@@ -1,0 +1,1 @@
+"""Servers that are not ours: on another computer, or hosted."""

@@ -1,0 +1,233 @@
+"""The download queue. It survives restarts, and fetches one model at a time."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.feed import Feed
+from fitroom.domain.model import Model
+from fitroom.domain.task import Progress, Task
+from fitroom.library import pull
+from fitroom.models.index import SavedState, UnfinishedPull
+from fitroom.models.model_store import ModelStore
+from fitroom.storage.workspace import Workspace
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Download:
+    model: Model
+    vision: bool
+    state: SavedState | Literal["running"]
+    progress: Progress
+    reason: str = ""  # why it is paused or has failed
+
+
+@dataclass(frozen=True)
+class QueueState:
+    downloads: tuple[Download, ...] = ()
+    finished: tuple[str, ...] = ()  # refs completed since the app began, the latest last
+
+
+@dataclass
+class _Entry:
+    shown: Download
+    cancel: Cancel = field(default_factory=Cancel)
+    thread: threading.Thread | None = None
+    followers: list[tuple[Task, Callable[[Model | FitroomError], None]]] = field(
+        default_factory=list
+    )
+
+
+class DownloadQueue:
+    """Only `resume_saved` may be called on the UI thread: the others touch the disk."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.state = Feed(QueueState())
+        self._workspace = workspace
+        self._cap = pull.speed_cap(workspace)
+        self._entries: dict[str, _Entry] = {}
+        self._finished: tuple[str, ...] = ()
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def resume_saved(self) -> None:
+        """Carry on, in the background, with what was queued when the app last closed."""
+
+        def load() -> None:
+            try:
+                self.refresh()
+            except Exception:  # the Library page reads the same store, and shows the cause
+                _log.exception("Cannot read the saved downloads")
+
+        threading.Thread(target=load, name="fitroom-downloads", daemon=True).start()
+
+    def refresh(self) -> None:
+        """Catch up with the store, to which the command line also writes."""
+        with self._lock:
+            model_store = ModelStore(self._workspace)
+            saved = {
+                unfinished.model.ref: unfinished for unfinished in model_store.index.unfinished()
+            }
+            self._entries = {r: e for r, e in self._entries.items() if e.thread or r in saved}
+            for ref, unfinished in saved.items():
+                if ref not in self._entries or not self._entries[ref].thread:
+                    self._entries[ref] = _Entry(_shown(model_store, unfinished))
+            self._advance()
+
+    def add(self, model: Model, vision: bool = False, task: Task | None = None) -> None:
+        """Queue a model. `task` is asked about the folder before the first download."""
+        model = pull.prepare_pull(self._workspace, model, task or Task(), vision)
+        with self._lock:
+            if pull.is_here(model, vision):
+                self._finished += (model.ref,)
+            else:
+                self._enqueue(model, vision)
+            self._advance()
+
+    def fetch(self, model: Model, task: Task, vision: bool = False) -> Model:
+        """Download it now, ahead of the queue, and wait. Cancelling the task pauses it."""
+        model = pull.prepare_pull(self._workspace, model, task, vision)
+        while not pull.is_here(model, vision):  # twice, if it was under way without its projector
+            outcomes: queue.SimpleQueue[Model | FitroomError] = queue.SimpleQueue()
+            with self._lock:
+                if self._closed:
+                    raise Cancelled
+                entry = self._enqueue(model, vision)
+                was_stopping = entry.thread is not None and entry.cancel.requested
+                entry.followers.append((task, outcomes.put))
+                if entry.thread is None:
+                    self._start(entry)
+                self._publish()
+                stop = entry.cancel.request
+            try:
+                with task.cancel.calling(stop):
+                    outcome = outcomes.get()
+            except Cancelled:
+                stop()
+                raise
+            if isinstance(outcome, Model):
+                model = outcome
+            elif not was_stopping or task.cancel.requested:
+                raise outcome
+        return model
+
+    def pause(self, ref: str) -> None:
+        """Return once it has stopped."""
+        with self._lock:
+            if (entry := self._entries.get(ref)) is None:
+                return
+            thread = entry.thread
+            entry.cancel.request()
+            if thread is None:
+                self._settle(entry, "paused")
+                self._publish()
+        if thread:
+            thread.join()
+
+    def resume(self, ref: str) -> None:
+        with self._lock:
+            if (entry := self._entries.get(ref)) and entry.thread is None:
+                self._settle(entry, "queued")
+                self._advance()
+
+    def cancel(self, ref: str) -> None:
+        """Stop it, and delete its partial files."""
+        self.pause(ref)
+        with self._lock:
+            if (entry := self._entries.get(ref)) and entry.thread is None:
+                shown = entry.shown
+                pull.discard_pull(
+                    self._workspace, UnfinishedPull(shown.model, shown.vision, "paused")
+                )
+                del self._entries[ref]
+                self._publish()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            running = [(e.cancel, e.thread) for e in self._entries.values() if e.thread]
+        for cancel, _ in running:
+            cancel.request()
+        for _, thread in running:
+            thread.join(5)  # a connection attempt cannot be interrupted, and loses nothing
+
+    def _enqueue(self, model: Model, vision: bool) -> _Entry:
+        entry = self._entries.get(model.ref)
+        if entry is None or entry.thread is None:
+            wanted = UnfinishedPull(model, vision or bool(entry and entry.shown.vision), "queued")
+            pull.save_unfinished(self._workspace, wanted)
+            entry = self._entries[model.ref] = _Entry(_shown(ModelStore(self._workspace), wanted))
+        return entry
+
+    def _settle(self, entry: _Entry, state: SavedState, reason: str = "") -> None:
+        unfinished = UnfinishedPull(entry.shown.model, entry.shown.vision, state, reason)
+        pull.save_unfinished(self._workspace, unfinished)
+        entry.shown = replace(entry.shown, state=state, reason=reason)
+        with suppress(Exception):  # whatever stopped the download may stop this too
+            entry.shown = _shown(ModelStore(self._workspace), unfinished)
+
+    def _advance(self) -> None:
+        entries = self._entries.values()
+        waiting = [entry for entry in entries if entry.shown.state == "queued"]
+        if waiting and not self._closed and not any(entry.thread for entry in entries):
+            self._start(waiting[0])
+        self._publish()
+
+    def _start(self, entry: _Entry) -> None:
+        entry.cancel = Cancel()
+        starting = replace(entry.shown.progress, step="Starting")
+        entry.shown = replace(entry.shown, state="running", progress=starting)
+        entry.thread = threading.Thread(
+            target=self._run, args=(entry,), name="fitroom-download", daemon=True
+        )
+        entry.thread.start()
+
+    def _run(self, entry: _Entry) -> None:
+        def report(progress: Progress) -> None:
+            with self._lock:
+                entry.shown = replace(entry.shown, progress=progress)
+                self._publish()
+            for follower, _ in list(entry.followers):
+                follower.report(progress)
+
+        def tell(notice: str) -> None:
+            for follower, _ in list(entry.followers):
+                follower.tell(notice)
+
+        model, task = entry.shown.model, Task(entry.cancel, report, tell)
+        outcome: Model | FitroomError
+        try:
+            outcome = pull.fetch_files(self._workspace, model, task, entry.shown.vision, self._cap)
+        except Exception as error:
+            if not isinstance(error, FitroomError):
+                _log.exception("A download failed")
+            outcome = explain(error)
+        with self._lock:
+            entry.thread = None
+            if isinstance(outcome, Model):
+                del self._entries[model.ref]
+                self._finished += (model.ref,)
+            elif not self._closed:  # closing leaves it queued for the next start
+                self._settle(entry, *pull.state_after(outcome))
+            while entry.followers:
+                entry.followers.pop()[1](outcome)
+            self._advance()
+
+    def _publish(self) -> None:
+        downloads = tuple(entry.shown for entry in self._entries.values())
+        self.state.publish(QueueState(downloads, self._finished))
+
+
+def _shown(model_store: ModelStore, unfinished: UnfinishedPull) -> Download:
+    model, vision = unfinished.model, unfinished.vision
+    done, total = pull.measure_pull(model_store, model, vision)
+    progress = Progress("", done, total or None, 0)
+    return Download(model, vision, unfinished.state, progress, unfinished.reason)

@@ -1,0 +1,91 @@
+"""The values that planning passes around: the question, one set of settings, one placement."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fitroom.domain.calibration import Calibration
+from fitroom.domain.engine import Capabilities
+from fitroom.domain.machine import Gpu, Machine
+from fitroom.domain.options import LaunchOptions
+from fitroom.domain.shape import Shape
+from fitroom.planning.sums import Sums
+
+RESERVE_MIB = 512
+WINDOWS_RESERVE_MIB = 1024  # an overfull card gives no error there, and just runs slowly
+
+
+@dataclass(frozen=True)
+class PlanInputs:
+    machine: Machine
+    shape: Shape
+    sums: Sums
+    options: LaunchOptions  # less whatever the engine or the file cannot support
+    capabilities: Capabilities
+    calibration: Calibration
+
+    @property
+    def reserve_mib(self) -> int:
+        usual = WINDOWS_RESERVE_MIB if self.machine.system == "windows" else RESERVE_MIB
+        wanted = self.options.reserve_mib
+        return (usual if wanted is None else wanted) + self.calibration.margin_mib
+
+    @property
+    def threads(self) -> int:
+        return self.options.threads or max(self.machine.cpu.cores, 1)
+
+    @property
+    def pinned(self) -> bool:
+        """The user has had a say in where the layers go."""
+        options = self.options
+        return (options.n_cpu_moe, options.gpu_layers, options.tensor_split) != (None, None, None)
+
+    @property
+    def set_by_user(self) -> tuple[str, ...]:
+        """Those of the settings that the search would otherwise choose between."""
+        names = ("kv", "mtp", "ubatch")
+        return tuple(name for name in names if getattr(self.options, name) is not None)
+
+
+class BufferSettings(NamedTuple):
+    context: int
+    slots: int
+    kv: str
+    ubatch: int
+    draft_tokens: int
+    outputs: int = 0  # tokens that get logits at once, where that is not the server's own number
+
+
+class Layout(NamedTuple):
+    """Layers run in RAM first, then on each GPU in turn. The last holds MTP and the output."""
+
+    gpus: tuple[Gpu, ...]
+    bounds: tuple[int, ...]  # GPU n has the layers from bounds[n] up to bounds[n + 1]
+    experts_in_ram: int  # tensors, counted from the first layer
+    draft_experts_in_ram: bool = False
+
+    @property
+    def ram_layers(self) -> int:
+        return self.bounds[0]
+
+    @property
+    def uses_ram(self) -> bool:
+        return not self.gpus or self.ram_layers > 0 or self.experts_in_ram > 0
+
+    @property
+    def pins_mapping(self) -> bool:
+        """Metal keeps a mapped file in memory from its first tensor to its last, gaps and all."""
+        return self.uses_ram and any(gpu.backend == "metal" for gpu in self.gpus)
+
+
+def processor_only(sums: Sums) -> Layout:
+    return Layout((), (sums.layers,), len(sums.expert_names), draft_experts_in_ram=True)
+
+
+def is_recent(capabilities: Capabilities) -> bool:
+    """Whether the build is like b11669 and not like b9222, in ways that its help does not say.
+
+    It loads an MTP block only to use it, keeps logits for a few tokens only, holds its attention
+    mask and MTP's cache in f16, and survives an image while MTP is on. Builds in between count as
+    old, which mostly errs on the side of more memory.
+    """
+    return capabilities.offers("--load-mode")

@@ -1,0 +1,87 @@
+"""What the user wants of the model: its aim, its context, and whether it sees images."""
+
+from functools import partial
+
+from PySide6.QtCore import QSignalBlocker, Qt, Signal
+from PySide6.QtWidgets import QCheckBox, QSlider, QWidget
+
+from fitroom.domain import units
+from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.one_of import one_of
+from fitroom.ui.kit.theme import MARGIN, SMALL
+from fitroom.ui.kit.widgets import button, label, row, tooltip
+
+CONTEXTS = tuple(k * 1024 for k in (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256))
+_AIMS = {
+    Aim.CHAT: "32K of context, and the fastest answers.",
+    Aim.AGENT: "For coding agents: 128K of context where it fits, and fast long prompts.",
+}
+
+
+class OptionBar(QWidget):
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._aim: Aim | None = None  # like the context, a wish only once the user has set it
+        self._context: int | None = None
+        self.aims = {
+            aim: button(aim.title(), partial(self._aim_at, aim), tip=meaning)
+            for aim, meaning in _AIMS.items()
+        }
+        for aim, choice in self.aims.items():
+            choice.setAccessibleName(f"Plan for {aim}")
+        one_of(self, self.aims.values())
+        self.aims[Aim.CHAT].setChecked(True)
+        self.slider = QSlider(Qt.Orientation.Horizontal)
+        self.slider.setMaximum(len(CONTEXTS) - 1)
+        self.slider.setPageStep(1)
+        self.slider.setAccessibleName("Context")
+        self.slider.setToolTip(tooltip(terms.CONTEXT))
+        self.slider.setAccessibleDescription(terms.CONTEXT)
+        self.slider.setFixedWidth(170)
+        self.slider.valueChanged.connect(self._slide)
+        self._length = label(role="strong")
+        self._length.setMinimumWidth(44)
+        self.images = QCheckBox("Images")
+        self.images.toggled.connect(self.changed)
+        context = row(label("Context", "muted", tip=terms.CONTEXT), self.slider, self._length)
+        aims = row(*self.aims.values(), spacing=SMALL)
+        self.setLayout(row(aims, context, self.images, spacing=MARGIN))
+
+    @property
+    def options(self) -> LaunchOptions:
+        return LaunchOptions(
+            aim=self._aim or Aim.CHAT,
+            context=self._context,
+            vision=self.images.isChecked() and self.images.isEnabled(),
+            reset=("aim",) if self._aim is Aim.CHAT else (),
+        )
+
+    def show_model(self, planned_context: int, longest: int, can_see: bool) -> None:
+        """Follow the plan until the user moves the slider, and stop where the model does."""
+        with QSignalBlocker(self.slider):
+            self.slider.setMaximum(max(sum(size <= longest for size in CONTEXTS) - 1, 0))
+            if self._context is None or self._context > longest:
+                self.slider.setValue(sum(size <= planned_context for size in CONTEXTS) - 1)
+                self._length.setText(units.tokens(planned_context))
+        self.images.setEnabled(can_see)
+        words = (
+            "Also load the projector, a second file that lets it see."
+            if can_see
+            else "This model cannot see."
+        )
+        self.images.setToolTip(tooltip(words))
+
+    def forget_context(self) -> None:
+        self._context = None
+
+    def _aim_at(self, aim: Aim) -> None:
+        self._aim, self._context = aim, None
+        self.changed.emit()
+
+    def _slide(self, step: int) -> None:
+        self._context = CONTEXTS[step]
+        self._length.setText(units.tokens(self._context))
+        self.changed.emit()

@@ -1,0 +1,1 @@
+"""Managing engines: builds, remote servers and workers."""

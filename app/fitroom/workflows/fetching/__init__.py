@@ -1,1 +1,0 @@
-"""Finding models, downloading them and keeping the library."""

@@ -1,1 +1,0 @@
-"""Choosing, installing and updating llama.cpp."""

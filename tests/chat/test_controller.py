@@ -1,0 +1,29 @@
+import pytest
+
+from fitroom.workflows.chatting.chats import ChatController
+from tests.fixtures.chat import conversation
+
+
+@pytest.fixture
+def controller(workspace):
+    controller = ChatController(workspace)
+    yield controller
+    controller.close()
+
+
+def test_a_draft_goes_to_its_own_chat_though_another_has_opened(chats, controller):
+    shown, opened = chats.add_chats([conversation("Shown"), conversation("Next", draft="mine")])
+    controller.open(opened)
+    controller.set_draft(shown, "typed just then")
+    controller.close()
+    assert [chats.load(each).draft for each in (shown, opened)] == ["typed just then", "mine"]
+
+
+def test_a_prompt_for_new_chats_reaches_the_one_that_was_made_before(chats, controller):
+    [chat_id] = chats.add_chats([conversation("Earlier")])
+    controller.open_new()
+    controller.open(chat_id)
+    controller.use_for_new_chats("Be brief.")
+    controller.open_new()
+    controller.close()
+    assert controller.opened.value.chat.options.system_prompt == "Be brief."

@@ -21,7 +21,7 @@ from functools import partial
 import requests
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.option_table import describe
+from fitroom.domain.options import describe
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Endpoint
 from fitroom.domain.task import Task

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.option_table import SETTINGS, chosen
+from fitroom.domain.options import OPTIONS, chosen
 from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.profiles.profile import Card, Hardware, Origin, Profile
 from fitroom.profiles.toml_file import read_profile, write_profile
@@ -18,7 +18,7 @@ EVERYTHING = LaunchOptions(
 
 
 def test_every_setting_survives_the_file():
-    assert chosen(EVERYTHING).keys() == SETTINGS.keys()
+    assert chosen(EVERYTHING).keys() == OPTIONS.keys()
     profile = Profile(
         'Fast "one"', EVERYTHING, Origin("o/r:Q4", "q.gguf", 1, HARDWARE), note="a\nb"
     )
@@ -69,7 +69,7 @@ def test_a_wrong_file_names_the_line_and_the_key(text, message):
 
 
 @given(
-    st.sampled_from([*SETTINGS, "name", "machine", "settings", "format"]),
+    st.sampled_from([*OPTIONS, "name", "machine", "settings", "format"]),
     st.sampled_from(
         ["1", "-1", "1e999", "inf", '""', "[]", "[{}]", "{}", "true", "2020-01-01", "'"]
     ),

@@ -2,19 +2,10 @@
 
 import itertools
 from collections.abc import Container
-from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import ClassVar
 
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import FitroomError
-from fitroom.storage.workspace import Workspace
-
-
-@dataclass(frozen=True)
-class RemoteSettings:
-    SECTION: ClassVar[str] = "remotes"
-    addresses: dict[str, str] = field(default_factory=dict)  # by name; the keys are secrets
+from fitroom.storage.files import full_path
 
 
 def is_address(engine: str) -> bool:
@@ -25,20 +16,10 @@ def is_program(engine: str) -> bool:
     return not is_address(engine) and ("/" in engine or "\\" in engine)
 
 
-def is_build_name(engine: str | None) -> bool:
-    """For an engine of llama.cpp's kind: it is neither a program nor left to Fitroom."""
-    name = (engine or "").strip().casefold()
-    return name not in ("", Kind.LLAMA_CPP) and not is_program(name)
-
-
-def engine_kind(workspace: Workspace, engine: str | None) -> Kind:
-    name = (engine or "").strip().casefold()
-    program = PureWindowsPath(name).name.removesuffix(".exe") if is_program(name) else name
-    if program in (Kind.OLLAMA, Kind.VLLM):
-        return Kind(program)
-    if is_address(name) or (name and name in workspace.settings.read(RemoteSettings).addresses):
-        return Kind.REMOTE
-    return Kind.LLAMA_CPP
+def is_called(engine: str, name: str) -> bool:
+    """Whether it is this name, or the path of a program of this name."""
+    text = engine.strip().casefold()
+    return name == (PureWindowsPath(text).name.removesuffix(".exe") if is_program(text) else text)
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:
@@ -50,7 +31,6 @@ def given_program(engine: str | None) -> Path | None:
     """The program that `--engine` names by its path, which must then exist."""
     if not engine or not is_program(engine):
         return None
-    path = Path(engine.strip()).expanduser().absolute()
-    if not path.is_file():
+    if not (path := full_path(engine.strip())).is_file():
         raise FitroomError("engine_missing", f"There is no program at {path}.")
     return path

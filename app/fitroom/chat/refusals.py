@@ -5,16 +5,17 @@ from typing import Any
 
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Endpoint
+from fitroom.transfer.statuses import status_words
 
 _MAX_QUOTED = 600
 _TOO_LONG = re.compile(r"exceed_context_size|context.(size|length|window)|max_model_len", re.I)
-_BY_STATUS = {
-    401: ("unauthorized", "The server refused the API key (401). Check the key."),
-    403: ("unauthorized", "The server does not allow this API key to do that (403)."),
-    404: ("not_found", "The server has no such model or address (404)."),
-    413: ("too_large", "The message is larger than the server accepts (413)."),
-    429: ("rate_limited", "The server is taking no more requests for now (429). Try again soon."),
-    503: ("server_busy", "The server is loading or busy (503). Try again soon."),
+_CODES = {
+    401: "unauthorized",
+    403: "unauthorized",
+    404: "not_found",
+    413: "too_large",
+    429: "rate_limited",
+    503: "server_busy",
 }
 
 
@@ -39,11 +40,13 @@ def refusal(endpoint: Endpoint, status: int, error: Any) -> FitroomError:
     if endpoint.api_key:  # some servers quote the key that they refused
         said = said.replace(endpoint.api_key, "…")
     said = said[:_MAX_QUOTED]
-    if status not in _BY_STATUS and _TOO_LONG.search(f"{fields.get('type')} {said}"):
+    if status not in _CODES and _TOO_LONG.search(f"{fields.get('type')} {said}"):
         sizes = (fields.get(key) for key in ("n_prompt_tokens", "n_ctx"))
         return ContextFull(*(size if isinstance(size, int) else None for size in sizes))
-    if status in _BY_STATUS:
-        code, message = _BY_STATUS[status]
-        return FitroomError(code, message, Fix.RETRY if status in (429, 503) else None, said)
+    if status in _CODES:
+        words = status_words("The server", status, bool(endpoint.api_key), wait_s=0)
+        return FitroomError(
+            _CODES[status], f"{words}.", Fix.RETRY if status in (429, 503) else None, said
+        )
     cause = said.rstrip(".") or f"status {status}"
     return FitroomError("server_error", f"The server could not answer: {cause}.", Fix.RETRY)

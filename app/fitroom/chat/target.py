@@ -10,7 +10,6 @@ from fitroom.chat.conversation import Attachment
 from fitroom.chat.presets import Advice
 from fitroom.chat.request import Json, dialect_of
 from fitroom.domain.cancel import Cancel
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.plan import Verdict
 from fitroom.domain.server import Endpoint, ServerState
@@ -36,8 +35,8 @@ class ChatTarget:
 def target_of(state: ServerState) -> ChatTarget | None:
     if state.endpoint is None or state.launch is None:
         return None
-    model, plan, kind = state.launch.model, state.launch.plan, state.launch.engine.kind
-    planned = kind is Kind.LLAMA_CPP
+    model, plan, traits = state.launch.model, state.launch.plan, state.launch.engine.traits
+    planned, threads = traits.tunable, plan.options.threads or 0
     on_processor = plan.verdict is not Verdict.GPU
     return ChatTarget(
         state.endpoint,
@@ -45,10 +44,10 @@ def target_of(state: ServerState) -> ChatTarget | None:
         model.quant,
         plan.context or None,
         model.sampling,
-        sees=plan.vision or kind in (Kind.REMOTE, Kind.VLLM),  # these refuse it if they cannot
+        sees=plan.vision or traits.checks_images,
         could_see=planned and model.projector is not None,
         resizable=planned,
-        fills_processor=planned and on_processor and plan.threads >= (os.cpu_count() or 1),
+        fills_processor=planned and on_processor and threads >= (os.cpu_count() or 1),
     )
 
 

@@ -1,6 +1,7 @@
 """`fitroom ask MODEL PROMPT`"""
 
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import click
@@ -8,11 +9,13 @@ import click
 from fitroom.chat.client import Delta, Written
 from fitroom.chat.wording import counted
 from fitroom.cli.console import print_json, printable, terminal_task
-from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
+from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.chatting.ask import Query, ask
@@ -26,7 +29,7 @@ MAX_PROMPT_BYTES = 16_000_000
 @launch_options
 @click.option("--system", metavar="TEXT", default="", help="A system prompt.")
 @click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
-@click.option("--temperature", type=click.FloatRange(0, 2), help="0 takes the likeliest word.")
+@click.option("--temperature", type=FiniteRange(0, 2), help="0 takes the likeliest word.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="Stop after this many.")
 @profile_option
 @yes_option
@@ -36,7 +39,7 @@ def command(
     workspace: Workspace,
     model: str,
     prompt: str,
-    given: LaunchOptions,
+    given: GivenOptions,
     system: str,
     thinking: bool | None,
     temperature: float | None,
@@ -53,11 +56,11 @@ def command(
     if not prompt.strip():
         raise click.UsageError("The prompt is empty.")
     query = Query(prompt, _spelt(system), thinking, temperature, max_tokens)
-    with terminal_task(yes) as task:
+    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
         printer = _Printer(task, quiet=as_json)
         try:
             told = replace(task, tell=printer.tell)
-            written = ask(workspace, model, query, given, told, profile, printer.show)
+            written = ask(pool, Request(model, given, profile), query, told, printer.show)
         finally:
             printer.end_line()
         if written.timings.decode_tps:

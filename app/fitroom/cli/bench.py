@@ -16,9 +16,10 @@ from fitroom.cli.options import (
     profile_option,
     yes_option,
 )
-from fitroom.domain.option_table import SETTINGS
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import OPTIONS, GivenOptions
 from fitroom.domain.task import Task
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
 from fitroom.measuring.exports import (
     FORMATS,
     HEADERS,
@@ -30,7 +31,6 @@ from fitroom.measuring.exports import (
 from fitroom.measuring.results import Result, Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.runtime import Runtime
 
 _Command = Callable[..., None]
 _USUAL = Method()
@@ -40,7 +40,7 @@ _MAX_DEPTHS = 32
 def _depths(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...]:
     words = text.split(",") if text else []
     try:
-        depths = tuple(0 if w.strip() == "0" else SETTINGS["context"].parse(w) for w in words)
+        depths = tuple(0 if w.strip() == "0" else OPTIONS["context"].parse(w) for w in words)
     except ValueError:
         depths = (None,)
     if None in depths or len(depths) > _MAX_DEPTHS:
@@ -85,7 +85,7 @@ def command(
     workspace: Workspace,
     /,
     model: str | None,
-    given: LaunchOptions,
+    given: GivenOptions,
     history: bool,
     form: str | None,
     export: Path | None,
@@ -126,9 +126,9 @@ def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]
 
 
 def _measure(
-    workspace: Workspace, model: str, given: LaunchOptions, parameters: dict[str, Any], task: Task
+    workspace: Workspace, model: str, given: GivenOptions, parameters: dict[str, Any], task: Task
 ) -> list[Result]:
-    from fitroom.workflows.tuning.bench import BenchmarkRequest, Contestant, benchmark
+    from fitroom.workflows.tuning.bench import BenchmarkRequest, benchmark
 
     asked = {
         Study.DEPTH: parameters["sweep"] or parameters["depths"],
@@ -136,21 +136,21 @@ def _measure(
         Study.PROFILES: parameters["profiles"],
         Study.ENGINES: parameters["against"],
     }
-    studies = [study for study, wanted in asked.items() if wanted] or [Study.SINGLE]
+    studies = [study for study, is_asked in asked.items() if is_asked] or [Study.SINGLE]
     if len(studies) > 1:
         raise click.UsageError("Choose one of --sweep, --quants, --profiles and --against.")
-    entry = Contestant(model, given, parameters["profile"])
+    request, rival_ref = Request(model, given, parameters["profile"]), parameters["against_model"]
     rivals = tuple(
-        replace(entry, ref=parameters["against_model"] or model, given=replace(given, engine=name))
+        replace(request, ref=rival_ref or model, options={**given, "engine": name})
         for name in parameters["against"]
     )
     counts = (parameters[key] for key in ("tokens", "warmup", "runs", "prompt_tokens"))
-    method = replace(Method(*counts), depth=given.depth)
-    request = BenchmarkRequest(
-        studies[0], entry, method, parameters["depths"], rivals, parameters["random_tokens"]
+    method = replace(Method(*counts), depth=given.get("depth", 0))
+    wanted = BenchmarkRequest(
+        studies[0], request, method, parameters["depths"], rivals, parameters["random_tokens"]
     )
-    with closing(Runtime(workspace)) as runtime:
-        return benchmark(runtime, request, task)
+    with closing(Pool(workspace)) as pool:
+        return benchmark(pool, wanted, task)
 
 
 def _print_results(results: Sequence[Result]) -> None:

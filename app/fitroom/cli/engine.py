@@ -7,12 +7,14 @@ from typing import Any
 
 import click
 
-from fitroom.backends.names import engine_kind, is_address
-from fitroom.backends.registry import other_engines
-from fitroom.cli import engine_models as engine_others
+from fitroom.backends.llama_cpp.identity import NAME as LLAMA_CPP
+from fitroom.backends.names import is_address
+from fitroom.backends.registry import known_engines
+from fitroom.backends.remote.backend import Remote
+from fitroom.cli import engine_models
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, yes_option
-from fitroom.domain.engine import Engine, Kind
+from fitroom.domain.engine import Engine
 from fitroom.domain.task import Task
 from fitroom.storage.files import MAX_TEXT_BYTES, decode_text
 from fitroom.storage.workspace import Workspace
@@ -43,7 +45,7 @@ def _cells(row: BuildRow) -> tuple[str, ...]:
 def _list(workspace: Workspace, as_json: bool) -> None:
     with terminal_task() as task:
         builds = engine_list.list_builds(workspace, task)
-        others = other_engines(workspace, task)
+        others = [known for known in known_engines(workspace, task) if known.kind != LLAMA_CPP]
     if as_json:
         rows = list(map(_row_json, builds.rows))
         print_json({"engines": rows, "previous": builds.previous, "others": others})
@@ -178,7 +180,7 @@ def add(workspace: Workspace, target: str, name: str | None, has_key: bool, as_j
             workspace, lambda t: engine_list.add_program(workspace, Path(target), t, name), as_json
         )
         return
-    from fitroom.backends.remote.backend import add_remote
+    from fitroom.workflows.engines.remotes import add_remote
 
     key = _read_key() if has_key else ""
     with terminal_task() as task:
@@ -202,8 +204,8 @@ def _read_key() -> str:
 def remove(workspace: Workspace, name: str, as_json: bool) -> None:
     """Delete a build that Fitroom installed, or forget a program or a server of yours."""
     deleted = False
-    if engine_kind(workspace, name) is Kind.REMOTE:
-        from fitroom.backends.remote.backend import remove_remote
+    if Remote().claims(workspace, name):
+        from fitroom.workflows.engines.remotes import remove_remote
 
         remove_remote(workspace, name)
     else:
@@ -215,5 +217,5 @@ def remove(workspace: Workspace, name: str, as_json: bool) -> None:
         click.echo(printable(f"Deleted {name}." if deleted else f"Forgot {name}."))
 
 
-for other in engine_others.COMMANDS:
+for other in engine_models.COMMANDS:
     command.add_command(other)

@@ -4,14 +4,13 @@ from pathlib import Path
 
 import click
 
-from fitroom.backends.names import engine_kind
-from fitroom.backends.registry import other_models
+from fitroom.backends.ollama.backend import Ollama
+from fitroom.backends.registry import backend_for
+from fitroom.backends.snapshot import Snapshot
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, launch_options, machine_option
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
 from fitroom.hardware.machine import load_machine
 from fitroom.storage.workspace import Workspace
 
@@ -26,17 +25,12 @@ _ollama_option = click.option(
 @click.pass_obj
 def models(workspace: Workspace, engine: str, as_json: bool) -> None:
     """List the models of Ollama or a remote server, which tests the connection."""
-    if engine_kind(workspace, engine) is Kind.OLLAMA:
+    backend = backend_for(workspace, engine)
+    if isinstance(backend, Ollama):  # which has more to tell
         _ollama_models(engine, as_json)
         return
     with terminal_task() as task:
-        names = other_models(workspace, engine, task)
-    if names is None:
-        message = (
-            f"“{engine}” is not ollama, vllm, an address or a remote server's name. "
-            "`fitroom models` lists the files that llama.cpp can run."
-        )
-        raise FitroomError("unknown_engine", message)
+        names = backend.model_names(workspace, engine, task)
     if as_json:
         print_json({"models": [{"model": name} for name in names]})
     else:
@@ -44,7 +38,7 @@ def models(workspace: Workspace, engine: str, as_json: bool) -> None:
 
 
 def _ollama_models(engine: str, as_json: bool) -> None:
-    from fitroom.backends.ollama.backend import overview
+    from fitroom.backends.ollama.store import overview
 
     with terminal_task() as task:
         rows = overview(engine, task).rows
@@ -63,7 +57,7 @@ def _ollama_models(engine: str, as_json: bool) -> None:
 @json_option
 def pull(name: str, engine: str, as_json: bool) -> None:
     """Have Ollama download one of its models, such as qwen3.6:35b."""
-    from fitroom.backends.ollama.backend import pull_named
+    from fitroom.backends.ollama.store import pull_named
 
     with terminal_task() as task:
         pull_named(name, engine, task)
@@ -78,10 +72,10 @@ def pull(name: str, engine: str, as_json: bool) -> None:
 @json_option
 def unload(name: str | None, as_json: bool) -> None:
     """Have Ollama free the memory of one model, or of all."""
-    from fitroom.backends.ollama import backend as ollama
+    from fitroom.backends.ollama import store
 
     with terminal_task() as task:
-        names = ollama.unload(name, Kind.OLLAMA, task)
+        names = store.unload(name, Ollama.name, task)
     if as_json:
         print_json({"unloaded": names})
     else:
@@ -102,16 +96,18 @@ def nodes(
     count: int,
     head: str,
     machine_file: Path | None,
-    given: LaunchOptions,
+    given: GivenOptions,
     as_json: bool,
 ) -> None:
     """Print the commands that spread vLLM over several computers like this one."""
-    from fitroom.backends.vllm.backend import plan_cluster
     from fitroom.cli.plan import plan_json
+    from fitroom.workflows.engines.vllm_cluster import plan_cluster
 
     machine = load_machine(machine_file) if machine_file else None
     with terminal_task() as task:
-        cluster = plan_cluster(workspace, ref, given, count, head, task, machine)
+        cluster = plan_cluster(
+            Snapshot(workspace, described=machine), ref, given, count, head, task
+        )
     if as_json:
         plan = plan_json(cluster.plan, list(cluster.commands[0]))
         print_json({"commands": cluster.commands, "plan": plan})

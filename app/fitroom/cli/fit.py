@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fitroom.backends.snapshot import Snapshot
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import depth_option, json_option, launch_options, machine_option
 from fitroom.cli.plan import plan_json
 from fitroom.domain import units
 from fitroom.domain.machine_words import short_name
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
 from fitroom.domain.plan_words import prompt_wait_words, range_words, speed_words, verdict_words
+from fitroom.launch.resolve import command_of
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ _COLUMNS = ("Quant", "Size", "Bits", "Fit", "GPU", "RAM", "MTP", "Speed", "Range
 def command(
     workspace: Workspace,
     source: str,
-    given: LaunchOptions,
+    given: GivenOptions,
     machine_file: Path | None,
     as_json: bool,
 ) -> None:
@@ -39,30 +41,27 @@ def command(
     Reads only the files' headers: nothing is downloaded.
     """
     from fitroom.hardware.machine import load_machine
-    from fitroom.workflows.fitting.fit import fit_table, open_fitting
+    from fitroom.workflows.fitting.fit import fit_table, for_the_table, open_fitting
 
     with terminal_task() as task:
         machine = load_machine(machine_file) if machine_file else None
-        fitting = open_fitting(workspace, source, given, task, machine, what_if=bool(machine))
+        snapshot = Snapshot(workspace, described=machine)
+        given = for_the_table(snapshot, given, task)
+        fitting = open_fitting(snapshot, source, given, task)
         fitting.require_a_plan()
-        table = fit_table(fitting, given)
+        table = fit_table(fitting, given, task)
         for note in fitting.notes:
             task.tell(note)
     if as_json:
-        print_json(_table_json(fitting, table, given))
+        print_json(_table_json(fitting, table))
     else:
         _print_table(fitting, table)
 
 
-def _table_json(fitting: "FitInputs", table: "FitTable", given: LaunchOptions) -> dict[str, object]:
-    from fitroom.backends.llama_cpp.backend import plan_argv
-
+def _table_json(fitting: "FitInputs", table: "FitTable") -> dict[str, object]:
     def row_json(row: "FitRow") -> dict[str, object]:
-        model, planned = row.model, None
-        if row.plan:
-            engine = fitting.setup_for(model).engine
-            argv = plan_argv(model, fitting.options_for(model, given), engine, row.plan)
-            planned = plan_json(row.plan, argv)
+        model, launch = row.model, row.launch
+        planned = plan_json(launch.plan, command_of(launch)) if launch else None
         return {
             "model": model.ref,
             "quant": model.quant,
@@ -106,9 +105,9 @@ def _print_table(fitting: "FitInputs", table: "FitTable") -> None:
     print_table(_COLUMNS, (_cells(row, table, len(contexts) > 1, exact) for row in table.rows))
     lines = [f"{row.model.quant}: {row.problem}" for row in table.rows if row.problem]
     best = next((row for row in table.rows if row.model.ref == table.picks.best), None)
-    if best and best.plan:
+    if best and best.launch and best.plan:
         lines.append(f"Recommended: {best.model.ref}")
-        held_back = bottlenecks(fitting.setup_for(best.model).machine, best.plan)
+        held_back = bottlenecks(best.launch.machine, best.plan)
         said = (table.picks.reason, prompt_wait_words(best.plan), *best.plan.warnings)
         lines += [f"  {line}" for line in (*said, *held_back) if line]
     elif table.picks.reason:

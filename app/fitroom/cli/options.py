@@ -1,17 +1,19 @@
 """The options that several commands share."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from fitroom.domain.options import KV_TYPES, Aim, LaunchOptions
+from fitroom.domain.option_types import Count, FilePath, OneOf, Switch, Words
+from fitroom.domain.options import OPTIONS, WHOLE_CONTEXT, Option
 
-MAX_CONTEXT = 16_777_216
-MAX_DRAFT_TOKENS = 16
+_Command = Callable[..., None]
 _COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
+_METAVARS = {Count: "N", FilePath: "FILE", Words: "A,B"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 yes_option = click.option(
@@ -25,58 +27,97 @@ machine_option = click.option(
     help="Plan for the machine in this file, or for a preset such as rtx-3060.",
 )
 depth_option = click.option(
-    "--depth", type=click.IntRange(0, MAX_CONTEXT), default=0, help="Tokens already in the context."
+    "--depth",
+    type=click.IntRange(0, WHOLE_CONTEXT),
+    default=0,
+    help="Tokens already in the context.",
 )
-engine_option = click.option("--engine", metavar="X", help="An engine's name, a program or a URL.")
+engine_option = click.option("--engine", metavar="X", help=OPTIONS["engine"].help)
 profile_option = click.option("--profile", metavar="NAME", help="Start from this profile.")
 
 
-def _draft_tokens(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
-    words = {"auto": None, "off": 0} | {str(n): n for n in range(MAX_DRAFT_TOKENS + 1)}
-    if (word := (text or "auto").lower()) not in words:
-        raise click.BadParameter(f"use auto, off or 1 to {MAX_DRAFT_TOKENS}, not {text!r}.")
-    return words[word]
+class FiniteRange(click.FloatRange):
+    """Click's own lets nan pass every range."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
-_WISH_OPTIONS = (
-    engine_option,
+class LaunchOption(click.Option):
+    """An entry of the option table. The help of a command lists only the common ones."""
+
+    def __init__(self, names: list[str], entry: Option, **more: Any) -> None:
+        super().__init__(names, help=entry.help, hidden=entry.advanced, **more)
+        self.entry = entry
+
+
+def _from_table(entry: Option) -> Callable[[_Command], _Command]:
+    names = [f"--{word.replace('_', '-')}" for word in (*entry.aliases, entry.key)]
+    if isinstance(entry.type, Switch):
+        switch = f"{names[0]}/--no-{names[0][2:]}"
+        return click.option(switch, entry.key, cls=LaunchOption, entry=entry, default=None)
+
+    def read(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> Any:
+        try:
+            values = [entry.parse(text) for text in texts] or [entry.default]
+        except ValueError as error:
+            raise click.BadParameter(f"{error}.") from error
+        return sum(values, ()) if isinstance(entry.type, Words) else values[-1]
+
+    choices = "|".join(entry.type.choices) if isinstance(entry.type, OneOf) else "X"
+    metavar = _METAVARS.get(type(entry.type), choices if len(choices) < 30 else "TYPE")
+    more: dict[str, Any] = {"multiple": True, "callback": read, "metavar": metavar}
+    return click.option(*names, entry.key, cls=LaunchOption, entry=entry, **more)
+
+
+def _show_every_option(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(launch_options_help(context))
+        context.exit()
+
+
+def launch_options_help(context: click.Context) -> str:
+    rows = [
+        (" / ".join(filter(None, (", ".join(o.opts), *o.secondary_opts))) + value, o.entry.help)
+        for o in context.command.params
+        if isinstance(o, LaunchOption)
+        for value in ["" if o.is_flag else f" {o.metavar}"]
+    ]
+    formatter = context.make_formatter()
+    with formatter.section("Launch options"):
+        formatter.write_dl(rows)
+    return formatter.getvalue().rstrip()
+
+
+_LAUNCH_OPTIONS: tuple[Callable[[_Command], _Command], ...] = (
+    *(_from_table(entry) for key, entry in OPTIONS.items() if key != "raw_flags"),
     click.option(
-        "--aim",
-        type=click.Choice(Aim, case_sensitive=False),
-        help="chat: 32K of context and fast answers. agent: 128K and fast prompts.",
+        "--help-options",
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_show_every_option,
+        help="List every launch option, the rare ones too, and exit.",
     ),
-    click.option(
-        "--ctx", "context", type=click.IntRange(1, MAX_CONTEXT), help="Tokens for each request."
-    ),
-    click.option("--slots", type=click.IntRange(1, 256), help="Requests at once."),
-    click.option("--kv", type=click.Choice(KV_TYPES, case_sensitive=False), help="KV cache type."),
-    click.option("--mtp", metavar="auto|off|N", callback=_draft_tokens, help="Tokens to draft."),
-    click.option("--n-cpu-moe", type=click.IntRange(0), help="Layers whose experts stay in RAM."),
-    click.option("--vision", is_flag=True, help="Load the projector, so that it can see images."),
-    click.option(
-        "--reserve", "reserve_mib", type=click.IntRange(0), help="MiB to leave free on each GPU."
-    ),
-    click.option("--rpc", metavar="HOST:PORT", multiple=True, help="Use this worker's memory too."),
     click.argument("raw_flags", nargs=-1, metavar="[-- FLAGS]"),
 )
 
 
-def launch_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gather the planning options into `wishes`. Put it below the command's own arguments."""
+def launch_options(command: _Command) -> _Command:
+    """Gather those that were typed into `given`. Put it below the command's own arguments."""
 
     @functools.wraps(command)
-    def with_options(*arguments: Any, **options: Any) -> None:
-        given = {name: options.pop(name, None) for name in LaunchOptions.__dataclass_fields__}
-        if given["raw_flags"] and not given["raw_flags"][0].startswith("-"):
-            extra = given["raw_flags"][0]
-            raise click.UsageError(f"Unexpected argument {extra!r}. Quote text that has spaces.")
-        # Typing a default is a wish too: it overrides a profile.
-        typed = click.get_current_context().get_parameter_source
-        at_default = {"mtp": given["mtp"] is None, "aim": given["aim"] is Aim.CHAT}
-        given["reset"] = tuple(
-            name for name, it_is in at_default.items() if it_is and typed(name) is _COMMAND_LINE
-        )
-        given = LaunchOptions(**{name: value for name, value in given.items() if value is not None})
-        command(*arguments, given=given, **options)
+    def with_given(*arguments: Any, **parameters: Any) -> None:
+        source = click.get_current_context().get_parameter_source
+        values = {key: parameters.pop(key, None) for key in (*OPTIONS, "depth")}
+        if (words := values["raw_flags"]) and not words[0].startswith("-"):
+            raise click.UsageError(f"Unexpected argument {words[0]!r}. Quote text that has spaces.")
+        given = {key: value for key, value in values.items() if source(key) is _COMMAND_LINE}
+        command(*arguments, given=given, **parameters)
 
-    return functools.reduce(lambda inner, add: add(inner), reversed(_WISH_OPTIONS), with_options)
+    decorated: _Command = with_given
+    for add in reversed(_LAUNCH_OPTIONS):
+        decorated = add(decorated)
+    return decorated

@@ -5,24 +5,33 @@ from pathlib import Path
 
 import click
 
+from fitroom.backends.snapshot import Snapshot
 from fitroom.cli import options
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.domain import units
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions, chosen
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.plan_words import basis_words, prompt_wait_words, verdict_words
+from fitroom.hardware.machine import load_machine
+from fitroom.launch.request import Request
 from fitroom.profiles.shell import OWN_SHELL, write_command
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.fitting.preview import PlanPreview, preview
 
 # These are public, so they are listed: a field added to Plan does not become a promise by itself.
 _PUBLIC_FIELDS = (
-    *("verdict", "context", "slots", "kv", "ubatch", "threads", "mtp_draft", "vision"),
-    *("gpu_layers", "n_cpu_moe", "moe_cache_mib", "load_mode", "reserve_mib"),
+    *("verdict", "context", "slots", "mtp_draft", "vision"),
     *("ram_used_mib", "ram_growth_mib", "missing_mib"),
     *("decode_tps", "decode_tps_range", "prefill_tps", "prompt_wait_s", "measured", "approximate"),
     *("reasons", "warnings"),
 )
+# Options with a key of their own, and what stands there when the engine is left to decide.
+_PUBLIC_OPTIONS = {
+    "kv": "",
+    "load_mode": "mmap",
+    **dict.fromkeys(("ubatch", "threads", "gpu_layers", "n_cpu_moe"), 0),
+    **dict.fromkeys(("moe_cache_mib", "reserve_mib"), 0),
+}
 
 
 def plan_json(plan: Plan, argv: Sequence[str]) -> dict[str, object]:
@@ -31,7 +40,10 @@ def plan_json(plan: Plan, argv: Sequence[str]) -> dict[str, object]:
         for d in plan.devices
     ]
     fields = {name: getattr(plan, name) for name in _PUBLIC_FIELDS}
-    return fields | {"devices": devices, "argv": list(argv)}
+    fields |= {key: getattr(plan.options, key) or unset for key, unset in _PUBLIC_OPTIONS.items()}
+    speculation = [{**vars(each), "method": each.method.name} for each in plan.speculation]
+    more = {"options": chosen(plan.options), "speculation": speculation}
+    return fields | more | {"devices": devices, "argv": list(argv)}
 
 
 @click.command("plan")
@@ -45,25 +57,29 @@ def plan_json(plan: Plan, argv: Sequence[str]) -> dict[str, object]:
 def command(
     workspace: Workspace,
     model: str,
-    given: LaunchOptions,
+    given: GivenOptions,
     machine_file: Path | None,
     profile: str | None,
     as_json: bool,
 ) -> None:
     """Plan one launch, without downloading or starting anything."""
     with terminal_task() as task:
-        found = preview(workspace, model, given, task, profile, machine_file)
+        snapshot = Snapshot(
+            workspace, described=load_machine(machine_file) if machine_file else None
+        )
+        found = preview(snapshot, Request(model, given, profile), task)
     if as_json:
         extras = {"longest_context": found.longest_context, "bottlenecks": found.bottlenecks}
-        print_json(plan_json(found.plan, found.argv) | extras)
+        print_json(plan_json(found.launch.plan, found.argv) | extras)
     else:
         click.echo(printable("\n".join(_lines(found))))
 
 
 def _lines(found: PlanPreview) -> Iterator[str]:
-    plan = found.plan
+    plan, model = found.launch.plan, found.launch.model
+    title = f"{model.name} ({model.quant})" if model.quant else model.name
     rough = " (approximate: its header has not been read)" if plan.approximate else ""
-    yield f"{found.title}: {verdict_words(plan)}{rough}."
+    yield f"{title}: {verdict_words(plan)}{rough}."
     yield from _speeds(plan)
     if found.longest_context:
         yield f"The longest context that fits is {units.tokens(found.longest_context)} tokens."

@@ -9,21 +9,21 @@ from typing import Any
 
 import click
 
+from fitroom.backends.snapshot import Snapshot
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.option_table import SETTINGS, chosen, describe
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import OPTIONS, GivenOptions, LaunchOptions, chosen, describe
 from fitroom.domain.plan_words import speed_words, verdict_words
 from fitroom.domain.task import Task
-from fitroom.launch.profiles import resolve_options
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
 from fitroom.profiles.profile import AUTOMATIC, Profile
 from fitroom.profiles.shell import MAX_COMMAND_CHARACTERS, OWN_SHELL, SHELLS, write_command
 from fitroom.profiles.toml_file import no_such_key, parse_setting, setting_key, write_profile
 from fitroom.storage.files import decode_text
-from fitroom.storage.workspace import Workspace
-from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.fitting.preview import preview as plan_preview
 from fitroom.workflows.tuning import profile_book as book
 from fitroom.workflows.tuning import profile_exchange as exchange
 from fitroom.workflows.tuning import profile_preview
@@ -46,16 +46,15 @@ def command(context: click.Context, as_json: bool) -> None:
 @contextmanager
 def _opened(
     model: str, yes: bool = False, engine: str | None = None
-) -> Iterator[tuple[Runtime, ProfileTarget, Task]]:
-    with terminal_task(yes) as task, closing(Runtime(click.get_current_context().obj)) as runtime:
-        yield runtime, book.open_target(runtime, model, task, engine), task
+) -> Iterator[tuple[ProfileTarget, Task]]:
+    with terminal_task(yes) as task, closing(Pool(click.get_current_context().obj)) as pool:
+        yield book.open_target(pool, model, task, engine), task
 
 
 @contextmanager
-def _found(model: str, name: str) -> Iterator[tuple[Workspace, ProfileTarget, ListedProfile, Task]]:
-    with _opened(model) as (runtime, target, task):
-        workspace = runtime.workspace
-        yield workspace, target, book.offer_called(workspace, target, name, task), task
+def _found(model: str, name: str) -> Iterator[tuple[ProfileTarget, ListedProfile, Task]]:
+    with _opened(model) as (target, task):
+        yield target, book.profile_called(target, name, task), task
 
 
 def _profile_json(profile: Profile, stale: Sequence[str] = ()) -> dict[str, Any]:
@@ -66,7 +65,7 @@ def _profile_json(profile: Profile, stale: Sequence[str] = ()) -> dict[str, Any]
         "tuned": profile.tuned,
         "stale": bool(stale),
         "stale_reasons": list(stale),
-        "settings": chosen(profile.given),
+        "settings": chosen(profile.options),
         "machine": asdict(profile.origin.hardware),
         "engine": profile.origin.engine,
         "note": profile.note,
@@ -81,21 +80,21 @@ def _done(as_json: bool, sentence: str, profile: Profile | None, notes: Sequence
 
 
 def _saved(as_json: bool, profile: Profile, notes: Sequence[str] = ()) -> None:
-    _done(as_json, f"Saved “{profile.name}”: {describe(profile.given)}.", profile, notes)
+    _done(as_json, f"Saved “{profile.name}”: {describe(chosen(profile.options))}.", profile, notes)
 
 
-def _assigned(given: LaunchOptions, assignments: Sequence[str]) -> LaunchOptions:
+def _assigned(options: LaunchOptions, assignments: Sequence[str]) -> LaunchOptions:
     for assignment in assignments:
         word, equals, text = assignment.partition("=")
-        if (key := setting_key(word)) not in SETTINGS:
-            raise click.UsageError(f"{word}: {no_such_key(key, SETTINGS)}")
+        if (key := setting_key(word)) not in OPTIONS:
+            raise click.UsageError(f"{word}: {no_such_key(key, OPTIONS)}")
         if not equals:
             raise click.UsageError(f"Write {key}=VALUE, or {key}=auto.")
         try:
-            given = replace(given, **{key: parse_setting(key, text)})
+            options = replace(options, **{key: parse_setting(key, text)})
         except ValueError as error:
             raise click.UsageError(f"{key}: {error}.") from error
-    return given
+    return options
 
 
 @command.command("list")
@@ -104,17 +103,19 @@ def _assigned(given: LaunchOptions, assignments: Sequence[str]) -> LaunchOptions
 def list_profiles(as_json: bool, model: str | None = None) -> None:
     """List every profile, or those that are offered for one model."""
     if model:
-        with _opened(model) as (runtime, target, task):
-            offers = book.offers(runtime.workspace, target, task)
+        with _opened(model) as (target, task):
+            profiles = book.profiles_of(target, task)
     else:
         with terminal_task() as task:
-            offers = book.every_profile(click.get_current_context().obj, task)
+            profiles = book.every_profile(click.get_current_context().obj, task)
     if as_json:
-        print_json({"profiles": [_profile_json(offer.profile, offer.stale) for offer in offers]})
-    elif offers:
+        print_json(
+            {"profiles": [_profile_json(listed.profile, listed.stale) for listed in profiles]}
+        )
+    elif profiles:
         rows = (
-            (o.profile.origin.model, o.profile.name, o.marks, describe(o.profile.given))
-            for o in offers
+            (o.profile.origin.model, o.profile.name, o.marks, describe(chosen(o.profile.options)))
+            for o in profiles
         )
         print_table(("Model", "Profile", "", "Settings"), rows)
     else:
@@ -127,22 +128,22 @@ def list_profiles(as_json: bool, model: str | None = None) -> None:
 @json_option
 def show(model: str, name: str, as_json: bool) -> None:
     """Show every setting beside its automatic value, and how the profile fits now."""
-    with _opened(model) as (runtime, target, task):
-        offer = book.offer_called(runtime.workspace, target, name, task)
-        preview = profile_preview.preview(runtime, target, offer.given, task)
-    plan = preview.plan
+    with _opened(model) as (target, task):
+        listed = book.profile_called(target, name, task)
+        preview = profile_preview.preview(target, listed.options, task)
+    plan = preview.launch.plan
     if as_json:
-        described = _profile_json(offer.profile, offer.stale)
+        described = _profile_json(listed.profile, listed.stale)
         print_json({"profile": described, "plan": plan_json(plan, list(preview.argv))})
         return
     rows = (
-        (key, setting.show(getattr(offer.given, key)), preview.automatic_text(key))
-        for key, setting in SETTINGS.items()
+        (key, setting.show(getattr(listed.options, key)), preview.automatic_text(key))
+        for key, setting in OPTIONS.items()
     )
     print_table(("Setting", "Value", "Automatic"), rows)
     fit = ", ".join(filter(None, (verdict_words(plan), speed_words(plan))))
-    lines = [f"\n{fit}.", offer.profile.note, *plan.warnings]
-    lines += (f"Stale: {reason}." for reason in offer.stale)
+    lines = [f"\n{fit}.", listed.profile.note, *plan.warnings]
+    lines += (f"Stale: {reason}." for reason in listed.stale)
     click.echo(printable("\n".join(filter(None, lines))))
 
 
@@ -157,17 +158,17 @@ def show(model: str, name: str, as_json: bool) -> None:
 def create(
     model: str,
     name: str,
-    given: LaunchOptions,
+    given: GivenOptions,
     assignments: tuple[str, ...],
     is_default: bool,
     overwrite: bool,
     as_json: bool,
 ) -> None:
     """Make a profile. What is not set stays automatic."""
-    given = _assigned(given, assignments)
-    with _opened(model, engine=given.engine) as (runtime, target, task):
-        profile = Profile(name, given, target.origin, is_default)
-        profile = book.create(runtime.workspace, target, profile, task, overwrite)
+    options = _assigned(LaunchOptions(**given), assignments)
+    with _opened(model, engine=options.engine) as (target, task):
+        profile = Profile(name, options, target.origin, is_default)
+        profile = book.create(target, profile, task, overwrite)
     _saved(as_json, profile)
 
 
@@ -178,8 +179,8 @@ def create(
 @json_option
 def set_values(model: str, name: str, assignments: tuple[str, ...], as_json: bool) -> None:
     """Change settings. KEY=auto resets one to automatic."""
-    with _found(model, name) as (workspace, target, offer, task):
-        profile = book.change(workspace, target, offer, _assigned(offer.given, assignments), task)
+    with _found(model, name) as (target, listed, task):
+        profile = book.change(target, listed, _assigned(listed.options, assignments), task)
     _saved(as_json, profile)
 
 
@@ -190,8 +191,8 @@ def set_values(model: str, name: str, assignments: tuple[str, ...], as_json: boo
 @json_option
 def duplicate(model: str, name: str, new_name: str, as_json: bool) -> None:
     """Copy a profile under a new name."""
-    with _found(model, name) as (workspace, target, offer, task):
-        profile = book.duplicate(workspace, target, offer, new_name, task)
+    with _found(model, name) as (target, listed, task):
+        profile = book.duplicate(target, listed, new_name, task)
     _saved(as_json, profile)
 
 
@@ -202,9 +203,9 @@ def duplicate(model: str, name: str, new_name: str, as_json: bool) -> None:
 @json_option
 def rename(model: str, name: str, new_name: str, as_json: bool) -> None:
     """Give a profile another name."""
-    with _found(model, name) as (workspace, _, offer, _):
-        profile = book.rename(workspace, offer, new_name)
-    _done(as_json, f"Renamed “{offer.profile.name}” to “{profile.name}”.", profile)
+    with _found(model, name) as (target, listed, _):
+        profile = book.rename(target.workspace, listed, new_name)
+    _done(as_json, f"Renamed “{listed.profile.name}” to “{profile.name}”.", profile)
 
 
 @command.command("delete")
@@ -215,9 +216,9 @@ def rename(model: str, name: str, new_name: str, as_json: bool) -> None:
 def delete(model: str, name: str, as_json: bool, yes: bool) -> None:
     """Delete a profile, even one whose model has gone."""
     workspace = click.get_current_context().obj
-    with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
-        offer = book.delete_called(runtime, model, name, task)
-    _done(as_json, f"Deleted “{offer.profile.name}”.", offer.profile)
+    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
+        listed = book.delete_called(pool, model, name, task)
+    _done(as_json, f"Deleted “{listed.profile.name}”.", listed.profile)
 
 
 @command.command("default")
@@ -226,11 +227,11 @@ def delete(model: str, name: str, as_json: bool, yes: bool) -> None:
 @json_option
 def default(model: str, name: str, as_json: bool) -> None:
     """Use a profile whenever the model runs. The name `automatic` stands for none."""
-    with _opened(model) as (runtime, target, task):
-        offer = None
+    with _opened(model) as (target, task):
+        listed = None
         if name.casefold() != AUTOMATIC:
-            offer = book.offer_called(runtime.workspace, target, name, task)
-        profile = book.set_default(runtime.workspace, target, offer, task)
+            listed = book.profile_called(target, name, task)
+        profile = book.set_default(target, listed, task)
     what = f"“{profile.name}”" if profile else "The automatic plan"
     _done(as_json, f"{what} is now the default for {target.model.name}.", profile)
 
@@ -242,10 +243,10 @@ def default(model: str, name: str, as_json: bool) -> None:
 @json_option
 def export(model: str, name: str, file: Path | None, as_json: bool) -> None:
     """Write a profile as TOML, to FILE or to standard output."""
-    with _found(model, name) as (_, _, offer, _):
-        text = write_profile(offer.profile)
+    with _found(model, name) as (_, listed, _):
+        text = write_profile(listed.profile)
     if file:
-        exchange.export_file(offer.profile, file)
+        exchange.export_file(listed.profile, file)
     if as_json:
         print_json({"path": file, "toml": text})
     else:
@@ -273,11 +274,11 @@ def import_file(
     read = exchange.read_file(file)
     if not (model := model or read.model):
         raise FitroomError("bad_profile", f"{file} names no model. Give one with --model.")
-    engine = None if exchange.foreign(read.given.engine) else read.given.engine
-    with _opened(model, yes, engine) as (runtime, target, task):
+    engine = None if exchange.foreign(read.options.engine) else read.options.engine
+    with _opened(model, yes, engine) as (target, task):
         profile = exchange.adopt(target, replace(read, name=name or read.name), task)
         profile = replace(profile, is_default=is_default)
-        profile = book.create(runtime.workspace, target, profile, task, overwrite)
+        profile = book.create(target, profile, task, overwrite)
     _saved(as_json, profile)
 
 
@@ -294,10 +295,10 @@ def paste(
     """Make a profile of a llama-server command, given in quotes or on standard input."""
     if text in (None, "-"):
         text = decode_text(sys.stdin.buffer.read(4 * MAX_COMMAND_CHARACTERS + 8))
-    with _opened(model) as (runtime, target, task):
+    with _opened(model) as (target, task):
         pasted = exchange.read_pasted(target, text or "")
-        profile = Profile(name, pasted.given, target.origin, is_default)
-        profile = book.create(runtime.workspace, target, profile, task, overwrite)
+        profile = Profile(name, pasted.options, target.origin, is_default)
+        profile = book.create(target, profile, task, overwrite)
     _saved(as_json, profile, pasted.notes)
 
 
@@ -313,14 +314,13 @@ def paste(
 @json_option
 @launch_options
 def shell_command(
-    model: str, given: LaunchOptions, shell: str, profile: str | None, as_json: bool
+    model: str, given: GivenOptions, shell: str, profile: str | None, as_json: bool
 ) -> None:
     """Print the llama-server command of a plan, to run without Fitroom."""
-    with _opened(model, engine=given.engine) as (runtime, target, task):
-        workspace = runtime.workspace
-        given = resolve_options(workspace, target.model, target.machine, given, profile, task)
-        preview = profile_preview.preview(runtime, target, given, task)
-        for warning in preview.plan.warnings:
+    with terminal_task() as task:
+        snapshot = Snapshot(click.get_current_context().obj)
+        preview = plan_preview(snapshot, Request(model, given, profile), task)
+        for warning in preview.launch.plan.warnings:
             task.tell(warning)
     text = write_command(preview.argv, shell)
     if as_json:

@@ -2,12 +2,10 @@
 
 import click
 
-from fitroom.backends.registry import pull_other
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import engine_option, json_option, yes_option
-from fitroom.library.find import find_model
-from fitroom.library.pull import pull
 from fitroom.storage.workspace import Workspace
+from fitroom.workflows.engines.pulling import pull_for_engine
 
 
 @click.command("pull")
@@ -26,8 +24,7 @@ def command(
     With --engine ollama, it goes into Ollama's store.
     """
     with terminal_task(yes) as task:
-        model = pull_other(workspace, ref, engine, task, pull) if engine else None
-        model = model or pull(workspace, find_model(workspace, ref, task, fresh=True), task, vision)
+        model = pull_for_engine(workspace, ref, engine, vision, task)
         if vision and model.projector is None:
             task.tell(f"{model.ref} has no projector, so it cannot see images.")
     if as_json:

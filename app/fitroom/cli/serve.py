@@ -10,18 +10,18 @@ from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
 from fitroom.domain.errors import Cancelled
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
 from fitroom.domain.server import Phase, ServerState
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import run_model
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
 from fitroom.launch.server import Overrides
 from fitroom.launch.server_settings import MAX_SLEEP_SECONDS, api_key, note_address_given
-from fitroom.library.pull import pull
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.runtime import Runtime
 
 _POLL_S = 0.2
 _EVENTS = {
+    (Phase.STOPPING, Phase.PAUSED): ("paused", "Paused for another Fitroom's measurement."),
     (Phase.READY, Phase.SLEEPING): ("sleeping", "Asleep. The next request wakes it."),
     (Phase.SLEEPING, Phase.READY): ("awake", "Awake."),
     (Phase.READY, Phase.STARTING): ("restarting", "The engine has failed. Restarting it."),
@@ -104,7 +104,7 @@ class _Events:
 def command(
     workspace: Workspace,
     model: str,
-    given: LaunchOptions,
+    given: GivenOptions,
     profile: str | None,
     host: str | None,
     port: int | None,
@@ -113,14 +113,14 @@ def command(
     as_json: bool,
 ) -> None:
     """Serve a model to other programs, until interrupted."""
-    given = {"host": host, "sleep_seconds": sleep_seconds}
-    overrides = Overrides(port, {k: v for k, v in given.items() if v not in (None, "")}, yes)
+    settings = {"host": host, "sleep_seconds": sleep_seconds}
+    overrides = Overrides(port, {k: v for k, v in settings.items() if v not in (None, "")}, yes)
     states: queue.SimpleQueue[ServerState] = queue.SimpleQueue()
-    with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
+    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
         events = _Events(as_json, task)
-        runtime.server.state.subscribe(states.put)
+        pool.server.state.subscribe(states.put)
         try:
-            state = run_model(runtime, model, given, task, profile, overrides, fetch=pull)
+            state = pool.run(Request(model, given, profile), task, overrides)
             while states.get() is not state:
                 pass  # the task has already told of these
             if port is None and state.endpoint:
@@ -130,7 +130,7 @@ def command(
         except Cancelled:
             if not task.cancel.requested:  # a question was declined
                 raise
-        runtime.close()
+        pool.close()
         events.say("stopped", "Stopped.")
 
 

@@ -13,7 +13,9 @@ from fitroom.cli.options import (
     profile_option,
     yes_option,
 )
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
 from fitroom.measuring.exports import measurement_json
 from fitroom.storage.workspace import Workspace
 
@@ -29,7 +31,7 @@ from fitroom.storage.workspace import Workspace
 def command(
     workspace: Workspace,
     model: str,
-    given: LaunchOptions,
+    given: GivenOptions,
     profile: str | None,
     yes: bool,
     as_json: bool,
@@ -38,11 +40,10 @@ def command(
 
     Fetches only the header, about 10 MB, and runs the engine on a hollow file of the same shape.
     """
-    from fitroom.workflows.fitting.try_on import run_trial
-    from fitroom.workflows.runtime import Runtime
+    from fitroom.workflows.fitting.try_on import try_on
 
-    with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
-        trial = run_trial(runtime, model, given, task, profile)
+    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
+        trial = try_on(pool, Request(model, given, profile), task)
     if as_json:
         print_json(measurement_json(trial.measurement))
     else:

@@ -1,21 +1,21 @@
 """`fitroom tune`: search for a model's fastest settings, and save them."""
 
-import math
 from contextlib import closing
 from typing import Any
 
 import click
 
-from fitroom.backends.llama_cpp.backend import plan_argv
 from fitroom.cli.console import print_json, printable, terminal_task
-from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
+from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import command_of
 from fitroom.measuring.exports import measurement_json
 from fitroom.measuring.results import settings_of
 from fitroom.profiles.profile import engine_label
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.runtime import Runtime
 from fitroom.workflows.tuning.tune import DEFAULT_MINUTES, MAX_MINUTES, Tuned, tune
 from fitroom.workflows.tuning.tune_trials import Trial
 
@@ -24,7 +24,7 @@ from fitroom.workflows.tuning.tune_trials import Trial
 @click.argument("model")
 @click.option(
     "--minutes",
-    type=click.FloatRange(0, MAX_MINUTES, min_open=True),
+    type=FiniteRange(0, MAX_MINUTES, min_open=True),
     default=DEFAULT_MINUTES,
     show_default=True,
     help="The time budget.",
@@ -37,7 +37,7 @@ from fitroom.workflows.tuning.tune_trials import Trial
 def command(
     workspace: Workspace,
     model: str,
-    given: LaunchOptions,
+    given: GivenOptions,
     minutes: float,
     profile: str | None,
     as_json: bool,
@@ -47,11 +47,13 @@ def command(
 
     What you set with an option stays as you set it. Ctrl-C keeps the best so far.
     """
-    if math.isnan(minutes):  # it passes every range
-        raise click.BadParameter("it is not a number.", param_hint="--minutes")
-    with terminal_task(yes) as task, closing(Runtime(workspace)) as runtime:
+    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
         tuned = tune(
-            runtime, model, given, task, minutes, profile, lambda t: task.tell(f"  {t.summary}")
+            pool,
+            Request(model, given, profile),
+            task,
+            minutes,
+            lambda t: task.tell(f"  {t.summary}"),
         )
     if as_json:
         print_json(_tuned_json(tuned))
@@ -73,7 +75,7 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 
 def _tuned_json(tuned: Tuned) -> dict[str, Any]:
     launch = tuned.launch
-    argv = plan_argv(launch.model, launch.given, launch.engine, launch.plan)
+    argv = command_of(launch)
     return {
         "before": measurement_json(tuned.before) if tuned.before else None,
         "after": measurement_json(tuned.after),

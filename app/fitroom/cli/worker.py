@@ -47,6 +47,6 @@ def command(
             build = f"llama.cpp b{worker.build}" if worker.build else "this llama.cpp build"
             click.echo(f"Ready. On the other computer, use {build} and --rpc {worker.address}")
 
-    given = LaunchOptions(engine=engine, threads=threads, raw_flags=raw_flags)
+    options = LaunchOptions(engine=engine, threads=threads, raw_flags=raw_flags)
     with suppress(Cancelled), terminal_task(yes) as task:
-        serve_worker(workspace, host, port, given, task, announce)
+        serve_worker(workspace, host, port, options, task, announce)

@@ -28,6 +28,7 @@ class Correction:
     context: int
     device: str
     mib: int
+    flags: tuple[str, ...] = ()  # it holds only with these flags, which the planner cannot count
 
 
 @dataclass(frozen=True)

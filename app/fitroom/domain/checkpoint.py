@@ -25,4 +25,5 @@ class Checkpoint:
     expert_count: int = 0
     experts_used: int = 0
     vision_bytes: int = 0
+    thinks: bool | None = None  # by its chat template; None where that could not be read
     approximate: bool = False  # from the catalogue's copy

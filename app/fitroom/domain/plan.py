@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from fitroom.domain.options import LaunchOptions
+from fitroom.domain.speculation import Speculation
+
 LONG_PROMPT_TOKENS = 20_000  # about what a coding agent sends first
 
 
@@ -37,33 +40,17 @@ class DeviceUse:
     parts_mib: tuple[tuple[str, int], ...] = ()  # what makes up used_mib, in the user's words
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What every back end says of a launch. Figures that it cannot know are left out."""
+
     verdict: Verdict
-    context: int
-    slots: int
-    kv: str
-    ubatch: int
-    threads: int
-    mtp_draft: int
-    gpu_layers: int
-    n_cpu_moe: int  # layers whose experts are wholly in RAM
-    vision: bool
-    devices: tuple[DeviceUse, ...]  # GPUs only
-    ram_used_mib: int
+    options: LaunchOptions  # as they were decided; the engine's command is written from these
+    speculation: tuple[Speculation, ...] = ()
+    devices: tuple[DeviceUse, ...] = ()  # GPUs only
+    ram_used_mib: int = 0
     ram_parts_mib: tuple[tuple[str, int], ...] = ()
-    mtp_p_min: float = 0.0
-    moe_cache_mib: int = 0
-    load_mode: str = "mmap"
-    split_mode: str = "layer"
-    repack: bool = True  # weights in RAM may be rearranged for the processor, in a private copy
-    ram_tensors: tuple[str, ...] = ()  # experts in RAM beyond those of the first n_cpu_moe layers
-    tensor_split: tuple[float, ...] = ()  # each device's share of the layers, if there are several
-    engine_fits: bool = False  # placement is left to the engine, and the figures are a guess
-    reserve_mib: int = 0  # kept free on each GPU
-    cache_ram_mib: int = 0  # the most that remembered prompts may take
-    checkpoints: int = 0  # for each slot
-    ram_growth_mib: int = 0  # what those two can add to ram_used_mib during use
+    ram_growth_mib: int = 0  # what the prompt cache and checkpoints can add during use
     missing_mib: int = 0  # how much more memory would keep it off the disk
     short_of: str = "RAM"  # where it is missing: RAM, or a GPU's name
     decode_tps: float | None = None
@@ -72,6 +59,22 @@ class Plan:
     prompt_wait_s: float | None = None  # to read LONG_PROMPT_TOKENS
     measured: bool = False  # the speeds were measured on this machine with these settings
     approximate: bool = False  # planned without the file's header
-    raw_flags: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    detail: object = None  # the back end's own, such as its layout
+
+    @property
+    def context(self) -> int:
+        return self.options.context or 0
+
+    @property
+    def slots(self) -> int:
+        return self.options.slots or 1
+
+    @property
+    def vision(self) -> bool:
+        return self.options.vision
+
+    @property
+    def mtp_draft(self) -> int:
+        return self.options.mtp or 0

@@ -11,7 +11,7 @@ def verdict_words(plan: Plan) -> str:
         Verdict.GPU: "Fits on the GPU" + "s" * (len(plan.devices) > 1),
         Verdict.SPLIT: "Fits in GPU and RAM",
         Verdict.CPU: "Fits in RAM",
-        Verdict.DISK: f"Slow without {missing}" if plan.missing_mib else "Pages from disk",
+        Verdict.DISK: f"Will be slow: needs {missing}" if plan.missing_mib else "Pages from disk",
         Verdict.NO: f"Needs {missing}" if plan.missing_mib else "Does not fit",
         Verdict.REMOTE: "Runs on another computer",
     }[plan.verdict]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Engine
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
@@ -10,17 +11,34 @@ from fitroom.domain.measurement import Timings
 from fitroom.domain.model import Model
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Plan
+from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass(frozen=True, kw_only=True)
+class PlanContext:
+    """All that a plan is made from. Only `resolve()` puts one together."""
+
     model: Model
     options: LaunchOptions
     engine: Engine
+    machine: Machine
+    shape: Shape | None = None  # where the model has a GGUF header
+    calibration: Calibration = Calibration()
+    facts: object = None  # whatever else its back end has read
+    inherited: frozenset[str] = frozenset()  # options from a default profile, not asked for now
+    warnings: tuple[str, ...] = ()  # about options and flags that were changed or left out
+
+    @property
+    def known_shape(self) -> Shape:
+        """For code that only runs for a tunable engine, which always has one."""
+        assert self.shape is not None
+        return self.shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(PlanContext):
     plan: Plan
-    machine: Machine | None = None  # as it was when the plan was made
-    tuned: frozenset[str] = frozenset()  # the wishes that the tuner chose, and not the user
     plan_without_mtp: Plan | None = None  # what drafting has to beat
 
 
@@ -42,6 +60,7 @@ class Phase(StrEnum):
     STARTING = "starting"
     READY = "ready"
     SLEEPING = "sleeping"
+    PAUSED = "paused"  # it has left its memory to a measurement, and starts again afterwards
     STOPPING = "stopping"
     FAILED = "failed"
 

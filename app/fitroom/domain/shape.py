@@ -40,3 +40,4 @@ class Shape:
     approximate: bool = False  # True where this comes from the catalogue and not from a header
     mtp_build: int = 0  # the oldest engine build known to draft with this head
     block_count: int | None = None  # the main file's own, by which the engine deals out layers
+    draft: "Shape | None" = None  # of a draft model that is loaded beside it

@@ -12,6 +12,8 @@ from fitroom.domain import units
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.transfer.http import is_loopback, session
+from fitroom.transfer.retry import asked_wait_s
+from fitroom.transfer.statuses import status_words
 
 T = TypeVar("T")
 MAX_ANSWER_BYTES = 64_000_000  # Ollama describes a model with its whole vocabulary
@@ -101,18 +103,15 @@ class JsonApi:
             ) from error
 
     def _refusal(self, response: requests.Response) -> FitroomError:
-        status, wait = response.status_code, response.headers.get("Retry-After", "")
-        when = f"in {units.duration(int(wait))}" if wait.isdecimal() and len(wait) < 9 else "soon"
-        causes = {
-            "unauthorized": "refused the API key" if self.key else "needs an API key",
-            "rate_limited": f"takes no more requests for now; try again {when}",
-        }
-        code = _CODES.get(status, "server_error")
-        moved = f"has moved to {response.headers.get('Location', 'another address')[:200]}"
-        cause = causes.get(code) or (moved if status < 400 else "refused the request")
+        status, who = response.status_code, f"{self.who} at {self.url}"
+        words = status_words(who, status, bool(self.key), asked_wait_s(response))
+        if status < 400:
+            words = (
+                f"{who} has moved to {response.headers.get('Location', 'another address')[:200]}"
+            )
         said = _said(next(response.iter_content(4096), b""))
         detail = (said.replace(self.key, "[key]") if self.key else said)[:600]
-        return FitroomError(code, f"{self.who} at {self.url} {cause} ({status}).", detail=detail)
+        return FitroomError(_CODES.get(status, "server_error"), f"{words}.", detail=detail)
 
 
 def _said(body: bytes) -> str:

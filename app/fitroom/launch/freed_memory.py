@@ -20,7 +20,7 @@ def without_server(machine: Machine, state: ServerState, held: Sequence[DeviceHe
     for device in held:
         ours[device.id] = max(device.used_mib, ours.get(device.id, 0))
     # No more can come back than was free before it started, unless another program has left since.
-    before = {gpu.id: gpu.free_mib for gpu in (state.launch.machine or machine).gpus}
+    before = {gpu.id: gpu.free_mib for gpu in state.launch.machine.gpus}
     logged = {device.id: device.used_mib for device in held}
     gpus = []
     for gpu in machine.gpus:

@@ -1,55 +1,27 @@
 """What to run after an engine has failed: the same plan, or a smaller one."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
-from fitroom.backends.llama_cpp.backend import plan_model
 from fitroom.backends.llama_cpp.calibration import record_shortfall
-from fitroom.backends.llama_cpp.selection import current_engine
+from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
+from fitroom.backends.snapshot import FreeMemory
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.machine import Machine
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import OPTIONS, STEP_DOWN, LaunchOptions, chosen, without
 from fitroom.domain.plan import Plan, Verdict
-from fitroom.domain.server import Launch
+from fitroom.domain.server import Launch, PlanContext
 from fitroom.domain.task import Choice, Question, Task, answer_unattended
-from fitroom.hardware.machine import scan
+from fitroom.launch.resolve import plan_launch, resolve_again
 from fitroom.storage.workspace import Workspace
 
-# The wishes that cost memory, as the user knows them. Those that buy speed go before the rest.
-SPEED_WISHES = {
-    "n_cpu_moe": "the experts in RAM",
-    "gpu_layers": "the layers on the GPU",
-    "tensor_split": "the split between cards",
-    "moe_cache_mib": "the expert cache",
-    "ubatch": "the batch size",
-    "mtp": "MTP",
-    "load_mode": "the way of loading",
-}
-ROOM_WISHES = {"kv": "the KV cache type", "slots": "the slots", "context": "the context"}
 _SHORT_OF = {"out_of_gpu_memory": "gpu", "mtp_failed": "gpu", "out_of_ram": "ram"}
 _NOISE_MIB = 128  # what a desktop's use of a card moves by
 _STEP = 0.9  # after an error of our own, plan for this share of what did not fit
 _LEAST_CONTEXT = 4096
-_CHANGES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
-    ("n_cpu_moe", "layers with their experts in RAM", str),
-    ("gpu_layers", "layers on the GPU", str),
-    ("mtp_draft", "MTP draft tokens", str),
-    ("moe_cache_mib", "expert cache", units.memory),
-    ("ubatch", "batch size", str),
-    ("load_mode", "loading", str),
-    ("kv", "KV cache", str),
-    ("slots", "slots", str),
-    ("context", "context", units.tokens),
-)
-
-
-def without(options: LaunchOptions, names: Iterable[str]) -> LaunchOptions:
-    """The wishes with these left to the planner."""
-    cleared: dict[str, Any] = dict.fromkeys(names)
-    return replace(options, **cleared)
+_COSTING_MEMORY = STEP_DOWN["speed"] + STEP_DOWN["room"]
+_TOO_FINE_TO_TELL = ("override_tensor", "tensor_split", "flash_attention")
 
 
 def step_down(
@@ -57,54 +29,53 @@ def step_down(
     launch: Launch,
     failure: FitroomError,
     task: Task,
-    discount: Callable[[Machine], Machine] | None = None,
+    free_memory: FreeMemory | None = None,
 ) -> tuple[Launch, str] | None:
     """A smaller launch and what changed, or None where memory is not the trouble.
 
-    It raises where memory is short and nothing smaller may run. `discount` is for an engine that
-    still runs: its shortage is only suspected, so the calibration learns nothing from it.
+    It raises where memory is short and nothing smaller may run. `free_memory` is for an engine
+    that still runs: its shortage is only suspected, so the calibration learns nothing from it.
     """
-    if launch.engine.kind is not Kind.LLAMA_CPP:
+    if not launch.engine.traits.tunable:
         return None
-    machine = _machine_now(workspace, launch, task)
-    machine = discount(machine) if discount else machine
-    taken = _taken_by_others(launch, machine)
+    now = resolve_again(workspace, launch, task, free_memory or (lambda machine: machine))
+    options = without(now.options, launch.inherited.intersection(_COSTING_MEMORY))
+    now = replace(now, options=options, inherited=frozenset())
+    taken = _taken_by_others(launch, now.machine)
     short_of = _SHORT_OF.get(failure.code) or ("gpu" if taken else None)
     if short_of is None:
-        killed = failure.code == "engine_killed"
-        return _for_less_ram(workspace, launch, machine, failure, task) if killed else None
+        return _for_less_ram(launch, now, failure) if failure.code == "engine_killed" else None
     our_error = not taken and launch.plan.verdict is not Verdict.NO
-    room = _squeezed(machine, launch.plan, short_of) if our_error else machine
+    room = _squeezed(now.machine, launch.plan, short_of) if our_error else now.machine
     cause = " ".join(filter(None, (failure.message, taken)))
-    options = without(launch.options, launch.tuned)
+    # The reserve lies outside the squeezed room already.
+    no_reserve = {"reserve_mib": 0} if our_error and short_of == "gpu" else {}
 
-    def smaller_with(options: LaunchOptions) -> Plan | None:
-        if our_error and short_of == "gpu":
-            options = replace(options, reserve_mib=0)  # it lies outside the squeezed room already
+    def smaller_with(options: LaunchOptions) -> Launch | None:
         for context in _contexts(options, launch.plan):
-            asked = replace(options, context=context)
-            plan = plan_model(workspace, launch.model, asked, task, launch.engine, room)
-            if plan.verdict is not Verdict.NO and _use(plan, short_of) < _use(
-                launch.plan, short_of
-            ):
-                return plan
+            squeezed = replace(now, options=options, machine=room)
+            smaller = plan_launch(squeezed, context=context, **no_reserve)
+            is_less = _use(smaller.plan, short_of) < _use(launch.plan, short_of)
+            if is_less and smaller.plan.verdict is not Verdict.NO:
+                return replace(smaller, options=options, machine=now.machine)
         return None
 
-    if (plan := smaller_with(options)) is None:
-        options, plan = _unpinned(options, launch.plan, smaller_with, failure, cause, task)
-    if our_error and short_of == "gpu" and not launch.plan.raw_flags and not discount:
-        record_shortfall(workspace, machine, launch)  # a raw flag may take memory unknown to us
-    smaller = Launch(launch.model, options, launch.engine, plan, machine)
+    smaller = smaller_with(options) or _unpinned(
+        options, launch.plan, smaller_with, failure, cause, task
+    )
+    if no_reserve and not free_memory and not uncounted_flags(options.raw_flags):
+        record_shortfall(workspace, now.machine, launch)  # only where no flag can be the cause
     for_now = " This lasts until the model is started again." if taken else ""
-    return smaller, f"{cause} Fitroom changed the plan: {changes(launch.plan, plan)}.{for_now}"
+    changed = changes(launch.plan, smaller.plan)
+    return smaller, f"{cause} Fitroom changed the plan: {changed}.{for_now}"
 
 
 def changes(old: Plan, new: Plan) -> str:
-    said = [
-        f"{words} {show(getattr(old, name))} → {show(getattr(new, name))}"
-        for name, words, show in _CHANGES
-        if getattr(old, name) != getattr(new, name)
-    ]
+    said = []
+    for key in _COSTING_MEMORY:
+        option, before, after = OPTIONS[key], getattr(old.options, key), getattr(new.options, key)
+        if before != after and key not in _TOO_FINE_TO_TELL:
+            said.append(f"{option.noun} {option.show(before)} → {option.show(after)}")
     for short_of, words in (("gpu", "GPU memory"), ("ram", "RAM")):
         if (before := _use(old, short_of)) > (after := _use(new, short_of)):
             said.append(f"{words} {units.memory(before)} → {units.memory(after)}")
@@ -112,36 +83,33 @@ def changes(old: Plan, new: Plan) -> str:
 
 
 def _for_less_ram(
-    workspace: Workspace, launch: Launch, machine: Machine, failure: FitroomError, task: Task
+    launch: Launch, now: PlanContext, failure: FitroomError
 ) -> tuple[Launch, str] | None:
     """Anybody may kill an engine, so RAM is blamed only if the plan no longer fits in it."""
     old = launch.plan
-    if old.ram_used_mib <= machine.ram_free_mib:
+    if old.ram_used_mib <= now.machine.ram_free_mib:
         return None
-    options = without(launch.options, launch.tuned)
-    asked = replace(options, context=old.context)
-    plan = plan_model(workspace, launch.model, asked, task, launch.engine, machine)
-    if plan.verdict is Verdict.NO or plan.ram_used_mib >= old.ram_used_mib:
+    smaller = replace(plan_launch(now, context=old.context), options=now.options)
+    if smaller.plan.verdict is Verdict.NO or smaller.plan.ram_used_mib >= old.ram_used_mib:
         return None
-    notice = f"{failure.message} Fitroom changed the plan: {changes(old, plan)}."
-    return Launch(launch.model, options, launch.engine, plan, machine), notice
+    return smaller, f"{failure.message} Fitroom changed the plan: {changes(old, smaller.plan)}."
 
 
 def _unpinned(
     options: LaunchOptions,
     old: Plan,
-    smaller_with: Callable[[LaunchOptions], Plan | None],
+    smaller_with: Callable[[LaunchOptions], Launch | None],
     failure: FitroomError,
     cause: str,
     task: Task,
-) -> tuple[LaunchOptions, Plan]:
+) -> Launch:
     """Give up values that the user set, with their consent."""
-    for names in (SPEED_WISHES, SPEED_WISHES | ROOM_WISHES):
-        pinned = [words for name, words in names.items() if getattr(options, name) is not None]
-        if pinned and (plan := smaller_with(without(options, names))):
+    for keys in (STEP_DOWN["speed"], _COSTING_MEMORY):
+        pinned = [OPTIONS[key].noun for key in chosen(options) if key in keys]
+        if pinned and (smaller := smaller_with(without(options, keys))):
             text = (
                 f"{cause} It would fit if Fitroom could change what you set "
-                f"({', '.join(pinned)}): {changes(old, plan)}."
+                f"({', '.join(pinned)}): {changes(old, smaller.plan)}."
             )
             if task.ask is answer_unattended:
                 raise FitroomError(failure.code, text, Fix.REPLAN, failure.detail)
@@ -150,21 +118,14 @@ def _unpinned(
             except FitroomError as refusal:
                 refusal.detail = failure.detail
                 raise
-            return without(options, names), plan
+            return smaller
     message = f"{cause} No smaller plan fits: close other programs, or choose a smaller quant."
     raise FitroomError(failure.code, message, failure.fix, failure.detail)
 
 
-def _machine_now(workspace: Workspace, launch: Launch, task: Task) -> Machine:
-    # Without NVML, free memory is known only from the engine's device list: ask for a new one.
-    again = current_engine(workspace, launch.options, task)
-    same = again is not None and again.server == launch.engine.server
-    return scan(workspace, task, again if same else launch.engine)
-
-
 def _taken_by_others(launch: Launch, machine: Machine) -> str:
     """A sentence, if another program has taken room that the plan counted on."""
-    then = {gpu.id: gpu.free_mib for gpu in launch.machine.gpus} if launch.machine else {}
+    then = {gpu.id: gpu.free_mib for gpu in launch.machine.gpus}
     now = {gpu.id: gpu.free_mib for gpu in machine.gpus}
     for device in launch.plan.devices:
         free = now.get(device.id, device.used_mib)

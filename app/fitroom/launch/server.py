@@ -4,28 +4,28 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fitroom.backends.registry import backend_of
 from fitroom.domain.cancel import Cancel
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import Cancelled, FitroomError, Fix, explain
 from fitroom.domain.feed import Feed
-from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import DeviceHeld, Timings
 from fitroom.domain.server import Activity, Launch, Phase, ServerState
-from fitroom.domain.task import Answer, Choice, Progress, Question, Task, answer_unattended
+from fitroom.domain.task import Answer, Progress, Question, Task, answer_unattended
 from fitroom.engines.interface import HangLimits, ServeOptions, StartedEngine, http_url
 from fitroom.engines.log import EngineLog
 from fitroom.engines.ports import network_addresses
-from fitroom.launch.request import Request
+from fitroom.launch.leases import Lease
+from fitroom.launch.recovery import step_down
 from fitroom.launch.server_port import PortClaim
 from fitroom.launch.server_settings import SHARING_WARNING, ServerSettings, api_key
 from fitroom.storage.workspace import Workspace
 
 _WATCH_S = 0.25
-_MAX_CRASHES = 3  # in a row: a run that finishes an answer, or lasts, ends the row
+_MAX_CRASHES = 3  # the count is reset after one answer, or after _STEADY_S
 _STEADY_S = 60
 _MAX_STEPS_DOWN = 4
 _MAX_NOTICES = 6
@@ -49,17 +49,15 @@ class ServerKeeper:
         self.state = Feed(ServerState())
         self.timings: Feed[Timings | None] = Feed(None)
         self.log = EngineLog()
-        self.request: Request | None = None  # the latest, even if it failed before any start
-        self.launched: Request | None = None  # the one that the latest start was for
-        self.expected = Feed(False)  # a start is on its way, such as after a download
         self._workspace = workspace
         self._hang_limits, self._back_off_s = hang_limits or HangLimits(), back_off_s
         self._turn = threading.RLock()  # held to start or stop; in between, the watcher writes
         self._starting: set[Cancel] = set()
-        self._expecting, self._expecting_lock = 0, threading.Lock()
         self._watcher: tuple[threading.Thread, Cancel] | None = None
         self._engine: StartedEngine | None = None
         self._overrides = Overrides()
+        self._serving: ServeOptions | None = None
+        self._lease: Lease | None = None
         self._claim = PortClaim(workspace)
         self._closed = False
 
@@ -68,22 +66,17 @@ class ServerKeeper:
         launch: Launch,
         task: Task,
         overrides: Overrides | None = None,
-        request: Request | None = None,
+        lease: Lease | None = None,
     ) -> ServerState:
-        """Replace whatever runs. Return once it is ready, or raise the diagnosis."""
+        """Replace whatever runs. Return once it is ready, or raise the diagnosis.
+
+        The lease is closed when the engine has gone for good.
+        """
         self._interrupt_starts()
-        self._starting.add(task.cancel)
-        try:
-            with self._turn:
-                if self._closed:
-                    raise Cancelled
-                task.cancel.check()
-                self._wind_up()
-                self._overrides = overrides or Overrides()
-                self.launched = request or self.launched
-                return self._start(launch, task)
-        finally:
-            self._starting.discard(task.cancel)
+        with self._starting_for(task):
+            self._wind_up()
+            self._overrides, self._lease = overrides or Overrides(), lease
+            return self._start(launch, task)
 
     def stop(self) -> None:
         self._interrupt_starts()
@@ -95,42 +88,30 @@ class ServerKeeper:
         self._closed = True
         self.stop()
 
-    @contextmanager
-    def expecting(self) -> Iterator[None]:
-        """Around work that ends in a start, so that a chat waits for it and starts no other."""
+    def pause(self) -> None:
+        """Free its memory, but keep its launch and its port."""
+        with self._turn:
+            if self._lease:
+                self._stop_engine()
+                if self.state.value.phase is not Phase.FAILED:
+                    self.state.publish(ServerState(Phase.PAUSED, self.state.value.launch))
 
-        def count(change: int) -> None:
-            with self._expecting_lock:
-                self._expecting += change
-                self.expected.publish(self._expecting > 0)
-
-        count(+1)
+    def resume(self, lease: Lease) -> None:
+        """Unless it has been stopped or replaced since the pause."""
         try:
-            yield
+            with self._starting_for(task := Task()):
+                if (state := self.state.value).phase is Phase.PAUSED and state.launch:
+                    self._lease = lease
+                    self._start(state.launch, task, self._serving)
         finally:
-            count(-1)
+            if self._lease is not lease:
+                lease.close()
 
-    @contextmanager
-    def lent(self, task: Task) -> Iterator[None]:
-        """Free the machine for a measurement, and give it back afterwards."""
-        before, overrides = self.state.value, self._overrides
-        if before.launch is None or before.phase in (Phase.STOPPED, Phase.FAILED):
-            yield
-            return
-        text = (
-            f"{before.launch.model.name} is running, and measuring needs its memory. It will "
-            "start again afterwards; until then, chats and connected programs get no answer."
-        )
-        task.ask(Question("server_running", text, (Choice("stop", "Stop it for now"),)))
-        with self.expecting():
-            self.stop()
-            try:
-                yield
-            finally:
-                if self.state.value.phase is Phase.STOPPED:  # unless the user has started another
-                    again = Task(report=task.report, tell=task.tell)
-                    with suppress(FitroomError):  # the state has the diagnosis
-                        self.start(before.launch, again, overrides)
+    def stop_if_paused(self) -> None:
+        with self._turn:
+            if self.state.value.phase is Phase.PAUSED:
+                self._wind_up()
+                self.state.publish(ServerState())
 
     def activity(self) -> Activity | None:
         return engine.activity() if (engine := self._engine) else None
@@ -138,22 +119,30 @@ class ServerKeeper:
     def held(self) -> tuple[DeviceHeld, ...]:
         return engine.held() if (engine := self._engine) else ()
 
-    def discount(self, machine: Machine) -> Machine:
-        """The machine as it will be once our server has gone."""
-        from fitroom.launch.freed_memory import without_server
-
-        return without_server(machine, self.state.value, self.held())
+    @contextmanager
+    def _starting_for(self, task: Task) -> Iterator[None]:
+        self._starting.add(task.cancel)
+        try:
+            with self._turn:
+                if self._closed:
+                    raise Cancelled
+                task.cancel.check()
+                yield
+        finally:
+            self._starting.discard(task.cancel)
 
     def _interrupt_starts(self) -> None:
         for cancel in list(self._starting):
             cancel.request()
 
-    def _start(self, launch: Launch, task: Task) -> ServerState:
+    def _start(
+        self, launch: Launch, task: Task, serving: ServeOptions | None = None
+    ) -> ServerState:
         self.timings.publish(None)
         self.state.publish(ServerState(Phase.STARTING, launch))
         task = replace(task, tell=self._telling(task))
         try:
-            serving = self._serving(launch, task)
+            self._serving = serving = serving or self._serve_options(launch, task)
             self._bring_up(launch, serving, task)
         except BaseException as error:
             self._give_up(error)
@@ -166,8 +155,8 @@ class ServerKeeper:
         thread.start()
         return ready
 
-    def _serving(self, launch: Launch, task: Task) -> ServeOptions:
-        if launch.engine.kind in (Kind.OLLAMA, Kind.REMOTE):  # they have their own address and key
+    def _serve_options(self, launch: Launch, task: Task) -> ServeOptions:
+        if launch.engine.traits.has_own_address:
             return ServeOptions(0, "", log=self.log, hang_limits=self._hang_limits)
         settings = replace(
             self._workspace.settings.read(ServerSettings), **self._overrides.settings
@@ -190,8 +179,6 @@ class ServerKeeper:
 
     def _bring_up(self, launch: Launch, serving: ServeOptions, task: Task) -> None:
         """Start the engine, stepping down while it runs out of memory."""
-        from fitroom.launch.recovery import step_down
-
         for steps_left in reversed(range(_MAX_STEPS_DOWN + 1)):
             try:
                 self._load(launch, serving, task)
@@ -207,14 +194,15 @@ class ServerKeeper:
                 task.tell(smaller[1])
 
     def _load(self, launch: Launch, serving: ServeOptions, task: Task) -> None:
-        from fitroom.backends.llama_cpp.starting import start_engine
-
         def report(progress: Progress) -> None:
             self._change(progress=progress)
             task.report(progress)
 
         loading = replace(task, report=report)
-        self._engine = engine = start_engine(self._workspace, launch, serving, loading)
+        task.cancel.check()
+        self._engine = engine = backend_of(launch.engine).start(
+            self._workspace, launch, serving, loading
+        )
         self._change(launch=launch, pid=engine.pid, argv=engine.argv)
         for notice in engine.notices:
             task.tell(notice)
@@ -248,8 +236,6 @@ class ServerKeeper:
         self, failure: FitroomError, crashes: int, serving: ServeOptions, task: Task
     ) -> int:
         """Bring it back on the same address, and return the number of crashes in a row."""
-        from fitroom.launch.recovery import step_down
-
         while True:
             crashes += 1
             _log.warning("%s\n%s", failure.message, failure.detail)
@@ -281,6 +267,7 @@ class ServerKeeper:
 
     def _give_up(self, error: BaseException) -> None:
         self._drop_engine()
+        self._end_lease()
         self._claim.release()
         if isinstance(error, Cancelled) or not isinstance(error, Exception):
             self.state.publish(ServerState())
@@ -293,6 +280,10 @@ class ServerKeeper:
         self._change(phase=Phase.FAILED, failure=failure, endpoint=None, pid=None, progress=None)
 
     def _wind_up(self) -> None:
+        self._stop_engine()
+        self._claim.release()
+
+    def _stop_engine(self) -> None:
         if self._watcher:
             thread, cancel = self._watcher
             cancel.request()
@@ -301,7 +292,12 @@ class ServerKeeper:
         if self._engine:
             self._change(phase=Phase.STOPPING, endpoint=None, progress=None)
             self._drop_engine()
-        self._claim.release()
+        self._end_lease()
+
+    def _end_lease(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.close()
 
     def _drop_engine(self) -> None:
         if self._engine:

@@ -114,8 +114,8 @@ def _confirm_folder(workspace: Workspace, model: Model, task: Task, vision: bool
         free = free_bytes(model_store.folder)
         size = units.file_size(total - done) if total else "of unknown size"
         text = (
-            f"The download of {model.name} {model.quant} is {size}. It goes to {model_store.folder}, "
-            f"which has {units.file_size(free)} free."
+            f"The download of {model.name} {model.quant} is {size}. "
+            f"It goes to {model_store.folder}, which has {units.file_size(free)} free."
         )
         text += " That is not enough." if total - done > free else ""
         answer = task.ask(Question("confirm_download", text, _FOLDER_CHOICES, "download"))

@@ -8,11 +8,9 @@ from typing import Any
 
 import msgspec
 
-from fitroom.backends.llama_cpp.server_command import without_our_flags
-from fitroom.domain.engine import Kind
 from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.option_table import SETTINGS
+from fitroom.domain.options import chosen, describe
 from fitroom.domain.plan import Plan
 from fitroom.domain.server import Launch
 from fitroom.measuring.timing import Method
@@ -64,38 +62,31 @@ class Result:
 
     @property
     def settings_text(self) -> str:
-        known = ((key, value) for key, value in self.settings.items() if key in SETTINGS)
-        return ", ".join(f"{key} {SETTINGS[key].show(value)}" for key, value in known)
+        return describe(self.settings) if self.settings else ""
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def plan_values(plan: Plan) -> dict[str, Any]:
-    """What a plan chose, by the key of the wish that would pin it."""
-    alike = ("context", "slots", "vision", "kv", "mtp_p_min", "n_cpu_moe", "gpu_layers")
-    more = ("moe_cache_mib", "ubatch", "threads", "load_mode", "split_mode")
-    return {"mtp": plan.mtp_draft} | {key: getattr(plan, key) for key in (*alike, *more)}
-
-
 def settings_of(launch: Launch) -> dict[str, Any]:
-    """The settings that had an effect. Of another engine's, only the context is ours to know."""
-    plan = launch.plan
-    if launch.engine.kind is not Kind.LLAMA_CPP:
+    """The options that had an effect. Of another engine's, only the context is ours to know."""
+    plan, decided = launch.plan, launch.plan.options
+    if not launch.engine.traits.tunable:
         return {"context": plan.context} if plan.context else {}
-    values = plan_values(plan) | {"raw_flags": without_our_flags(plan.raw_flags)[0]}
-    relevant = {
+    matters = {
+        **dict.fromkeys(chosen(launch.options), True),
+        **dict.fromkeys(("context", "kv", "mtp", "ubatch", "threads", "load_mode"), True),
+        **dict.fromkeys(("aim", "engine", "rpc", "reserve_mib"), False),
         "slots": plan.slots > 1,
         "vision": plan.vision,
         "mtp_p_min": plan.mtp_draft,
-        "n_cpu_moe": plan.devices and plan.n_cpu_moe,
+        "n_cpu_moe": plan.devices and decided.n_cpu_moe,
         "gpu_layers": plan.devices,
-        "moe_cache_mib": plan.moe_cache_mib,
+        "moe_cache_mib": decided.moe_cache_mib,
         "split_mode": len(plan.devices) > 1,
-        "raw_flags": values["raw_flags"],
     }
-    return {key: values[key] for key in SETTINGS if key in values and relevant.get(key, True)}
+    return {key: value for key, value in chosen(decided).items() if matters.get(key)}
 
 
 def save_result(database: Database, result: Result) -> Result:

@@ -63,7 +63,9 @@ def trial_method(aim: Aim, plan: Plan, budget_s: float) -> Method:
 
 def long_prompt_tokens(plan: Plan, prefill_tps: float, seconds: float) -> int:
     """As long as the time allows, but past one micro-batch, whose buffers fill only then."""
-    wanted = max(_between(prefill_tps * seconds, _LONG_PROMPT_TOKENS), plan.ubatch * 5 // 4)
+    wanted = max(
+        _between(prefill_tps * seconds, _LONG_PROMPT_TOKENS), (plan.options.ubatch or 0) * 5 // 4
+    )
     return min(wanted, plan.context * 3 // 4)
 
 

@@ -1,12 +1,13 @@
 """Finds a checkpoint's config.json and the size of its weights, in a folder or on the hub."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub.errors import HfHubHTTPError
 
 from fitroom.domain.checkpoint import Checkpoint
-from fitroom.domain.errors import FitroomError
+from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.model import ModelFile
 from fitroom.models.address import Address
 from fitroom.models.checkpoint import MAX_CONFIG_BYTES, read_checkpoint
@@ -15,12 +16,14 @@ from fitroom.storage.files import decode_text, read_text
 from fitroom.transfer.download import check_status
 from fitroom.transfer.http import is_loopback, session
 
+_TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
+
 
 def local_checkpoint(folder: Path) -> Checkpoint:
     sizes = {file.name: file.stat().st_size for file in folder.glob("*.safetensors")}
     size_bytes = _weights_bytes(str(folder), sizes)
-    return read_checkpoint(
-        str(folder), read_text(folder / "config.json", MAX_CONFIG_BYTES), size_bytes
+    return _described(
+        str(folder), size_bytes, lambda name: read_text(folder / name, MAX_CONFIG_BYTES)
     )
 
 
@@ -34,7 +37,10 @@ class CheckpointClient(HubClient):
     def _read(self, repo: str) -> Checkpoint:
         files = self._list(Address(repo), ".safetensors").files
         size_bytes = _weights_bytes(repo, {file.name: file.size_bytes or 0 for file in files})
-        source = self._hub.source(ModelFile("config.json", None, repo=repo))
+        return _described(repo, size_bytes, lambda name: self._text(repo, name))
+
+    def _text(self, repo: str, name: str) -> str:
+        source = self._hub.source(ModelFile(name, None, repo=repo))
         with (
             session(self._task.cancel, direct=is_loopback(source.url)) as client,
             client.get(
@@ -42,8 +48,22 @@ class CheckpointClient(HubClient):
             ) as response,
         ):
             check_status(response, source)
-            config = response.raw.read(MAX_CONFIG_BYTES, decode_content=True)
-        return read_checkpoint(repo, decode_text(config), size_bytes)
+            return decode_text(response.raw.read(MAX_CONFIG_BYTES, decode_content=True))
+
+
+def _described(ref: str, size_bytes: int, read: Callable[[str], str]) -> Checkpoint:
+    checkpoint = read_checkpoint(ref, read("config.json"), size_bytes)
+    for name in _TEMPLATE_FILES:
+        try:
+            _, opens_answer, opening = (text := read(name)).rpartition("add_generation_prompt")
+        except Cancelled:
+            raise
+        except (FitroomError, OSError):
+            continue
+        if opens_answer:  # a model that thinks has a switch for it, or is made to begin with it
+            thinks = "enable_thinking" in text or "<think>" in opening.partition('",\n')[0]
+            return replace(checkpoint, thinks=thinks)
+    return checkpoint
 
 
 def _weights_bytes(ref: str, sizes: Mapping[str, int]) -> int:

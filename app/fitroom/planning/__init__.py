@@ -1,1 +1,1 @@
-"""Pure functions from a machine, a shape and wishes to a plan."""
+"""Pure functions from a machine, a shape and options to a plan."""

@@ -12,12 +12,6 @@ from fitroom.planning.ram_use import RamUse
 from fitroom.planning.search import DRAFT_TOKENS, LEAST_AGENT_CONTEXT, UBATCH, Candidate, PlanSearch
 from fitroom.planning.supported import can_quantise_kv, mtp_obstacle
 
-# Raw flags that move memory in ways that the plan does not follow.
-_UNCOUNTED_FLAGS = (
-    *("-ot", "--override-tensor", "-ncffn", "--n-cpu-ffn", "-dev", "--device", "-mg", "--main-gpu"),
-    *("-nkvo", "--no-kv-offload", "--swa-full", "-kvu", "--kv-unified"),
-    *("-md", "--model-draft", "--spec-draft-model", "--lora"),
-)
 _AS_MEASURED = "as it was measured here: nothing else is known to be clearly faster"
 
 
@@ -47,7 +41,7 @@ def warnings(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> 
 
 def _placement(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
     layout, options = chosen.layout, inputs.options
-    if plan.engine_fits:
+    if plan.options.engine_fit:
         return "The engine decides what goes where, with its own --fit."
     if not layout.gpus:
         return f"Everything runs on the processor, {_why_no_gpu(inputs, plan)}."
@@ -77,16 +71,18 @@ def _why_no_gpu(inputs: PlanInputs, plan: Plan) -> str:
 
 
 def _in_ram(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
-    every_expert = plan.n_cpu_moe >= inputs.sums.layers
+    moved_layers = plan.options.n_cpu_moe or 0
+    every_expert = moved_layers >= inputs.sums.layers
     if ram_layers := chosen.layout.ram_layers:
         layers = f"{ram_layers} of the {inputs.sums.layers} layers"
         return f"all the experts and {layers}" if every_expert else layers
     if every_expert:
         return "all the experts"
-    if not plan.n_cpu_moe:
+    if not moved_layers:
         return "some experts of one layer"
-    part = " and part of one more" if plan.ram_tensors else ""
-    return f"the experts of {units.count(plan.n_cpu_moe, 'layer')}{part}"
+    is_partial = chosen.layout.experts_in_ram > inputs.sums.first_expert[moved_layers]
+    part = " and part of one more" if is_partial else ""
+    return f"the experts of {units.count(moved_layers, 'layer')}{part}"
 
 
 def _idle_gpus(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
@@ -211,13 +207,13 @@ def _shortage(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str
         yield f"It needs {missing} more RAM, so part is read from disk as it runs, which is slow."
     effect = "run very slowly" if inputs.machine.system == "windows" else "fail to load"
     for gpu, device in zip(chosen.layout.gpus, plan.devices, strict=True):
-        if (left := gpu.free_mib - device.used_mib) >= plan.reserve_mib:
+        if (left := gpu.free_mib - device.used_mib) >= inputs.reserve_mib:
             continue
         name, amount = gpu_names([gpu], inputs.machine), units.memory(abs(left))
         if left < 0:
             yield f"This needs {amount} more than is free on {name}, so it may {effect}."
         else:
-            reserve = f"the reserve of {units.memory(plan.reserve_mib)}"
+            reserve = f"the reserve of {units.memory(inputs.reserve_mib)}"
             yield f"These settings leave {amount} free on {name}, less than {reserve}."
 
 
@@ -245,8 +241,6 @@ def _doubts(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
     if unknown := [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, inputs.machine)]:
         names = gpu_names(unknown, inputs.machine)
         yield f"The memory bandwidth of {names} is unknown, so the speed is a rough guess."
-    if flags := [flag for flag in inputs.options.raw_flags if flag in _UNCOUNTED_FLAGS]:
-        yield f"The memory figures do not allow for {', '.join(flags)}."
     if inputs.options.moe_cache_mib and not chosen.layout.experts_in_ram:
         yield "The expert cache is dropped: no experts are in RAM."
     if inputs.calibration.margin_mib:

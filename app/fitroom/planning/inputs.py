@@ -77,6 +77,13 @@ class Layout(NamedTuple):
         return self.uses_ram and any(gpu.backend == "metal" for gpu in self.gpus)
 
 
+class Placement(NamedTuple):
+    """The detail of a plan for llama.cpp."""
+
+    settings: BufferSettings
+    layout: Layout
+
+
 def processor_only(sums: Sums) -> Layout:
     return Layout((), (sums.layers,), len(sums.expert_names), draft_experts_in_ram=True)
 

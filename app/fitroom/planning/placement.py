@@ -104,7 +104,7 @@ class _Packer:
         return max(moved, self._sums.first_expert[ram_layers]), ram_layers
 
     def _ranges(self) -> tuple[range, range]:
-        """How many expert tensors, and how many whole layers, the wishes allow in RAM."""
+        """How many expert tensors, and how many whole layers, the options allow in RAM."""
         sums, options = self._sums, self._inputs.options
         experts, layers = range(len(sums.expert_names) + 1), range(max(sums.layers, 1))
         if not self._inputs.capabilities.offers("--n-cpu-moe"):

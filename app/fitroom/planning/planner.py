@@ -1,6 +1,7 @@
-"""From a machine, a shape and wishes to a plan. Pure, and quick enough to run on every row."""
+"""From a machine, a shape and options to a plan. Pure, and quick enough to run on every row."""
 
 import math
+import re
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from itertools import pairwise
@@ -14,8 +15,10 @@ from fitroom.domain.plan import LONG_PROMPT_TOKENS, DeviceUse, Plan, Verdict
 from fitroom.domain.shape import Shape
 from fitroom.domain.units import MIB
 from fitroom.planning import explain
-from fitroom.planning.devices import known_gbps, with_ids
-from fitroom.planning.inputs import PlanInputs
+from fitroom.planning.caches import is_quantised
+from fitroom.planning.devices import is_worker, known_gbps, with_ids
+from fitroom.planning.drafting import speculation_of
+from fitroom.planning.inputs import Placement, PlanInputs
 from fitroom.planning.ledger import COMPUTE, WEIGHTS, Parts, total_mib
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.ram_use import RamUse, ram_use
@@ -26,6 +29,7 @@ from fitroom.planning.supported import supported_options
 OFFICIAL_BUILD = Capabilities()
 UNCALIBRATED = Calibration()
 _CONTEXT_STEP = 1024
+_LEAST_BATCH = 2048
 # Half-widths of the speed range, as logarithms. They add as independent errors do.
 _SPREADS = {
     "model": 0.20,
@@ -46,7 +50,7 @@ def inputs_for(
     capabilities: Capabilities = OFFICIAL_BUILD,
     calibration: Calibration = UNCALIBRATED,
 ) -> tuple[PlanInputs, tuple[str, ...]]:
-    """The question to answer, and a warning for each wish that had to go."""
+    """The question to answer, and a warning for each option that had to go."""
     sums = sums_of(shape)
     if shape.mtp_layers and not capabilities.mtp:  # such an engine is given a copy without the head
         sums = replace(sums, blocks=sums.layers)
@@ -94,46 +98,64 @@ def longest_context(
 
 
 def _memory_plan(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> Plan:
-    sums, options = inputs.sums, inputs.options
-    settings, layout, ledger = chosen.settings, chosen.layout, chosen.ledger
-    moved_layers = 0
-    if layout.gpus and layout.experts_in_ram:
-        moved_layers = bisect_right(sums.first_expert, layout.experts_in_ram) - 1
-    partly_moved = sums.expert_names[sums.first_expert[moved_layers] : layout.experts_in_ram]
-    if layout.gpus and layout.draft_experts_in_ram:
-        moved_layers += sums.draft.layers
+    ledger = chosen.ledger
     # Our own ignorance is no reason to refuse a model.
-    verdict = Verdict.DISK if ledger.verdict is Verdict.NO and _guessing(inputs) else ledger.verdict
+    guessed_no = ledger.verdict is Verdict.NO and _guessing(inputs)
+    options = _decided(inputs, chosen, ram)
     return Plan(
-        verdict=verdict,
-        context=settings.context,
-        slots=settings.slots,
-        kv=settings.kv,
-        ubatch=settings.ubatch,
-        threads=inputs.threads,
-        mtp_draft=settings.draft_tokens,
-        gpu_layers=_gpu_layers(inputs, chosen),
-        n_cpu_moe=moved_layers,
-        vision=options.vision,
-        devices=tuple(map(_device_use, layout.gpus, ledger.gpus)),
+        verdict=Verdict.DISK if guessed_no else ledger.verdict,
+        options=options,
+        speculation=speculation_of(options),
+        devices=tuple(map(_device_use, chosen.layout.gpus, ledger.gpus)),
         ram_used_mib=total_mib(ledger.ram),
         ram_parts_mib=_in_mib(ledger.ram),
-        mtp_p_min=options.mtp_p_min or 0.0,
-        moe_cache_mib=(options.moe_cache_mib or 0) if layout.experts_in_ram else 0,
-        load_mode=ram.load_mode,
-        split_mode=options.split_mode or "layer",
-        repack=ram.repack,
-        ram_tensors=partly_moved if layout.gpus else (),
-        tensor_split=_tensor_split(inputs, chosen),
-        engine_fits=_engine_fits(inputs),
-        reserve_mib=inputs.reserve_mib,
-        cache_ram_mib=ram.cache_mib,
-        checkpoints=ram.checkpoints,
         ram_growth_mib=ram.growth_mib,
         missing_mib=ledger.missing_mib,
         short_of=gpu_label(ledger.overfull, inputs.machine) if ledger.overfull else "RAM",
         approximate=inputs.shape.approximate,
-        raw_flags=options.raw_flags,
+        detail=Placement(chosen.settings, chosen.layout),
+    )
+
+
+def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOptions:
+    """The options, with a value for each that costs memory."""
+    sums, options, settings, layout = inputs.sums, inputs.options, chosen.settings, chosen.layout
+    moved_layers, partly_moved = 0, sums.expert_names[:0]
+    if layout.gpus and layout.experts_in_ram:
+        moved_layers = bisect_right(sums.first_expert, layout.experts_in_ram) - 1
+        partly_moved = sums.expert_names[sums.first_expert[moved_layers] : layout.experts_in_ram]
+    if layout.gpus and layout.draft_experts_in_ram:
+        moved_layers += sums.draft.layers
+    overrides = (f"{re.escape(name)}=CPU" for name in partly_moved)
+    # A quantised cache needs it. Otherwise the engine knows best whether the GPU has the kernels.
+    flash_attention = True if is_quantised(settings.kv) else options.flash_attention
+    no_local_gpu = all(map(is_worker, layout.gpus))
+    return replace(
+        options,
+        context=settings.context,
+        slots=settings.slots,
+        kv=settings.kv,
+        flash_attention=flash_attention,
+        ubatch=settings.ubatch,
+        batch=options.batch or max(settings.ubatch, _LEAST_BATCH),
+        threads=inputs.threads,
+        mtp=settings.draft_tokens,
+        mtp_p_min=options.mtp_p_min or 0.0,
+        devices=tuple(gpu.id for gpu in layout.gpus) or ("none",),
+        main_gpu=None,
+        gpu_layers=_gpu_layers(inputs, chosen),
+        n_cpu_moe=moved_layers,
+        override_tensor=(*options.override_tensor, *overrides),
+        moe_cache_mib=(options.moe_cache_mib or 0) if layout.experts_in_ram else 0,
+        split_mode=options.split_mode or "layer",
+        tensor_split=_tensor_split(inputs, chosen) or None,
+        engine_fit=_engine_fits(inputs),
+        reserve_mib=inputs.reserve_mib,
+        load_mode=ram.load_mode,
+        repack=ram.repack,
+        cache_ram_mib=ram.cache_mib,
+        checkpoints=ram.checkpoints,
+        projector_offload=False if options.vision and no_local_gpu else options.projector_offload,
     )
 
 
@@ -142,9 +164,7 @@ def _guessing(inputs: PlanInputs) -> bool:
 
 
 def _engine_fits(inputs: PlanInputs) -> bool:
-    flags = inputs.options.raw_flags
-    asked = bool({("--fit", "on"), ("-fit", "on")} & set(pairwise(flags)))
-    wanted = _guessing(inputs) or (asked and not inputs.pinned)
+    wanted = _guessing(inputs) or bool(inputs.options.engine_fit and not inputs.pinned)
     return wanted and inputs.capabilities.offers("--fit")
 
 

@@ -68,7 +68,7 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
         return _least_bad(rated, running)
     sound = [row for row in fitting if not row.quality.warning]
     # One that fills RAM to the brim would start to swap as soon as a browser was opened.
-    roomy = [row for row in sound if row.plan.cache_ram_mib]
+    roomy = [row for row in sound if row.plan.options.cache_ram_mib]
     best = max(roomy or sound or fitting, key=_merit)
     fastest = max(fitting, key=lambda row: (row.tps, row.quality.bits_per_weight))
     finest = max(fitting, key=lambda row: (row.quality.bits_per_weight, row.tps))
@@ -124,7 +124,9 @@ def _of_ram(machine: Machine, plan: Plan) -> Iterator[str]:
             yield f"Other programs hold {taken} of RAM. Freeing {missing} would let this fit."
         else:
             yield f"RAM is the limit: {missing} more would let this fit."
-    elif plan.verdict is not Verdict.GPU and not plan.cache_ram_mib and not plan.missing_mib:
+    elif (
+        plan.verdict is not Verdict.GPU and not plan.options.cache_ram_mib and not plan.missing_mib
+    ):
         yield "RAM is nearly full, so earlier prompts cannot be kept and must be read again."
 
 

@@ -1,4 +1,4 @@
-"""Reads a finished plan back, to set what the engine did beside what we would have said."""
+"""Sets what the engine did with a plan beside what we would have said."""
 
 from dataclasses import replace
 
@@ -11,35 +11,24 @@ from fitroom.domain.plan import Plan
 from fitroom.domain.shape import Shape
 from fitroom.domain.units import MIB
 from fitroom.planning.decode import decode_time
-from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, is_recent, processor_only
+from fitroom.planning.inputs import (
+    BufferSettings,
+    Layout,
+    Placement,
+    PlanInputs,
+    is_recent,
+)
 from fitroom.planning.learning import settings_key
 from fitroom.planning.ledger import DRIVER, Accountant
-from fitroom.planning.placement import bounds_by_shares
 from fitroom.planning.planner import inputs_for
 from fitroom.planning.prefill import prefill_seconds
 
 _NOISE_MIB = 48  # a smaller difference is not worth showing the user two figures
 
 
-def settings_of(plan: Plan) -> BufferSettings:
-    return BufferSettings(plan.context, plan.slots, plan.kv, plan.ubatch, plan.mtp_draft)
-
-
-def layout_of(inputs: PlanInputs, plan: Plan) -> Layout | None:
-    """None if the plan was made for GPUs that this machine does not have."""
-    sums, by_id = inputs.sums, {gpu.id: gpu for gpu in inputs.machine.gpus}
-    if not plan.devices:
-        return processor_only(sums)
-    if any(device.id not in by_id for device in plan.devices):
-        return None
-    ram_layers = min(max(sums.blocks + 1 - plan.gpu_layers, 0), sums.layers)
-    moved = sums.first_expert[min(plan.n_cpu_moe, sums.layers)] + len(plan.ram_tensors)
-    return Layout(
-        tuple(by_id[device.id] for device in plan.devices),
-        bounds_by_shares(sums, ram_layers, plan.tensor_split or (1,)),
-        max(moved, sums.first_expert[ram_layers]),
-        draft_experts_in_ram=plan.n_cpu_moe > sums.layers,
-    )
+def placement_of(plan: Plan) -> Placement:
+    assert isinstance(plan.detail, Placement)
+    return plan.detail
 
 
 def observe(
@@ -52,8 +41,8 @@ def observe(
 ) -> Observation | None:
     """None where the measurement says nothing about the speed model."""
     inputs, _ = inputs_for(machine, shape, replace(options, depth=measurement.depth), capabilities)
-    settings, layout = settings_of(plan), layout_of(inputs, plan)
-    if layout is None or not 0 < measurement.decode_tps < float("inf"):
+    settings, layout = placement_of(plan)
+    if not 0 < measurement.decode_tps < float("inf"):
         return None
     paged_mib = plan.missing_mib if plan.short_of == "RAM" else 0
     decode = decode_time(inputs, settings, layout, paged_mib)
@@ -87,14 +76,12 @@ def corrections(
     difference. It also keeps logits for a whole micro-batch, which a recent server does not.
     """
     inputs, _ = inputs_for(machine, shape, replace(options, vision=False), capabilities)
-    layout = layout_of(inputs, plan)
-    if layout is None:
-        return ()
-    settings = settings_of(plan)._replace(draft_tokens=0)
-    least = _buffers_mib(inputs, settings._replace(outputs=plan.ubatch), layout)
+    settings, layout = placement_of(plan)
+    settings = settings._replace(draft_tokens=0)
+    least = _buffers_mib(inputs, settings._replace(outputs=settings.ubatch), layout)
     most = least.copy()
     if is_recent(capabilities):  # how far those logits share room with the rest is not our concern
-        logits_mib = 4 * plan.ubatch * shape.vocab_size // MIB
+        logits_mib = 4 * settings.ubatch * shape.vocab_size // MIB
         most[-1] = max(least[-1], _buffers_mib(inputs, settings, layout)[-1] + logits_mib)
     found = []
     for gpu, low, high in zip(layout.gpus, least, most, strict=True):

@@ -1,4 +1,4 @@
-"""Tries the settings that the wishes leave open, each in its best layout, and picks one."""
+"""Tries the settings that the options leave open, each in its best layout, and picks one."""
 
 from collections.abc import Iterator
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Drops the wishes that the engine, the file or the machine cannot meet, and says why."""
+"""Drops the options that the engine, the file or the machine cannot meet, and says why."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fitroom.domain import units
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import WHOLE_CONTEXT, LaunchOptions
 from fitroom.planning import caches
 from fitroom.planning.devices import usable_gpus
 from fitroom.planning.inputs import PlanInputs, is_recent
@@ -15,7 +15,7 @@ LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 _SPLITS_ROWS = ("cuda", "rocm")  # any other back end refuses to load
 _STRETCHES_CONTEXT = ("--rope-scaling", "--rope-scale", "--override-kv")
 
-Drop = tuple[str, Any, str]  # a wish, what it becomes, and the warning
+Drop = tuple[str, Any, str]  # an option, what it becomes, and the warning
 
 
 def supported_options(inputs: PlanInputs) -> tuple[LaunchOptions, tuple[str, ...]]:
@@ -51,7 +51,10 @@ def can_quantise_kv(inputs: PlanInputs) -> bool:
 def _of_the_file(inputs: PlanInputs) -> Iterator[Drop]:
     options, shape = inputs.options, inputs.shape
     stretched = any(flag in options.raw_flags for flag in _STRETCHES_CONTEXT)
-    if 0 < shape.context_length < (options.context or 0) and not stretched:
+    if options.context == WHOLE_CONTEXT:
+        sharing = 1 if options.kv_unified else options.slots or 1
+        yield "context", shape.context_length // sharing or None, ""
+    elif 0 < shape.context_length < (options.context or 0) and not stretched:
         longest = units.tokens(shape.context_length)
         warning = f"The context is cut to {longest} tokens, the most that this model supports."
         yield "context", shape.context_length, warning

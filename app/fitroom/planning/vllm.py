@@ -9,8 +9,9 @@ from fitroom.domain import units
 from fitroom.domain.checkpoint import Checkpoint
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import WHOLE_CONTEXT, LaunchOptions
 from fitroom.domain.plan import DeviceUse, Plan, Verdict
+from fitroom.domain.speculation import METHODS, MTP, Speculation
 from fitroom.planning.vllm_layout import WORKING_MIB, Needs, VllmLayout, divides, layouts
 
 Version = tuple[int, ...]
@@ -32,8 +33,7 @@ class Parallel:
 
 
 @dataclass(frozen=True)
-class VllmPlan:
-    plan: Plan
+class VllmDetail:
     tensor: int = 1
     pipeline: int = 1
     share: float | None = None
@@ -46,7 +46,7 @@ def plan_vllm(
     options: LaunchOptions,
     version: Version | None = None,
     parallel: Parallel = Parallel(),
-) -> VllmPlan:
+) -> Plan:
     """`version` is the installed vLLM's. Without one, plan for a current release."""
     kv = _KV_TYPES.get(options.kv, "auto")
     draft = (_DRAFT_TOKENS if options.mtp is None else options.mtp) if model.mtp_layers else 0
@@ -57,13 +57,15 @@ def plan_vllm(
     )
     asked = min(options.context, model.context_length) if options.context else None
     context = asked or min(_CONTEXT_WITH_OFFLOAD, model.context_length)
-    plan = Plan(Verdict.NO, context, needs.slots, kv, 0, 0, draft, 0, 0, vision, (), 0)
-    plan = replace(plan, raw_flags=options.raw_flags, approximate=model.approximate)
+    decided = replace(options, context=context, slots=needs.slots, kv=kv, mtp=draft, vision=vision)
+    plan = Plan(
+        verdict=Verdict.NO, options=decided, approximate=model.approximate, detail=VllmDetail()
+    )
     warnings = list(_dropped(machine, model, options))
     gpus = [gpu for gpu in machine.gpus if _usable(gpu)]
     if not gpus:
         why = "vLLM needs an NVIDIA or AMD card, and this computer has none. llama.cpp needs none."
-        return VllmPlan(replace(plan, warnings=(why, *warnings)))
+        return replace(plan, warnings=(why, *warnings))
     choices = [_for_version(o, version) for o in _allowed(needs, gpus, parallel)]
     layout = max(choices, key=lambda option: _merit(option, asked))
     if layout.longest_context >= (asked or min(_SHORTEST_USEFUL, context)):
@@ -74,15 +76,11 @@ def plan_vllm(
         layout = replace(roomiest, offload_gib=max(math.ceil(short_mib / 1024), 0))
     if draft and not layout.needs.draft_tokens:
         warnings.append("MTP is off: with pipeline parallelism it needs vLLM 0.30 or later.")
-    plan = _placed(replace(plan, context=context), layout, machine, warnings)
-    reasons = tuple(_reasons(plan, layout, len(gpus)))
-    return VllmPlan(
-        replace(plan, reasons=reasons),
-        layout.tensor,
-        layout.pipeline,
-        layout.share,
-        layout.offload_gib,
+    plan = _placed(
+        replace(plan, options=replace(decided, context=context)), layout, machine, warnings
     )
+    detail = VllmDetail(layout.tensor, layout.pipeline, layout.share, layout.offload_gib)
+    return replace(plan, reasons=tuple(_reasons(plan, layout, len(gpus))), detail=detail)
 
 
 def _usable(gpu: Gpu) -> bool:
@@ -143,12 +141,13 @@ def _placed(plan: Plan, layout: VllmLayout, machine: Machine, warnings: list[str
         cache_mib = max(layout.budget_mib(gpu) - weights_mib - WORKING_MIB, 0)
         parts = (("Weights", weights_mib), ("KV cache", cache_mib), ("Working space", WORKING_MIB))
         devices.append(DeviceUse(gpu.id, gpu.name, weights_mib, sum(m for _, m in parts), parts))
+    drafts = layout.needs.draft_tokens
     speed = None if missing_mib else layout.decode_tps
     return replace(
         plan,
         verdict=verdict,
-        mtp_draft=layout.needs.draft_tokens,
-        gpu_layers=layout.needs.checkpoint.layers,
+        options=replace(plan.options, mtp=drafts, gpu_layers=layout.needs.checkpoint.layers),
+        speculation=(Speculation(METHODS[MTP], drafts),) if drafts else (),
         devices=tuple(devices),
         ram_used_mib=ram_mib,
         ram_parts_mib=tuple(part for part in ram_parts if part[1]),
@@ -198,5 +197,5 @@ def _dropped(machine: Machine, model: Checkpoint, options: LaunchOptions) -> Ite
         yield "MTP is off: this model has no MTP head."
     if options.vision and not model.vision_bytes:
         yield "This model cannot see images."
-    if (options.context or 0) > model.context_length:
+    if model.context_length < (options.context or 0) < WHOLE_CONTEXT:
         yield f"The context was cut to the model's own {model.context_length:,} tokens."

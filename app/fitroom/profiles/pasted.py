@@ -1,9 +1,10 @@
-"""Turns a llama-server command from a blog into wishes, and says what it made of each flag."""
+"""Turns a llama-server command from a blog into options, and says what it made of each flag."""
 
 import re
 from dataclasses import dataclass, replace
 
-from fitroom.backends.llama_cpp.raw_flags import Flag, absorb_flags, group_flags
+from fitroom.backends.flags import Flag, group_flags
+from fitroom.backends.llama_cpp.raw_flags import read_flags
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.options import LaunchOptions
@@ -59,7 +60,7 @@ def read_command(text: str, capabilities: Capabilities) -> Pasted:
         translated += words
         notes.append(note)
     vision = any(flag.key in _PROJECTOR for flag in flags)
-    options = absorb_flags(LaunchOptions(vision=vision, raw_flags=tuple(translated)))
+    options, _ = read_flags(LaunchOptions(vision=vision, raw_flags=tuple(translated)))
     kept: list[str] = []
     for flag in group_flags(options.raw_flags):
         if capabilities.offers(flag.key):

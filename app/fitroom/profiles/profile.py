@@ -1,7 +1,7 @@
 """A profile, where it was made, and how it combines with what is asked for now."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from fitroom.domain import units
@@ -9,13 +9,10 @@ from fitroom.domain.engine import Engine
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model
-from fitroom.domain.option_table import SETTINGS, chosen
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import OPTIONS, LaunchOptions, without
 
 AUTOMATIC = "automatic"  # the name that stands for no profile
 MAX_NAME_LENGTH = 80
-PLACEMENT = ("n_cpu_moe", "gpu_layers", "tensor_split", "split_mode", "moe_cache_mib")
-_OF_ONE_COMPUTER = (*PLACEMENT, "threads", "reserve_mib", "engine", "rpc")
 _RAM_TOLERANCE = 0.1  # firmware and systems keep different amounts for themselves
 _VRAM_TOLERANCE = 0.08
 
@@ -80,7 +77,7 @@ class Origin:
     @classmethod
     def of(cls, model: Model, hardware: Hardware, engine: Engine | None = None) -> "Origin":
         file = PurePosixPath(model.files[0].name).name if model.files else model.ref
-        label = engine_label(engine) if engine else None
+        label = engine_label(engine) if engine and engine.installed else None
         return cls(model.ref, file, model.size_bytes, hardware, label)
 
     def has_model_of(self, other: "Origin") -> bool:
@@ -135,16 +132,6 @@ def checked_name(name: str) -> str:
     return name
 
 
-def reset(options: LaunchOptions, keys: tuple[str, ...]) -> LaunchOptions:
-    return replace(options, **{key: SETTINGS[key].default for key in keys})
-
-
 def portable(options: LaunchOptions) -> LaunchOptions:
     """What the user wants of the model, without the answers that suit only one computer."""
-    return reset(options, _OF_ONE_COMPUTER)
-
-
-def overlay(saved: LaunchOptions, given: LaunchOptions) -> LaunchOptions:
-    """The saved wishes, wherever the given ones have no opinion."""
-    merged = replace(reset(saved, given.reset), **chosen(given), depth=given.depth)
-    return replace(merged, raw_flags=saved.raw_flags + given.raw_flags, reset=())
+    return without(options, (key for key, entry in OPTIONS.items() if entry.depends_on != "model"))

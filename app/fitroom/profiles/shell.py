@@ -5,7 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 
-from fitroom.backends.llama_cpp.raw_flags import group_flags
+from fitroom.backends.flags import group_flags
 from fitroom.domain.errors import FitroomError
 
 SHELLS = ("sh", "powershell")

@@ -8,10 +8,12 @@ from dataclasses import replace
 import msgspec
 
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import chosen
 from fitroom.profiles.profile import Origin, Profile, checked_name
 from fitroom.storage.database import Database
 
 MAX_PROFILES = 2000
+_OPTIONS_KEY = "wishes"  # part of the stored format
 
 
 def all_profiles(database: Database) -> list[Profile]:
@@ -72,13 +74,17 @@ def _read(connection: sqlite3.Connection) -> list[Profile]:
     profiles = []
     for row in connection.execute("SELECT id, body FROM profiles ORDER BY id"):
         try:
-            profiles.append(replace(msgspec.json.decode(row["body"], type=Profile), id=row["id"]))
+            body = msgspec.json.decode(row["body"], type=dict[str, object])
+            body |= {"options": body.get(_OPTIONS_KEY), "id": row["id"]}
+            profiles.append(msgspec.convert(body, Profile))
         except msgspec.DecodeError as error:  # one bad row must not stop every launch
             logging.getLogger(__name__).warning("Profile %s is unreadable: %s", row["id"], error)
     return profiles
 
 
 def _write(connection: sqlite3.Connection, profile: Profile) -> Profile:
-    body = msgspec.json.encode(replace(profile, id=None)).decode()
+    fields = msgspec.to_builtins(replace(profile, id=None))
+    del fields["options"]
+    body = msgspec.json.encode(fields | {_OPTIONS_KEY: chosen(profile.options)}).decode()
     query = "INSERT OR REPLACE INTO profiles (id, body) VALUES (?, ?)"
     return replace(profile, id=connection.execute(query, (profile.id, body)).lastrowid)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.option_table import SETTINGS, chosen
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import OPTIONS, LaunchOptions, chosen
 from fitroom.profiles.profile import Card, Hardware, Profile, checked_name
 from fitroom.profiles.shell import split_flags
 
@@ -17,7 +16,7 @@ FORMAT = 1
 MAX_BYTES = 64_000
 _TOP_KEYS = ("format", "name", "model", "note", "machine", "settings")
 _MACHINE_KEYS = ("cpu", "ram_mib", "gpus")
-_ALIASES = {"ctx": "context", "mtp_draft": "mtp", "reserve": "reserve_mib", "flags": "raw_flags"}
+_ALIASES = {alias: key for key, entry in OPTIONS.items() for alias in entry.aliases}
 _HEADER = re.compile(r"\s*\[+\s*[\"']?([\w-]+)")
 _ASSIGNED = re.compile(r"\s*[\"']?([\w.-]+)[\"']?\s*[=:]")
 
@@ -42,7 +41,7 @@ def write_profile(profile: Profile) -> str:
     settings, cards = tomlkit.table(), tomlkit.array()
     for key, value in chosen(profile.options).items():
         plain = list(value) if isinstance(value, tuple) else str(value) if key == "aim" else value
-        settings[key] = tomlkit.item(plain).comment(SETTINGS[key].title)
+        settings[key] = tomlkit.item(plain).comment(OPTIONS[key].title)
     cards.extend({"name": card.name, "vram_mib": card.vram_mib} for card in hardware.gpus)
     document["settings"] = settings
     document["machine"] = {"cpu": hardware.cpu, "ram_mib": hardware.ram_mib, "gpus": cards}
@@ -63,19 +62,16 @@ def setting_key(word: str) -> str:
 
 
 def parse_setting(key: str, value: object) -> Any:
-    """The wish for what a user wrote. Raises ValueError with words that can follow the key."""
+    """The option for what a user wrote. Raises ValueError with words that can follow the key."""
     if key == "raw_flags" and isinstance(value, str) and value.strip().lower() != "auto":
         try:
             return split_flags(value)
         except FitroomError as error:
             raise ValueError(error.message.rstrip(".")) from error
-    try:
-        option = SETTINGS[key].parse(value)
-    except ValueError as error:
-        raise ValueError(f"{error}, not {repr(value)[:60]}") from error
-    if key == "raw_flags" and option and not option[0].startswith("-"):
-        raise ValueError(f"flags start with a dash, and {option[0][:60]!r} does not")
-    return option
+    parsed = OPTIONS[key].parse(value)
+    if key == "raw_flags" and parsed and not parsed[0].startswith("-"):
+        raise ValueError(f"flags start with a dash, and {parsed[0][:60]!r} does not")
+    return parsed
 
 
 def no_such_key(key: str, known: Iterable[str]) -> str:
@@ -97,9 +93,9 @@ class _Reader:
     def read(self) -> ProfileFile:
         document = self._parsed()
         self._check_format(document)
-        top = self._table(document, "", (*_TOP_KEYS, *SETTINGS))
-        inner = self._table(top.get("settings", {}), "settings", SETTINGS)
-        loose = {key: value for key, value in top.items() if key in SETTINGS}
+        top = self._table(document, "", (*_TOP_KEYS, *OPTIONS))
+        inner = self._table(top.get("settings", {}), "settings", OPTIONS)
+        loose = {key: value for key, value in top.items() if key in OPTIONS}
         for key in loose.keys() & inner.keys():
             raise self._wrong("settings", key, "it is set twice")
         if not top:
@@ -141,7 +137,7 @@ class _Reader:
         values: dict[str, Any] = {}
         for word, value in table.items():
             key = setting_key(word)
-            if key in SETTINGS and name == "machine":
+            if key in OPTIONS and name == "machine":
                 raise self._wrong(name, word, "move it up, under the heading [settings]")
             if key not in known:
                 raise self._wrong(name, word, no_such_key(key, known))

@@ -108,3 +108,8 @@ def _code_page(raw: bytes) -> str:
         return "cp1252"
     tied = {page for g in guesses if g.chaos <= best.chaos for page in g.could_be_from_charset}
     return next((page for page in (own, "cp1252") if page in tied), best.encoding)
+
+
+def full_path(path: str | Path) -> Path:
+    """With ~ expanded. An unknown user's ~name stays as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111

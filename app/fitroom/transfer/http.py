@@ -41,3 +41,12 @@ def session(cancel: Cancel, direct: bool = False) -> Iterator[requests.Session]:
             cancel.check()
             raise
         cancel.check()  # a socket that was shut down can look like the end of the body
+
+
+def leaves_computer(address: str) -> str | None:
+    """What the user must be told before any text is sent there."""
+    if is_loopback(address):
+        return None
+    parts = urlsplit(address)
+    how = "" if parts.scheme == "https" else ", without encryption"
+    return f"What you send leaves this computer: it goes to {parts.hostname}{how}."

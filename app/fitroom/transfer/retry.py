@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.task import Task
+from fitroom.transfer.statuses import status_words
 
 if TYPE_CHECKING:
     import requests
@@ -47,14 +48,12 @@ def check_not_busy(response: "requests.Response") -> None:
     """Raise a Setback for a status that means "later"."""
     host, status = host_of(response.url), response.status_code
     if status == 429:
-        raise RetryableError(
-            "rate_limited", f"{host} is limiting requests", _asked_wait_s(response)
-        )
+        raise RetryableError("rate_limited", status_words(host, status), asked_wait_s(response))
     if status >= 500 or status == 408:
-        raise RetryableError("server_error", f"{host} answered {status}", _asked_wait_s(response))
+        raise RetryableError("server_error", status_words(host, status), asked_wait_s(response))
 
 
-def _asked_wait_s(response: "requests.Response") -> float:
+def asked_wait_s(response: "requests.Response") -> float:
     asked = response.headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked):
         return float(asked)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
 from fitroom.workflows.runtime import Runtime
 
@@ -22,7 +22,7 @@ class Shell(Protocol):
     def show_source(self, source: str) -> None:
         """Open the Models page on a repository, a folder or a file."""
 
-    def run(self, ref: str, options: LaunchOptions, profile: str | None = None) -> None:
+    def run(self, ref: str, given: GivenOptions, profile: str | None = None) -> None:
         """Install, download and launch as needed, with progress and Cancel; then open Chat."""
 
     def launch(
@@ -30,7 +30,7 @@ class Shell(Protocol):
     ) -> None:
         """Do work that starts a server. Its progress, notices and failure show on every page."""
 
-    def apply_fix(self, fix: Fix) -> None:
+    def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
         """Open Settings, or run the latest model again with this remedy."""
 
     def show_error(self, error: FitroomError) -> None: ...

@@ -12,7 +12,7 @@ from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeySequence, QPaintEvent
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
 from fitroom.ui.kit.dialogs import open_folder
 from fitroom.ui.kit.icons import icon
@@ -89,11 +89,11 @@ class MainWindow(QWidget):
     def launching(self) -> bool:
         return self._launch.busy
 
-    def run(self, ref: str, options: LaunchOptions, profile: str | None = None) -> None:
+    def run(self, ref: str, given: GivenOptions, profile: str | None = None) -> None:
         def work(task: Task) -> None:
-            from fitroom.launch.prepare import run_model
+            from fitroom.launch.request import Request
 
-            run_model(self.runtime, ref, options, task, profile)
+            self.runtime.pool.run(Request(ref, given, profile), task)
 
         self.launch(work, partial(self.show_page, "chat"))
 
@@ -108,7 +108,7 @@ class MainWindow(QWidget):
         def work(task: Task) -> None:
             from fitroom.workflows.serving.fixes import apply_fix
 
-            apply_fix(self.runtime, fix, task)
+            apply_fix(self.runtime.pool, fix, task)
 
         if fix is Fix.OPEN_SETTINGS:
             self.show_page("settings")
@@ -121,7 +121,7 @@ class MainWindow(QWidget):
 
     def show_error(self, error: FitroomError, mended: Callable[[], object] | None = None) -> None:
         actions: Actions = {}
-        if error.fix is Fix.OPEN_SETTINGS or (error.fix and self.runtime.server.request):
+        if error.fix is Fix.OPEN_SETTINGS or (error.fix and self.runtime.pool.latest):
             actions = {error.fix.label: partial(self.apply_fix, error.fix, mended)}
         elif error.fix is Fix.UPDATE_ENGINE:
             actions = {"Open Engines": partial(self.show_page, "engines")}

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
@@ -106,8 +105,7 @@ def _server(workspace: Workspace, task: Task) -> list[str]:
         f"{f'sleeps after {settings.sleep_seconds} s' if settings.sleep_seconds else 'stays awake'}"
     ]
     if last := last_request(workspace):
-        usual = asdict(LaunchOptions())
-        asked = [f"{k}={v}" for k, v in asdict(last.options).items() if v != usual[k]]
+        asked = [f"{key}={value}" for key, value in {**last.options, **last.amendments}.items()]
         lines.append(" ".join(["Last model:", last.ref, *asked]))
     return lines
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from fitroom.backends.llama_cpp.backend import PlanSettings
 from fitroom.domain.errors import FitroomError
+from fitroom.launch.resolve import PlanSettings
 from fitroom.launch.server_settings import (
     ServerSettings,
     api_key,

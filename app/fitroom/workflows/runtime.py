@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
+    from fitroom.domain.model import Model
+    from fitroom.domain.task import Task
+    from fitroom.launch.pool import Pool
     from fitroom.launch.server import ServerKeeper
     from fitroom.library.downloads import DownloadQueue
     from fitroom.workflows.chatting.answers import Answers
@@ -19,7 +22,7 @@ class _Service(Protocol):
 
 S = TypeVar("S", bound=_Service)
 # An answer is saved before its server goes, and the gauges stop asking a server that is leaving.
-_CLOSING_ORDER = ("answers", "downloads", "gauges", "server")
+_CLOSING_ORDER = ("answers", "downloads", "gauges", "pool")
 
 
 class Runtime:
@@ -31,10 +34,17 @@ class Runtime:
         self._lock = threading.RLock()
 
     @property
-    def server(self) -> "ServerKeeper":
-        from fitroom.launch.server import ServerKeeper
+    def pool(self) -> "Pool":
+        from fitroom.launch.pool import Pool
 
-        return self._service("server", lambda: ServerKeeper(self.workspace))
+        def queued(_: Workspace, model: "Model", task: "Task", vision: bool) -> "Model":
+            return self.downloads.fetch(model, task, vision)
+
+        return self._service("pool", lambda: Pool(self.workspace, queued))
+
+    @property
+    def server(self) -> "ServerKeeper":
+        return self.pool.server
 
     @property
     def gauges(self) -> "Gauges":
@@ -52,7 +62,7 @@ class Runtime:
     def answers(self) -> "Answers":
         from fitroom.workflows.chatting.answers import Answers
 
-        return self._service("answers", lambda: Answers(self.workspace, self.server))
+        return self._service("answers", lambda: Answers(self.pool))
 
     def _service(self, name: str, make: Callable[[], S]) -> S:
         with self._lock:

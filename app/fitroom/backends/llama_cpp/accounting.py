@@ -2,9 +2,13 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
-from fitroom.backends.llama_cpp.command import accounting_arguments
+from fitroom.backends.flags import words_of
+from fitroom.backends.llama_cpp.command import planned_flags
+from fitroom.backends.llama_cpp.flag_kinds import each_once, uncounted_flags
 from fitroom.backends.llama_cpp.paths import with_openable_paths
+from fitroom.backends.llama_cpp.printouts import read_options
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.server import Launch
@@ -12,21 +16,30 @@ from fitroom.engines.processes import run_tool
 
 _TIMEOUT_S = 60
 _DEVICE_LINE = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)  # model, context, compute
+_flags_of: dict[tuple[object, ...], frozenset[str]] = {}  # by the tool and its build
 
 
 def counted_mib(launch: Launch, cancel: Cancel) -> dict[str, int]:
     """By device id. Empty where the tool is missing, is too old to print it, or fails."""
-    if not launch.engine.fit_params or not launch.model.path:
+    if not (tool := launch.engine.fit_params) or not launch.model.path:
         return {}
-    argv = [*launch.engine.fit_params, *accounting_arguments(launch), "--fit-print", "on"]
+    if (key := (tool, launch.engine.capabilities.build)) not in _flags_of:
+        _flags_of[key] = frozenset(read_options(_output([*tool, "--help"], cancel)))
+    flags = each_once((*planned_flags(launch), *uncounted_flags(launch.plan.options.raw_flags)))
+    known = words_of(flag for flag in flags if flag.key in _flags_of[key])
+    lines = _DEVICE_LINE.findall(_output([*tool, *known, "--fit-print", "on"], cancel))
+    return {device: sum(map(int, sizes)) for device, *sizes in lines}
+
+
+def _output(argv: Sequence[str], cancel: Cancel) -> str:
     try:
         done = run_tool(with_openable_paths(argv), cancel, _TIMEOUT_S)
     except Cancelled:
         raise
     except (FitroomError, OSError) as error:
         logging.getLogger(__name__).warning("llama-fit-params did not run: %s", error)
-        return {}
+        return ""
     if done.returncode:
         logging.getLogger(__name__).info("llama-fit-params failed: %s", done.stderr[-500:])
-        return {}
-    return {device: sum(map(int, sizes)) for device, *sizes in _DEVICE_LINE.findall(done.stdout)}
+        return ""
+    return done.stdout

@@ -1,96 +1,135 @@
-"""Plans one launch on this machine, and checks the plan against the engine's own accounting."""
+"""llama.cpp: the back end whose every setting Fitroom plans."""
 
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import replace
 
+from fitroom.backends.base import Backend, Download, KnownEngine
+from fitroom.backends.flags import words_of
+from fitroom.backends.llama_cpp import identity, raw_flags
 from fitroom.backends.llama_cpp.accounting import counted_mib
+from fitroom.backends.llama_cpp.builds import known_builds
 from fitroom.backends.llama_cpp.calibration import load_calibration, record_corrections
 from fitroom.backends.llama_cpp.command import model_arguments
+from fitroom.backends.llama_cpp.companions import with_shape
+from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
+from fitroom.backends.llama_cpp.selection import current_engine, ensure_engine
+from fitroom.backends.llama_cpp.starting import start_server
+from fitroom.backends.snapshot import Snapshot
+from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Capabilities, Engine
+from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import OPTIONS, LaunchOptions
 from fitroom.domain.plan import Plan
-from fitroom.domain.server import Launch
+from fitroom.domain.server import Launch, PlanContext
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
-from fitroom.hardware.machine import scan
+from fitroom.engines.interface import ServeOptions, StartedEngine
+from fitroom.library.find import find_model
 from fitroom.library.shapes import read_shape
 from fitroom.planning import planner
 from fitroom.planning.replay import corrections
 from fitroom.storage.workspace import Workspace
 
-_NOT_YET_INSTALLED = Engine("llama.cpp", ("llama-server",), Capabilities())
-_MOST_CONFIRMATIONS = 2  # a corrected plan places things anew, so it is checked once more
+
+class LlamaCpp(Backend):
+    name = title = identity.NAME
+    traits = identity.TRAITS
+    options = frozenset(OPTIONS)
+
+    def claims(self, workspace: Workspace, engine: str) -> bool:
+        return True  # a name that is no build's is refused by find_engine
+
+    def known_engines(self, workspace: Workspace, task: Task) -> tuple[KnownEngine, ...]:
+        builds = [KnownEngine(b.name, self.name, b.server) for b in known_builds(workspace)]
+        return tuple(builds) or (KnownEngine(self.name, self.name, ""),)
+
+    def model_names(self, workspace: Workspace, engine: str, task: Task) -> tuple[str, ...]:
+        message = (
+            f"“{engine}” is not ollama, vllm, an address or a remote server's name. "
+            "`fitroom models` lists the files that llama.cpp can run."
+        )
+        raise FitroomError("unknown_engine", message)
+
+    def read_flags(self, options: LaunchOptions) -> tuple[LaunchOptions, tuple[str, ...]]:
+        return raw_flags.read_flags(options)
+
+    def find_engine(self, snapshot: Snapshot, options: LaunchOptions, task: Task) -> Engine:
+        if snapshot.described and not options.engine:
+            return identity.NOT_INSTALLED
+        found = current_engine(snapshot.workspace, options, task, snapshot.usual_engine)
+        return found or identity.NOT_INSTALLED
+
+    def find_model(self, workspace: Workspace, ref: str, engine: Engine, task: Task) -> Model:
+        return find_model(workspace, ref, task)
+
+    def install(self, workspace: Workspace, context: PlanContext, task: Task) -> Engine:
+        has_head = bool(read_shape(workspace, context.model, task).mtp_layers)
+        needs_mtp = has_head and context.options.mtp != 0
+        return ensure_engine(workspace, context.options, task, needs_mtp, found=context.engine)
+
+    def must_download(self, model: Model) -> bool:
+        return model.path is None
+
+    def fetch(
+        self, workspace: Workspace, context: PlanContext, task: Task, download: Download
+    ) -> Model:
+        options = context.options
+        return download(workspace, context.model, task, options.vision and not options.projector)
+
+    def read_inputs(self, snapshot: Snapshot, context: PlanContext, task: Task) -> PlanContext:
+        engine, machine = context.engine, context.machine
+        calibration = snapshot.remember(
+            ("calibration", engine.server),
+            lambda: load_calibration(snapshot.workspace, machine, engine),
+        )
+        return replace(with_shape(snapshot, context, task), calibration=calibration)
+
+    def plan(self, context: PlanContext) -> Plan:
+        plan = planner.plan(*_planner_inputs(context))
+        if not (flags := uncounted_flags(context.options.raw_flags)):
+            return plan
+        warning = (
+            f"Fitroom cannot tell how much memory these flags take: "
+            f"{', '.join(flag.name for flag in flags)}. Before a launch, the engine's own "
+            "accounting checks the command, but it does not see everything."
+        )
+        return replace(plan, warnings=(*plan.warnings, warning))
+
+    def confirm(self, workspace: Workspace, launch: Launch, task: Task) -> PlanContext | None:
+        """Store how the engine's count differs from ours, so that every screen is corrected."""
+        plan = launch.plan
+        if not plan.devices or plan.options.engine_fit or launch.options.rpc:
+            return None
+        task.report(Progress("Checking the plan with the engine"))
+        if not (counted := counted_mib(launch, task.cancel)):
+            return None
+        found = corrections(*_planner_inputs(launch)[:4], plan, counted)
+        record_corrections(workspace, launch, _uncounted(launch), found)
+        calibration = load_calibration(workspace, launch.machine, launch.engine)
+        return replace(launch, calibration=calibration)
+
+    def longest_context(self, context: PlanContext) -> int:
+        return planner.longest_context(*_planner_inputs(context))
+
+    def command(self, launch: Launch) -> tuple[str, ...]:
+        return (*launch.engine.server, *model_arguments(launch))
+
+    def start(
+        self, workspace: Workspace, launch: Launch, serving: ServeOptions, task: Task
+    ) -> StartedEngine:
+        return start_server(workspace, launch, serving, task)
 
 
-@dataclass(frozen=True)
-class PlanSettings:
-    SECTION: ClassVar[str] = "planning"
-    reserve_mib: int | None = None  # None is 512, or 1,024 on Windows
+def _uncounted(context: PlanContext) -> tuple[str, ...]:
+    return words_of(uncounted_flags(context.options.raw_flags))
 
 
-def with_defaults(workspace: Workspace, options: LaunchOptions) -> LaunchOptions:
-    saved_mib = workspace.settings.read(PlanSettings).reserve_mib
-    if options.reserve_mib is not None or saved_mib is None:
-        return options
-    return replace(options, reserve_mib=max(saved_mib, 0))
-
-
-def plan_model(
-    workspace: Workspace,
-    model: Model,
-    options: LaunchOptions,
-    task: Task,
-    engine: Engine | None = None,
-    machine: Machine | None = None,
-    confirm: bool = False,
-) -> Plan:
-    shape = read_shape(workspace, model, task)
-    machine = machine or scan(workspace, task, engine)
-    options = with_defaults(workspace, options)
-    plan = _calibrated_plan(workspace, machine, shape, options, engine)
-    if not (confirm and engine):
-        return plan
-    for _ in range(_MOST_CONFIRMATIONS):
-        if not _learn_from_engine(
-            workspace, machine, shape, Launch(model, options, engine, plan), task
-        ):
-            break
-        earlier, plan = plan, _calibrated_plan(workspace, machine, shape, options, engine)
-        if plan == earlier:
-            break
-    return plan
-
-
-def plan_argv(model: Model, options: LaunchOptions, engine: Engine | None, plan: Plan) -> list[str]:
-    """The command for reading. A real launch adds its address, its key and its logging."""
-    engine = engine or _NOT_YET_INSTALLED
-    return [*engine.server, *model_arguments(Launch(model, options, engine, plan))]
-
-
-def _calibrated_plan(
-    workspace: Workspace,
-    machine: Machine,
-    shape: Shape,
-    options: LaunchOptions,
-    engine: Engine | None,
-) -> Plan:
-    capabilities = (engine or _NOT_YET_INSTALLED).capabilities
-    calibration = load_calibration(workspace, machine, engine)
-    return planner.plan(machine, shape, options, capabilities, calibration)
-
-
-def _learn_from_engine(
-    workspace: Workspace, machine: Machine, shape: Shape, launch: Launch, task: Task
-) -> bool:
-    """Store how its count differs from ours, so that every screen shows the corrected figure."""
-    plan = launch.plan
-    if not plan.devices or plan.engine_fits or launch.options.rpc:
-        return False
-    task.report(Progress("Checking the plan with the engine"))
-    if not (counted := counted_mib(launch, task.cancel)):
-        return False
-    found = corrections(machine, shape, launch.options, launch.engine.capabilities, plan, counted)
-    record_corrections(workspace, machine, shape, launch, found)
-    return True
+def _planner_inputs(
+    context: PlanContext,
+) -> tuple[Machine, Shape, LaunchOptions, Capabilities, Calibration]:
+    flags, known = _uncounted(context), context.calibration
+    fitting = tuple(correction for correction in known.corrections if correction.flags == flags)
+    calibration = replace(known, corrections=fitting)
+    capabilities = context.engine.capabilities
+    return context.machine, context.known_shape, context.options, capabilities, calibration

@@ -3,16 +3,16 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
 
 from fitroom.domain.calibration import Calibration, Correction, Observation
-from fitroom.domain.engine import Engine, Kind
+from fitroom.domain.engine import Engine
 from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.server import Launch
-from fitroom.domain.shape import Shape
 from fitroom.planning.identity import digest, machine_key
 from fitroom.planning.replay import observe
 from fitroom.planning.sums import sums_of
@@ -28,8 +28,8 @@ _MARGIN_STEP_MIB = 512
 _MOST_MARGIN_MIB = 3072
 
 
-def load_calibration(workspace: Workspace, machine: Machine, engine: Engine | None) -> Calibration:
-    if engine is None:
+def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> Calibration:
+    if not engine.installed:
         return Calibration()
     rows = _StoredRows(workspace, machine, engine)
     return Calibration(
@@ -39,28 +39,22 @@ def load_calibration(workspace: Workspace, machine: Machine, engine: Engine | No
     )
 
 
-def record_measurement(
-    workspace: Workspace, machine: Machine, shape: Shape, launch: Launch, measurement: Measurement
-) -> None:
+def record_measurement(workspace: Workspace, launch: Launch, measurement: Measurement) -> None:
     """From now on this launch shows the measured speed, and others are corrected by it."""
-    engine = launch.engine
-    if engine.kind is not Kind.LLAMA_CPP:
-        return
+    machine, engine, shape = launch.machine, launch.engine, launch.known_shape
     seen = observe(machine, shape, launch.options, engine.capabilities, launch.plan, measurement)
     if seen:
-        target = f"{seen.model_key} {seen.settings_key}"
-        _StoredRows(workspace, machine, engine).write("observation", target, seen)
+        subject = f"{seen.model_key} {seen.settings_key}"
+        _StoredRows(workspace, machine, engine).write("observation", subject, seen)
 
 
 def record_corrections(
-    workspace: Workspace,
-    machine: Machine,
-    shape: Shape,
-    launch: Launch,
-    found: Sequence[Correction],
+    workspace: Workspace, launch: Launch, flags: tuple[str, ...], found: Sequence[Correction]
 ) -> None:
-    target = f"{sums_of(shape).key} {launch.plan.context}"
-    _StoredRows(workspace, machine, launch.engine).write("corrections", target, found)
+    subject = f"{sums_of(launch.known_shape).key} {launch.plan.context}"
+    subject += f" {digest(flags)}" * bool(flags)
+    corrections = [replace(correction, flags=flags) for correction in found]
+    _StoredRows(workspace, launch.machine, launch.engine).write("corrections", subject, corrections)
 
 
 def record_shortfall(workspace: Workspace, machine: Machine, launch: Launch) -> None:
@@ -87,7 +81,7 @@ class _StoredRows:
             with suppress(msgspec.DecodeError):  # another version's; planning does without it
                 yield msgspec.json.decode(row["value"], type=model)
 
-    def write(self, kind: str, target: str, value: object) -> None:
+    def write(self, kind: str, subject: str, value: object) -> None:
         with self._database.transaction() as connection:
             connection.execute(
                 "DELETE FROM calibration WHERE kind = ? AND recorded_at < ?",
@@ -95,5 +89,5 @@ class _StoredRows:
             )
             connection.execute(
                 "INSERT OR REPLACE INTO calibration VALUES (?, ?, ?, ?, ?, ?)",
-                (*self._owner, kind, target, msgspec.json.encode(value).decode(), time.time()),
+                (*self._owner, kind, subject, msgspec.json.encode(value).decode(), time.time()),
             )

@@ -1,123 +1,98 @@
-"""Turns a plan into llama-server's flags, in the spellings that this build offers."""
+"""Writes a plan as llama-server's flags, in the spellings that this build offers."""
 
-import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from fitroom.backends.flags import Flag, group_flags, words_of
+from fitroom.backends.llama_cpp.flag_kinds import each_once
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.model import Model, ModelFile
-from fitroom.domain.plan import Plan
+from fitroom.domain.option_types import OnOff, Switch
+from fitroom.domain.options import OPTIONS, Option
 from fitroom.domain.server import Launch
 
-Flag = tuple[str, *tuple[object, ...]]
-
-_LEAST_BATCH = 2048
-_FULL_PRECISION = ("f16", "bf16", "f32")
 _OLD_LOAD_FLAGS = {
     "none": ("--no-mmap",),
     "mlock": ("--no-mmap", "--mlock"),
     "mmap+mlock": ("--mlock",),
     "dio": ("--direct-io",),
 }
+# Workers come before the flags that name them, and overrides before the flags that add to them.
+_FIRST = ("rpc", "override_tensor")
+_ENGINE_DEFAULTS = {"n_cpu_moe": 0, "moe_cache_mib": 0, "repack": True}
+_ENDS_FITTING = ("gpu_layers", "n_cpu_moe", "override_tensor", "tensor_split", "split_mode")
 
 
-def model_arguments(launch: Launch) -> list[str]:
-    """The user's raw flags come last, so that they win."""
-    model, plan, capabilities = launch.model, launch.plan, launch.engine.capabilities
-    flags = [
-        *_workers(launch),
-        *_placement(plan),
-        *_context(plan),
-        *_host(plan, capabilities),
-        *_projector(model, plan),
-        *_mtp(model, plan),
-        *_sampling(model),
-    ]
-    return ["--model", _where(model.files[0]), *_offered(flags, capabilities), *plan.raw_flags]
+def model_arguments(launch: Launch, before: Iterable[Flag] = ()) -> tuple[str, ...]:
+    """Each flag once. The user's raw flags replace ours."""
+    advice = offered(_sampling(launch.model), launch.engine.capabilities)
+    raw_flags = group_flags(launch.plan.options.raw_flags)
+    return words_of(each_once((*before, *planned_flags(launch), *advice, *raw_flags)))
 
 
-def accounting_arguments(launch: Launch) -> list[str]:
-    """The part of the command that llama-fit-params understands."""
-    flags = [*_placement(launch.plan), *_context(launch.plan)]
-    offered = _offered(flags, launch.engine.capabilities)
-    return ["--model", _where(launch.model.files[0]), *offered]
+def planned_flags(launch: Launch) -> list[Flag]:
+    capabilities, values = launch.engine.capabilities, _engine_values(launch)
+    flags = [Flag("--model", (_where(launch.model.files[0]),))]
+    for key in dict.fromkeys((*_FIRST, *OPTIONS)):
+        if values[key] not in (None, (), _ENGINE_DEFAULTS.get(key)):
+            flags += offered(_spellings(OPTIONS[key], values[key]), capabilities)[:1]
+    return flags + offered(_other_flags(launch), capabilities)
 
 
-def _offered(flags: Iterable[Flag], capabilities: Capabilities) -> list[str]:
-    return [str(word) for flag in flags if capabilities.offers(flag[0]) for word in flag]
+def offered(flags: Iterable[Flag], capabilities: Capabilities) -> list[Flag]:
+    return [flag for flag in flags if capabilities.offers(flag.name)]
+
+
+def _spellings(option: Option, value: Any) -> list[Flag]:
+    if isinstance(option.type, Switch) and not isinstance(option.type, OnOff):
+        return [Flag(name) for name in (option.flags if value else option.off_flags)]
+    text = value if isinstance(value, str) else option.type.for_engine(value)
+    return [Flag(name, (text,)) for name in option.flags]
 
 
 def _where(file: ModelFile) -> str:
     return str(file.path or file.name)
 
 
-def _workers(launch: Launch) -> Iterator[Flag]:
-    if launch.options.rpc and launch.engine.capabilities.rpc:  # before any flag that names them
-        yield "--rpc", ",".join(launch.options.rpc)
+def _engine_values(launch: Launch) -> dict[str, Any]:
+    """The plan's options, changed where the engine's flag of that name means something else."""
+    model, plan, options = launch.model, launch.plan, launch.plan.options
+    head = model.mtp_head if plan.mtp_draft else None
+    values = vars(options) | {
+        "context": options.kv_pool or plan.context * (1 if options.kv_unified else plan.slots),
+        "kv_k": options.kv_k or options.kv,
+        "kv_v": options.kv_v or options.kv,
+        "projector": _where(model.projector) if plan.vision and model.projector else None,
+        "draft_model": _where(head) if head else options.draft_model,
+    }
+    if options.flash_attention is None:
+        values["flash_attention"] = "auto"
+    if not options.tensor_split:
+        values["split_mode"] = None
+    if options.engine_fit:
+        return values | dict.fromkeys(_ENDS_FITTING) | {"devices": launch.options.devices}
+    return values | {"reserve_mib": None}
 
 
-def _placement(plan: Plan) -> Iterator[Flag]:
-    devices = ",".join(device.id for device in plan.devices)
-    if plan.engine_fits:  # it gives up if any placement flag is set
-        yield "--fit", "on"
-        yield "--fit-target", plan.reserve_mib
-        return
-    yield "--fit", "off"
-    yield "--device", devices or "none"
-    yield "--n-gpu-layers", plan.gpu_layers
-    if plan.n_cpu_moe:
-        yield "--n-cpu-moe", plan.n_cpu_moe
-    if plan.ram_tensors:
-        yield "--override-tensor", ",".join(f"{re.escape(name)}=CPU" for name in plan.ram_tensors)
-    if plan.tensor_split:
-        yield "--split-mode", plan.split_mode
-        yield "--tensor-split", ",".join(f"{share:g}" for share in plan.tensor_split)
-    if plan.moe_cache_mib:
-        yield "--moe-cache-mib", plan.moe_cache_mib
-
-
-def _context(plan: Plan) -> Iterator[Flag]:
-    yield "--ctx-size", plan.context * plan.slots
-    yield "--parallel", plan.slots
-    yield "--cache-type-k", plan.kv
-    yield "--cache-type-v", plan.kv
-    # A quantised cache needs it. Otherwise the engine knows best whether the GPU has the kernels.
-    yield "--flash-attn", "auto" if plan.kv in _FULL_PRECISION else "on"
-    yield "--batch-size", max(plan.ubatch, _LEAST_BATCH)
-    yield "--ubatch-size", plan.ubatch
-
-
-def _host(plan: Plan, capabilities: Capabilities) -> Iterator[Flag]:
-    yield "--threads", plan.threads
-    if capabilities.offers("--load-mode"):
-        yield "--load-mode", plan.load_mode
-    else:
-        yield from ((flag,) for flag in _OLD_LOAD_FLAGS.get(plan.load_mode, ()))
-    if not plan.repack:
-        yield ("--no-repack",)
-    yield "--cache-ram", plan.cache_ram_mib
-    yield "--ctx-checkpoints", plan.checkpoints
-
-
-def _projector(model: Model, plan: Plan) -> Iterator[Flag]:
-    if plan.vision and model.projector:
-        yield "--mmproj", _where(model.projector)
-        if all(device.id.startswith("RPC") for device in plan.devices):
-            yield ("--no-mmproj-offload",)
-
-
-def _mtp(model: Model, plan: Plan) -> Iterator[Flag]:
-    if plan.mtp_draft:
-        yield "--spec-type", "draft-mtp"
-        yield "--spec-draft-n-max", plan.mtp_draft  # builds differ in both defaults
-        yield "--spec-draft-p-min", f"{plan.mtp_p_min:g}"
-        if model.mtp_head:
-            yield "--spec-draft-model", _where(model.mtp_head)
+def _other_flags(launch: Launch) -> Iterator[Flag]:
+    plan, options = launch.plan, launch.plan.options
+    if not launch.engine.capabilities.offers("--load-mode"):
+        yield from map(Flag, _OLD_LOAD_FLAGS.get(options.load_mode or "", ()))
+    if options.kv_pool:
+        yield Flag("--kv-unified-per-slot", (str(plan.context),))
+    if plan.speculation:
+        yield Flag("--spec-type", (",".join(each.method.name for each in plan.speculation),))
+    for each in plan.speculation:  # builds differ in their defaults, so both are always given
+        if each.method.length_flag:
+            yield Flag(each.method.length_flag, (str(each.tokens),))
+        if each.method.drafts_from != "text":
+            yield Flag("--spec-draft-p-min", (f"{each.threshold:g}",))
 
 
 def _sampling(model: Model) -> Iterator[Flag]:
     for _, advice in model.sampling[:1]:
-        yield "--temp", f"{advice.temperature:g}"
-        yield "--top-p", f"{advice.top_p:g}"
-        yield "--top-k", advice.top_k
-        yield "--min-p", f"{advice.min_p:g}"
-        yield "--presence-penalty", f"{advice.presence_penalty:g}"
+        yield Flag("--temp", (f"{advice.temperature:g}",))
+        yield Flag("--top-p", (f"{advice.top_p:g}",))
+        yield Flag("--top-k", (str(advice.top_k),))
+        yield Flag("--min-p", (f"{advice.min_p:g}",))
+        yield Flag("--presence-penalty", (f"{advice.presence_penalty:g}",))

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from fitroom import __version__
-from fitroom.backends.llama_cpp import printouts
+from fitroom.backends.llama_cpp import identity, printouts
 from fitroom.backends.llama_cpp.diagnosis import diagnose
 from fitroom.backends.llama_cpp.programs import find_server, tool_command
 from fitroom.domain.cancel import Cancel
@@ -54,9 +54,11 @@ def probe(server: Path, cancel: Cancel, name: str = "", cache: Path | None = Non
         vector=facts.vector or (),
     )
     return Engine(
-        name or str(server),
-        command,
-        capabilities,
+        name=name or str(server),
+        kind=identity.NAME,
+        traits=identity.TRAITS,
+        server=command,
+        capabilities=capabilities,
         fit_params=tool_command(server, "fit-params", "llama-fit-params"),
         rpc_server=tool_command(server, "", "ggml-rpc-server", "rpc-server", "llama-rpc-server"),
     )
@@ -89,10 +91,10 @@ def broken_engine(program: str, status: int, log: str) -> FitroomError:
 def _remembered_facts(
     server: Path, command: Sequence[str], cancel: Cancel, cache: Path | None
 ) -> _Facts:
-    identity = _identity(server) if cache else None
-    if cache is None or identity is None:
+    stamp = _identity(server) if cache else None
+    if cache is None or stamp is None:
         return _ask_facts(server, command, cancel)
-    path = cache / "engines" / f"{identity}.json"
+    path = cache / "engines" / f"{stamp}.json"
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=_Facts)
     facts = _ask_facts(server, command, cancel)

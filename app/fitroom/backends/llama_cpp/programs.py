@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from fitroom.domain.errors import FitroomError, Fix
+from fitroom.storage.files import full_path
 
 _SUFFIX = ".exe" if sys.platform == "win32" else ""
 _SERVERS = ("llama-server", "llama")  # some builds are one program with subcommands
@@ -12,7 +13,7 @@ _INNER_FOLDERS = (".", "bin", "Library/bin", "build/bin", "build/bin/Release")
 
 def find_server(path: Path) -> Path:
     """The server that `path` is, or that the folder `path` holds."""
-    path = path.expanduser().absolute()
+    path = full_path(path)
     if path.is_file():
         return path
     if not path.is_dir():

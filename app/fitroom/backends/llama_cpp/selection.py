@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fitroom.backends.llama_cpp.builds import EngineSettings, known_builds, named_build, probe_build
+from fitroom.backends.llama_cpp.identity import NAME, NOT_INSTALLED
 from fitroom.backends.llama_cpp.probe import probe
 from fitroom.backends.llama_cpp.rpc import with_workers
-from fitroom.backends.names import engine_kind, is_build_name, is_program
-from fitroom.domain.engine import Engine, Kind
+from fitroom.backends.names import is_program
+from fitroom.domain.engine import Engine
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
@@ -20,9 +21,11 @@ def installed_engines(workspace: Workspace, task: Task) -> tuple[Engine, ...]:
     return tuple(_working(workspace, task))
 
 
-def current_engine(workspace: Workspace, options: LaunchOptions, task: Task) -> Engine | None:
+def current_engine(
+    workspace: Workspace, options: LaunchOptions, task: Task, usual: str | None = None
+) -> Engine | None:
     """The llama.cpp that a launch would use, or None where it would install one."""
-    engine = _named(workspace, options, task)
+    engine = _named(workspace, options.engine, task) or _named(workspace, usual, task)
     if engine is None:
         working, needs_rpc = _working(workspace, task), bool(options.rpc)
         engine = next((e for e in working if not _lack(workspace, e, False, needs_rpc)), None)
@@ -37,29 +40,40 @@ def ensure_engine(
     task: Task,
     needs_mtp: bool = False,
     needs_rpc: bool = False,
+    found: Engine = NOT_INSTALLED,
 ) -> Engine:
-    if engine_kind(workspace, options.engine) is not Kind.LLAMA_CPP:
-        message = f"This needs llama.cpp, and cannot be done with “{options.engine}”."
-        raise FitroomError("unsupported_engine", message)
+    """`found` is what `current_engine` has just given, which need not be started again."""
     needs_rpc = needs_rpc or bool(options.rpc)
-    engine = _named(workspace, options, task) or _find_or_install(
-        workspace, needs_mtp, needs_rpc, task
-    )
+    is_chosen = _is_name(options.engine) or found.name == _default_name(workspace)
+    if found.installed and is_chosen:
+        engine = found
+    else:
+        engine = _named(workspace, options.engine, task) or _find_or_install(
+            workspace, needs_mtp, needs_rpc, task
+        )
+        engine = with_workers(engine, options.rpc, task.cancel)
     if cards := unseen_cards(engine):
         task.tell(
             f"The engine does not see the {cards[0]}, so it is not used. Another build may: "
             "install one on the Engines page, or with `fitroom engine install`."
         )
-    return with_workers(engine, options.rpc, task.cancel)
+    return engine
 
 
-def _named(workspace: Workspace, options: LaunchOptions, task: Task) -> Engine | None:
-    name = (options.engine or "").strip()
-    if engine_kind(workspace, name) is not Kind.LLAMA_CPP:
+def _is_name(engine: str | None) -> bool:
+    return (engine or "").strip().casefold() not in ("", NAME)
+
+
+def _default_name(workspace: Workspace) -> str | None:
+    return workspace.settings.read(EngineSettings).default
+
+
+def _named(workspace: Workspace, name: str | None, task: Task) -> Engine | None:
+    if not (name and _is_name(name)):
         return None
-    if is_build_name(name):
-        return probe_build(workspace, named_build(workspace, name), task.cancel)
-    return probe(Path(name), task.cancel, cache=workspace.cache) if is_program(name) else None
+    if is_program(name):
+        return probe(Path(name.strip()), task.cancel, cache=workspace.cache)
+    return probe_build(workspace, named_build(workspace, name), task.cancel)
 
 
 def _find_or_install(workspace: Workspace, needs_mtp: bool, needs_rpc: bool, task: Task) -> Engine:
@@ -99,7 +113,7 @@ def _lack(workspace: Workspace, engine: Engine, needs_mtp: bool, needs_rpc: bool
     capabilities = engine.capabilities
     if needs_rpc and not capabilities.rpc:
         return "cannot use workers"
-    if engine.name == workspace.settings.read(EngineSettings).default:
+    if engine.name == _default_name(workspace):
         return None
     if needs_mtp and not capabilities.mtp:
         return "is too old for multi-token prediction (MTP)"
@@ -108,7 +122,7 @@ def _lack(workspace: Workspace, engine: Engine, needs_mtp: bool, needs_rpc: bool
 
 def unseen_cards(engine: Engine) -> tuple[str, ...]:
     """The GPUs that are worth using, where the engine lists none of them."""
-    listed = engine.capabilities.gpus or ()
+    listed = [gpu for gpu in engine.capabilities.gpus or () if gpu.backend != "rpc"]
     if any(not gpu.unified or gpu.backend != "vulkan" for gpu in listed):
         return ()
     found = scan_hardware().gpus

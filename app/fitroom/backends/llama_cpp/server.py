@@ -88,7 +88,7 @@ class LlamaServer:
         if (status := self._process.exit_status()) is None:
             return None
         failure = diagnose(self._process.lines(), status)
-        if failure.fix is Fix.DROP_FLAGS and not self._launch.plan.raw_flags:
+        if failure.fix is Fix.DROP_FLAGS and not self._launch.options.raw_flags:
             failure.fix = Fix.UPDATE_ENGINE  # the flag was one of ours
         return failure
 

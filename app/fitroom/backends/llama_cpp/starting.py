@@ -1,4 +1,4 @@
-"""Starts whichever kind of engine a launch names."""
+"""Starts llama-server, with the copies of a model or its template that the build needs."""
 
 import hashlib
 from contextlib import suppress
@@ -8,7 +8,6 @@ from pathlib import Path
 from fitroom.backends.llama_cpp.paths import can_open
 from fitroom.backends.llama_cpp.server import LlamaServer
 from fitroom.backends.llama_cpp.template import write_corrected
-from fitroom.backends.registry import start_other
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Launch
@@ -23,13 +22,9 @@ from fitroom.storage.workspace import Workspace
 _COPIED_UNASKED_BYTES = 4_000_000_000
 
 
-def start_engine(
+def start_server(
     workspace: Workspace, launch: Launch, serving: ServeOptions, task: Task
 ) -> StartedEngine:
-    """Returns as soon as it is started. The caller waits until it is ready, and stops it."""
-    task.cancel.check()
-    if other := start_other(workspace, launch, serving, task):
-        return other
     model = launch.model
     if model.path is None:
         raise FitroomError("missing_file", f"{model.name} is not on this computer.", Fix.RETRY)

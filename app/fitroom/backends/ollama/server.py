@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from fitroom.backends.ollama.api import OllamaApi, OllamaModel
 from fitroom.backends.ollama.daemon import Daemon
+from fitroom.backends.ollama.plan import OllamaDetail
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.measurement import DeviceHeld
@@ -28,12 +29,12 @@ _UNLOAD_S = 10
 
 
 def parameters(launch: Launch) -> dict[str, Any]:
-    plan, options = launch.plan, launch.options
+    plan, detail = launch.plan, launch.plan.detail
+    assert isinstance(detail, OllamaDetail)
     chosen: dict[str, Any] = {"num_ctx": plan.context}
-    # Where we know of no GPU, Ollama may know better.
-    if options.gpu_layers is not None or (plan.threads and launch.machine and launch.machine.gpus):
-        chosen["num_gpu"] = plan.gpu_layers
-    optional = {"num_thread": plan.threads, "num_batch": options.ubatch}
+    if detail.gpu_layers is not None:
+        chosen["num_gpu"] = detail.gpu_layers
+    optional = {"num_thread": plan.options.threads, "num_batch": launch.options.ubatch}
     optional["draft_num_predict"] = plan.mtp_draft
     advice = asdict(launch.model.sampling[0][1]) if launch.model.sampling else {}
     return chosen | {name: value for name, value in optional.items() if value} | advice

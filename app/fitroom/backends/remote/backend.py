@@ -1,124 +1,107 @@
-"""Servers elsewhere: remembering them and their keys, and chatting with their models."""
+"""A server elsewhere: it takes no memory here, and has its own settings."""
 
 import difflib
-import os
-import re
-from dataclasses import dataclass, replace
-from urllib.parse import urlsplit
+from dataclasses import replace
 
-from fitroom.backends.names import RemoteSettings, is_address
-from fitroom.backends.registry import Fetch
-from fitroom.backends.remote import server as remote
-from fitroom.domain.engine import Capabilities, Engine, Kind
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Machine
+from fitroom.backends.base import COMMON_OPTIONS, Backend, KnownEngine
+from fitroom.backends.names import is_address
+from fitroom.backends.remote.addresses import address_of, connect_to, key_for, saved_addresses
+from fitroom.backends.remote.server import Connection, RemoteModel, RemoteServer, endpoint_at
+from fitroom.backends.snapshot import Snapshot
+from fitroom.domain.engine import Capabilities, Engine, Traits
 from fitroom.domain.model import Model
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import WHOLE_CONTEXT, LaunchOptions
 from fitroom.domain.plan import Plan, Verdict
-from fitroom.domain.server import Launch
-from fitroom.domain.task import Progress, Task
+from fitroom.domain.server import Launch, PlanContext
+from fitroom.domain.task import Task
 from fitroom.engines.interface import ServeOptions
-from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.engines.builds import free_name, new_name
+from fitroom.transfer.http import leaves_computer
 
 _ASSUMED_CONTEXT = 32_768
 
 
-@dataclass(frozen=True)
-class Remote:
-    name: str
-    url: str
+class Remote(Backend):
+    name, title = "remote", "A remote server"
+    traits = Traits(runs_here=False, has_own_address=True, fetches_models=True, checks_images=True)
+    options = COMMON_OPTIONS
 
-    @property
-    def leaves(self) -> bool:
-        return remote.leaves_computer(self.url) is not None
+    def claims(self, workspace: Workspace, engine: str) -> bool:
+        name = engine.strip().casefold()
+        return is_address(name) or bool(name and name in saved_addresses(workspace))
 
-    @property
-    def privacy(self) -> str:
-        return remote.leaves_computer(self.url) or "It runs on this computer."
+    def known_engines(self, workspace: Workspace, task: Task) -> tuple[KnownEngine, ...]:
+        saved = saved_addresses(workspace).items()
+        return tuple(KnownEngine(name, self.name, url) for name, url in saved)
 
+    def model_names(self, workspace: Workspace, engine: str, task: Task) -> tuple[str, ...]:
+        return tuple(model.id for model in _connect(workspace, engine, task).models)
 
-def remotes(workspace: Workspace) -> tuple[Remote, ...]:
-    addresses = workspace.settings.read(RemoteSettings).addresses
-    return tuple(Remote(name, url) for name, url in addresses.items())
+    def find_engine(self, snapshot: Snapshot, options: LaunchOptions, task: Task) -> Engine:
+        name = options.engine or ""
+        return Engine(
+            name=name,
+            kind=self.name,
+            traits=self.traits,
+            capabilities=Capabilities(mtp=False, expert_cache=False, rpc=False),
+            url=address_of(snapshot.workspace, name),
+        )
 
+    def find_model(self, workspace: Workspace, ref: str, engine: Engine, task: Task) -> Model:
+        return Model(ref, ref, "", ())
 
-def add_remote(
-    workspace: Workspace, url: str, key: str, task: Task, name: str | None = None
-) -> Remote:
-    """Remember it if it answers. Adding an address again replaces its key."""
-    address = remote.api_address(url)
-    known = next((other.name for other in remotes(workspace) if other.url == address), None)
-    if name and name.strip().casefold() != known:
-        name = new_name(workspace, name)
-    else:
-        name = known or free_name(workspace, urlsplit(address).netloc)
-    key = _checked(key) or _key(workspace, address)
-    if not _connect(address, key, task).models:
-        task.tell("It lists no models, so the address and the key are tested only by a chat.")
-    workspace.secrets.set(_secret(address), key or None)
-    _change(workspace, without=known, added={name: address})
-    return Remote(name, address)
+    def read_inputs(self, snapshot: Snapshot, context: PlanContext, task: Task) -> PlanContext:
+        name = context.engine.name
+        connection = snapshot.remember(
+            ("connection", name), lambda: _connect(snapshot.workspace, name, task)
+        )
+        served, _ = _choose(connection.models, context.model.ref)
+        return replace(
+            context,
+            model=replace(context.model, name=served.id),
+            engine=replace(context.engine, url=connection.address, dialect=connection.dialect),
+            facts=connection,
+        )
 
+    def plan(self, context: PlanContext) -> Plan:
+        connection, asked = context.facts, context.options.context
+        assert isinstance(connection, Connection)
+        asked = None if asked == WHOLE_CONTEXT else asked
+        served, remark = _choose(connection.models, context.model.ref)
+        warnings = list(filter(None, (leaves_computer(connection.address), remark)))
+        tokens = min(filter(None, (served.context, asked)), default=_ASSUMED_CONTEXT)
+        if asked and asked > tokens:
+            warnings.append(
+                f"The server's context is {tokens:,} tokens, and cannot be set from here."
+            )
+        reasons = [f"{connection.address} runs {served.id}, so it takes no memory here."]
+        if not (served.context or asked):
+            reasons.append(
+                "The server does not say how long its context is; 32K is assumed (--ctx)."
+            )
+        vision = context.options.vision if connection.vision is None else connection.vision
+        return Plan(
+            verdict=Verdict.REMOTE,
+            options=LaunchOptions(context=tokens, vision=vision),
+            reasons=tuple(reasons),
+            warnings=tuple(warnings),
+        )
 
-def remove_remote(workspace: Workspace, name: str) -> None:
-    address = _address(workspace, name)
-    workspace.secrets.set(_secret(address), None)
-    _change(workspace, next((r.name for r in remotes(workspace) if r.url == address), None), {})
-
-
-def model_names(workspace: Workspace, engine: str, task: Task) -> tuple[str, ...]:
-    address = _address(workspace, engine)
-    return tuple(model.id for model in _connect(address, _key(workspace, address), task).models)
-
-
-def find(workspace: Workspace, ref: str, engine: str, task: Task) -> Model:
-    return Model(ref, ref, "", ())
-
-
-def fetch(workspace: Workspace, model: Model, engine: str, task: Task, pull: Fetch) -> Model:
-    return model
-
-
-def plan(
-    workspace: Workspace, model: Model, options: LaunchOptions, machine: Machine, task: Task
-) -> Launch:
-    address = _address(workspace, options.engine or "")
-    warnings = list(filter(None, [remote.leaves_computer(address)]))
-    connection = _connect(address, _key(workspace, address), task)
-    served, remark = _choose(connection.models, model.ref)
-    warnings += filter(None, [remark])
-    context = min(filter(None, (served.context, options.context)), default=_ASSUMED_CONTEXT)
-    if options.context and options.context > context:
-        warnings.append(f"The server's context is {context:,} tokens, and cannot be set from here.")
-    reasons = [f"{connection.address} runs {served.id}, so it takes no memory here."]
-    if not (served.context or options.context):
-        reasons.append("The server does not say how long its context is; 32K is assumed (--ctx).")
-    vision = options.vision if connection.vision is None else connection.vision
-    planned = Plan(Verdict.REMOTE, context, 1, "", 0, 0, 0, 0, 0, vision, (), 0)
-    engine = Engine(
-        options.engine or address,
-        (),
-        Capabilities(mtp=False, expert_cache=False, rpc=False, gpus=()),
-        kind=Kind.REMOTE,
-        url=connection.address,
-        dialect=connection.dialect,
-    )
-    planned = replace(planned, reasons=tuple(reasons), warnings=tuple(warnings))
-    return Launch(replace(model, name=served.id), options, engine, planned)
+    def start(
+        self, workspace: Workspace, launch: Launch, serving: ServeOptions, task: Task
+    ) -> RemoteServer:
+        engine = launch.engine
+        key = key_for(workspace, address_of(workspace, engine.name))
+        endpoint = endpoint_at(engine.url or "", key, launch.model.name, engine.dialect)
+        return RemoteServer(endpoint, serving.log)
 
 
-def start(
-    workspace: Workspace, launch: Launch, serving: ServeOptions, task: Task
-) -> remote.RemoteServer:
-    engine = launch.engine
-    key = _key(workspace, _address(workspace, engine.name))
-    endpoint = remote.endpoint_at(engine.url or "", key, launch.model.name, engine.dialect)
-    return remote.RemoteServer(endpoint, serving.log)
+def _connect(workspace: Workspace, engine: str, task: Task) -> Connection:
+    address = address_of(workspace, engine)
+    return connect_to(address, key_for(workspace, address), task)
 
 
-def _choose(models: tuple[remote.RemoteModel, ...], ref: str) -> tuple[remote.RemoteModel, str]:
+def _choose(models: tuple[RemoteModel, ...], ref: str) -> tuple[RemoteModel, str]:
     """A name that is not listed is passed on all the same: providers have unlisted aliases."""
     by_name = {model.id.casefold(): model for model in models}
     if found := by_name.get(ref.casefold()) or by_name.get(f"{ref.casefold()}:latest"):
@@ -127,46 +110,4 @@ def _choose(models: tuple[remote.RemoteModel, ...], ref: str) -> tuple[remote.Re
         return models[0], f"The server has one model, “{models[0].id}”, so that one answers."
     close = difflib.get_close_matches(ref[:200], [model.id for model in models], 3, 0.3)
     hint = f" It has {', '.join(close)}." if close else ""
-    return remote.RemoteModel(ref), f"The server does not list “{ref}”.{hint}" if models else ""
-
-
-def _connect(address: str, key: str, task: Task) -> remote.Connection:
-    task.report(Progress(f"Connecting to {urlsplit(address).netloc}"))
-    try:
-        return remote.connect(address, key, task.cancel)
-    except FitroomError as error:
-        if error.code == "unauthorized":
-            error.message += (
-                " Store its key on the Engines page or with `fitroom engine add URL --key`, "
-                "or set FITROOM_REMOTE_KEY."
-            )
-        raise
-
-
-def _address(workspace: Workspace, engine: str) -> str:
-    if is_address(engine):
-        return remote.api_address(engine)
-    return remote.api_address(
-        workspace.settings.read(RemoteSettings).addresses[engine.strip().casefold()]
-    )
-
-
-def _secret(address: str) -> str:
-    return f"remote {address}"  # by address, so that a key can follow no name to another server
-
-
-def _key(workspace: Workspace, address: str) -> str:
-    stored = workspace.secrets.get(_secret(address))
-    return _checked(stored or os.environ.get("FITROOM_REMOTE_KEY", ""))
-
-
-def _checked(key: str) -> str:
-    if not re.fullmatch(r"[!-~]{0,4096}", key := key.strip()):
-        raise FitroomError("bad_key", "An API key is one word of plain letters, digits and signs.")
-    return key
-
-
-def _change(workspace: Workspace, without: str | None, added: dict[str, str]) -> None:
-    with locked(workspace.locks / "engine-names.lock"):
-        kept = {other.name: other.url for other in remotes(workspace) if other.name != without}
-        workspace.settings.update(RemoteSettings, addresses=kept | added)
+    return RemoteModel(ref), f"The server does not list “{ref}”.{hint}" if models else ""

@@ -11,7 +11,6 @@ from fitroom.domain.server import Activity, Endpoint
 from fitroom.domain.task import Task
 from fitroom.engines.json_api import JsonApi
 from fitroom.engines.log import EngineLog
-from fitroom.transfer.http import is_loopback
 
 MAX_MODELS = 10_000
 _DIALECTS = {"llamacpp": "llama.cpp", "vllm": "vllm", "library": "ollama"}  # by `owned_by`
@@ -81,15 +80,6 @@ def api_address(text: str) -> str:
 def endpoint_at(address: str, key: str, model: str, dialect: str) -> Endpoint:
     path = "/v1" if address.endswith("/v1") else urlsplit(address).path
     return Endpoint(address.removesuffix(path), key, model, dialect, path)
-
-
-def leaves_computer(address: str) -> str | None:
-    """What the user must be told before any text is sent there."""
-    if is_loopback(address):
-        return None
-    parts = urlsplit(address)
-    how = "" if parts.scheme == "https" else ", without encryption"
-    return f"What you send leaves this computer: it goes to {parts.hostname}{how}."
 
 
 def connect(address: str, key: str, cancel: Cancel) -> Connection:

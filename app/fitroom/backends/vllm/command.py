@@ -1,13 +1,18 @@
 """From a plan to `vllm serve`."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
+from fitroom.backends.flags import Flag, group_flags, words_of
 from fitroom.domain.checkpoint import Checkpoint
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.option_types import Count
 from fitroom.domain.options import LaunchOptions
-from fitroom.planning.vllm import Parallel, Version, VllmPlan
+from fitroom.domain.plan import Plan
+from fitroom.planning.vllm import Parallel, Version, VllmDetail
 
 # The start of a config's model_type, with its reasoning and tool parsers. The first match wins.
 _PARSERS = (
@@ -20,6 +25,7 @@ _PARSERS = (
     ("mistral", None, "mistral"),
 )
 _TEXT_ONLY_SINCE: Version = (0, 17)
+_SIZE = Count(1, 99_999_999)
 _SIZES = {
     "--tensor-parallel-size": "tensor",
     "-tp": "tensor",
@@ -30,50 +36,63 @@ _SIZES = {
 }
 
 
-def absorb_sizes(options: LaunchOptions) -> tuple[LaunchOptions, Parallel]:
-    """Turn the raw flags that change the memory into wishes, so that the plan stays true."""
-    sizes, kept = {}, []
-    words = iter(options.raw_flags)
-    for word in words:
-        flag, joined, value = word.partition("=")
-        if (size := _SIZES.get(flag.replace("_", "-"))) is None:
-            kept.append(word)
-            continue
-        value = value if joined else next(words, "")
-        if not (value.isascii() and value.isdecimal() and len(value) < 9 and int(value)):
-            raise FitroomError("bad_flag", f"{flag} takes a whole number above 0, not “{value}”.")
-        sizes[size] = int(value)
+def read_sizes(options: LaunchOptions) -> tuple[LaunchOptions, Parallel]:
+    """Read the raw flags that change the memory. The parallel sizes also stay among the flags."""
+    sizes: dict[str, int] = {}
+    kept = []
+    for flag in group_flags(options.raw_flags):
+        if size := _SIZES.get(flag.key):
+            try:
+                sizes[size] = _SIZE.parse(flag.value) or 0
+            except ValueError:
+                given = " ".join(flag.values)
+                message = f"{flag.name} takes a whole number above 0, not “{given}”."
+                raise FitroomError("bad_flag", message) from None
+        if size not in ("context", "slots"):
+            kept.append(flag)
     context, slots = sizes.pop("context", options.context), sizes.pop("slots", options.slots)
-    return replace(options, context=context, slots=slots, raw_flags=tuple(kept)), Parallel(**sizes)
+    read = replace(options, context=context, slots=slots, raw_flags=words_of(kept))
+    return read, Parallel(**sizes)
 
 
 def serve_command(
-    program: str, model: Checkpoint, planned: VllmPlan, version: Version | None
+    program: str, model: Checkpoint, plan: Plan, version: Version | None
 ) -> tuple[str, ...]:
-    """All but the address, which comes with the start."""
-    plan = planned.plan
-    reasoning, tools = next(
-        (parsers for kind, *parsers in _PARSERS if model.model_type.startswith(kind)), (None, None)
-    )
-    if "coder" in model.ref.lower() and model.model_type.startswith("qwen3"):
-        reasoning, tools = None, "qwen3_coder"
+    """All but the address, which comes with the start. The user's raw flags replace ours."""
+    detail, kv = plan.detail, plan.options.kv
+    assert isinstance(detail, VllmDetail)
+    reasoning, tools = _parsers(model)
     drafting = {"method": "mtp", "num_speculative_tokens": plan.mtp_draft}
     text_only = model.vision_bytes and not plan.vision
     wanted: tuple[tuple[object, ...], ...] = (
-        (True, "--tensor-parallel-size", planned.tensor),
-        (planned.pipeline > 1, "--pipeline-parallel-size", planned.pipeline),
+        (True, "--tensor-parallel-size", detail.tensor),
+        (detail.pipeline > 1, "--pipeline-parallel-size", detail.pipeline),
         (True, "--max-model-len", plan.context),
         (True, "--max-num-seqs", plan.slots),
-        (planned.share, "--gpu-memory-utilization", planned.share),
-        (plan.kv != "auto", "--kv-cache-dtype", plan.kv),
-        (planned.offload_gib, "--cpu-offload-gb", planned.offload_gib),
+        (detail.share, "--gpu-memory-utilization", detail.share),
+        (kv != "auto", "--kv-cache-dtype", kv),
+        (detail.offload_gib, "--cpu-offload-gb", detail.offload_gib),
         (text_only and (version or _TEXT_ONLY_SINCE) >= _TEXT_ONLY_SINCE, "--language-model-only"),
         (reasoning, "--reasoning-parser", reasoning),
-        (tools, "--enable-auto-tool-choice", "--tool-call-parser", tools),
+        (tools, "--enable-auto-tool-choice"),
+        (tools, "--tool-call-parser", tools),
         (plan.mtp_draft, "--speculative-config", json.dumps(drafting, separators=(",", ":"))),
     )
-    flags = [str(word) for condition, *words in wanted if condition for word in words]
-    return (program, "serve", model.ref, *flags, *plan.raw_flags)
+    ours = [Flag(str(name), tuple(map(str, values))) for given, name, *values in wanted if given]
+    raw = [flag for flag in group_flags(plan.options.raw_flags) if flag.key not in _SIZES]
+    return (program, "serve", model.ref, *words_of({f.key: f for f in (*ours, *raw)}.values()))
+
+
+def _parsers(model: Checkpoint) -> tuple[str | None, str | None]:
+    """With a reasoning parser, all that a model which never thinks writes is taken for thinking."""
+    reasoning, tools = next(
+        (parsers for kind, *parsers in _PARSERS if model.model_type.startswith(kind)), (None, None)
+    )
+    if not model.model_type.startswith("qwen3"):
+        return reasoning, tools
+    name = PurePath(model.ref).name.lower()
+    thinks = not re.search("instruct|coder", name) if model.thinks is None else model.thinks
+    return reasoning if thinks else None, "qwen3_coder" if "coder" in name else tools
 
 
 def node_commands(command: Sequence[str], nodes: int, head: str) -> tuple[tuple[str, ...], ...]:

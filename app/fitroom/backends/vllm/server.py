@@ -23,8 +23,14 @@ _SHORTEST_RETRY = 4096
 
 
 class VllmServer:
-    def __init__(self, launch: Launch, serving: ServeOptions, hub_env: Mapping[str, str]) -> None:
-        self._launch, self._serving = launch, serving
+    def __init__(
+        self,
+        launch: Launch,
+        command: tuple[str, ...],
+        serving: ServeOptions,
+        hub_env: Mapping[str, str],
+    ) -> None:
+        self._launch, self._command, self._serving = launch, command, serving
         self.endpoint = Endpoint(
             http_url(LOOPBACK, serving.port), serving.api_key, serving.alias, "vllm"
         )
@@ -43,7 +49,7 @@ class VllmServer:
             self.notices = ("Some of vLLM's routes ignore the API key, so it is not shared.",)
         self._activity, self._looked_at = Activity(), 0.0
         self._loaded_percent: int | None = None
-        self._spawn(launch.engine.server)
+        self._spawn(command)
 
     def _spawn(self, command: tuple[str, ...]) -> None:
         self.argv = (
@@ -63,7 +69,7 @@ class VllmServer:
             longest = reports.longest_context(self._process.lines()) or 0
             if self._launch.options.context or longest < _SHORTEST_RETRY or task.cancel.requested:
                 raise
-            command, context = list(self._launch.engine.server), longest // 1024 * 1024
+            command, context = list(self._command), longest // 1024 * 1024
             command[command.index("--max-model-len") + 1] = str(context)
             task.tell(f"vLLM has room for less than was planned, so the context is {context:,}.")
             self._spawn(tuple(command))

@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from fitroom.domain.options import Aim
+from fitroom.domain.options import OPTIONS, Aim
 from fitroom.measuring.tuner.belief import Axis
 
-# The sways follow published results: MTP from −24% to +28% with experts in RAM, and the expert
+# The priors follow published results: MTP from −24% to +28% with experts in RAM, and the expert
 # cache from half speed to double, with a further gain that only the two together showed. An
 # overfilled card lost over a third of its speed with no error, which spare expert layers cure.
-_AXES = (
+_AXES: tuple[Axis, ...] = (
     Axis("mtp", (), 0.3, ordered=True, half_way=2, with_others=(("moe_cache_mib", 0.35),)),
     Axis("mtp_p_min", (), 0.025, needs="mtp"),
     Axis("n_cpu_moe", (), 0.15, ordered=True, half_way=0),
@@ -22,6 +22,12 @@ _AXES = (
     Axis("engine", (), 0.15),
 )
 _PRIOR_STDS_FOR_AGENTS = {"ubatch": 0.25, "load_mode": 0.12, "mtp": 0.08, "moe_cache_mib": 0.15}
+_USUAL_PRIOR_STD = 0.1
+_AXES += tuple(
+    Axis(key, (), _USUAL_PRIOR_STD)
+    for key, option in OPTIONS.items()
+    if option.tuner_values and all(axis.name != key for axis in _AXES)
+)
 NAMES = tuple(axis.name for axis in _AXES)
 
 

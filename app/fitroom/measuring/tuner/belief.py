@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 LOAD_NOISE = 0.02  # how far two loads of the same settings lie apart, until we have seen it
 _LEVEL = 1.0  # how wrong the planner may be about the machine as a whole
 _UNEXPLAINED = 0.012  # what is particular to one combination
-_TREND = 0.9  # the share of a dose's error that all its sizes have in common
+_TREND = 0.9  # the share of an amount's error that all its sizes have in common
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Axis:
     values: tuple[Hashable, ...]
     prior_std: float  # by what share the planner is typically wrong about this setting's effect
     ordered: bool = False  # neighbouring values behave alike
-    half_way: float | None = None  # of a dose that starts at off: the index with half its effect
+    half_way: float | None = None  # of an amount that starts at off: the index with half its effect
     needs: str | None = None  # the axis that must be on for this one to matter
-    with_others: tuple[tuple[str, float], ...] = ()  # the sway of each joint effect
+    with_others: tuple[tuple[str, float], ...] = ()  # the prior_std of each joint effect
 
     def kernel(self) -> Floats:
         """The covariance of the planner's errors for each two values."""
@@ -78,7 +78,7 @@ class Belief:
         }
         total = _LEVEL + _UNEXPLAINED**2 * (left == right).all(axis=-1)
         for axis in self._axes:
-            # Halved, because a sway is that of the difference between two values.
+            # Halved, because a prior_std is that of the difference between two values.
             total += axis.prior_std**2 / 2 * alike[axis.name]
             for other, prior_std in axis.with_others:
                 if other in alike:

@@ -42,7 +42,7 @@ class Space:
         return list(dict.fromkeys(map(self._tidy, (*near, *far))))
 
     def without(self, point: Point, place: int) -> Point:
-        """The same, with one dose off."""
+        """The same, with one amount set to off."""
         return self._tidy(_moved(point, place, 0))
 
     def _steps(self, point: Point) -> Iterator[Point]:

@@ -1,6 +1,5 @@
 """What stands in the way of an answer, with the buttons that clear it."""
 
-from collections.abc import Mapping
 from functools import partial
 
 from fitroom.chat.conversation import Conversation, Role
@@ -12,11 +11,11 @@ from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.shell import Shell
 from fitroom.workflows.chatting import chat_model
-from fitroom.workflows.chatting.answers import Problem
+from fitroom.workflows.chatting.answers import Problem, StartFailed
 from fitroom.workflows.chatting.chat_model import Restart
 
 _UNANSWERED = "This message has no answer yet."
-_OF_THE_MODEL = ("no_model", "not_running", "stopped", "needs_vision")  # a start can clear these
+_OF_THE_MODEL = ("no_model", "stopped", "needs_vision")  # a start can clear these
 
 
 class Advice(Banner):
@@ -26,16 +25,6 @@ class Advice(Banner):
         self._looking = Job(self, self.fail)  # works out an offer
         self._topic: object = None
         self._offer: Restart | None = None  # the latest
-        self._started_for: dict[int, Problem] = {}
-
-    def start_model_for(self, problems: Mapping[int, Problem]) -> None:
-        """A message sent with no model running starts the last one, once."""
-        waiting = {key: each for key, each in problems.items() if each.error.code == "not_running"}
-        if any(self._started_for.get(key) is not each for key, each in waiting.items()):
-            self._started_for = waiting
-            if not self._shell.launching:
-                start = partial(chat_model.start_last_model, self._runtime)
-                self._shell.launch(start, self._retry_waiting)
 
     def show_state(
         self, chat: Conversation, target: ChatTarget | None, busy: bool, looping: bool
@@ -65,18 +54,20 @@ class Advice(Banner):
             self.say(_UNANSWERED, {"Answer it": partial(self._answers.answer, unanswered)})
 
     def _is_being_mended(self, target: ChatTarget | None) -> bool:
-        server = self._runtime.server
-        taken_up = self._offer is not None and server.request == self._offer.request
-        return server.expected.value and (target is None or taken_up)
+        pending = self._runtime.pool.pending.value
+        taken_up = self._offer is not None and self._offer.request in pending
+        return bool(pending) and (target is None or taken_up)
 
     def _show_problem(self, chat_id: int, problem: Problem, target: ChatTarget | None) -> None:
         error, retry = problem.error, partial(self._answers.retry, chat_id)
         choose = {"Choose a model": partial(self._shell.show_page, "models")}
         if isinstance(error, ContextFull):
-            look = partial(chat_model.longer_context, self._runtime, error.prompt_tokens or 0)
+            look = partial(chat_model.longer_context, self._runtime.pool, error.prompt_tokens or 0)
             self._looking.start(look, partial(self._offer_room, chat_id, problem))
         elif error.code == "needs_vision" and target and target.lacks_projector:
             self._offer_vision(retry)
+        elif isinstance(error, StartFailed) and error.fix:
+            self.fail(error, {error.fix.label: partial(self._shell.apply_fix, error.fix, retry)})
         elif error.code not in _OF_THE_MODEL:
             self.fail(error, {"Try again": retry})
         elif target is not None:
@@ -108,8 +99,4 @@ class Advice(Banner):
                 action = {"Load it and restart": partial(restart, self._shell, offer, then)}
                 self.say(f"{text} That costs {offer.cost}.", action)
 
-        self._looking.start(partial(chat_model.with_vision, self._runtime), show)
-
-    def _retry_waiting(self) -> None:
-        for chat_id in self._started_for:
-            self._answers.retry(chat_id)
+        self._looking.start(partial(chat_model.with_vision, self._runtime.pool), show)

@@ -28,7 +28,7 @@ class Attaching(QWidget):
         self._reading.progressed.connect(progress.show_progress)
         self._reading.failed.connect(lambda _: self._queued.clear())
         self.setLayout(column(self._refused, progress))
-        watch(shell.runtime.server.expected, self, self._hear_of_start)
+        watch(shell.runtime.pool.pending, self, self._hear_of_start)
 
     def attach(self, sources: Sequence[Source]) -> None:
         self._queued += sources
@@ -39,7 +39,7 @@ class Attaching(QWidget):
     def dismiss(self) -> None:
         self._refused.hide()
 
-    def _hear_of_start(self, coming: bool) -> None:
+    def _hear_of_start(self, coming: object) -> None:
         if coming:  # what the running model had no room for, the next may
             self.dismiss()
 
@@ -50,7 +50,7 @@ class Attaching(QWidget):
     def _read(self, refusals: list[Refusal]) -> None:
         sources, self._queued = self._queued, []
         if sources:
-            work = partial(attach, self._shell.runtime, sources)
+            work = partial(attach, self._shell.runtime.answers, sources)
             self._reading.start(work, lambda more: self._read(refusals + more))
         elif refusals:
             self._show_refusals(refusals)
@@ -70,4 +70,4 @@ class Attaching(QWidget):
 
         if too_long:
             needed = max(refusal.needed_tokens or 0 for refusal in refusals)
-            self._looking.start(partial(longer_context, self._shell.runtime, needed), show)
+            self._looking.start(partial(longer_context, self._shell.runtime.pool, needed), show)

@@ -5,7 +5,6 @@ from functools import partial
 
 from fitroom.chat.target import target_of
 from fitroom.domain import units
-from fitroom.launch.prepare import run_request
 from fitroom.ui.kit.notices import Actions
 from fitroom.ui.shell import Shell
 from fitroom.workflows.chatting.chat_model import Restart
@@ -14,7 +13,7 @@ Then = Callable[[], object]
 
 
 def restart(shell: Shell, offer: Restart, then: Then | None) -> None:
-    shell.launch(partial(run_request, shell.runtime, offer.request), then)
+    shell.launch(partial(shell.runtime.pool.run, offer.request), then)
 
 
 def longer_context_offer(shell: Shell, offer: Restart | None, then: Then) -> tuple[str, Actions]:
@@ -24,6 +23,6 @@ def longer_context_offer(shell: Shell, offer: Restart | None, then: Then) -> tup
         return f"A context of {size} fits, for {offer.cost}.", action
     target = target_of(shell.runtime.server.state.value)
     return (
-        "No longer context fits this model and computer." if target and target.resizable else "",
+        "This is already the longest context that fits." if target and target.resizable else "",
         {},
     )

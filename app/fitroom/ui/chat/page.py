@@ -76,7 +76,7 @@ class ChatPage(QWidget):
         self.composer.box.offered.connect(self._attaching.attach)
         self.composer.box.paged.connect(self.transcript.turn_page)
         watch(shell.runtime.server.state, self, lambda _: self._show_server())
-        watch(shell.runtime.server.expected, self, lambda _: self._show_server())
+        watch(shell.runtime.pool.pending, self, lambda _: self._show_server())
         watch(self._controller.unsent, self, self._give_back)
         watch(self._controller.news, self, self._notice.show_news)
         watch(self._controller.opened, self, lambda _: self._refresh())
@@ -111,7 +111,7 @@ class ChatPage(QWidget):
 
     def _refresh(self) -> None:
         # An answer leaves the live feed after its chat and its problem are published.
-        live, problems = self._answers.live.value, self._answers.problems.value
+        live = self._answers.live.value
         before, opened = self._opened, self._controller.opened.value
         self._opened, chat = opened, opened.chat
         another = opened.visit != before.visit
@@ -131,7 +131,6 @@ class ChatPage(QWidget):
         self._escape.setEnabled(busy)
         self._frames.follow(feed)
         self.sidebar.list.show_answering(live)
-        self._advice.start_model_for(problems)
         self._show_around(busy, another)
         if self._was_busy and not busy and chat.last and chat.last.stats:
             self._frames.paint_now(chat.last.stats.timings.tokens)
@@ -166,15 +165,15 @@ class ChatPage(QWidget):
         return self.transcript.show_live(live)
 
     def _show_server(self) -> None:
-        server = self._shell.runtime.server
-        state = server.state.value
+        pool = self._shell.runtime.pool
+        state = pool.server.state.value
         self._target = target = target_of(state)
         self._privacy = privacy_notice(state)
         thrifty = target is not None and target.fills_processor
         self._frames.sharing_processor = self.transcript.thrifty = thrifty
-        coming = server.expected.value or state.phase is Phase.STARTING
+        coming = bool(pool.pending.value) or state.phase in (Phase.STARTING, Phase.PAUSED)
         self._model.setText(_model_line(state, coming))
-        self._welcome.show_seat(target, coming, stays_here=not self._privacy)
+        self._welcome.show_target(target, coming, stays_here=not self._privacy)
         self._show_around(self._was_busy)
         if (
             target and target != self._asked_of and state.phase is Phase.READY

@@ -105,7 +105,7 @@ class ChatSidebar(QWidget):
             named = path if path.suffix.lower() == suffix else path.with_name(path.name + suffix)
             target = path if named.exists() else named
             chat_id, as_markdown = chat.id if chat else None, suffix == ".md"
-            work = partial(export_chats, self._shell.runtime, chat_id, target, as_markdown)
+            work = partial(export_chats, self._shell.runtime.answers, chat_id, target, as_markdown)
             self._files.start(work, lambda _: self._shell.show_notice(f"Exported to {target}."))
 
         name = " ".join(re.findall(r"[\w-]+", chat.title))[:60] if chat else "Fitroom chats"
@@ -113,7 +113,7 @@ class ChatSidebar(QWidget):
 
     def _import(self, path: Path) -> None:
         self._files.start(
-            partial(import_chats, self._shell.runtime, path),
+            partial(import_chats, self._shell.runtime.answers, path),
             lambda count: self._shell.show_notice(f"Imported {counted(count, 'chat')}."),
         )
 

@@ -9,7 +9,6 @@ from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.widgets import button
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chatting.chat_model import last_model
 
 
 class Welcome(EmptyState):
@@ -20,7 +19,7 @@ class Welcome(EmptyState):
         self._job = Job(self, shell.show_error)
         self._idle = False
 
-    def show_seat(self, target: ChatTarget | None, coming: bool, stays_here: bool) -> None:
+    def show_target(self, target: ChatTarget | None, coming: bool, stays_here: bool) -> None:
         was_idle, self._idle = self._idle, target is None and not coming
         self._choose.setVisible(self._idle)
         if target is not None:
@@ -33,7 +32,7 @@ class Welcome(EmptyState):
             )
         elif not was_idle:
             self._show_last(None)
-            self._job.start(lambda _: last_model(self._runtime), self._show_last)
+            self._job.start(lambda _: self._runtime.pool.last_request(), self._show_last)
 
     def _show_last(self, last: Request | None) -> None:
         if self._idle:

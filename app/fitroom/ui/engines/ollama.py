@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QHBoxLayout
 
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.ui.engines.tab import Tab, field
 from fitroom.ui.kit.dialogs import pick_path
@@ -18,13 +16,13 @@ from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, 
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.backends.ollama.backend import Overview, Row
+    from fitroom.backends.ollama.store import Overview, Row
 
 _INTRODUCTION = (
     "Chat with Ollama's models here, with Fitroom's plan for the context and the GPU. Ollama "
     "moves whole layers: it cannot keep only a model's experts in RAM."
 )
-_ENGINE = Kind.OLLAMA.value
+_ENGINE = "ollama"
 
 
 class OllamaTab(Tab):
@@ -53,7 +51,7 @@ class OllamaTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> "Overview | FitroomError":
-            from fitroom.backends.ollama.backend import overview
+            from fitroom.backends.ollama.store import overview
 
             try:
                 return overview(_ENGINE, task)
@@ -89,13 +87,13 @@ class OllamaTab(Tab):
         return line
 
     def _run(self, model: str | Path) -> None:
-        self.shell.run(str(model), LaunchOptions(engine=_ENGINE))
+        self.shell.run(str(model), {"engine": _ENGINE})
 
     def _pick(self) -> None:
         pick_path(self, "A model for Ollama", "file", self._run, kinds="Models (*.gguf)")
 
     def _pull(self) -> None:
-        from fitroom.backends.ollama.backend import pull_named
+        from fitroom.backends.ollama.store import pull_named
 
         if name := self._name.text().strip():
             self.change(f"Pulling {name}", partial(pull_named, name, _ENGINE))
@@ -103,6 +101,6 @@ class OllamaTab(Tab):
             self._name.setFocus()
 
     def _unload(self, name: str) -> None:
-        from fitroom.backends.ollama.backend import unload
+        from fitroom.backends.ollama.store import unload
 
         self.change(f"Unloading {name}", partial(unload, name, _ENGINE))

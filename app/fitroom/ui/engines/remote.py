@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QComboBox, QFrame, QLineEdit
 
 from fitroom.domain import units
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.ui.engines.tab import Tab, field, model_picker
 from fitroom.ui.kit.dialogs import confirm
@@ -14,7 +13,7 @@ from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, 
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.backends.remote.backend import Remote
+    from fitroom.workflows.engines.remotes import SavedRemote
 
 _INTRODUCTION = (
     "When a model does not fit here, chat with it elsewhere: on another Fitroom, a llama-server, "
@@ -45,19 +44,19 @@ class RemoteTab(Tab):
         )
 
     def refresh(self) -> None:
-        def look(task: Task) -> "tuple[Remote, ...]":
-            from fitroom.backends.remote.backend import remotes
+        def look(task: Task) -> "tuple[SavedRemote, ...]":
+            from fitroom.workflows.engines.remotes import remotes
 
             return remotes(self.workspace)
 
         self.read(look, self._show)
 
-    def _show(self, remotes: "tuple[Remote, ...]") -> None:
+    def _show(self, remotes: "tuple[SavedRemote, ...]") -> None:
         clear(self._cards)
         for remote in remotes:
             self._cards.addWidget(self._card(remote))
 
-    def _card(self, remote: "Remote") -> QFrame:
+    def _card(self, remote: "SavedRemote") -> QFrame:
         picker = model_picker(f"Model on {remote.name}")
         picker.addItems(self._listed.get(remote.name, ()))
         if edit := picker.lineEdit():
@@ -82,7 +81,7 @@ class RemoteTab(Tab):
         url, key, name = self._url.text(), self._key.text(), self._name.text().strip() or None
 
         def add(task: Task) -> str:
-            from fitroom.backends.remote.backend import add_remote
+            from fitroom.workflows.engines.remotes import add_remote
 
             return add_remote(self.workspace, url, key, task, name).name
 
@@ -95,23 +94,23 @@ class RemoteTab(Tab):
         self.work("Connecting", add, added)
 
     def _test(self, name: str) -> None:
-        from fitroom.backends.remote.backend import model_names
+        from fitroom.backends.remote.backend import Remote
 
         def listed(models: tuple[str, ...]) -> None:
             self._listed[name] = models
             self.banner.say(f"{name} answers, with {units.count(len(models), 'model')}.")
             self.refresh()
 
-        self.work("Connecting", partial(model_names, self.workspace, name), listed)
+        self.work("Connecting", partial(Remote().model_names, self.workspace, name), listed)
 
     def _run(self, name: str, picker: QComboBox) -> None:
         if model := picker.currentText().strip():
-            self.shell.run(model, LaunchOptions(engine=name))
+            self.shell.run(model, {"engine": name})
         else:
             self._test(name)
 
     def _remove(self, name: str) -> None:
-        from fitroom.backends.remote.backend import remove_remote
+        from fitroom.workflows.engines.remotes import remove_remote
 
         action = partial(self.change, "Removing", lambda task: remove_remote(self.workspace, name))
         confirm(self, f"Forget {name} and its key?", "Remove", action)

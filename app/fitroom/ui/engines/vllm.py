@@ -1,14 +1,12 @@
 """vLLM: its plan for this computer, its launch, and the commands for several nodes."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QSpinBox
 
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
-from fitroom.domain.machine import Machine
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.plan import Plan, Verdict
+from fitroom.domain.plan import Verdict
 from fitroom.domain.task import Task
 from fitroom.ui.engines.tab import Tab, field, model_picker
 from fitroom.ui.kit.icons import copy_button
@@ -26,11 +24,14 @@ from fitroom.ui.kit.widgets import (
 )
 from fitroom.ui.shell import Shell
 
+if TYPE_CHECKING:
+    from fitroom.workflows.fitting.preview import PlanPreview
+
 _INTRODUCTION = (
     "vLLM serves many requests at once from large cards on Linux. It takes a repository of "
     "safetensors files, not a GGUF quant, and wants all of the model in GPU memory."
 )
-_WISHES = LaunchOptions(engine=Kind.VLLM.value)
+_ON_VLLM = {"engine": "vllm"}
 
 
 class VllmTab(Tab):
@@ -38,7 +39,7 @@ class VllmTab(Tab):
         super().__init__(shell, _INTRODUCTION)
         self._status = label("Looking for vLLM…", "strong", wrap=True)
         self._model = model_picker("vLLM model")
-        self._run = button("Run", lambda: shell.run(self._ref, _WISHES), "primary")
+        self._run = button("Run", lambda: shell.run(self._ref, _ON_VLLM), "primary")
         self._run.setEnabled(False)
         self._verdict, self._plan = label(role="strong", wrap=True), PlanView()
         self._planned = card(self._verdict, self._plan)
@@ -69,9 +70,10 @@ class VllmTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> tuple[Path | None, tuple[str, ...]]:
-            from fitroom.backends.vllm import backend as vllm
+            from fitroom.backends.vllm.backend import Vllm
+            from fitroom.backends.vllm.program import find_vllm
 
-            return vllm.installed(), vllm.model_names(self.workspace, Kind.VLLM, task)
+            return find_vllm(), Vllm().model_names(self.workspace, Vllm.name, task)
 
         self.read(look, lambda found: self._show(*found))
 
@@ -85,32 +87,31 @@ class VllmTab(Tab):
     def _make_plan(self) -> None:
         ref = self._ref
 
-        def plan(task: Task) -> tuple[Plan, Machine, list[str]]:
-            from fitroom.backends.registry import plan_other
-            from fitroom.hardware.machine import scan
+        def plan(task: Task) -> "PlanPreview":
+            from fitroom.launch.request import Request
+            from fitroom.workflows.fitting.preview import preview
 
-            machine = self.shell.runtime.server.discount(scan(self.workspace, task))
-            found = plan_other(self.workspace, ref, _WISHES, task, machine)
-            assert found is not None
-            return found.plan, machine, found.argv
+            return preview(self.shell.runtime.pool.snapshot(), Request(ref, _ON_VLLM), task)
 
         self._planned.hide()
-        self.work("Planning", plan, lambda found: self._show_plan(*found))
+        self.work("Planning", plan, self._show_plan)
 
-    def _show_plan(self, plan: Plan, machine: Machine, argv: list[str]) -> None:
+    def _show_plan(self, shown: "PlanPreview") -> None:
+        plan = shown.launch.plan
         speed = f", at about {units.speed(plan.decode_tps)}" if plan.decode_tps else ""
         fits = f"It fits with {units.tokens(plan.context)} tokens of context{speed}."
         self._verdict.setText("It does not fit." if plan.verdict is Verdict.NO else fits)
-        self._plan.show_plan(plan, machine, argv)
+        self._plan.show_plan(plan, shown.launch.machine, shown.argv)
         self._planned.show()
 
     def _export(self) -> None:
         ref, nodes, head = self._ref, self._nodes.value(), self._head.text().strip()
 
         def export(task: Task) -> str:
-            from fitroom.backends.vllm.backend import plan_cluster
+            from fitroom.workflows.engines.vllm_cluster import plan_cluster
 
-            return plan_cluster(self.workspace, ref, _WISHES, nodes, head, task).script
+            snapshot = self.shell.runtime.pool.snapshot()
+            return plan_cluster(snapshot, ref, _ON_VLLM, nodes, head, task).script
 
         def show(script: str) -> None:
             self._commands.setPlainText(script)

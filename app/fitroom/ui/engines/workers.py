@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QGridLayout
 
 from fitroom.domain import units
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.ui.engines.tab import Tab, field
 from fitroom.ui.kit.widgets import button, card, code_font, label
@@ -66,7 +65,9 @@ class WorkersTab(Tab):
         self._warning.setText(f"⚠ {warning}")
         if last:
             self._model.setText(self._model.text() or last.ref)
-            self._addresses.setText(self._addresses.text() or ", ".join(last.options.rpc))
+            self._addresses.setText(
+                self._addresses.text() or ", ".join(last.options.get("rpc", ()))
+            )
 
     def _test(self) -> None:
         workers = self._workers
@@ -84,6 +85,6 @@ class WorkersTab(Tab):
 
     def _run(self) -> None:
         if self._workers and (ref := self._model.text().strip()):
-            self.shell.run(ref, LaunchOptions(rpc=self._workers))
+            self.shell.run(ref, {"rpc": self._workers})
         else:
             (self._model if self._workers else self._addresses).setFocus()

@@ -10,7 +10,6 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Progress, Task
 from fitroom.library import collection as library
 from fitroom.library.collection import Library, LibraryEntry
@@ -205,7 +204,7 @@ class LibraryPage(QWidget):
         self._action.start(work, done)
 
     def _run_entry(self, entry: LibraryEntry) -> None:
-        self._shell.run(entry.model.ref, LaunchOptions())
+        self._shell.run(entry.model.ref, {})
 
     def _verify_entry(self, entry: LibraryEntry) -> None:
         self._act(lambda task: library.verdict(entry, library.verify(self._workspace, entry, task)))

@@ -6,7 +6,8 @@ from PySide6.QtCore import QSignalBlocker, Qt, Signal
 from PySide6.QtWidgets import QCheckBox, QSlider, QWidget
 
 from fitroom.domain import units
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.domain.options import Aim, GivenOptions
+from fitroom.domain.plan import Plan
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.one_of import one_of
 from fitroom.ui.kit.theme import MARGIN, SMALL
@@ -24,8 +25,9 @@ class OptionBar(QWidget):
 
     def __init__(self) -> None:
         super().__init__()
-        self._aim: Aim | None = None  # like the context, a wish only once the user has set it
+        self._aim: Aim | None = None
         self._context: int | None = None
+        self._vision: bool | None = None
         self.aims = {
             aim: button(aim.title(), partial(self._aim_at, aim), tip=meaning)
             for aim, meaning in _AIMS.items()
@@ -45,27 +47,28 @@ class OptionBar(QWidget):
         self._length = label(role="strong")
         self._length.setMinimumWidth(44)
         self.images = QCheckBox("Images")
-        self.images.toggled.connect(self.changed)
+        self.images.toggled.connect(self._tick)
         context = row(label("Context", "muted", tip=terms.CONTEXT), self.slider, self._length)
         aims = row(*self.aims.values(), spacing=SMALL)
         self.setLayout(row(aims, context, self.images, spacing=MARGIN))
 
     @property
-    def options(self) -> LaunchOptions:
-        return LaunchOptions(
-            aim=self._aim or Aim.CHAT,
-            context=self._context,
-            vision=self.images.isChecked() and self.images.isEnabled(),
-            reset=("aim",) if self._aim is Aim.CHAT else (),
-        )
+    def given(self) -> GivenOptions:
+        """Only what the user has touched, so that the rest comes from the model's profile."""
+        vision = self._vision and self.images.isEnabled()
+        touched = {"aim": self._aim, "context": self._context, "vision": vision}
+        return {key: value for key, value in touched.items() if value is not None}
 
-    def show_model(self, planned_context: int, longest: int, can_see: bool) -> None:
-        """Follow the plan until the user moves the slider, and stop where the model does."""
+    def show_model(self, plan: Plan, longest: int, can_see: bool) -> None:
+        """Follow the plan until the user changes a control, and stop where the model does."""
         with QSignalBlocker(self.slider):
             self.slider.setMaximum(max(sum(size <= longest for size in CONTEXTS) - 1, 0))
             if self._context is None or self._context > longest:
-                self.slider.setValue(sum(size <= planned_context for size in CONTEXTS) - 1)
-                self._length.setText(units.tokens(planned_context))
+                self.slider.setValue(sum(size <= plan.context for size in CONTEXTS) - 1)
+                self._length.setText(units.tokens(plan.context))
+        with QSignalBlocker(self.images):
+            self.images.setChecked(plan.vision if self._vision is None else self._vision)
+        self.aims[self._aim or plan.options.aim].setChecked(True)
         self.images.setEnabled(can_see)
         words = (
             "Also load the projector, a second file that lets it see."
@@ -79,6 +82,10 @@ class OptionBar(QWidget):
 
     def _aim_at(self, aim: Aim) -> None:
         self._aim, self._context = aim, None
+        self.changed.emit()
+
+    def _tick(self, ticked: bool) -> None:
+        self._vision = ticked
         self.changed.emit()
 
     def _slide(self, step: int) -> None:

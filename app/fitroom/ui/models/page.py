@@ -1,4 +1,4 @@
-"""The Models page: a machine, a model, the user's wishes, and what each quant would do."""
+"""The Models page: a machine, a model, the user's options, and what each quant would do."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +10,6 @@ from PySide6.QtWidgets import QWidget
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Progress, Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
@@ -150,12 +149,12 @@ class ModelsPage(QWidget):
         self._replan()
 
     def _replan(self) -> None:
-        fitting, options, picked = self.reader.fitting.value, self.option_bar.options, self._picked
+        fitting, options, picked = self.reader.fitting.value, self.option_bar.given, self._picked
         if fitting is not None:
             # Loaded already, by the job that made the fitting.
             from fitroom.workflows.fitting.browse import view_of
 
-            self._planner.start(lambda _: view_of(fitting, options, picked), self._show)
+            self._planner.start(partial(view_of, fitting, options, picked), self._show)
 
     def _show(self, view: "View") -> None:
         before, self.view = self.view, view
@@ -165,11 +164,11 @@ class ModelsPage(QWidget):
         self.table.show_table(view, real)
         self.details.setVisible(view.row is not None)
         if (fit := view.row) is not None:
-            machine = fitting.setup_for(fit.model).machine
+            machine = fit.launch.machine if fit.launch else fitting.machine
             self.details.show_row(fit, view.details, machine, view.why, real)
             if fit.plan and fit.shape:
                 can_see = fit.model.projector is not None
-                self.option_bar.show_model(fit.plan.context, fit.shape.context_length, can_see)
+                self.option_bar.show_model(fit.plan, fit.shape.context_length, can_see)
         self._advice.setVisible(view.table.smaller is not None)
         if smaller := view.table.smaller:
             title = smaller.repository.title
@@ -189,14 +188,14 @@ class ModelsPage(QWidget):
     def _run(self, ref: str) -> None:
         self._starter.hide()
         self._pick(ref)
-        self._shell.run(ref, self.option_bar.options)
+        self._shell.run(ref, self.option_bar.given)
 
     def _run_starter(self) -> None:
         self._starter.hide()
-        self._shell.run("starter", LaunchOptions())
+        self._shell.run("starter", {})
 
     def _download(self, ref: str) -> None:
-        runtime, vision = self._shell.runtime, self.option_bar.options.vision
+        runtime, vision = self._shell.runtime, self.option_bar.images.isChecked()
 
         def work(task: Task) -> str:
             from fitroom.library.find import find_model
@@ -211,12 +210,13 @@ class ModelsPage(QWidget):
             self._queuer.start(work, lambda words: self.banner.say(words, library), "Queuing it")
 
     def _try_on(self, ref: str) -> None:
-        options = self.option_bar.options
+        options = self.option_bar.given
 
         def work(task: Task) -> Measurement:
+            from fitroom.launch.request import Request
             from fitroom.workflows.fitting.try_on import try_on
 
-            return try_on(self._shell.runtime, ref, options, task)
+            return try_on(self._shell.runtime.pool, Request(ref, options), task).measurement
 
         if not self._trial.busy:
             self._trying = ref

@@ -122,7 +122,7 @@ class QuantTable(QTableWidget):
             if (refs := [row.model.ref for row in view.table.rows]) != self._refs:
                 self._lay_out(refs)
             for place, fit in enumerate(view.table.rows):
-                machine = view.fitting.setup_for(fit.model).machine
+                machine = fit.launch.machine if fit.launch else view.fitting.machine
                 self._fill(place, fit, machine, view.tags[place])
                 fits = bool(fit.plan and fit.plan.verdict is not Verdict.NO)
                 for action in self._buttons[place]:

@@ -49,8 +49,10 @@ class Reader(QObject):
             def publish(fitting: "FitInputs") -> None:
                 task.cancel.check()
                 self.fitting.publish(fitting)
+                if what_if is None:
+                    self._runtime.gauges.show_gpus(fitting.machine.gpus)
 
-            browse(self._runtime, source, what_if, online, publish, task)
+            browse(self._runtime.pool.snapshot(what_if), source, online, publish, task)
 
         if source:
             self.job.start(work, self._finish, "Looking" if online else "")

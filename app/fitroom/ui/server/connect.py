@@ -8,7 +8,6 @@ from functools import partial
 from PySide6.QtWidgets import QGridLayout, QListWidget, QWidget
 
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
 from fitroom.domain.options import Aim
 from fitroom.domain.server import Endpoint, Launch, ServerState
 from fitroom.planning.search import LEAST_AGENT_CONTEXT
@@ -94,7 +93,7 @@ class ConnectPanel(QWidget):
 
     def _advise(self, launch: Launch) -> None:
         self._advice.hide()
-        if launch.engine.kind is not Kind.LLAMA_CPP:
+        if not launch.engine.traits.tunable:
             self._advice.say(_OTHER_ENGINE)
         elif (context := launch.plan.context) < LEAST_AGENT_CONTEXT:
             has, need = units.tokens(context), units.tokens(LEAST_AGENT_CONTEXT)

@@ -19,6 +19,7 @@ _PHASES = {
     Phase.STARTING: ("◌ Starting", "warning"),
     Phase.READY: ("● Ready", "good"),
     Phase.SLEEPING: ("◐ Asleep until the next request", "muted"),
+    Phase.PAUSED: ("◐ Paused until the measurement ends", "muted"),
     Phase.STOPPING: ("◌ Stopping", "muted"),
     Phase.FAILED: ("✕ Failed", "danger"),
 }
@@ -28,11 +29,12 @@ _SERVES = "A running model answers the Chat page, your editor and coding agents.
 def _summary(launch: Launch, endpoint: Endpoint | None) -> str:
     plan, build = launch.plan, launch.engine.capabilities.build
     engine = f"llama.cpp b{build}" if build else PurePath(launch.engine.name).name
+    expert_layers = plan.options.n_cpu_moe
     parts = (
         endpoint and endpoint.url,
         plan.context and f"{units.tokens(plan.context)} tokens of context",
         plan.mtp_draft and f"MTP drafts {counted(plan.mtp_draft, 'token')} ahead",
-        plan.n_cpu_moe and plan.devices and f"the experts of {plan.n_cpu_moe} layers in RAM",
+        expert_layers and plan.devices and f"the experts of {expert_layers} layers in RAM",
         None if endpoint and engine in endpoint.url else engine,  # one named by its address
     )
     return "\n".join((" · ".join(str(part) for part in parts if part), *launch.engine.notes))
@@ -67,7 +69,7 @@ class Head(QFrame):
         idle = state.phase in (Phase.STOPPED, Phase.FAILED)
         self._choose.setVisible(idle)
         set_role(self._choose, "" if last else "primary")
-        self._stop.setVisible(state.endpoint is not None)
+        self._stop.setVisible(state.endpoint is not None or state.phase is Phase.PAUSED)
         self._start.setText("Start" if idle else "Restart")
         self._start.setVisible(last is not None and (idle or state.endpoint is not None))
         set_role(self._start, "primary" if state.phase is Phase.STOPPED else "")

@@ -65,7 +65,7 @@ class ServerPage(QWidget):
     @property
     def _request(self) -> Request | None:
         """Of the model on this page: a later one may have failed before it could replace that."""
-        return self._runtime.server.launched or self._last
+        return self._runtime.pool.started or self._last
 
     def _remember(self, request: Request | None) -> None:
         self._last = request
@@ -83,9 +83,9 @@ class ServerPage(QWidget):
             self._notices.say("\n".join(state.notices))
             self._notices.setVisible(bool(state.notices))
         launch = state.launch
-        self._no_plan.setVisible(not (launch and launch.machine))
-        self._planned.setVisible(bool(launch and launch.machine))
-        if launch and launch.machine and launch is not before.launch:
+        self._no_plan.setVisible(launch is None)
+        self._planned.setVisible(launch is not None)
+        if launch and launch is not before.launch:
             self._plan.show_plan(launch.plan, launch.machine)
         if launch and state.argv != before.argv:
             self.log.show_command(state.argv)
@@ -99,20 +99,20 @@ class ServerPage(QWidget):
             for alert in gauges.warnings:
                 dismiss: Actions = {"Dismiss": partial(self._runtime.gauges.dismiss, alert)}
                 self._alerts.addWidget(banner := Banner(dismissible=False))
-                banner.say(alert.text, {**self._remedy(alert.fix), **dismiss}, "warning")
+                banner.say(alert.text, {**self._remedy(alert.fix, alert), **dismiss}, "warning")
 
-    def _remedy(self, fix: Fix | None) -> Actions:
+    def _remedy(self, fix: Fix | None, alert: Alert | None = None) -> Actions:
         if fix is Fix.OPEN_SETTINGS:
             return {fix.label: partial(self._shell.show_page, "settings")}
-        return {fix.label: partial(self._apply, fix)} if fix else {}
+        return {fix.label: partial(self._apply, fix, alert)} if fix else {}
 
-    def _apply(self, fix: Fix) -> None:
+    def _apply(self, fix: Fix, alert: Alert | None = None) -> None:
         request = self._request
 
         def work(task: Task) -> None:
             from fitroom.workflows.serving.fixes import apply_fix
 
-            apply_fix(self._runtime, fix, task, request)
+            apply_fix(self._runtime.pool, fix, task, request, alert)
 
         self._shell.launch(work)
 
@@ -123,7 +123,7 @@ class ServerPage(QWidget):
         def work(task: Task) -> None:
             from fitroom.workflows.serving.fixes import restart_for_agents
 
-            restart_for_agents(self._runtime, task)
+            restart_for_agents(self._runtime.pool, task)
 
         self._shell.launch(work)
 

@@ -1,11 +1,13 @@
 """What the server does while its page is out of sight: the tray, its news, and starting it."""
 
+from functools import partial
+
 from PySide6.QtCore import QObject, Qt
 from PySide6.QtWidgets import QApplication, QMenu, QSystemTrayIcon, QWidget
 
 from fitroom.domain.server import Phase, ServerState
 from fitroom.domain.task import Task
-from fitroom.launch.request import Request, last_request
+from fitroom.launch.request import Request, request_at_start
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.watch import watch
@@ -31,14 +33,14 @@ class Presence(QObject):
 
     def _read(self, task: Task) -> tuple[ServerSettings, Request | None]:
         workspace = self._shell.runtime.workspace
-        settings = workspace.settings.read(ServerSettings)
-        return settings, last_request(workspace) if settings.start_last_model else None
+        return workspace.settings.read(ServerSettings), request_at_start(workspace)
 
     def _begin(self, saved: tuple[ServerSettings, Request | None]) -> None:
         settings, last = saved
         self.follow(settings)
-        if last and self._shell.runtime.server.request is None:
-            self._shell.run(last.ref, last.options, last.profile)
+        shell = self._shell
+        if last and shell.runtime.pool.latest is None:
+            shell.launch(partial(shell.runtime.pool.run, last), partial(shell.show_page, "chat"))
 
     def follow(self, settings: ServerSettings) -> None:
         # Without a tray to come back from, a closed window must end the app.

@@ -1,15 +1,15 @@
 """Runs benchmarks, and shows and exports the stored ones."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from fitroom.domain.feed import Feed
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import LaunchOptions, chosen
 from fitroom.domain.task import Task
+from fitroom.launch.request import Request
 from fitroom.measuring.exports import export_results, to_markdown
 from fitroom.measuring.results import Result, Study, delete_run, stored_results
 from fitroom.measuring.timing import Method
@@ -155,14 +155,11 @@ class BenchTab(QWidget):
             return
 
         def work(task: Task) -> None:
-            from fitroom.workflows.tuning.bench import BenchmarkRequest, Contestant, benchmark
+            from fitroom.workflows.tuning.bench import BenchmarkRequest, benchmark
 
-            request = BenchmarkRequest(study, Contestant(ref, options), method)
-            if study is Study.ENGINES:
-                request = replace(
-                    request, rivals=(Contestant(rival_ref, LaunchOptions(engine=rival)),)
-                )
-            benchmark(runtime, request, task, self._latest.publish)
+            rivals = (Request(rival_ref, {"engine": rival}),) if study is Study.ENGINES else ()
+            asked = BenchmarkRequest(study, Request(ref, chosen(options)), method, rivals=rivals)
+            benchmark(runtime.pool, asked, task, self._latest.publish)
 
         self._context.measure(work, lambda _: None)
 

@@ -68,18 +68,18 @@ class Editor(QWidget):
 
     def _plan(self) -> None:
         if self._target and self.options:
-            work = partial(preview, self._context.shell.runtime, self._target, self.options)
+            work = partial(preview, self._target, self.options)
             self._planning.start(work, self._show_preview)
 
     def _show_preview(self, shown: ProfilePreview) -> None:
         self._problem.setVisible(self.options is None)
         self._argv = shown.argv
-        plan = shown.plan
+        plan = shown.launch.plan
         self.speed.setText(speed_words(plan) or verdict_words(plan))
         about = (speed_words(plan) and verdict_words(plan), range_words(plan))
         lines = (" · ".join(filter(None, about)), prompt_wait_words(plan))
         show_text(self._details, "\n".join(filter(None, lines)))
-        self._view.show_plan(plan, shown.machine, shown.argv)
+        self._view.show_plan(plan, shown.launch.machine, shown.argv)
         self.form.show_automatic(shown.automatic_text)
 
     def _show_failure(self, error: FitroomError) -> None:

@@ -7,7 +7,7 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QListWidget, QWidget
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import LaunchOptions, chosen
 from fitroom.domain.task import Task
 from fitroom.profiles.profile import AUTOMATIC, Profile
 from fitroom.ui.kit.dialogs import confirm, pick_path
@@ -36,7 +36,7 @@ class ProfilesTab(QWidget):
         self._ref = ""
         self._engine: str | None = None  # whose own name for a model the ref is
         self._target: ProfileTarget | None = None
-        self._offers: list[ListedProfile] = []
+        self._profiles: list[ListedProfile] = []
         self._drafts: dict[
             tuple[str, int | None], LaunchOptions
         ] = {}  # edits outlast a look at another
@@ -91,8 +91,8 @@ class ProfilesTab(QWidget):
         ref, engine = self._ref, self._engine
 
         def work(task: Task) -> tuple[ProfileTarget, list[ListedProfile]]:
-            target = book.open_target(self._context.shell.runtime, ref, task, engine)
-            return target, book.offers(self._workspace, target, task)
+            target = book.open_target(self._context.shell.runtime.pool, ref, task, engine)
+            return target, book.profiles_of(target, task)
 
         self._reading.start(work, lambda found: self._show_list(*found, select))
 
@@ -101,59 +101,61 @@ class ProfilesTab(QWidget):
         show_text(self._absent, f"⚠ {error.message}")
 
     def _show_list(
-        self, target: ProfileTarget, offers: list[ListedProfile], select: Profile | None
+        self, target: ProfileTarget, profiles: list[ListedProfile], select: Profile | None
     ) -> None:
-        default = next((o.profile for o in offers if o.profile.is_default), None)
-        is_new = default is not None and all(o.profile.id != default.id for o in self._offers)
+        default = next((o.profile for o in profiles if o.profile.is_default), None)
+        is_new = default is not None and all(o.profile.id != default.id for o in self._profiles)
         if select is None and (self._target is None or is_new):
             select = default
-        elif select is None and self._offer():
-            select = self._offers[self.list.currentRow() - 1].profile
-        self._target, self._offers = target, offers
+        elif select is None and self._selected():
+            select = self._profiles[self.list.currentRow() - 1].profile
+        self._target, self._profiles = target, profiles
         self.list.blockSignals(True)
         self.list.clear()
         self.list.addItem("Automatic" + ("" if default else "\n(default)"))
-        self.list.addItems([o.profile.name + f"\n({o.marks})" * bool(o.marks) for o in offers])
-        places = (n for n, o in enumerate(offers, 1) if select and o.profile.id == select.id)
+        self.list.addItems([o.profile.name + f"\n({o.marks})" * bool(o.marks) for o in profiles])
+        places = (n for n, o in enumerate(profiles, 1) if select and o.profile.id == select.id)
         self.list.setCurrentRow(next(places, 0))
         self.list.blockSignals(False)
         self._absent.hide()
         self._body.show()
         self._show_profile()
-        self.listed.emit(offers)
+        self.listed.emit(profiles)
 
-    def _offer(self) -> ListedProfile | None:
+    def _selected(self) -> ListedProfile | None:
         place = self.list.currentRow()
-        return self._offers[place - 1] if 0 < place <= len(self._offers) else None
+        return self._profiles[place - 1] if 0 < place <= len(self._profiles) else None
 
     def _saved(self) -> LaunchOptions:
-        return offer.options if (offer := self._offer()) else LaunchOptions(engine=self._engine)
+        return (
+            listed.options if (listed := self._selected()) else LaunchOptions(engine=self._engine)
+        )
 
     def _draft_key(self) -> tuple[str, int | None]:
-        return self._ref, offer.profile.id if (offer := self._offer()) else None
+        return self._ref, listed.profile.id if (listed := self._selected()) else None
 
     def _show_profile(self) -> None:
         if self._target is None:
             return
-        offer = self._offer()
-        about = offer.profile.note if offer else _ABOUT_AUTOMATIC
-        if offer and offer.stale:
-            again = "with its placement planned again" if offer.is_borrowed else "checked again"
-            about = f"⚠ Stale: {'; '.join(offer.stale)}. It is shown {again} for this computer."
+        listed = self._selected()
+        about = listed.profile.note if listed else _ABOUT_AUTOMATIC
+        if listed and listed.stale:
+            again = "with its placement planned again" if listed.is_borrowed else "checked again"
+            about = f"⚠ Stale: {'; '.join(listed.stale)}. It is shown {again} for this computer."
         show_text(self._about, about)
         self.editor.show_options(self._target, self._drafts.get(self._draft_key(), self._saved()))
         self._show_actions()
 
     def _show_actions(self) -> None:
-        offer, options = self._offer(), self.editor.options
+        listed, options = self._selected(), self.editor.options
         is_edited = options != self._saved()
         for action in self._of_a_profile:
-            action.setEnabled(offer is not None)
-        has_default = any(other.profile.is_default for other in self._offers)
-        self._default.setVisible(not offer.profile.is_default if offer else has_default)
+            action.setEnabled(listed is not None)
+        has_default = any(other.profile.is_default for other in self._profiles)
+        self._default.setVisible(not listed.profile.is_default if listed else has_default)
         self._revert.setVisible(is_edited)
-        self._save.setText("Save" if offer else "Save as…")
-        self._save.setEnabled(options is not None and (is_edited or bool(offer and offer.stale)))
+        self._save.setText("Save" if listed else "Save as…")
+        self._save.setEnabled(options is not None and (is_edited or bool(listed and listed.stale)))
         self._run.setEnabled(options is not None)
 
     def _keep_draft(self) -> None:
@@ -179,7 +181,7 @@ class ProfilesTab(QWidget):
 
     def _create(self, options: LaunchOptions, name: str, spends_draft: bool = False) -> None:
         def action(target: ProfileTarget, task: Task) -> Profile:
-            return book.create(self._workspace, target, Profile(name, options, target.origin), task)
+            return book.create(target, Profile(name, options, target.origin), task)
 
         self._act(action, spends_draft)
 
@@ -188,69 +190,69 @@ class ProfilesTab(QWidget):
         ask_text(self, "Name of the new profile", "Create", lambda n: self._create(blank, n))
 
     def _keep(self) -> None:
-        offer, options = self._offer(), self.editor.options
-        if options and offer:
-            self._act(lambda s, task: book.change(self._workspace, s, offer, options, task), True)
+        listed, options = self._selected(), self.editor.options
+        if options and listed:
+            self._act(lambda s, task: book.change(s, listed, options, task), True)
         elif options:
             ask_text(
                 self, "Name of the new profile", "Save", lambda n: self._create(options, n, True)
             )
 
     def _duplicate(self) -> None:
-        if offer := self._offer():
-            options, name = self.editor.options or offer.options, f"{offer.profile.name} copy"
+        if listed := self._selected():
+            options, name = self.editor.options or listed.options, f"{listed.profile.name} copy"
             ask_text(
                 self, "Name of the copy", "Duplicate", lambda n: self._create(options, n), name
             )
 
     def _rename(self) -> None:
-        if offer := self._offer():
+        if listed := self._selected():
 
             def rename(name: str) -> None:
-                self._act(lambda *_: book.rename(self._workspace, offer, name))
+                self._act(lambda *_: book.rename(self._workspace, listed, name))
 
-            ask_text(self, "New name", "Rename", rename, offer.profile.name)
+            ask_text(self, "New name", "Rename", rename, listed.profile.name)
 
     def _delete(self) -> None:
-        if offer := self._offer():
-            whose = f" It belongs to {offer.profile.origin.hardware}." * offer.is_borrowed
-            text = f"Delete the profile “{offer.profile.name}”?{whose}"
+        if listed := self._selected():
+            whose = f" It belongs to {listed.profile.origin.hardware}." * listed.is_borrowed
+            text = f"Delete the profile “{listed.profile.name}”?{whose}"
             confirm(
                 self,
                 text,
                 "Delete",
-                lambda: self._act(lambda *_: book.delete(self._workspace, offer)),
+                lambda: self._act(lambda *_: book.delete(self._workspace, listed)),
             )
 
     def _set_default(self) -> None:
-        offer = self._offer()
-        self._act(lambda target, task: book.set_default(self._workspace, target, offer, task))
+        listed = self._selected()
+        self._act(lambda target, task: book.set_default(target, listed, task))
 
     def _export(self) -> None:
-        if offer := self._offer():
+        if listed := self._selected():
 
             def write(path: Path) -> None:
                 self._acting.start(
-                    lambda _: exchange.export_file(offer.profile, path),
+                    lambda _: exchange.export_file(listed.profile, path),
                     lambda _: self._context.banner.say(f"Wrote {path}."),
                 )
 
             pick_path(self, "Export", "new file", write, "profile.toml", _TOML)
 
     def _import(self, path: Path) -> None:
-        self._act(lambda target, task: exchange.import_file(self._workspace, target, path, task))
+        self._act(lambda target, task: exchange.import_file(target, path, task))
 
     def _paste(self) -> None:
         def read(text: str) -> None:
-            self._act(lambda target, task: exchange.paste(self._workspace, target, text, task))
+            self._act(lambda target, task: exchange.paste(target, text, task))
 
         ask_text(self, _PASTE, "Make a profile", read, is_long=True)
 
     def _launch(self) -> None:
-        offer, options = self._offer(), self.editor.options
-        if offer and options == offer.options:
+        listed, options = self._selected(), self.editor.options
+        if listed and options == listed.options:
             self._context.shell.run(
-                self._ref, LaunchOptions(engine=self._engine), offer.profile.name
+                self._ref, chosen(LaunchOptions(engine=self._engine)), listed.profile.name
             )
         elif options:
-            self._context.shell.run(self._ref, options, AUTOMATIC)
+            self._context.shell.run(self._ref, chosen(options), AUTOMATIC)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QWidget
 
 from fitroom.domain.feed import Feed
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.domain.options import Aim, LaunchOptions, chosen
 from fitroom.domain.task import Task
+from fitroom.launch.request import Request
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.charts import BarChart, Datum
 from fitroom.ui.kit.theme import SMALL, WIDE
@@ -26,6 +27,7 @@ from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.inputs import Picker, number
 
 if TYPE_CHECKING:
+    from fitroom.workflows.tuning.profile_book import ListedProfile
     from fitroom.workflows.tuning.tune import Tuned
     from fitroom.workflows.tuning.tune_trials import Trial
 
@@ -65,9 +67,7 @@ class TunerTab(QWidget):
         self.start = button("Find the fastest settings", self._tune, "primary")
         controls = row(label("For"), self.aim, label("within"), self.minutes, STRETCH, self.start)
         self._headline, self._words = label(role="heading", wrap=True), label(wrap=True)
-        run = button(
-            "Run with these settings", lambda: context.shell.run(self._ref, LaunchOptions())
-        )
+        run = button("Run with these settings", lambda: context.shell.run(self._ref, {}))
         outcome = row(column(self._headline, self._words, spacing=SMALL), run, spacing=WIDE)
         outcome.setStretch(0, 1)
         self._outcome = card(outcome)
@@ -87,20 +87,20 @@ class TunerTab(QWidget):
         self._outcome.hide()
         self._trials.publish(())
 
-    def show_profiles(self, offers: "list[Offer]") -> None:
+    def show_profiles(self, profiles: "list[ListedProfile]") -> None:
         """An earlier tuning's result, while there is no newer one on the page."""
         if self._trials.value:
             return
-        tuned = [o for o in offers if o.profile.tuned and o.profile.is_default]
-        for offer in tuned:
-            stale = f"\n⚠ Tune again: {'; '.join(offer.stale)}." if offer.stale else ""
-            self._headline.setText(f"This model runs with “{offer.profile.name}”")
-            self._words.setText(offer.profile.note + stale)
+        tuned = [o for o in profiles if o.profile.tuned and o.profile.is_default]
+        for listed in tuned:
+            stale = f"\n⚠ Tune again: {'; '.join(listed.stale)}." if listed.stale else ""
+            self._headline.setText(f"This model runs with “{listed.profile.name}”")
+            self._words.setText(listed.profile.note + stale)
         self._outcome.setVisible(bool(tuned))
 
     def _tune(self) -> None:
         runtime, ref, minutes = self._context.shell.runtime, self._ref, self.minutes.value()
-        options = LaunchOptions(Aim(self.aim.currentData()), engine=self._engine, reset=("aim",))
+        given = {"aim": Aim(self.aim.currentData()), **chosen(LaunchOptions(engine=self._engine))}
 
         def add(trial: "Trial") -> None:
             self._trials.publish((*self._trials.value, trial))
@@ -108,7 +108,7 @@ class TunerTab(QWidget):
         def work(task: Task) -> "Tuned":
             from fitroom.workflows.tuning.tune import tune
 
-            return tune(runtime, ref, options, task, minutes, on_trial=add)
+            return tune(runtime.pool, Request(ref, given), task, minutes, add)
 
         self.show_model(ref, self._engine)
         self._context.measure(work, self._show_outcome)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from fitroom.chat.answering import Live, write_answer
 from fitroom.chat.conversation import Conversation, Ending, Message, Role
@@ -18,13 +17,10 @@ from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError, explain
 from fitroom.domain.feed import Feed
 from fitroom.domain.server import Phase
-from fitroom.domain.task import Progress
-from fitroom.launch.request import last_request
-from fitroom.storage.workspace import Workspace
+from fitroom.domain.task import Progress, Task
+from fitroom.launch.leases import WAITING
+from fitroom.launch.pool import Pool
 from fitroom.workflows.chatting.chats import ChatController
-
-if TYPE_CHECKING:
-    from fitroom.launch.server import ServerKeeper
 
 SAVE_EVERY_S = 0.8
 BACK_UP_EVERY_S = 600
@@ -34,6 +30,13 @@ _READ_S = 0.001  # a token that has already arrived is read faster than this
 _GATHER_S = 0.05
 _WAITING = Progress("Waiting for the model")
 _log = logging.getLogger(__name__)
+
+
+class StartFailed(FitroomError):
+    """The last model was started for an answer, and did not come up. Its fix is the server's."""
+
+    def __init__(self, cause: FitroomError) -> None:
+        super().__init__(cause.code, cause.message, cause.fix, cause.detail)
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,21 @@ class Problem:
 
 
 class Answers:
-    def __init__(self, workspace: Workspace, server: "ServerKeeper") -> None:
-        self.controller = ChatController(workspace)
+    def __init__(self, pool: Pool) -> None:
+        self.controller = ChatController(pool.workspace)
         # By chat. The inner feed changes with every token, so read it at your own pace.
         self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
         self.problems: Feed[Mapping[int, Problem]] = Feed({})
-        self._workspace, self._database, self._server = workspace, workspace.database, server
+        self._pool, self._database = pool, pool.workspace.database
+        self._starting = threading.Lock()
         self._store = self.controller.store
         self._cancels: dict[int, Cancel] = {}
         self._threads: list[threading.Thread] = []
         self._closing = Cancel()
+
+    @property
+    def target(self) -> ChatTarget | None:
+        return target_of(self._pool.server.state.value)
 
     def send(self, text: str) -> None:
         """Save a message in the open chat, with the draft's attachments, and then answer it."""
@@ -195,7 +203,7 @@ class Answers:
             self._safely(partial(self._database.back_up, BACK_UP_EVERY_S))
 
     def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
-        target, due_at = self._wait_for_target(cancel), 0.0
+        target, due_at = self._wait_for_target(feed, cancel), 0.0
         lives = write_answer(chat, feed.value.message, target, cancel)
         try:
             for live in _in_batches(lives, cancel) if target.fills_processor else lives:
@@ -210,26 +218,44 @@ class Answers:
         stats = live.message.stats
         if stats is None or stats.timings.decode_tps is None or stats.timings.tokens < min_tokens:
             return False
-        self._server.timings.publish(stats.timings)
+        self._pool.server.timings.publish(stats.timings)
         return True
 
-    def _wait_for_target(self, cancel: Cancel) -> ChatTarget:
-        """Why a start failed is told by whoever asked for it, and so is not repeated here."""
-        waited = False
+    def _wait_for_target(self, feed: Feed[Live], cancel: Cancel) -> ChatTarget:
+        """A message that is sent while no model runs starts the last one."""
+        pool, has_waited = self._pool, False
+
+        def show(progress: Progress) -> None:
+            feed.publish(Live(feed.value.message, progress))
+
         while True:
-            expected = self._server.expected.value  # first: it ends only after the state is final
-            if target := target_of(state := self._server.state.value):
+            is_coming = bool(pool.pending.value)  # first: it ends only after the state is final
+            state = pool.server.state.value
+            if state.launch and state.launch.engine.traits.runs_here and pool.is_measuring():
+                show(Progress(WAITING))
+            elif target := target_of(state):
                 return target
-            if state.phase in (Phase.STOPPED, Phase.FAILED) and not expected:
-                break
-            waited = True
+            elif state.phase in (Phase.STOPPED, Phase.FAILED) and not is_coming:
+                if has_waited:  # it has just failed or been stopped, which is told elsewhere
+                    raise FitroomError("stopped", "No model is running.")
+                self._start_last_model(Task(cancel, show))
+                continue
+            has_waited = True
             cancel.sleep(0.05)
-        if not (self._server.launched or last_request(self._workspace)):
-            raise FitroomError(
-                "no_model", "Your message is saved. Run a model to have it answered."
-            )
-        # After a wait, it has just failed or been stopped: do not start it again unasked.
-        raise FitroomError("stopped" if waited else "not_running", "No model is running.")
+
+    def _start_last_model(self, task: Task) -> None:
+        if (request := self._pool.last_request()) is None:
+            message = "Your message is saved. Run a model to have it answered."
+            raise FitroomError("no_model", message)
+        if self._starting.acquire(blocking=False):  # or else another chat is starting it
+            try:
+                self._pool.run(request, task)
+            except FitroomError as error:
+                raise error if isinstance(error, Cancelled) else StartFailed(error) from None
+            finally:
+                self._starting.release()
+        else:
+            task.cancel.sleep(0.05)
 
     def _keep_saving(self, chat_id: int, feed: Feed[Live], over: threading.Event) -> None:
         saved = feed.value.message

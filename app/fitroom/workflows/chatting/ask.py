@@ -8,11 +8,11 @@ from fitroom.chat.client import ChatRequest, Delta, Written, stream_chat
 from fitroom.chat.loops import LoopWatch
 from fitroom.chat.refusals import ContextFull
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Endpoint
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch, temporary_server
-from fitroom.storage.workspace import Workspace
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.launch.temporary_server import temporary_server
 
 _ENDINGS = {
     "length": "The answer was cut short by --max-tokens or by the end of the context (--ctx).",
@@ -30,18 +30,19 @@ class Query:
 
 
 def ask(
-    workspace: Workspace,
-    ref: str,
+    pool: Pool,
+    request: Request,
     query: Query,
-    options: LaunchOptions,
     task: Task,
-    profile: str | None = None,
     on_delta: Callable[[Delta], object] = lambda delta: None,
 ) -> Written:
-    launch = prepare_launch(workspace, ref, options, task, profile)
-    with temporary_server(workspace, launch, task) as server:
+    fetched = pool.fetch(request, task)
+    with (
+        pool.shared_use(fetched, task),
+        temporary_server(pool.workspace, pool.plan(fetched, task), task) as server,
+    ):
         try:
-            written = _answer(server.endpoint, _request(ref, query), task, on_delta)
+            written = _answer(server.endpoint, _request(request.ref, query), task, on_delta)
         except ContextFull as error:
             message = f"{error.message} Shorten the prompt, or raise --ctx."
             raise FitroomError(error.code, message) from error

@@ -9,12 +9,12 @@ from fitroom.chat import exchange
 from fitroom.chat.attachments import MAX_ATTACHMENTS, refused
 from fitroom.chat.conversation import Attachment, Conversation
 from fitroom.chat.prompt import estimate_tokens
-from fitroom.chat.target import ChatTarget, target_of, with_counted_tokens
+from fitroom.chat.target import ChatTarget, with_counted_tokens
 from fitroom.chat.wording import attachment_cost
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Progress, Task
 from fitroom.storage.files import write_atomically
-from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.chatting.answers import Answers
 
 Source = Callable[[Task], Attachment]
 _LEAST_ROOM_TOKENS = 128  # for the question and the start of an answer
@@ -28,9 +28,9 @@ class Refusal:
     needed_tokens: int | None = None  # where a longer context would take it
 
 
-def attach(runtime: Runtime, sources: Sequence[Source], task: Task) -> list[Refusal]:
+def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Refusal]:
     """Add what can be read, and fits, to the open chat's draft. Return the rest, with reasons."""
-    controller, target = runtime.answers.controller, target_of(runtime.server.state.value)
+    controller, target = answers.controller, answers.target
     chat = controller.opened.value.chat
     if len(chat.draft_attachments) + len(sources) > MAX_ATTACHMENTS:
         raise FitroomError("bad_attachment", f"A message takes at most {MAX_ATTACHMENTS} files.")
@@ -74,10 +74,10 @@ def _fixed_tokens(chat: Conversation, taken: Iterable[Attachment]) -> int:
 
 
 def export_chats(
-    runtime: Runtime, chat_id: int | None, path: Path, as_markdown: bool, task: Task
+    answers: Answers, chat_id: int | None, path: Path, as_markdown: bool, task: Task
 ) -> None:
     """Without `chat_id`, every chat; that is for JSON alone."""
-    store = runtime.answers.controller.store
+    store = answers.controller.store
     ids = [chat_id] if chat_id else [chat.id for chat in store.summaries()]
     chats = []
     for done, each in enumerate(ids):
@@ -88,10 +88,10 @@ def export_chats(
     write_atomically(path, content)
 
 
-def import_chats(runtime: Runtime, path: Path, task: Task) -> int:
+def import_chats(answers: Answers, path: Path, task: Task) -> int:
     """Add the chats of an export beside those that are here, and open the first."""
     task.report(Progress(f"Importing {path.name}"))
-    controller, chats = runtime.answers.controller, exchange.read_export(path)
+    controller, chats = answers.controller, exchange.read_export(path)
     task.cancel.check()
     dated = (replace(chat, updated_at=chat.updated_at or time.time()) for chat in chats)
     if ids := controller.store.add_chats(dated):

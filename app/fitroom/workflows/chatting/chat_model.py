@@ -1,63 +1,50 @@
-"""What a chat may ask of its model: to start, to hold more, or to see."""
+"""What a chat may ask of its model: to hold more, or to see."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fitroom.backends.llama_cpp.backend import plan_model
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
+from fitroom.domain.options import STEP_DOWN, automatic
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
-from fitroom.hardware.machine import scan
-from fitroom.launch.prepare import run_request, with_options
-from fitroom.launch.recovery import without
-from fitroom.launch.request import Request, last_request
-from fitroom.library.shapes import read_shape
-from fitroom.workflows.runtime import Runtime
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import plan_launch, resolve
 
 _ROOM_FOR_AN_ANSWER = 1.25
 
 
 @dataclass(frozen=True)
 class Restart:
-    """The running model with other wishes, and what that would cost."""
+    """The running model with other options, and what that would cost."""
 
     request: Request
     plan: Plan
     cost: str
 
 
-def last_model(runtime: Runtime) -> Request | None:
-    return runtime.server.launched or last_request(runtime.workspace)
-
-
-def start_last_model(runtime: Runtime, task: Task) -> None:
-    if last := last_model(runtime):
-        run_request(runtime, last, task)
-
-
-def longer_context(runtime: Runtime, needed_tokens: int, task: Task) -> Restart | None:
+def longer_context(pool: Pool, needed_tokens: int, task: Task) -> Restart | None:
     """A context with room for `needed_tokens` and an answer, if the model and memory allow one."""
-    launch = runtime.server.state.value.launch
-    if launch is None or launch.engine.kind is not Kind.LLAMA_CPP:  # others plan their own memory
+    launch = pool.server.state.value.launch
+    if launch is None or not launch.engine.traits.tunable:
         return None
-    longest = read_shape(runtime.workspace, launch.model, task).context_length
+    longest = launch.known_shape.context_length
     context = launch.plan.context * 2
     while context < needed_tokens * _ROOM_FOR_AN_ANSWER:
         context *= 2
     context = min(context, longest)
     if context <= max(launch.plan.context, needed_tokens):
         return None
-    return _replanned(runtime, launch, task, context=context)
+    return _replanned(pool, launch, task, context=context)
 
 
-def with_vision(runtime: Runtime, task: Task) -> Restart | None:
+def with_vision(pool: Pool, task: Task) -> Restart | None:
     """The same launch with the projector, if there is room for it."""
-    launch = runtime.server.state.value.launch
+    launch = pool.server.state.value.launch
     if launch is None or (projector := launch.model.projector) is None:
         return None
-    offer = _replanned(runtime, launch, task, vision=True)
+    offer = _replanned(pool, launch, task, vision=True)
     if offer is None or not offer.plan.vision:
         return None
     if projector.path is None and projector.size_bytes:
@@ -66,16 +53,16 @@ def with_vision(runtime: Runtime, task: Task) -> Restart | None:
     return offer
 
 
-def _replanned(runtime: Runtime, launch: Launch, task: Task, **changes: Any) -> Restart | None:
-    # What the tuner chose was for the old sizes, so the planner chooses again.
-    options = replace(without(launch.options, launch.tuned), **changes)
-    machine = runtime.server.discount(scan(runtime.workspace, task, launch.engine))
-    plan = plan_model(runtime.workspace, launch.model, options, task, launch.engine, machine)
+def _replanned(pool: Pool, launch: Launch, task: Task, **changes: Any) -> Restart | None:
+    # What the default profile chose was for the old sizes, so the planner chooses again.
+    resized = automatic(
+        sorted(launch.inherited.intersection(STEP_DOWN["speed"] + STEP_DOWN["room"]))
+    )
+    request = (pool.started or Request(launch.model.ref)).amended(**resized | changes)
+    plan = plan_launch(resolve(pool.snapshot(), request, Task(task.cancel), launch.model)).plan
     paging = plan.verdict is Verdict.DISK and launch.plan.verdict is not Verdict.DISK
     if paging or plan.verdict is Verdict.NO:
         return None
-    asked = runtime.server.launched or Request(launch.model.ref, launch.options)
-    request = with_options(asked, **dict.fromkeys(sorted(launch.tuned)) | changes)
     return Restart(request, plan, _cost(launch.plan, plan))
 
 

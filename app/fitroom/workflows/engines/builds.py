@@ -17,9 +17,11 @@ from fitroom.backends.llama_cpp.builds import (
 )
 from fitroom.backends.llama_cpp.programs import find_server
 from fitroom.backends.llama_cpp.selection import current_engine, unseen_cards
-from fitroom.backends.names import RemoteSettings, unused_name
+from fitroom.backends.names import unused_name
+from fitroom.backends.registry import BACKENDS as ENGINE_KINDS
+from fitroom.backends.remote.addresses import saved_addresses
 from fitroom.domain import units
-from fitroom.domain.engine import Engine, Kind
+from fitroom.domain.engine import Engine
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
@@ -171,9 +173,9 @@ def new_name(workspace: Workspace, name: str) -> str:
 
 
 def _taken(workspace: Workspace) -> set[str]:
-    remotes = workspace.settings.read(RemoteSettings).addresses
+    remotes = saved_addresses(workspace)
     return {
-        *Kind,
+        *(backend.name for backend in ENGINE_KINDS),
         BuildSource.CONDA,
         "system",
         *remotes,

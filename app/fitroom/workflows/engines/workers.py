@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fitroom.backends.llama_cpp.probe import broken_engine
 from fitroom.backends.llama_cpp.rpc import split_address
 from fitroom.backends.llama_cpp.selection import ensure_engine
+from fitroom.backends.registry import backend_for
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.machine import Gpu
 from fitroom.domain.options import LaunchOptions
@@ -55,6 +56,9 @@ def serve_worker(
     if not is_free(port := port or free_port(host), host):
         raise FitroomError("port_taken", f"Port {port} is taken. Choose another with --port.")
     task.tell(f"Warning: {WARNING}")
+    if "rpc" not in backend_for(workspace, options.engine).options:
+        message = f"A worker needs llama.cpp, and cannot be run with “{options.engine}”."
+        raise FitroomError("unsupported_engine", message)
     engine = ensure_engine(workspace, options, task, needs_rpc=True)
     if engine.rpc_server is None:
         raise _no_rpc(engine.name)

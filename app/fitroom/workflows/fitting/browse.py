@@ -5,22 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fitroom.backends.llama_cpp.backend import plan_argv
-from fitroom.backends.llama_cpp.selection import current_engine
+from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Repository
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
-from fitroom.hardware.machine import scan
 from fitroom.hardware.machine_file import presets
 from fitroom.launch.request import last_request
 from fitroom.models.catalogue import catalogue, mtp_advice
-from fitroom.planning.planner import longest_context
-from fitroom.planning.recommend import Picks, bottlenecks
+from fitroom.planning.recommend import Picks
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.fitting.fit import FitInputs, FitRow, FitTable, fit_table, open_fitting
-from fitroom.workflows.runtime import Runtime
+from fitroom.workflows.fitting.preview import PlanPreview
 
 _WHY = {
     "recommended": "★ {}",
@@ -66,25 +63,12 @@ def opening(workspace: Workspace) -> Opening:
 
 
 def browse(
-    runtime: Runtime,
-    source: str,
-    what_if: Machine | None,
-    online: bool,
-    publish: Callable[[FitInputs], None],
-    task: Task,
+    snapshot: Snapshot, source: str, online: bool, publish: Callable[[FitInputs], None], task: Task
 ) -> None:
     """Publish what is known without the network first, and then what the hub adds."""
-    workspace, options, machine = runtime.workspace, LaunchOptions(), what_if
-    discount = runtime.server.discount
-    if machine is None:
-        engine = current_engine(workspace, options, task)
-        machine = discount(scan(workspace, task, engine))
-        runtime.gauges.show_gpus(machine.gpus)
 
     def fit(online: bool) -> None:
-        open_fitting(
-            workspace, source, options, task, machine, online, publish, bool(what_if), discount
-        )
+        open_fitting(snapshot, source, {}, task, online, publish)
 
     if online:
         with suppress(FitroomError):  # the second look fails too, unless the hub knows better
@@ -92,12 +76,12 @@ def browse(
     fit(online)
     if online:
         with suppress(OSError):
-            workspace.settings.update(BrowseSettings, source=source)
+            snapshot.workspace.settings.update(BrowseSettings, source=source)
 
 
-def view_of(fitting: FitInputs, options: LaunchOptions, picked: str) -> View:
+def view_of(fitting: FitInputs, given: GivenOptions, picked: str, task: Task) -> View:
     """The table, with the picked row in depth; by default the one that was named or is best."""
-    table = fit_table(fitting, options)
+    table = fit_table(fitting, given, task)
     rows = {row.model.ref: row for row in table.rows}
     candidates = (picked, fitting.repository.chosen, table.picks.best, *rows)
     row = next((rows[ref] for ref in candidates if ref and ref in rows), None)
@@ -105,7 +89,7 @@ def view_of(fitting: FitInputs, options: LaunchOptions, picked: str) -> View:
     if row is None:
         return View(fitting, table, tags, None, None, "")
     why = _WHY.get(_tag(table.picks, row.model.ref), "").format(table.picks.reason)
-    return View(fitting, table, tags, row, _details(fitting, row, options), why)
+    return View(fitting, table, tags, row, _details(row), why)
 
 
 def _tag(picks: Picks, ref: str) -> str:
@@ -113,17 +97,13 @@ def _tag(picks: Picks, ref: str) -> str:
     return next((tag for tag, pick in named.items() if pick == ref), "")
 
 
-def _details(fitting: FitInputs, row: FitRow, options: LaunchOptions) -> RowDetails | None:
-    if row.shape is None or row.plan is None:
+def _details(row: FitRow) -> RowDetails | None:
+    if row.launch is None:
         return None
-    setup, options = fitting.setup_for(row.model), fitting.options_for(row.model, options)
+    shown = PlanPreview.of(row.launch)
     advice = (
         row.quality.warning if row.quality else None,
-        None if row.shape.mtp_layers else mtp_advice(row.model),
-        *bottlenecks(setup.machine, row.plan),
+        None if row.shape and row.shape.mtp_layers else mtp_advice(row.model),
+        *shown.bottlenecks,
     )
-    return RowDetails(
-        longest_context(setup.machine, row.shape, options, setup.capabilities, setup.calibration),
-        tuple(plan_argv(row.model, options, setup.engine, row.plan)),
-        tuple(filter(None, advice)),
-    )
+    return RowDetails(shown.longest_context or 0, shown.argv, tuple(filter(None, advice)))

@@ -1,6 +1,6 @@
 """Every quant of a repository against one machine: what the Models page and `fit` show.
 
-`open_fitting` does all the reading, so that `fit_table` can follow a slider.
+`open_fitting` reads the headers and the snapshot keeps the rest, so the table can follow a slider.
 """
 
 import functools
@@ -8,30 +8,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 
-from fitroom.backends.llama_cpp.backend import with_defaults
-from fitroom.backends.llama_cpp.calibration import load_calibration
-from fitroom.backends.llama_cpp.raw_flags import absorb_flags
-from fitroom.backends.llama_cpp.selection import current_engine
-from fitroom.backends.names import engine_kind
-from fitroom.domain.calibration import Calibration
-from fitroom.domain.engine import Capabilities, Engine, Kind
+from fitroom.backends.registry import backend_for
+from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model, Repository
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import GivenOptions, LaunchOptions
 from fitroom.domain.plan import Plan
+from fitroom.domain.server import Launch
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
-from fitroom.hardware.machine import scan
-from fitroom.launch.profiles import resolve_options
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import engine_for, plan_launch, resolve
 from fitroom.library.find import list_quants
 from fitroom.library.shapes import UNREACHABLE, can_be_read, exact_shape, known_shape
 from fitroom.measuring.hollow_folder import sweep
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
-from fitroom.planning.planner import plan
 from fitroom.planning.recommend import Picks, Quality, quality, recommend
-from fitroom.profiles.profile import overlay
+from fitroom.profiles.profile import AUTOMATIC
 from fitroom.storage.workspace import Workspace
 
 _READERS = 4
@@ -39,32 +34,13 @@ _UNREAD = "Its header has not been read yet."
 
 
 @dataclass(frozen=True)
-class Setup:
-    """An engine, the machine as that engine sees it, and what has been learnt of the two."""
-
-    engine: Engine | None
-    machine: Machine
-    calibration: Calibration
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return self.engine.capabilities if self.engine else Capabilities()
-
-
-@dataclass(frozen=True)
 class FitInputs:
     repository: Repository
-    shapes: Mapping[str, Shape]  # by model ref; a model without one may have a problem
-    usual: Setup
-    saved: LaunchOptions  # the settings, beneath whatever is asked
-    profiles: Mapping[str, LaunchOptions] = field(default_factory=dict)  # defaults, by model ref
-    setups: Mapping[str, Setup] = field(default_factory=dict)  # where a profile has its own
+    snapshot: Snapshot
+    machine: Machine  # as the usual engine sees it
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # by model ref; or else a problem
     problems: Mapping[str, FitroomError] = field(default_factory=dict)  # by model ref
     dense_models: tuple[tuple[Repository, Model, Shape], ...] = ()  # the catalogue's
-
-    @property
-    def machine(self) -> Machine:
-        return self.usual.machine
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -78,21 +54,21 @@ class FitInputs:
         if self.problems and not self.shapes:
             raise next(iter(self.problems.values()))
 
-    def setup_for(self, model: Model) -> Setup:
-        return self.setups.get(model.ref, self.usual)
-
-    def options_for(self, model: Model, options: LaunchOptions) -> LaunchOptions:
-        """What a launch of this model would ask for."""
-        return overlay(overlay(self.saved, self.profiles.get(model.ref, LaunchOptions())), options)
-
 
 @dataclass(frozen=True)
 class FitRow:
     model: Model
-    shape: Shape | None
-    plan: Plan | None
-    quality: Quality | None
+    launch: Launch | None = None  # what Run would start
+    quality: Quality | None = None
     problem: str = ""  # why there is no plan
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.launch.plan if self.launch else None
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.launch.shape if self.launch else None
 
 
 @dataclass(frozen=True)
@@ -109,39 +85,23 @@ class FitTable:
 
 
 def open_fitting(
-    workspace: Workspace,
+    snapshot: Snapshot,
     source: str,
-    options: LaunchOptions,
+    given: GivenOptions,
     task: Task,
-    machine: Machine | None = None,
     online: bool = True,
     on_update: Callable[[FitInputs], None] | None = None,
-    what_if: bool = False,
-    discount: Callable[[Machine], Machine] = lambda machine: machine,
 ) -> FitInputs:
-    """`on_update` gets what is known at once, and again as each header arrives.
-
-    `what_if` says that `machine` is not this one, so its engine and profiles do not apply.
-    `discount` gives back what our own server holds, wherever this has to scan.
-    """
+    """`on_update` gets what is known at once, and again as each header arrives."""
+    workspace = snapshot.workspace
     sweep(workspace)
-    if engine_kind(workspace, options.engine) is not Kind.LLAMA_CPP:
-        task.tell("This table is for llama.cpp. `fitroom plan` can plan for other engines.")
     repository = list_quants(workspace, source, task, online=online)
-    engine = None if what_if and not options.engine else current_engine(workspace, options, task)
-
-    def setup(engine: Engine | None, machine: Machine | None = None) -> Setup:
-        machine = machine or discount(scan(workspace, task, engine))
-        return Setup(engine, machine, load_calibration(workspace, machine, engine))
-
-    saved = with_defaults(workspace, LaunchOptions())
-    fitting = FitInputs(repository, {}, setup(engine, machine), saved, dense_models=_dense_models())
+    options = LaunchOptions(engine=given.get("engine"), rpc=given.get("rpc", ()))
+    machine = snapshot.machine(engine_for(snapshot, options, task), task)
+    fitting = FitInputs(repository, snapshot, machine, dense_models=_dense_models())
     for model in repository.models:
         task.cancel.check()
         fitting = _learn(fitting, model, _attempt(known_shape, workspace, model))
-    for model in () if what_if else repository.models:
-        if model.path and model.ref in fitting.shapes:
-            fitting = _with_profile(workspace, fitting, model, options, setup, task)
     publish = on_update or (lambda _: None)
     publish(fitting)
     # A hub that could not list the files will not serve them either.
@@ -152,33 +112,47 @@ def open_fitting(
     return fitting
 
 
-def fit_table(fitting: FitInputs, options: LaunchOptions) -> FitTable:
-    options = absorb_flags(options)
+def for_the_table(snapshot: Snapshot, given: GivenOptions, task: Task) -> GivenOptions:
+    """The rows are GGUF files, so an engine whose settings we do not plan is left out."""
+    if backend_for(snapshot.workspace, given.get("engine")).traits.tunable:
+        return given
+    task.tell("This table is for llama.cpp. `fitroom plan` can plan for other engines.")
+    return {key: value for key, value in given.items() if key != "engine"}
+
+
+def fit_table(fitting: FitInputs, given: GivenOptions, task: Task) -> FitTable:
+    quiet = Task(task.cancel)  # a profile's notices are for its launch
     rows = tuple(
-        _row(fitting, model, fitting.shapes.get(model.ref), options)
+        _row(fitting, model, fitting.shapes.get(model.ref), given, quiet)
         for model in fitting.repository.models
     )
-    planned = _planned(rows)
+    planned = [(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan]
     nothing_fits = planned and not any(plan.verdict.in_memory for _, _, plan in planned)
-    return FitTable(rows, recommend(planned), _smaller(fitting, options) if nothing_fits else None)
+    smaller = _smaller(fitting, given, quiet) if nothing_fits else None
+    return FitTable(rows, recommend(planned), smaller)
 
 
-def _row(fitting: FitInputs, model: Model, shape: Shape | None, options: LaunchOptions) -> FitRow:
+def _row(
+    fitting: FitInputs, model: Model, shape: Shape | None, given: GivenOptions, task: Task
+) -> FitRow:
     if shape is None:
         problem = fitting.problems.get(model.ref)
-        return FitRow(model, None, None, None, problem.message if problem else _UNREAD)
-    setup, options = fitting.setup_for(model), fitting.options_for(model, options)
-    planned = plan(setup.machine, shape, options, setup.capabilities, setup.calibration)
-    return FitRow(model, shape, planned, quality(model, shape))
+        return FitRow(model, problem=problem.message if problem else _UNREAD)
+    fitting.snapshot.add_shape(model, shape)
+    request = Request(model.ref, given)
+    try:
+        launch = plan_launch(resolve(fitting.snapshot, request, task, model))
+    except FitroomError as error:
+        # Unless its profile is the cause, this raises again: every row would have that problem.
+        resolve(fitting.snapshot, replace(request, profile=AUTOMATIC), task, model)
+        task.cancel.check()
+        return FitRow(model, problem=f"Its default profile cannot be used. {error.message}")
+    return FitRow(model, launch, quality(model, shape))
 
 
-def _planned(rows: Sequence[FitRow]) -> list[tuple[Model, Shape, Plan]]:
-    return [(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan]
-
-
-def _smaller(fitting: FitInputs, options: LaunchOptions) -> Smaller | None:
+def _smaller(fitting: FitInputs, given: GivenOptions, task: Task) -> Smaller | None:
     for repository, model, shape in fitting.dense_models:
-        row = _row(fitting, model, shape, options)
+        row = _row(fitting, model, shape, given, task)
         if row.plan and row.plan.verdict.in_memory:
             return Smaller(repository, row)
     return None
@@ -197,28 +171,6 @@ def _dense_models() -> tuple[tuple[Repository, Model, Shape], ...]:
             settled.add(model.geometry)
             found.append((repository, model, shape))
     return tuple(entry for entry in reversed(found) if not entry[2].expert_count)
-
-
-def _with_profile(
-    workspace: Workspace,
-    fitting: FitInputs,
-    model: Model,
-    asked: LaunchOptions,
-    setup: Callable[[Engine | None], Setup],
-    task: Task,
-) -> FitInputs:
-    """A launch starts from the default profile, on the engine that it names, so its row does."""
-    quiet, setups = Task(task.cancel), dict(fitting.setups)
-    try:
-        profile = resolve_options(workspace, model, fitting.machine, LaunchOptions(), None, quiet)
-        options = overlay(profile, asked)
-        if (options.engine, options.rpc) != (asked.engine, asked.rpc):
-            setups[model.ref] = setup(current_engine(workspace, options, quiet))
-    except FitroomError as error:
-        task.cancel.check()
-        task.tell(f"{model.quant} is shown without its profile. {error.message}")
-        return fitting
-    return replace(fitting, profiles={**fitting.profiles, model.ref: profile}, setups=setups)
 
 
 def _unread(fitting: FitInputs) -> list[Model]:

@@ -4,21 +4,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fitroom.backends.llama_cpp.calibration import record_measurement
-from fitroom.backends.names import engine_kind
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.model import Model, ModelFile
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.server import Launch
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
-from fitroom.launch.prepare import prepare_launch, temporary_server
-from fitroom.library.find import find_model
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import resolve_choices
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.library.pull import pull
-from fitroom.library.shapes import can_be_read, model_files, open_file, read_shape
+from fitroom.library.shapes import can_be_read, model_files, open_file
 from fitroom.measuring.hollow import Hollow, fill, write_hollow
 from fitroom.measuring.hollow_disk import require_holes
 from fitroom.measuring.hollow_drafts import draft_flags, with_assumed_drafts
@@ -27,7 +26,6 @@ from fitroom.measuring.timing import Method, measure
 from fitroom.models.gguf.cache import HeaderCache
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.disk import writing_to
-from fitroom.workflows.runtime import Runtime
 
 METHOD = Method(tokens=96, warmup_tokens=16, runs=3, prompt_tokens=512)
 _HOLLOW_NOTE = "Measured on a hollow copy: the model's real shape, without its weights."
@@ -39,45 +37,29 @@ class TryOnResult:
     measurement: Measurement
 
 
-def try_on(
-    runtime: Runtime, ref: str, options: LaunchOptions, task: Task, profile: str | None = None
-) -> Measurement:
-    return run_trial(runtime, ref, options, task, profile).measurement
-
-
-def run_trial(
-    runtime: Runtime,
-    ref: str,
-    options: LaunchOptions,
-    task: Task,
-    profile: str | None = None,
-    method: Method = METHOD,
-) -> TryOnResult:
+def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) -> TryOnResult:
     """A running server is stopped, after asking, only once nothing is left that could refuse."""
-    workspace = runtime.workspace
-    _require_llama_cpp(engine_kind(workspace, options.engine))
-    model = _with_header(workspace, find_model(workspace, ref, task), task)
-    with hollow_folder(workspace, task) as folder:
-        copier = _Copier(workspace, folder, model, task)
-        launch = prepare_launch(
-            workspace, ref, options, task, profile, copier.fetch, runtime.server.discount
-        )
-        _require_llama_cpp(launch.engine.kind)  # which a profile may have chosen
-        _refuse_swapping(launch)
-        shape = read_shape(workspace, launch.model, task)
-        fill(copier.weights, bool(shape.expert_count), bool(launch.plan.mtp_draft), task)
-        with runtime.server.lent(task):
-            measurement = _measure(workspace, launch, shape, folder, method, task)
-            launch = replace(launch, model=model)
-            if launch.machine:  # now, because restarting the server takes long
-                record_measurement(workspace, launch.machine, shape, launch, measurement)
-    return TryOnResult(launch, measurement)
-
-
-def _require_llama_cpp(kind: Kind) -> None:
-    if kind is not Kind.LLAMA_CPP:
+    workspace, quiet = pool.workspace, Task(task.cancel, task.report)
+    context = resolve_choices(pool.snapshot(), request, quiet)
+    if not context.engine.traits.tunable:
         message = "Try on works only with llama.cpp. `fitroom bench` measures any engine."
         raise FitroomError("unsupported_engine", message)
+    model = _with_header(workspace, context.model, task)
+    with hollow_folder(workspace, task) as folder:
+        copier = _Copier(workspace, folder, model, task)
+        fetched = pool.fetch(request, task, copier.fetch)
+        launch = pool.plan(fetched, quiet)
+        _refuse_swapping(launch)
+        shape = launch.known_shape
+        fill(copier.weights, bool(shape.expert_count), bool(shape.mtp_layers), task)
+        with pool.exclusive_use(task) as alone:
+            launch = pool.plan(fetched, task)  # for the memory that has really been freed
+            _refuse_swapping(launch)
+            measurement = _measure(workspace, launch, shape, folder, method, task)
+    launch = replace(launch, model=model)
+    if alone:
+        record_measurement(workspace, launch, measurement)
+    return TryOnResult(launch, measurement)
 
 
 def _with_header(workspace: Workspace, model: Model, task: Task) -> Model:
@@ -122,7 +104,7 @@ class _Copier:
 def _refuse_swapping(launch: Launch) -> None:
     """Holes take RAM as weights do. A GPU that is asked for too much fails, which is an answer."""
     plan, model = launch.plan, launch.model
-    free_mib = launch.machine.ram_free_mib if launch.machine else plan.ram_used_mib
+    free_mib = launch.machine.ram_free_mib
     if plan.verdict is Verdict.DISK or plan.ram_used_mib > free_mib:
         missing_mib = max(plan.missing_mib, plan.ram_used_mib - free_mib)
         raise FitroomError(
@@ -137,11 +119,12 @@ def _measure(
     workspace: Workspace, launch: Launch, shape: Shape, folder: Path, method: Method, task: Task
 ) -> Measurement:
     # A hollow head is sure of nothing, so any threshold would stop it from drafting.
-    hollow = replace(launch, plan=replace(launch.plan, mtp_p_min=0.0))
+    drafting = tuple(replace(each, threshold=0.0) for each in launch.plan.speculation)
+    hollow = replace(launch, plan=replace(launch.plan, speculation=drafting))
     # A short prompt would not fill a large micro-batch, which is what makes long prompts fast.
     prompt_tokens = method.prompt_tokens
     if launch.plan.devices:
-        prompt_tokens = max(prompt_tokens, launch.plan.ubatch)
+        prompt_tokens = max(prompt_tokens, launch.plan.options.ubatch or 0)
     method = replace(
         method,
         prompt_tokens=prompt_tokens,

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import Fix
 from fitroom.domain.gauges import Alert
 from fitroom.domain.plan import Verdict
@@ -28,7 +27,7 @@ class Symptoms:
 
 
 def alerts(symptoms: Symptoms) -> tuple[Alert, ...]:
-    if symptoms.launch.engine.kind is not Kind.LLAMA_CPP:
+    if not symptoms.launch.engine.traits.tunable:
         return ()
     found = (*_engine(symptoms), *_speed(symptoms))
     slow = any(alert.code in ("throttled", "swapping", "spill", "slow") for alert in found)

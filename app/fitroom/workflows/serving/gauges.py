@@ -150,7 +150,7 @@ class Gauges:
             self._cards = scan_hardware().gpus
         launch = server.launch
         planned = {d.id: d.used_mib for d in launch.plan.devices} if launch else {}
-        if launch and launch.machine and launch.machine.gpus:
+        if launch and launch.machine.gpus:
             gpus = launch.machine.gpus
             self._gpus = tuple(g for g in gpus if g.id in planned or not g.unified) or gpus
         readings = read_hardware(self._gpus or self._cards)

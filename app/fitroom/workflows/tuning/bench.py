@@ -5,26 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from fitroom.backends.llama_cpp.backend import plan_model
 from fitroom.backends.llama_cpp.calibration import record_measurement
 from fitroom.domain import units
-from fitroom.domain.engine import Kind
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.model import Model
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.launch.pool import Pool
+from fitroom.launch.prepare import Fetched
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import plan_launch
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.library.find import find_model, list_quants
-from fitroom.library.shapes import read_shape
 from fitroom.measuring.results import Prediction, Result, Study, now, save_result, settings_of
 from fitroom.measuring.timing import Method, measure_each
 from fitroom.models.names import comparable_name
 from fitroom.profiles.profile import AUTOMATIC, engine_label
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.tuning.profile_book import offers, open_target
+from fitroom.workflows.tuning.profile_book import open_target, profiles_of
 
 _SWEEP_SHARES = (8, 4, 2)  # the context over each of these, between empty and full
 _TELLING_PROMPT_TOKENS = 200  # a shorter prompt's speed is mostly overhead
@@ -32,47 +31,48 @@ _TELLING_PROMPT_TOKENS = 200  # a shorter prompt's speed is mostly overhead
 
 @dataclass(frozen=True)
 class Contestant:
-    """One contestant."""
-
-    ref: str
-    options: LaunchOptions
-    profile: str | None = None
+    request: Request
     label: str = ""
 
 
 @dataclass(frozen=True)
 class BenchmarkRequest:
     study: Study
-    entry: Contestant
+    request: Request
     method: Method = Method()  # noqa: RUF009 (it is frozen)
     depths: tuple[int, ...] = ()  # of a sweep; by default from an empty context to a full one
-    rivals: tuple[Contestant, ...] = ()  # of a comparison of engines
+    rivals: tuple[Request, ...] = ()  # of a comparison of engines
     random_tokens: bool = False
 
 
 def benchmark(
-    runtime: Runtime,
-    request: BenchmarkRequest,
+    pool: Pool,
+    asked: BenchmarkRequest,
     task: Task,
     on_result: Callable[[Result], object] = lambda result: None,
 ) -> list[Result]:
     """Each result is stored as it arrives, so cancelling keeps those that are complete."""
-    workspace, run = runtime.workspace, uuid.uuid4().hex
-    entries, results = _entries(runtime, request, task), []
-    launches = _launches(runtime, entries, task)
-    is_local = any(launch.engine.kind is not Kind.REMOTE for _, launch in launches)
-    with runtime.server.lent(task) if is_local else nullcontext():
-        for entry, launch in launches:
-            labelled = _prefixed(task, entry.label) if len(entries) > 1 else task
+    workspace, run = pool.workspace, uuid.uuid4().hex
+    contestants, results = _contestants(pool, asked, task), []
+    ready = _fetch_each(pool, contestants, task)
+    is_local = any(fetched.takes_memory for _, fetched in ready)
+    with pool.exclusive_use(task) if is_local else nullcontext(True) as alone:
+        for contestant, fetched in ready:
+            label = contestant.label
             try:
-                for result in _results(workspace, request, entry, launch, run, labelled):
+                launch = pool.plan(fetched, task)
+                label = label or engine_label(launch.engine) * (len(contestants) > 1)
+                labelled = _prefixed(task, label) if len(contestants) > 1 else task
+                for result in _results(workspace, asked, label, launch, run, labelled):
+                    if alone:
+                        teach_planner(workspace, launch, result.method, result.measurement)
                     results.append(save_result(workspace.database, result))
                     on_result(results[-1])
             except FitroomError as error:
-                is_last_hope = not results and launch is launches[-1][1]
+                is_last_hope = not results and fetched is ready[-1][1]
                 if isinstance(error, Cancelled) or is_last_hope:
                     raise
-                task.tell(f"{entry.label or 'The rest'} could not be measured. {error.message}")
+                task.tell(f"{label or 'The rest'} could not be measured. {error.message}")
     return results
 
 
@@ -92,26 +92,25 @@ def result_of(
         launch.model.name,
         launch.model.quant,
         engine_label(launch.engine),
-        None if launch.engine.kind is Kind.REMOTE else launch.machine,
+        launch.machine if launch.engine.traits.runs_here else None,
         settings_of(launch),
         method,
         measurement,
-        Prediction.of(launch.plan) if launch.engine.kind is Kind.LLAMA_CPP else Prediction(),
+        _predicted(launch, method.depth),
     )
 
 
 def teach_planner(
-    workspace: Workspace, launch: Launch, method: Method, measurement: Measurement, task: Task
+    workspace: Workspace, launch: Launch, method: Method, measurement: Measurement
 ) -> None:
     """Give the planner the figures that stand for real use."""
-    if launch.engine.kind is not Kind.LLAMA_CPP or launch.machine is None:
+    if not launch.engine.traits.tunable:
         return
     if method.random_vocab and launch.plan.mtp_draft:
         return  # drafts of noise are refused, unlike those of text
     if method.prompt_tokens < _TELLING_PROMPT_TOKENS:
         measurement = replace(measurement, prefill_tps=None)
-    shape = read_shape(workspace, launch.model, Task(report=task.report))
-    record_measurement(workspace, launch.machine, shape, launch, measurement)
+    record_measurement(workspace, launch, measurement)
 
 
 def _downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[Model]:
@@ -124,60 +123,47 @@ def _downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[M
     return list(here) or [model]
 
 
-def _entries(runtime: Runtime, request: BenchmarkRequest, task: Task) -> list[Contestant]:
-    workspace, entry = runtime.workspace, request.entry
-    if request.study is Study.QUANTS:
-        quants = _downloaded_quants(workspace, find_model(workspace, entry.ref, task), task)
+def _contestants(pool: Pool, asked: BenchmarkRequest, task: Task) -> list[Contestant]:
+    workspace, request = pool.workspace, asked.request
+    if asked.study is Study.QUANTS:
+        quants = _downloaded_quants(workspace, find_model(workspace, request.ref, task), task)
         if len(quants) == 1:
             task.tell(
                 "Only one quant of this model is on this computer. Download another to compare."
             )
-        return [replace(entry, ref=model.ref, label=model.quant) for model in quants]
-    if request.study is Study.PROFILES:
-        target = open_target(runtime, entry.ref, task)
-        names = [AUTOMATIC.title(), *(o.profile.name for o in offers(workspace, target, task))]
+        return [Contestant(replace(request, ref=model.ref), model.quant) for model in quants]
+    if asked.study is Study.PROFILES:
+        listed = profiles_of(open_target(pool, request.ref, task), task)
+        names = [AUTOMATIC.title(), *(each.profile.name for each in listed)]
         if len(names) == 1:
             task.tell("This model has no profiles yet. Tune it, or make one, to compare.")
-        return [replace(entry, profile=name, label=name) for name in names]
-    return [entry, *request.rivals]
+        return [Contestant(replace(request, profile=name), name) for name in names]
+    return [Contestant(each) for each in (request, *asked.rivals)]
 
 
-def _launches(
-    runtime: Runtime, entries: Sequence[Contestant], task: Task
-) -> list[tuple[Contestant, Launch]]:
-    """Download and plan everything while the running server still answers."""
-    launches: list[tuple[Contestant, Launch]] = []
-    for entry in entries:
+def _fetch_each(
+    pool: Pool, contestants: Sequence[Contestant], task: Task
+) -> list[tuple[Contestant, Fetched]]:
+    """Download everything while the running server still answers."""
+    ready: list[tuple[Contestant, Fetched]] = []
+    for contestant in contestants:
         try:
-            launch = prepare_launch(
-                runtime.workspace,
-                entry.ref,
-                entry.options,
-                task,
-                entry.profile,
-                discount=runtime.server.discount,
-            )
+            ready.append((contestant, pool.fetch(contestant.request, task)))
         except FitroomError as error:
             # Quants and profiles are ours to list; an engine that the user named must take part.
-            is_last_hope = not launches and entry is entries[-1]
-            if isinstance(error, Cancelled) or is_last_hope or not entry.label:
+            is_last_hope = not ready and contestant is contestants[-1]
+            if isinstance(error, Cancelled) or is_last_hope or not contestant.label:
                 raise
-            task.tell(f"{entry.label} is left out. {error.message}")
-            continue
-        if len(entries) > 1 and not entry.label:
-            entry = replace(entry, label=engine_label(launch.engine))
-        launches.append((entry, launch))
-    return launches
+            task.tell(f"{contestant.label} is left out. {error.message}")
+    return ready
 
 
-def _methods(
-    workspace: Workspace, request: BenchmarkRequest, launch: Launch, task: Task
-) -> list[Method]:
+def _methods(request: BenchmarkRequest, launch: Launch) -> list[Method]:
     method, context = request.method, launch.plan.context
     if request.random_tokens:
-        if launch.engine.kind is not Kind.LLAMA_CPP:
+        if not launch.engine.traits.tunable:
             raise FitroomError("unsupported_engine", "Only llama.cpp can be sent random tokens.")
-        method = replace(method, random_vocab=read_shape(workspace, launch.model, task).vocab_size)
+        method = replace(method, random_vocab=launch.known_shape.vocab_size)
     depths: Sequence[int] = (method.depth,)
     if request.study is Study.DEPTH:
         if not (request.depths or context):
@@ -189,33 +175,20 @@ def _methods(
     return [replace(method, depth=depth).within(context) for depth in depths]
 
 
-def _predicted(workspace: Workspace, launch: Launch, depth: int, task: Task) -> Prediction:
-    if launch.engine.kind is not Kind.LLAMA_CPP:
+def _predicted(launch: Launch, depth: int) -> Prediction:
+    if not launch.engine.traits.tunable:
         return Prediction()
     if depth == launch.options.depth:
         return Prediction.of(launch.plan)
-    options = replace(launch.options, depth=depth, mtp=launch.plan.mtp_draft)
-    plan = plan_model(workspace, launch.model, options, task, launch.engine, launch.machine)
-    return Prediction.of(plan)
+    return Prediction.of(plan_launch(launch, depth=depth, mtp=launch.plan.mtp_draft).plan)
 
 
 def _results(
-    workspace: Workspace,
-    request: BenchmarkRequest,
-    entry: Contestant,
-    launch: Launch,
-    run: str,
-    task: Task,
+    workspace: Workspace, asked: BenchmarkRequest, label: str, launch: Launch, run: str, task: Task
 ) -> Iterator[Result]:
-    methods = _methods(workspace, request, launch, task)
-    # Asked for now, before the first result teaches the planner about the others.
-    predictions = [_predicted(workspace, launch, method.depth, task) for method in methods]
+    methods, label = _methods(asked, launch), label or launch.model.quant or launch.model.name
     with temporary_server(workspace, launch, task) as server:
-        timed = measure_each(server, methods, task, launch.plan.context)
-        for predicted, (method, measurement) in zip(predictions, timed, strict=True):
-            label = entry.label or launch.model.quant or launch.model.name
-            if request.study is Study.DEPTH:
+        for method, measurement in measure_each(server, methods, task, launch.plan.context):
+            if asked.study is Study.DEPTH:
                 label = f"Depth {units.tokens(method.depth)}"
-            teach_planner(workspace, launch, method, measurement, task)
-            result = result_of(launch, run, request.study, label, method, measurement)
-            yield replace(result, predicted=predicted)
+            yield result_of(launch, run, asked.study, label, method, measurement)

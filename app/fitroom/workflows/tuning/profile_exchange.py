@@ -3,9 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from fitroom.backends.llama_cpp.raw_flags import absorb_flags
 from fitroom.backends.names import is_address, is_program
-from fitroom.domain.engine import Capabilities
+from fitroom.backends.registry import backend_for
 from fitroom.domain.task import Choice, Question, Task
 from fitroom.profiles.pasted import Pasted, read_command
 from fitroom.profiles.profile import (
@@ -16,7 +15,6 @@ from fitroom.profiles.profile import (
 from fitroom.profiles.shell import join_flags
 from fitroom.profiles.toml_file import MAX_BYTES, ProfileFile, read_profile, write_profile
 from fitroom.storage.files import read_text, write_atomically
-from fitroom.storage.workspace import Workspace
 from fitroom.workflows.tuning.profile_book import ProfileTarget, create, free_name
 
 
@@ -34,14 +32,15 @@ def adopt(target: ProfileTarget, file: ProfileFile, task: Task) -> Profile:
     options = file.options
     if file.hardware and not file.hardware.is_like(target.origin.hardware):
         # A placement can also hide among the raw flags.
-        options = portable(absorb_flags(options))
+        options = portable(backend_for(target.workspace, options.engine).read_flags(options)[0])
         task.tell(
             f"It was made on other hardware ({file.hardware}), "
-            "so Fitroom keeps its wishes and plans the placement again."
+            "so Fitroom keeps its other settings and plans the placement again."
         )
     risks = {
         "gives the engine these flags": join_flags(file.options.raw_flags),
         "sends the model's work to these computers": ", ".join(options.rpc),
+        "loads these files": ", ".join(filter(None, (options.draft_model, options.projector))),
         "uses this engine": foreign(options.engine),
     }
     shown = [f"It {what}:\n    {text}" for what, text in risks.items() if text]
@@ -53,19 +52,19 @@ def adopt(target: ProfileTarget, file: ProfileFile, task: Task) -> Profile:
 
 
 def read_pasted(target: ProfileTarget, text: str) -> Pasted:
-    return read_command(text, target.engine.capabilities if target.engine else Capabilities())
+    return read_command(text, target.engine.capabilities)
 
 
-def import_file(workspace: Workspace, target: ProfileTarget, path: Path, task: Task) -> Profile:
+def import_file(target: ProfileTarget, path: Path, task: Task) -> Profile:
     """Under the file's name for it, with a number if that is taken."""
-    return _add(workspace, target, adopt(target, read_file(path), task), task)
+    return _add(target, adopt(target, read_file(path), task), task)
 
 
-def paste(workspace: Workspace, target: ProfileTarget, text: str, task: Task) -> Profile:
+def paste(target: ProfileTarget, text: str, task: Task) -> Profile:
     """The profile's note says what became of each flag."""
     pasted = read_pasted(target, text)
     profile = Profile("Pasted", pasted.options, target.origin, note="\n".join(pasted.notes))
-    return _add(workspace, target, profile, task)
+    return _add(target, profile, task)
 
 
 def foreign(engine: str | None) -> str:
@@ -73,6 +72,6 @@ def foreign(engine: str | None) -> str:
     return engine if engine and (is_program(engine) or is_address(engine)) else ""
 
 
-def _add(workspace: Workspace, target: ProfileTarget, profile: Profile, task: Task) -> Profile:
-    name = free_name(workspace, target, profile.name)
-    return create(workspace, target, replace(profile, name=name), task)
+def _add(target: ProfileTarget, profile: Profile, task: Task) -> Profile:
+    name = free_name(target, profile.name)
+    return create(target, replace(profile, name=name), task)

@@ -6,26 +6,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from fitroom.backends.llama_cpp.raw_flags import absorb_flags
-from fitroom.backends.names import engine_kind
+from fitroom.backends.registry import backend_for
 from fitroom.domain.cancel import Cancel
-from fitroom.domain.engine import Kind
+from fitroom.domain.engine import Traits
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.option_table import describe
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.domain.options import Aim, LaunchOptions, chosen, describe
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
 from fitroom.measuring.results import Study, save_result
 from fitroom.measuring.trial import trial_method
 from fitroom.measuring.tuner.belief import Point
 from fitroom.measuring.tuner.search import SearchOutcome, TunerSearch
 from fitroom.profiles.profile import Profile
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.runtime import Runtime
 from fitroom.workflows.tuning.bench import result_of, teach_planner
-from fitroom.workflows.tuning.profile_book import create, free_name, offers, open_target
+from fitroom.workflows.tuning.profile_book import create, free_name, open_target, profiles_of
 from fitroom.workflows.tuning.tune_space import Candidates
 from fitroom.workflows.tuning.tune_trials import OutOfTime, Trial, Trials
 from fitroom.workflows.tuning.tune_words import gain_words, no_gain_words, remarks
@@ -50,28 +48,25 @@ class Tuned:
 
 
 def tune(
-    runtime: Runtime,
-    ref: str,
-    options: LaunchOptions,
+    pool: Pool,
+    request: Request,
     task: Task,
     minutes: float = DEFAULT_MINUTES,
-    profile: str | None = None,
     on_trial: Callable[[Trial], object] = lambda trial: None,
 ) -> Tuned:
     """The budget starts once engine and model are here. Cancelling keeps the best so far."""
-    workspace = runtime.workspace
+    workspace = pool.workspace
     if not 0 < minutes <= MAX_MINUTES:
         message = f"Tuning takes more than 0 and at most {MAX_MINUTES} minutes, not {minutes:g}."
         raise FitroomError("usage", message)
-    _require_llama_cpp(engine_kind(workspace, options.engine))
-    launch = prepare_launch(
-        workspace, ref, options, task, profile, discount=runtime.server.discount
-    )
-    _require_llama_cpp(launch.engine.kind)
-    with runtime.server.lent(task):
+    _require_tunable(backend_for(workspace, request.options.get("engine")).traits)
+    fetched = pool.fetch(request, task)
+    with pool.exclusive_use(task) as alone:
+        launch = pool.plan(fetched, task)
+        _require_tunable(launch.engine.traits)  # a profile may have chosen it
         began, budget_s = time.monotonic(), minutes * 60
         method = trial_method(launch.options.aim, launch.plan, budget_s)
-        candidates = Candidates(workspace, launch, absorb_flags(options), method, task)
+        candidates = Candidates(workspace, launch, request, method, task)
         search = TunerSearch(candidates.space)
         trials = Trials(workspace, candidates, method, began, budget_s, task)
         with suppress(Cancelled, OutOfTime):
@@ -82,17 +77,17 @@ def tune(
                 else:
                     search.record(load, None)
                 on_trial(trial)
-        return _conclude(runtime, candidates, search, trials, task)
+        return _conclude(pool, candidates, search, trials, alone, task)
 
 
-def _require_llama_cpp(kind: Kind) -> None:
-    if kind is not Kind.LLAMA_CPP:
+def _require_tunable(traits: Traits) -> None:
+    if not traits.tunable:
         message = "The tuner searches llama.cpp's settings. Other engines can be benchmarked."
         raise FitroomError("unsupported_engine", message)
 
 
 def _conclude(
-    runtime: Runtime, candidates: Candidates, search: TunerSearch, trials: Trials, task: Task
+    pool: Pool, candidates: Candidates, search: TunerSearch, trials: Trials, alone: bool, task: Task
 ) -> Tuned:
     start, finding, cancelled = candidates.space.start, search.finding(), task.cancel.requested
     before = trials.pooled(start)
@@ -110,12 +105,12 @@ def _conclude(
         outcome = [no_gain_words(search, trials, after)]
     words = outcome + remarks(search, trials, cancelled)
     finishing = replace(task, cancel=Cancel())  # the result is kept even after Cancel
-    _keep_results(runtime.workspace, trials, start, point, finishing)
+    _keep_results(pool.workspace, trials, start, point, alone)
     saved = None
     if accepted or not cancelled:
-        options = candidates.to_keep(point, launch)
-        saved = _save(runtime, launch, options, " ".join(outcome), finishing)
-        kept = describe(saved.options)
+        options = candidates.to_keep(point, launch, finishing)
+        saved = _save(pool, launch, options, " ".join(outcome), finishing)
+        kept = describe(chosen(saved.options))
         words.append(f"Saved as “{saved.name}”, this model's default on this computer: {kept}.")
     return Tuned(
         before=before,
@@ -132,7 +127,7 @@ def _conclude(
 
 
 def _keep_results(
-    workspace: Workspace, trials: Trials, start: Point, kept: Point, task: Task
+    workspace: Workspace, trials: Trials, start: Point, kept: Point, alone: bool
 ) -> None:
     run, method = uuid.uuid4().hex, trials.method
     for point, trial in {trial.load.point: trial for trial in trials.done}.items():
@@ -141,20 +136,18 @@ def _keep_results(
             label += " (kept)" * (point == kept)
             result = result_of(trial.launch, run, Study.TUNE, label, method, measurement)
             save_result(workspace.database, result)
-            if point in (start, kept):  # one short load of a loser is too little to plan by
-                teach_planner(workspace, trial.launch, method, measurement, task)
+            if alone and point in (start, kept):  # one load of a loser is too little to plan by
+                teach_planner(workspace, trial.launch, method, measurement)
 
 
-def _save(
-    runtime: Runtime, launch: Launch, options: LaunchOptions, note: str, task: Task
-) -> Profile:
+def _save(pool: Pool, launch: Launch, options: LaunchOptions, note: str, task: Task) -> Profile:
     """Replace an earlier tuning for this aim, but never a profile that the user has edited."""
-    workspace, target = runtime.workspace, open_target(runtime, launch.model.ref, Task())
+    target = open_target(pool, launch.model.ref, Task())
     earlier = [
-        offer.profile
-        for offer in offers(workspace, target, task)
-        if offer.profile.tuned and not offer.is_borrowed and offer.options.aim == options.aim
+        listed.profile
+        for listed in profiles_of(target, task)
+        if listed.profile.tuned and not listed.is_borrowed and listed.options.aim == options.aim
     ]
-    name = earlier[0].name if earlier else free_name(workspace, target, _NAMES[options.aim])
+    name = earlier[0].name if earlier else free_name(target, _NAMES[options.aim])
     profile = Profile(name, options, target.origin, is_default=True, tuned=True, note=note)
-    return create(workspace, target, profile, task, overwrite=True)
+    return create(target, profile, task, overwrite=True)

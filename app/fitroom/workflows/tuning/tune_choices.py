@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fitroom.backends.registry import engine_choices
-from fitroom.domain.engine import Kind
+from fitroom.backends.registry import known_engines
 from fitroom.domain.task import Task
+from fitroom.launch.pool import Pool
 from fitroom.launch.request import last_request
 from fitroom.library.collection import list_library
-from fitroom.workflows.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,10 @@ class Choices:
     engines: tuple[str, ...]
 
 
-def tune_choices(runtime: Runtime, task: Task) -> Choices:
-    workspace, models = runtime.workspace, {}
-    if launch := runtime.server.state.value.launch:
-        model, is_ours = launch.model, launch.engine.kind is Kind.LLAMA_CPP
+def tune_choices(pool: Pool, task: Task) -> Choices:
+    workspace, models = pool.workspace, {}
+    if launch := pool.server.state.value.launch:
+        model, is_ours = launch.model, launch.engine.traits.tunable
         engine = None if is_ours or model.path else launch.options.engine
         models[model.ref] = ModelChoice(f"{model.name} {model.quant}".strip(), model.ref, engine)
     last = last_request(workspace)
@@ -36,4 +35,4 @@ def tune_choices(runtime: Runtime, task: Task) -> Choices:
         models.setdefault(entry.model.ref, ModelChoice(entry.title, entry.model.ref))
     if last and not launch and last.ref not in models and Path(last.ref).is_file():
         models = {last.ref: ModelChoice(Path(last.ref).stem, last.ref)} | models
-    return Choices(tuple(models.values()), engine_choices(workspace, task))
+    return Choices(tuple(models.values()), tuple(e.name for e in known_engines(workspace, task)))

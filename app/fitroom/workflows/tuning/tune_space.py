@@ -1,70 +1,65 @@
-"""The candidates of a tuning run: what matters for this placement, as plans and as wishes."""
+"""The candidates of a tuning run: what matters for this placement, as plans and as options."""
 
 import os
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from fitroom.backends.llama_cpp.backend import plan_model, with_defaults
-from fitroom.backends.llama_cpp.calibration import load_calibration
 from fitroom.backends.llama_cpp.selection import installed_engines
-from fitroom.domain.calibration import Calibration
+from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.engine import Engine
-from fitroom.domain.machine import Machine
-from fitroom.domain.option_table import ALL_LAYERS, SETTINGS, chosen
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.domain.options import ALL_LAYERS, OPTIONS, Aim, LaunchOptions, chosen
 from fitroom.domain.plan import Plan, Verdict
-from fitroom.domain.server import Launch
+from fitroom.domain.server import Launch, PlanContext
 from fitroom.domain.task import Task
-from fitroom.hardware.machine import scan
-from fitroom.library.shapes import read_shape
-from fitroom.measuring.results import plan_values
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import (
+    confirmed_launch,
+    plan_launch,
+    resolve_again,
+    resolve_choices,
+    usual_reserve_mib,
+)
 from fitroom.measuring.timing import Method
 from fitroom.measuring.trial import score
 from fitroom.measuring.tuner.axes import NAMES, axes_for
 from fitroom.measuring.tuner.belief import Point
 from fitroom.measuring.tuner.space import Space
-from fitroom.planning.planner import plan
+from fitroom.profiles.profile import AUTOMATIC
 from fitroom.storage.workspace import Workspace
 
 _SPARE_LAYERS = (0, 2, 5)  # in RAM beyond the planner's, for a card that spills without an error
 _CACHE_SHARES = (0.3, 0.6, 0.85)  # of the room that the experts have on the cards
 _CACHE_STEP_MIB = 64
-_UBATCHES = (256, 512, 1024, 2048, 4096)
-_KV_TYPES = ("f16", "q8_0")  # coarser ones cost quality, which is not the tuner's to spend
-
-
-@dataclass(frozen=True)
-class _Build:
-    engine: Engine
-    machine: Machine  # engines name and see the GPUs differently
-    calibration: Calibration
 
 
 class Candidates:
-    """Make it while no server of ours holds memory. What `given` sets is never varied."""
+    """Make it while no server of ours holds memory. What the request sets is never varied."""
 
     def __init__(
-        self, workspace: Workspace, launch: Launch, given: LaunchOptions, method: Method, task: Task
+        self, workspace: Workspace, launch: Launch, request: Request, method: Method, task: Task
     ) -> None:
         self._workspace, self._first = workspace, launch
-        self._shape = read_shape(workspace, launch.model, task)
+        self._snapshot = snapshot = Snapshot(workspace, usual_engine=launch.engine.name)
+        asked = resolve_choices(snapshot, replace(request, profile=AUTOMATIC), task, launch.model)
+        given = chosen(asked.options)
+        fixed = {*given, *(key for key in NAMES if given.keys() & OPTIONS[key].replaces)}
         self._base = replace(launch.options, context=launch.plan.context, depth=0)
-        self._defaults = with_defaults(workspace, self._base)
-        self._builds = self._find_builds(given, task)
+        # Engines name and see the GPUs differently, and each has its own calibration.
+        self._contexts = self._find_engines("engine" in fixed, task)
         self._start = launch_values(launch)
         self._start["n_cpu_moe"] = 0
-        choices = {k: v for k, v in self._choices(method).items() if k not in chosen(given)}
+        choices = {k: v for k, v in self._choices(method).items() if k not in fixed}
         if "n_cpu_moe" in choices and launch.options.n_cpu_moe is not None:
             automatic = self._plan({key: self._start[key] for key in choices})
-            self._start["n_cpu_moe"] = launch.plan.n_cpu_moe - automatic.n_cpu_moe
+            self._start["n_cpu_moe"] = _expert_layers(launch.plan) - _expert_layers(automatic)
         values = {key: sorted({*offered, self._start[key]}) for key, offered in choices.items()}
         axes = axes_for(values, launch.options.aim)
 
         def point(**changes: Any) -> Point:
             return tuple(axis.values.index((self._start | changes)[axis.name]) for axis in axes)
 
-        better = [n for n, b in self._builds.items() if _is_outclassed(launch.engine, [b.engine])]
+        better = [n for n, c in self._contexts.items() if _is_outclassed(launch.engine, [c.engine])]
         sure_step = point(engine=better[0]) if better else None
         self.space = Space(axes, point(), self._estimate, sure_step)
 
@@ -72,12 +67,8 @@ class Candidates:
         if point == self.space.start:
             return self._first
         values = self._values(point)
-        build, options = self._build(values), self._options(values)
-        model = self._first.model
-        planned = plan_model(
-            self._workspace, model, options, task, build.engine, build.machine, True
-        )
-        return Launch(model, options, build.engine, planned, build.machine)
+        context = replace(self._context(values), options=self._options(values))
+        return confirmed_launch(self._workspace, context, task)
 
     def changed(self, point: Point) -> list[str]:
         """The keys of the settings in which a point differs from the start."""
@@ -85,17 +76,16 @@ class Candidates:
 
     def describe(self, point: Point, launch: Launch) -> str:
         values = launch_values(launch)
-        words = (f"{_SHORT.get(k, k)} {SETTINGS[k].show(values[k])}" for k in self.changed(point))
+        words = (f"{OPTIONS[k].noun} {OPTIONS[k].show(values[k])}" for k in self.changed(point))
         return ", ".join(words) or "As it is"
 
-    def to_keep(self, point: Point, launch: Launch) -> LaunchOptions:
-        """The fewest wishes that plan the same, so that the rest adapts to another context."""
+    def to_keep(self, point: Point, launch: Launch, task: Task) -> LaunchOptions:
+        """The fewest options that plan the same, so that the rest adapts to another context."""
         varied = [axis.name for axis in self.space.axes]
         values = launch_values(launch)
         # The planner's opinion moves with what the trials have just taught it.
-        build = self._builds[launch.engine.name]
-        calibration = load_calibration(self._workspace, build.machine, build.engine)
-        self._builds[launch.engine.name] = replace(build, calibration=calibration)
+        taught = resolve_again(self._workspace, launch, task).calibration
+        self._contexts[launch.engine.name] = replace(self._context(values), calibration=taught)
         # MTP is always pinned, so that a later measurement of another model cannot flip it.
         keys = {*self.changed(point), *({"mtp"} & {*varied})}
         options = replace(self._first.options, **{key: values[key] for key in keys}, depth=0)
@@ -103,78 +93,84 @@ class Candidates:
             options = replace(options, n_cpu_moe=launch.options.n_cpu_moe)
         for key in ("context", *(key for key in varied if key not in ("engine", "n_cpu_moe"))):
             again = self._plan_of(options, values)
-            if plan_values(again)[key] != values[key]:
+            if getattr(again.options, key) != values[key]:
                 options = replace(options, **{key: values[key]})
-        return options
+        is_usual = options.reserve_mib == usual_reserve_mib(self._snapshot)
+        return replace(options, reserve_mib=None) if is_usual else options
 
-    def _find_builds(self, given: LaunchOptions, task: Task) -> dict[str, _Build]:
+    def _find_engines(self, is_fixed: bool, task: Task) -> dict[str, PlanContext]:
         first = self._first
-        engines = [first.engine]
-        if not (given.engine or first.options.rpc):
-            others = installed_engines(self._workspace, task)
-            rivals = (engine for engine in others if engine.server != first.engine.server)
-            engines += (engine for engine in rivals if not _is_outclassed(engine, others))
-        builds = {}
-        for engine in engines:
-            known = first.machine if engine is first.engine else None
-            machine = known or scan(self._workspace, task, engine)
-            calibration = load_calibration(self._workspace, machine, engine)
-            builds[engine.name] = _Build(engine, machine, calibration)
-        return builds
+        contexts: dict[str, PlanContext] = {first.engine.name: first}
+        others = () if is_fixed or first.options.rpc else installed_engines(self._workspace, task)
+        for engine in others:
+            if engine.server != first.engine.server and not _is_outclassed(engine, others):
+                contexts[engine.name] = resolve_again(
+                    self._workspace, first, task, engine=engine.name
+                )
+        return contexts
 
     def _choices(self, method: Method) -> dict[str, tuple[Any, ...]]:
-        planned, builds = self._first.plan, self._builds.values()
-        drafts = self._shape.mtp_layers and any(b.engine.capabilities.mtp for b in builds)
-        caches = any(build.engine.capabilities.expert_cache for build in builds)
-        experts_in_ram = planned.devices and planned.n_cpu_moe
+        """The values to try, for each option that matters to this placement."""
+        planned = self._first.plan
+        engines = [context.engine.capabilities for context in self._contexts.values()]
+        drafts = self._first.known_shape.mtp_layers and any(engine.mtp for engine in engines)
+        experts_in_ram = planned.devices and _expert_layers(planned)
         works_on_cpu = planned.verdict is not Verdict.GPU
         # For chat a micro-batch matters only by the room that a smaller one leaves on the card.
         longest = (
             method.prompt_tokens if self._base.aim is Aim.AGENT else 512 * bool(experts_in_ram)
         )
-        choices: dict[str, tuple[object, tuple[Hashable, ...]]] = {
-            "mtp": (drafts, tuple(range(7))),
-            "mtp_p_min": (drafts, (0.0, 0.5, 0.75)),
-            "n_cpu_moe": (experts_in_ram, _SPARE_LAYERS),
-            "moe_cache_mib": (experts_in_ram and caches, (0, *self._cache_sizes())),
-            "ubatch": (longest, tuple(size for size in _UBATCHES if size <= longest)),
-            "kv": (True, _KV_TYPES),
-            "threads": (works_on_cpu, self._thread_counts()),
-            "load_mode": (works_on_cpu and planned.verdict is not Verdict.DISK, ("mmap", "none")),
-            "split_mode": (len(planned.devices) > 1, ("layer", "row", "tensor")),
-            "engine": (True, tuple(self._builds)),
+        matters = {
+            "mtp": drafts,
+            "mtp_p_min": drafts,
+            "n_cpu_moe": experts_in_ram,
+            "moe_cache_mib": experts_in_ram and any(engine.expert_cache for engine in engines),
+            "ubatch": longest,
+            "threads": works_on_cpu,
+            "load_mode": works_on_cpu and planned.verdict is not Verdict.DISK,
+            "split_mode": len(planned.devices) > 1,
         }
-        return {key: choices[key][1] for key in NAMES if choices[key][0]}
+        for_this_machine: dict[str, tuple[Hashable, ...]] = {
+            "n_cpu_moe": _SPARE_LAYERS,
+            "moe_cache_mib": (0, *self._cache_sizes()),
+            "ubatch": tuple(size for size in OPTIONS["ubatch"].tuner_values if size <= longest),
+            "threads": self._thread_counts(),
+            "engine": tuple(self._contexts),
+        }
+        return {
+            key: for_this_machine.get(key, OPTIONS[key].tuner_values)
+            for key in NAMES
+            if matters.get(key, True)
+        }
 
     def _cache_sizes(self) -> list[int]:
-        if not (self._shape.expert_count and self._first.plan.devices):
+        first = self._first
+        if not (first.known_shape.expert_count and first.plan.devices):
             return []
-        build = self._builds[self._first.engine.name]
-        bare = replace(self._defaults, n_cpu_moe=ALL_LAYERS, moe_cache_mib=0)
-        least = plan(build.machine, self._shape, bare, build.engine.capabilities, build.calibration)
-        room_mib = _vram_mib(self._first.plan) - _vram_mib(least)
+        bare = replace(self._base, n_cpu_moe=ALL_LAYERS, moe_cache_mib=0)
+        room_mib = _vram_mib(first.plan) - _vram_mib(self._plan_of(bare, {}))
         sizes = (
             int(room_mib * share) // _CACHE_STEP_MIB * _CACHE_STEP_MIB for share in _CACHE_SHARES
         )
         return [size for size in sizes if size > 0]
 
     def _thread_counts(self) -> tuple[int, ...]:
-        cores = self._builds[self._first.engine.name].machine.cpu.cores
+        cores = self._first.machine.cpu.cores
         every = min(os.cpu_count() or cores, 2 * cores)  # with SMT, or the efficiency cores
         return tuple(count for count in (cores // 2, cores - 1, cores, every) if count > 0)
 
     def _values(self, point: Point) -> dict[str, Any]:
         return {a.name: a.values[at] for a, at in zip(self.space.axes, point, strict=True)}
 
-    def _build(self, values: dict[str, Any]) -> _Build:
-        return self._builds[values.get("engine", self._first.engine.name)]
+    def _context(self, values: dict[str, Any]) -> PlanContext:
+        return self._contexts[values.get("engine", self._first.engine.name)]
 
     def _options(self, values: dict[str, Any]) -> LaunchOptions:
         if "n_cpu_moe" not in values:
             return replace(self._base, **values)
         # The axis counts from the planner's choice, which moves with every other setting.
         spare = values["n_cpu_moe"]
-        layers = max(self._plan(values).n_cpu_moe + spare, 0) if spare else None
+        layers = max(_expert_layers(self._plan(values)) + spare, 0) if spare else None
         return replace(replace(self._base, **values), n_cpu_moe=layers)
 
     def _plan(self, values: dict[str, Any]) -> Plan:
@@ -182,13 +178,7 @@ class Candidates:
         return self._plan_of(replace(replace(self._base, **values), n_cpu_moe=None), values)
 
     def _plan_of(self, options: LaunchOptions, values: dict[str, Any]) -> Plan:
-        build, options = (
-            self._build(values),
-            replace(options, reserve_mib=self._defaults.reserve_mib),
-        )
-        return plan(
-            build.machine, self._shape, options, build.engine.capabilities, build.calibration
-        )
+        return plan_launch(replace(self._context(values), options=options)).plan
 
     def _estimate(self, point: Point) -> float | None:
         values, first = self._values(point), self._first.plan
@@ -197,8 +187,8 @@ class Candidates:
         estimate = score(options.aim, planned.decode_tps, planned.prefill_tps)
         if point == self.space.start:
             return estimate or 1.0
-        got = plan_values(planned)
-        asked = {key: getattr(options, key) for key in values.keys() & got.keys()}
+        got = vars(planned.options)
+        asked = {key: getattr(options, key) for key in values.keys() - {"engine"}}
         if not planned.mtp_draft:
             if "mtp_p_min" in self.changed(point):
                 return None
@@ -210,20 +200,12 @@ class Candidates:
         return estimate if is_honoured and fits and keeps else None
 
 
-_SHORT = {
-    "mtp": "MTP",
-    "mtp_p_min": "threshold",
-    "n_cpu_moe": "expert layers in RAM",
-    "moe_cache_mib": "expert cache",
-    "ubatch": "micro-batch",
-    "kv": "KV",
-    "load_mode": "load",
-    "split_mode": "split",
-}
-
-
 def launch_values(launch: Launch) -> dict[str, Any]:
-    return {**plan_values(launch.plan), "engine": launch.engine.name}
+    return vars(launch.plan.options) | {"engine": launch.engine.name}
+
+
+def _expert_layers(plan: Plan) -> int:
+    return plan.options.n_cpu_moe or 0
 
 
 def _is_outclassed(engine: Engine, others: Sequence[Engine]) -> bool:

@@ -14,7 +14,7 @@ from fitroom.domain.measurement import Measurement
 from fitroom.domain.options import Aim
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Progress, Task
-from fitroom.launch.prepare import temporary_server
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.measuring.timing import Method, summarise
 from fitroom.measuring.trial import Timed, long_prompt_tokens, run_trial
 from fitroom.measuring.tuner.belief import Point

@@ -4,8 +4,7 @@ import math
 
 from fitroom.domain import units
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.option_table import SETTINGS
-from fitroom.domain.options import Aim
+from fitroom.domain.options import OPTIONS, Aim
 from fitroom.measuring.tuner.search import Finding, SearchOutcome, TunerSearch
 from fitroom.workflows.tuning.tune_space import Candidates, launch_values
 from fitroom.workflows.tuning.tune_trials import Trials
@@ -28,7 +27,7 @@ def gain_words(
     was, now = launch_values(old), launch_values(new)
     changes = "; ".join(
         f"{setting.title} from {setting.show(was[key])} to {setting.show(now[key])}"
-        for key, setting in SETTINGS.items()
+        for key, setting in OPTIONS.items()
         if key in candidates.changed(finding.point) or (key == "n_cpu_moe" and was[key] != now[key])
     )
     if before is None:
@@ -51,7 +50,7 @@ def no_gain_words(search: TunerSearch, trials: Trials, kept: Measurement) -> str
 def remarks(search: TunerSearch, trials: Trials, cancelled: bool) -> list[str]:
     said = _of_the_leader(search.finding(), trials, cancelled)
     if failed := sum(1 for trial in trials.done if trial.failure):
-        said.append(f"{failed} of the {len(trials.done)} trials crashed or crawled.")
+        said.append(f"{failed} of {len(trials.done)} trials failed, or were too slow to finish.")
     if not (_is_thorough(search, trials) or cancelled):
         seconds = trials.seconds_per_load()
         minutes = math.ceil(seconds * _ENOUGH_LOADS * _SPARE_TIME / 60)

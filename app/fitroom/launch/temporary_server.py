@@ -1,0 +1,35 @@
+"""A private server for one question or one measurement."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fitroom.backends.registry import backend_of
+from fitroom.domain.server import Launch
+from fitroom.domain.task import Task
+from fitroom.engines.interface import ServeOptions, StartedEngine
+from fitroom.engines.ports import free_port
+from fitroom.launch.server_settings import new_key
+from fitroom.storage.workspace import Workspace
+
+
+@contextmanager
+def temporary_server(
+    workspace: Workspace, launch: Launch, task: Task, extra_flags: Sequence[str] = ()
+) -> Iterator[StartedEngine]:
+    """It is not restarted: if it dies under the block, that is the error. Hold a lease for it."""
+    task.cancel.check()
+    serving = ServeOptions(free_port(), new_key(), extra_flags=tuple(extra_flags))
+    engine = backend_of(launch.engine).start(workspace, launch, serving, task)
+    try:
+        for notice in engine.notices:
+            task.tell(notice)
+        engine.wait_until_ready(task)
+        try:
+            yield engine
+        except Exception as error:
+            task.cancel.sleep(0.1)  # its connections close a moment before it can be seen to exit
+            if failure := engine.failure(task):
+                raise failure from error
+            raise
+    finally:
+        engine.stop()

@@ -9,7 +9,6 @@ from fitroom.domain.options import LaunchOptions
 from fitroom.domain.units import MIB
 from fitroom.planning import caches, ledger
 from fitroom.planning.planner import inputs_for, plan
-from fitroom.planning.replay import layout_of, settings_of
 from tests.rig import planning
 
 GEOMETRIES = {"35B": "35b-a3b", "27B": "27b", "4B": "4b", "32-layer": "9b"}
@@ -52,8 +51,8 @@ def ours(log):
     question = planning.machine(gpu), planning.shape(name), options
     engine = planning.LIKE_B9222 if log.get("old") else Capabilities()
     planned, (inputs, _) = plan(*question, engine), inputs_for(*question, engine)
-    settings = settings_of(planned)._replace(outputs=log.get("outputs", 0))
-    parts = ledger.Accountant(inputs, settings).ledger(layout_of(inputs, planned)).gpus[0]
+    settings = planned.detail.settings._replace(outputs=log.get("outputs", 0))
+    parts = ledger.Accountant(inputs, settings).ledger(planned.detail.layout).gpus[0]
     draft_kv = caches.draft_kv_bytes(inputs, settings)
     figures = {
         "kv_mib": parts[ledger.KV],

@@ -17,7 +17,6 @@ from fitroom.domain.options import LaunchOptions
 from fitroom.planning.decode import decode_time
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 from fitroom.planning.planner import inputs_for, plan
-from fitroom.planning.replay import layout_of, settings_of
 from fitroom.planning.speed_constants import Constants
 from tests.rig import planning
 
@@ -87,7 +86,7 @@ def rows():
         planned = plan(machine, shape, options, engine)
         inputs, _ = inputs_for(machine, shape, options, engine)
         factors = tuple(tps / planned.decode_tps for tps in planned.decode_tps_range)
-        settings, layout = settings_of(planned), layout_of(inputs, planned)
+        settings, layout = planned.detail
         yield Row(row["machine"], inputs, settings, layout, float(row["decode_tps"]), factors)
 
 

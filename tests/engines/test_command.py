@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from fitroom.backends.llama_cpp.command import model_arguments
+from fitroom.backends.llama_cpp.identity import NOT_INSTALLED
 from fitroom.backends.llama_cpp.probe import probe
 from fitroom.domain.cancel import Cancel
-from fitroom.domain.engine import Capabilities, Engine
+from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Gpu
 from fitroom.domain.model import Model, ModelFile, Sampling
 from fitroom.domain.options import LaunchOptions
@@ -30,7 +31,10 @@ OFFICIAL = Capabilities()
 
 def arguments(options, capabilities=OFFICIAL, computer=RTX_3060, model=MODEL, header=SHAPE):
     planned = plan(computer, header, options, capabilities)
-    return model_arguments(Launch(model, options, Engine("e", ("e",), capabilities), planned))
+    engine = replace(NOT_INSTALLED, capabilities=capabilities)
+    return model_arguments(
+        Launch(model=model, options=options, engine=engine, machine=computer, plan=planned)
+    )
 
 
 def values(*given, **named):
@@ -67,7 +71,7 @@ def test_each_engine_gets_the_same_plan_in_its_own_words(request, engine, loadin
 def test_fit_and_explicit_placement_are_never_both_asked_for():
     for flags in (
         values(LaunchOptions(), header=replace(SHAPE, modelled=False)),
-        values(LaunchOptions(raw_flags=("--fit", "on"))),
+        values(LaunchOptions(engine_fit=True)),
     ):
         assert (flags["--fit"], flags["--fit-target"]) == ("on", "512")
         assert not {"--n-gpu-layers", "--n-cpu-moe", "--override-tensor"} & set(flags)
@@ -85,7 +89,7 @@ def test_workers_come_before_the_flags_that_name_them_and_raw_flags_last():
         LaunchOptions(rpc=("127.0.0.1:50052",), raw_flags=("--temp", "0")), computer=computer
     )
     assert words.index("--rpc") < words.index("RPC0,CUDA0")
-    assert words[-2:] == ["--temp", "0"]
+    assert words[-2:] == ("--temp", "0")
 
 
 def test_a_separate_head_is_loaded_only_to_draft():

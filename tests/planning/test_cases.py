@@ -29,9 +29,9 @@ def test_a_90_gb_mixture_on_64_gib_is_warned_of_and_not_refused():
     huge = shape("huge", 90, geometry=replace(standin.SHAPES["35b-a3b"], layers=160))
     planned = plan(machine(card(16384), ram_gib=64), huge, LaunchOptions())
     assert planned.verdict is Verdict.DISK
-    assert planned.load_mode == "mmap"
-    assert not planned.repack
-    assert planned.cache_ram_mib == 0
+    assert planned.options.load_mode == "mmap"
+    assert not planned.options.repack
+    assert planned.options.cache_ram_mib == 0
     assert "more RAM" in planned.warnings[0]
     assert (
         0
@@ -57,7 +57,7 @@ def test_the_prompt_cache_is_capped_to_what_is_left(left_gib):
     computer = machine(card(), ram_gib=needed_gib + left_gib, taken_gib=0)
     planned = plan(computer, Q4_K_M, options)
     assert planned.verdict is Verdict.SPLIT
-    assert planned.cache_ram_mib < planned.ram_growth_mib
+    assert planned.options.cache_ram_mib < planned.ram_growth_mib
     assert planned.ram_used_mib + planned.ram_growth_mib <= computer.ram_free_mib
 
 
@@ -65,7 +65,7 @@ def test_two_cards_are_split_by_bytes_and_not_by_layers():
     planned = plan(machine(card(), card(taken_mib=600)), Q4_K_M, LaunchOptions(n_cpu_moe=27))
     small = plan(machine(card(6144), card(6144)), Q4_K_M, LaunchOptions(n_cpu_moe=27, mtp=0))
     assert len(planned.devices) == 1  # one of these holds all that is left
-    first, second = small.tensor_split
+    first, second = small.options.tensor_split
     assert small.verdict is Verdict.SPLIT
     assert first > 3 * second
     assert abs(small.devices[0].used_mib - small.devices[1].used_mib) < 600
@@ -73,7 +73,7 @@ def test_two_cards_are_split_by_bytes_and_not_by_layers():
 
 def test_the_users_split_wins():
     planned = plan(TWO_CARDS, Q4_K_M, LaunchOptions(n_cpu_moe=22, tensor_split=(1, 1)))
-    assert planned.tensor_split == (1, 1)
+    assert planned.options.tensor_split == (1, 1)
     assert planned.devices[1].weights_mib > 5 * planned.devices[0].weights_mib
     assert planned.verdict is Verdict.NO
     assert planned.short_of == "RTX 4060"
@@ -90,7 +90,7 @@ def test_a_3060_with_22_gib_free_runs_128k_without_swapping(system):
     computer = machine(card(), ram_gib=32, taken_gib=10, system=system)
     planned = plan(computer, Q4_K_M, LaunchOptions(aim=Aim.AGENT))
     assert (planned.verdict, planned.context) == (Verdict.SPLIT, 131_072)
-    assert planned.load_mode == "none"  # a mapping would pull all 21 GiB of the file into RAM
+    assert planned.options.load_mode == "none"  # a mapping would pull all 21 GiB of the file into RAM
     assert planned.ram_used_mib + planned.ram_growth_mib <= computer.ram_free_mib - 1024
     assert not planned.warnings
 

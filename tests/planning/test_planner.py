@@ -56,23 +56,23 @@ def test_experts_leave_the_card_one_tensor_at_a_time():
         plan(RTX_3060, Q4_K_M, LaunchOptions(reserve_mib=mib, kv="f16"))
         for mib in range(0, 600, 50)
     ]
-    assert {len(planned.ram_tensors) for planned in plans} == {0, 1, 2}
+    assert {len(planned.options.override_tensor) for planned in plans} == {0, 1, 2}
     for planned in plans:
-        assert 0 <= 11688 - planned.reserve_mib - planned.devices[0].used_mib < 180
+        assert 0 <= 11688 - planned.options.reserve_mib - planned.devices[0].used_mib < 180
 
 
 def test_a_small_card_gives_up_whole_layers_after_every_expert():
     planned = plan(machine(card(3584)), Q4_K_M, LaunchOptions(mtp=0))
-    assert planned.n_cpu_moe == 40
-    assert 1 < planned.gpu_layers < 42
+    assert planned.options.n_cpu_moe == 40
+    assert 1 < planned.options.gpu_layers < 42
     assert dict(planned.ram_parts_mib)["Recurrent state"] > 0
 
 
 def test_windows_keeps_a_larger_reserve_unless_the_user_sets_one():
     windows = replace(RTX_3060, system="windows")
-    assert plan(RTX_3060, Q4_K_M, LaunchOptions()).reserve_mib == 512
-    assert plan(windows, Q4_K_M, LaunchOptions()).reserve_mib == 1024
-    assert plan(windows, Q4_K_M, LaunchOptions(reserve_mib=0)).reserve_mib == 0
+    assert plan(RTX_3060, Q4_K_M, LaunchOptions()).options.reserve_mib == 512
+    assert plan(windows, Q4_K_M, LaunchOptions()).options.reserve_mib == 1024
+    assert plan(windows, Q4_K_M, LaunchOptions(reserve_mib=0)).options.reserve_mib == 0
 
 
 def test_unified_memory_counts_once():
@@ -85,17 +85,17 @@ def test_unified_memory_counts_once():
 
 def test_metal_never_shares_a_mapped_file_with_the_processor():
     split, paged = plan(mac(28), Q4_K_M, LaunchOptions()), plan(mac(18), Q4_K_M, LaunchOptions())
-    assert (split.verdict, split.load_mode) == (Verdict.SPLIT, "none")
+    assert (split.verdict, split.options.load_mode) == (Verdict.SPLIT, "none")
     assert (paged.verdict, paged.devices) == (Verdict.DISK, ())
 
 
 def test_vulkan_reads_the_file_or_else_its_upload_buffer_is_counted():
     vulkan = machine(replace(RTX_3090, backend="vulkan"))
     read, mapped = (plan(vulkan, DENSE, LaunchOptions(load_mode=mode)) for mode in (None, "mmap"))
-    assert (read.verdict, read.load_mode) == (Verdict.GPU, "none")
+    assert (read.verdict, read.options.load_mode) == (Verdict.GPU, "none")
     (output,) = (tensor for tensor in DENSE.tensors if tensor.name == "output.weight")
     assert mapped.ram_used_mib - read.ram_used_mib == pytest.approx(output.size_bytes >> 20, abs=2)
-    assert plan(machine(RTX_3090), DENSE, LaunchOptions()).load_mode == "mmap"
+    assert plan(machine(RTX_3090), DENSE, LaunchOptions()).options.load_mode == "mmap"
 
 
 def test_a_second_card_is_used_only_where_it_helps_and_equal_cards_share_evenly():
@@ -146,35 +146,35 @@ def test_workers_are_used_only_when_asked_and_after_the_local_card():
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "field"),
+    ("name", "value"),
     [
-        ("context", 5000, "context"),
-        ("slots", 3, "slots"),
-        ("vision", True, "vision"),
-        ("kv", "q4_0", "kv"),
-        ("mtp", 5, "mtp_draft"),
-        ("mtp_p_min", 0.6, "mtp_p_min"),
-        ("n_cpu_moe", 33, "n_cpu_moe"),
-        ("gpu_layers", 12, "gpu_layers"),
-        ("gpu_layers", 0, "gpu_layers"),
-        ("tensor_split", (3, 1), "tensor_split"),
-        ("split_mode", "tensor", "split_mode"),
-        ("moe_cache_mib", 2000, "moe_cache_mib"),
-        ("ubatch", 4096, "ubatch"),
-        ("threads", 3, "threads"),
-        ("load_mode", "mlock", "load_mode"),
-        ("raw_flags", ("--seed", "1"), "raw_flags"),
+        ("context", 5000),
+        ("slots", 3),
+        ("vision", True),
+        ("kv", "q4_0"),
+        ("mtp", 5),
+        ("mtp_p_min", 0.6),
+        ("n_cpu_moe", 33),
+        ("gpu_layers", 12),
+        ("gpu_layers", 0),
+        ("tensor_split", (3, 1)),
+        ("split_mode", "tensor"),
+        ("moe_cache_mib", 2000),
+        ("ubatch", 4096),
+        ("threads", 3),
+        ("load_mode", "mlock"),
+        ("raw_flags", ("--seed", "1")),
     ],
 )
-def test_every_wish_is_obeyed(name, value, field):
+def test_every_option_is_obeyed(name, value):
     planned = plan(TWO_CARDS, Q4_K_M, LaunchOptions(**{name: value}))
-    assert getattr(planned, field) == value
+    assert getattr(planned.options, name) == value
     assert planned.verdict.in_memory
 
 
 def test_a_placement_that_does_not_fit_is_obeyed_and_the_verdict_says_so():
     planned = plan(RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=5))
-    assert (planned.verdict, planned.n_cpu_moe, planned.gpu_layers) == (Verdict.NO, 5, 42)
+    assert (planned.verdict, planned.options.n_cpu_moe, planned.options.gpu_layers) == (Verdict.NO, 5, 42)
     assert planned.missing_mib == planned.devices[0].used_mib - 11688
     assert "RTX 3060" in planned.warnings[0]
 
@@ -183,7 +183,7 @@ def test_a_placement_inside_the_reserve_fits_with_a_warning():
     planned = plan(RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=26, reserve_mib=4000))
     assert planned.verdict is Verdict.SPLIT
     assert "less than the reserve" in planned.warnings[0]
-    assert (planned.mtp_draft, planned.kv) == (0, "q8_0")  # our own choices take no more of it
+    assert (planned.mtp_draft, planned.options.kv) == (0, "q8_0")  # our own choices take no more of it
 
 
 def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
@@ -193,14 +193,14 @@ def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
 
 
 @pytest.mark.parametrize(
-    ("model", "engine", "wishes", "field", "left", "words"),
+    ("model", "engine", "options", "field", "left", "words"),
     [
-        (Q4_K_M, LIKE_B8646, LaunchOptions(mtp=2), "mtp_draft", 0, "too old"),
+        (Q4_K_M, LIKE_B8646, LaunchOptions(mtp=2), "mtp", 0, "too old"),
         (
             replace(Q4_K_M, mtp_build=9900),
             Capabilities(9500),
             LaunchOptions(mtp=2),
-            "mtp_draft",
+            "mtp",
             0,
             "old",
         ),
@@ -208,7 +208,7 @@ def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
             shape("35b-a3b", mtp=False),
             Capabilities(),
             LaunchOptions(mtp=2),
-            "mtp_draft",
+            "mtp",
             0,
             "no MTP head",
         ),
@@ -216,7 +216,7 @@ def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
             Q4_K_M,
             LIKE_B9222,
             LaunchOptions(mtp=2, vision=True),
-            "mtp_draft",
+            "mtp",
             0,
             "crashes on an image",
         ),
@@ -233,7 +233,7 @@ def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
             LIKE_B9222,
             LaunchOptions(rpc=("192.0.2.1:1",)),
             "tensor_split",
-            (),
+            None,
             "without RPC",
         ),
         (DENSE, Capabilities(), LaunchOptions(n_cpu_moe=9), "n_cpu_moe", 0, "no experts"),
@@ -259,7 +259,7 @@ def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():
             Capabilities(),
             LaunchOptions(tensor_split=(0, 1)),
             "tensor_split",
-            (),
+            None,
             "no GPU a share",
         ),
     ],
@@ -268,16 +268,16 @@ def test_what_cannot_be_supported_is_dropped_with_a_warning(
     model, engine, options, field, left, words
 ):
     planned = plan(RTX_3060, model, options, engine)
-    assert getattr(planned, field) == left
+    assert getattr(planned.options, field) == left
     assert any(words in warning for warning in planned.warnings)
 
 
 def test_a_row_split_is_dropped_under_vulkan():
     by_rows, vulkan = LaunchOptions(split_mode="row"), card(backend="vulkan")
     planned = plan(machine(vulkan, vulkan), Q4_K_M, by_rows)
-    assert planned.split_mode == "layer"
+    assert planned.options.split_mode == "layer"
     assert "only CUDA and ROCm" in planned.warnings[0]
-    assert plan(TWO_CARDS, Q4_K_M, by_rows).split_mode == "row"
+    assert plan(TWO_CARDS, Q4_K_M, by_rows).options.split_mode == "row"
 
 
 def test_each_overfull_card_is_named():
@@ -291,7 +291,7 @@ def test_an_engine_that_cannot_move_experts_gets_whole_layers():
     engine = Capabilities(mtp=False, flags=frozenset({"--load-mode"}))
     planned = plan(RTX_3060, Q4_K_M, LaunchOptions(), engine)
     assert planned.verdict is Verdict.SPLIT
-    assert 15 < planned.gpu_layers < 25
+    assert 15 < planned.options.gpu_layers < 25
 
 
 @pytest.mark.parametrize(
@@ -311,7 +311,7 @@ def test_an_agent_gets_a_long_context_fast_prompts_and_room_to_remember_them():
     chat, agent = plan(RTX_3060, Q4_K_M, LaunchOptions()), plan(RTX_3060, Q4_K_M, AGENT)
     assert (chat.context, agent.context) == (32_768, 131_072)
     assert agent.prompt_wait_s < chat.prompt_wait_s / 1.5
-    assert agent.cache_ram_mib > 2 * part_mib(agent, "KV cache")
+    assert agent.options.cache_ram_mib > 2 * part_mib(agent, "KV cache")
 
 
 def test_an_agents_context_shrinks_to_fit_and_is_warned_of_below_64k():
@@ -332,10 +332,10 @@ def test_a_sliding_window_caps_its_layers_cache():
 def test_an_unknown_architecture_is_left_to_the_engine_and_never_refused():
     strange = replace(DENSE, architecture="novel", layers=(Layer(),) * 64, modelled=False)
     planned = plan(machine(card(), ram_gib=4), strange, LaunchOptions())
-    assert planned.engine_fits
+    assert planned.options.engine_fit
     assert planned.verdict is Verdict.DISK
     assert any("novel architecture" in warning for warning in planned.warnings)
-    assert not plan(RTX_3060, strange, LaunchOptions(gpu_layers=10)).engine_fits
+    assert not plan(RTX_3060, strange, LaunchOptions(gpu_layers=10)).options.engine_fit
 
 
 def test_the_longest_context_is_the_last_that_fits():

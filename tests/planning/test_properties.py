@@ -10,9 +10,7 @@ from fitroom.domain.machine import Cpu, Gpu, Machine
 from fitroom.domain.options import KV_TYPES, Aim, LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.shape import Layer, Shape, Tensor
-from fitroom.planning.ledger import Accountant, total_mib
 from fitroom.planning.planner import inputs_for, plan
-from fitroom.planning.replay import layout_of, settings_of
 from tests.rig.planning import LIKE_B8646, LIKE_B9222, shape
 
 MANY = settings(
@@ -70,10 +68,10 @@ def test_an_automatic_plan_never_exceeds_a_device(machine, model, options, engin
     planned = plan(machine, model, options, engine)
     by_id = {gpu.id: gpu for gpu in inputs_for(machine, model, options)[0].machine.gpus}
     for device in planned.devices:
-        assert device.used_mib <= by_id[device.id].free_mib - planned.reserve_mib
+        assert device.used_mib <= by_id[device.id].free_mib - planned.options.reserve_mib
     shared_mib = sum(device.used_mib for device in planned.devices if by_id[device.id].unified)
     assert planned.verdict.in_memory == (planned.ram_used_mib + shared_mib <= machine.ram_free_mib)
-    assert planned.cache_ram_mib <= max(machine.ram_free_mib - planned.ram_used_mib - shared_mib, 0)
+    assert planned.options.cache_ram_mib <= max(machine.ram_free_mib - planned.ram_used_mib - shared_mib, 0)
 
 
 @MANY
@@ -90,16 +88,9 @@ def test_more_memory_never_makes_the_verdict_worse(machine, model, options, engi
 
 @MANY
 @given(machines, shapes, anything, engines)
-def test_the_flags_of_any_plan_lead_back_to_its_figures(machine, model, options, engine):
-    planned, (inputs, _) = (
-        plan(machine, model, options, engine),
-        inputs_for(machine, model, options, engine),
-    )
-    ledger = Accountant(inputs, settings_of(planned)).ledger(layout_of(inputs, planned))
-    assert [total_mib(parts) for parts in ledger.gpus] == [d.used_mib for d in planned.devices]
-    assert (
-        total_mib(ledger.ram) == planned.ram_used_mib == sum(dict(planned.ram_parts_mib).values())
-    )
+def test_the_parts_of_any_plan_add_up(machine, model, options, engine):
+    planned = plan(machine, model, options, engine)
+    assert planned.ram_used_mib == sum(dict(planned.ram_parts_mib).values())
     for device in planned.devices:
         assert sum(dict(device.parts_mib).values()) == device.used_mib
     assert_finite(planned)

@@ -42,7 +42,7 @@ def test_published_kv_and_recurrent_sizes_are_reproduced():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "computer", "engine"),
+    ("options", "computer", "engine"),
     [
         (LaunchOptions(depth=30_000), RTX_3060, Capabilities()),
         (LaunchOptions(n_cpu_moe=36), RTX_3060, Capabilities()),
@@ -131,7 +131,7 @@ def test_measuring_settings_of_ones_own_leaves_the_automatic_choice_alone(own):
     before, after = (
         plan(RTX_3060, Q4_K_M, LaunchOptions(), calibration=c) for c in (Calibration(), learnt)
     )
-    assert (after.mtp_draft, after.kv) == (before.mtp_draft, before.kv)
+    assert (after.mtp_draft, after.options.kv) == (before.mtp_draft, before.options.kv)
     assert plan(RTX_3060, Q4_K_M, own, calibration=learnt).measured
 
 

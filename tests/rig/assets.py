@@ -53,6 +53,14 @@ def recent_engine():
     return folder / "llama" / "llama-server"
 
 
+def cuda_engine():
+    """Debian sid's llama-server, whose real CUDA back end runs on simulated cards."""
+    sources = [HERE / "cuda-engine", HERE / "simgpu" / "cuda.c", HERE / "simgpu" / "cards.h"]
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:10]
+    folder = cached(f"cuda-{digest}", lambda to: subprocess.run([sources[0], to], check=True))
+    return folder / "llama" / "llama-server"
+
+
 def conda_engine(build):
     """conda-forge's llama-server: 9222 is the first with MTP, and 8646 is from before it."""
     return conda_package(f"llama-{build}", f"llama.cpp =={build} cpu*") / "bin" / "llama-server"
@@ -105,6 +113,7 @@ def simulated_cards(*cards, used_mib=600):
 
 def prepare():
     recent_engine()
+    cuda_engine()
     conda_engine(9222)
     conda_engine(8646)
     ollama()

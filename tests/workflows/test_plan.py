@@ -57,7 +57,7 @@ def test_a_model_too_large_for_its_card_loads_first_time_and_holds_what_was_plan
     launch = prepare_launch(workspace, str(mid), options, TASK)
     (device,) = launch.plan.devices
     assert (launch.plan.verdict, device.id) == (Verdict.SPLIT, "Vulkan1")
-    assert 0 < launch.plan.n_cpu_moe < 20
+    assert 0 < launch.plan.options.n_cpu_moe < 20
     # The table and the launch show one figure.
     table = fit_table(open_fitting(workspace, str(mid), options, TASK), options)
     assert table.rows[0].plan.devices == launch.plan.devices
@@ -110,10 +110,10 @@ def test_what_is_learnt_stays_with_its_machine_and_its_engine(workspace, on_a_sm
 def test_the_saved_reserve_grows_after_each_shortfall(workspace, on_a_small_card):
     launch = on_a_small_card
     workspace.settings.update(PlanSettings, reserve_mib=100)
-    reserves = [replanned(workspace, launch).reserve_mib]
+    reserves = [replanned(workspace, launch).options.reserve_mib]
     for _ in range(2):
         record_shortfall(workspace, launch.machine, launch)
-        reserves.append(replanned(workspace, launch).reserve_mib)
+        reserves.append(replanned(workspace, launch).options.reserve_mib)
     assert reserves == [100, 612, 1124]
 
 
@@ -124,7 +124,7 @@ def test_plan_prints_the_promised_keys_for_a_described_machine(fitroom, mid, tmp
     described.write_text(json.dumps(facts))
     extra = "--machine", described, "--depth", 50_000, "--mtp", 2, "--json"
     planned = fitroom("plan", mid, *extra, "--", "-ncmoe", 19, "--seed", 7).json
-    assert (planned["verdict"], planned["n_cpu_moe"], planned["mtp_draft"]) == ("split", 19, 2)
+    assert (planned["verdict"], planned["n_cpu_moe"], planned["mtp"]) == ("split", 19, 2)
     assert planned["context"] > 50_000
     assert planned["devices"][0].keys() >= {"id", "name", "weights_mib", "used_mib"}
     assert planned["decode_tps_range"][0] < planned["decode_tps"] < planned["decode_tps_range"][1]

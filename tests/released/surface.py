@@ -15,13 +15,14 @@ import click
 
 from fitroom.cli.main import commands
 
+ON_VLLM = ("Qwen/Qwen3.6-35B-A3B-FP8", "--engine", "vllm", "--machine", "rtx-3090")
 QUICK = ("--engine", "{engine}", "--ctx", "2048")
 EXAMPLES = {
     "scan": ("scan",),
     "fit": ("fit", "{model}", "--machine", "rtx-3060"),
     "plan": ("plan", "{model}", "--machine", "rtx-3060"),
-    "plan for vllm": ("plan", "Qwen/Qwen3.6-35B-A3B-FP8", "--engine", "vllm", "--machine", "rtx-3090"),
-    "engine nodes": ("engine", "nodes", "Qwen/Qwen3.6-35B-A3B-FP8", "--head", "first", "--machine", "rtx-3090"),
+    "plan for vllm": ("plan", *ON_VLLM),
+    "engine nodes": ("engine", "nodes", *ON_VLLM, "--head", "first"),
     "engine add": ("engine", "add", "{engine}", "--name", "mine"),
     "engine list": ("engine", "list"),
     "models add": ("models", "add", "{model}"),

@@ -36,8 +36,13 @@ def test_profiles_keep_every_setting(fitroom):
     long, pasted = fitroom("profile", "list", "--json").json["profiles"]
     assert (long["name"], long["model"], long["default"]) == ("Long", MODEL, True)
     assert long["settings"] == {
-        **{"aim": "agent", "context": 8192, "vision": True, "kv": "q8_0", "mtp": 0},
-        **{"tensor_split": [3, 1], "raw_flags": ["--temp", "0.6", "-ctk", "f16"]},
+        "aim": "agent",
+        "context": 8192,
+        "vision": True,
+        "kv": "q8_0",
+        "mtp": 0,
+        "tensor_split": [3, 1],
+        "raw_flags": ["--temp", "0.6", "-ctk", "f16"],
     }
     assert pasted["settings"] == {"context": 4096, "gpu_layers": 99, "raw_flags": ["--top-k", "20"]}
 

@@ -14,11 +14,13 @@ import psutil
 
 from fitroom.backends.llama_cpp.command import model_arguments
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.domain.options import Aim
 from fitroom.domain.task import Task
 from fitroom.domain.units import MIB
 from fitroom.engines.ports import free_port
-from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.launch.prepare import fetch_missing, plan_fetched
+from fitroom.launch.request import Request
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.storage.workspace import Workspace
 from tests.rig import assets
 
@@ -32,50 +34,54 @@ MODELS = {
 ENGINES = {"recent": assets.recent_engine, "b9222": lambda: assets.conda_engine(9222)}
 K = 1024
 LOADS = (
-    ("recent", (CARD_2,), "mid", LaunchOptions(context=4 * K, mtp=0)),
-    ("recent", (CARD_2,), "mid", LaunchOptions(mtp=2)),
-    ("recent", (CARD_3,), "mid", LaunchOptions(mtp=2, vision=True)),
-    ("recent", (CARD_3,), "mid", LaunchOptions(aim=Aim.AGENT)),
-    ("recent", (CARD_6,), "mid", LaunchOptions(context=256 * K, mtp=2)),
-    ("recent", (CARD_6,), "mid", LaunchOptions(context=8 * K, slots=4, mtp=3)),
-    ("recent", (CARD_3,), "mid", LaunchOptions(mtp=0, moe_cache_mib=400)),
-    ("recent", (CARD_2, FAST_3), "mid", LaunchOptions(mtp=2)),
-    ("recent", (CARD_3, FAST_3), "mid", LaunchOptions(context=64 * K, mtp=0)),
-    ("recent", ("igpu", CARD_3), "mid", LaunchOptions(mtp=2)),
-    ("recent", (CARD_3,), "dense", LaunchOptions(mtp=0)),
-    ("recent", (CARD_6,), "dense", LaunchOptions(context=8 * K, mtp=2)),
-    ("recent", (CARD_6, FAST_3), "dense", LaunchOptions(context=64 * K, mtp=2)),
-    ("recent", (CARD_6, FAST_3), "dense", LaunchOptions(context=64 * K, mtp=2, load_mode="mmap")),
-    ("b9222", (CARD_6,), "dense", LaunchOptions(context=8 * K, mtp=0)),
-    ("b9222", (CARD_2,), "mid", LaunchOptions(context=4 * K, mtp=0)),
-    ("b9222", (CARD_3,), "mid", LaunchOptions(mtp=2)),
-    ("b9222", (CARD_3,), "mid", LaunchOptions(vision=True)),
-    ("b9222", (CARD_6,), "mid", LaunchOptions(context=256 * K, mtp=2)),
-    ("b9222", (CARD_6,), "mid", LaunchOptions(aim=Aim.AGENT, mtp=0)),
-    ("b9222", (CARD_2, FAST_3), "mid", LaunchOptions(mtp=2)),
-    ("b9222", ("igpu", CARD_3), "mid", LaunchOptions(context=64 * K, mtp=0)),
-    ("b9222", (CARD_3,), "mid", LaunchOptions(context=16 * K, slots=2, ubatch=1024)),
-    ("recent", (), "mid", LaunchOptions(mtp=0)),
-    ("b9222", (), "mid", LaunchOptions(mtp=2)),
+    ("recent", (CARD_2,), "mid", {"context": 4 * K, "mtp": 0}),
+    ("recent", (CARD_2,), "mid", {"mtp": 2}),
+    ("recent", (CARD_3,), "mid", {"mtp": 2, "vision": True}),
+    ("recent", (CARD_3,), "mid", {"aim": Aim.AGENT}),
+    ("recent", (CARD_6,), "mid", {"context": 256 * K, "mtp": 2}),
+    ("recent", (CARD_6,), "mid", {"context": 8 * K, "slots": 4, "mtp": 3}),
+    ("recent", (CARD_3,), "mid", {"mtp": 0, "moe_cache_mib": 400}),
+    ("recent", (CARD_2, FAST_3), "mid", {"mtp": 2}),
+    ("recent", (CARD_3, FAST_3), "mid", {"context": 64 * K, "mtp": 0}),
+    ("recent", ("igpu", CARD_3), "mid", {"mtp": 2}),
+    ("recent", (CARD_3,), "dense", {"mtp": 0}),
+    ("recent", (CARD_6,), "dense", {"context": 8 * K, "mtp": 2}),
+    ("recent", (CARD_6, FAST_3), "dense", {"context": 64 * K, "mtp": 2}),
+    ("recent", (CARD_6, FAST_3), "dense", {"context": 64 * K, "mtp": 2, "load_mode": "mmap"}),
+    ("b9222", (CARD_6,), "dense", {"context": 8 * K, "mtp": 0}),
+    ("b9222", (CARD_2,), "mid", {"context": 4 * K, "mtp": 0}),
+    ("b9222", (CARD_3,), "mid", {"mtp": 2}),
+    ("b9222", (CARD_3,), "mid", {"vision": True}),
+    ("b9222", (CARD_6,), "mid", {"context": 256 * K, "mtp": 2}),
+    ("b9222", (CARD_6,), "mid", {"aim": Aim.AGENT, "mtp": 0}),
+    ("b9222", (CARD_2, FAST_3), "mid", {"mtp": 2}),
+    ("b9222", ("igpu", CARD_3), "mid", {"context": 64 * K, "mtp": 0}),
+    ("b9222", (CARD_3,), "mid", {"context": 16 * K, "slots": 2, "ubatch": 1024}),
+    ("recent", (), "mid", {"mtp": 0}),
+    ("b9222", (), "mid", {"mtp": 2}),
 )
-HEADLINE = ("recent", ("3060",), "35b", LaunchOptions(context=32 * K, mtp=2))
+HEADLINE = ("recent", ("3060",), "35b", {"context": 32 * K, "mtp": 2})
 
 
 @contextmanager
 def launched(engine, cards, model, options):
-    """The launch that Fitroom would make of these wishes, while these cards are in the machine."""
+    """The launch that Fitroom would make of these options, while these cards are in the machine."""
     variables = assets.simulated_cards(*cards) if cards else {}
     with mock.patch.dict(os.environ, variables):
         if cards:
             ctypes.CDLL(str(Path(variables["VK_LAYER_PATH"]) / "libnvidia-ml.so.1"))
-        options = replace(options, engine=str(ENGINES[engine]()))
         path = assets.standin(*MODELS[model])
-        yield prepare_launch(Workspace.default(), str(path), options, Task())
+        yield launch_of(Workspace.default(), path, engine=str(ENGINES[engine]()), **options)
+
+
+def launch_of(workspace, path, **options):
+    fetched = fetch_missing(workspace, Request(str(path), options), Task())
+    return plan_fetched(workspace, fetched, Task())
 
 
 def card_mib(device_id, pid):
-    """The simulated card's own count. Vulkan numbers the cards in the rig's order."""
-    path = Path(os.environ["SIMGPU_STATE"]) / f"{device_id.removeprefix('Vulkan')}.{pid}"
+    """The card's own count. Ids follow the rig's order; under CUDA, list `igpu` last."""
+    path = Path(os.environ["SIMGPU_STATE"]) / f"{device_id[-1]}.{pid}"
     return round(int(path.read_text()) / MIB)
 
 
@@ -182,7 +188,8 @@ def measure_headline():
             "draft-mtp",
         ]
         defaults_mib = engine_places_mib(server, usual)
-        fitted = replace(launch, plan=replace(plan, engine_fits=True))
+        left_to_engine = replace(plan.options, engine_fit=True)
+        fitted = replace(launch, plan=replace(plan, options=left_to_engine))
         fit_mib = engine_places_mib(server, model_arguments(fitted))
     row = load(*HEADLINE)
     return {

@@ -90,7 +90,9 @@ def test_a_3060_with_22_gib_free_runs_128k_without_swapping(system):
     computer = machine(card(), ram_gib=32, taken_gib=10, system=system)
     planned = plan(computer, Q4_K_M, LaunchOptions(aim=Aim.AGENT))
     assert (planned.verdict, planned.context) == (Verdict.SPLIT, 131_072)
-    assert planned.options.load_mode == "none"  # a mapping would pull all 21 GiB of the file into RAM
+    assert (
+        planned.options.load_mode == "none"
+    )  # a mapping would pull all 21 GiB of the file into RAM
     assert planned.ram_used_mib + planned.ram_growth_mib <= computer.ram_free_mib - 1024
     assert not planned.warnings
 

@@ -174,7 +174,11 @@ def test_every_option_is_obeyed(name, value):
 
 def test_a_placement_that_does_not_fit_is_obeyed_and_the_verdict_says_so():
     planned = plan(RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=5))
-    assert (planned.verdict, planned.options.n_cpu_moe, planned.options.gpu_layers) == (Verdict.NO, 5, 42)
+    assert (planned.verdict, planned.options.n_cpu_moe, planned.options.gpu_layers) == (
+        Verdict.NO,
+        5,
+        42,
+    )
     assert planned.missing_mib == planned.devices[0].used_mib - 11688
     assert "RTX 3060" in planned.warnings[0]
 
@@ -183,7 +187,10 @@ def test_a_placement_inside_the_reserve_fits_with_a_warning():
     planned = plan(RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=26, reserve_mib=4000))
     assert planned.verdict is Verdict.SPLIT
     assert "less than the reserve" in planned.warnings[0]
-    assert (planned.mtp_draft, planned.options.kv) == (0, "q8_0")  # our own choices take no more of it
+    assert (planned.mtp_draft, planned.options.kv) == (
+        0,
+        "q8_0",
+    )  # our own choices take no more of it
 
 
 def test_a_tight_placement_on_two_cards_is_still_split_by_bytes():

@@ -71,7 +71,9 @@ def test_an_automatic_plan_never_exceeds_a_device(machine, model, options, engin
         assert device.used_mib <= by_id[device.id].free_mib - planned.options.reserve_mib
     shared_mib = sum(device.used_mib for device in planned.devices if by_id[device.id].unified)
     assert planned.verdict.in_memory == (planned.ram_used_mib + shared_mib <= machine.ram_free_mib)
-    assert planned.options.cache_ram_mib <= max(machine.ram_free_mib - planned.ram_used_mib - shared_mib, 0)
+    assert planned.options.cache_ram_mib <= max(
+        machine.ram_free_mib - planned.ram_used_mib - shared_mib, 0
+    )
 
 
 @MANY

@@ -120,14 +120,13 @@ def wait_for(condition, beat=lambda: None):
 
 
 def stream(window, page):
-    from fitroom.domain.options import LaunchOptions
     from fitroom.domain.task import Task
-    from fitroom.launch.prepare import run_model
+    from fitroom.launch.request import Request
 
     command = [sys.executable, "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         url = server.stdout.readline().decode().strip()
-        run_model(window.runtime, "scripted", LaunchOptions(engine=url), Task())
+        window.runtime.pool.run(Request("scripted", {"engine": url}), Task())
         wait_for(lambda: page.composer.box.isVisible() and page.chat.id)
         beats, frames = [], []
         page.painted.connect(lambda tokens: frames.append((tokens, time.process_time())))

@@ -9,8 +9,8 @@ import struct
 import time
 import tracemalloc
 
+from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.hardware.machine import load_machine
 from fitroom.library.shapes import open_file
@@ -42,7 +42,7 @@ def listing(folder):
     }
 
     def list_all():
-        opened.append(open_fitting(workspace, REPO, LaunchOptions(), Task(), machine, what_if=True))
+        opened.append(open_fitting(Snapshot(workspace, described=machine), REPO, {}, Task()))
 
     def hollow_out():
         with open_file(workspace, opened[0].repository.models[0].files[0], Task()) as source:
@@ -60,7 +60,7 @@ def listing(folder):
             }
     contexts = range(8192, 262_145, 8192)
     times = [
-        milliseconds(fit_table, opened[0], LaunchOptions(context=context)) for context in contexts
+        milliseconds(fit_table, opened[0], {"context": context}, Task()) for context in contexts
     ]
     return results | {"replan_ms": {"median": statistics.median(times), "worst": max(times)}}
 

@@ -6,7 +6,6 @@ import statistics
 import time
 from urllib.parse import urlsplit
 
-from fitroom.domain.options import LaunchOptions
 from tests.benchmarks.bench_startup import idle_mib
 from tests.rig import assets
 from tests.rig.display import virtual_display
@@ -22,12 +21,11 @@ PARTS = {
 RUNNING = """
 from PySide6.QtCore import QTimer
 from fitroom.__main__ import main
-from fitroom.domain.options import Wishes
 from fitroom.ui.window import MainWindow
 wake, show = MainWindow._wake, MainWindow.show_page
 def woken(window):
     wake(window)
-    QTimer.singleShot(4000, lambda: window.run({model!r}, Wishes(engine={engine!r})))
+    QTimer.singleShot(4000, lambda: window.run({model!r}, dict(engine={engine!r})))
 def shown(window, name):
     show(window, name)
     if name == "chat":
@@ -69,7 +67,7 @@ def painted_tps(driver, tokens):
 
 def compare(driver, model, tokens, pairs):
     flags = ("--ignore-eos", "--n-predict", str(tokens))
-    server = driver.run(model, LaunchOptions(engine=str(assets.recent_engine()), raw_flags=flags))
+    server = driver.run(model, {"engine": str(assets.recent_engine()), "raw_flags": flags})
     bare_tps(server.endpoint)  # reads the weights in, and leaves the prompt cached for both
     bare, painted = [], []
     for _ in range(pairs):

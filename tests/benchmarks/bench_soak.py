@@ -26,7 +26,6 @@ from PySide6.QtWidgets import QApplication
 from fitroom.domain.server import Endpoint, Phase
 from fitroom.domain.task import Task
 from fitroom.engines.ports import free_port
-from fitroom.launch.prepare import run_model
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.storage.workspace import Workspace
@@ -70,7 +69,7 @@ class Soak:
         keep_port(self.runtime.workspace, free_port())
 
     def start(self):
-        state = run_model(self.runtime, self.model, self.options, Task())
+        state = self.runtime.pool.run(Request(self.model, self.options), Task())
         self.pids |= {child.pid for child in ME.children()}
         return state
 

@@ -21,18 +21,19 @@ from functools import partial
 import requests
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import describe
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import chosen, describe
 from fitroom.domain.server import Endpoint
 from fitroom.domain.task import Task
 from fitroom.engines.ports import free_port
-from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.launch.request import Request
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.measuring.results import settings_of
 from fitroom.measuring.timing import Method, Stopwatch, summarise
 from fitroom.profiles.profile import AUTOMATIC
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.runtime import Runtime
 from fitroom.workflows.tuning.tune import DEFAULT_MINUTES, tune
+from tests.fixtures.serving import prepare_launch
 from tests.rig import assets
 from tests.rig.standin import SHAPES
 from tests.rig.surfaces import Surface
@@ -161,19 +162,19 @@ def _install_engines():
 
 def _tuned(runtime, model):
     began = time.monotonic()
-    tuned = tune(runtime, str(model), LaunchOptions(), Task())
+    tuned = tune(runtime.pool, Request(str(model)), Task())
     report = {
         "budget_s": DEFAULT_MINUTES * 60,
         "took_s": round(time.monotonic() - began, 1),
         "engine": tuned.launch.engine.name,
-        "saved": describe(tuned.profile.options),
+        "saved": describe(chosen(tuned.profile.options)),
         "said": " ".join(tuned.words),
         "trials": [
             {"trial": trial.summary, "s": round(trial.seconds, 1)} for trial in tuned.trials
         ],
     }
     print(report, file=sys.stderr, flush=True)
-    return report, prepare_launch(runtime.workspace, str(model), LaunchOptions(), Task())
+    return report, prepare_launch(runtime.workspace, str(model), {}, Task())
 
 
 def _contestants(folder, workspace, model, automatic, tuned):
@@ -190,9 +191,7 @@ def _model(folder, runtime, name, wanted):
     model = assets.starter() if name == "starter" else assets.standin("mid")
     workspace = runtime.workspace
     plan = partial(prepare_launch, workspace, task=Task())
-    automatic = plan(
-        str(model), LaunchOptions(engine=FAST), profile=AUTOMATIC
-    )  # before any measurement
+    automatic = plan(model, {"engine": FAST}, profile=AUTOMATIC)  # before any measurement
     report, tuned = _tuned(runtime, model)
     results = {"automatic_plan": str(settings_of(automatic)), "tuning": report}
     if name in wanted:
@@ -203,7 +202,7 @@ def _model(folder, runtime, name, wanted):
     if name == "mid" and "prompts" in wanted:
         # In the scripted stand-in a prompt's tokens all visit the same experts, which flatters it.
         noise = assets.standin("mid", "--random")
-        same = plan(str(noise), LaunchOptions(engine=FAST), profile=AUTOMATIC).model
+        same = plan(str(noise), {"engine": FAST}, profile=AUTOMATIC).model
         automatic, tuned = (replace(launch, model=same) for launch in (automatic, tuned))
         contestants = _contestants(folder, workspace, noise, automatic, tuned)
         del contestants["ollama"]  # it takes no token ids, and noise's own text breaks a chat

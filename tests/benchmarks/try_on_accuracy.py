@@ -11,14 +11,15 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.launch.request import Request
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.library.shapes import read_shape
 from fitroom.measuring.timing import measure as time_server
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.try_on import METHOD, run_trial
+from fitroom.workflows.fitting.try_on import METHOD, try_on
 from fitroom.workflows.runtime import Runtime
+from tests.fixtures.serving import prepare_launch
 from tests.rig import assets
 
 ORDER = (True, False, False, True)  # real or not; a steady drift in speed cancels out
@@ -27,7 +28,7 @@ FIGURES = ("decode_tps", "prefill_tps", "ram_used_mib")
 
 def compare(runtime, path, real_text):
     workspace, ref = runtime.workspace, str(path)
-    options = LaunchOptions(engine=str(assets.recent_engine()), context=4096, mtp=0)
+    options = {"engine": str(assets.recent_engine()), "context": 4096, "mtp": 0}
     launch = prepare_launch(workspace, ref, options, Task())
     vocabulary = read_shape(workspace, launch.model, Task()).vocab_size
     method = replace(METHOD, random_vocab=None if real_text else vocabulary)
@@ -37,7 +38,7 @@ def compare(runtime, path, real_text):
             with temporary_server(workspace, launch, Task()) as server:
                 real.append(time_server(server, method, Task(), launch.plan.context))
         else:
-            hollow.append(run_trial(runtime, ref, options, Task()).measurement)
+            hollow.append(try_on(runtime.pool, Request(ref, options), Task()).measurement)
     results = {}
     for figure in FIGURES:
         truths, trials = ([getattr(m, figure) for m in side] for side in (real, hollow))

@@ -1,7 +1,6 @@
 import os
 from pathlib import Path
 
-from fitroom.domain.options import LaunchOptions
 from fitroom.engines.ports import free_port
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import keep_port
@@ -10,7 +9,7 @@ from fitroom.launch.server_settings import keep_port
 def test_the_report_has_the_facts_and_no_secret_or_name(fitroom, workspace, tmp_path, llama_server):
     home = tmp_path / "grace.hopper"
     workspace.secrets.set("api_key", "my-own-key")
-    remember_run(workspace, Request(str(Path(home, "m.gguf")), LaunchOptions(context=4096)))
+    remember_run(workspace, Request(str(Path(home, "m.gguf")), {"context": 4096}))
     keep_port(workspace, free_port())
     workspace.logs.mkdir(parents=True)
     (workspace.logs / "fitroom.log").write_bytes(

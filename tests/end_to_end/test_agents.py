@@ -9,12 +9,12 @@ import openai
 import pytest
 
 from fitroom.backends.llama_cpp.template import corrected
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.domain.options import Aim
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.serving.snippets import CLIENTS, Target
-from tests.fixtures.serving import chat, post, small_options
+from tests.fixtures.serving import chat, post, prepare_launch, small_options
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
@@ -47,7 +47,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launch(home, tiny, llama_server):
-    options = LaunchOptions(Aim.AGENT, engine=str(llama_server), threads=1)
+    options = {"aim": Aim.AGENT, "engine": str(llama_server), "threads": 1}
     return prepare_launch(home, str(tiny), options, Task())
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from PySide6.QtCore import Qt
 
-from fitroom.domain.options import LaunchOptions
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import application, apply_theme
@@ -45,7 +44,7 @@ def take_chat(driver, starter):
     runtime.workspace.settings.update(ServerSettings, port=0)
     apply_theme(application(), "dark")
     driver.window.resize(1280, 800)  # room for the question and a usual answer
-    driver.run(starter, LaunchOptions(engine=str(assets.recent_engine())))
+    driver.run(starter, {"engine": str(assets.recent_engine())})
     driver.send(QUESTION)
     driver.wait(1)
     driver.wait_for(lambda: not runtime.answers.live.value)

@@ -5,15 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import OPTIONS, chosen
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.domain.options import OPTIONS, Aim, LaunchOptions, chosen
 from fitroom.profiles.profile import Card, Hardware, Origin, Profile
 from fitroom.profiles.toml_file import read_profile, write_profile
 
 HARDWARE = Hardware("Ryzen 5", 49152, (Card("RTX 3060", 12288),))
 EVERYTHING = LaunchOptions(
-    Aim.AGENT, 131072, 2, True, "q8_0", 0, 0.5, 23, 41, (3.0, 1.0), "row", 2048, 1024, 6, "none", 0,
-    engine="C:\\llama\\llama-server.exe", rpc=("box:50052",), raw_flags=("--x", '{"a": "张"}'),
+    aim=Aim.AGENT, context=131072, slots=2, vision=True, kv="q8_0", mtp=0, mtp_p_min=0.5,
+    n_cpu_moe=23, gpu_layers=41, moe_cache_mib=2048, ubatch=1024, threads=6, load_mode="none",
+    split_mode="row", tensor_split=(3.0, 1.0), reserve_mib=0, engine="C:\\llama\\llama-server.exe",
+    rpc=("box:50052",), devices=("CUDA1",), main_gpu=0, override_tensor=("ffn_(up|down)=CPU",),
+    n_cpu_ffn=999, engine_fit=False, kv_k="q8_0", kv_v="q4_0", kv_unified=True, kv_pool=200_000,
+    kv_offload=False, swa_full=True, flash_attention=False, batch=4096, cache_ram_mib=0,
+    checkpoints=4, repack=False, projector="see.gguf", projector_offload=False,
+    speculation=("ngram-mod",), ngram_tokens=48, draft_model="draft.gguf", draft_tokens=8,
+    draft_kv_k="q8_0", draft_kv_v="f16", draft_ubatch=128, draft_gpu_layers=0, draft_n_cpu_moe=1,
+    draft_devices=("none",), raw_flags=("--x", '{"a": "张"}'),
 )  # fmt: skip
 
 

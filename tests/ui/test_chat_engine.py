@@ -14,7 +14,6 @@ from fitroom.chat.conversation import Ending
 from fitroom.chat.presets import ENGINE_DEFAULTS
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
-from fitroom.launch.prepare import run_model
 from fitroom.launch.request import Request, last_request, remember_run
 from fitroom.profiles.profile import AUTOMATIC
 from tests.fixtures.serving import chat, small_options, until
@@ -203,7 +202,9 @@ def test_starting_and_restarting_from_chat_keep_the_profile_and_beat_a_raw_flag(
     chatter.user.presses("Restart with 1K")
     chatter.waits_for_answer(2)
     last = last_request(workspace)
-    assert (last.profile, last.options.context, last.options.raw_flags) == (AUTOMATIC, 1024, ())
+    assert (last.profile, last.amendments) == (AUTOMATIC, {"context": 1024})
+    argv = chatter.runtime.server.state.value.argv
+    assert argv[argv.index("--ctx-size") + 1] == "1024" and "-c" not in argv
 
 
 def test_think_is_not_offered_for_a_model_that_cannot(start, starter):
@@ -213,7 +214,7 @@ def test_think_is_not_offered_for_a_model_that_cannot(start, starter):
 
 def test_the_page_talks_to_a_real_ollama(chatter, ollama, starter):
     agrees = Task(ask=lambda question: Answer(question.choices[0].key))
-    run_model(chatter.runtime, str(starter), small_options("ollama", context=512), agrees)
+    chatter.runtime.pool.run(Request(str(starter), small_options("ollama", context=512)), agrees)
     greedy = replace(ENGINE_DEFAULTS, temperature=0)
     chatter.runtime.answers.controller.change_options(
         max_tokens=4, preset="custom", sampling=greedy

@@ -1,15 +1,19 @@
 """The Chat page's habits, against a scripted server."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDropEvent, QInputMethodEvent
 from PySide6.QtWidgets import QApplication, QFileDialog, QMenu
 
+from fitroom.backends.ollama.backend import Ollama
 from fitroom.chat.conversation import Ending
-from fitroom.domain.engine import Kind
 from fitroom.domain.server import Endpoint
+from fitroom.domain.task import Task
+from fitroom.launch.request import Request
 from fitroom.workflows.chatting.chats import ChatController
 from tests.fixtures.chat import conversation
 from tests.rig.chat_server import finish, says, token
@@ -148,7 +152,9 @@ def test_it_says_when_text_leaves_this_computer(scripted_chatter):
     scripted_chatter.user.reads("leaves this computer: it goes to llm.example")
     assert "Nothing leaves" not in scripted_chatter.user.text()
     launch = state.value.launch
-    cloud = replace(launch.engine, kind=Kind.OLLAMA, url="https://cloud.example")
+    cloud = replace(
+        launch.engine, kind=Ollama.name, traits=Ollama.traits, url="https://cloud.example"
+    )
     here = Endpoint("http://localhost", "", "m", "ollama")
     state.publish(replace(state.value, endpoint=here, launch=replace(launch, engine=cloud)))
     scripted_chatter.user.reads("it goes to cloud.example")
@@ -177,10 +183,20 @@ def test_with_no_model_ever_run_the_message_is_kept(chatter, chats):
 
 
 def test_a_message_waits_for_the_model_that_is_on_its_way(scripted, chatter):
-    with chatter.runtime.server.expecting():  # as during a download
-        chatter.arrives().sends("Early")
-        chatter.user.reads("Waiting for the model")
-        chatter.runs("scripted", engine=scripted.url)
+    def slow_download(request, task):
+        downloaded.wait()
+        return request
+
+    pool, downloaded = chatter.runtime.pool, threading.Event()
+    request = Request("scripted", {"engine": scripted.url})
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(pool.run, request, Task(), remedy=slow_download)
+        try:
+            chatter.user.waits(lambda: pool.pending.value)
+            chatter.arrives().sends("Early")
+            chatter.user.reads("Waiting for the model")
+        finally:
+            downloaded.set()
     assert chatter.waits_for_answer(2).content == "Hello."
 
 

@@ -149,4 +149,4 @@ def test_download_queues_a_quant_without_running_it(hub, publish, page, user, qt
     user.presses("Download")
     user.presses("Open Library")
     user.waits(lambda: user.window.page("library").table.entries)
-    assert runtime.server.request is None
+    assert runtime.pool.latest is None

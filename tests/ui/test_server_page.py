@@ -14,7 +14,6 @@ from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
 from fitroom.engines.log import MAX_LINES
 from fitroom.engines.ports import free_port
-from fitroom.launch.prepare import run_model
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.ui.server.presence import Presence
@@ -76,14 +75,14 @@ def test_a_failure_has_its_log_lines_and_the_button_that_fixes_it(
     user.presses("Run without my flags")
     user.waits(lambda: not window.launching and "Ready" in user.text())
     assert "does not accept" not in user.text()
-    assert apply_fix(runtime, Fix.MTP_OFF, Task()).launch.plan.mtp_draft == 0
+    assert apply_fix(runtime.pool, Fix.MTP_OFF, Task()).launch.plan.mtp_draft == 0
 
 
 def test_restart_is_of_the_running_model_though_a_later_one_failed(
     page, user, run, runtime, window, tmp_path
 ):
     first = run()
-    window.run(str(tmp_path / "gone.gguf"), first.launch.options)
+    window.run(str(tmp_path / "gone.gguf"), runtime.pool.started.options)
     user.reads("gone.gguf")
     user.presses("Restart")
     user.waits(lambda: runtime.server.state.value.pid not in (None, first.pid))
@@ -104,8 +103,8 @@ def test_a_dismissed_warning_leaves_the_status_strip_too(page, user, run, runtim
 
 def test_download_again_mends_a_damaged_file(page, user, runtime, hub, tiny, llama_server):
     hub.add("maker/tiny-GGUF", tiny.name, tiny)
-    request = ("maker/tiny-GGUF:Q4_K_M", small_options(llama_server))
-    path = run_model(runtime, *request, Task()).launch.model.path
+    request = Request("maker/tiny-GGUF:Q4_K_M", small_options(llama_server))
+    path = runtime.pool.run(request, Task()).launch.model.path
     with path.open("r+b") as file:
         file.write(b"JUNK")
     os.kill(runtime.server.state.value.pid, signal.SIGKILL)
@@ -117,8 +116,8 @@ def test_download_again_mends_a_damaged_file(page, user, runtime, hub, tiny, lla
 
 def test_update_the_engine_installs_one_and_runs_with_it(runtime, workspace, releases, tiny):
     keep_port(workspace, free_port())
-    runtime.server.request = Request(str(tiny), small_options("/gone/llama-server"))
-    state = apply_fix(runtime, Fix.UPDATE_ENGINE, Task())
+    request = Request(str(tiny), small_options("/gone/llama-server"))
+    state = apply_fix(runtime.pool, Fix.UPDATE_ENGINE, Task(), request)
     assert state.argv[0].startswith(str(workspace.engines))
 
 

@@ -111,7 +111,7 @@ def test_the_editor_follows_each_change_and_saves_it(page, user, window):
     assert fields["context"].line.text() == "1K"
     window.activateWindow()
     fields["kv"].line.setFocus()
-    user.reads(f"KV cache type: {fields['kv'].setting.help}")
+    user.reads(f"KV cache type: {fields['kv'].option.help}")
     fields["mtp"].line.setText("many")
     user.reads("MTP draft tokens: use auto, off")
     assert not user.buttons("Save")

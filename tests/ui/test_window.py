@@ -9,7 +9,6 @@ import pytest
 from PySide6.QtCore import QTimer
 
 from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.library.find import find_model
 from fitroom.ui.application import open_main_window, remember_window, show_unexpected_errors
@@ -64,15 +63,13 @@ def test_an_unexpected_exception_is_logged_and_shown(window, user, monkeypatch, 
 
 
 def test_a_launch_that_is_tried_again_still_ends_in_chat(window, user, monkeypatch):
-    def fail(runtime, *_):
-        runtime.server.request = object()
+    def fail(*_):
         raise FitroomError("offline", "Cannot reach the hub.", Fix.RETRY)
 
-    monkeypatch.setattr("fitroom.launch.prepare.run_model", fail)
+    monkeypatch.setattr("fitroom.launch.pool.Pool.fetch", fail)
     monkeypatch.setattr("fitroom.workflows.serving.fixes.apply_fix", lambda *_: None)
-    window.run("starter", LaunchOptions())
+    window.run("starter", {})
     user.reads("Cannot reach the hub.")
-    window.runtime.server.request = None
     user.presses("Try again")
     user.waits(lambda: window.page_name == "chat")
 

@@ -2,20 +2,34 @@ from dataclasses import replace
 
 import pytest
 
+from fitroom.backends.llama_cpp.identity import NAME, TRAITS
 from fitroom.domain.engine import Capabilities, Engine
 from fitroom.domain.errors import Fix
 from fitroom.domain.model import Model
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import DeviceUse, Plan, Verdict
 from fitroom.domain.server import Activity, Launch
+from fitroom.hardware.machine import load_machine
 from fitroom.workflows.serving.alerts import Symptoms, alerts
 
 CARD = DeviceUse("CUDA0", "RTX 3060", 9857, 11169)
-PLAN = Plan(Verdict.SPLIT, 32768, 1, "f16", 512, 6, 2, 41, 23, False, (CARD,), 11500)
-PLAN = replace(PLAN, decode_tps=45, decode_tps_range=(35, 56))
-PLAIN = replace(PLAN, mtp_draft=0, decode_tps=40, measured=True)
-ENGINE = Engine("b11669", ("llama-server",), Capabilities())
-LAUNCH = Launch(Model("m", "m", "Q4", ()), LaunchOptions(), ENGINE, PLAN, plan_without_mtp=PLAIN)
+PLAN = Plan(
+    verdict=Verdict.SPLIT,
+    options=LaunchOptions(context=32768, mtp=2, n_cpu_moe=23),
+    devices=(CARD,),
+    decode_tps=45,
+    decode_tps_range=(35, 56),
+)
+PLAIN = replace(PLAN, options=replace(PLAN.options, mtp=0), decode_tps=40, measured=True)
+ENGINE = Engine(name="b11669", kind=NAME, traits=TRAITS)
+LAUNCH = Launch(
+    model=Model("m", "m", "Q4", ()),
+    options=LaunchOptions(),
+    engine=ENGINE,
+    machine=load_machine("rtx-3060"),
+    plan=PLAN,
+    plan_without_mtp=PLAIN,
+)
 GOOD = Activity(tokens=500, draft_tokens=400, draft_accepted=320, on_gpu=True)
 
 

@@ -2,16 +2,15 @@ import shutil
 
 import pytest
 
-from fitroom.backends.remote.backend import add_remote
 from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Answer, Task
-from fitroom.launch.prepare import prepare_launch
+from fitroom.launch.request import Request
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method, Stopwatch
-from fitroom.workflows.tuning.bench import BenchmarkRequest, Contestant, benchmark
+from fitroom.workflows.engines.remotes import add_remote
+from fitroom.workflows.tuning.bench import BenchmarkRequest, benchmark
 from tests.fixtures.other_engines import REMOTE_KEY
-from tests.fixtures.serving import small_options
+from tests.fixtures.serving import prepare_launch, small_options
 from tests.rig import assets
 
 SHORT = Method(tokens=12, warmup_tokens=2, runs=2, prompt_tokens=128)
@@ -19,18 +18,18 @@ SHORT = Method(tokens=12, warmup_tokens=2, runs=2, prompt_tokens=128)
 
 @pytest.fixture
 def entry(llama_server, tiny):
-    return Contestant(str(tiny), small_options(llama_server, mtp=2))
+    return Request(str(tiny), small_options(llama_server, mtp=2))
 
 
-def test_a_result_has_every_figure_is_kept_and_teaches_the_planner(runtime, entry):
-    (result,) = benchmark(runtime, BenchmarkRequest(Study.SINGLE, entry, SHORT), Task())
+def test_a_result_has_every_figure_is_kept_and_teaches_the_planner(pool, entry):
+    (result,) = benchmark(pool, BenchmarkRequest(Study.SINGLE, entry, SHORT), Task())
     measured = result.measurement
     assert 0 < measured.decode_tps_range[0] <= measured.decode_tps <= measured.decode_tps_range[1]
     assert measured.prefill_tps > 0 and measured.ttft_ms > 0 and measured.ram_used_mib > 20
     assert 0 < measured.acceptance <= 1
     assert result.settings["mtp"] == 2 and result.machine.ram_mib and result.predicted.decode_tps
-    assert stored_results(runtime.workspace.database) == [result]
-    plan = prepare_launch(runtime.workspace, entry.ref, entry.options, Task()).plan
+    assert stored_results(pool.workspace.database) == [result]
+    plan = prepare_launch(pool.workspace, entry.ref, entry.options, Task()).plan
     assert plan.measured and plan.decode_tps == pytest.approx(measured.decode_tps, abs=0.1)
 
 
@@ -45,61 +44,61 @@ def test_prompts_are_read_afresh_and_only_the_depth_is_cached(run):
     assert last.cached_tokens > 400
 
 
-def test_a_cancelled_sweep_keeps_the_depths_that_it_finished(runtime, entry):
+def test_a_cancelled_sweep_keeps_the_depths_that_it_finished(pool, entry):
     task, request = Task(), BenchmarkRequest(Study.DEPTH, entry, SHORT)
     with pytest.raises(Cancelled):
-        benchmark(runtime, request, task, lambda r: r.measurement.depth and task.cancel.request())
-    shallow, deeper = stored_results(runtime.workspace.database)
+        benchmark(pool, request, task, lambda r: r.measurement.depth and task.cancel.request())
+    shallow, deeper = stored_results(pool.workspace.database)
     assert (shallow.measurement.depth, deeper.measurement.depth) == (0, 256)
     assert shallow.predicted.decode_tps > deeper.predicted.decode_tps
 
 
-def test_a_depth_beyond_the_context_is_refused(runtime, entry):
+def test_a_depth_beyond_the_context_is_refused(pool, entry):
     with pytest.raises(FitroomError, match="has room for a depth of"):
-        benchmark(runtime, BenchmarkRequest(Study.DEPTH, entry, SHORT, depths=(0, 4096)), Task())
+        benchmark(pool, BenchmarkRequest(Study.DEPTH, entry, SHORT, depths=(0, 4096)), Task())
 
 
-def test_the_quants_beside_a_file_are_compared(runtime, entry, tiny, tmp_path):
+def test_the_quants_beside_a_file_are_compared(pool, entry, tiny, tmp_path):
     shutil.copy(tiny, tmp_path / "small-Q4_K_M.gguf")
     shutil.copy(assets.standin("tiny", "--experts", "Q8_0"), tmp_path / "small-Q8_0.gguf")
     shutil.copy(tiny, tmp_path / "another-Q4_K_M.gguf")
-    one = Contestant(str(tmp_path / "small-Q8_0.gguf"), entry.options)
-    results = benchmark(runtime, BenchmarkRequest(Study.QUANTS, one, SHORT), Task())
+    one = Request(str(tmp_path / "small-Q8_0.gguf"), entry.options)
+    results = benchmark(pool, BenchmarkRequest(Study.QUANTS, one, SHORT), Task())
     assert [result.label for result in results] == ["Q4_K_M", "Q8_0"]
     assert len({result.run for result in results}) == 1
 
 
-def test_profiles_are_compared_with_the_automatic_plan(runtime, fitroom, llama_server, tiny):
+def test_profiles_are_compared_with_the_automatic_plan(pool, fitroom, llama_server, tiny):
     fitroom("profile", "create", tiny, "Eager", "--mtp", 5, "--default")
-    entry = Contestant(str(tiny), small_options(llama_server))
-    automatic, eager = benchmark(runtime, BenchmarkRequest(Study.PROFILES, entry, SHORT), Task())
+    entry = Request(str(tiny), small_options(llama_server))
+    automatic, eager = benchmark(pool, BenchmarkRequest(Study.PROFILES, entry, SHORT), Task())
     assert (automatic.label, eager.label) == ("Automatic", "Eager")
     assert automatic.settings["mtp"] != eager.settings["mtp"] == 5
 
 
-def test_a_remote_server_is_compared_and_what_it_cannot_say_is_unknown(runtime, entry, remote):
-    add_remote(runtime.workspace, remote.url, REMOTE_KEY, Task(), "far")
-    rival = Contestant("far-away", LaunchOptions(engine="far"))
+def test_a_remote_server_is_compared_and_what_it_cannot_say_is_unknown(pool, entry, remote):
+    add_remote(pool.workspace, remote.url, REMOTE_KEY, Task(), "far")
+    rival = Request("far-away", {"engine": "far"})
     request = BenchmarkRequest(Study.ENGINES, entry, SHORT, rivals=(rival,))
-    ours, theirs = benchmark(runtime, request, Task())
+    ours, theirs = benchmark(pool, request, Task())
     assert ours.label != theirs.label and theirs.measurement.decode_tps > 0
     assert (theirs.machine, theirs.measurement.ram_used_mib) == (None, None)
     assert theirs.predicted.decode_tps is None
 
 
-def test_the_same_file_is_compared_on_ollama(runtime, llama_server, starter, ollama):
-    entry = Contestant(str(starter), small_options(llama_server))
-    rival = Contestant(str(starter), small_options("ollama"))
+def test_the_same_file_is_compared_on_ollama(pool, llama_server, starter, ollama):
+    entry = Request(str(starter), small_options(llama_server))
+    rival = Request(str(starter), small_options("ollama"))
     request = BenchmarkRequest(Study.ENGINES, entry, Method(6, 1, 1, 16), rivals=(rival,))
     task = Task(ask=lambda question: Answer(question.choices[0].key))
-    _, theirs = benchmark(runtime, request, task)
+    _, theirs = benchmark(pool, request, task)
     assert theirs.label == "ollama" and theirs.measurement.decode_tps > 0
     assert (
         theirs.measurement.acceptance is None and "Fitroom's clock" in theirs.measurement.notes[0]
     )
 
 
-def test_random_tokens_time_a_model_of_noise_on_the_fallback_engine(runtime, b9222):
-    entry = Contestant(str(assets.standin("tiny", "--random")), small_options(b9222, mtp=0))
+def test_random_tokens_time_a_model_of_noise_on_the_fallback_engine(pool, b9222):
+    entry = Request(str(assets.standin("tiny", "--random")), small_options(b9222, mtp=0))
     request = BenchmarkRequest(Study.SINGLE, entry, Method(12, 2, 1, 32), random_tokens=True)
-    assert benchmark(runtime, request, Task())[0].measurement.prefill_tps > 0
+    assert benchmark(pool, request, Task())[0].measurement.prefill_tps > 0

@@ -17,8 +17,8 @@ from fitroom.backends.llama_cpp.selection import current_engine, ensure_engine, 
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Answer, Task
-from fitroom.launch.prepare import prepare_launch
 from fitroom.workflows.engines import builds as engine_list
+from tests.fixtures.serving import prepare_launch
 from tests.rig.releases import packed, packed_engine, starting
 
 ANY = LaunchOptions()
@@ -255,7 +255,7 @@ def test_a_name_that_would_mean_something_else_is_refused(workspace, b9222, name
 
 def test_a_mistyped_engine_is_blamed_and_not_its_model(workspace):
     with pytest.raises(FitroomError, match="http://") as refusal:
-        prepare_launch(workspace, "its-model", LaunchOptions(engine="localhost:1234"), Task())
+        prepare_launch(workspace, "its-model", {"engine": "localhost:1234"}, Task())
     assert refusal.value.code == "unknown_engine"
 
 

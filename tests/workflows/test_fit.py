@@ -2,19 +2,19 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.backends.llama_cpp.backend import PlanSettings, plan_model
+from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.machine import Cpu, Gpu, Machine
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.task import Task
-from fitroom.hardware.machine import scan
-from fitroom.library.find import find_model
+from fitroom.launch.resolve import PlanSettings
 from fitroom.models.catalogue import catalogue
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
 from fitroom.profiles.profile import Profile
 from fitroom.workflows.fitting.fit import fit_table, open_fitting
 from fitroom.workflows.tuning import profile_book
+from tests.fixtures.serving import planned
 from tests.rig.hub import Fault
 from tests.rig.quants import publish, write_quants
 
@@ -31,7 +31,7 @@ def quants(tmp_path_factory):
 
 
 def fitting(workspace, source, machine=RTX_3060, **extra):
-    return open_fitting(workspace, source, LaunchOptions(), Task(), machine, what_if=True, **extra)
+    return open_fitting(Snapshot(workspace, described=machine), source, {}, Task(), **extra)
 
 
 def test_the_vocabulary_is_fetched_once_and_the_headers_never_again(workspace, hub, quants):
@@ -52,41 +52,36 @@ def test_the_vocabulary_is_fetched_once_and_the_headers_never_again(workspace, h
 def test_a_row_has_the_plan_that_a_launch_would_get(workspace, hub, quants):
     publish(hub, REPO, quants[2:3])
     workspace.settings.update(PlanSettings, reserve_mib=2000)
-    options = LaunchOptions(context=65_536, kv="q8_0")
-    (row,) = fit_table(fitting(workspace, REPO), options).rows
-    model = find_model(workspace, row.model.ref, Task())
-    assert row.plan == plan_model(workspace, model, options, Task(), machine=RTX_3060)
+    options = {"context": 65_536, "kv": "q8_0"}
+    (row,) = fit_table(fitting(workspace, REPO), options, Task()).rows
+    assert row.plan == planned(workspace, row.model.ref, options, RTX_3060).plan
     assert row.plan.devices[0].used_mib <= 11_688 - 2000
 
 
-def row_with_profile(workspace, path, options, task):
-    model = find_model(workspace, str(path), task)
-    target = profile_book.Subject(model, scan(workspace, task), None)
-    profile = Profile("Mine", options, target.origin, is_default=True)
-    profile_book.create(workspace, target, profile, task)
-    (row,) = fit_table(
-        open_fitting(workspace, str(path), LaunchOptions(), task), LaunchOptions()
-    ).rows
+def row_with_profile(pool, path, options):
+    target = profile_book.open_target(pool, str(path), Task())
+    profile_book.create(target, Profile("Mine", options, target.origin, is_default=True), Task())
+    (row,) = fit_table(open_fitting(pool.snapshot(), str(path), {}, Task()), {}, Task()).rows
     return row
 
 
-def test_a_row_is_planned_for_the_engine_that_its_profile_names(workspace, tiny, b8646):
-    row = row_with_profile(workspace, tiny, LaunchOptions(engine=str(b8646), context=4096), Task())
+def test_a_row_is_planned_for_the_engine_that_its_profile_names(pool, tiny, b8646):
+    row = row_with_profile(pool, tiny, LaunchOptions(engine=str(b8646), context=4096))
     assert row.plan.context == 4096
     assert "this engine is too old" in row.plan.reasons[1]
 
 
-def test_a_profile_whose_worker_is_away_does_not_spoil_the_table(
-    workspace, tiny, llama_server, nowhere, monkeypatch
+def test_a_profile_whose_worker_is_away_spoils_only_its_own_row(
+    pool, tiny, llama_server, nowhere, monkeypatch
 ):
     monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
-    told, options = [], LaunchOptions(rpc=(nowhere.removeprefix("http://"),))
-    assert row_with_profile(workspace, tiny, options, Task(tell=told.append)).plan.verdict.in_memory
-    assert "shown without its profile" in told[-1]
+    row = row_with_profile(pool, tiny, LaunchOptions(rpc=(nowhere.removeprefix("http://"),)))
+    assert "Its default profile cannot be used" in row.problem
+    assert "cannot be reached" in row.problem
 
 
 def test_the_catalogue_fills_the_table_without_a_request(workspace, hub):
-    table = fit_table(fitting(workspace, HEADLINE, online=False), LaunchOptions())
+    table = fit_table(fitting(workspace, HEADLINE, online=False), {}, Task())
     assert not hub.requests
     assert len(table.rows) > 20
     assert all(row.plan.approximate for row in table.rows)
@@ -99,7 +94,7 @@ def test_the_catalogue_fills_the_table_without_a_request(workspace, hub):
 def test_one_bad_file_spoils_only_its_own_row(workspace, hub, quants):
     publish(hub, REPO, quants[:2])
     hub.add(REPO, "Stand-in-Q2_K.gguf", b"no model")
-    bad, *good = fit_table(fitting(workspace, REPO), LaunchOptions()).rows
+    bad, *good = fit_table(fitting(workspace, REPO), {}, Task()).rows
     assert (bad.plan, bad.problem) == (None, "Stand-in-Q2_K.gguf is not a GGUF file.")
     assert [bool(row.plan) for row in good] == [True, True]
 
@@ -110,13 +105,13 @@ def test_a_hub_that_limits_requests_is_left_alone_and_rows_stay_approximate(work
     hub.faults.append(Fault("status", status=429, headers={"Retry-After": "240"}))
     opened = fitting(workspace, HEADLINE)
     assert [request.server for request in hub.requests].count("storage") == 1
-    assert [row.plan.approximate for row in fit_table(opened, LaunchOptions()).rows] == [True] * 3
+    assert [row.plan.approximate for row in fit_table(opened, {}, Task()).rows] == [True] * 3
     assert "is limiting requests" in opened.notes[-1]
 
 
 def test_a_small_machine_is_offered_a_dense_model_that_fits(workspace, hub):
     laptop = replace(RTX_3060, ram_mib=12_288, ram_free_mib=9000, gpus=())
-    table = fit_table(fitting(workspace, HEADLINE, laptop, online=False), LaunchOptions())
+    table = fit_table(fitting(workspace, HEADLINE, laptop, online=False), {}, Task())
     assert not any(row.plan.verdict.in_memory for row in table.rows)
     assert table.smaller.row.model.geometry == "9B"
     assert table.smaller.row.plan.verdict is Verdict.CPU

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from fitroom.backends.llama_cpp.identity import NOT_INSTALLED
+from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Cpu, Gpu, Machine
 from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.task import Answer, Task
-from fitroom.launch.profiles import resolve_options
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import resolve_choices
 from fitroom.library.find import find_model
-from fitroom.profiles.profile import Profile
+from fitroom.profiles.profile import Hardware, Origin, Profile
 from fitroom.profiles.toml_file import read_profile, write_profile
 from fitroom.workflows.tuning import profile_book as book
 from fitroom.workflows.tuning import profile_exchange as exchange
@@ -26,124 +29,133 @@ def with_card(**changes):
     return replace(DESKTOP, gpus=(replace(CARD, **changes),))
 
 
-class Shop:
+class Profiles:
     def __init__(self, workspace):
         self.workspace, self.told = workspace, []
         self.task = Task(tell=self.told.append)
         self.model = find_model(workspace, str(assets.standin("35b-a3b")), Task())
 
     def on(self, machine):
-        return book.Subject(self.model, machine, None)
+        snapshot = Snapshot(self.workspace, lambda scanned: machine)
+        origin = Origin.of(self.model, Hardware.of(machine), NOT_INSTALLED)
+        return book.ProfileTarget(snapshot, self.model, None, NOT_INSTALLED, origin)
 
     def save(self, machine, name="Fast", options=TUNED, **marks):
         profile = Profile(name, options, self.on(machine).origin, **{"is_default": True} | marks)
-        return book.create(self.workspace, self.on(machine), profile, self.task)
+        return book.create(self.on(machine), profile, self.task)
 
-    def offers(self, machine):
-        return book.offers(self.workspace, self.on(machine), self.task)
+    def listed(self, machine):
+        return book.profiles_of(self.on(machine), self.task)
 
     def resolve(self, machine, profile=None, **options):
-        return resolve_options(
-            self.workspace, self.model, machine, LaunchOptions(**options), profile, self.task
-        )
+        request = Request(self.model.ref, options, profile)
+        return resolve_choices(self.on(machine).snapshot, request, self.task, self.model).options
 
 
 @pytest.fixture
-def shop(workspace):
-    return Shop(workspace)
+def profiles(workspace):
+    return Profiles(workspace)
 
 
-def test_what_is_asked_for_is_laid_over_the_default(shop):
-    shop.save(DESKTOP, options=replace(TUNED, raw_flags=("-t", "3", "--temp", "1")))
-    assert shop.resolve(DESKTOP, mtp=0, raw_flags=("--top-k", "5")) == replace(
+def test_what_is_asked_for_is_laid_over_the_default(profiles):
+    profiles.save(DESKTOP, options=replace(TUNED, raw_flags=("-t", "3", "--temp", "1")))
+    assert profiles.resolve(DESKTOP, mtp=0, raw_flags=("--top-k", "5")) == replace(
         TUNED, mtp=0, threads=3, raw_flags=("--temp", "1", "--top-k", "5")
     )
-    assert shop.resolve(DESKTOP, reset=("mtp",)).mtp is None
-    assert shop.resolve(DESKTOP, "Automatic") == LaunchOptions()
+    assert profiles.resolve(DESKTOP, mtp=None).mtp is None
+    assert profiles.resolve(DESKTOP, "Automatic") == LaunchOptions()
     with pytest.raises(FitroomError, match=r"no profile called “slow”\. Its profiles are “Fast”"):
-        shop.resolve(DESKTOP, "slow")
+        profiles.resolve(DESKTOP, "slow")
 
 
-def test_a_data_folder_that_travels_keeps_both_sets(shop):
-    shop.save(DESKTOP)
-    shop.save(LAPTOP, options=LaunchOptions(mtp=0))
-    assert shop.resolve(DESKTOP) == TUNED
-    assert shop.resolve(LAPTOP) == LaunchOptions(mtp=0)
-    assert [offer.stale for offer in shop.offers(LAPTOP)] == [()]
+def test_a_data_folder_that_travels_keeps_both_sets(profiles):
+    profiles.save(DESKTOP)
+    profiles.save(LAPTOP, options=LaunchOptions(mtp=0))
+    assert profiles.resolve(DESKTOP) == TUNED
+    assert profiles.resolve(LAPTOP) == LaunchOptions(mtp=0)
+    assert [listed.stale for listed in profiles.listed(LAPTOP)] == [()]
 
 
-def test_a_machine_is_the_same_however_an_engine_names_its_gpus(shop):
-    shop.save(DESKTOP)
+def test_a_machine_is_the_same_however_an_engine_names_its_gpus(profiles):
+    profiles.save(DESKTOP)
     integrated = Gpu("Radeon Graphics", "vulkan", 24000, 20000, unified=True, id="Vulkan0")
     card = replace(CARD, name="RTX 3060", vram_mib=12050, backend="vulkan", id="Vulkan1")
-    (offer,) = shop.offers(replace(DESKTOP, ram_mib=48900, gpus=(integrated, card)))
-    assert offer.marks == "default"
+    (listed,) = profiles.listed(replace(DESKTOP, ram_mib=48900, gpus=(integrated, card)))
+    assert listed.marks == "default"
 
 
-def test_after_a_new_gpu_the_nearest_machine_s_profiles_are_offered_as_stale(shop):
-    shop.save(LAPTOP, "On the train")
-    shop.save(DESKTOP)
+def test_after_a_new_gpu_the_nearest_machine_s_profiles_are_offered_as_stale(profiles):
+    profiles.save(LAPTOP, "On the train")
+    profiles.save(DESKTOP)
     upgraded = with_card(name="RTX 3090", vram_mib=24576, free_mib=24000)
-    (offer,) = shop.offers(upgraded)
-    assert (offer.profile.name, offer.marks) == ("Fast", "stale")
-    assert shop.resolve(upgraded) == LaunchOptions()
-    assert "made on other hardware" in shop.told[-1]
-    assert shop.resolve(upgraded, "fast") == LaunchOptions(mtp=2, kv="q8_0")
-    book.set_default(shop.workspace, shop.on(upgraded), offer, shop.task)
-    assert shop.resolve(upgraded) == LaunchOptions(mtp=2, kv="q8_0")
-    assert shop.resolve(DESKTOP) == TUNED
+    (listed,) = profiles.listed(upgraded)
+    assert (listed.profile.name, listed.marks) == ("Fast", "stale")
+    assert profiles.resolve(upgraded) == LaunchOptions()
+    assert "made on other hardware" in profiles.told[-1]
+    assert profiles.resolve(upgraded, "fast") == LaunchOptions(mtp=2, kv="q8_0")
+    book.set_default(profiles.on(upgraded), listed, profiles.task)
+    assert profiles.resolve(upgraded) == LaunchOptions(mtp=2, kv="q8_0")
+    assert profiles.resolve(DESKTOP) == TUNED
 
 
-def test_after_a_new_driver_it_is_stale_and_checked_for_fit(shop):
-    shop.save(DESKTOP)
-    assert shop.resolve(with_card(driver="590.2")) == TUNED
-    assert "the GPU driver changed from 580.1 to 590.2" in shop.told[-1]
-    assert shop.resolve(with_card(driver="590.2", free_mib=8000)) == replace(TUNED, n_cpu_moe=None)
-    assert "planned again" in shop.told[-1]
+def test_after_a_new_driver_it_is_stale_and_checked_for_fit(profiles):
+    profiles.save(DESKTOP)
+    assert profiles.resolve(with_card(driver="590.2")) == TUNED
+    assert "the GPU driver changed from 580.1 to 590.2" in profiles.told[-1]
+    assert profiles.resolve(with_card(driver="590.2", free_mib=8000)) == replace(
+        TUNED, n_cpu_moe=None
+    )
+    assert "planned again" in profiles.told[-1]
 
 
-def test_a_tuned_placement_gives_way_and_the_user_s_own_does_not(shop):
-    shop.save(DESKTOP, "Mine")
-    shop.save(DESKTOP, tuned=True)
-    assert shop.resolve(DESKTOP) == TUNED
-    assert shop.resolve(DESKTOP, context=262144).n_cpu_moe is None
-    assert shop.resolve(DESKTOP, "Mine", context=262144).n_cpu_moe == 26
+def test_a_tuned_placement_gives_way_and_the_user_s_own_does_not(profiles):
+    profiles.save(DESKTOP, "Mine")
+    profiles.save(DESKTOP, tuned=True)
+    assert profiles.resolve(DESKTOP) == TUNED
+    assert profiles.resolve(DESKTOP, context=262144).n_cpu_moe is None
+    assert profiles.resolve(DESKTOP, "Mine", context=262144).n_cpu_moe == 26
 
 
-def test_each_aim_finds_what_was_tuned_for_it(shop):
-    shop.save(DESKTOP, "Chat", tuned=True)
-    assert shop.resolve(DESKTOP, aim=Aim.AGENT) == LaunchOptions(Aim.AGENT, mtp=2, threads=5)
-    shop.save(DESKTOP, "Agents", LaunchOptions(Aim.AGENT, ubatch=2048), tuned=True)
-    assert shop.resolve(DESKTOP).ubatch == 2048
-    assert shop.resolve(DESKTOP, reset=("aim",)) == TUNED
+def test_each_aim_finds_what_was_tuned_for_it(profiles):
+    profiles.save(DESKTOP, "Chat", tuned=True)
+    assert profiles.resolve(DESKTOP, aim=Aim.AGENT) == LaunchOptions(
+        aim=Aim.AGENT, mtp=2, threads=5
+    )
+    profiles.save(DESKTOP, "Agents", LaunchOptions(aim=Aim.AGENT, ubatch=2048), tuned=True)
+    assert profiles.resolve(DESKTOP).ubatch == 2048
+    assert profiles.resolve(DESKTOP, aim=Aim.CHAT) == TUNED
 
 
-def test_a_profile_whose_engine_has_gone_still_runs(shop, tmp_path):
-    shop.save(DESKTOP, options=LaunchOptions(mtp=1, engine=str(tmp_path / "gone" / "llama-server")))
-    assert shop.resolve(DESKTOP) == LaunchOptions(mtp=1)
-    assert any("engine cannot be used" in notice for notice in shop.told)
+def test_a_profile_whose_engine_has_gone_still_runs(profiles, tmp_path):
+    profiles.save(
+        DESKTOP, options=LaunchOptions(mtp=1, engine=str(tmp_path / "gone" / "llama-server"))
+    )
+    assert profiles.resolve(DESKTOP) == LaunchOptions(mtp=1)
+    assert any("engine cannot be used" in notice for notice in profiles.told)
 
 
-def test_a_taken_name_changes_nothing(shop):
-    first = shop.save(DESKTOP)
+def test_a_taken_name_changes_nothing(profiles):
+    first = profiles.save(DESKTOP)
     with pytest.raises(FitroomError, match="already has a profile called “Fast”"):
-        shop.save(DESKTOP, " FAST ", LaunchOptions())
-    assert [offer.profile for offer in shop.offers(DESKTOP)] == [first]
+        profiles.save(DESKTOP, " FAST ", LaunchOptions())
+    assert [listed.profile for listed in profiles.listed(DESKTOP)] == [first]
 
 
-def test_an_import_on_other_hardware_keeps_the_wishes_and_shows_the_flags(shop):
+def test_an_import_on_other_hardware_keeps_the_options_and_shows_the_flags(profiles):
     flags = ("-ncmoe", "20", "--tools", "all")
-    text = write_profile(shop.save(DESKTOP, options=replace(TUNED, context=8192, raw_flags=flags)))
+    text = write_profile(
+        profiles.save(DESKTOP, options=replace(TUNED, context=8192, raw_flags=flags))
+    )
     file, asked = read_profile(text, "p.toml"), []
     approving = Task(ask=lambda question: asked.append(question.text) or Answer("import"))
-    assert exchange.adopt(shop.on(LAPTOP), file, approving).options == LaunchOptions(
+    assert exchange.adopt(profiles.on(LAPTOP), file, approving).options == LaunchOptions(
         context=8192, kv="q8_0", mtp=2, raw_flags=("--tools", "all")
     )
     assert "-ncmoe 20 --tools all" in asked[0]
-    assert exchange.adopt(shop.on(DESKTOP), file, approving).options == file.options
+    assert exchange.adopt(profiles.on(DESKTOP), file, approving).options == file.options
 
 
-def test_an_imported_program_needs_approval(shop):
+def test_an_imported_program_needs_approval(profiles):
     file = read_profile("engine = './their-program'", "p.toml")
     with pytest.raises(FitroomError, match="their-program"):
-        exchange.adopt(shop.on(DESKTOP), file, Task())
+        exchange.adopt(profiles.on(DESKTOP), file, Task())

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
+from fitroom.backends import snapshot
 from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
 from fitroom.engines.ports import free_port
-from fitroom.launch import prepare as launching
-from fitroom.launch.prepare import run_model
+from fitroom.launch.request import Request
 from fitroom.launch.server_settings import keep_port
 from fitroom.measuring.timing import Method
 from fitroom.workflows.fitting.fit import fit_table, open_fitting
-from fitroom.workflows.fitting.try_on import run_trial
+from fitroom.workflows.fitting.try_on import try_on
+from tests.fixtures.serving import resumed, small_options
 from tests.rig import standin
 from tests.rig.quants import publish, write_quants
 
@@ -25,7 +25,7 @@ QUICK = Method(tokens=24, warmup_tokens=2, runs=1, prompt_tokens=16)
 
 @pytest.fixture
 def options(llama_server):
-    return LaunchOptions(engine=str(llama_server), context=2048, mtp=0, threads=1)
+    return small_options(llama_server, mtp=0)
 
 
 @pytest.fixture
@@ -42,12 +42,12 @@ def test_it_measures_from_the_header_alone_and_the_table_shows_it(
     runtime, published, tiny, options
 ):
     def rows():
-        opened = open_fitting(runtime.workspace, REPO, options, Task())
-        return {row.model.quant: row.plan for row in fit_table(opened, options).rows}
+        opened = open_fitting(runtime.pool.snapshot(), REPO, options, Task())
+        return {row.model.quant: row.plan for row in fit_table(opened, options, Task()).rows}
 
     published.add(REPO, "Tiny-Q8_0.gguf", tiny.read_bytes().replace(b"Stand-in", b"Stand-up"))
     before = rows()
-    measured = run_trial(runtime, REF, options, Task(), method=QUICK).measurement
+    measured = try_on(runtime.pool, Request(REF, options), Task(), method=QUICK).measurement
     assert measured.prefill_tps > 0 and measured.ttft_ms > 0 and measured.ram_used_mib > 0
     assert published.bytes_served < tiny.stat().st_size / 20
     assert not leftovers(runtime.workspace)
@@ -58,8 +58,8 @@ def test_it_measures_from_the_header_alone_and_the_table_shows_it(
 
 @pytest.mark.parametrize("engine", ["llama_server", "b9222"])
 def test_mtp_runs_at_an_assumed_rate_and_says_so(runtime, published, options, engine, request):
-    options = replace(options, engine=str(request.getfixturevalue(engine)), mtp=2)
-    trial = run_trial(runtime, REF, options, Task(), method=QUICK)
+    options = options | {"engine": str(request.getfixturevalue(engine)), "mtp": 2}
+    trial = try_on(runtime.pool, Request(REF, options), Task(), method=QUICK)
     assert trial.launch.plan.mtp_draft == 2
     assert trial.measurement.acceptance is None
     assert "assumes the published rate" in trial.measurement.notes[-1]
@@ -73,7 +73,7 @@ def test_shards_and_a_projector_are_hollowed_too(
     for shard in tmp_path.glob("Tiny-*.gguf"):
         hub.add(REPO, f"Q4_K_M/{shard.name}", shard)
     hub.add(REPO, "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))
-    trial = run_trial(runtime, REF, replace(options, vision=True), Task(), method=QUICK)
+    trial = try_on(runtime.pool, Request(REF, options | {"vision": True}), Task(), method=QUICK)
     assert len(trial.launch.model.files) > 1
     assert trial.launch.plan.vision
     assert trial.measurement.decode_tps > 0
@@ -87,7 +87,7 @@ def test_an_mtp_head_in_a_file_of_its_own_drafts(runtime, hub, options, tmp_path
     for name, tensors in files.items():
         standin.write_model(tmp_path / name, shape, name.startswith("mtp"), tensors, accept=0.8)
         hub.add(REPO, name, tmp_path / name)
-    trial = run_trial(runtime, REF, replace(options, mtp=2), Task(), method=QUICK)
+    trial = try_on(runtime.pool, Request(REF, options | {"mtp": 2}), Task(), method=QUICK)
     assert "assumes the published rate" in trial.measurement.notes[-1]  # said only if it drafted
 
 
@@ -95,24 +95,29 @@ def test_a_running_server_is_stopped_only_with_consent_and_comes_back(
     runtime, published, tiny, options
 ):
     keep_port(runtime.workspace, free_port())
-    first = run_model(runtime, str(tiny), options, Task())
+    first = runtime.pool.run(Request(str(tiny), options), Task())
     with pytest.raises(FitroomError, match="is running"):
-        run_trial(runtime, REF, options, Task(), method=QUICK)
+        try_on(runtime.pool, Request(REF, options), Task(), method=QUICK)
     assert runtime.server.state.value.pid == first.pid
-    run_trial(runtime, REF, options, Task(ask=lambda q: Answer(q.choices[0].key)), method=QUICK)
-    again = runtime.server.state.value
+    try_on(
+        runtime.pool,
+        Request(REF, options),
+        Task(ask=lambda q: Answer(q.choices[0].key)),
+        method=QUICK,
+    )
+    again = resumed(runtime.server)
     assert (again.phase, again.endpoint) == (Phase.READY, first.endpoint)
     assert again.pid != first.pid
 
 
 def test_a_model_that_would_swap_is_refused(runtime, hub, options, tmp_path, monkeypatch):
     publish(hub, REPO, write_quants(tmp_path, count=1, vocabulary=2000))
-    real = launching.scan
+    real = snapshot.scan
     monkeypatch.setattr(
-        launching, "scan", lambda *args: replace(real(*args), ram_free_mib=8000, gpus=())
+        snapshot, "scan", lambda *args: replace(real(*args), ram_free_mib=8000, gpus=())
     )
     with pytest.raises(FitroomError, match=r"GiB more RAM than is free") as caught:
-        run_trial(runtime, REPO, options, Task(), method=QUICK)
+        try_on(runtime.pool, Request(REPO, options), Task(), method=QUICK)
     assert caught.value.code == "would_swap"
     assert not leftovers(runtime.workspace)
 
@@ -120,7 +125,7 @@ def test_a_model_that_would_swap_is_refused(runtime, hub, options, tmp_path, mon
 @pytest.mark.parametrize("engine", ["ollama", "vllm"])
 def test_another_engine_is_refused_before_anything_is_fetched(runtime, published, engine):
     with pytest.raises(FitroomError, match=r"only with llama\.cpp"):
-        run_trial(runtime, REF, LaunchOptions(engine=engine), Task())
+        try_on(runtime.pool, Request(REF, {"engine": engine}), Task())
     assert not published.requests
 
 
@@ -132,12 +137,12 @@ def test_cancelling_leaves_nothing(runtime, published, options):
 
     task = Task(report=report)
     with pytest.raises(Cancelled):
-        run_trial(runtime, REF, options, task, method=QUICK)
+        try_on(runtime.pool, Request(REF, options), task, method=QUICK)
     assert not leftovers(runtime.workspace)
 
 
 def test_what_a_killed_command_leaves_goes_with_the_next(fitroom, workspace, published, options):
-    extra = ["--engine", options.engine, "--ctx", "512", "--mtp", "off", "--json"]
+    extra = ["--engine", options["engine"], "--ctx", "512", "--mtp", "off", "--json"]
     command = [sys.executable, "-m", "fitroom", "try", REF, *extra]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any("Making a hollow copy" in line for line in process.stderr)

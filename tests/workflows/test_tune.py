@@ -5,22 +5,21 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.backends.llama_cpp.backend import plan_model
-from fitroom.domain.engine import Capabilities, Engine
+from fitroom.backends.snapshot import Snapshot
+from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Cpu, Gpu, Machine
-from fitroom.domain.options import Aim, LaunchOptions
-from fitroom.domain.server import Launch, Phase
+from fitroom.domain.options import Aim
 from fitroom.domain.task import Answer, Task
-from fitroom.launch.prepare import prepare_launch
-from fitroom.library.find import find_model
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import plan_launch, resolve
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.measuring.tuner.search import TunerSearch
 from fitroom.workflows.tuning import tune as tuning
 from fitroom.workflows.tuning import tune_trials
 from fitroom.workflows.tuning.tune_space import Candidates
-from tests.fixtures.serving import chat, small_options
+from tests.fixtures.serving import chat, prepare_launch, resumed, small_options
 from tests.rig import assets
 
 CARD = Gpu("RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0")
@@ -62,19 +61,19 @@ def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
     start_with_mtp(fitroom, tiny)
     before, asked = run(), []
     task = Task(ask=lambda question: asked.append(question.code) or Answer("stop"))
-    tuned = tuning.tune(runtime, str(tiny), only_mtp(llama_server), task)
+    tuned = tuning.tune(runtime.pool, Request(str(tiny), only_mtp(llama_server)), task)
     assert (tuned.launch.plan.mtp_draft, tuned.launch.plan.context) == (0, 2048)
     assert tuned.is_confirmed and tuned.before.acceptance and tuned.after.acceptance is None
     assert "Changed: MTP draft tokens from 6 to off." in tuned.words
     assert sum(trial.timed.long_prompt_tokens > 200 for trial in tuned.trials) == 1
-    again = prepare_launch(runtime.workspace, str(tiny), LaunchOptions(), Task())
+    again = prepare_launch(runtime.workspace, tiny, {}, Task())
     assert (again.plan.mtp_draft, again.plan.measured) == (0, True)
     results = stored_results(runtime.workspace.database)
     assert {"Before tuning", "MTP off (kept)"} <= {
         r.label for r in results if r.study is Study.TUNE
     }
-    state = runtime.server.state.value
-    assert asked == ["server_running"] and state.phase is Phase.READY
+    state = resumed(runtime.server)
+    assert asked == ["server_running"]
     assert state.launch == before.launch
     assert chat(state.endpoint)["choices"]
 
@@ -98,30 +97,32 @@ def test_a_crash_is_a_result_and_cancelling_keeps_the_best_so_far(
         if len(seen) == 3:
             task.cancel.request()
 
-    tuned = tuning.tune(runtime, str(tiny), only_mtp(llama_server), task, on_trial=on_trial)
+    tuned = tuning.tune(
+        runtime.pool, Request(str(tiny), only_mtp(llama_server)), task, on_trial=on_trial
+    )
     assert seen[1].failure.code == "engine_crashed"
     assert (tuned.was_cancelled, tuned.is_changed, tuned.is_confirmed) == (True, True, False)
     assert tuned.profile.is_default and tuned.profile.options.mtp == seen[2].launch.plan.mtp_draft
 
 
-def test_refusing_to_lend_the_server_leaves_it_alone(runtime, run, llama_server, tiny):
+def test_refusing_to_pause_the_server_leaves_it_alone(runtime, run, llama_server, tiny):
     def refuse(question):
         raise Cancelled
 
     pid = run().pid
     with pytest.raises(Cancelled):
-        tuning.tune(runtime, str(tiny), only_mtp(llama_server), Task(ask=refuse))
+        tuning.tune(runtime.pool, Request(str(tiny), only_mtp(llama_server)), Task(ask=refuse))
     assert runtime.server.state.value.pid == pid
 
 
 def test_where_nothing_runs_the_engine_s_diagnosis_is_the_error(runtime, llama_server, tiny):
     options = small_options(llama_server, raw_flags=("--no-such-flag",))
     with pytest.raises(FitroomError) as raised:
-        tuning.tune(runtime, str(tiny), options, Task())
+        tuning.tune(runtime.pool, Request(str(tiny), options), Task())
     assert raised.value.code == "bad_flag", (raised.value.message, raised.value.detail)
 
 
-def test_a_trial_that_crawls_is_stopped_and_the_rest_go_on(
+def test_a_trial_that_is_too_slow_is_stopped_and_the_rest_go_on(
     runtime, scripted, monkeypatch, llama_server, tiny
 ):
     real, calls = tune_trials.run_trial, []
@@ -137,18 +138,18 @@ def test_a_trial_that_crawls_is_stopped_and_the_rest_go_on(
     monkeypatch.setattr(tune_trials, "run_trial", run_trial)
     monkeypatch.setattr(tune_trials, "_SLOW_SLACK_S", 0)
     outer, began = Task(), time.monotonic()
-    tuned = tuning.tune(runtime, str(tiny), only_mtp(llama_server), outer)
+    tuned = tuning.tune(runtime.pool, Request(str(tiny), only_mtp(llama_server)), outer)
     assert time.monotonic() - began < 60
     assert [trial.failure and trial.failure.code for trial in tuned.trials] == [None, "too_slow"]
     assert tuned.profile is None  # cancelled with nothing gained
 
 
 def candidates_for(workspace, machine, given, capabilities=None):
-    model = find_model(workspace, str(assets.standin("35b-a3b")), Task())
-    engine = Engine("build", ("llama-server",), capabilities or Capabilities())
-    plan = plan_model(workspace, model, given, Task(), engine, machine)
-    launch = Launch(model, given, engine, plan, machine)
-    return Candidates(workspace, launch, given, Method(prompt_tokens=2048), Task()), launch
+    request = Request(str(assets.standin("35b-a3b")), given)
+    context = resolve(Snapshot(workspace, described=machine), request, Task())
+    engine = replace(context.engine, capabilities=capabilities or Capabilities())
+    launch = plan_launch(replace(context, engine=engine))
+    return Candidates(workspace, launch, request, Method(prompt_tokens=2048), Task()), launch
 
 
 def axes_of(*arguments):
@@ -156,18 +157,16 @@ def axes_of(*arguments):
 
 
 def test_it_varies_only_what_matters_for_the_placement_and_the_engine(workspace):
-    axes = axes_of(workspace, DESKTOP, LaunchOptions())
+    axes = axes_of(workspace, DESKTOP, {})
     assert set(axes) == {
         *("mtp", "mtp_p_min", "n_cpu_moe", "moe_cache_mib", "ubatch", "kv", "threads", "load_mode")
     }
     assert axes["mtp"] == (0, 1, 2, 3, 4, 5, 6) and max(axes["moe_cache_mib"]) > 4096
-    assert 2048 in axes_of(workspace, DESKTOP, LaunchOptions(Aim.AGENT))["ubatch"]
+    assert 2048 in axes_of(workspace, DESKTOP, {"aim": Aim.AGENT})["ubatch"]
     old = Capabilities(mtp=False, expert_cache=False)
-    assert not {"mtp", "moe_cache_mib", "kv"} & set(
-        axes_of(workspace, DESKTOP, LaunchOptions(kv="f16"), old)
-    )
+    assert not {"mtp", "moe_cache_mib", "kv"} & set(axes_of(workspace, DESKTOP, {"kv": "f16"}, old))
     cards = tuple(replace(CARD, vram_mib=24576, free_mib=24000, id=f"CUDA{n}") for n in (0, 1))
-    roomy = LaunchOptions(context=262144)
+    roomy = {"context": 262144}
     assert set(axes_of(workspace, replace(DESKTOP, gpus=cards), roomy)) == {
         *("mtp", "mtp_p_min", "kv", "split_mode")
     }
@@ -178,8 +177,8 @@ def test_vector_kernels_are_tried_first_and_alone_even_where_memory_seems_the_li
 ):
     for name, program in (("plain", b9222), ("vectors", llama_server)):
         fitroom("engine", "add", program, "--name", name)
-    launch = prepare_launch(workspace, str(mid), LaunchOptions(), Task())
-    space = (candidates := Candidates(workspace, launch, LaunchOptions(), Method(), Task())).space
+    launch = prepare_launch(workspace, mid, {}, Task())
+    space = (candidates := Candidates(workspace, launch, Request(str(mid)), Method(), Task())).space
     search = TunerSearch(replace(space, estimate=lambda point: 20.0))
     search.record(search.next_load(10), 12.0)
     second = search.next_load(9).point
@@ -188,7 +187,7 @@ def test_vector_kernels_are_tried_first_and_alone_even_where_memory_seems_the_li
 
 @pytest.mark.parametrize("aim", Aim)
 def test_every_candidate_fits_keeps_the_context_and_is_saved_as_it_ran(workspace, aim):
-    candidates, first = candidates_for(workspace, DESKTOP, LaunchOptions(aim))
+    candidates, first = candidates_for(workspace, DESKTOP, {"aim": aim})
     space, runnable = candidates.space, 0
     for place, axis in enumerate(space.axes):
         for value in range(len(axis.values)):
@@ -199,8 +198,8 @@ def test_every_candidate_fits_keeps_the_context_and_is_saved_as_it_ran(workspace
             launch = candidates.launch(point, Task())
             assert launch.plan.devices[0].used_mib <= CARD.free_mib
             assert launch.plan.context == first.plan.context
-            kept = candidates.to_keep(point, launch)
-            again = plan_model(workspace, first.model, kept, Task(), first.engine, DESKTOP)
+            kept = candidates.to_keep(point, launch, Task())
+            again = plan_launch(replace(first, options=kept)).plan
             assert replace(again, reasons=(), warnings=()) == replace(
                 launch.plan, reasons=(), warnings=()
             )

@@ -15,20 +15,21 @@ from fitroom.backends.llama_cpp.selection import current_engine
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch, temporary_server
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.workflows.engines.workers import serve_worker
-from tests.engines.test_contract import answer
-from tests.fixtures.serving import small_options
+from tests.backends.test_contract import answer
+from tests.fixtures.serving import prepare_launch, small_options
 
 
 @contextmanager
 def worker(workspace, llama_server):
     """Yields a queue that gets a Worker each time that it becomes ready."""
     ready, task = queue.Queue(), Task()
+    options = LaunchOptions(**small_options(llama_server))
 
     def serve():
         with suppress(Cancelled):
-            serve_worker(workspace, "127.0.0.1", 0, small_options(llama_server), task, ready.put)
+            serve_worker(workspace, "127.0.0.1", 0, options, task, ready.put)
 
     thread = threading.Thread(target=serve)
     thread.start()
@@ -54,9 +55,9 @@ def test_a_model_answers_from_two_workers_until_one_is_lost(
         with pytest.raises(FitroomError) as loss, temporary_server(workspace, launch, Task()) as up:
             assert answer(up.endpoint, max_tokens=12).content.strip().startswith("Counting: w1")
             lines = [line for line in up.log.text.splitlines() if "model buffer size" in line]
-            assert all(any(address in line for line in lines) for address in options.rpc), lines
+            assert all(any(address in line for line in lines) for address in options["rpc"]), lines
             # They serve only our server now, and its replacement must still be planned.
-            assert len(current_engine(workspace, options, Task()).capabilities.gpus) == 2
+            assert len(current_engine(workspace, launch.options, Task()).capabilities.gpus) == 2
             victims = [second.pid]
             answer(
                 up.endpoint, on_delta=lambda _: victims and os.kill(victims.pop(), signal.SIGKILL)
@@ -68,7 +69,7 @@ def test_a_model_answers_from_two_workers_until_one_is_lost(
 def test_a_worker_that_is_not_there(workspace, llama_server, nowhere):
     address = nowhere.removeprefix("http://")
     with pytest.raises(FitroomError, match=f"{address} cannot be reached") as failure:
-        current_engine(workspace, small_options(llama_server, rpc=(address,)), Task())
+        current_engine(workspace, LaunchOptions(engine=str(llama_server), rpc=(address,)), Task())
     assert failure.value.code == "worker_unreachable"
 
 
@@ -87,7 +88,9 @@ def test_a_worker_of_another_build(workspace, llama_server):
         threading.Thread(target=greet, args=(listener,), daemon=True).start()
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         with pytest.raises(FitroomError, match=r"same llama\.cpp build") as failure:
-            current_engine(workspace, small_options(llama_server, rpc=(address,)), Task())
+            current_engine(
+                workspace, LaunchOptions(engine=str(llama_server), rpc=(address,)), Task()
+            )
         listener.shutdown(socket.SHUT_RDWR)
     assert failure.value.code == "worker_mismatch" and "handshake failed" in failure.value.detail
 

@@ -9,25 +9,26 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from fitroom.backends import registry as backends
-from fitroom.backends.ollama import backend as workflows
+from fitroom.backends.ollama import store
 from fitroom.backends.ollama.api import OllamaApi
+from fitroom.backends.ollama.backend import Ollama
 from fitroom.backends.ollama.daemon import ollama_url
 from fitroom.backends.ollama.server import parameters
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
 from fitroom.engines.json_api import JsonApi
 from fitroom.hardware.machine import load_machine
-from fitroom.launch.prepare import prepare_launch, run_model, temporary_server
+from fitroom.launch.request import Request
 from fitroom.launch.server import Overrides
-from tests.fixtures.serving import until
+from fitroom.launch.temporary_server import temporary_server
+from fitroom.models.catalogue import catalogue
+from tests.fixtures.serving import planned, prepare_launch, until
 from tests.rig.canned import CannedServer
 
-OLLAMA = LaunchOptions(engine="Ollama", threads=1)
+OLLAMA = {"engine": "Ollama", "threads": 1}
 
 
 def registry(model):
@@ -58,13 +59,15 @@ def test_ask_starts_an_installed_ollama_and_gets_paris_from_the_starter(
     extra = ("--engine", "ollama", "--temperature", 0, "--max-tokens", 12, "--n-cpu-moe", 3)
     asked = fitroom("ask", starter, question, *extra, "--json")
     assert "Paris" in asked.json["content"] and asked.json["decode_tps"] > 0
-    assert "will be copied" in asked.stderr and "no control of experts in RAM" in asked.stderr
+    assert (
+        "will be copied" in asked.stderr and "no setting for expert layers in RAM" in asked.stderr
+    )
     left = [p for p in psutil.process_iter(["exe"]) if p.info["exe"] == str(ollama_installed)]
     assert os.environ["FITROOM_HOME"] not in [p.environ().get("FITROOM_HOME") for p in left]
 
 
 def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, ollama, tiny):
-    api, questions, options = OllamaApi(ollama.url), [], replace(OLLAMA, context=3072)
+    api, questions, options = OllamaApi(ollama.url), [], OLLAMA | {"context": 3072}
 
     def decline(question):
         raise Cancelled
@@ -74,7 +77,7 @@ def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, olla
     assert api.models(Cancel()) == ()
     task = Task(ask=lambda question: questions.append(question) or Answer("copy"))
     prepare_launch(runtime.workspace, str(tiny), options, task)
-    state = run_model(runtime, str(tiny), options, task, overrides=Overrides(port=0))
+    state = runtime.pool.run(Request(str(tiny), options), task, Overrides(port=0))
     assert len(questions) == 1 and "24 MB" in questions[0].text and "MTP head" in questions[0].text
     (loaded,) = JsonApi(ollama.url, "Ollama").get("/api/ps", dict, Cancel())["models"]
     assert (loaded["name"], loaded["context_length"]) == (state.endpoint.model, 3072)
@@ -83,7 +86,7 @@ def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, olla
     with temporary_server(runtime.workspace, state.launch, task) as second:
         assert (state.endpoint.model, second.endpoint.model) == ("fitroom:1", "fitroom:2")
     api.load(state.endpoint.model, Cancel())
-    assert workflows.unload(None, "ollama", task) == (state.endpoint.model,)
+    assert store.unload(None, "ollama", task) == (state.endpoint.model,)
     until(lambda: runtime.server.state.value.phase is Phase.SLEEPING)
     runtime.server.stop()
     assert [model.name[:12] for model in api.models(Cancel())] == ["fitroom/tiny"]
@@ -92,25 +95,37 @@ def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, olla
 def test_its_own_models_are_pulled_with_progress_listed_and_planned(workspace, ollama, rig):
     steps = []
     with registry(rig.standin("tiny", "--no-mtp").read_bytes()) as source:
-        workflows.pull_named(f"{source.root}/library/tiny:q4", "ollama", Task(report=steps.append))
+        store.pull_named(f"{source.root}/library/tiny:q4", "ollama", Task(report=steps.append))
         with pytest.raises(FitroomError, match="no model of that name"):
-            workflows.pull_named(f"{source.root}/library/tiny:other", "ollama", Task())
+            store.pull_named(f"{source.root}/library/tiny:other", "ollama", Task())
     assert any(step.total and step.total > 20e6 for step in steps)
-    (name,) = backends.other_models(workspace, "ollama", Task())
-    plan = backends.plan_other(workspace, name, OLLAMA, Task(), load_machine("rtx-3060")).plan
+    (name,) = Ollama().model_names(workspace, "ollama", Task())
+    plan = planned(workspace, name, OLLAMA, load_machine("rtx-3060")).plan
     assert (plan.verdict, plan.context) == (Verdict.GPU, 32768)
     assert "8 of 8 layers on the GPU" in plan.reasons[0]
 
 
-def test_a_model_too_large_for_the_card_is_split_by_whole_layers(workspace, mid):
+def with_card(vram_mib):
     machine = load_machine("rtx-3060")
-    machine = replace(machine, gpus=(replace(machine.gpus[0], vram_mib=2048, free_mib=2048),))
-    options = replace(OLLAMA, context=4096)
-    model = backends.find_other(workspace, str(mid), options, Task())
-    launch = replace(workflows.plan(workspace, model, options, machine, Task()), machine=machine)
-    assert (launch.plan.verdict, launch.plan.ram_tensors) == (Verdict.SPLIT, ())
-    assert 0 < parameters(launch)["num_gpu"] == launch.plan.gpu_layers < launch.plan.n_cpu_moe
-    assert "moves whole layers" in launch.plan.reasons[1]
+    return replace(machine, gpus=(replace(machine.gpus[0], vram_mib=vram_mib, free_mib=vram_mib),))
+
+
+def test_a_mixture_too_large_for_the_card_is_left_to_ollama_s_own_placement(workspace, mid):
+    options = OLLAMA | {"context": 4096}
+    launch = planned(workspace, mid, options, with_card(2048))
+    assert launch.plan.verdict is Verdict.SPLIT
+    assert "num_gpu" not in parameters(launch)
+    assert "by itself" in launch.plan.reasons[0]
+    by_hand = planned(workspace, mid, options | {"gpu_layers": 3}, with_card(2048))
+    assert parameters(by_hand)["num_gpu"] == 3
+    assert parameters(planned(workspace, mid, options, with_card(24576)))["num_gpu"] > 3
+
+
+def test_a_dense_model_too_large_for_the_card_is_split_by_whole_layers(workspace):
+    (dense, *_) = (m for r in catalogue() for m in r.models if m.geometry == "9B")
+    launch = planned(workspace, dense.ref, OLLAMA | {"context": 4096}, with_card(3072))
+    assert launch.plan.verdict is Verdict.SPLIT
+    assert 0 < parameters(launch)["num_gpu"] < len(launch.shape.layers)
 
 
 def test_without_ollama_it_says_where_to_get_one(workspace, tiny):

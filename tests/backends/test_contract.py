@@ -10,13 +10,13 @@ from fitroom.backends.remote.server import connect
 from fitroom.chat.client import ChatRequest, Written, stream_chat
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch, run_model, temporary_server
+from fitroom.launch.request import Request
 from fitroom.launch.server import Overrides
+from fitroom.launch.temporary_server import temporary_server
 from tests.fixtures.other_engines import FP8, REMOTE_KEY
-from tests.fixtures.serving import is_gone
+from tests.fixtures.serving import is_gone, prepare_launch, small_options
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -24,7 +24,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @dataclass
 class Subject:
     ref: str
-    options: LaunchOptions
+    options: dict
     dialect: str
     foreign_pid: int | None = None  # of a server that was there before us
 
@@ -33,19 +33,17 @@ class Subject:
 def target(request, tiny, monkeypatch):
     need = request.getfixturevalue
     if request.param == "llama.cpp":
-        options = LaunchOptions(engine=str(need("llama_server")), context=2048, threads=1)
+        options = small_options(need("llama_server"))
         return Subject(str(tiny), options, "llama.cpp")
     if request.param == "ollama":
-        options = LaunchOptions(engine="ollama", context=2048, threads=1)
+        options = small_options("ollama")
         return Subject(str(tiny), options, "ollama", need("ollama").process.pid)
     if request.param == "remote":
         monkeypatch.setenv("FITROOM_REMOTE_KEY", REMOTE_KEY)
         remote = need("remote")
-        return Subject(
-            "far-away", LaunchOptions(engine=remote.url), "llama.cpp", remote.process.pid
-        )
+        return Subject("far-away", {"engine": remote.url}, "llama.cpp", remote.process.pid)
     need("vllm")
-    return Subject(FP8, LaunchOptions(engine="vllm"), "vllm")
+    return Subject(FP8, {"engine": "vllm"}, "vllm")
 
 
 def answer(endpoint, cancel=None, on_delta=lambda delta: None, **request):
@@ -58,7 +56,7 @@ def answer(endpoint, cancel=None, on_delta=lambda delta: None, **request):
 
 
 def test_it_starts_lists_streams_thinks_and_stops(target, runtime):
-    state = run_model(runtime, target.ref, target.options, Task(), overrides=Overrides(port=0))
+    state = runtime.pool.run(Request(target.ref, target.options), Task(), Overrides(port=0))
     endpoint = state.endpoint
     assert (state.phase, endpoint.dialect) == (Phase.READY, target.dialect)
     assert (state.pid is None) == (target.foreign_pid is not None)

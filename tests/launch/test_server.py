@@ -12,17 +12,16 @@ import pytest
 from fitroom.backends.llama_cpp.calibration import load_calibration
 from fitroom.backends.llama_cpp.diagnosis import diagnose
 from fitroom.domain.errors import Cancelled, FitroomError, Fix
-from fitroom.domain.gauges import Alert, GaugeState
+from fitroom.domain.gauges import Alert
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
 from fitroom.engines.interface import HangLimits
 from fitroom.engines.ports import free_port
-from fitroom.launch.prepare import prepare_launch
 from fitroom.launch.recovery import step_down
 from fitroom.launch.server import Overrides, ServerKeeper
 from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.workflows.serving.fixes import apply_fix
-from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_options, until
+from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
 
 ANY_PORT = Overrides(port=0)
 NO_WARMUP = ("--no-warmup",)  # on a simulated card, computing anything takes minutes
@@ -61,7 +60,7 @@ def margin_mib(workspace, launch):
 def test_it_restarts_after_a_crash_and_stays_off_after_three_in_a_row(keeper, launch):
     first = state = keeper.start(launch, Task(), ANY_PORT)
     for crash in range(4):
-        if crash == 2:  # an answer ends the row
+        if crash == 2:  # an answer resets the count
             chat(state.endpoint)
             until(lambda: keeper.activity().answered)
         os.kill(state.pid, signal.SIGSEGV if crash else signal.SIGKILL)
@@ -138,7 +137,7 @@ def test_out_of_memory_on_a_request_steps_down_for_this_run_only(run, runtime, c
     chat(state.endpoint)
     assert margin_mib(runtime.workspace, state.launch) == 0
     card.write_text(str(600 << 20))
-    assert apply_fix(runtime, Fix.RETRY, Task()).launch.plan.devices
+    assert apply_fix(runtime.pool, Fix.RETRY, Task()).launch.plan.devices
 
 
 def test_our_own_error_steps_down_and_corrects_the_calibration(
@@ -147,7 +146,8 @@ def test_our_own_error_steps_down_and_corrects_the_calibration(
     cards(SMALL_CARD)
     right = prepare_launch(workspace, str(tiny), small_options(llama_server, context=None), Task())
     engine = replace(right.engine, server=(*right.engine.server, *NO_WARMUP))
-    wrong = replace(right, engine=engine, plan=replace(right.plan, slots=32))  # and counts one
+    options = replace(right.plan.options, slots=32)  # and its figures count one
+    wrong = replace(right, engine=engine, plan=replace(right.plan, options=options))
     state = keeper.start(wrong, Task(), ANY_PORT)
     assert "Fitroom changed the plan" in state.notices[-1]
     assert state.launch.plan.context == right.plan.context  # speed goes before context
@@ -159,7 +159,7 @@ def test_a_pinned_value_changes_with_consent(run, cards):
     asked = []
     task = Task(ask=lambda question: asked.append(question) or Answer("replan"))
     state = run(task=task, gpu_layers=99, n_cpu_moe=0, raw_flags=NO_WARMUP)
-    assert "the layers on the GPU" in asked[0].text
+    assert "GPU layers" in asked[0].text
     assert (state.launch.options.gpu_layers, state.launch.options.context) == (None, 2048)
 
 
@@ -170,7 +170,7 @@ def test_a_port_that_clients_know_changes_only_with_consent(run, runtime, taken_
     once = run(port=None, task=Task(ask=lambda _: Answer("once")))
     assert not once.endpoint.url.endswith(f":{taken_port}")
     assert runtime.workspace.settings.read(ServerSettings).port == taken_port
-    moved = apply_fix(runtime, caught.value.fix, Task())
+    moved = apply_fix(runtime.pool, caught.value.fix, Task())
     assert moved.endpoint.url.endswith(f":{runtime.workspace.settings.read(ServerSettings).port}")
     assert moved.endpoint.api_key == once.endpoint.api_key
 
@@ -182,14 +182,6 @@ def test_a_port_that_nobody_was_given_moves_by_itself(run, workspace, taken_port
     assert "is taken" in first.notices[0]
     assert first.endpoint == second.endpoint
     assert is_gone(first.pid)
-
-
-def test_lending_asks_stops_and_restores(keeper, launch):
-    before, asked = keeper.start(launch, Task(), ANY_PORT), []
-    with keeper.lent(Task(ask=lambda question: asked.append(question) or Answer("stop"))):
-        assert is_gone(before.pid)
-    assert len(asked) == 1
-    chat(keeper.state.value.endpoint)
 
 
 @pytest.mark.parametrize(
@@ -221,8 +213,8 @@ def test_plan_again_under_a_probable_spill_takes_less_and_teaches_nothing(run, r
     cards(SMALL_CARD)
     keep_port(runtime.workspace, free_port())
     before = run(context=None, raw_flags=NO_WARMUP).launch
-    runtime.gauges.state.publish(GaugeState(warnings=(Alert("spill", "Slow.", Fix.REPLAN),)))
-    after = apply_fix(runtime, Fix.REPLAN, Task()).launch
+    spill = Alert("spill", "Slow.", Fix.REPLAN)
+    after = apply_fix(runtime.pool, Fix.REPLAN, Task(), alert=spill).launch
     assert sum(device.used_mib for device in after.plan.devices) < before.plan.devices[0].used_mib
     assert margin_mib(runtime.workspace, before) == 0
 

@@ -3,14 +3,16 @@ import threading
 
 import pytest
 
-from fitroom.backends.remote.backend import add_remote, model_names, remotes, remove_remote
-from fitroom.backends.remote.server import api_address, leaves_computer
+from fitroom.backends.remote.backend import Remote
+from fitroom.backends.remote.server import api_address
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.engines.json_api import JsonApi
+from fitroom.launch.request import Request
+from fitroom.transfer.http import leaves_computer
 from fitroom.workflows.chatting.ask import Query, ask
+from fitroom.workflows.engines.remotes import add_remote, remotes, remove_remote
 from tests.fixtures.other_engines import REMOTE_KEY
 from tests.rig.canned import CannedServer
 
@@ -28,7 +30,7 @@ def test_a_real_server_is_remembered_only_with_the_right_key(workspace, remote, 
             add_remote(workspace, remote.url, key, Task())
     assert remotes(workspace) == ()
     add_remote(workspace, f"{remote.url}/v1/chat/completions", f" {REMOTE_KEY}\n", Task(), "Attic")
-    assert model_names(workspace, "attic", Task()) == ("far-away",)
+    assert Remote().model_names(workspace, "attic", Task()) == ("far-away",)
     assert REMOTE_KEY not in (workspace.home / "settings.json").read_text()
     plan = fitroom("plan", "whatever", "--engine", "ATTIC", "--ctx", 9999, "--json").json
     assert (plan["verdict"], plan["context"], plan["devices"]) == ("remote", 2048, [])
@@ -37,11 +39,11 @@ def test_a_real_server_is_remembered_only_with_the_right_key(workspace, remote, 
     assert REMOTE_KEY not in (workspace.home / "secrets.json").read_text()
 
 
-def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace):
+def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace, pool):
     with provider() as first, provider() as second:
         add_remote(workspace, f"{first.root}/v1beta/openai/", "first-key", Task(), "first")
-        written = ask(workspace, "BIG", Query("Hi"), LaunchOptions(engine="first"), Task())
-        ask(workspace, "big", Query("Hi"), LaunchOptions(engine=second.root), Task())
+        written = ask(pool, Request("BIG", {"engine": "first"}), Query("Hi"), Task())
+        ask(pool, Request("big", {"engine": second.root}), Query("Hi"), Task())
     sent = first.requests[-1]
     assert (sent.path, sent.headers["Authorization"]) == (
         "/v1beta/openai/chat/completions",
@@ -58,15 +60,15 @@ def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace):
     ("routes", "listed"),
     [(("/models", "/chat/completions"), ("big", "small")), (("/v1/chat/completions",), ())],
 )
-def test_a_server_without_a_version_or_without_a_list(workspace, routes, listed):
+def test_a_server_without_a_version_or_without_a_list(workspace, pool, routes, listed):
     def answer(request):
         body = MODELS if request.command == "GET" else WORDS + b"data: [DONE]\n\n"
         return (200, {}, body) if request.path in routes else (501, {}, b"")
 
     with CannedServer(answer) as server:
         add_remote(workspace, server.root, "its-key", Task(), "plain")
-        assert model_names(workspace, "plain", Task()) == listed
-        assert ask(workspace, "big", Query("Hi"), LaunchOptions(engine="plain"), Task()).content
+        assert Remote().model_names(workspace, "plain", Task()) == listed
+        assert ask(pool, Request("big", {"engine": "plain"}), Query("Hi"), Task()).content
     assert server.requests[-1].headers["Authorization"] == "Bearer its-key"
 
 
@@ -82,9 +84,9 @@ def test_a_server_without_a_version_or_without_a_list(workspace, routes, listed)
         ({"models": (404, {}, b""), "chat": (404, {}, b"")}, "not_found", "no such model"),
     ],
 )
-def test_each_refusal_is_put_into_words(workspace, answers, code, words):
+def test_each_refusal_is_put_into_words(pool, answers, code, words):
     with provider(**answers) as server, pytest.raises(FitroomError, match=words) as failure:
-        ask(workspace, "big", Query("Hi"), LaunchOptions(engine=server.root), Task())
+        ask(pool, Request("big", {"engine": server.root}), Query("Hi"), Task())
     assert failure.value.code == code
 
 

@@ -15,9 +15,9 @@ from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Task
 from fitroom.engines.interface import ServeOptions
-from fitroom.launch.prepare import prepare_launch, temporary_server
 from fitroom.launch.request import Request, last_request
-from tests.fixtures.serving import SMALL_CARD, chat, is_gone, small_options, until
+from fitroom.launch.temporary_server import temporary_server
+from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
     state_folder = cards(SMALL_CARD)
     runtime.gauges.start()
     state = run(mid, raw_flags=("--no-warmup",))
-    assert state.launch.plan.n_cpu_moe > 0
+    assert state.launch.plan.options.n_cpu_moe > 0
     assert state.notices == ()
     held_mib = int((state_folder / f"0.{state.pid}").read_text()) / 2**20
     assert runtime.server.held()[0].used_mib == pytest.approx(held_mib, rel=0.03)
@@ -90,11 +90,9 @@ def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
         return readings and readings.gpus and abs(readings.gpus[0].used_mib - 600 - held_mib) < 2
 
     until(gauge_agrees)
-    options = state.launch.options
-    again = prepare_launch(
-        runtime.workspace, str(mid), options, Task(), discount=runtime.server.discount
-    )
-    assert again.plan.n_cpu_moe == state.launch.plan.n_cpu_moe  # our own memory counts as free
+    # Our own memory counts as free.
+    again = runtime.pool.plan(runtime.pool.fetch(runtime.pool.started, Task()), Task())
+    assert again.plan.options.n_cpu_moe == state.launch.plan.options.n_cpu_moe
 
 
 def test_a_pinned_overflow_is_obeyed_diagnosed_and_not_changed_unasked(run, runtime, cards, mid):
@@ -102,7 +100,7 @@ def test_a_pinned_overflow_is_obeyed_diagnosed_and_not_changed_unasked(run, runt
     with pytest.raises(FitroomError) as caught:
         run(mid, n_cpu_moe=0, raw_flags=("-ngl", "99"))
     assert (caught.value.code, caught.value.fix) == ("out_of_gpu_memory", Fix.REPLAN)
-    assert "the experts in RAM" in caught.value.message
+    assert "expert layers in RAM" in caught.value.message
     assert "ErrorOutOfDeviceMemory" in caught.value.detail
     assert runtime.server.state.value.phase is Phase.FAILED
 
@@ -134,9 +132,8 @@ def test_another_models_projector(workspace, launch, mid):
 
 
 def test_a_flag_from_a_guide(workspace, launch):
-    failure = failure_of(
-        workspace, replace(launch, plan=replace(launch.plan, raw_flags=("--mtp",)))
-    )
+    options = replace(launch.plan.options, raw_flags=("--mtp",))
+    failure = failure_of(workspace, replace(launch, plan=replace(launch.plan, options=options)))
     assert (failure.code, failure.fix) == ("bad_flag", Fix.DROP_FLAGS)
     assert "--mtp" in failure.detail
 

@@ -1,15 +1,13 @@
 """Plans are real. Launches meet a double, because vLLM needs a GPU."""
 
 import json
-from dataclasses import replace
 
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fitroom.backends.registry import plan_other
-from fitroom.backends.vllm.backend import plan_cluster
+from fitroom.backends.snapshot import Snapshot
 from fitroom.backends.vllm.command import serve_command
 from fitroom.backends.vllm.reports import diagnose
 from fitroom.domain.errors import FitroomError
@@ -17,16 +15,20 @@ from fitroom.domain.machine import Cpu, Gpu, Machine
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.domain.task import Task
-from fitroom.launch.prepare import prepare_launch, run_model, temporary_server
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import command_of
 from fitroom.launch.server import Overrides
+from fitroom.launch.temporary_server import temporary_server
 from fitroom.models.checkpoint import catalogued_checkpoints, read_checkpoint
 from fitroom.planning.vllm import plan_vllm
-from tests.engines.test_contract import answer
+from fitroom.workflows.engines.vllm_cluster import plan_cluster
+from tests.backends.test_contract import answer
 from tests.fixtures.other_engines import FP8
-from tests.fixtures.serving import until
+from tests.fixtures.serving import planned, prepare_launch, until
 from tests.rig.vllm_double import parser
 
-VLLM = LaunchOptions(engine="vllm")
+VLLM = {"engine": "vllm"}
+AUTOMATIC = LaunchOptions()
 MODEL = catalogued_checkpoints()[FP8]
 DENSE = {
     "model_type": "qwen2",
@@ -67,28 +69,28 @@ def test_two_3090s_offline_and_without_vllm(fitroom):
 
 
 def test_eight_3090s_reach_the_whole_context_and_little_more_speed():
-    two, eight = (plan_vllm(rtx_3090s(count), MODEL, VLLM) for count in (2, 8))
-    assert (eight.tensor, eight.pipeline, eight.plan.context) == (4, 2, 262144)
-    assert eight.plan.decode_tps < 1.2 * two.plan.decode_tps
-    assert "context and concurrency rather than speed" in " ".join(eight.plan.reasons)
+    two, eight = (plan_vllm(rtx_3090s(count), MODEL, AUTOMATIC) for count in (2, 8))
+    assert (eight.detail.tensor, eight.detail.pipeline, eight.context) == (4, 2, 262144)
+    assert eight.decode_tps < 1.2 * two.decode_tps
+    assert "context and concurrency rather than speed" in " ".join(eight.reasons)
 
 
 def test_an_old_vllm_drafts_only_without_a_pipeline():
-    eight = plan_vllm(rtx_3090s(8), MODEL, replace(VLLM, slots=16), (0, 26, 1))
-    assert (eight.pipeline > 1, eight.plan.mtp_draft) == (True, 0)
-    assert "0.30" in eight.plan.warnings[0]
-    assert plan_vllm(rtx_3090s(2), MODEL, VLLM, (0, 26, 1)).plan.mtp_draft == 2
+    eight = plan_vllm(rtx_3090s(8), MODEL, LaunchOptions(slots=16), (0, 26, 1))
+    assert (eight.detail.pipeline > 1, eight.mtp_draft) == (True, 0)
+    assert "0.30" in eight.warnings[0]
+    assert plan_vllm(rtx_3090s(2), MODEL, AUTOMATIC, (0, 26, 1)).mtp_draft == 2
 
 
 def test_offload_is_the_last_resort_and_then_no():
-    one = plan_vllm(rtx_3090s(1), MODEL, VLLM)
-    assert (one.plan.verdict, one.offload_gib > 10) == (Verdict.SPLIT, True)
-    assert plan_vllm(machine(12288, ram_mib=16384), MODEL, VLLM).plan.verdict is Verdict.NO
-    assert "needs an NVIDIA or AMD card" in plan_vllm(machine(), MODEL, VLLM).plan.warnings[0]
+    one = plan_vllm(rtx_3090s(1), MODEL, AUTOMATIC)
+    assert (one.verdict, one.detail.offload_gib > 10) == (Verdict.SPLIT, True)
+    assert plan_vllm(machine(12288, ram_mib=16384), MODEL, AUTOMATIC).verdict is Verdict.NO
+    assert "needs an NVIDIA or AMD card" in plan_vllm(machine(), MODEL, AUTOMATIC).warnings[0]
 
 
 def test_a_small_card_that_would_hold_the_others_back_is_left_out():
-    plan = plan_vllm(machine(8192, 24576, 24576), MODEL, VLLM).plan
+    plan = plan_vllm(machine(8192, 24576, 24576), MODEL, AUTOMATIC)
     assert [device.id for device in plan.devices] == ["CUDA1", "CUDA2"]
 
 
@@ -99,8 +101,8 @@ def test_a_small_card_that_would_hold_the_others_back_is_left_out():
     kv=st.sampled_from([None, "q8_0", "q4_0"]),
 )
 def test_every_plan_divides_the_model_fits_its_cards_and_parses(sizes, context, slots, kv):
-    planned = plan_vllm(machine(*sizes), MODEL, LaunchOptions(context=context, slots=slots, kv=kv))
-    plan, given = planned.plan, flags(serve_command("vllm", MODEL, planned, None))
+    plan = plan_vllm(machine(*sizes), MODEL, LaunchOptions(context=context, slots=slots, kv=kv))
+    given = flags(serve_command("vllm", MODEL, plan, None))
     assert given.tensor_parallel_size in (1, 2, 4)  # eight would cut an FP8 block of an expert
     assert given.tensor_parallel_size * (given.pipeline_parallel_size or 1) == len(plan.devices)
     assert given.max_model_len == min(context or plan.context, 262144)
@@ -115,13 +117,38 @@ def test_another_repository_is_planned_from_its_config_and_remembered(
         file.truncate(15_231_000_000)
     hub.add("some/dense", "config.json", json.dumps(DENSE).encode("utf-8-sig"))
     hub.add("some/dense", "model.safetensors", tmp_path / "weights", sha256="0" * 64)
-    online = plan_other(workspace, "some/dense", VLLM, Task(), rtx_3090s(3))
-    given = flags(online.argv)
+    online = planned(workspace, "some/dense", VLLM, rtx_3090s(3))
+    given = flags(command_of(online))
     assert (given.tensor_parallel_size, given.max_model_len) == (2, 32768)
     assert (given.speculative_config, given.tool_call_parser) == (None, "hermes")
     assert online.plan.devices[0].weights_mib == pytest.approx(7263, abs=2)
     monkeypatch.setenv("HF_ENDPOINT", nowhere)
-    assert plan_other(workspace, "some/dense", VLLM, Task(), rtx_3090s(3)) == online
+    assert planned(workspace, "some/dense", VLLM, rtx_3090s(3)).plan == online.plan
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "parser"),
+    [
+        ("Qwen3-8B", None, "qwen3"),
+        ("Qwen3-30B-A3B-Thinking-2507", None, "qwen3"),
+        ("Qwen3-30B-A3B-Instruct-2507", None, None),
+        ("Qwen3-Coder-30B-A3B", None, None),
+        ("Renamed", "{{ messages }}<|im_start|>assistant", None),
+        ("Renamed-Instruct", "{% if enable_thinking %}<think>{% endif %}", "qwen3"),
+    ],
+)
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_qwen3_model_that_never_thinks_gets_no_reasoning_parser(
+    workspace, hub, name, template, parser, file
+):
+    repo = f"some/{name}"
+    hub.add(repo, "config.json", json.dumps(DENSE | {"model_type": "qwen3"}).encode())
+    hub.add(repo, "model.safetensors", bytes(1000))
+    if template:
+        text = json.dumps({"chat_template": template}) if file.endswith("json") else template
+        hub.add(repo, file, text.encode())
+    argv = command_of(planned(workspace, repo, VLLM, rtx_3090s(2)))
+    assert flags(argv).reasoning_parser == parser
 
 
 @pytest.mark.parametrize(
@@ -137,18 +164,18 @@ def test_a_config_that_makes_no_sense_is_named(config):
 def test_what_is_not_for_vllm_is_refused(workspace, tiny):
     for ref in (str(tiny), str(tiny.parent), "unsloth/Qwen3.6-35B-A3B-GGUF:Q4_K_M"):
         with pytest.raises(FitroomError, match="safetensors"):
-            plan_other(workspace, ref, VLLM, Task(), rtx_3090s(2))
+            planned(workspace, ref, VLLM, rtx_3090s(2))
     with pytest.raises(FitroomError, match=r"not installed.*pip install vllm"):
         prepare_launch(workspace, FP8, VLLM, Task())
 
 
 def test_raw_sizes_are_obeyed_by_the_plan_or_refused(workspace):
     raw = ("-tp", "1", "--pipeline-parallel-size=2", "--api-key", "secret", "--enforce-eager")
-    found = plan_other(workspace, FP8, replace(VLLM, raw_flags=raw), Task(), rtx_3090s(2))
+    found = planned(workspace, FP8, VLLM | {"raw_flags": raw}, rtx_3090s(2))
     assert "pipeline size 2" in found.plan.reasons[0]
-    assert found.argv[-1] == "--enforce-eager" and "secret" not in found.argv
+    assert command_of(found)[-1] == "--enforce-eager" and "secret" not in command_of(found)
     with pytest.raises(FitroomError, match="tensor size can be 1 or 2 or 4"):
-        plan_other(workspace, FP8, replace(VLLM, raw_flags=("-tp", "8")), Task(), rtx_3090s(8))
+        planned(workspace, FP8, VLLM | {"raw_flags": ("-tp", "8")}, rtx_3090s(8))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +193,8 @@ def test_its_last_words_are_diagnosed(line, code):
 
 
 def test_commands_for_two_nodes(workspace):
-    cluster = plan_cluster(workspace, FP8, VLLM, 2, "10.0.0.1", Task(), rtx_3090s(2))
+    snapshot = Snapshot(workspace, described=rtx_3090s(2))
+    cluster = plan_cluster(snapshot, FP8, VLLM, 2, "10.0.0.1", Task())
     first, second = map(flags, cluster.commands)
     assert (first.tensor_parallel_size, first.pipeline_parallel_size, first.nnodes) == (2, 2, 2)
     assert (first.node_rank, first.headless, first.host) == (0, False, "127.0.0.1")
@@ -175,7 +203,7 @@ def test_commands_for_two_nodes(workspace):
 
 def test_it_stays_on_loopback_hides_its_key_and_reports_its_drafts(runtime, vllm):
     shared = Overrides(port=0, settings={"host": "0.0.0.0"})
-    state = run_model(runtime, FP8, VLLM, Task(), overrides=shared)
+    state = runtime.pool.run(Request(FP8, VLLM), Task(), shared)
     environment = psutil.Process(state.pid).environ()
     assert flags(state.argv).host == "127.0.0.1" and "not shared" in state.notices[-1]
     assert state.endpoint.api_key not in " ".join(state.argv)
@@ -195,7 +223,7 @@ def test_a_context_that_vllm_finds_too_long_is_cut_unless_it_was_asked_for(
     launch = prepare_launch(workspace, FP8, VLLM, Task())
     with temporary_server(workspace, launch, Task(tell=told.append)) as server:
         assert flags(server.argv).max_model_len == 99328 and "99,328" in told[-1]
-    pinned = prepare_launch(workspace, FP8, replace(VLLM, context=131072), Task())
+    pinned = prepare_launch(workspace, FP8, VLLM | {"context": 131072}, Task())
     with (
         pytest.raises(FitroomError, match="100,000 tokens fit"),
         temporary_server(workspace, pinned, Task()),

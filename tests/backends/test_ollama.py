@@ -59,9 +59,8 @@ def test_ask_starts_an_installed_ollama_and_gets_paris_from_the_starter(
     extra = ("--engine", "ollama", "--temperature", 0, "--max-tokens", 12, "--n-cpu-moe", 3)
     asked = fitroom("ask", starter, question, *extra, "--json")
     assert "Paris" in asked.json["content"] and asked.json["decode_tps"] > 0
-    assert (
-        "will be copied" in asked.stderr and "no setting for expert layers in RAM" in asked.stderr
-    )
+    assert "will be copied" in asked.stderr
+    assert "no setting for expert layers in RAM" in asked.stderr
     left = [p for p in psutil.process_iter(["exe"]) if p.info["exe"] == str(ollama_installed)]
     assert os.environ["FITROOM_HOME"] not in [p.environ().get("FITROOM_HOME") for p in left]
 

@@ -133,8 +133,9 @@ def test_another_repository_is_planned_from_its_config_and_remembered(
         ("Qwen3-30B-A3B-Thinking-2507", None, "qwen3"),
         ("Qwen3-30B-A3B-Instruct-2507", None, None),
         ("Qwen3-Coder-30B-A3B", None, None),
-        ("Renamed", "{{ messages }}<|im_start|>assistant", None),
-        ("Renamed-Instruct", "{% if enable_thinking %}<think>{% endif %}", "qwen3"),
+        ("Renamed", "{{ text.split('<think>') }}{% if add_generation_prompt %}{% endif %}", None),
+        ("Switch-Instruct", "{% if add_generation_prompt and enable_thinking %}", "qwen3"),
+        ("Always-Instruct", "{% if add_generation_prompt %}<think>{% endif %}", "qwen3"),
     ],
 )
 @pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])

@@ -1,8 +1,12 @@
 import pytest
 from PySide6.QtCore import Qt
 
+from fitroom.cli.main import run_command
 from fitroom.domain.options import Aim
 from fitroom.domain.plan import Verdict
+from fitroom.engines.ports import free_port
+from fitroom.launch.request import last_request
+from fitroom.launch.server_settings import keep_port
 from fitroom.ui.kit import terms
 from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED
@@ -86,6 +90,27 @@ def test_search_leads_to_a_table_from_real_headers(hub, tiny, page, user, qtbot,
     monkeypatch.setattr(user.window, "run", lambda ref, _: ran.append(ref))
     qtbot.keyClick(page.table, Qt.Key.Key_Return)
     assert ran == ["someone/Sparrow-GGUF:Q4_K_M"]
+
+
+def test_unticking_images_beats_a_profile_that_has_them(
+    window, user, qtbot, workspace, tiny, llama_server
+):
+    keep_port(workspace, free_port())
+    assert run_command(["engine", "add", str(llama_server)]) == 0
+    settings = ["--vision", "--ctx", "2K", "--threads", "1", "--default"]
+    assert run_command(["profile", "create", str(tiny), "Sees", *settings]) == 0
+    window.show_source(str(tiny))
+    page = window.page("models")
+    images = page.option_bar.images
+    user.waits(lambda: images.isChecked() and page.view.row.plan.vision)
+    qtbot.keyClick(images, Qt.Key.Key_Space)
+    user.waits(lambda: not page.view.row.plan.vision)
+    assert not images.isChecked()
+    qtbot.mouseClick(page.details.run, Qt.MouseButton.LeftButton)
+    user.waits(lambda: window.page_name == "chat")
+    state = window.runtime.server.state.value
+    assert "--mmproj" not in state.argv and state.launch.plan.context == 2048
+    assert last_request(workspace).options == {"vision": False}
 
 
 def test_an_unknown_repository_keeps_the_table(hub, page, user, qtbot):

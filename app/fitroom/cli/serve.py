@@ -21,7 +21,6 @@ from fitroom.storage.workspace import Workspace
 
 _POLL_S = 0.2
 _EVENTS = {
-    (Phase.STOPPING, Phase.PAUSED): ("paused", "Paused for another Fitroom's measurement."),
     (Phase.READY, Phase.SLEEPING): ("sleeping", "Asleep. The next request wakes it."),
     (Phase.SLEEPING, Phase.READY): ("awake", "Awake."),
     (Phase.READY, Phase.STARTING): ("restarting", "The engine has failed. Restarting it."),
@@ -73,6 +72,8 @@ class _Events:
             self.say("notice", new.notices[-1])
         if event := _EVENTS.get((old.phase, new.phase)):
             self.say(*event)
+        elif new.phase is Phase.PAUSED:
+            self.say("paused", "Paused for another Fitroom's measurement.")
         elif (old.phase, new.phase) == (Phase.STARTING, Phase.READY):
             self.ready(new)
 

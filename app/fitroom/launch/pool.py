@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from fitroom.backends.base import Download
+from fitroom.backends.registry import backend_for
 from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
@@ -56,8 +57,9 @@ class Pool:
 
     def fetch(self, request: Request, task: Task, download: Download = pull) -> Fetched:
         """The server goes on answering. A download would disturb a measurement, so it waits."""
-        with self._leases.gate(task):
-            pass
+        if backend_for(self.workspace, request.engine).traits.runs_here:
+            with self._leases.gate(task):
+                pass
         return fetch_missing(self.workspace, request, task, self.with_server_memory_freed, download)
 
     def plan(self, fetched: Fetched, task: Task) -> Launch:
@@ -124,16 +126,14 @@ class Pool:
             if task.ask(self._pause_question()).key == _BESIDE.key:
                 task.tell(_BESIDE_NOTE)
                 return False
-            self._leases.ask_servers_to_pause()
-            self.server.pause()
+            self._leases.ask_servers_to_pause()  # ours too: its own thread may wait out a load
         while self._leases.held():
             task.report(Progress("Waiting for another model to finish"))
             task.cancel.sleep(_POLL_S)
         return True
 
     def _pause_question(self) -> Question:
-        state = self.server.state.value
-        ours = state.launch if state.phase not in (Phase.STOPPED, Phase.FAILED) else None
+        ours = self.server.state.value.launch if self.server.takes_memory else None
         who = f"{ours.model.name} is running" if ours else "Another Fitroom is serving a model"
         text = (
             f"{who}, and measuring needs its memory. It starts again when the measurement is "

@@ -27,6 +27,11 @@ class Request:
         """Without its folder or its owner."""
         return PurePath(self.ref).name.removesuffix(".gguf")
 
+    @property
+    def engine(self) -> str | None:
+        """The one that it names itself. Its profile may name another."""
+        return {**self.options, **self.amendments}.get("engine")
+
     def amended(self, **changes: Any) -> "Request":
         return replace(self, amendments={**self.amendments, **changes})
 

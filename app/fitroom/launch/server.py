@@ -88,6 +88,10 @@ class ServerKeeper:
         self._closed = True
         self.stop()
 
+    @property
+    def takes_memory(self) -> bool:
+        return self._lease is not None
+
     def pause(self) -> None:
         """Free its memory, but keep its launch and its port."""
         with self._turn:
@@ -108,6 +112,8 @@ class ServerKeeper:
                 lease.close()
 
     def stop_if_paused(self) -> None:
+        if self.state.value.phase not in (Phase.STOPPING, Phase.PAUSED):
+            return  # without waiting for a load to end
         with self._turn:
             if self.state.value.phase is Phase.PAUSED:
                 self._wind_up()

@@ -1,4 +1,4 @@
-"""Other computers' memory, lent through llama.cpp's RPC: their addresses and their devices."""
+"""Other computers' memory, shared through llama.cpp's RPC: their addresses and their devices."""
 
 import re
 import socket
@@ -50,13 +50,13 @@ def with_workers(engine: Engine, given: Sequence[str], cancel: Cancel) -> Engine
         return engine
     known = _last_seen.get(addresses)
     try:
-        lent = _devices(engine, addresses, cancel, _ANSWER_AGAIN_S if known else _ANSWER_S)
+        devices = _devices(engine, addresses, cancel, _ANSWER_AGAIN_S if known else _ANSWER_S)
     except FitroomError as error:
         if known is None or error.code != _SILENT:
             raise
-        lent = known
-    _last_seen[addresses] = lent
-    gpus = (*(engine.capabilities.gpus or ()), *lent)
+        devices = known
+    _last_seen[addresses] = devices
+    gpus = (*(engine.capabilities.gpus or ()), *devices)
     return replace(engine, capabilities=replace(engine.capabilities, gpus=gpus))
 
 

@@ -231,11 +231,13 @@ class Answers:
         while True:
             is_coming = bool(pool.pending.value)  # first: it ends only after the state is final
             state = pool.server.state.value
-            if state.launch and state.launch.engine.traits.runs_here and pool.is_measuring():
+            is_down = state.phase in (Phase.STOPPED, Phase.FAILED)
+            is_local = state.launch and state.launch.engine.traits.runs_here
+            if is_local and not is_down and pool.is_measuring():
                 show(Progress(WAITING))
             elif target := target_of(state):
                 return target
-            elif state.phase in (Phase.STOPPED, Phase.FAILED) and not is_coming:
+            elif is_down and not is_coming:
                 if has_waited:  # it has just failed or been stopped, which is told elsewhere
                     raise FitroomError("stopped", "No model is running.")
                 self._start_last_model(Task(cancel, show))

@@ -65,7 +65,7 @@ class ChatController:
         self._worker.start()
 
     def do(self, step: Step) -> None:
-        """Run `errand` on the desk's thread, after all that was asked before."""
+        """Run `step` on the controller's thread, after all that was asked before."""
         self._worker.do(step)
 
     def open(self, chat_id: int, message_id: int | None = None) -> None:
@@ -113,7 +113,7 @@ class ChatController:
         self._change(remove)
 
     def set_draft(self, chat_id: int, text: str) -> None:
-        """It names its chat, because the desk may have opened another that is not yet shown."""
+        """It names its chat, because another may have been opened that is not yet shown."""
         save = partial(self.store.set_draft, chat_id, text)
         self._worker.do(partial(self._worker.save_soon, ("draft", chat_id), save), typing=True)
 
@@ -148,7 +148,7 @@ class ChatController:
     def close(self) -> None:
         self._worker.close()
 
-    # The rest is for errands, on the desk's own thread.
+    # The rest is for steps, on the controller's own thread.
 
     def chat_id(self) -> int:
         if not self.opened.value.chat.id:  # the store could not be opened before
@@ -162,7 +162,7 @@ class ChatController:
 
     def report(self, error: Exception) -> None:
         if not isinstance(error, FitroomError):
-            _log.error("A chat's errand failed", exc_info=error)
+            _log.error("A chat's step failed", exc_info=error)
         failure: FitroomError | None = explain(error)
         if failure and failure.code in ("store_damaged", "no_chat"):  # a new store has been begun
             with suppress(FitroomError, OSError):

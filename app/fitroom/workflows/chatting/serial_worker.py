@@ -1,4 +1,4 @@
-"""One thread that carries out errands in order, and saves typing only now and then."""
+"""One thread that carries out steps in order, and saves typing only now and then."""
 
 import queue
 import threading
@@ -25,17 +25,17 @@ class SerialWorker:
                 self._thread.start()
 
     def do(self, step: Step, typing: bool = False) -> None:
-        """Unless the errand is only more `typing`, what was typed is saved before it."""
+        """Unless the step is only more `typing`, what was typed is saved before it."""
         self._queue.put((step, typing))
         self.start()
 
     def close(self) -> None:
-        """Returns once every earlier errand is done, and all typing saved."""
+        """Returns once every earlier step is done, and all typing saved."""
         if self._thread.is_alive():
             self._queue.put((None, False))
             self._thread.join()
 
-    # These two are for errands to call.
+    # These two are for steps to call.
 
     def save_soon(self, what: Hashable, save: Step) -> None:
         """It takes the place of an earlier save of the same thing."""

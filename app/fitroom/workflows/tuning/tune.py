@@ -59,7 +59,7 @@ def tune(
     if not 0 < minutes <= MAX_MINUTES:
         message = f"Tuning takes more than 0 and at most {MAX_MINUTES} minutes, not {minutes:g}."
         raise FitroomError("usage", message)
-    _require_tunable(backend_for(workspace, request.options.get("engine")).traits)
+    _require_tunable(backend_for(workspace, request.engine).traits)
     fetched = pool.fetch(request, task)
     with pool.exclusive_use(task) as alone:
         launch = pool.plan(fetched, task)

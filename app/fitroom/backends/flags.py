@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+FLAG_NAME = r"--[A-Za-z][\w.-]*|-[A-Za-z][\w-]*"
 # Flags that would move a server from its address, or put a secret where others can read it.
 SERVER_FLAGS = {
     "--host": "set the address with --host before the --, or on the Server page",
@@ -37,13 +38,17 @@ class Flag:
         return (self.name, *self.values)
 
 
+def is_flag(word: str) -> bool:
+    return bool(re.fullmatch(FLAG_NAME, word.partition("=")[0]))
+
+
 def group_flags(words: Iterable[str]) -> list[Flag]:
     """Join each flag with the values after it. A negative number is a value."""
     flags: list[Flag] = []
     for word in words:
-        if joined := re.fullmatch(r"(--[A-Za-z][\w.-]*)=(.*)", word, re.DOTALL):
+        if joined := re.fullmatch(f"({FLAG_NAME})=(.*)", word, re.DOTALL):
             flags.append(Flag(joined[1], (joined[2],)))
-        elif not flags or re.fullmatch(r"--[A-Za-z][\w.-]*|-[A-Za-z][\w-]*", word):
+        elif not flags or re.fullmatch(FLAG_NAME, word):
             flags.append(Flag(word))
         else:
             flags[-1] = Flag(flags[-1].name, (*flags[-1].values, word))
@@ -57,12 +62,14 @@ def words_of(flags: Iterable[Flag]) -> tuple[str, ...]:
 def without_server_flags(words: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The words that may be stored or passed on, and a notice for each flag that may not."""
     kept, notices = [], []
-    remaining = iter(words)
+    remaining, leaving = iter(words), False
     for word in remaining:
         flag, joined, _ = word.partition("=")
         if (flag := flag.replace("_", "-")) not in SERVER_FLAGS:
-            kept.append(word)
+            if not (leaving := leaving and not is_flag(word)):  # vLLM takes several keys
+                kept.append(word)
             continue
+        leaving = True
         notices.append(f"The flag {flag} was left out: {SERVER_FLAGS[flag]}.")
         if not joined:
             next(remaining, None)  # even if it starts with a dash, as a key may

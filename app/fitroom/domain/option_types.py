@@ -17,6 +17,8 @@ _MAX_SHARE = 1e9
 
 
 class ValueType(ABC):
+    flag_takes_value = True
+
     @property
     @abstractmethod
     def allowed(self) -> str:
@@ -100,6 +102,7 @@ class Switch(ValueType):
     """Its flags take no value: it has one flag for on, and may have one for off."""
 
     allowed = "true or false"
+    flag_takes_value = False
 
     def parse(self, given: object) -> bool:
         return {**_SWITCH_WORDS, "1": True, "0": False}[_word(given)]
@@ -110,6 +113,8 @@ class Switch(ValueType):
 
 class OnOff(Switch):
     """A switch whose flag takes on or off."""
+
+    flag_takes_value = True
 
 
 class Shares(ValueType):

@@ -1,122 +1,224 @@
 """Turns a llama-server command from a blog into options, and says what it made of each flag."""
 
+import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from fitroom.backends.flags import Flag, group_flags
-from fitroom.backends.llama_cpp.raw_flags import read_flags
+from fitroom.backends.flags import SERVER_FLAGS, Flag, group_flags, words_of
+from fitroom.backends.llama_cpp import flag_kinds
+from fitroom.backends.llama_cpp.flag_kinds import long_spellings, spellings, value_kinds
+from fitroom.backends.llama_cpp.flag_names import flags_for
+from fitroom.backends.llama_cpp.raw_flags import OPTION_FLAGS, read_valid_flags
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
-from fitroom.profiles.shell import split_commands
+from fitroom.domain.options import OPTIONS, LaunchOptions, without
+from fitroom.domain.speculation import METHODS
+from fitroom.profiles import pasted_config
+from fitroom.profiles.pasted_command import FoundFlags, flags_in_commands, variable_name
+from fitroom.profiles.shell import check_size
+from fitroom.profiles.variables import MARKED, SECRET, Variables
+from fitroom.storage.files import full_path
 
-_PROGRAM = re.compile(r"(?<!\w)(llama(-server|-cli|\.cpp:\S*)?)(\.exe)?$", re.IGNORECASE)
+_TYPOGRAPHY = str.maketrans("“”„‘’\u00a0\u202f\u3000", '"""\'\'   ', "\u200b\ufeff")
+_DASHES = "\u2010-\u2015\u2212\uff0d"
 _INVENTED = "no llama.cpp has this flag"
 _REMOVED = "llama.cpp has removed this flag"
-_MTP = ("--spec-type", "draft-mtp")
-# A flag: why it cannot stay, and the words that replace it, where "{}" is its value.
-_TRANSLATIONS = {
-    "--mtp": (_INVENTED, (*_MTP, "--spec-draft-n-max", "{}")),
-    **dict.fromkeys(
-        ("--draft-max", "--draft", "--draft-n"), (_REMOVED, ("--spec-draft-n-max", "{}"))
-    ),
-    **dict.fromkeys(("--draft-min", "--draft-n-min"), (_REMOVED, ("--spec-draft-n-min", "{}"))),
-    "--moe-cpu-offload": (_INVENTED, ("--n-cpu-moe", "{}")),
-}
-_SWITCHES_OF_OLD = {
-    "--no-mmap": "current builds refuse it, so it became the load mode, which suits every build",
-    "--mlock": "current builds refuse it, so it became the load mode, which suits every build",
-}
+_MTP = Flag("--spec-type", ("draft-mtp",))
 _LEFT_OUT = {
-    "the profile belongs to the model that you chose": (
-        *("-m", "--model", "-hf", "-hfr", "--hf-repo", "-hff", "--hf-file", "-mu", "--model-url"),
+    "the profile belongs to the model that you chose": flag_kinds.OTHER_MODEL,
+    "Fitroom runs the server, with its own address, name and keys": (
+        *(*SERVER_FLAGS, *spellings("--alias"), "--server"),
     ),
-    "Fitroom's Server page sets this": ("--host", "--port", "-a", "--alias", "--metrics"),
-    "a profile never holds a secret": ("--api-key", "--api-key-file", "-hft", "--hf-token"),
-    "Fitroom places the model itself": ("-fit", "--fit", "-fitc", "--fit-ctx"),
+    "it prints something, and starts no server": flag_kinds.PRINTS,
+    "Fitroom places the model itself": (*spellings("--fit"), *spellings("--fit-ctx")),
     f"{_INVENTED}, and the server always speaks OpenAI's protocol": ("--api",),
     "it is for llama-cli, not for a server": ("-p", "--prompt", "-cnv", "-i", "--color"),
 }
 _REASON_TO_LEAVE = {flag: reason for reason, flags in _LEFT_OUT.items() for flag in flags}
-_PROJECTOR = ("-mm", "--mmproj", "-mmu", "--mmproj-url")
+_RENAMED = {
+    name: spellings(name)[0] for name in ("--draft-max", "--draft", "--draft-n")
+} | dict.fromkeys(("--draft-min", "--draft-n-min"), "--spec-draft-n-min")
+_RENAMED_FOR_NGRAM = {
+    **{old: new.replace("draft", "ngram-mod") for old, new in _RENAMED.items()},
+    "--spec-ngram-size-n": "--spec-ngram-mod-n-match",
+}
 
 
 @dataclass(frozen=True)
 class Pasted:
     options: LaunchOptions
-    notes: tuple[str, ...]  # one for each flag that was changed or left out
+    notes: tuple[str, ...]  # one for each thing that was changed or left out
 
 
-def read_command(text: str, capabilities: Capabilities) -> Pasted:
-    """`capabilities` are those of the engine that will run it: flags that it lacks are left out."""
-    flags = _flags_in(text)
-    if not flags:
+def read_command(text: str, capabilities: Capabilities, model_name: str = "") -> Pasted:
+    """`capabilities` are those of the engine that will run it: flags that it lacks are left out.
+
+    `model_name` chooses among the entries of a file for several models.
+    """
+    found = _find_flags(text, model_name)
+    if not found.flags:
         message = "There is no llama-server command with flags in this text."
         raise FitroomError("bad_flags", message)
+    is_ngram = Flag("--spec-type", ("ngram-mod",)) in found.flags
+    renamed = _RENAMED_FOR_NGRAM if is_ngram and capabilities.mtp else _RENAMED
+    flags: list[Flag] = []
     notes: list[str] = []
-    translated: list[str] = []
-    for flag in flags:
-        words, note = _translate(flag)
-        translated += words
-        notes.append(note)
-    vision = any(flag.key in _PROJECTOR for flag in flags)
-    options, _ = read_flags(LaunchOptions(vision=vision, raw_flags=tuple(translated)))
-    kept: list[str] = []
+    for flag in found.flags:
+        try:
+            flags += _translated(_checked(flag), renamed, notes)
+        except ValueError as error:
+            notes.append(f"{flag.name} was left out: {error}.")
+    options, _, refused = read_valid_flags(LaunchOptions(raw_flags=words_of(flags)))
+    notes += (f"{flag.name} was left out: {cause}." for flag, cause in refused)
+    options = _with_offered_flags(_with_local_files(options, notes), capabilities, notes)
+    return Pasted(options, tuple(dict.fromkeys((*notes, *found.notes))))
+
+
+def _find_flags(text: str, model_name: str) -> FoundFlags:
+    check_size(text)
+    text = re.sub(r"\r\n?", "\n", text).translate(_TYPOGRAPHY)
+    text = re.sub(r"(?m)^[ \t]*(```|~~~)[\w-]*[ \t]*$", "", text).replace("```", "\n")
+    text = re.sub(rf"(?<!\S)[{_DASHES}](?=\d)", "-", text)
+    # Blogs make one dash of two hyphens, and also of one. The flag's name will tell which.
+    text = re.sub(
+        rf"(?<!\S)[{_DASHES}-]+[A-Za-z][\w{_DASHES}-]*",
+        lambda word: re.sub(f"[{_DASHES}]", "-", re.sub(f"^-?[{_DASHES}]+-?", "--", word[0])),
+        text,
+    )
+    if pasted_config.is_yaml(text):
+        return pasted_config.flags_in_yaml(text, model_name)
+    if pasted_config.is_presets(text):
+        return pasted_config.flags_in_presets(text, model_name)
+    found = flags_in_commands(text, Variables())
+    if not found.flags:  # then # was root's prompt, and no comment
+        return flags_in_commands(re.sub(r"(?m)^# (?=\S*llama)", "", text), Variables())
+    return found
+
+
+def _checked(flag: Flag) -> Flag:
+    """With values that the engine will take. Raises ValueError with the reason to leave it out."""
+    kinds = value_kinds(flag.key)
+    if flag.key in _REASON_TO_LEAVE:
+        raise ValueError(_REASON_TO_LEAVE[flag.key])
+    if kinds is None and SECRET.search(flag.key):
+        raise ValueError("a profile never holds a secret")
+    names_file = flag.key in (*spellings("--mmproj"), *spellings("--spec-draft-model"))
+    if (unknown := MARKED.search("".join(flag.values))) and not names_file:
+        raise ValueError(f"the text does not say what {variable_name(unknown)} is")
+    if kinds == () and flag.value and flags_for(flag.key, flag.value) == [flag]:
+        raise ValueError("it is either on or off")
+    if not kinds or flag.key in OPTION_FLAGS:
+        return flag
+    if len(flag.values) != len(kinds):
+        raise ValueError("its value is missing")
+    check = {"N": _number, "JSON": _json, "PATH": _path, "OUTPUT": _output}.get(kinds[0], str)
+    if flag.key in flag_kinds.COMMA_LISTS:
+        return Flag(flag.name, (",".join(map(check, flag.values[0].split(","))),))
+    return Flag(flag.name, tuple(map(check, flag.values)))
+
+
+def _number(text: str) -> str:
+    if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.ASCII | re.IGNORECASE):
+        raise ValueError(f"“{text[:20]}” is not a number")
+    return text
+
+
+def _json(text: str) -> str:
+    """Windows shells need its quotes escaped or doubled, and each in another way."""
+    if re.search(rf'(?i)"[^"]*({SECRET.pattern}|authorization)[^"]*"\s*:\s*\\?"', text):
+        raise ValueError("it seems to hold a secret, and a profile never does")
+    for candidate in (text, re.sub(r'[\\`^]+"', '"', text), re.sub('"{2,3}', '"', text)):
+        with suppress(ValueError, RecursionError):
+            json.loads(candidate)
+            return candidate
+    raise ValueError("its value is not valid JSON")
+
+
+def _is_here(path: str) -> bool:
+    # Looking for a file on another computer would send it the user's Windows login.
+    is_remote = re.match(r"[\\/]{2}", path) or MARKED.search(path)
+    return bool(path) and not is_remote and os.path.exists(full_path(path))  # noqa: PTH110
+
+
+def _file_name(path: str) -> str:
+    return re.split(r"[\\/]", MARKED.sub(variable_name, path).partition("?")[0].rstrip("\\/"))[-1]
+
+
+def _path(text: str) -> str:
+    path = re.sub(r":-?[\d.]+$", "", text)  # an adapter's scale
+    if not _is_here(path):
+        raise ValueError(f"{_file_name(path)} is not on this computer")
+    return f"{full_path(path)}{text.removeprefix(path)}"
+
+
+def _output(text: str) -> str:
+    if not _is_here(re.sub(r"[^\\/]*$", "", text) or "."):
+        raise ValueError(f"the folder of {_file_name(text)} is not on this computer")
+    return str(full_path(text))
+
+
+def _translated(flag: Flag, renamed: dict[str, str], notes: list[str]) -> list[Flag]:
+    """The flags that stand for one that is old, invented or meant for another computer."""
+    written, value = " ".join(flag.words), flag.value or ""
+
+    def became(cause: str, *flags: Flag) -> list[Flag]:
+        notes.append(f"{written} became {' '.join(words_of(flags))}: {cause}.")
+        return list(flags)
+
+    if flag.key in renamed and value:
+        return became(_REMOVED, Flag(renamed[flag.key], (value,)))
+    if flag.key == "--mtp" and value in ("off", "false", "0"):
+        return became(_INVENTED, Flag("--spec-type", ("none",)))
+    if flag.key == "--mtp":
+        return became(_INVENTED, _MTP, *[Flag("--spec-draft-n-max", (value,))] * value.isdigit())
+    if flag.key == "--moe-cpu-offload" and value.isdigit():
+        return became(_INVENTED, Flag("--n-cpu-moe", (value,)))
+    if flag.key == "--moe-cpu-offload":
+        raise ValueError(f"{_INVENTED}. Fitroom keeps in RAM the experts that do not fit the GPU")
+    if flag.words == ("--spec-type", "mtp"):
+        return became("that was its name before it was released", _MTP)
+    if flag.key in (*spellings("--mmproj"), *spellings("--mmproj-url")) and not _is_here(value):
+        notes.append(f"{flag.name} became Images, which loads the model's own projector.")
+        return [Flag("--mmproj-auto")]
+    if flag.key in spellings("--spec-draft-hf"):
+        return [Flag("--spec-draft-model", flag.values)]  # to be left out with its settings
+    if flag.key in ("--no-mmap", "--mlock"):
+        notes.append(f"{flag.name} became the load mode: current builds refuse the flag.")
+    return flags_for(flag.key, value) if value and value_kinds(flag.key) == () else [flag]
+
+
+def _with_local_files(options: LaunchOptions, notes: list[str]) -> LaunchOptions:
+    """The draft's flags were read first, so that its length does not become MTP's."""
+    methods = tuple(name for name in options.speculation if METHODS[name].drafts_from != "file")
+    if options.draft_model and not _is_here(options.draft_model):
+        name = _file_name(options.draft_model)
+        notes.append(
+            f"The draft model {name} was left out with its settings: it is not on this computer."
+        )
+    elif options.draft_model or methods == options.speculation:
+        return options
+    else:
+        notes.append("--spec-type names a method that needs a draft model, so that was left out.")
+    if options.mtp:  # it was the file of an MTP head, and the model may have its own
+        return replace(options, draft_model=None, speculation=methods)
+    keys = (key for key in OPTIONS if key.startswith("draft_") or key == "mtp_p_min")
+    return replace(without(options, keys), speculation=methods)
+
+
+def _with_offered_flags(
+    options: LaunchOptions, capabilities: Capabilities, notes: list[str]
+) -> LaunchOptions:
+    kept: list[Flag] = []
     for flag in group_flags(options.raw_flags):
-        if capabilities.offers(flag.key):
-            kept += flag.words
+        names = (flag.key, *(long_spellings(flag.key) if flag.key.startswith("--") else ()))
+        if flag.key in OPTION_FLAGS:
+            notes.append(f"{flag.name} was left out: Fitroom cannot use “{flag.value}” here.")
+        elif name := next(filter(capabilities.offers, names), None):
+            kept.append(Flag(name, flag.values))
         else:
-            notes.append(f"{' '.join(flag.words)} was left out: your engine has no such flag.")
+            notes.append(f"{flag.name} was left out: your engine has no such flag.")
     if kept and capabilities.flags is None:
         notes.append("No engine is installed yet, so the extra flags could not be checked.")
-    return Pasted(replace(options, raw_flags=tuple(kept)), tuple(filter(None, notes)))
-
-
-def _flags_in(text: str) -> list[Flag]:
-    commands = split_commands(text)
-    for words in commands:  # the last mention, because `docker run` has flags of its own before it
-        places = [at for at, word in enumerate(words) if _is_program(words, at, word)]
-        if places and (flags := _only_flags(words[places[-1] + 1 :])):
-            return flags
-    bare = [words for words in commands if words[0].startswith("-")]
-    return _only_flags(bare[0]) if bare else []
-
-
-def _is_program(words: list[str], at: int, word: str) -> bool:
-    is_a_value = at > 0 and words[at - 1] in (*_REASON_TO_LEAVE, "--target", "--name")
-    return bool(_PROGRAM.search(word)) and not is_a_value and "cmake" not in words
-
-
-def _only_flags(words: list[str]) -> list[Flag]:
-    return [flag for flag in group_flags(words) if flag.name.startswith("-")]
-
-
-def _translate(flag: Flag) -> tuple[tuple[str, ...], str]:
-    """The words that stand for a flag, and a sentence if they are not its own."""
-    written = " ".join(flag.words)
-    if flag.key in _REASON_TO_LEAVE:
-        return (), f"{flag.name} was left out: {_REASON_TO_LEAVE[flag.key]}."
-    if flag.key in _PROJECTOR:
-        return (), f"{flag.name} became Images, which loads the model's own projector."
-    if flag.key in _SWITCHES_OF_OLD:
-        return flag.words, f"{written}: {_SWITCHES_OF_OLD[flag.key]}."
-    if flag.key == "--moe-cpu-offload" and not (flag.value or "").isdigit():
-        return (), (
-            f"{written}: {_INVENTED}. It means --n-cpu-moe, which is left automatic: "
-            "the experts that do not fit on your GPU stay in RAM."
-        )
-    if flag.key == "--mtp" and not (flag.value or "").isdigit():
-        replacement = ("--spec-type", "none") if flag.value in ("off", "false") else _MTP
-        return _became(written, _INVENTED, replacement)
-    if flag.key in _TRANSLATIONS and flag.value:
-        cause, words = _TRANSLATIONS[flag.key]
-        return _became(written, cause, tuple(flag.value if w == "{}" else w for w in words))
-    if flag.words == ("--spec-type", "mtp"):
-        return _became(written, "that was its name before it was released", _MTP)
-    if flag.key in ("-fa", "--flash-attn") and not flag.values:
-        return _became(written, "it needs a value now", (flag.name, "on"))
-    return flag.words, ""
-
-
-def _became(written: str, cause: str, words: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
-    return words, f"{written} became {' '.join(words)}: {cause}."
+    return replace(options, raw_flags=words_of(kept))

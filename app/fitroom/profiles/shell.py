@@ -5,20 +5,41 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 
-from fitroom.backends.flags import group_flags
+from fitroom.backends.flags import is_flag
 from fitroom.domain.errors import FitroomError
 
 SHELLS = ("sh", "powershell")
 OWN_SHELL = "powershell" if sys.platform == "win32" else "sh"
 MAX_COMMAND_CHARACTERS = 20_000
-_TYPOGRAPHY = str.maketrans("“”„‘’\u00a0\u2011\u2212", '"""\'\' --', "\u200b\ufeff")
-_CONTINUATION = re.compile(r"[ \t]*(?<![\w`])[\\`^](?:[ \t]+#.*|[ \t]*)\n|\\\n")
+# Stands on both sides of a variable in a word. No command can hold this character.
+MARK = "\0"
+_VARIABLE = r"""
+    \$\((?:[^()\n]|\([^()\n]*\))*\) | \$\{[^{}\n]*\} | \$(?i:env:)?\w+ | \$[@*]
+    | %[A-Za-z_]\w*% | %\* | %~\w+
+"""
+_COMMENT_LINES = r"(?:[ \t]*(?:\#|::|(?i:rem)\b).*\n)*"
 _PIECE = re.compile(
-    r"""(?P<space>[^\S\n]+) | (?P<end>\n|&&|\|\|?|;(?=\s|$)|\d?>+&?|&(?=\s*$))
-    | '(?P<single>[^']*)' | "(?P<double>(?:[\\`]"(?!\s|$)|[^"])*)"
-    | \\(?P<escaped>[ "']) | (?P<bare>[^'"])""",
+    rf"""(?P<joined>(?<=[,|])\\\n(?=\S))
+    | (?P<space>[^\S\n]+ | [\\`^](?:[ \t]+\#.*|[ \t]*)\n{_COMMENT_LINES} | (?<!\S)[\\`^](?=\s)
+        | `\#[^`\n]*` | <\#[^\0]*?\#> | (?<!\S)\#.* | (?<![^\n])[ \t]*(?:::|@?(?i:rem)\b).*)
+    | (?P<variable>{_VARIABLE} | `\w[^`\n]*`(?=\s) | <\w[^<>\n]*> | (?<!\S)@\w+(?=\s))
+    | (?P<end>\n | && | \|\|? | &(?=\s) | (?:(?<!\S)[\d*]|&)?>+(?:&\d?)? | <
+        | ;(?=\s|\$|export\b|\S*llama-))
+    | (?:(?<==)|(?<==\ ))@?\((?P<array>\s*["']?-[^\0]*?)\)(?=[ \t]*[\n;])
+    | (?P<json>(?<![^\s=])\{{"[^\n]*?\}}(?=\s))
+    | (?<![^\W_])'(?P<single>(?:''|[^'])*)'
+    | "(?P<double>\{{(?:""|[\\`]"|[^"])*|(?:""|[\\`]"(?!\s)|[^"])*)"
+    | \\(?P<escaped>[ "'])
+    | (?P<bare>\([^\s()'"$]*\) | .)""",
     re.VERBOSE,
 )
+_UNQUOTING = {
+    "single": lambda text: text.replace("''", "'"),
+    "double": lambda text: mark_variables(re.sub(r'[\\`"]"', '"', text).replace("\\\n", "")),
+    "variable": lambda text: f"{MARK}{text}{MARK}",
+    "array": lambda text: re.sub(r"""(?<=["'\d]),(?=[\s"'])""", " ", text),
+    "joined": lambda text: "",
+}
 
 
 def _for_powershell(word: str) -> str:
@@ -48,46 +69,46 @@ def join_flags(words: Sequence[str]) -> str:
 
 
 def split_flags(text: str) -> tuple[str, ...]:
-    words = tuple(word for command in _commands(text) for word in command)
-    if words and not group_flags(words)[0].name.startswith("-"):
+    """Unlike a shell, it expands nothing."""
+    check_size(text)
+    words = tuple(word.replace(MARK, "") for command in split_commands(text) for word in command)
+    if words and not words[0].startswith("-"):
         raise FitroomError("bad_flags", f"Flags start with a dash, and “{words[0]}” does not.")
     return words
 
 
-def split_commands(text: str) -> list[list[str]]:
-    """The commands in text copied from a page, for bash, PowerShell or cmd, each as its words."""
-    text = text.replace("\r\n", "\n").translate(_TYPOGRAPHY)
-    text = re.sub(r"(?m)^\s*(```|~~~).*$", "", text).strip()
-    text = re.sub(r"(?<!\S)[–—](?=[A-Za-z])", "--", text)  # what blogs make of two hyphens
-    text = text[1:-1] if re.fullmatch(r"`[^`]*`", text) else text.rstrip("\\`^")
-    commands: list[list[str]] = []
-    for words in _commands(text):
-        if commands and words[0].startswith("-"):
-            commands[-1] += words  # a line of flags whose continuation mark was lost
-        else:
-            commands.append(words)
-    return commands
-
-
-def _commands(text: str) -> Iterator[list[str]]:
-    """Unlike a shell, it expands nothing, and a backslash in a Windows path stays one."""
-    if len(text) > MAX_COMMAND_CHARACTERS or "\0" in text:
+def check_size(text: str) -> None:
+    if len(text) > MAX_COMMAND_CHARACTERS or MARK in text:
         message = f"A command is text of at most {MAX_COMMAND_CHARACTERS:,} characters."
         raise FitroomError("bad_flags", message)
-    text, at = _CONTINUATION.sub(" ", text) + "\n", 0
+
+
+def mark_variables(text: str) -> str:
+    return re.sub(_VARIABLE, lambda found: f"{MARK}{found[0]}{MARK}", text, flags=re.VERBOSE)
+
+
+def split_commands(text: str) -> Iterator[list[str]]:
+    """The words of each command, for bash, PowerShell or cmd, with their variables marked.
+
+    A backslash in a Windows path stays one, and so does an apostrophe in a sentence.
+    """
+    text, at = text + "\n", 0
     words: list[str] = []
     word: str | None = None
-    while at < len(text):
-        if word is None and text[at] == "#":
-            at = text.index("\n", at)
-        if not (piece := _PIECE.match(text, at)):
-            raise FitroomError(
-                "bad_flags", f"A quote is never closed: {text[at : at + 40].strip()}"
-            )
-        at, kind = piece.end(), piece.lastgroup or ""
+    while piece := _PIECE.match(text, at):
+        kind = piece.lastgroup or ""
+        said, end = piece[kind], piece.end()
+        if text[at] in "'\"":
+            before = word or (words[-1] if words else "")
+            is_value = before.endswith("=") or (word is None and is_flag(before))
+            if is_value and kind == "bare":
+                name = before.partition("=")[0]
+                raise FitroomError("bad_flags", f"A quote is never closed, after {name[:40]}.")
+            if not is_value and "\n" in said:
+                kind, said, end = "bare", text[at], at + 1
+        at = end
         if kind not in ("space", "end"):
-            said = re.sub(r'[\\`]"', '"', piece[kind]) if kind == "double" else piece[kind]
-            word = (word or "") + said
+            word = (word or "") + _UNQUOTING.get(kind, str)(said)
             continue
         if word is not None:
             words.append(word)
@@ -95,3 +116,5 @@ def _commands(text: str) -> Iterator[list[str]]:
         if kind == "end" and words:
             yield words
             words = []
+    if words:
+        yield words

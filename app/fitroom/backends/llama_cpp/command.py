@@ -7,7 +7,6 @@ from fitroom.backends.flags import Flag, group_flags, words_of
 from fitroom.backends.llama_cpp.flag_kinds import each_once
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.model import Model, ModelFile
-from fitroom.domain.option_types import OnOff, Switch
 from fitroom.domain.options import OPTIONS, Option
 from fitroom.domain.server import Launch
 
@@ -44,7 +43,7 @@ def offered(flags: Iterable[Flag], capabilities: Capabilities) -> list[Flag]:
 
 
 def _spellings(option: Option, value: Any) -> list[Flag]:
-    if isinstance(option.type, Switch) and not isinstance(option.type, OnOff):
+    if not option.type.flag_takes_value:
         return [Flag(name) for name in (option.flags if value else option.off_flags)]
     text = value if isinstance(value, str) else option.type.for_engine(value)
     return [Flag(name, (text,)) for name in option.flags]

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from fitroom.backends.flags import Flag, group_flags, without_server_flags, words_of
-from fitroom.backends.llama_cpp.flag_kinds import OTHER_MODEL, each_once
+from fitroom.backends.llama_cpp.flag_kinds import OTHER_MODEL, each_once, spellings
 from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.option_types import OneOf, OnOff, Switch
+from fitroom.domain.option_types import OneOf, OnOff
 from fitroom.domain.options import (
     ALL_LAYERS,
     OPTIONS,
@@ -20,18 +20,15 @@ from fitroom.domain.options import (
 from fitroom.domain.speculation import LENGTH_OPTIONS, METHODS, MTP
 
 _EVERY_EXPERT = re.compile(r"(\\?\.\*?|\.\*\\?\.)?(ffn_\.\*_)?_?exps(\\?\.\*?)?=CPU")
-# Flags without a value, which stand for one value of an option.
-_SHORTHANDS = {
-    ("-cmoe", "--cpu-moe"): ("n_cpu_moe", ALL_LAYERS),
-    ("--spec-draft-cpu-moe", "-cmoed", "--cpu-moe-draft"): ("draft_n_cpu_moe", ALL_LAYERS),
-    ("--no-mmproj", "--no-mmproj-auto"): ("vision", False),
-    ("--mmproj-auto",): ("vision", True),
-    ("-dio", "--direct-io"): ("load_mode", "dio"),
-    ("-ndio", "--no-direct-io"): ("load_mode", None),
+_ENGINE_AUTOMATIC = {"tensor_split": r"0([,/]0)*", "flash_attention": "-1"}
+_ALL_EXPERTS = {
+    "n_cpu_moe": spellings("--cpu-moe"),
+    "draft_n_cpu_moe": spellings("--spec-draft-cpu-moe"),
 }
-_LOADING = ("--mmap", "--no-mmap", "--mlock")
-_DRAFT_LENGTH = ("--spec-draft-n-max", "--draft-max", "--draft", "--draft-n")
-_DRAFT_THRESHOLD = ("--spec-draft-p-min", "--draft-p-min")
+_LOADING = (*spellings("--mmap"), "--mlock", *spellings("--direct-io"))
+_VISION = spellings("--mmproj-auto")
+_DRAFT_LENGTH = spellings("--spec-draft-n-max")
+_DRAFT_THRESHOLD = spellings("--spec-draft-p-min")
 _NGRAM_LENGTHS = tuple(
     m.length_flag for m in METHODS.values() if m.drafts_from == "text" and m.length_flag
 )
@@ -39,8 +36,8 @@ _SLOT_CONTEXT = "--kv-unified-per-slot"
 OPTION_FLAGS = frozenset(
     (
         *(flag for option in OPTIONS.values() for flag in option.flags + option.off_flags),
-        *(flag for spellings in _SHORTHANDS for flag in spellings),
-        *(*_LOADING, *_DRAFT_LENGTH, *_DRAFT_THRESHOLD, *_NGRAM_LENGTHS),
+        *(flag for names in _ALL_EXPERTS.values() for flag in names),
+        *(*_LOADING, *_VISION, *_DRAFT_LENGTH, *_DRAFT_THRESHOLD, *_NGRAM_LENGTHS),
         *("--spec-type", _SLOT_CONTEXT),
     )
 )
@@ -53,6 +50,16 @@ def read_flags(options: LaunchOptions) -> tuple[LaunchOptions, tuple[str, ...]]:
     """
     if not options.raw_flags:
         return options, ()
+    read, notes, refused = read_valid_flags(options)
+    for flag, cause in refused:
+        raise FitroomError("bad_flag", f"The flag {flag.name}: {cause}.", Fix.DROP_FLAGS)
+    return read, notes
+
+
+def read_valid_flags(
+    options: LaunchOptions,
+) -> tuple[LaunchOptions, tuple[str, ...], list[tuple[Flag, str]]]:
+    """As `read_flags`, but it skips a flag with a wrong value, and gives it with the cause."""
     words, notes = without_server_flags(options.raw_flags)
     reader = _FlagReader(words)
     notes += tuple(
@@ -61,17 +68,16 @@ def read_flags(options: LaunchOptions) -> tuple[LaunchOptions, tuple[str, ...]]:
     )
     _read_loading(reader)
     _read_margins(reader)
-    _read_overrides(reader, options)
+    overrides = reader.remove(*OPTIONS["override_tensor"].flags)
     for option in OPTIONS.values():
         reader.take(option, *option.flags, *option.off_flags)
-    for spellings, (key, value) in _SHORTHANDS.items():
-        if reader.remove_switches(*spellings):
-            reader.found[key] = value
+    _read_overrides(reader, overrides, options)
+    _read_shorthands(reader)
     _read_cache_types(reader)
     _read_context(reader, options)
     _read_speculation(reader, options)
     read = overlay(options, reader.found)
-    return replace(read, raw_flags=words_of(each_once(reader.flags))), notes
+    return replace(read, raw_flags=words_of(each_once(reader.flags))), notes, reader.refused
 
 
 class _FlagReader:
@@ -80,52 +86,63 @@ class _FlagReader:
     def __init__(self, words: Iterable[str]) -> None:
         self.flags = group_flags(words)
         self.found: dict[str, Any] = {}
+        self.refused: list[tuple[Flag, str]] = []
 
     def remove(self, *names: str) -> list[Flag]:
         removed = [flag for flag in self.flags if flag.key in names]
         self.flags = [flag for flag in self.flags if flag.key not in names]
         return removed
 
-    def remove_switches(self, *names: str) -> list[Flag]:
+    def switches(self, *names: str) -> list[str]:
         removed = self.remove(*names)
-        if flag := next((flag for flag in removed if flag.values), None):
-            raise _refusal(flag, "it takes no value")
-        return removed
+        self.refused += ((flag, "it takes no value") for flag in removed if flag.values)
+        return [flag.key for flag in removed if not flag.values]
+
+    def values(self, option: Option, flags: Iterable[Flag]) -> list[Any]:
+        values = []
+        for flag in flags:
+            try:
+                values.append(_value_of(flag, option))
+            except ValueError as error:
+                self.refused.append((flag, str(error)))
+        return values
 
     def take(self, option: Option, *names: str) -> None:
-        if isinstance(option.type, Switch) and not isinstance(option.type, OnOff):
-            for flag in self.remove_switches(*names):
-                self.found[option.key] = flag.key not in option.off_flags
+        if not option.type.flag_takes_value:
+            values = [name not in option.off_flags for name in self.switches(*names)]
+        elif (last := self.remove(*names)[-1:]) and _is_unknown_choice(last[0], option):
+            self.flags += last
             return
-        for flag in self.remove(*names)[-1:]:
-            try:
-                self.found[option.key] = _value_of(flag, option)
-            except FitroomError:
-                if not (isinstance(option.type, OneOf) and flag.value):
-                    raise
-                self.flags.append(flag)
+        else:
+            values = self.values(option, last)
+        if values:
+            self.found[option.key] = values[-1]
 
 
-def _refusal(flag: Flag, cause: str) -> FitroomError:
-    return FitroomError("bad_flag", f"The flag {flag.name}: {cause}.", Fix.DROP_FLAGS)
+def _is_unknown_choice(flag: Flag, option: Option) -> bool:
+    if not (isinstance(option.type, OneOf) and flag.value):
+        return False
+    return flag.value.lower() not in ("auto", *option.type.choices)
 
 
 def _value_of(flag: Flag, option: Option) -> Any:
     if isinstance(option.type, OnOff) and not flag.values:
         return True  # as in older builds
     if flag.value is None:
-        raise _refusal(flag, f"it takes one value, and has {len(flag.values)}")
-    try:
-        return option.parse(flag.value)
-    except ValueError as error:
-        raise _refusal(flag, str(error)) from error
+        raise ValueError(f"it takes one value, and has {len(flag.values)}")
+    if re.fullmatch(_ENGINE_AUTOMATIC.get(option.key, ""), flag.value):
+        return option.default
+    return option.parse(flag.value)
 
 
 def _read_loading(reader: _FlagReader) -> None:
-    if names := [flag.key for flag in reader.remove_switches(*_LOADING)]:
-        mapped = [name for name in ("--mmap", *names) if name != "--mlock"][-1] == "--mmap"
-        loose, locked = ("mmap", "mmap+mlock") if mapped else ("none", "mlock")
-        reader.found["load_mode"] = locked if "--mlock" in names else loose
+    last = {spellings(name)[0]: name for name in reader.switches(*_LOADING)}
+    if last.pop("--direct-io", None) in ("--direct-io", "-dio"):
+        reader.found["load_mode"] = "dio"
+    elif last:
+        copied = last.get("--mmap") == "--no-mmap"
+        loose, locked = ("none", "mlock") if copied else ("mmap", "mmap+mlock")
+        reader.found["load_mode"] = locked if "--mlock" in last else loose
 
 
 def _read_margins(reader: _FlagReader) -> None:
@@ -133,17 +150,30 @@ def _read_margins(reader: _FlagReader) -> None:
     option = OPTIONS["reserve_mib"]
     for flag in reader.remove(*option.flags)[-1:]:
         each = [Flag(flag.name, (part,)) for part in re.split("[,/]", flag.value or "") if part]
-        reader.found[option.key] = max(_value_of(one, option) or 0 for one in each or [flag])
+        if margins := reader.values(option, each or [flag]):
+            reader.found[option.key] = max((m for m in margins if m is not None), default=None)
 
 
-def _read_overrides(reader: _FlagReader, below: LaunchOptions) -> None:
+def _read_overrides(reader: _FlagReader, flags: list[Flag], below: LaunchOptions) -> None:
     """The first pattern that matches a tensor wins, so these go before a profile's."""
     option = OPTIONS["override_tensor"]
-    given = [item for flag in reader.remove(*option.flags) for item in _value_of(flag, option)]
-    if any(map(_EVERY_EXPERT.fullmatch, given)):
+    if not (given := [item for items in reader.values(option, flags) for item in items]):
+        return
+    items = list(dict.fromkeys((*given, *below.override_tensor)))
+    while items and _EVERY_EXPERT.fullmatch(items[-1]):  # --n-cpu-moe is written after them all
+        items.pop()
         reader.found["n_cpu_moe"] = ALL_LAYERS
-    if others := [item for item in given if not _EVERY_EXPERT.fullmatch(item)]:
-        reader.found[option.key] = tuple(dict.fromkeys((*others, *below.override_tensor)))
+    reader.found[option.key] = tuple(items)
+
+
+def _read_shorthands(reader: _FlagReader) -> None:
+    for key, names in _ALL_EXPERTS.items():
+        if reader.switches(*names):
+            reader.found[key] = ALL_LAYERS
+    for name in reader.switches(*_VISION)[-1:]:
+        reader.found["vision"] = not name.startswith("--no-")
+        if not reader.found["vision"]:
+            reader.found["projector"] = None
 
 
 def _read_cache_types(reader: _FlagReader) -> None:
@@ -156,35 +186,41 @@ def _read_cache_types(reader: _FlagReader) -> None:
 def _read_context(reader: _FlagReader, below: LaunchOptions) -> None:
     """The engine's figure is for all of its slots together, and ours is for each request."""
     found, merged = reader.found, overlay(below, reader.found)
-    total, slots = found.get("context"), merged.slots or 1
-    if total and total != WHOLE_CONTEXT and not merged.kv_unified:
+    total = None if found.get("context") == WHOLE_CONTEXT else found.get("context")
+    slots = merged.slots or 1
+    if total and not merged.kv_unified:
         found["context"] = max(total // slots, 1)
-    for flag in reader.remove(_SLOT_CONTEXT)[-1:]:
-        if limit := _value_of(flag, OPTIONS["kv_pool"]):
+    for limit in reader.values(OPTIONS["context"], reader.remove(_SLOT_CONTEXT)[-1:]):
+        if limit and limit != WHOLE_CONTEXT:
             if merged.kv_unified:
-                found["kv_pool"] = total or limit * slots
+                found["kv_pool"] = total or min(limit * slots, WHOLE_CONTEXT)
             found["context"] = min(found.get("context") or limit, limit)
 
 
 def _read_speculation(reader: _FlagReader, below: LaunchOptions) -> None:
     found = reader.found
     listed = reader.remove("--spec-type")
-    names = [name for flag in listed for name in (flag.value or "").split(",")]
-    if listed:
+    reader.refused += ((flag, "it takes one list of methods") for flag in listed if not flag.value)
+    names = [name for flag in listed if flag.value for name in flag.value.split(",")]
+    if names:
         found["mtp"] = (below.mtp or METHODS[MTP].usual_tokens) if MTP in names else 0
         found["speculation"] = tuple(n for n in dict.fromkeys(names) if n in METHODS and n != MTP)
-    if not set(names) <= {*METHODS, "none"}:
+        if all(name in METHODS and METHODS[name].drafts_from == "text" for name in names):
+            found.setdefault("draft_model", None)
+    downloads_draft = any(flag.key in spellings("--spec-draft-hf") for flag in reader.flags)
+    if downloads_draft or not set(names) <= {*METHODS, "none"}:
         found["speculation"] = ()
-        reader.flags.append(Flag("--spec-type", (",".join(names),)))
-        return  # the other draft flags are for a method that we do not know
+        reader.flags += [Flag("--spec-type", (",".join(names),))] * bool(names)
+        return  # the other draft flags are for a method or a model that we do not know
+    if names == ["none"]:
+        found["draft_model"] = None
+        reader.remove(*_DRAFT_LENGTH)
     merged = overlay(below, found)
     sources = {METHODS[name].drafts_from for name in merged.speculation}
     if "file" in sources or (merged.draft_model and not merged.mtp):
         length = LENGTH_OPTIONS["file"]
     else:
         length = LENGTH_OPTIONS["text" if sources and not merged.mtp else "head"]
-    if names == ["none"]:
-        reader.remove(*_DRAFT_LENGTH)
     reader.take(OPTIONS[length], *_DRAFT_LENGTH)
     reader.take(OPTIONS["ngram_tokens"], *_NGRAM_LENGTHS)
     reader.take(OPTIONS["mtp_p_min"], *_DRAFT_THRESHOLD)

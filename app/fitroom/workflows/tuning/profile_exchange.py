@@ -52,7 +52,7 @@ def adopt(target: ProfileTarget, file: ProfileFile, task: Task) -> Profile:
 
 
 def read_pasted(target: ProfileTarget, text: str) -> Pasted:
-    return read_command(text, target.engine.capabilities)
+    return read_command(text, target.engine.capabilities, target.model.name)
 
 
 def import_file(target: ProfileTarget, path: Path, task: Task) -> Profile:

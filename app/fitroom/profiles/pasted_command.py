@@ -1,0 +1,184 @@
+"""Finds llama-server's flags in a post or a script, among prose and other commands."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from fitroom.backends.flags import SERVER_FLAGS, Flag, group_flags, is_flag, words_of
+from fitroom.backends.llama_cpp.flag_kinds import OTHER_MODEL, spellings, value_kinds
+from fitroom.backends.llama_cpp.flag_names import flag_of_key, flag_of_variable, flags_for
+from fitroom.profiles.shell import MARK, split_commands
+from fitroom.profiles.variables import MARKED, SECRET, Variables
+
+_IMAGE = r"llama[.-]cpp\S*:\S+$"
+_PROGRAM = re.compile(
+    rf"(?<!\w)(llama(-server|-cli)?|(?<=[/\\])(server|main))(\.exe)?$|{_IMAGE}", re.IGNORECASE
+)
+WITH_FLAGS = re.compile(r"llama(-server|-cli| serve)(\.exe)?[\s\"'\\`^]+--?[a-z]", re.IGNORECASE)
+_NAMES_SOMETHING = ("--name", "--target", "--entrypoint", "--network", "--volume", "-v", "-w")
+_PROMPT = re.compile(r"(?m)^[ \t]*(PS [^>\n]*>|[A-Za-z]:\\[^\s>]*>|More\?|[$%❯](?= ))")
+_INLINE_CODE = re.compile(r"(?<![^\s(])`(-[^`\n]+|[^`\n]*llama[^`\n]* -[^`\n]*[^`\s])`")
+_PLAIN_WORD = re.compile(r"\(?[^\W\d_]{1,15}('[a-z]+)?[.,:;!?)]*")
+_QUOTABLE = re.compile(rf"{_PLAIN_WORD.pattern}|[\d.,]{{1,7}}|\w/\w|[\w-]{{1,15}}\.[a-z]{{2,5}}")
+_FULL_STOP = re.compile(r"([a-z\d_.-]*[a-z\d])[.,!]+")
+_MOST_QUOTED_WORDS = 8
+
+
+@dataclass
+class FoundFlags:
+    flags: list[Flag] = field(default_factory=list)  # a value may hold a marked, unknown variable
+    notes: list[str] = field(default_factory=list)
+
+    def skip(self, words: Sequence[str]) -> None:
+        if words:
+            self.notes.append(f"This text was left out: “{_excerpt(words)}”.")
+
+
+def flags_in_commands(text: str, variables: Variables) -> FoundFlags:
+    """Of several commands, the one with the most flags is read."""
+    found, commands = FoundFlags(), list[list[Flag]]()
+    continues = False
+    for words in _lines(text):
+        head = list(takewhile(lambda word: not is_flag(word), words))
+        if len(head) == len(words) or words[0].lower() == "set" or words[1:2] == ["="]:
+            words = variables.take_assignments(words) if _is_setting(words) else words
+        words = list(variables.expand(words))
+        if (start := _start_of_flags(words)) is None:
+            found.skip(variables.take_assignments(words))
+            continues = False
+            continue
+        found.skip(variables.take_assignments(words[: max(start - 1, 0)]))
+        if start and MARK in words[start - 1] and not _PROGRAM.search(words[start - 1]):
+            found.skip(words[start - 1 : start])
+        if start or not continues:  # or else it is a line whose continuation mark was lost
+            commands.append([])
+        commands[-1] += _flags_of_line(list(variables.expand(words[start:])), found)
+        continues = True
+    commands = [flags for flags in commands if flags]
+    taken = max(commands, key=len, default=[])
+    if len(commands) > 1:
+        number = commands.index(taken) + 1
+        found.notes.append(f"There are {len(commands)} commands, and number {number} was read.")
+    for flags in commands:
+        found.skip([] if flags is taken else words_of(flags))
+    found.flags = _flags_of_variables(variables, found) + taken
+    return found
+
+
+def _lines(text: str) -> Iterable[list[str]]:
+    text = _INLINE_CODE.sub(r"\n\1\n", _PROMPT.sub("", text))
+    for words in split_commands(text):
+        # A command can be one quoted word of another, as after `bash -c`.
+        quoted = [word for word in words if WITH_FLAGS.search(word)]
+        if quoted and not re.match(rf"\w+=|set$|{MARK}", words[0]):
+            at = words.index(quoted[0])
+            inner = split_commands(quoted[0].replace(MARK, ""))
+            yield from filter(None, (words[:at], *inner, words[at + 1 :]))
+        else:
+            yield words
+
+
+def _is_setting(words: list[str]) -> bool:
+    return words[0].lower() == "set" or ("=" in "".join(words[:2]) and "ExecStart" not in words[0])
+
+
+def _start_of_flags(words: list[str]) -> int | None:
+    """None for a line that does not run the engine."""
+    if not words or {"cmake", "make"} & set(words[:2]):
+        return None
+    if is_flag(words[0]):
+        return 0
+    starts = [at + 1 for at in range(len(words)) if _is_program(words, at)]
+    before_flag = [at for at in starts if at == len(words) or is_flag(words[at])]
+    if starts:
+        return (before_flag or starts)[0]
+    first = next((at for at, word in enumerate(words) if is_flag(word)), None)
+    if first and all(MARK in word for word in words[:first]):
+        return first  # the program is in a variable that the text does not set
+    models = (at for at, word in enumerate(words[:-1]) if word in OTHER_MODEL)
+    return next((at for at in models if "gguf" in words[at + 1].lower()), None)
+
+
+def _is_program(words: list[str], at: int) -> bool:
+    word, before = words[at], words[at - 1] if at else ""
+    is_value = before in _NAMES_SOMETHING or value_kinds(before) or re.match(r"[A-Z_]+=", word)
+    return bool(re.search(_IMAGE, word) if is_value else _PROGRAM.search(word)) and "=" not in (
+        word.removeprefix("ExecStart=")
+    )
+
+
+def _flags_of_line(words: list[str], found: FoundFlags) -> list[Flag]:
+    """Each flag with as many values as it takes. A sentence ends the line's flags."""
+    lead = list(takewhile(lambda word: not is_flag(word), words))
+    found.skip([word for word in lead if word != "serve"])
+    given = group_flags(_without_full_stops(words[len(lead) :]))
+    flags: list[Flag] = []
+    while given:
+        flag = given.pop(0)
+        name = flag_of_key(flag.name) if value_kinds(flag.key) is None else flag.name
+        flag = Flag(name or flag.name, flag.values)
+        if flag.key in SERVER_FLAGS or flag.key in OTHER_MODEL:
+            if not flag.values and given and not flag_of_key(given[0].name):
+                given.pop(0)  # a key that starts with a dash
+            flags.append(Flag(flag.name, ("",)))
+            count = len(flag.values) if SECRET.search(flag.key) or flag.key == "-hft" else 1
+        else:
+            count = _value_count(flag)
+            flags.append(Flag(flag.name, flag.values[:count]))
+        if _is_sentence(surplus := flag.values[count:]):
+            found.skip([*surplus, *words_of(given)])
+            break
+        found.skip(surplus)
+    return flags
+
+
+def _without_full_stops(words: list[str]) -> Iterable[str]:
+    return (stopped[1] if (stopped := _FULL_STOP.fullmatch(word)) else word for word in words)
+
+
+def _value_count(flag: Flag) -> int:
+    kinds, first = value_kinds(flag.key), "".join(flag.values[:1])
+    may_stand_alone = kinds is None or flag.key in spellings("--flash-attn")
+    if may_stand_alone and _is_sentence(flag.values) and first not in ("on", "off", "auto"):
+        return 0
+    if kinds == () and first.lower() in ("true", "false", "on", "off", "0", "1"):
+        return int(not _is_sentence(flag.values))
+    return 1 if kinds is None else len(kinds)
+
+
+def _is_sentence(words: Sequence[str]) -> bool:
+    plain = [word for word in words if _PLAIN_WORD.fullmatch(word)]
+    return len(plain) > 1 or (bool(plain) and words[0] in ("and", "or", "but", "with"))
+
+
+def _flags_of_variables(variables: Variables, found: FoundFlags) -> list[Flag]:
+    flags = []
+    for variable, value in variables.values.items():
+        is_for_engine = variable.startswith("LLAMA_ARG_") or variable not in variables.used
+        if is_for_engine and (name := flag_of_variable(variable)):
+            flags += flags_for(name, value)
+        elif is_for_engine:
+            found.notes.append(f"The variable {variable} was left out: it sets no flag.")
+    return flags
+
+
+def _excerpt(words: Sequence[str]) -> str:
+    """Its first words and all of its flags, without anything that could be a secret."""
+    shown, after_secret = [], False
+    for at, word in enumerate(words):
+        if is_flag(word) and not (after_secret and value_kinds(word) is None):
+            shown.append(word.partition("=")[0][:40])
+        elif at >= _MOST_QUOTED_WORDS or after_secret:
+            shown.append("…")
+        elif variable := MARKED.search(word):
+            shown.append(variable_name(variable))
+        else:
+            shown.append(word if _QUOTABLE.fullmatch(word) else "…")
+        after_secret = after_secret or bool(SECRET.search(word)) or word == "-hft"
+    return re.sub("…( …)+", "…", " ".join(shown))[:300]
+
+
+def variable_name(marked: re.Match[str]) -> str:
+    """Without a command's arguments or a default value, where a secret could be."""
+    return re.sub(r"(?s)(\s|:[-=]).*(.)", r" …\2", marked[1])[:60]

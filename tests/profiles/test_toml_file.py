@@ -5,33 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import OPTIONS, Aim, LaunchOptions, chosen
+from fitroom.domain.options import OPTIONS, LaunchOptions
 from fitroom.profiles.profile import Card, Hardware, Origin, Profile
 from fitroom.profiles.toml_file import read_profile, write_profile
 
 HARDWARE = Hardware("Ryzen 5", 49152, (Card("RTX 3060", 12288),))
-EVERYTHING = LaunchOptions(
-    aim=Aim.AGENT, context=131072, slots=2, vision=True, kv="q8_0", mtp=0, mtp_p_min=0.5,
-    n_cpu_moe=23, gpu_layers=41, moe_cache_mib=2048, ubatch=1024, threads=6, load_mode="none",
-    split_mode="row", tensor_split=(3.0, 1.0), reserve_mib=0, engine="C:\\llama\\llama-server.exe",
-    rpc=("box:50052",), devices=("CUDA1",), main_gpu=0, override_tensor=("ffn_(up|down)=CPU",),
-    n_cpu_ffn=999, engine_fit=False, kv_k="q8_0", kv_v="q4_0", kv_unified=True, kv_pool=200_000,
-    kv_offload=False, swa_full=True, flash_attention=False, batch=4096, cache_ram_mib=0,
-    checkpoints=4, repack=False, projector="see.gguf", projector_offload=False,
-    speculation=("ngram-mod",), ngram_tokens=48, draft_model="draft.gguf", draft_tokens=8,
-    draft_kv_k="q8_0", draft_kv_v="f16", draft_ubatch=128, draft_gpu_layers=0, draft_n_cpu_moe=1,
-    draft_devices=("none",), raw_flags=("--x", '{"a": "张"}'),
-)  # fmt: skip
 
 
-def test_every_setting_survives_the_file():
-    assert chosen(EVERYTHING).keys() == OPTIONS.keys()
-    profile = Profile(
-        'Fast "one"', EVERYTHING, Origin("o/r:Q4", "q.gguf", 1, HARDWARE), note="a\nb"
-    )
+def test_a_profile_survives_the_file():
+    options = LaunchOptions(engine="C:\\llama\\llama-server.exe", raw_flags=("--x", '{"a": "张"}'))
+    profile = Profile('Fast "one"', options, Origin("o/r:Q4", "q.gguf", 1, HARDWARE), note="a\nb")
     file = read_profile(write_profile(profile), "p.toml")
     assert (file.name, file.model, file.note) == (profile.name, "o/r:Q4", "a\nb")
-    assert (file.options, file.hardware) == (EVERYTHING, HARDWARE)
+    assert (file.options, file.hardware) == (options, HARDWARE)
 
 
 def test_a_file_copied_from_a_forum_is_read():

@@ -73,6 +73,8 @@ def read_command(text: str, capabilities: Capabilities, model_name: str = "") ->
     options, _, refused = read_valid_flags(LaunchOptions(raw_flags=words_of(flags)))
     notes += (f"{flag.name} was left out: {cause}." for flag, cause in refused)
     options = _with_offered_flags(_with_local_files(options, notes), capabilities, notes)
+    if found.skipped:
+        found.notes.append(f"This text was left out: {', '.join(dict.fromkeys(found.skipped))}.")
     return Pasted(options, tuple(dict.fromkeys((*notes, *found.notes))))
 
 
@@ -91,9 +93,11 @@ def _find_flags(text: str, model_name: str) -> FoundFlags:
         return pasted_config.flags_in_yaml(text, model_name)
     if pasted_config.is_presets(text):
         return pasted_config.flags_in_presets(text, model_name)
-    found = flags_in_commands(text, Variables())
+    found = flags_in_commands(text, Variables(), FoundFlags())
     if not found.flags:  # then # was root's prompt, and no comment
-        return flags_in_commands(re.sub(r"(?m)^# (?=\S*llama)", "", text), Variables())
+        return flags_in_commands(
+            re.sub(r"(?m)^# (?=\S*llama)", "", text), Variables(), FoundFlags()
+        )
     return found
 
 

@@ -20,41 +20,44 @@ _NAMES_SOMETHING = ("--name", "--target", "--entrypoint", "--network", "--volume
 _PROMPT = re.compile(r"(?m)^[ \t]*(PS [^>\n]*>|[A-Za-z]:\\[^\s>]*>|More\?|[$%❯](?= ))")
 _INLINE_CODE = re.compile(r"(?<![^\s(])`(-[^`\n]+|[^`\n]*llama[^`\n]* -[^`\n]*[^`\s])`")
 _PLAIN_WORD = re.compile(r"\(?[^\W\d_]{1,15}('[a-z]+)?[.,:;!?)]*")
-_QUOTABLE = re.compile(rf"{_PLAIN_WORD.pattern}|[\d.,]{{1,7}}|\w/\w|[\w-]{{1,15}}\.[a-z]{{2,5}}")
+# Anything but a word, a number or a short name such as q8_0 could be a key.
+_LIKE_A_KEY = re.compile(r"[^\W_]{16}|\d{8}|(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{6}|://", re.IGNORECASE)
 _FULL_STOP = re.compile(r"([a-z\d_.-]*[a-z\d])[.,!]+")
-_MOST_QUOTED_WORDS = 8
+_MOST_QUOTED_WORDS = 16
 
 
 @dataclass
 class FoundFlags:
     flags: list[Flag] = field(default_factory=list)  # a value may hold a marked, unknown variable
     notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # excerpts of the text that gave no flags
 
     def skip(self, words: Sequence[str]) -> None:
-        if words:
-            self.notes.append(f"This text was left out: “{_excerpt(words)}”.")
+        if re.search(r"[\w…$%]", excerpt := _excerpt(words)):
+            self.skipped.append(f"“{excerpt}”")
 
 
-def flags_in_commands(text: str, variables: Variables) -> FoundFlags:
-    """Of several commands, the one with the most flags is read."""
-    found, commands = FoundFlags(), list[list[Flag]]()
-    continues = False
-    for words in _lines(text):
-        head = list(takewhile(lambda word: not is_flag(word), words))
-        if len(head) == len(words) or words[0].lower() == "set" or words[1:2] == ["="]:
-            words = variables.take_assignments(words) if _is_setting(words) else words
-        words = list(variables.expand(words))
-        if (start := _start_of_flags(words)) is None:
+def flags_in_commands(text: str, variables: Variables, found: FoundFlags) -> FoundFlags:
+    """Adds to `found`. Of several commands, the one with the most flags is read."""
+    commands: list[list[Flag]] = []
+    last_word = ""  # of the line before, if that held the engine's flags
+    for line in _lines(text):
+        words = list(
+            variables.expand(variables.take_assignments(line) if _only_sets(line) else line)
+        )
+        start = _start_of_flags(words)
+        if start is None and words and value_kinds(last_word) and commands[-1]:
+            words, start = [commands[-1].pop().name, *words], 0  # wrapped before a value
+        if start is None:
             found.skip(variables.take_assignments(words))
-            continues = False
+            last_word = ""
             continue
-        found.skip(variables.take_assignments(words[: max(start - 1, 0)]))
-        if start and MARK in words[start - 1] and not _PROGRAM.search(words[start - 1]):
-            found.skip(words[start - 1 : start])
-        if start or not continues:  # or else it is a line whose continuation mark was lost
+        before = words[: start - 1] if start and _is_program(words, start - 1) else words[:start]
+        found.skip(variables.take_assignments(before))
+        if start or not last_word:  # or else it is a line whose continuation mark was lost
             commands.append([])
         commands[-1] += _flags_of_line(list(variables.expand(words[start:])), found)
-        continues = True
+        last_word = words[-1] or " "
     commands = [flags for flags in commands if flags]
     taken = max(commands, key=len, default=[])
     if len(commands) > 1:
@@ -79,8 +82,10 @@ def _lines(text: str) -> Iterable[list[str]]:
             yield words
 
 
-def _is_setting(words: list[str]) -> bool:
-    return words[0].lower() == "set" or ("=" in "".join(words[:2]) and "ExecStart" not in words[0])
+def _only_sets(words: list[str]) -> bool:
+    """The variables on its left must not be expanded."""
+    is_powershell = re.match(f"{MARK}[^{MARK}]*{MARK} ?=", " ".join(words))
+    return bool(is_powershell) or words[0].lower() in ("set", "setx")
 
 
 def _start_of_flags(words: list[str]) -> int | None:
@@ -101,11 +106,9 @@ def _start_of_flags(words: list[str]) -> int | None:
 
 
 def _is_program(words: list[str], at: int) -> bool:
-    word, before = words[at], words[at - 1] if at else ""
-    is_value = before in _NAMES_SOMETHING or value_kinds(before) or re.match(r"[A-Z_]+=", word)
-    return bool(re.search(_IMAGE, word) if is_value else _PROGRAM.search(word)) and "=" not in (
-        word.removeprefix("ExecStart=")
-    )
+    word, before = words[at].removeprefix("ExecStart="), words[at - 1] if at else ""
+    is_value = before in _NAMES_SOMETHING or value_kinds(before)
+    return "=" not in word and bool(re.search(_IMAGE, word) if is_value else _PROGRAM.search(word))
 
 
 def _flags_of_line(words: list[str], found: FoundFlags) -> list[Flag]:
@@ -174,7 +177,7 @@ def _excerpt(words: Sequence[str]) -> str:
         elif variable := MARKED.search(word):
             shown.append(variable_name(variable))
         else:
-            shown.append(word if _QUOTABLE.fullmatch(word) else "…")
+            shown.append("…" if _LIKE_A_KEY.search(word) else word)
         after_secret = after_secret or bool(SECRET.search(word)) or word == "-hft"
     return re.sub("…( …)+", "…", " ".join(shown))[:300]
 

@@ -67,12 +67,11 @@ def flags_in_yaml(text: str, model_name: str) -> FoundFlags:
         variables.assign(name, mark_variables(value))
     variables.used |= {name.upper() for name, _ in macros}
     command = " ".join(_command(entry.get(key)) for key in ("entrypoint", "cmd", "command"))
-    inner = flags_in_commands(command, variables)
     if others := [key[:40] for key in entry if key not in _READ_KEYS]:
         found.notes.append(
             f"These keys were left out, since they set no flag: {', '.join(others)}."
         )
-    return FoundFlags(inner.flags, found.notes + inner.notes)
+    return flags_in_commands(command, variables, found)
 
 
 def _load_yaml(text: str, found: FoundFlags) -> dict[str, Any]:

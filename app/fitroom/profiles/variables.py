@@ -9,7 +9,7 @@ from fitroom.profiles.shell import MARK, MAX_COMMAND_CHARACTERS, split_commands
 
 SECRET = re.compile(r"key|token(?!s|iz)|secret|passw|bearer", re.IGNORECASE)
 MARKED = re.compile(f"{MARK}([^{MARK}]*){MARK}")
-_REFERENCE = re.compile(r"(?:\$\{?(?i:env[:.])?|[%@])([\w-]+)(?:\[[@*]\]|:[-=](.*))?[}%]?")
+_REFERENCE = re.compile(r"(?:\$\{?(?i:env[:.])?|[%@])([\w-]+)(?:\[[@*]\]|:[-=](.*?))?[}%]?")
 _ASSIGNMENT = re.compile(r"(?:--env=|Environment=)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SETTERS = ("export", "set", "setx", "env", "local", "declare", "readonly")
 _MAX_NESTING = 8

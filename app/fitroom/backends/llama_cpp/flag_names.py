@@ -10,6 +10,7 @@ from fitroom.domain.option_types import Switch
 _IRREGULAR = {
     "LLAMA_ARG_BATCH": "--batch-size",
     "LLAMA_ARG_UBATCH": "--ubatch-size",
+    "LLAMA_ARG_DIO": "--direct-io",
     "LLAMA_ARG_N_PARALLEL": "--parallel",
     "LLAMA_ARG_ROPE_SCALING_TYPE": "--rope-scaling",
     "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K": "--spec-draft-type-k",

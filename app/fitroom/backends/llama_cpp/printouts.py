@@ -5,7 +5,7 @@ import re
 from fitroom.domain.machine import Gpu
 
 _OPTION = re.compile(r"^(?=-{1,2}[a-zA-Z])", re.MULTILINE)
-_SPELLINGS = re.compile(r"(?:-{1,2}[\w.-]+,\s+)*-{1,2}[\w.-]+")
+_SPELLINGS = re.compile(r"(?:-{1,2}\w[\w.-]*,\s+)*-{1,2}\w[\w.-]*")
 _BUILD = re.compile(r"^version: (?:.*\(build (\d+)|b?(\d+) )", re.MULTILINE)
 _DEVICE = re.compile(
     r"^\s+(([A-Za-z]+)(?:\d*|\[.*\])): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE

@@ -13,36 +13,42 @@ def read(flags, **below):
 @pytest.mark.parametrize(
     ("flags", "options"),
     [
-        ("-c 65536 -np 2", dict(context=32768, slots=2)),
-        ("--ctx_size=8192 -c=4096", dict(context=4096)),
-        ("-c 0 -t -1 -ngl -1 -ts 0,0 -fa -1", dict(context=WHOLE_CONTEXT)),
-        ("-c 100000 -np 4 -kvu", dict(context=100000, slots=4, kv_unified=True)),
-        ("-c 8192 -np 2 -kvu -no-kvu", dict(context=4096, slots=2, kv_unified=False)),
+        ("-c 65536 -np 2", LaunchOptions(context=32768, slots=2)),
+        ("--ctx_size=8192 -c=4096", LaunchOptions(context=4096)),
+        ("-c 0 -t -1 -ngl -1 -ts 0,0 -fa -1", LaunchOptions(context=WHOLE_CONTEXT)),
+        ("-c 100000 -np 4 -kvu", LaunchOptions(context=100000, slots=4, kv_unified=True)),
+        ("-c 8192 -np 2 -kvu -no-kvu", LaunchOptions(context=4096, slots=2, kv_unified=False)),
         (
             "-c 0 -np 2 -kvu --kv-unified-per-slot 4096",
-            dict(context=4096, slots=2, kv_unified=True, kv_pool=8192),
+            LaunchOptions(context=4096, slots=2, kv_unified=True, kv_pool=8192),
         ),
-        ("-ctk q8_0 -ctv q8_0 -ub 2048 -t 6", dict(kv="q8_0", ubatch=2048, threads=6)),
-        ("-ctk q8_0 -ctv q4_0", dict(kv_k="q8_0", kv_v="q4_0")),
-        ("-ngl all -ncmoe 23 -ts 3/1", dict(gpu_layers=999, n_cpu_moe=23, tensor_split=(3, 1))),
-        ("-ot .ffn_.*_exps.=CPU -ncmoe 3", dict(n_cpu_moe=999)),
-        ("-ot blk.1=CUDA0 -ot exps=CPU", dict(n_cpu_moe=999, override_tensor=("blk.1=CUDA0",))),
-        ("-ot exps=CPU,blk.1=CUDA0", dict(override_tensor=("exps=CPU", "blk.1=CUDA0"))),
-        ("--cpu-moe --no-mmap --mlock", dict(n_cpu_moe=999, load_mode="mlock")),
-        ("--no-mmap -dio -ndio", dict(load_mode="none")),
-        ("-fitt 512,2048 -fa", dict(reserve_mib=2048, flash_attention=True)),
-        ("--mmproj mm.gguf --no-mmproj", {}),
-        ("--spec-type draft-mtp --spec-draft-p-min 0.5", dict(mtp=3, mtp_p_min=0.5)),
-        ("--spec-type none --draft-max 8", dict(mtp=0)),
+        ("-ctk q8_0 -ctv q8_0 -ub 2048 -t 6", LaunchOptions(kv="q8_0", ubatch=2048, threads=6)),
+        ("-ctk q8_0 -ctv q4_0", LaunchOptions(kv_k="q8_0", kv_v="q4_0")),
+        (
+            "-ngl all -ncmoe 23 -ts 3/1",
+            LaunchOptions(gpu_layers=999, n_cpu_moe=23, tensor_split=(3, 1)),
+        ),
+        ("-ot .ffn_.*_exps.=CPU -ncmoe 3", LaunchOptions(n_cpu_moe=999)),
+        (
+            "-ot blk.1=CUDA0 -ot exps=CPU",
+            LaunchOptions(n_cpu_moe=999, override_tensor=("blk.1=CUDA0",)),
+        ),
+        ("-ot exps=CPU,blk.1=CUDA0", LaunchOptions(override_tensor=("exps=CPU", "blk.1=CUDA0"))),
+        ("--cpu-moe --no-mmap --mlock", LaunchOptions(n_cpu_moe=999, load_mode="mlock")),
+        ("--no-mmap -dio -ndio", LaunchOptions(load_mode="none")),
+        ("-fitt 512,2048 -fa", LaunchOptions(reserve_mib=2048, flash_attention=True)),
+        ("--mmproj mm.gguf --no-mmproj", LaunchOptions()),
+        ("--spec-type draft-mtp --spec-draft-p-min 0.5", LaunchOptions(mtp=3, mtp_p_min=0.5)),
+        ("--spec-type none --draft-max 8", LaunchOptions(mtp=0)),
         (
             "--spec-type ngram-mod --draft-max 64",
-            dict(mtp=0, speculation=("ngram-mod",), ngram_tokens=64),
+            LaunchOptions(mtp=0, speculation=("ngram-mod",), ngram_tokens=64),
         ),
-        ("-md d.gguf --spec-draft-n-max 8", dict(draft_model="d.gguf", draft_tokens=8)),
+        ("-md d.gguf --spec-draft-n-max 8", LaunchOptions(draft_model="d.gguf", draft_tokens=8)),
     ],
 )
 def test_flags_become_options(flags, options):
-    assert chosen(read(flags)) == options
+    assert read(flags) == options
 
 
 @pytest.mark.parametrize(
@@ -72,5 +78,16 @@ def test_a_later_spelling_replaces_an_earlier_one_or_adds_to_its_list():
 
 
 def test_no_part_of_a_key_is_kept():
-    words = "--seed 1 --api-key one two --top-k 2 --api_key=three -hft -four".split()
+    words = [
+        "--seed",
+        "1",
+        "--api-key",
+        "one",
+        "two",
+        "--top-k",
+        "2",
+        "--api_key=three",
+        "-hft",
+        "-four",
+    ]
     assert without_server_flags(words)[0] == ("--seed", "1", "--top-k", "2")

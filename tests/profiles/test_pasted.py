@@ -68,7 +68,7 @@ FORMS = {
       {REST}""",
     "compose's lists": "Mine:\n```yaml\nenvironment:\n- LLAMA_ARG_CTX_SIZE=8192\n"
     f"command: {json.dumps(REST.split())}\n```\nIt's fast.",
-    "systemd": f"[Service]\nEnvironment=LLAMA_ARG_CTX_SIZE=8192\nExecStart=/bin/llama-server {REST}",
+    "systemd": f"[Service]\nEnvironment=LLAMA_ARG_CTX_SIZE=8192\nExecStart=llama-server {REST}",
     "bash -c": f"bash -c 'llama-server {LINE}'",
     "dashes": "llama serve -hf “owner/repo:Q4” –c\u00a08192 —ub 256 —mtp 2 ‑‑temp=0.25",
     "dashes in a flag": f"llama-server –ctx–size 8192 {REST}",
@@ -245,7 +245,26 @@ def test_other_text_is_refused(text, cause):
         read_command(text, Capabilities())
 
 
-PIECES = (*"-c -ot -md --temp --lora --jinja llama-server cmd: [a] c= A= $A set 1 a".split(), " ")
+PIECES = (
+    *[
+        "-c",
+        "-ot",
+        "-md",
+        "--temp",
+        "--lora",
+        "--jinja",
+        "llama-server",
+        "cmd:",
+        "[a]",
+        "c=",
+        "A=",
+        "$A",
+        "set",
+        "1",
+        "a",
+    ],
+    " ",
+)
 
 
 @given(st.lists(st.sampled_from([*PIECES, *" '\"\\`^\n#&|=%$(){}<>;–"]), max_size=30))

@@ -172,7 +172,7 @@ def _excerpt(words: Sequence[str]) -> str:
     for at, word in enumerate(words):
         if is_flag(word) and not (after_secret and value_kinds(word) is None):
             shown.append(word.partition("=")[0][:40])
-        elif at >= _MOST_QUOTED_WORDS or after_secret:
+        elif at >= _MOST_QUOTED_WORDS or after_secret or _holds_secret(word):
             shown.append("…")
         elif variable := MARKED.search(word):
             shown.append(variable_name(variable))
@@ -180,6 +180,10 @@ def _excerpt(words: Sequence[str]) -> str:
             shown.append("…" if _LIKE_A_KEY.search(word) else word)
         after_secret = after_secret or bool(SECRET.search(word)) or word == "-hft"
     return re.sub("…( …)+", "…", " ".join(shown))[:300]
+
+
+def _holds_secret(word: str) -> bool:
+    return bool(SECRET.search(word)) and not _PLAIN_WORD.fullmatch(word)
 
 
 def variable_name(marked: re.Match[str]) -> str:

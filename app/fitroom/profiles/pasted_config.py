@@ -20,9 +20,9 @@ _MAX_DEPTH = 4
 
 
 def is_presets(text: str) -> bool:
-    has_section = re.search(r"(?m)^\s*\[.+\]\s*([;#].*)?$", text)
-    keys = re.findall(r"(?m)^\s*([\w-]+)[ \t]*=", text)
-    runs_engine = WITH_FLAGS.search(text) or re.search(r"(?m)^\s*ExecStart", text)
+    has_section = re.search(r"(?m)^[ \t]*\[.+\][ \t]*([;#].*)?$", text)
+    keys = re.findall(r"(?m)^[ \t]*([\w-]+)[ \t]*=", text)
+    runs_engine = WITH_FLAGS.search(text) or re.search(r"(?m)^[ \t]*ExecStart", text)
     return not runs_engine and any(flag_of_key(k) for k in keys if has_section or k.islower())
 
 
@@ -52,7 +52,7 @@ def flags_in_presets(text: str, model_name: str) -> FoundFlags:
 
 
 def is_yaml(text: str) -> bool:
-    return bool(re.search(r"(?m)^\s*(cmd|command|environment|LLAMA_ARG_\w+):(\s|$)", text))
+    return bool(re.search(r"(?m)^[ \t]*(cmd|command|environment|LLAMA_ARG_\w+):(\s|$)", text))
 
 
 def flags_in_yaml(text: str, model_name: str) -> FoundFlags:
@@ -126,7 +126,7 @@ def _text_of(entry: dict[str, Any]) -> str:
 def _command(node: object) -> str:
     """On one line: here a line break does not end a command."""
     if isinstance(node, str):
-        return re.sub(r"(?m)(^|\s)#\s.*$|^\s*#.*$|\\$", "", node).replace("\n", " ")
+        return re.sub(r"(?m)(^|\s)#\s.*$|^[ \t]*#.*$|\\$", "", node).replace("\n", " ")
     is_shell_text = re.compile(r"-[\w-]+( |$|=\$)|\$\{").match
     return " ".join(item if is_shell_text(item) else shlex.quote(item) for item in _texts(node))
 

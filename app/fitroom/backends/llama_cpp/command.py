@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fitroom.backends.flags import Flag, group_flags, words_of
-from fitroom.backends.llama_cpp.flag_kinds import each_once
+from fitroom.backends.llama_cpp.flag_kinds import each_once, spellings
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.model import Model, ModelFile
 from fitroom.domain.options import OPTIONS, Option
@@ -79,13 +79,18 @@ def _other_flags(launch: Launch) -> Iterator[Flag]:
         yield from map(Flag, _OLD_LOAD_FLAGS.get(options.load_mode or "", ()))
     if options.kv_pool:
         yield Flag("--kv-unified-per-slot", (str(plan.context),))
-    if plan.speculation:
-        yield Flag("--spec-type", (",".join(each.method.name for each in plan.speculation),))
+    capabilities = launch.engine.capabilities
+    # Builds before MTP have one length for every method, and no name for a draft model's.
+    named = [s.method.name for s in plan.speculation if capabilities.mtp or not s.file]
+    if named:
+        yield Flag("--spec-type", (",".join(named),))
     for each in plan.speculation:  # builds differ in their defaults, so both are always given
         if each.method.length_flag:
-            yield Flag(each.method.length_flag, (str(each.tokens),))
+            names = (each.method.length_flag, "--draft-max")
+            yield from offered((Flag(n, (str(each.tokens),)) for n in names), capabilities)[:1]
         if each.method.drafts_from != "text":
-            yield Flag("--spec-draft-p-min", (f"{each.threshold:g}",))
+            flags = (Flag(n, (f"{each.threshold:g}",)) for n in spellings("--spec-draft-p-min"))
+            yield from offered(flags, capabilities)[:1]
 
 
 def _sampling(model: Model) -> Iterator[Flag]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
-from fitroom.backends.flags import Flag, group_flags, words_of
+from fitroom.backends.flags import Flag, group_flags, is_flag, words_of
 from fitroom.domain.checkpoint import Checkpoint
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.option_types import Count
@@ -80,7 +80,15 @@ def serve_command(
     )
     ours = [Flag(str(name), tuple(map(str, values))) for given, name, *values in wanted if given]
     raw = [flag for flag in group_flags(plan.options.raw_flags) if flag.key not in _SIZES]
-    return (program, "serve", model.ref, *words_of({f.key: f for f in (*ours, *raw)}.values()))
+    return with_flags((program, "serve", model.ref), *words_of((*ours, *raw)))
+
+
+def with_flags(command: Sequence[str], *words: str) -> tuple[str, ...]:
+    """Each flag once: a later one replaces an earlier one, and its opposite."""
+    start = next((at for at, word in enumerate(command) if is_flag(word)), len(command))
+    flags = group_flags((*command[start:], *words))
+    last = {flag.key.replace("--no-", "--", 1): flag for flag in flags}
+    return (*command[:start], *words_of(last.values()))
 
 
 def _parsers(model: Checkpoint) -> tuple[str | None, str | None]:
@@ -98,8 +106,8 @@ def _parsers(model: Checkpoint) -> tuple[str | None, str | None]:
 def node_commands(command: Sequence[str], nodes: int, head: str) -> tuple[tuple[str, ...], ...]:
     """One for each computer. Only the first serves requests, and only to its own programs."""
     return tuple(
-        (
-            *command,
+        with_flags(
+            command,
             *("--nnodes", str(nodes), "--node-rank", str(rank), "--master-addr", head),
             *(("--headless",) if rank else ("--host", "127.0.0.1")),
         )

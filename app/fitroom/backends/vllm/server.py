@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from fitroom.backends.vllm import reports
+from fitroom.backends.vllm.command import with_flags
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import DeviceHeld
@@ -52,8 +53,8 @@ class VllmServer:
         self._spawn(command)
 
     def _spawn(self, command: tuple[str, ...]) -> None:
-        self.argv = (
-            *command,
+        self.argv = with_flags(
+            command,
             *("--host", LOOPBACK, "--port", str(self._serving.port)),
             *("--served-model-name", self._serving.alias, "--disable-uvicorn-access-log"),
         )

@@ -26,7 +26,7 @@ def wordy(tmp_path_factory):
 
 @pytest.fixture
 def model(workspace, hub, wordy, monkeypatch):
-    monkeypatch.setattr(remote, "_PATIENCE", replace(remote._RETRY_POLICY, waits_s=(0, 0)))
+    monkeypatch.setattr(remote, "_RETRY_POLICY", replace(remote._RETRY_POLICY, waits_s=(0, 0)))
     hub.add(REPO, "Model-Q8_0.gguf", wordy)
     return find_model(workspace, f"{REPO}:Q8_0", Task())
 

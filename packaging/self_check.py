@@ -25,6 +25,8 @@ def check_libraries() -> None:
     import keyring
     import pypdf
     import rattler
+    import socks
+    import socksio
     import ziamath
     from charset_normalizer import from_bytes
     from huggingface_hub import HfApi
@@ -37,6 +39,7 @@ def check_libraries() -> None:
     assert from_bytes("Привет, как дела?".encode("cp1251")).best()
     assert len(metadata.entry_points(group="keyring.backends")) > 2 and keyring.get_keyring()
     assert rattler.VirtualPackage.detect()
+    assert socks.SOCKS5 and socksio.SOCKS5Connection()
     assert HfApi() and gguf.GGUFWriter(None, "llama")
     writer, document = pypdf.PdfWriter(), io.BytesIO()
     writer.add_blank_page(10, 10)

@@ -8,7 +8,7 @@ from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Task
 from fitroom.library.find import find_model, is_source, list_quants, search_hub
 from fitroom.library.pull import pull
-from fitroom.models.hub import Hub, HubSettings, open_hub
+from fitroom.models.hub import Hub, HubSettings
 from tests.rig.canned import CannedServer
 from tests.rig.hub import Fault
 from tests.rig.small_models import head_file, model_file, projector_file, shard_files
@@ -210,15 +210,6 @@ def test_a_token_opens_a_gated_repository_and_goes_nowhere_else(workspace, hub, 
     assert pull(workspace, find_model(workspace, REPO, Task()), Task()).path
     assert {r.server for r in hub.requests if "Authorization" in r.headers} == {"hub"}
     assert Hub(hub.url, "hf_secret").headers_for(hub.storage_url) == {}
-
-
-def test_another_programs_login_is_not_given_to_a_mirror(workspace, tmp_path, monkeypatch, nowhere):
-    monkeypatch.delenv("HF_ENDPOINT")
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
-    (tmp_path / "token").write_text("hf_login\r\n", encoding="utf-16")
-    assert open_hub(workspace).token == "hf_login"
-    workspace.settings.update(HubSettings, endpoint=nowhere)
-    assert open_hub(workspace).token is None
 
 
 def test_the_header_decides_about_mtp_whatever_the_name_says(workspace, publish, tmp_path):

@@ -86,7 +86,7 @@ def test_the_token_goes_to_the_hub_and_not_to_its_storage(workspace, hub, model,
 def test_without_the_hub_only_a_catalogue_model_has_a_shape(workspace, hub, model):
     hub.faults.extend([Fault("status", status=503)] * 6)
     assert read_shape(workspace, replace(model, geometry="9B"), Task()).approximate
-    with pytest.raises(FitroomError, match="answered 503"):
+    with pytest.raises(FitroomError, match="503"):
         read_shape(workspace, model, Task())
 
 

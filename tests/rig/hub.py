@@ -1,6 +1,8 @@
 """A Hugging Face hub on loopback, with a storage server behind it, that can be made to misbehave.
 
-As on the real one, a file's address redirects to a signed address on another origin.
+As on the real one, a file's address redirects to a signed address on another origin. The signature
+covers that address to the letter, and the Range of the request that asked for it, if it had one.
+A token that the hub does not know gets 401 even for a public repository.
 """
 
 import hashlib
@@ -14,6 +16,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from requests.structures import CaseInsensitiveDict
 
 CHUNK_BYTES = 1 << 20
 _sha256_by_version = {}
@@ -63,6 +67,12 @@ class LoopbackHub:
     def __init__(self):
         self.repos = {}  # name: {file name: File}
         self.gated = {}  # name: the token that opens it
+        self.expired = set()  # tokens
+        self.renewals = {}  # a browser login's refresh token: the access token that it gets
+        self.largest_body = 50 * 10**9  # more than this must be asked for in ranges
+        self.page_size = 1000  # of a tree's entries
+        self.signed = {}  # each address that was given out: the Range that it is bound to
+        self.refusals = []  # why the storage server turned requests away
         self.licence = "apache-2.0"
         self.metadata = "full"  # "tree": sizes only there; "none": no tree; "only_tree": no more
         self.checksums = True  # whether a file's own address names its sha256
@@ -133,12 +143,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.hub, address = self.server.hub, urlsplit(self.path)
         # By the Host header, so that either server can stand in for a proxy.
         server = "storage" if self.hub.storage_url.endswith(f"/{self.headers['Host']}") else "hub"
-        self.hub.requests.append(Request(server, self.path, dict(self.headers)))
+        self.hub.requests.append(Request(server, self.path, CaseInsensitiveDict(self.headers)))
         path, query = unquote(address.path), parse_qs(address.query)
         if server == "storage":
             return self._store(path.strip("/"))
         if path.startswith("/api/") and self._misbehave(_next(self.hub.api_faults)):
             return None
+        if self.headers.get("Authorization", "").removeprefix("Bearer ") in self.hub.expired:
+            cause = "Invalid credentials in Authorization header"
+            return self._answer(401, {"X-Error-Message": cause})
         if path == "/api/models":
             words = query.get("search", [""])[0].lower().split()
             found = [r for r in self.hub.repos if all(word in r.lower() for word in words)]
@@ -146,12 +159,20 @@ class _Handler(BaseHTTPRequestHandler):
         asked = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", path)
         repo = next((r for r in self.hub.repos if asked and r.lower() == asked[2].lower()), None)
         if repo is None:
-            return self._answer(401, {"X-Error-Code": "RepoNotFound"})
+            status = 404 if "Authorization" in self.headers else 401
+            return self._answer(status, {"X-Error-Code": "RepoNotFound"})
         if repo != asked[2]:
             return self._answer(307, {"Location": self.path.replace(asked[2], repo, 1)})
         return self._describe(repo, asked[3]) if asked[1] else self._resolve(repo, asked[3])
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """/oauth/token, which renews a browser login."""
+        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        if token := self.server.hub.renewals.get(form["refresh_token"][0]):
+            return self._json({"access_token": token, "expires_in": 30 * 86_400})
+        return self._answer(400, body=b'{"error": "invalid_grant"}')
 
     def _describe(self, repo, route):
         files, metadata = self.hub.repos[repo], self.hub.metadata
@@ -161,12 +182,15 @@ class _Handler(BaseHTTPRequestHandler):
         if route.startswith("/tree/"):
             if metadata == "none":
                 return self._answer(404)
-            return self._json(
-                [
-                    {"type": "file", "path": name, "oid": "0" * 40, **_facts(file, "oid")}
-                    for name, file in files.items()
-                ]
-            )
+            entries = [
+                {"type": "file", "path": name, "oid": "0" * 40, **_facts(file, "oid")}
+                for name, file in files.items()
+            ]
+            address = urlsplit(self.path)
+            start = int(parse_qs(address.query).get("cursor", [0])[0])
+            end = start + self.hub.page_size
+            link = {"Link": f'<{self.hub.url}{address.path}?cursor={end}>; rel="next"'}
+            return self._json(entries[start:end], link if end < len(entries) else {})
         if metadata == "only_tree":
             return self._answer(404)
         siblings = [
@@ -182,11 +206,14 @@ class _Handler(BaseHTTPRequestHandler):
         file = self.hub.repos[repo].get("/".join(route.split("/")[3:]))
         token = self.hub.gated.get(repo)
         if token and self.headers.get("Authorization") != f"Bearer {token}":
-            return self._answer(401, {"X-Error-Code": "GatedRepo"})
+            status = 403 if "Authorization" in self.headers else 401
+            return self._answer(status, {"X-Error-Code": "GatedRepo"})
         if file is None:
             return self._answer(404, {"X-Error-Code": "EntryNotFound"})
+        signed = f"/{file.sha256}?Signature={os.urandom(4).hex()}%7E%2A_&name=a+b%3B"
+        self.hub.signed[signed] = self.headers.get("Range")
         headers = {
-            "Location": f"{self.hub.storage_url}/{file.sha256}?signature={os.urandom(4).hex()}",
+            "Location": f"{self.hub.storage_url}{signed}",
             "X-Repo-Commit": self.hub.commit(repo),
             "X-Linked-Size": file.size,
         }
@@ -197,6 +224,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _store(self, sha256):
         files = (file for files in self.hub.repos.values() for file in files.values())
         file = next((file for file in files if file.sha256 == sha256), None)
+        signed = self.path.removeprefix(self.hub.storage_url)
+        if signed not in self.hub.signed:
+            return self._refuse(403, "Auth failed: invalid signature")
+        if self.hub.signed[signed] not in (None, self.headers.get("Range")):
+            return self._refuse(403, "Auth failed: invalid range")
         fault = Fault("") if self.command == "HEAD" else _next(self.hub.faults)
         if self._misbehave(fault):
             return None
@@ -212,6 +244,8 @@ class _Handler(BaseHTTPRequestHandler):
             end = min(int(asked[2] or end) + 1, end)
             start, status = min(max(int(asked[1]) + shift, 0), end - 1), 206
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{file.size}"
+        if end - start > self.hub.largest_body and self.command != "HEAD":
+            return self._refuse(400, "The file is too large")
         self._answer(status, headers, length=end - start)
         return None if self.command == "HEAD" else self._send(file, start, end, fault)
 
@@ -240,8 +274,13 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(200, {"Content-Type": "text/html"}, b"<h1>Sign in to the Wi-Fi</h1>")
         return fault.kind in ("status", "page")
 
-    def _json(self, value):
-        self._answer(200, {"Content-Type": "application/json"}, json.dumps(value).encode())
+    def _refuse(self, status, cause):
+        self.hub.refusals.append(cause)
+        self._answer(status, body=cause.encode())
+
+    def _json(self, value, headers=None):
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        self._answer(200, headers, json.dumps(value).encode())
 
     def _answer(self, status, headers=None, body=b"", length=None):
         self.send_response(status)

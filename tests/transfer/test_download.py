@@ -118,7 +118,7 @@ def test_a_server_that_never_honours_a_range_still_gives_the_file(hub, source, t
 
 def test_patience_is_renewed_by_progress_and_runs_out_without_it(hub, source, target):
     hub.faults.extend([Fault("drop", 10_000)] * 10 + [Fault("status")] * 5)
-    assert "answered 500" in fails("server_error", source, target)
+    assert "failed (500)" in fails("server_error", source, target)
     assert Partial(target).size_bytes == 100_000
 
 
@@ -173,7 +173,7 @@ def test_a_429_shows_its_wait_and_can_be_cancelled(hub, source, target):
 
     with pytest.raises(Cancelled):
         download(source, target, Task(cancel, report))
-    assert "is limiting requests. Trying again in 55 s" in steps[-1]
+    assert "is limiting requests (429). Trying again in 55 s" in steps[-1]
 
 
 def test_a_429_of_hours_is_an_error_that_names_the_wait(hub, source, target):

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.model import Model, ModelFile, Repository
+from fitroom.domain.model import Model, Repository
 from fitroom.domain.task import Progress, Task
 from fitroom.library.find_local import list_local, local_model
 from fitroom.models import starter
@@ -21,7 +21,6 @@ from fitroom.models.listing import FileListing, group_files, match_model, no_suc
 from fitroom.models.model_store import ModelStore
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
-from fitroom.transfer.download import Source
 from fitroom.transfer.retry import RetryPolicy
 
 MAX_SEARCH_CHARACTERS = 200
@@ -97,10 +96,6 @@ def is_source(workspace: Workspace, text: str) -> bool:
     except FitroomError as error:
         return error.code != "unknown_model"
     return True
-
-
-def file_source(workspace: Workspace, file: ModelFile) -> Source:
-    return open_hub(workspace).source(file)
 
 
 def _interpret(workspace: Workspace, source: str) -> Path | Address | None:

@@ -12,7 +12,7 @@ from fitroom.domain.task import Choice, Progress, Question, Task
 from fitroom.library.find import relist
 from fitroom.models import starter
 from fitroom.models.catalogue import mtp_advice
-from fitroom.models.hub import HubSettings, open_hub
+from fitroom.models.hub import Hub, HubSettings, open_hub
 from fitroom.models.index import Index, SavedState, UnfinishedPull
 from fitroom.models.model_store import LibrarySettings, ModelStore
 from fitroom.storage.workspace import FolderSettings, Workspace
@@ -155,7 +155,7 @@ def _fetch(
     vision: bool,
     cap: SpeedCap,
 ) -> Model:
-    hub, missing = open_hub(workspace), to_fetch(model, vision)
+    missing = to_fetch(model, vision)
     done, total = measure_pull(model_store, model, vision)
     broken = [
         f
@@ -179,14 +179,29 @@ def _fetch(
             )
             raise FitroomError("file_exists", message, Fix.OPEN_SETTINGS)
         part = _part_of(task, before, total) if len(model.needed(vision)) > 1 else task
-        known = model_store.record(
-            place, download(hub.source(file), place, part, cap, damaged=file in broken)
-        )
+        sha256 = _download(workspace, file, place, part, cap, damaged=file in broken)
+        known = model_store.record(place, sha256)
         if known.facts.error:
             task.tell(known.facts.error[1])
         fetched[file] = replace(file, size_bytes=known.size_bytes, sha256=known.sha256, path=place)
         before += file.size_bytes or 0
     return model.with_files(lambda file: fetched.get(file, file))
+
+
+def _download(
+    workspace: Workspace,
+    file: ModelFile,
+    place: Path,
+    task: Task,
+    cap: SpeedCap,
+    damaged: bool = False,
+) -> str:
+    def through(hub: Hub) -> str:
+        source = hub.source(file)
+        label = "the starter model" if file in starter.SOURCES else source.label
+        return download(replace(source, label=label), place, task, cap, damaged=damaged)
+
+    return open_hub(workspace).call(through, task)  # anew for each file: a login expires
 
 
 def _part_of(task: Task, before: int, total: int) -> Task:
@@ -203,7 +218,7 @@ def _make_starter(
     workspace: Workspace, model_store: ModelStore, task: Task, cap: SpeedCap
 ) -> Model:
     (product,) = starter.MODEL.files
-    partial, hub = Partial(model_store.place(product)), open_hub(workspace)
+    partial = Partial(model_store.place(product))
     with writing_to(model_store.folder), partial.held(task):
         if (made := ModelStore(workspace).locate(starter.MODEL)).path:  # by whoever we waited for
             return made
@@ -212,8 +227,7 @@ def _make_starter(
         sources: dict[str, Path] = {}
         for file in starter.SOURCES:
             before = sum(path.stat().st_size for path in sources.values())
-            source = replace(hub.source(file), label="the starter model")
-            download(source, model_store.place(file), _part_of(task, before, total), cap)
+            _download(workspace, file, model_store.place(file), _part_of(task, before, total), cap)
             sources[file.name] = model_store.place(file)
         from fitroom.models.convert import convert
 

@@ -13,6 +13,7 @@ from fitroom.models.gguf.cache import HeaderCache
 from fitroom.models.gguf.cursor import ByteSource
 from fitroom.models.gguf.header import Header, local_source, parse_header, read_header
 from fitroom.models.gguf.shape import shape_of
+from fitroom.models.hub import Hub, open_hub
 from fitroom.storage.workspace import Workspace
 
 # Failures that say nothing about the file, and would meet the next one too.
@@ -25,6 +26,8 @@ UNREACHABLE = (
     "bad_certificate",
     "gated",
     "forbidden",
+    "bad_token",
+    "bad_proxy",
 )
 
 
@@ -84,16 +87,17 @@ def open_file(workspace: Workspace, file: ModelFile, task: Task) -> Iterator[Byt
         return
     if file.repo is None:
         raise FitroomError("missing_shard", f"{file.name} is missing.")
-    from fitroom.library.find import file_source
     from fitroom.models.gguf.remote import RemoteFile
     from fitroom.transfer.http import is_loopback, session
 
-    source = replace(file_source(workspace, file), label=file.name)
-    with (
-        session(task.cancel, direct=is_loopback(source.url)) as client,
-        closing(RemoteFile(client, source, task)) as remote,
-    ):
-        yield remote
+    hub = open_hub(workspace)
+    with session(task.cancel, direct=is_loopback(hub.endpoint)) as client:
+
+        def connect(hub: Hub) -> RemoteFile:
+            return RemoteFile(client, replace(hub.source(file), label=file.name), task)
+
+        with closing(hub.call(connect, task)) as remote:
+            yield remote
 
 
 def _known_header(cache: HeaderCache, file: ModelFile) -> Header | None:

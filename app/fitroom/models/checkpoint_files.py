@@ -1,10 +1,9 @@
 """Finds a checkpoint's config.json and the size of its weights, in a folder or on the hub."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-
-from huggingface_hub.errors import HfHubHTTPError
 
 from fitroom.domain.checkpoint import Checkpoint
 from fitroom.domain.errors import Cancelled, FitroomError
@@ -29,13 +28,10 @@ def local_checkpoint(folder: Path) -> Checkpoint:
 
 class CheckpointClient(HubClient):
     def checkpoint(self, repo: str) -> Checkpoint:
-        try:
-            return self._call(lambda: self._read(repo))
-        except HfHubHTTPError as error:
-            raise self._refusal(error, Address(repo)) from error
+        return self._call(lambda: self._read(repo), Address(repo))
 
     def _read(self, repo: str) -> Checkpoint:
-        files = self._list(Address(repo), ".safetensors").files
+        files = self._list(Address(repo), re.compile(r"\.safetensors$")).files
         size_bytes = _weights_bytes(repo, {file.name: file.size_bytes or 0 for file in files})
         return _described(repo, size_bytes, lambda name: self._text(repo, name))
 

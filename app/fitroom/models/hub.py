@@ -2,21 +2,23 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, TypeVar
 from urllib.parse import quote, urlsplit
 
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.model import ModelFile
+from fitroom.domain.task import Task
 from fitroom.models.catalogue import HUB_URL
-from fitroom.models.stores import hugging_face_home
-from fitroom.storage.files import read_text
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.download import Source
 
+T = TypeVar("T")
 TOKEN_SECRET = "hub_token"
+_NEEDS_A_TOKEN = ("gated", "forbidden", "unknown_repository")
+_refused: set["Hub"] = set()  # so that a bad token is sent, and reported, only once
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,34 @@ class HubSettings:
 class Hub:
     endpoint: str
     token: str | None = field(default=None, repr=False)
+    token_place: str = ""  # where the user can replace it
+
+    def call(self, work: Callable[["Hub"], T], task: Task) -> T:
+        """The hub refuses even a public file to an expired token, so then ask without one."""
+        refusal = (
+            f"{urlsplit(self.endpoint).hostname} refused the access token in {self.token_place}: "
+            "it has expired or is wrong."
+        )
+        if self not in _refused:
+            try:
+                return work(self)
+            except FitroomError as error:
+                if error.code != "bad_token":
+                    raise
+            _refused.add(self)
+            task.tell(f"{refusal} Fitroom goes on without it, which is enough for public models.")
+        try:
+            return work(replace(self, token=None))
+        except FitroomError as error:
+            if error.code not in _NEEDS_A_TOKEN:
+                raise
+            _refused.discard(self)
+            message = f"{refusal} Without it: {error.message}"
+            raise FitroomError("bad_token", message, Fix.OPEN_SETTINGS) from error
+
+    @property
+    def usable_token(self) -> str | None:
+        return None if self in _refused else self.token
 
     def headers_for(self, url: str) -> dict[str, str]:
         """The token goes to the hub alone. requests drops it when a redirect leaves the hub."""
@@ -58,15 +88,18 @@ def hub_endpoint(workspace: Workspace) -> str:
 
 def open_hub(workspace: Workspace) -> Hub:
     endpoint = hub_endpoint(workspace)
-    token = os.environ.get("HF_TOKEN") or workspace.secrets.get(TOKEN_SECRET)
+    token, place = os.environ.get("HF_TOKEN", "").strip(), "HF_TOKEN"
+    if not token:
+        token, place = (workspace.secrets.get(TOKEN_SECRET) or "").strip(), "Settings"
     # Choosing a mirror in our settings must not hand it another program's login.
     if not token and (endpoint == HUB_URL or os.environ.get("HF_ENDPOINT")):
-        with suppress(FitroomError):
-            token = read_text(
-                Path(os.environ.get("HF_TOKEN_PATH") or hugging_face_home() / "token")
-            )
-    token = (token or "").strip()
+        from fitroom.models.hub_session import stored_login
+
+        token, path = stored_login()
+        place = f"{path} (`hf auth login` replaces it)"
+        if os.environ.get("HUGGING_FACE_HUB_TOKEN"):  # the library's older name for HF_TOKEN
+            place = "HUGGING_FACE_HUB_TOKEN"
     if not re.fullmatch(r"[!-~]*", token):
-        message = "The access token has characters that no token has. Enter it again."
+        message = f"The access token in {place} has characters that no token has. Enter it again."
         raise FitroomError("bad_token", message, Fix.OPEN_SETTINGS)
-    return Hub(endpoint, token or None)
+    return Hub(endpoint, token or None, place)

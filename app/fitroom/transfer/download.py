@@ -22,11 +22,20 @@ from fitroom.transfer.disk import (
 )
 from fitroom.transfer.pace import SpeedCap, SpeedMeter
 from fitroom.transfer.partial import Identity, Partial
-from fitroom.transfer.retry import RetryableError, RetryPolicy, check_not_busy, host_of, retry
+from fitroom.transfer.retry import (
+    RetryableError,
+    RetryPolicy,
+    check_not_busy,
+    host_of,
+    network_failure,
+    retry,
+)
 
 if TYPE_CHECKING:
+    import httpx2
     import requests
 
+_LARGEST_RANGE_BYTES = 16 << 30  # the hub's storage refuses to send a very large body
 _MENDING_SPANS = 16
 _RANGES_IGNORED_AT_MOST = 2  # one edge server may ignore a range that the next one honours
 
@@ -70,7 +79,7 @@ def download(
 
 
 def check_status(response: "requests.Response", source: Source) -> None:
-    """Raise a Setback if asking again may help, and an error if it will not."""
+    """Raise a RetryableError if asking again may help, and an error if it will not."""
     check_not_busy(response)
     status, host = response.status_code, host_of(source.url)
     if status in (200, 206):
@@ -84,12 +93,20 @@ def check_status(response: "requests.Response", source: Source) -> None:
                 "token of that account in Settings or in HF_TOKEN."
             )
             raise FitroomError("gated", message, Fix.OPEN_SETTINGS)
+        if refuses_token(response):
+            raise FitroomError("bad_token", f"{host} refused the access token.", Fix.OPEN_SETTINGS)
         if not response.history:
             message = f"{host} refused {source.label} ({status}). It may need an access token."
             raise FitroomError("forbidden", message, Fix.OPEN_SETTINGS)
     if status in (404, 410) and not response.history:
         raise FitroomError("not_found", f"{host} does not have {source.label} ({status}).")
     raise RetryableError("server_error", f"{host} answered {status}")
+
+
+def refuses_token(response: "requests.Response | httpx2.Response") -> bool:
+    """The hub names a code when the repository, and not the token, is the cause."""
+    sent = "Authorization" in response.request.headers
+    return sent and response.status_code == 401 and "X-Error-Code" not in response.headers
 
 
 class _Transfer:
@@ -154,15 +171,23 @@ class _Transfer:
             return
         meter = SpeedMeter(self._task, f"Downloading {self._source.label}")
         meter.show(self._at, self._identity.size_bytes)
-        with closing(self._chunks(file, None)) as chunks, flushing(file) as wrote:
-            for chunk in chunks:
-                _write(file, self._at, chunk)
-                wrote(len(chunk))
-                self._digest.update(chunk)
-                self._at += len(chunk)
-                meter.show(self._at, self._identity.size_bytes)
-        if self._at < (self._identity.size_bytes or 0):
-            raise RetryableError("connection_lost", f"The connection to {self._host} broke")
+        while True:
+            end = self._at + _LARGEST_RANGE_BYTES
+            is_last = end >= (self._identity.size_bytes or 0) or not (
+                self._identity.sha256 or self._identity.etag  # which joining two ranges needs
+            )
+            chunks = self._chunks(file, None if is_last else end)
+            with closing(chunks), flushing(file) as wrote:
+                for chunk in chunks:
+                    _write(file, self._at, chunk)
+                    wrote(len(chunk))
+                    self._digest.update(chunk)
+                    self._at += len(chunk)
+                    meter.show(self._at, self._identity.size_bytes)
+            if self._at >= (self._identity.size_bytes or 0):
+                return
+            if is_last or self._at < end:
+                raise network_failure("lost", self._host)
 
     def _mend(self, file: BinaryIO, resumed_at: int) -> bool:
         """Fetch the file again span by span, and stop as soon as the damage has been replaced."""
@@ -199,7 +224,7 @@ class _Transfer:
                 moved()
                 if self._at == end:
                     return
-        raise RetryableError("connection_lost", f"The connection to {self._host} broke")
+        raise network_failure("lost", self._host)
 
     def _chunks(self, file: BinaryIO, end: int | None) -> Generator[bytes, None, None]:
         """The file's bytes from `self._at` on, whatever range the server chose to send."""
@@ -207,9 +232,8 @@ class _Transfer:
 
         if self._at and not (self._identity.sha256 or self._identity.etag):
             self._start_again(file)  # nothing could show that two halves are of one file
-        headers = {**self._source.headers, "Accept-Encoding": "identity"}
-        if self._at or end:
-            headers["Range"] = f"bytes={self._at}-{end - 1 if end else ''}"
+        span = f"bytes={self._at}-{end - 1 if end else ''}"
+        headers = {**self._source.headers, "Accept-Encoding": "identity", "Range": span}
         cancel, timeout = self._task.cancel, self._policy.timeout
         with (
             session(cancel, direct=is_loopback(self._source.url)) as client,
@@ -285,7 +309,7 @@ class _Transfer:
         self._at, self._digest = 0, hashlib.sha256()
 
 
-def linked_sha256(response: "requests.Response") -> str | None:
+def linked_sha256(response: "requests.Response | httpx2.Response") -> str | None:
     """The hub names it when it redirects. A storage server's own ETag is another hash."""
     linked = " ".join(r.headers.get("X-Linked-Etag", "") for r in (*response.history, response))
     found = re.search(r"\b[0-9a-f]{64}\b", linked)

@@ -1,8 +1,10 @@
 """HTTP sessions that a cancel token can interrupt."""
 
 import ipaddress
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
@@ -10,9 +12,14 @@ import truststore
 
 from fitroom import __version__
 from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import FitroomError
 from fitroom.transfer.sockets import InterruptibleAdapter
 
 truststore.inject_into_ssl()  # a company's own root certificates live in the system's store
+# GNOME writes socks://, and Python calls the SOCKS proxy of Windows socks4://, whatever it speaks.
+_PROXY_SCHEMES = {"": "http", "socks": "socks5h", "socks4": "socks5"} | {
+    scheme: scheme for scheme in ("http", "https", "socks5", "socks5h")
+}
 
 
 def is_loopback(url: str) -> bool:
@@ -23,6 +30,40 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
+def proxy_for(url: str) -> str | None:
+    """The proxy that the environment or the system names for this address."""
+    proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+    if not proxy:
+        return None
+    scheme, _, place = proxy.rpartition("://")
+    scheme = _PROXY_SCHEMES.get(scheme.lower(), "")
+    with suppress(ValueError):
+        if scheme and (parts := urlsplit(f"{scheme}://{place}")).hostname and parts.port != 0:
+            return parts.geturl()
+    message = (
+        "The proxy that is set is not an http://, https:// or socks5:// address. "
+        "Correct HTTPS_PROXY, ALL_PROXY or the system's setting."
+    )
+    raise FitroomError("bad_proxy", message)
+
+
+class _Session(requests.Session):
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        if self.trust_env:
+            proxy = proxy_for(request.url or "")
+            options["proxies"] = {"all": proxy} if proxy else {}
+        return super().send(request, **options)
+
+    def rebuild_auth(
+        self, prepared_request: requests.PreparedRequest, response: requests.Response
+    ) -> None:
+        """Follow a redirect to the letter: requests respells escapes, which breaks a signature."""
+        location = response.headers["Location"]
+        if re.fullmatch(r"https?://[!-~]+", location):
+            prepared_request.url = location
+        super().rebuild_auth(prepared_request, response)
+
+
 @contextmanager
 def session(cancel: Cancel, direct: bool = False) -> Iterator[requests.Session]:
     """A session whose requests end with Cancelled as soon as that is requested.
@@ -30,7 +71,7 @@ def session(cancel: Cancel, direct: bool = False) -> Iterator[requests.Session]:
     Ask for `direct` to reach an engine on this computer, which a configured proxy would capture.
     """
     adapter = InterruptibleAdapter(cancel, nearby=direct)
-    with requests.Session() as client, cancel.calling(adapter.interrupt):
+    with _Session() as client, cancel.calling(adapter.interrupt):
         client.trust_env = not direct
         client.headers["User-Agent"] = f"fitroom/{__version__}"
         client.mount("http://", adapter)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from fitroom.domain import units
@@ -14,6 +14,7 @@ from fitroom.domain.task import Task
 from fitroom.transfer.statuses import status_words
 
 if TYPE_CHECKING:
+    import httpx2
     import requests
 
 T = TypeVar("T")
@@ -44,16 +45,16 @@ def host_of(url: str) -> str:
     return urlsplit(url).netloc.rpartition("@")[2]
 
 
-def check_not_busy(response: "requests.Response") -> None:
-    """Raise a Setback for a status that means "later"."""
-    host, status = host_of(response.url), response.status_code
+def check_not_busy(response: "requests.Response | httpx2.Response") -> None:
+    """Raise a RetryableError for a status that means "later"."""
+    host, status = host_of(str(response.url)), response.status_code
     if status == 429:
         raise RetryableError("rate_limited", status_words(host, status), asked_wait_s(response))
     if status >= 500 or status == 408:
         raise RetryableError("server_error", status_words(host, status), asked_wait_s(response))
 
 
-def asked_wait_s(response: "requests.Response") -> float:
+def asked_wait_s(response: "requests.Response | httpx2.Response") -> float:
     asked = response.headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked):
         return float(asked)
@@ -65,6 +66,26 @@ def asked_wait_s(response: "requests.Response") -> float:
         return float(window[1]) if window and response.status_code == 429 else 0
 
 
+def untrusted(host: str) -> FitroomError:
+    message = (
+        f"The certificate of {host} is not trusted. Check this computer's clock; behind a "
+        "company proxy, add its root certificate to the system's store."
+    )
+    return FitroomError("bad_certificate", message)
+
+
+def network_failure(
+    kind: Literal["proxy", "stalled", "offline", "lost"], host: str
+) -> RetryableError:
+    code, cause = {
+        "proxy": ("offline", f"Cannot reach {host} through the proxy that is set"),
+        "stalled": ("stalled", f"{host} stopped answering"),
+        "offline": ("offline", f"Cannot reach {host}. Check the network connection"),
+        "lost": ("connection_lost", f"The connection to {host} broke"),
+    }[kind]
+    return RetryableError(code, cause)
+
+
 def _as_retryable(error: Exception, host: str) -> RetryableError:
     import requests
     import urllib3
@@ -73,19 +94,14 @@ def _as_retryable(error: Exception, host: str) -> RetryableError:
         return error
     # Windows words this in the user's language, but the text also names SSLCertVerificationError.
     if isinstance(error, requests.exceptions.SSLError) and "cert" in str(error).lower():
-        message = (
-            f"The certificate of {host} is not trusted. Check this computer's clock; behind a "
-            "company proxy, add its root certificate to the system's store."
-        )
-        raise FitroomError("bad_certificate", message) from error
-    if isinstance(error, requests.exceptions.ProxyError):
-        return RetryableError("offline", f"Cannot reach {host} through the proxy that is set")
+        raise untrusted(host) from error
     if isinstance(error, requests.exceptions.ReadTimeout | urllib3.exceptions.ReadTimeoutError):
-        return RetryableError("stalled", f"{host} stopped answering")
+        return network_failure("stalled", host)
     if isinstance(error, requests.exceptions.ConnectionError):
-        return RetryableError("offline", f"Cannot reach {host}. Check the network connection")
+        proxied = isinstance(error, requests.exceptions.ProxyError) or "SOCKS" in str(error)
+        return network_failure("proxy" if proxied else "offline", host)
     if isinstance(error, requests.RequestException | urllib3.exceptions.HTTPError):
-        return RetryableError("connection_lost", f"The connection to {host} broke")
+        return network_failure("lost", host)
     raise error
 
 

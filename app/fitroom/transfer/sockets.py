@@ -13,12 +13,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from http.client import HTTPResponse
-from typing import Any
+from typing import Any, TypeVar
 
 from requests.adapters import HTTPAdapter
 
 from fitroom.domain.cancel import Cancel
 
+T = TypeVar("T")
 _LOOK_S = 0.1
 
 
@@ -48,7 +49,7 @@ class InterruptibleAdapter(HTTPAdapter):
                     if nearby:
                         super().connect()
                     else:
-                        _connect_aside(super().connect, self.close, cancel)
+                        aside(super().connect, cancel, self.close)  # a name's look-up blocks
                     remember(self.sock)
 
             pool.ConnectionCls = Connection
@@ -66,23 +67,22 @@ class InterruptibleAdapter(HTTPAdapter):
             self.interrupt()
 
 
-def _connect_aside(connect: Callable[[], None], close: Callable[[], None], cancel: Cancel) -> None:
-    """Nothing can interrupt a name's look-up, so a thread connects, and can be left to it."""
-    outcome: Future[None] = Future()
+def aside(work: Callable[[], T], cancel: Cancel, abandoned: Callable[[], None] = lambda: None) -> T:
+    """Do on a thread what nothing can interrupt. After a cancel, it is left to end by itself."""
+    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
-            connect()
-            outcome.set_result(None)
+            outcome.set_result(work())
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="connecting", daemon=True).start()
+    threading.Thread(target=run, name="waiting-for-the-network", daemon=True).start()
     while not wait([outcome], _LOOK_S).done:
         if cancel.requested:
-            outcome.add_done_callback(lambda _: close())
+            outcome.add_done_callback(lambda _: abandoned())
             raise ConnectionAbortedError
-    outcome.result()
+    return outcome.result()
 
 
 class _Reader(io.RawIOBase):

@@ -116,6 +116,7 @@ class Vllm(Backend):
     ) -> VllmServer:
         _confirm_download(launch.model, task)
         hub = open_hub(workspace)
+        hub = replace(hub, token=hub.usable_token)
         # Left to itself, vLLM would send the hf program's login to a mirror from our settings.
         token = {"HF_TOKEN": hub.token} if hub.token else {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
         environment = {"HF_ENDPOINT": hub.endpoint, **token}

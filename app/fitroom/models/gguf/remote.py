@@ -1,17 +1,19 @@
 """A file on a hub, read by HTTP range."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import requests
 
 from fitroom.domain.task import Progress, Task
 from fitroom.transfer.download import Source, check_status
-from fitroom.transfer.retry import RetryableError, RetryPolicy, host_of, retry
+from fitroom.transfer.retry import RetryableError, RetryPolicy, host_of, network_failure, retry
 
+T = TypeVar("T")
 # Brief, because a table is waiting, and its rows can be approximate meanwhile.
 _RETRY_POLICY = RetryPolicy(waits_s=(0.2, 1), tries_unanswered=2, longest_wait_s=5, stall_s=15)
+_MAX_REDIRECTS = 5
 _CHUNK_BYTES = 64 * 1024
 _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,20})-[0-9]{1,20}/([0-9]{1,20}|\*)")
 
@@ -21,22 +23,26 @@ class RemoteFile:
         self.name = source.label
         self.size_bytes = source.size_bytes
         self._client, self._source, self._task = client, source, task
-        self._redirected: Source | None = None
+        self._address: str | None = None  # the signed one, where the hub gives one
         self._response: requests.Response | None = None
         # From a server that ignores ranges: the body's chunks, and those that have been read.
         self._whole_body: Iterator[bytes] | None = None
         self._received = bytearray()
+        self._address = self._retry(self._resolve)
 
     def close(self) -> None:
         if self._response is not None:
             self._response.close()
 
     def read(self, offset: int, length: int) -> bytes:
-        def attempt() -> bytes:
+        return self._retry(lambda: self._read(offset, length))
+
+    def _retry(self, work: Callable[[], T]) -> T:
+        def attempt() -> T:
             try:
-                return self._read(offset, length)
+                return work()
             except Exception:
-                self._redirected = self._whole_body = None  # a signed address may have expired
+                self._address = self._whole_body = None  # a signed address may have expired
                 raise
 
         def waiting(sentence: str) -> None:
@@ -61,27 +67,39 @@ class RemoteFile:
         _fill(self._received, self._whole_body, offset + length)
         return bytes(self._received[offset : offset + length])
 
+    def _resolve(self) -> str:
+        """Ask without a range, or the signature would hold for that range alone.
+
+        Only the hub's own address counts against its rate limit, so it is asked once.
+        """
+        source, url = self._source, self._source.url
+        for _ in range(_MAX_REDIRECTS):
+            response = self._client.head(url, headers=source.headers, timeout=_RETRY_POLICY.timeout)
+            if response.status_code in (401, 429):
+                check_status(response, source)
+            if response.next is None:
+                break
+            if host_of(url := response.next.url or "") != host_of(source.url):
+                return url
+        return source.url
+
     def _request(self, offset: int, length: int) -> requests.Response:
         self.close()
-        source = self._redirected or self._source
-        wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        response = self._response = self._client.get(
-            source.url,
-            headers={**source.headers, **wanted},
-            stream=True,
-            timeout=_RETRY_POLICY.timeout,
+        source, url = self._source, self._address or self._resolve()
+        self._address, is_signed = url, url != source.url
+        headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        headers |= {} if is_signed else source.headers
+        request = self._client.prepare_request(requests.Request("GET", url, headers))
+        if is_signed:
+            request.url = url  # as it was signed
+        options = self._client.merge_environment_settings(url, {}, True, None, None)
+        response = self._response = self._client.send(
+            request, timeout=_RETRY_POLICY.timeout, **options
         )
-        if self._redirected and response.status_code in (401, 403, 404, 410):
-            raise RetryableError(
-                "server_error", f"{host_of(source.url)} answered {response.status_code}"
-            )
+        if is_signed and response.status_code in (401, 403, 404, 410):
+            raise RetryableError("server_error", f"{host_of(url)} answered {response.status_code}")
         if response.status_code != 416:
             check_status(response, source)
-        if response.history:
-            # Only the hub's own address counts against its rate limit. The token follows no
-            # further than requests itself let it.
-            sent = {k: v for k, v in source.headers.items() if k in response.request.headers}
-            self._redirected = replace(source, url=response.url, headers=sent)
         return response
 
     def _range(self, response: requests.Response, offset: int, length: int) -> bytes:
@@ -96,7 +114,7 @@ class RemoteFile:
         body = bytearray()
         _fill(body, response.iter_content(_CHUNK_BYTES), length + 1)  # to its end, to keep alive
         if len(body) < length and offset + len(body) < (self.size_bytes or 0):
-            raise RetryableError("connection_lost", f"The connection to {host} broke")
+            raise network_failure("lost", host)
         return bytes(body[:length])
 
 

@@ -93,7 +93,7 @@ def test_paste_export_and_import(profile, tiny, tmp_path):
     profile("export", tiny, "Blog", path)
     profile("delete", tiny, "Blog")
     text = path.read_text(encoding="utf-8")
-    path.write_text(text.replace("mtp = 6", "mtp = 60"), encoding="utf-8")
+    path.write_text(text.replace("mtp = 6", "mtp = 600"), encoding="utf-8")
     assert "line 7, mtp" in profile("import", path, "--yes", status=1)["error"]["message"]
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-16"))  # as PowerShell's > writes it
     assert "--temp 0.2" in profile("import", path, status=1)["error"]["message"]

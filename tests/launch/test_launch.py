@@ -131,9 +131,9 @@ def test_another_models_projector(workspace, launch, mid):
     assert (failure.code, failure.fix) == ("wrong_projector", Fix.IMAGES_OFF)
 
 
-def test_a_flag_from_a_guide(workspace, launch):
-    options = replace(launch.plan.options, raw_flags=("--mtp",))
-    failure = failure_of(workspace, replace(launch, plan=replace(launch.plan, options=options)))
+def test_a_flag_from_a_guide(workspace, tiny, llama_server):
+    options = small_options(llama_server, raw_flags=("--mtp",))
+    failure = failure_of(workspace, prepare_launch(workspace, tiny, options, Task()))
     assert (failure.code, failure.fix) == ("bad_flag", Fix.DROP_FLAGS)
     assert "--mtp" in failure.detail
 
@@ -178,13 +178,14 @@ def test_the_command_adapts_to_an_engine_that_has_dropped_flags_and_logs_nothing
 
 def test_the_key_is_on_no_command_line_and_in_no_log(run, runtime, monkeypatch, nowhere):
     monkeypatch.setenv("HTTP_PROXY", nowhere)  # which loopback must not go through
-    state = run(raw_flags=("--api-key", "typed-in-by-hand", "--port=1"))
+    told, flags = [], ("--api-key", "typed-in-by-hand", "--port=1")
+    state = run(raw_flags=flags, task=Task(tell=told.append))
     key, home = state.endpoint.api_key, runtime.workspace.home
     command = " ".join(psutil.Process(state.pid).cmdline())
-    visible = command + runtime.server.log.text + repr(state.endpoint) + " ".join(state.notices)
+    visible = command + runtime.server.log.text + repr(state.endpoint) + " ".join(told)
     visible += (home / "settings.json").read_text()
     assert key not in visible
     assert f"*{key[-4:]}" not in visible
     assert "typed-in-by-hand" not in visible
-    assert len(state.notices) == 2
+    assert len(told) == 2
     chat(state.endpoint)

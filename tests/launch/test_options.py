@@ -56,19 +56,20 @@ def test_a_default_profile_plans_the_table_and_the_launch_of_a_quant_not_yet_dow
     [
         ("context", "32K", "--ctx-size", "32768"),
         ("context", "8,192", "--ctx-size", "8192"),
-        ("n_cpu_moe", "all", "--n-cpu-moe", "40"),
-        ("n_cpu_moe", "5000", "--n-cpu-moe", "40"),
+        ("n_cpu_moe", "all", "--n-cpu-moe", "41"),
+        ("n_cpu_moe", "5000", "--n-cpu-moe", "41"),
         ("ubatch", "1k", "--ubatch-size", "1024"),
         ("kv", "Q8_0", "--cache-type-k", "q8_0"),
     ],
 )
 def test_a_value_means_the_same_as_an_option_a_flag_a_profile_a_file_and_a_field(
-    command, rig, tmp_path, qtbot, key, text, flag, sent
+    command, rig, cards, tmp_path, qtbot, key, text, flag, sent
 ):
+    cards("3060")
     model, option = rig.standin("35b-a3b"), f"--{key.replace('_', '-')}"
 
     def planned(*given):
-        argv = command("plan", model, "--machine", "rtx-3060", *given)["argv"]
+        argv = command("plan", model, *given)["argv"]
         return value_of(argv, flag)
 
     command("profile", "create", model, "Option", option, text)
@@ -100,8 +101,8 @@ def test_every_command_takes_the_table_s_spellings(command, tmp_path, name):
         (("tune", "--minutes", "nan"), "nan is not a number"),
         (("plan", "--mtp-p-min", "nan"), "a number from 0 to 1"),
         (("plan", "--ctx", "9" * 30), "a whole number from 1"),
-        (("plan", "--engine", "~nobody/x"), "no program at"),
-        (("ask", "Hi", "--engine", "~no-such-user/x"), "no program at"),
+        (("plan", "--engine", "~nobody/x"), "no engine at"),
+        (("ask", "Hi", "--engine", "~no-such-user/x"), "no engine at"),
         (("plan", "--engine", "~no-such-user/ollama"), "no program at"),
         (("plan", "--engine", "~no-such-user/vllm"), "no program at"),
         (("plan", "--projector", "~no-such-user/x.gguf"), "x.gguf"),

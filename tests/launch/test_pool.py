@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import psutil
 import pytest
 
+from fitroom.chat.conversation import Ending
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.server import Endpoint, Phase
 from fitroom.domain.task import Answer, Task
@@ -116,7 +117,9 @@ def answered(answers):
     def last():
         assert not answers.problems.value
         chat = answers.controller.opened.value.chat
-        return len(chat.messages) == 2 and not answers.live.value and chat.last.content
+        return (
+            len(chat.messages) == 2 and not answers.live.value and chat.last.ending is Ending.LENGTH
+        )
 
     return until(last)
 

@@ -69,7 +69,7 @@ def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
     again = prepare_launch(runtime.workspace, tiny, {}, Task())
     assert (again.plan.mtp_draft, again.plan.measured) == (0, True)
     results = stored_results(runtime.workspace.database)
-    assert {"Before tuning", "MTP off (kept)"} <= {
+    assert {"Before tuning", "MTP draft tokens off (kept)"} <= {
         r.label for r in results if r.study is Study.TUNE
     }
     state = resumed(runtime.server)

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fitroom.backends.llama_cpp.calibration import record_measurement
+from fitroom.backends.registry import backend_for
 from fitroom.domain import units
+from fitroom.domain.engine import Traits
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.model import Model, ModelFile
@@ -40,10 +42,9 @@ class TryOnResult:
 def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) -> TryOnResult:
     """A running server is stopped, after asking, only once nothing is left that could refuse."""
     workspace, quiet = pool.workspace, Task(task.cancel, task.report)
+    _require_tunable(backend_for(workspace, request.engine).traits)
     context = resolve_choices(pool.snapshot(), request, quiet)
-    if not context.engine.traits.tunable:
-        message = "Try on works only with llama.cpp. `fitroom bench` measures any engine."
-        raise FitroomError("unsupported_engine", message)
+    _require_tunable(context.engine.traits)  # a profile may have chosen it
     model = _with_header(workspace, context.model, task)
     with hollow_folder(workspace, task) as folder:
         copier = _Copier(workspace, folder, model, task)
@@ -60,6 +61,12 @@ def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) ->
     if alone:
         record_measurement(workspace, launch, measurement)
     return TryOnResult(launch, measurement)
+
+
+def _require_tunable(traits: Traits) -> None:
+    if not traits.tunable:
+        message = "Try on works only with llama.cpp. `fitroom bench` measures any engine."
+        raise FitroomError("unsupported_engine", message)
 
 
 def _with_header(workspace: Workspace, model: Model, task: Task) -> Model:

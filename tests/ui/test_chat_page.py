@@ -139,7 +139,7 @@ def test_thinking_without_an_opening_tag_moves_out_of_the_answer(scripted, scrip
 def test_a_refusal_keeps_the_question_and_offers_another_try(scripted, scripted_chatter):
     scripted.replies.append((429, {"error": {"message": "<b>slow</b> down"}}))
     scripted_chatter.sends("Hi")
-    scripted_chatter.user.reads("taking no more requests")
+    scripted_chatter.user.reads("is limiting requests")
     scripted_chatter.user.presses("Try again")
     assert scripted_chatter.waits_for_answer(2).content == "Hello."
     assert "429" not in scripted_chatter.user.text()

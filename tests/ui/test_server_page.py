@@ -69,7 +69,7 @@ def test_it_shows_a_server_at_work_and_how_to_reach_it(page, user, run, runtime,
 def test_a_failure_has_its_log_lines_and_the_button_that_fixes_it(
     page, user, window, runtime, tiny, llama_server
 ):
-    window.run(str(tiny), small_options(llama_server, raw_flags=("--draft-max", "6")))
+    window.run(str(tiny), small_options(llama_server, raw_flags=("--mtp", "6")))
     user.waits(lambda: not window.launching and "Failed" in user.text())
     assert user.text().count("does not accept one of the flags") == 1
     user.presses("Run without my flags")

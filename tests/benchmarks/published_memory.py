@@ -8,6 +8,7 @@ from fitroom.domain.engine import Capabilities
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.units import MIB
 from fitroom.planning import caches, ledger
+from fitroom.planning.accountant import Accountant
 from fitroom.planning.planner import inputs_for, plan
 from tests.rig import planning
 
@@ -52,8 +53,8 @@ def ours(log):
     engine = planning.LIKE_B9222 if log.get("old") else Capabilities()
     planned, (inputs, _) = plan(*question, engine), inputs_for(*question, engine)
     settings = planned.detail.settings._replace(outputs=log.get("outputs", 0))
-    parts = ledger.Accountant(inputs, settings).ledger(planned.detail.layout).gpus[0]
-    draft_kv = caches.draft_kv_bytes(inputs, settings)
+    parts = Accountant(inputs, settings).ledger(planned.detail.layout).gpus[0]
+    draft_kv = caches.mtp_cache(inputs, settings).size_bytes(inputs.sums.draft)
     figures = {
         "kv_mib": parts[ledger.KV],
         "rs_mib": parts[ledger.STATE],

@@ -29,9 +29,14 @@ FAST_3 = "Fast card of 3 GiB:3072:256:7000"
 MODELS = {
     "mid": ("mid",),
     "dense": ("9b", "--gb", "4.2"),
+    "27b": ("27b", "--gb", "17.1"),
     "35b": ("35b-a3b", "--gb", "21.3"),
 }
-ENGINES = {"recent": assets.recent_engine, "b9222": lambda: assets.conda_engine(9222)}
+ENGINES = {
+    "cuda": assets.cuda_engine,
+    "recent": assets.recent_engine,
+    "b9222": lambda: assets.conda_engine(9222),
+}
 K = 1024
 LOADS = (
     ("recent", (CARD_2,), "mid", {"context": 4 * K, "mtp": 0}),

@@ -279,14 +279,6 @@ def test_what_cannot_be_supported_is_dropped_with_a_warning(
     assert any(words in warning for warning in planned.warnings)
 
 
-def test_a_row_split_is_dropped_under_vulkan():
-    by_rows, vulkan = LaunchOptions(split_mode="row"), card(backend="vulkan")
-    planned = plan(machine(vulkan, vulkan), Q4_K_M, by_rows)
-    assert planned.options.split_mode == "layer"
-    assert "only CUDA and ROCm" in planned.warnings[0]
-    assert plan(TWO_CARDS, Q4_K_M, by_rows).options.split_mode == "row"
-
-
 def test_each_overfull_card_is_named():
     planned = plan(machine(card(8192), card(8192)), Q4_K_M, LaunchOptions(n_cpu_moe=0))
     first, second = planned.warnings

@@ -74,8 +74,9 @@ def test_where_the_engine_counts_more_the_plan_is_corrected_for_every_screen(
     script = (
         "import subprocess, sys\n"
         f"printed = subprocess.check_output([{real!r}, *sys.argv[1:]], text=True)\n"
+        "if '--help' in sys.argv: sys.exit(print(printed))\n"
         "name, *sizes = printed.split()[:4]\n"
-        "print(name, sizes[0], sizes[1], int(sizes[2]) + 400)"
+        "print(name, sizes[0], sizes[1], int(sizes[2]) + 300)"
     )
     launch = with_fit_params(on_a_small_card, script)
     confirmed = confirmed_launch(workspace, launch, TASK).plan

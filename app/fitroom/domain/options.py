@@ -163,7 +163,7 @@ class LaunchOptions:
         "How several GPUs share the model. layer adds room, tensor can add speed, and none uses "
         "one GPU.",
         flags=("--split-mode", "-sm"), depends_on="free memory",
-        tuner_values=("layer", "row", "tensor"))
+        tuner_values=("layer", "tensor"))
     tensor_split: tuple[float, ...] | None = option(
         "GPU shares", Shares(), "Each GPU's share of the model, such as 3,1.",
         flags=("--tensor-split", "-ts"), depends_on="free memory", step_down="speed")

@@ -14,6 +14,11 @@ class SpeculationMethod:
     length_flag: str | None  # sets how many tokens it drafts
     usual_tokens: int  # the engine's own default
 
+    @property
+    def keeps_snapshots(self) -> bool:
+        """Of the recurrent state, one for each drafted token. Others undo from a checkpoint."""
+        return self.drafts_from != "text" and self.name != "draft-simple"
+
 
 _DRAFT_LENGTH = "--spec-draft-n-max"
 _METHODS = (

@@ -1,91 +1,159 @@
 """The engine's compute buffers: the peak of what is alive while one micro-batch runs.
 
-The terms are those of its graph. Their factors were read off b11669 and b9222 under Vulkan, and
-off published CUDA logs; `./run benchmarks planner` states what error remains.
+The terms are those of its graph. Their factors were read off b11669 under CUDA and Vulkan, off
+b9222, and off published logs; `./run benchmarks planner` states what error remains.
 """
 
 from typing import NamedTuple
 
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import GIB, MIB
-from fitroom.planning import caches
-from fitroom.planning.inputs import BufferSettings, PlanInputs, is_recent
+from fitroom.planning.caches import CUDA_KERNELS, KvCache
+from fitroom.planning.inputs import PlanInputs, is_recent
 
-_PIPELINE_COPIES = 4  # of a graph's inputs, so that several cards can work on one prompt
+_F16, _F32 = 2, 4
+_Q8_1 = 36 / 32  # CUDA quantises a matrix's input to this, in a scratch pool that never shrinks
+_LEAST_SCRATCH_BYTES = 4 * MIB
 _VULKAN_BLOCK_BYTES = GIB  # a larger tensor gets an allocation of its own, and shares nothing
-_UNPACKS_KV = ("cuda", "rocm")  # their flash attention copies a quantised layer to f16
+_PIPELINE_COPIES = 4  # of a graph's inputs, so that several cards can work on one prompt
+
+# Copies of the residual stream that are kept beside the peak.
+_RESIDUALS_WITH_LOGITS = 3
+_RESIDUALS_WITH_MTP_EXPERTS = 3
+_RESIDUALS_IN_RAM, _RESIDUALS_IN_RAM_PIPELINED = 4, 10
+_RESIDUALS_PIPELINED = {"first card": 11.5, "later card": 2.5, "mtp": 6, "old build": 9}
+
+# Weights in RAM are staged: copied to the GPU in turn, for each micro-batch of a prompt.
+_STAGED_AT_ONCE = 2  # one tensor leaves a hole that the next cannot use
+_STAGED_BESIDE_PEAK = 0.8  # of a tensor; the rest of it lies in holes between the activations
+_ALIVE_BESIDE_LARGEST = 0.75  # of the activations, while the largest tensor is there
+_ALIVE_IN_STAGED_LAYER = 1.25  # of the activations: those that cross from RAM are copies
+_DENSE_BESIDE_PEAK = 0.25  # of a staged layer's largest tensor
+_ALIVE_IN_RAM = 1 / 3  # of the activations of a staged layer, in an old build
+_ALIVE_WITH_TWO_MASKS = 0.5  # of the peak, while an old build converts its mask
+
+# For the largest image: 248 MiB beside Qwen3.6's projector of 888 MiB, and 76 beside a tiny one.
+_IMAGE_BYTES = 76 * MIB
+_IMAGE_BYTES_PER_PROJECTOR_BYTE = 0.194
 
 
 class GpuRole(NamedTuple):
     """What a GPU does besides running its own layers."""
 
+    first: bool = True
     outputs: bool = True
-    staged_expert_bytes: int = 0  # prompts run here, so weights in RAM are copied over in turn
+    staged_bytes: int = 0  # the largest tensor that visits from RAM
     stages_layers: bool = False
     pipelined: bool = False
 
 
 class Buffers:
-    def __init__(self, inputs: PlanInputs, settings: BufferSettings) -> None:
-        sums, tokens = inputs.sums, min(settings.ubatch, settings.context * settings.slots)
-        self._inputs, self._settings = inputs, settings
+    """Those of one context: the model's, or MTP's."""
+
+    def __init__(self, inputs: PlanInputs, cache: KvCache, ubatch: int, outputs: int) -> None:
+        sums, shape = inputs.sums, inputs.shape
+        tokens = min(ubatch, cache.cells * cache.streams)
+        self._inputs, self._cache, self._floats = inputs, cache, sums.activations
         self._recent = is_recent(inputs.capabilities)
-        self._cells = caches.cells(settings.context)
-        self._mask = 2 * tokens * (self._cells + caches.window_cells(sums, settings))
-        self._activations = 4 * tokens * sums.activation_floats
-        self._residual = 4 * tokens * inputs.shape.embedding_length
-        served = settings.slots * (1 + settings.draft_tokens) if self._recent else tokens
-        self._logits = 4 * (settings.outputs or served) * inputs.shape.vocab_size
+        self._flash = inputs.options.flash_attention is not False
+        self._tokens, self._float = tokens, _F32 * tokens  # the bytes of a float for each token
+        mask_values = tokens * (cache.cells + cache.window_cells)
+        self._mask = mask_values * (_F16 if self._flash else _F32)
+        self._scores = 0 if self._flash else tokens * cache.cells * shape.head_count
+        self._layer_values = sums.widest_layer_values * cache.cells * cache.streams
+        self._activations = self._float * self._floats.widest
+        self._residual = self._float * shape.embedding_length
+        self._logits = _F32 * (min(outputs, tokens) if self._recent else tokens) * shape.vocab_size
 
     def on_gpu(self, gpu: Gpu, role: GpuRole) -> float:
-        sums, kv = self._inputs.sums, self._settings.kv
-        layer_kv = sums.widest_layer_values * self._cells * self._settings.slots
-        peaks: list[float] = [self._activations]
-        if tensor := role.staged_expert_bytes:
-            # The last of them leave a hole that the next cannot use, so those count twice.
-            peaks += [2 * tensor + self._activations / 3, self._activations + 0.55 * tensor]
-            peaks.append(sums.largest_expert_bytes + 0.75 * self._activations)
+        sums, activations, floats = self._inputs.sums, self._activations, self._floats
+        copies = self._attention_copies(gpu, role)
+        attention = self._float * (floats.attention + 2 * floats.queries * self._flash)
+        peaks: list[float] = [activations, copies and copies + attention]
+        if tensor := role.staged_bytes:
+            peaks += [
+                _STAGED_AT_ONCE * tensor + self._float * floats.before_experts * sums.is_mixture,
+                _STAGED_BESIDE_PEAK * tensor + activations,
+                sums.largest_expert_bytes + _ALIVE_BESIDE_LARGEST * activations,
+                copies and copies + tensor + self._float * 4 * floats.queries,
+            ]
         if role.stages_layers:
-            peaks.append(1.25 * self._activations + sums.largest_dense_bytes / 4)
-        if role.stages_layers and self._recent:
-            peaks.append(layer_kv * caches.BYTES_PER_VALUE[kv] + 0.75 * self._activations)
-        if gpu.backend in _UNPACKS_KV and caches.is_quantised(kv):
-            peaks.append(2 * layer_kv + self._activations)
-        layers = self._with_mask(max(peaks), self._is_pipelined(gpu, role))
+            dense = _DENSE_BESIDE_PEAK * sums.largest_dense_bytes
+            peaks.append(_ALIVE_IN_STAGED_LAYER * activations + dense)
+        if self._is_pipelined(gpu, role):
+            layers = self._in_pipeline(max(peaks), "first card" if role.first else "later card")
+        else:
+            layers = self._with_mask(max(peaks)) if self._cache.attends_on(gpu) else max(peaks)
         return self._with_logits(layers, gpu) if role.outputs else layers
 
-    def for_drafts(self, gpu: Gpu | None, role: GpuRole) -> float:
-        pipelined = gpu is not None and self._is_pipelined(gpu, role)
-        block = max(self._with_mask(0.7 * self._activations, pipelined), 0.92 * self._activations)
-        return self._with_logits(block, gpu)
+    def for_mtp(self, gpu: Gpu | None, role: GpuRole) -> float:
+        attention = self._attention_copies(gpu, role) + self._float * self._floats.attention
+        if gpu and self._is_pipelined(gpu, role):
+            block = self._in_pipeline(max(attention, self._activations), "mtp")
+        else:  # the mask is gone by the feed-forward part
+            block = max(self._with_mask(attention), self._float * self._floats.mtp_feed_forward)
+        return self._with_logits(max(block, self.for_mtp_experts(role)), gpu)
+
+    def for_mtp_experts(self, role: GpuRole) -> float:
+        beside = _RESIDUALS_WITH_MTP_EXPERTS * self._residual
+        return role.staged_bytes and _STAGED_AT_ONCE * role.staged_bytes + beside
+
+    def scratch(self, gpu: Gpu) -> float:
+        """What CUDA's kernels take besides, from the first long prompt on."""
+        if gpu.backend not in CUDA_KERNELS:
+            return 0
+        quantised_input = self._tokens * self._floats.matrix_input * _Q8_1
+        return _LEAST_SCRATCH_BYTES + max(quantised_input, _F16 * self._scores)
 
     def on_processor(self) -> float:
-        return self._with_logits(self._with_mask(self._activations, pipelined=False), None)
+        return self._with_logits(self._with_mask(self._activations + _F32 * self._scores), None)
 
-    def beside_gpus(self, role: GpuRole) -> float:
+    def beside_gpus(self, gpu: Gpu, role: GpuRole) -> float:
         """The inputs of a graph wait in RAM."""
-        copies = _PIPELINE_COPIES if role.pipelined and self._recent else 1
-        inputs = self._mask * (1 if self._recent else 2) * copies + 4 * self._residual
-        return inputs + (self._activations / 3 if role.stages_layers else 0)
+        if not self._recent:
+            staged = _ALIVE_IN_RAM * self._activations * role.stages_layers
+            return self._mask * _F32 / _F16 + _RESIDUALS_IN_RAM * self._residual + staged
+        fetched = 0 if self._cache.attends_on(gpu) else self._layer_bytes()
+        if role.pipelined:
+            residuals = _RESIDUALS_IN_RAM_PIPELINED * self._residual
+            return _PIPELINE_COPIES * self._mask + residuals + fetched
+        return self._mask + _RESIDUALS_IN_RAM * self._residual + fetched
+
+    def _layer_bytes(self) -> float:
+        return self._layer_values * self._cache.bytes_per_value
+
+    def _attention_copies(self, gpu: Gpu | None, role: GpuRole) -> float:
+        """What one layer's attention holds that grows with the context."""
+        size: float = _F32 * self._scores
+        if gpu is None or not self._cache.attends_on(gpu):
+            return size
+        if self._inputs.options.kv_offload is False or (role.stages_layers and self._recent):
+            size += self._layer_bytes()
+        if gpu.backend in CUDA_KERNELS and self._flash:  # its kernels for prompts read only f16
+            size += _F16 * self._layer_values * self._cache.not_f16_share
+        return size
 
     def _is_pipelined(self, gpu: Gpu, role: GpuRole) -> bool:
         return role.pipelined and (self._recent or gpu.backend != "vulkan")
 
-    def _with_mask(self, peak: float, pipelined: bool) -> float:
-        if pipelined:
-            masks = self._mask * (_PIPELINE_COPIES if self._recent else 2 * _PIPELINE_COPIES + 1)
-            return masks + peak + 9 * self._residual
-        if self._recent:
+    def _in_pipeline(self, peak: float, place: str) -> float:
+        # An old build keeps each copy of the mask as f32, and one more as f16.
+        masks = _PIPELINE_COPIES if self._recent else _PIPELINE_COPIES * _F32 / _F16 + 1
+        residuals = _RESIDUALS_PIPELINED[place if self._recent else "old build"]
+        return masks * self._mask + peak + residuals * self._residual
+
+    def _with_mask(self, peak: float) -> float:
+        if self._recent or not self._flash:
             return self._mask + peak
         # Older builds send the mask as f32 and convert it, so for a moment both exist.
-        return max(self._mask + peak, 3 * self._mask + peak / 2)
+        both = self._mask * (_F32 + _F16) / _F16
+        return max(self._mask + peak, both + _ALIVE_WITH_TWO_MASKS * peak)
 
     def _with_logits(self, layers: float, gpu: Gpu | None) -> float:
         if gpu and gpu.backend == "vulkan" and self._logits > _VULKAN_BLOCK_BYTES:
             return layers + self._logits
-        return max(layers, self._logits + 3 * self._residual)
+        return max(layers, self._logits + _RESIDUALS_WITH_LOGITS * self._residual)
 
 
 def projector_compute_bytes(projector_bytes: int) -> float:
-    """For the largest image: 248 MiB beside Qwen3.6's 888 MiB, and 76 beside next to nothing."""
-    return 76 * MIB + 0.194 * min(projector_bytes, GIB)
+    return _IMAGE_BYTES + _IMAGE_BYTES_PER_PROJECTOR_BYTE * min(projector_bytes, GIB)

@@ -1,15 +1,14 @@
 """How fast a layout writes: the bytes that a token reads on each device, and a cost a layer."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
+from fitroom.planning.caches import attends_in_ram
 from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_worker, ram_gbps
-from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
-from fitroom.planning.ledger import ram_share
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, gpu_shares, ram_share
 from fitroom.planning.speed_constants import FITTED, Constants
-from fitroom.planning.sums import Share, Sums
+from fitroom.planning.sums import CPU, Share, Sums
 
 # The chance that a drafted token is right, given that those before it were. Published rates run
 # from half of all drafts on prose to four fifths on code.
@@ -51,15 +50,16 @@ def decode_time(
     def seconds(device: _Device, share: Share, tokens: int = 1 + drafts) -> float:
         return _pass_seconds(sums, known, device, share, tokens, depth)
 
-    shares = [
-        sums.share(start, stop, layout.experts_in_ram) for start, stop in pairwise(layout.bounds)
-    ]
+    shares, in_ram = gpu_shares(sums, layout), ram_share(sums, layout)
+    if inputs.options.kv_offload is False or attends_in_ram(inputs, settings, layout):
+        whole = sums.running[-1]
+        shares = [share._replace(full_values=0, window_values=0) for share in shares]
+        in_ram = in_ram._replace(full_values=whole.full_values, window_values=whole.window_values)
     on_gpus = sum(map(seconds, gpus, shares))
-    if len(gpus) > 1 and inputs.options.split_mode in ("row", "tensor"):
+    if len(gpus) > 1 and inputs.options.split_mode == "tensor":
         on_gpus = on_gpus / len(gpus) + sums.layers * _CARDS_IN_STEP_S
     on_gpus += _WORKER_ROUND_TRIP_S * sum(map(is_worker, layout.gpus))
 
-    in_ram = ram_share(inputs, layout)
     cached_bytes = (
         min((inputs.options.moe_cache_mib or 0) * MIB, in_ram.expert_bytes) if gpus else 0
     )
@@ -67,8 +67,9 @@ def decode_time(
         on_gpus += seconds(gpus[0], Share(expert_bytes=cached_bytes))
         in_ram = in_ram._replace(expert_bytes=in_ram.expert_bytes - cached_bytes)
     on_cpu = seconds(cpu, in_ram) + _paging_seconds(sums, in_ram, 1 + drafts, missing_mib)
-    if gpus and layout.experts_in_ram:
-        moved_layers = sums.layers * layout.experts_in_ram / len(sums.expert_names)
+    if gpus and (layout.experts_in_ram or CPU in sums.overridden):
+        moved_layers = sums.layers * layout.experts_in_ram / max(len(sums.expert_names), 1)
+        moved_layers = min(moved_layers + sums.overridden_layers(CPU), sums.layers)
         on_cpu += max(moved_layers - layout.ram_layers, 0) * known.handover_us * 1e-6
 
     last = gpus[-1] if gpus else cpu

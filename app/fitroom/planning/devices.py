@@ -9,6 +9,7 @@ from itertools import combinations
 from fitroom.domain.machine import Gpu, Machine
 from fitroom.domain.options import LaunchOptions
 
+NO_GPU = "none"
 DEFAULT_RAM_GBPS = 51.2  # two channels of DDR4-3200
 _WORKER_GBPS = 50.0  # nothing is known of an RPC worker, so take it for a processor
 _TYPICAL_GBPS = ((6144, 224.0), (8192, 290.0), (12288, 430.0), (16384, 550.0))  # by MiB of VRAM
@@ -57,6 +58,8 @@ def usable_gpus(machine: Machine, options: LaunchOptions) -> tuple[Gpu, ...]:
     """In the engine's own order, which puts workers first and is what a tensor split refers to."""
     if options.gpu_layers == 0:
         return ()
+    if options.devices:
+        return tuple(gpu for name in options.devices for gpu in machine.gpus if gpu.id == name)
     workers = [gpu for gpu in machine.gpus if is_worker(gpu) and options.rpc]
     local = [gpu for gpu in machine.gpus if not is_worker(gpu)]
     integrated = [
@@ -72,10 +75,14 @@ def gpu_groups(machine: Machine, options: LaunchOptions) -> list[tuple[Gpu, ...]
     gpus = usable_gpus(machine, options)
     if options.tensor_split:
         return [tuple(g for g, share in zip(gpus, options.tensor_split, strict=False) if share)]
+    if options.split_mode == "none" and (options.devices or options.main_gpu is not None):
+        return [(gpu,) for gpu in gpus[options.main_gpu or 0 :][:1]]
+    if options.devices:
+        return [gpus] if gpus else []
     workers = tuple(filter(is_worker, gpus))
     cards = sorted(gpus[len(workers) :], key=lambda g: (-gpu_gbps(g, machine), -g.free_mib))
     found: list[tuple[Gpu, ...]] = [(card,) for card in cards]
-    if options.split_mode in ("row", "tensor"):
+    if options.split_mode == "tensor":
         found = [tuple(cards)]
     elif options.split_mode != "none" and len(cards) <= _MOST_FOR_EVERY_COMBINATION:
         found += [group for n in range(2, len(cards) + 1) for group in combinations(cards, n)]

@@ -1,4 +1,4 @@
-"""Each choice in one plain sentence, and what the user should be warned of."""
+"""Each choice in one plain sentence."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,14 @@ from fitroom.domain import units
 from fitroom.domain.machine_words import gpu_names
 from fitroom.domain.options import Aim
 from fitroom.domain.plan import Plan, Verdict
-from fitroom.planning.devices import is_worker, known_gbps, usable_gpus
+from fitroom.planning.caches import kv_types
+from fitroom.planning.devices import NO_GPU, is_worker, usable_gpus
+from fitroom.planning.drafting import draft_gpu
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.ram_use import RamUse
-from fitroom.planning.search import DRAFT_TOKENS, LEAST_AGENT_CONTEXT, UBATCH, Candidate, PlanSearch
-from fitroom.planning.supported import can_quantise_kv, mtp_obstacle
+from fitroom.planning.search import DRAFT_TOKENS, UBATCH, Candidate, PlanSearch
+from fitroom.planning.sums import CPU
+from fitroom.planning.supported import kv_obstacle, mtp_obstacle
 
 _AS_MEASURED = "as it was measured here: nothing else is known to be clearly faster"
 
@@ -20,22 +23,14 @@ def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> t
     return (
         _placement(inputs, chosen, plan),
         _mtp(search, chosen),
+        *_other_speculation(inputs, chosen, plan),
         *_idle_gpus(inputs, chosen),
         _context(search, plan),
         _kv(search, chosen),
         _ubatch(search, chosen),
         *_threads(inputs, chosen),
         _load_mode(inputs, chosen, ram),
-        _prompt_cache(ram),
-    )
-
-
-def warnings(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> tuple[str, ...]:
-    inputs = search.inputs
-    return (
-        *_shortage(inputs, chosen, plan),
-        *_for_agents(inputs, plan, ram),
-        *_doubts(inputs, chosen),
+        _prompt_cache(inputs, ram),
     )
 
 
@@ -51,15 +46,19 @@ def _placement(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
         where += f", divided {by}"
     if not layout.uses_ram:
         return f"The whole model is on {where}."
-    if (options.n_cpu_moe, options.gpu_layers) == (None, None):
-        return f"RAM holds {_in_ram(inputs, chosen, plan)}, so that the rest fits on {where}."
-    return f"RAM holds {_in_ram(inputs, chosen, plan)}, as asked; the rest is on {where}."
+    asked = ["the tensors that you named"] if CPU in inputs.sums.overridden else []
+    asked += ["the KV cache"] if options.kv_offload is False else []
+    moved = [_in_ram(inputs, chosen, plan)] if layout.ram_layers or layout.experts_in_ram else []
+    held = " and ".join(asked + moved)
+    if moved and (options.n_cpu_moe, options.gpu_layers) == (None, None):
+        return f"RAM holds {held}, so that the rest fits on {where}."
+    return f"RAM holds {held}, as asked; the rest is on {where}."
 
 
 def _why_no_gpu(inputs: PlanInputs, plan: Plan) -> str:
     local = [gpu for gpu in inputs.machine.gpus if not is_worker(gpu)]
     usable = usable_gpus(inputs.machine, inputs.options)
-    if inputs.options.gpu_layers == 0:
+    if inputs.options.gpu_layers == 0 or inputs.options.devices == (NO_GPU,):
         return "as asked"
     if not local and not usable:
         return "because there is no GPU"
@@ -86,9 +85,10 @@ def _in_ram(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
 
 
 def _idle_gpus(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
-    used = chosen.layout.gpus
+    used = chosen.layout.gpus and chosen.ledger.devices
     idle = [gpu for gpu in inputs.machine.gpus if used and gpu not in used and not is_worker(gpu)]
-    asked = inputs.options.tensor_split or inputs.options.split_mode == "none"
+    options = inputs.options
+    asked = options.tensor_split or options.devices or options.split_mode == "none"
     if cards := [gpu for gpu in idle if not gpu.unified]:
         cause = "as asked" if asked else "which would add no speed"
         yield f"Nothing runs on {gpu_names(cards, inputs.machine)}, {cause}."
@@ -125,10 +125,24 @@ def _mtp(search: PlanSearch, chosen: Candidate) -> str:
     return "MTP is off: it would make answers little faster here, or even slower."
 
 
+def _other_speculation(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
+    for each in plan.speculation:
+        if each.method.drafts_from != "head":
+            gpu = draft_gpu(inputs, chosen.layout)
+            where = f" on {gpu_names([gpu], inputs.machine) if gpu else 'the processor'}"
+            yield (
+                f"{each.method.title} guesses up to {units.count(each.tokens, 'token')} ahead"
+                f"{where if each.file else ''}. Its gain depends on the text, and is not estimated."
+            )
+
+
 def _context(search: PlanSearch, plan: Plan) -> str:
     inputs = search.inputs
     size = f"The context is {units.tokens(plan.context)} tokens"
-    if plan.slots > 1:
+    if plan.slots > 1 and plan.options.kv_unified:
+        pool = units.tokens(plan.options.kv_pool or plan.context)
+        size += f", and {plan.slots} requests at once share one pool of {pool}"
+    elif plan.slots > 1:
         size += f" for each of {plan.slots} requests at once"
     else:
         size += " for one request at a time"
@@ -144,12 +158,15 @@ def _context(search: PlanSearch, plan: Plan) -> str:
 
 def _kv(search: PlanSearch, chosen: Candidate) -> str:
     kv = chosen.settings.kv
+    keys, values = kv_types(search.inputs.options, chosen.settings)
+    if keys != values:
+        return f"The KV cache has {keys} keys and {values} values."
     if search.inputs.options.kv:
         return f"The KV cache is {kv}, as asked."
     if kv != search.best_by_estimates.settings.kv:
         return f"The KV cache is {kv}, {_AS_MEASURED}."
-    if not can_quantise_kv(search.inputs):
-        return "The KV cache keeps full precision (f16), because this model's cannot be shrunk."
+    if obstacle := kv_obstacle(search.inputs):
+        return f"The KV cache keeps full precision (f16), because {obstacle}."
     if kv == "f16":
         return "The KV cache keeps full precision (f16), because shrinking it would gain little."
     full = search.evaluate(chosen.settings._replace(kv="f16"))
@@ -167,6 +184,8 @@ def _ubatch(search: PlanSearch, chosen: Candidate) -> str:
         return f"{start}, as asked."
     if chosen.settings.ubatch != search.best_by_estimates.settings.ubatch:
         return f"{start}, {_AS_MEASURED}."
+    if chosen.settings.ubatch < UBATCH:
+        return f"{start}, because the batch is no larger."
     if chosen.settings.ubatch == UBATCH:
         return f"{start}, which keeps the compute buffer small."
     small = search.evaluate(chosen.settings._replace(ubatch=UBATCH))
@@ -185,64 +204,17 @@ def _load_mode(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> str:
         return f"The load mode is {ram.load_mode}, as asked."
     if ram.load_mode == "none":
         return "The file is read and not mapped, so RAM holds only the weights that run from it."
-    if chosen.layout.uses_ram and not ram.repack:
+    if chosen.layout.uses_ram and not ram.repack and inputs.options.repack is None:
         return "RAM is tight, so the file is mapped: its pages can be dropped instead of swapped."
     return "The file is mapped, which is the quickest way to load it."
 
 
-def _prompt_cache(ram: RamUse) -> str:
+def _prompt_cache(inputs: PlanInputs, ram: RamUse) -> str:
+    if inputs.options.cache_ram_mib is not None:
+        return f"Earlier prompts may take up to {units.memory(ram.cache_mib)} more RAM, as asked."
     if not ram.cache_mib:
         return "Earlier prompts are not kept in RAM, because none is left for them."
     cause = (
         "which is all that can be spared" if ram.capped else "so that they need not be read again"
     )
     return f"Earlier prompts may take up to {units.memory(ram.cache_mib)} more RAM, {cause}."
-
-
-def _shortage(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
-    missing = units.memory(plan.missing_mib)
-    if plan.verdict is Verdict.NO and not chosen.ledger.overfull:
-        yield f"This does not fit: it needs {missing} more RAM."
-    elif plan.verdict is Verdict.DISK:
-        yield f"It needs {missing} more RAM, so part is read from disk as it runs, which is slow."
-    effect = "run very slowly" if inputs.machine.system == "windows" else "fail to load"
-    for gpu, device in zip(chosen.layout.gpus, plan.devices, strict=True):
-        if (left := gpu.free_mib - device.used_mib) >= inputs.reserve_mib:
-            continue
-        name, amount = gpu_names([gpu], inputs.machine), units.memory(abs(left))
-        if left < 0:
-            yield f"This needs {amount} more than is free on {name}, so it may {effect}."
-        else:
-            reserve = f"the reserve of {units.memory(inputs.reserve_mib)}"
-            yield f"These settings leave {amount} free on {name}, less than {reserve}."
-
-
-def _for_agents(inputs: PlanInputs, plan: Plan, ram: RamUse) -> Iterator[str]:
-    if inputs.options.aim is not Aim.AGENT:
-        return
-    if plan.context < LEAST_AGENT_CONTEXT:
-        yield (
-            f"A context of {units.tokens(plan.context)} is short for an agent: "
-            f"most need {units.tokens(LEAST_AGENT_CONTEXT)} or more."
-        )
-    if plan.verdict.in_memory and ram.cache_mib < ram.conversation_mib / 2:
-        yield (
-            "Little RAM is left to remember prompts, so an agent that switches between tasks "
-            "will wait for them to be read again."
-        )
-
-
-def _doubts(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
-    if not inputs.shape.modelled:
-        yield (
-            f"Fitroom cannot model the memory of the {inputs.shape.architecture} architecture, "
-            "so these figures are rough."
-        )
-    if unknown := [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, inputs.machine)]:
-        names = gpu_names(unknown, inputs.machine)
-        yield f"The memory bandwidth of {names} is unknown, so the speed is a rough guess."
-    if inputs.options.moe_cache_mib and not chosen.layout.experts_in_ram:
-        yield "The expert cache is dropped: no experts are in RAM."
-    if inputs.calibration.margin_mib:
-        margin = units.memory(inputs.calibration.margin_mib)
-        yield f"An earlier launch ran out of memory, so {margin} more is kept free."

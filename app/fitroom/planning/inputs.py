@@ -1,17 +1,19 @@
 """The values that planning passes around: the question, one set of settings, one placement."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Gpu, Machine
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.shape import Shape
-from fitroom.planning.sums import Sums
+from fitroom.planning.sums import CPU, Share, Sums
 
 RESERVE_MIB = 512
 WINDOWS_RESERVE_MIB = 1024  # an overfull card gives no error there, and just runs slowly
+
+Change = tuple[str, Any, str]  # an option, what it becomes, and a warning or nothing
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,13 @@ class PlanInputs:
     def pinned(self) -> bool:
         """The user has had a say in where the layers go."""
         options = self.options
-        return (options.n_cpu_moe, options.gpu_layers, options.tensor_split) != (None, None, None)
+        given = (options.n_cpu_moe, options.gpu_layers, options.tensor_split)
+        return given != (None, None, None) or bool(self.required_gpus)
+
+    @property
+    def required_gpus(self) -> set[str]:
+        """Those that the user has put tensors on."""
+        return self.sums.overridden.keys() - {CPU}
 
     @property
     def set_by_user(self) -> tuple[str, ...]:
@@ -62,6 +70,7 @@ class Layout(NamedTuple):
     bounds: tuple[int, ...]  # GPU n has the layers from bounds[n] up to bounds[n + 1]
     experts_in_ram: int  # tensors, counted from the first layer
     draft_experts_in_ram: bool = False
+    more_in_ram: bool = False  # the KV cache, or weights that the user has put there
 
     @property
     def ram_layers(self) -> int:
@@ -69,7 +78,7 @@ class Layout(NamedTuple):
 
     @property
     def uses_ram(self) -> bool:
-        return not self.gpus or self.ram_layers > 0 or self.experts_in_ram > 0
+        return not self.gpus or self.ram_layers > 0 or self.experts_in_ram > 0 or self.more_in_ram
 
     @property
     def pins_mapping(self) -> bool:
@@ -86,6 +95,19 @@ class Placement(NamedTuple):
 
 def processor_only(sums: Sums) -> Layout:
     return Layout((), (sums.layers,), len(sums.expert_names), draft_experts_in_ram=True)
+
+
+def ram_share(sums: Sums, layout: Layout) -> Share:
+    share = sums.running[layout.ram_layers]
+    share = share._replace(expert_bytes=sums.expert_bytes[layout.experts_in_ram])
+    return sums.with_overridden(share, CPU)
+
+
+def gpu_shares(sums: Sums, layout: Layout) -> list[Share]:
+    return [
+        sums.with_overridden(sums.share(start, stop, layout.experts_in_ram), gpu.id)
+        for gpu, start, stop in zip(layout.gpus, layout.bounds, layout.bounds[1:], strict=False)
+    ]
 
 
 def is_recent(capabilities: Capabilities) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fitroom.domain.calibration import Observation
+from fitroom.domain.options import OPTIONS
 from fitroom.planning.identity import digest
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 
@@ -12,6 +13,7 @@ _MOST_CONSULTED = 8
 _DEPTH_STEP = 2048  # measurements this close in depth are of the same thing
 _OTHER_MTP_WEIGHT = 0.1
 _SHARE_SCALE = 0.15
+_ADVANCED = tuple(key for key, option in OPTIONS.items() if option.advanced)
 
 
 class Factors(NamedTuple):
@@ -26,11 +28,13 @@ def settings_key(
     """`drift` names the launch that has the experts of so many more layers in RAM."""
     options, sums = inputs.options, inputs.sums
     moved_layers = layout.experts_in_ram * sums.layers // max(len(sums.expert_names), 1) + drift
+    advanced = [(key, v) for key in _ADVANCED if (v := getattr(options, key)) not in (None, ())]
     return digest(
         tuple(settings),
         [gpu.id for gpu in layout.gpus],
         (layout.ram_layers, moved_layers, inputs.threads, options.depth // _DEPTH_STEP),
         (options.moe_cache_mib or 0, options.split_mode or "layer", options.mtp_p_min or 0.0),
+        *sorted(advanced),  # so a new option leaves the keys of stored measurements as they are
     )
 
 

@@ -7,15 +7,15 @@ which the rest fits.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
-from fitroom.planning import caches
+from fitroom.planning.accountant import Accountant, staging
 from fitroom.planning.devices import gpu_gbps
 from fitroom.planning.inputs import Layout
-from fitroom.planning.ledger import Accountant, staging
-from fitroom.planning.sums import Share, Sums
+from fitroom.planning.sums import CPU, Share, Sums
 
 _LIKELY_STEPS = 4
 _ALIKE = 1.15  # cards whose bandwidths are this close share the spare room evenly
@@ -52,12 +52,14 @@ class _Packer:
         self._accountant, self._gpus = accountant, gpus
         self._inputs = inputs = accountant.inputs
         self._sums = sums = inputs.sums
-        settings = accountant.settings
-        self._full = caches.kv_bytes(sums, Share(full_values=1), settings)
-        self._window = caches.kv_bytes(sums, Share(window_values=1), settings)
-        self._copies = caches.state_bytes(Share(state_bytes=1), settings)
+        on_gpu = accountant.caches_on_gpu
+        self._full = on_gpu * accountant.cache.size_bytes(Share(full_values=1))
+        self._window = on_gpu * accountant.cache.size_bytes(Share(window_values=1))
+        self._copies = on_gpu * accountant.state_bytes(Share(state_bytes=1))
+        self._caches_experts = bool(inputs.options.moe_cache_mib)
         self._shares = [share for share in inputs.options.tensor_split or () if share]
         self._draft_experts_in_ram = (inputs.options.n_cpu_moe or 0) > sums.layers
+        self._more_in_ram = not on_gpu or sums.with_overridden(Share(), CPU) != Share()
         self._experts, self._layers = self._ranges()
         self._rooms: dict[object, list[float]] = {}
 
@@ -82,7 +84,10 @@ class _Packer:
             rooms, more = self._room(moved, ram_layers), 64 * MIB
             while not (bounds := self._pack(moved, ram_layers, [room + more for room in rooms])):
                 more += more // 4
-        return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram)
+        return self._with_bounds(bounds, moved)
+
+    def _with_bounds(self, bounds: tuple[int, ...], moved: int) -> Layout:
+        return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram, self._more_in_ram)
 
     def _least_step(self) -> int:
         """Where it would fit if the GPUs were one. The first step is tried apart from these."""
@@ -90,7 +95,7 @@ class _Packer:
             return 1
         sums, ram_layers = self._sums, self._layers[0]
         moved = sums.first_expert[ram_layers]
-        needed = self._bytes_before(sums.layers, moved) - self._bytes_before(ram_layers, moved)
+        needed = self._needed(moved, ram_layers)
         steps = [1]
         for _ in range(2):  # the room depends a little on which tensors are the last in RAM
             over = needed - sum(self._room(min(steps[-1], self._experts[-1]), ram_layers))
@@ -114,7 +119,7 @@ class _Packer:
             experts = range(moved, moved + 1)
             layers = layers if moved == len(sums.expert_names) else range(1)
         if options.gpu_layers is not None:
-            ram_layers = min(max(sums.blocks + 1 - options.gpu_layers, 0), sums.layers)
+            ram_layers = sums.ram_layers(options.gpu_layers)
             layers = range(ram_layers, ram_layers + 1)
         return experts, layers
 
@@ -123,14 +128,14 @@ class _Packer:
             return None
         if len(self._gpus) > 1 and not self._shares and (moved, ram_layers) == self._step(0):
             bounds = self._balanced(moved, ram_layers) or bounds
-        return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram)
+        return self._with_bounds(bounds, moved)
 
     def _balanced(self, moved: int, ram_layers: int) -> tuple[int, ...]:
         """Leave the spare room on the slowest GPUs, and evenly among those."""
         rooms, layers = self._room(moved, ram_layers), self._sums.layers
-        needed = self._bytes_before(layers, moved) - self._bytes_before(ram_layers, moved)
+        needed = self._needed(moved, ram_layers)
         speeds = [gpu_gbps(gpu, self._inputs.machine) for gpu in self._gpus]
-        in_step = self._inputs.options.split_mode in ("row", "tensor")
+        in_step = self._inputs.options.split_mode == "tensor"
         slow = [in_step or speed <= _ALIKE * min(speeds) for speed in speeds]
         spare, layer = (sum(rooms) - needed) / sum(slow), needed / max(layers - ram_layers, 1)
         for slack in (0.5, 1, 2, 4):
@@ -148,22 +153,26 @@ class _Packer:
         """Each GPU's first layer, and the end; empty if the layers do not fit."""
         rooms, layers = rooms or self._room(moved, ram_layers), self._sums.layers
         dealt = bounds_by_shares(self._sums, ram_layers, self._shares) if self._shares else ()
-        bounds = [ram_layers]
+        bounds, before = [ram_layers], partial(self._bytes_before, moved, ram_layers)
         for index, room in enumerate(rooms):
-            limit = self._bytes_before(bounds[-1], moved) + room
+            limit = before(bounds[-1]) + room
             if index == len(rooms) - 1:
                 stop = layers
             elif dealt:
                 stop = dealt[index + 1]
             else:
                 ends = range(layers + 1)
-                stop = bisect_right(ends, limit, key=lambda n: self._bytes_before(n, moved)) - 1
-            if room < 0 or self._bytes_before(stop, moved) > limit:
+                stop = bisect_right(ends, limit, key=before) - 1
+            if room < 0 or before(stop) > limit:
                 return ()
             bounds.append(stop)
         return tuple(bounds)
 
-    def _bytes_before(self, layer: int, moved: int) -> float:
+    def _needed(self, moved: int, ram_layers: int) -> float:
+        before = partial(self._bytes_before, moved, ram_layers)
+        return before(self._sums.layers) - before(ram_layers)
+
+    def _bytes_before(self, moved: int, ram_layers: int, layer: int) -> float:
         sums = self._sums
         before = sums.running[layer]
         return (
@@ -172,13 +181,17 @@ class _Packer:
             + before.full_values * self._full
             + before.window_values * self._window
             + before.state_bytes * self._copies
+            + (
+                self._caches_experts
+                and self._accountant.expert_cache_before(layer, moved, ram_layers)
+            )
         )
 
     def _room(self, moved: int, ram_layers: int) -> list[float]:
         """The bytes that each GPU has for layers."""
         kind = staging(self._inputs, moved, ram_layers)
         if kind not in self._rooms:
-            sketch = Layout(self._gpus, (ram_layers,), moved, self._draft_experts_in_ram)
+            sketch = self._with_bounds((ram_layers,), moved)
             self._rooms[kind] = [
                 (gpu.free_mib - self._inputs.reserve_mib) * MIB
                 - sum(self._accountant.fixed_parts(sketch, index).values())

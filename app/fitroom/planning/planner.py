@@ -10,21 +10,23 @@ from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Gpu, Machine
 from fitroom.domain.machine_words import gpu_label
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import ALL_LAYERS, LaunchOptions
 from fitroom.domain.plan import LONG_PROMPT_TOKENS, DeviceUse, Plan, Verdict
 from fitroom.domain.shape import Shape
 from fitroom.domain.units import MIB
 from fitroom.planning import explain
-from fitroom.planning.caches import is_quantised
-from fitroom.planning.devices import is_worker, known_gbps, with_ids
-from fitroom.planning.drafting import speculation_of
+from fitroom.planning.caches import is_quantised, kv_types
+from fitroom.planning.devices import NO_GPU, is_worker, known_gbps, with_ids
+from fitroom.planning.drafting import draft_gpu, speculation_of
 from fitroom.planning.inputs import Placement, PlanInputs
-from fitroom.planning.ledger import COMPUTE, WEIGHTS, Parts, total_mib
+from fitroom.planning.ledger import COMPUTE, EXPERT_CACHE, WEIGHTS, Parts, total_mib
+from fitroom.planning.overrides import sums_with_overrides
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.ram_use import RamUse, ram_use
 from fitroom.planning.search import CONTEXTS, Candidate, PlanSearch
 from fitroom.planning.sums import sums_of
 from fitroom.planning.supported import supported_options
+from fitroom.planning.warnings import warnings_of
 
 OFFICIAL_BUILD = Capabilities()
 UNCALIBRATED = Calibration()
@@ -51,12 +53,12 @@ def inputs_for(
     calibration: Calibration = UNCALIBRATED,
 ) -> tuple[PlanInputs, tuple[str, ...]]:
     """The question to answer, and a warning for each option that had to go."""
-    sums = sums_of(shape)
+    asked = PlanInputs(with_ids(machine), shape, sums_of(shape), options, capabilities, calibration)
+    supported, dropped = supported_options(asked)
+    sums = sums_with_overrides(shape, supported)
     if shape.mtp_layers and not capabilities.mtp:  # such an engine is given a copy without the head
         sums = replace(sums, blocks=sums.layers)
-    asked = PlanInputs(with_ids(machine), shape, sums, options, capabilities, calibration)
-    supported, dropped = supported_options(asked)
-    return (asked if supported is options else replace(asked, options=supported)), dropped
+    return PlanInputs(asked.machine, shape, sums, supported, capabilities, calibration), dropped
 
 
 def plan(
@@ -74,7 +76,7 @@ def plan(
     return replace(
         made,
         reasons=explain.reasons(search, chosen, made, ram),
-        warnings=dropped + explain.warnings(search, chosen, made, ram),
+        warnings=dropped + warnings_of(inputs, chosen, made, ram),
     )
 
 
@@ -106,7 +108,7 @@ def _memory_plan(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> Plan:
         verdict=Verdict.DISK if guessed_no else ledger.verdict,
         options=options,
         speculation=speculation_of(options),
-        devices=tuple(map(_device_use, chosen.layout.gpus, ledger.gpus)),
+        devices=tuple(map(_device_use, ledger.devices, ledger.gpus)),
         ram_used_mib=total_mib(ledger.ram),
         ram_parts_mib=_in_mib(ledger.ram),
         ram_growth_mib=ram.growth_mib,
@@ -127,8 +129,11 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
     if layout.gpus and layout.draft_experts_in_ram:
         moved_layers += sums.draft.layers
     overrides = (f"{re.escape(name)}=CPU" for name in partly_moved)
-    # A quantised cache needs it. Otherwise the engine knows best whether the GPU has the kernels.
-    flash_attention = True if is_quantised(settings.kv) else options.flash_attention
+    # Quantised values need it. Otherwise the engine knows best whether the GPU has the kernels.
+    value_types = kv_types(options, settings)[1], options.draft_kv_v or "f16"
+    flash_attention = True if any(map(is_quantised, value_types)) else options.flash_attention
+    caches_experts = sums.ram_expert_bytes_before(sums.layers, layout.experts_in_ram)
+    drafts_on = draft_gpu(inputs, layout)
     no_local_gpu = all(map(is_worker, layout.gpus))
     return replace(
         options,
@@ -141,12 +146,12 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
         threads=inputs.threads,
         mtp=settings.draft_tokens,
         mtp_p_min=options.mtp_p_min or 0.0,
-        devices=tuple(gpu.id for gpu in layout.gpus) or ("none",),
+        devices=tuple(gpu.id for gpu in layout.gpus) or (NO_GPU,),
         main_gpu=None,
         gpu_layers=_gpu_layers(inputs, chosen),
         n_cpu_moe=moved_layers,
         override_tensor=(*options.override_tensor, *overrides),
-        moe_cache_mib=(options.moe_cache_mib or 0) if layout.experts_in_ram else 0,
+        moe_cache_mib=(options.moe_cache_mib or 0) if caches_experts else 0,
         split_mode=options.split_mode or "layer",
         tensor_split=_tensor_split(inputs, chosen) or None,
         engine_fit=_engine_fits(inputs),
@@ -155,6 +160,8 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
         repack=ram.repack,
         cache_ram_mib=ram.cache_mib,
         checkpoints=ram.checkpoints,
+        draft_devices=(drafts_on.id if drafts_on else NO_GPU,) if options.draft_model else (),
+        draft_gpu_layers=(options.draft_gpu_layers or ALL_LAYERS) if drafts_on else None,
         projector_offload=False if options.vision and no_local_gpu else options.projector_offload,
     )
 
@@ -164,8 +171,10 @@ def _guessing(inputs: PlanInputs) -> bool:
 
 
 def _engine_fits(inputs: PlanInputs) -> bool:
-    wanted = _guessing(inputs) or bool(inputs.options.engine_fit and not inputs.pinned)
-    return wanted and inputs.capabilities.offers("--fit")
+    """It gives up beside any placement of the user's."""
+    wanted = _guessing(inputs) if inputs.options.engine_fit is None else inputs.options.engine_fit
+    free = not inputs.pinned and not inputs.sums.overridden
+    return wanted and free and inputs.capabilities.offers("--fit")
 
 
 def _gpu_layers(inputs: PlanInputs, chosen: Candidate) -> int:
@@ -231,7 +240,7 @@ def _spread(inputs: PlanInputs, chosen: Candidate) -> float:
         "mtp": drafting,
         "mtp with weights in RAM": drafting and layout.uses_ram,
         "unknown bandwidth": bool(unknown) or (layout.uses_ram and not inputs.machine.ram_gbps),
-        "expert cache": bool(inputs.options.moe_cache_mib and layout.experts_in_ram),
+        "expert cache": any(parts.get(EXPERT_CACHE) for parts in chosen.ledger.gpus),
         "disk": chosen.ledger.spare_ram_mib < 0,
         "rough shape": not inputs.shape.modelled,
     }

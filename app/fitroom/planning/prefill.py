@@ -5,10 +5,10 @@ It is rougher than the decode model: no table of measurements stands behind thes
 
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
+from fitroom.planning.caches import attends_in_ram
 from fitroom.planning.decode import DISK_BYTES_PER_S
 from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_worker
-from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
-from fitroom.planning.ledger import ram_share
+from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, gpu_shares, ram_share
 from fitroom.planning.sums import Share
 
 # Useful operations for each rated FP32 one. CUDA's matrix units do better than their rating.
@@ -25,12 +25,16 @@ def prefill_seconds(
     inputs: PlanInputs, settings: BufferSettings, layout: Layout, depth: int, missing_mib: int = 0
 ) -> float:
     """For each token of a prompt, `depth` tokens into the context."""
-    sums, in_ram = inputs.sums, ram_share(inputs, layout)
+    sums, in_ram = inputs.sums, ram_share(inputs.sums, layout)
     seconds = sum(
-        _operations(inputs, sums.share(start, stop, layout.experts_in_ram), depth)
-        / _flops(inputs, gpu)
-        for gpu, start, stop in zip(layout.gpus, layout.bounds, layout.bounds[1:], strict=False)
+        _operations(inputs, share, depth) / _flops(inputs, gpu)
+        for gpu, share in zip(layout.gpus, gpu_shares(sums, layout), strict=True)
     )
+    cores = min(inputs.threads, max(inputs.machine.cpu.cores, 1))
+    cpu_flops = cores * _CORE_FLOPS[inputs.capabilities.vectorised]
+    if attends_in_ram(inputs, settings, layout):
+        attention = Share(attention_layers=sums.running[-1].attention_layers)
+        seconds += _operations(inputs, attention, depth) / cpu_flops
     # Some experts are so unpopular that a whole micro-batch passes them by.
     touched = 0.85 * (1 - (1 - sums.expert_share) ** (settings.ubatch / 4))
     needed_bytes = in_ram.dense_bytes + in_ram.expert_bytes * touched
@@ -39,9 +43,7 @@ def prefill_seconds(
         seconds += _operations(inputs, in_ram, depth) / _flops(inputs, helper)
         seconds += needed_bytes / _link_bytes_per_s(helper) / settings.ubatch
     else:
-        cores = min(inputs.threads, max(inputs.machine.cpu.cores, 1))
-        flops = cores * _CORE_FLOPS[inputs.capabilities.vectorised]
-        seconds += _operations(inputs, in_ram, depth) / flops
+        seconds += _operations(inputs, in_ram, depth) / cpu_flops
     seconds += min(missing_mib * MIB, needed_bytes) / DISK_BYTES_PER_S / settings.ubatch
     return max(seconds, 1e-6) * (_MTP_FACTOR if settings.draft_tokens else 1)
 

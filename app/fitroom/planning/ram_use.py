@@ -28,27 +28,34 @@ class RamUse(NamedTuple):
 
 
 def ram_use(inputs: PlanInputs, chosen: Candidate) -> RamUse:
-    sums, settings, aim = inputs.sums, chosen.settings, inputs.options.aim
+    options, settings, aim = inputs.options, chosen.settings, inputs.options.aim
     left_mib = chosen.ledger.spare_ram_mib - _HEADROOM_MIB - inputs.calibration.margin_mib
     roomy, left_mib = left_mib >= 0, max(left_mib, 0)
 
-    checkpoint_mib = caches.checkpoint_bytes(sums, settings) / MIB
+    checkpoint_mib = caches.checkpoint_bytes(inputs, settings) / MIB
     checkpoints = _MOST_CHECKPOINTS[aim]
-    if checkpoint_mib:
+    if options.checkpoints is not None:
+        checkpoints = options.checkpoints
+    elif checkpoint_mib:
         affordable = int(left_mib / 3 / (checkpoint_mib * settings.slots))
         checkpoints = max(min(checkpoints, affordable), _LEAST_CHECKPOINTS)
     checkpoints_mib = math.ceil(checkpoints * checkpoint_mib * settings.slots)
 
-    kv_mib = caches.kv_bytes(sums, sums.running[-1], settings._replace(slots=1)) / MIB
+    cache = caches.main_cache(inputs, settings)
+    one = cache._replace(streams=1, cells=caches.cells(settings.context))
+    kv_mib = one.size_bytes(inputs.sums.running[-1]) / MIB
     conversation_mib = math.ceil(kv_mib + (1 + checkpoints) * checkpoint_mib)
     wanted_mib = max(_CONVERSATIONS[aim] * conversation_mib, _LEAST_WANTED_CACHE_MIB[aim])
     cache_mib = max(min(wanted_mib, left_mib - checkpoints_mib), 0)
+    if options.cache_ram_mib is not None:
+        cache_mib = wanted_mib = options.cache_ram_mib
 
     load_mode = inputs.options.load_mode or _load_mode(inputs, chosen, roomy)
+    # A repacked copy is private, so it cannot be paged from the file, and a mapping adds to it.
+    repack = roomy or load_mode in ("none", "mlock", "dio")
     return RamUse(
         load_mode,
-        # A repacked copy is private, so it cannot be paged from the file, and a mapping adds to it.
-        roomy or load_mode in ("none", "mlock", "dio"),
+        repack if options.repack is None else options.repack,
         checkpoints,
         cache_mib,
         cache_mib + checkpoints_mib,

@@ -6,10 +6,11 @@ from fitroom.domain.calibration import Correction, Observation
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.machine import Machine
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.options import LaunchOptions
+from fitroom.domain.options import LaunchOptions, without
 from fitroom.domain.plan import Plan
 from fitroom.domain.shape import Shape
 from fitroom.domain.units import MIB
+from fitroom.planning.accountant import Accountant
 from fitroom.planning.decode import decode_time
 from fitroom.planning.inputs import (
     BufferSettings,
@@ -19,11 +20,12 @@ from fitroom.planning.inputs import (
     is_recent,
 )
 from fitroom.planning.learning import settings_key
-from fitroom.planning.ledger import DRIVER, Accountant
+from fitroom.planning.ledger import DRIVER, SCRATCH
 from fitroom.planning.planner import inputs_for
 from fitroom.planning.prefill import prefill_seconds
 
 _NOISE_MIB = 48  # a smaller difference is not worth showing the user two figures
+_UNKNOWN_TO_THE_TOOL = ("vision", "mtp", "speculation", "draft_model", "kv_unified", "kv_pool")
 
 
 def placement_of(plan: Plan) -> Placement:
@@ -72,13 +74,19 @@ def corrections(
 ) -> tuple[Correction, ...]:
     """How far llama-fit-params is from our sums for the same thing.
 
-    That tool leaves out MTP and the projector, so we count without them, and carry over only the
-    difference. It also keeps logits for a whole micro-batch, which a recent server does not.
+    That tool leaves out speculation, the projector and a shared KV cache, so we count without them,
+    and carry over only the difference. It also keeps logits for a whole micro-batch, which a recent
+    server does not.
     """
-    inputs, _ = inputs_for(machine, shape, replace(options, vision=False), capabilities)
+    inputs, _ = inputs_for(machine, shape, options, capabilities)
+    inputs = replace(inputs, options=without(inputs.options, _UNKNOWN_TO_THE_TOOL))
     settings, layout = placement_of(plan)
     settings = settings._replace(draft_tokens=0)
+    if plan.options.kv_unified:
+        settings = settings._replace(context=(plan.options.kv_pool or plan.context) // plan.slots)
     least = _buffers_mib(inputs, settings._replace(outputs=settings.ubatch), layout)
+    if not least:  # only a draft model is on a GPU
+        return ()
     most = least.copy()
     if is_recent(capabilities):  # how far those logits share room with the rest is not our concern
         logits_mib = 4 * settings.ubatch * shape.vocab_size // MIB
@@ -93,4 +101,4 @@ def corrections(
 
 def _buffers_mib(inputs: PlanInputs, settings: BufferSettings, layout: Layout) -> list[int]:
     gpus = Accountant(inputs, settings).ledger(layout).gpus
-    return [round((sum(parts.values()) - parts[DRIVER]) / MIB) for parts in gpus]
+    return [round((sum(parts.values()) - parts[DRIVER] - parts[SCRATCH]) / MIB) for parts in gpus]

@@ -9,14 +9,15 @@ from fitroom.domain.calibration import Observation
 from fitroom.domain.options import Aim
 from fitroom.domain.plan import Verdict
 from fitroom.planning import caches
+from fitroom.planning.accountant import Accountant
 from fitroom.planning.decode import Decode, decode_time
 from fitroom.planning.devices import gpu_groups
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, processor_only
 from fitroom.planning.learning import Experience, Factors
-from fitroom.planning.ledger import Accountant, Ledger, total_mib
+from fitroom.planning.ledger import Ledger, total_mib
 from fitroom.planning.placement import place_regardless, place_whole, place_with_overflow
 from fitroom.planning.prefill import prefill_seconds
-from fitroom.planning.supported import can_quantise_kv, mtp_obstacle
+from fitroom.planning.supported import kv_obstacle, mtp_obstacle
 
 CONTEXTS = {Aim.CHAT: 32_768, Aim.AGENT: 131_072}
 LEAST_AGENT_CONTEXT = 65_536
@@ -53,7 +54,8 @@ class PlanSearch:
     def __init__(self, inputs: PlanInputs) -> None:
         self.inputs = inputs
         self.experience = Experience(inputs)
-        self._gpu_groups = gpu_groups(inputs.machine, inputs.options)
+        groups, required = gpu_groups(inputs.machine, inputs.options), inputs.required_gpus
+        self._gpu_groups = [group for group in groups if required <= {gpu.id for gpu in group}]
         self._largest_first = sorted(
             self._gpu_groups, key=lambda t: -sum(gpu.free_mib for gpu in t)
         )
@@ -95,13 +97,13 @@ class PlanSearch:
         """The user's placement may eat into the reserve, but our own choices may not add to it."""
         return self.inputs.pinned and any(
             total_mib(parts) > gpu.free_mib - self.inputs.reserve_mib
-            for gpu, parts in zip(candidate.layout.gpus, candidate.ledger.gpus, strict=True)
+            for gpu, parts in zip(candidate.ledger.devices, candidate.ledger.gpus, strict=True)
         )
 
     def wanted_context(self) -> int:
         options, longest = self.inputs.options, self.inputs.shape.context_length
         wanted = max(CONTEXTS[options.aim], caches.cells(options.depth + _ANSWER_TOKENS))
-        return options.context or min(wanted, longest or wanted)
+        return options.context or min(wanted, longest or wanted, options.kv_pool or wanted)
 
     @cached_property
     def _start(self) -> Candidate:
@@ -132,15 +134,17 @@ class PlanSearch:
 
     def _smallest(self, context: int) -> BufferSettings:
         inputs, options = self.inputs, self.inputs.options
-        kv = options.kv or ("q8_0" if can_quantise_kv(inputs) and inputs.shape.modelled else "f16")
-        return BufferSettings(
-            context, options.slots or 1, kv, options.ubatch or UBATCH, options.mtp or 0
-        )
+        kv = options.kv or ("q8_0" if inputs.shape.modelled and not kv_obstacle(inputs) else "f16")
+        ubatch = options.ubatch or self._within_batch(UBATCH)
+        return BufferSettings(context, options.slots or 1, kv, ubatch, options.mtp or 0)
+
+    def _within_batch(self, ubatch: int) -> int:
+        return min(ubatch, self.inputs.options.batch or ubatch)
 
     def _steps_up(self) -> Iterator[dict[str, Any]]:
         options, layout = self.inputs.options, self._start.layout
         if not options.ubatch and options.aim is Aim.AGENT and layout.gpus and layout.uses_ram:
-            yield {"ubatch": _AGENT_UBATCH}
+            yield {"ubatch": self._within_batch(_AGENT_UBATCH)}
         if options.mtp is None and not mtp_obstacle(self.inputs):
             yield {"draft_tokens": DRAFT_TOKENS}
         if not options.kv:

@@ -10,8 +10,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from fitroom.domain.shape import Layer, Shape, Tensor
+from fitroom.planning.activations import Activations, activations_of
 from fitroom.planning.identity import digest
 
+CPU = "CPU"  # the engine's name for RAM
 # Its third group is what --n-cpu-moe moves: a matrix of experts, with its bias and scales.
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.(draft\.)?(ffn_(?:down|gate_up|gate|up)_(?:ch)?exps)?")
 _LOOKED_UP = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
@@ -52,9 +54,14 @@ class Sums:
     widest_layer_values: int
     largest_expert_bytes: int
     largest_dense_bytes: int
-    activation_floats: int  # alive at once, for each token of a micro-batch
+    activations: Activations
+    key_share: float  # of the KV cache's elements
+    has_dense_ffn: bool
+    read_bytes: int  # for one token
     total_bytes: int
     total_weights: int
+    # By device, the tensors that the user has put there. The layers above then leave them out.
+    overridden: dict[str, "Sums"] = field(default_factory=dict)
 
     def share(self, start: int, stop: int, experts_in_ram: int = 0) -> Share:
         """Layers `start` to `stop`, less those of the first expert tensors that lie in them."""
@@ -73,10 +80,39 @@ class Sums:
         )
 
     @property
-    def read_bytes(self) -> int:
-        whole = self.running[-1]
-        experts = round(whole.expert_bytes * self.expert_share)
-        return whole.dense_bytes + experts + self.output.dense_bytes
+    def is_mixture(self) -> bool:
+        return bool(self.expert_names)
+
+    def ram_layers(self, gpu_layers: int | None) -> int:
+        """The engine counts the output as a layer."""
+        return 0 if gpu_layers is None else min(max(self.blocks + 1 - gpu_layers, 0), self.layers)
+
+    def ram_expert_bytes_before(self, layer: int, experts_in_ram: int) -> int:
+        moved = self.expert_bytes[min(self.first_expert[layer], experts_in_ram)]
+        in_ram = self.overridden.get(CPU)
+        return moved + (in_ram.running[layer].expert_bytes if in_ram else 0)
+
+    def overridden_bytes(self, device: str, with_mtp: bool) -> int:
+        if not (part := self.overridden.get(device)):
+            return 0
+        layers, head = part.running[-1], part.draft if with_mtp else Share()
+        size = layers.dense_bytes + layers.expert_bytes + head.dense_bytes + head.expert_bytes
+        return size + part.lookup_bytes + (0 if part.output_is_tied else part.output.dense_bytes)
+
+    def overridden_layers(self, device: str) -> int:
+        running = self.overridden[device].running if device in self.overridden else ()
+        return len({(share.dense_bytes, share.expert_bytes) for share in running} - {(0, 0)})
+
+    def with_overridden(self, share: Share, device: str) -> Share:
+        """With the weights that the device reads besides those of its own layers."""
+        if not (part := self.overridden.get(device)):
+            return share
+        more = _together(part.running[-1], part.output)
+        return share._replace(
+            dense_bytes=share.dense_bytes + more.dense_bytes,
+            dense_weights=share.dense_weights + more.dense_weights,
+            expert_bytes=share.expert_bytes + more.expert_bytes,
+        )
 
 
 @dataclass
@@ -123,12 +159,12 @@ _known: dict[int, Sums] = {}
 
 def sums_of(shape: Shape) -> Sums:
     if (sums := _known.get(id(shape))) is None:
-        sums = _known[id(shape)] = _add_up(shape)
+        sums = _known[id(shape)] = add_up(shape)
         weakref.finalize(shape, _known.pop, id(shape), None)
     return sums
 
 
-def _add_up(shape: Shape) -> Sums:
+def add_up(shape: Shape) -> Sums:
     layers, geometry = len(shape.layers), shape.layers + shape.mtp_layers
     blocks = [_Block(layer) for layer in geometry]
     outside: list[Tensor] = []
@@ -154,16 +190,20 @@ def _add_up(shape: Shape) -> Sums:
     every_block = _together(Share(), *shares)
     routed_weights = sum(block.expert_weights for block in blocks)
     total_bytes = every_block.dense_bytes + every_block.expert_bytes + _bytes(outside + head_copies)
+    expert_share = min(shape.experts_used / max(shape.expert_count, 1), 1.0) or 1.0
+    running = tuple(accumulate(shares[:layers], _together, initial=Share()))
+    read_bytes = running[-1].dense_bytes + round(running[-1].expert_bytes * expert_share)
+    kv_values = every_block.full_values + every_block.window_values
     return Sums(
         key=digest(shape.architecture, layers, len(shape.tensors), total_bytes),
         layers=layers,
         blocks=max(shape.block_count or len(geometry), layers),
-        running=tuple(accumulate(shares[:layers], _together, initial=Share())),
+        running=running,
         expert_names=tuple(name for name, _ in moved),
         expert_bytes=tuple(accumulate(sizes, initial=0)),
         staged_bytes=tuple(map(max, [0, *sizes], [0, 0, *sizes], [0, 0, 0, *sizes])),
         first_expert=tuple(accumulate(map(len, experts[:layers]), initial=0)),
-        expert_share=min(shape.experts_used / max(shape.expert_count, 1), 1.0) or 1.0,
+        expert_share=expert_share,
         expert_weights_per_byte=routed_weights / max(every_block.expert_bytes, 1),
         lookup_bytes=_bytes(lookups),
         output=Share(dense_bytes=_bytes(output), dense_weights=_weights(output)),
@@ -175,7 +215,10 @@ def _add_up(shape: Shape) -> Sums:
         widest_layer_values=max((share.full_values for share in shares), default=0),
         largest_expert_bytes=max(sizes, default=0),
         largest_dense_bytes=max((block.largest_dense_bytes for block in blocks), default=0),
-        activation_floats=_activation_floats(shape),
+        activations=activations_of(shape),
+        key_share=sum(layer.key_values for layer in geometry) / max(kv_values, 1),
+        has_dense_ffn=any(".ffn_down." in tensor.name for tensor in shape.tensors),
+        read_bytes=read_bytes + _bytes(output),
         total_bytes=total_bytes,
         total_weights=every_block.dense_weights + routed_weights + _weights(outside + head_copies),
     )
@@ -198,18 +241,3 @@ def _weights(tensors: Iterable[Tensor]) -> int:
 
 def _together(*shares: Share) -> Share:
     return Share(*map(sum, zip(*shares, strict=True)))
-
-
-def _activation_floats(shape: Shape) -> int:
-    """The widest moment of a layer: attention, the feed-forward part, or mixing the experts."""
-    width, used = shape.embedding_length, shape.experts_used
-    inner = max(
-        (
-            tensor.dims[0] * (used if "exps" in tensor.name else 1)
-            for tensor in shape.tensors
-            if ".ffn_down" in tensor.name and len(tensor.dims) > 1
-        ),
-        default=4 * width,
-    )
-    attention = 4 * shape.head_count * shape.head_length + 3 * width
-    return max(attention, 3 * inner + 4 * width, (2 * used + 3) * width)

@@ -1,36 +1,72 @@
 """Drops the options that the engine, the file or the machine cannot meet, and says why."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from fitroom.domain import units
-from fitroom.domain.options import WHOLE_CONTEXT, LaunchOptions
-from fitroom.planning import caches
+from fitroom.domain.options import OPTIONS, WHOLE_CONTEXT, LaunchOptions
+from fitroom.domain.speculation import METHODS
+from fitroom.planning import caches, supported_devices
 from fitroom.planning.devices import usable_gpus
-from fitroom.planning.inputs import PlanInputs, is_recent
+from fitroom.planning.inputs import Change, PlanInputs, is_recent
 
 LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
-_SPLITS_ROWS = ("cuda", "rocm")  # any other back end refuses to load
 _STRETCHES_CONTEXT = ("--rope-scaling", "--rope-scale", "--override-kv")
+_ADVANCED = tuple(option for option in OPTIONS.values() if option.advanced and option.flags)
+_DRAFT_PLACEMENT = ("draft_tokens", "draft_gpu_layers", "draft_n_cpu_moe", "draft_devices")
+_DRAFT_BUFFERS = ("draft_kv_k", "draft_kv_v", "draft_ubatch")
 
-Drop = tuple[str, Any, str]  # an option, what it becomes, and the warning
+# Options, what they need in order to have any effect, and what to say where it is missing.
+_NEEDS: tuple[tuple[tuple[str, ...], Callable[[PlanInputs], object], str], ...] = (
+    (("n_cpu_moe", "moe_cache_mib"), lambda i: i.sums.is_mixture, "this model has no experts"),
+    (("moe_cache_mib",), lambda i: i.capabilities.expert_cache, "this engine has none"),
+    (("moe_cache_mib",), lambda i: usable_gpus(i.machine, i.options), "it needs a GPU"),
+    (
+        ("n_cpu_moe",),
+        lambda i: i.capabilities.offers("--n-cpu-moe"),
+        "this engine can only move whole layers",
+    ),
+    (("n_cpu_ffn",), lambda i: i.sums.has_dense_ffn, "this model has experts instead"),
+    (("swa_full",), lambda i: i.sums.window, "this model has no sliding window"),
+    (("main_gpu",), lambda i: i.options.split_mode == "none", "only the split mode none uses it"),
+    (("projector_offload",), lambda i: i.options.vision, "images are off"),
+    (
+        ("kv_pool",),
+        lambda i: i.capabilities.offers("--kv-unified-per-slot"),
+        "this engine has no --kv-unified-per-slot",
+    ),
+    (("kv_pool",), lambda i: i.options.kv_unified is not False, "the KV cache is not shared"),
+    (("draft_model",), lambda i: i.shape.draft, "its header was not read"),
+    (_DRAFT_PLACEMENT, lambda i: i.options.draft_model, "there is no draft model"),
+    (
+        _DRAFT_BUFFERS,
+        lambda i: i.options.draft_model or (i.options.mtp != 0 and not mtp_obstacle(i)),
+        "there is no draft model, and MTP is off",
+    ),
+    (
+        ("ngram_tokens",),
+        lambda i: any(METHODS[name].drafts_from == "text" for name in i.options.speculation),
+        "no n-gram method is chosen",
+    ),
+)
 
 
 def supported_options(inputs: PlanInputs) -> tuple[LaunchOptions, tuple[str, ...]]:
-    drops = [*_of_the_file(inputs), *_of_the_engine(inputs), *_of_the_machine(inputs)]
-    changes = {name: value for name, value, _ in drops}
-    if inputs.options.mtp and (obstacle := mtp_obstacle(inputs)):
-        changes["mtp"] = 0
-        drops.append(("mtp", 0, f"MTP is off, though it was asked for: {obstacle}."))
-    options = replace(inputs.options, **changes) if changes else inputs.options
-    return options, tuple(warning for _, _, warning in drops if warning)
+    """Each check sees the options as the ones before it have left them."""
+    warnings: list[str] = []
+    for check in _CHECKS:
+        if changes := list(check(inputs)):
+            options = replace(inputs.options, **{key: value for key, value, _ in changes})
+            inputs = replace(inputs, options=options)
+            warnings += (warning for _, _, warning in changes if warning)
+    return inputs.options, tuple(dict.fromkeys(warnings))
 
 
 def mtp_obstacle(inputs: PlanInputs) -> str | None:
     if not inputs.shape.mtp_layers:
         return "this file has no MTP head"
+    if inputs.options.draft_model and inputs.shape.draft:
+        return "the draft model drafts instead"
     build = inputs.capabilities.build
     if not inputs.capabilities.mtp or (build is not None and build < inputs.shape.mtp_build):
         return "this engine is too old for it, and a newer build would add it"
@@ -43,61 +79,117 @@ def mtp_obstacle(inputs: PlanInputs) -> str | None:
     return None
 
 
-def can_quantise_kv(inputs: PlanInputs) -> bool:
-    length = inputs.shape.head_length
-    return length > 0 and length % caches.QUANT_BLOCK == 0
+def kv_obstacle(inputs: PlanInputs, of_values: bool = True, of_draft: bool = False) -> str | None:
+    """Why the keys or the values of a KV cache cannot be quantised."""
+    shape = inputs.shape.draft if of_draft and inputs.shape.draft else inputs.shape
+    if not shape.head_length or shape.head_length % caches.QUANT_BLOCK:
+        return f"this model's attention heads are not a multiple of {caches.QUANT_BLOCK} wide"
+    if of_values and inputs.options.flash_attention is False:
+        return "quantised values need flash attention"
+    return None
 
 
-def _of_the_file(inputs: PlanInputs) -> Iterator[Drop]:
+def _dropped(key: str, value: object, cause: str) -> Change:
+    """To switch off what is not there needs no warning."""
+    option = OPTIONS[key]
+    warning = f"The setting “{option.title}” is dropped: {cause}."
+    return key, option.default, warning if value else ""
+
+
+def _of_the_engine(inputs: PlanInputs) -> Iterator[Change]:
+    options, capabilities = inputs.options, inputs.capabilities
+    for option in _ADVANCED if capabilities.flags is not None else ():
+        if (value := getattr(options, option.key)) != option.default:
+            flags = option.off_flags if value is False and option.off_flags else option.flags
+            if not any(map(capabilities.offers, flags)):
+                yield _dropped(option.key, True, f"this engine has no {flags[0]}")
+    if options.rpc and not capabilities.rpc:
+        yield "rpc", (), "The RPC workers are left out: this engine was built without RPC."
+    if options.load_mode and options.load_mode not in LOAD_MODES:
+        yield "load_mode", None, f"The load mode {options.load_mode} is dropped: no engine has it."
+    if options.batch and (options.ubatch or 0) > options.batch:
+        yield "ubatch", options.batch, f"The micro-batch is cut to the batch, {options.batch:,}."
+
+
+def _of_the_file(inputs: PlanInputs) -> Iterator[Change]:
     options, shape = inputs.options, inputs.shape
     stretched = any(flag in options.raw_flags for flag in _STRETCHES_CONTEXT)
     if options.context == WHOLE_CONTEXT:
-        sharing = 1 if options.kv_unified else options.slots or 1
+        sharing = 1 if options.kv_unified or options.kv_pool else options.slots or 1
         yield "context", shape.context_length // sharing or None, ""
     elif 0 < shape.context_length < (options.context or 0) and not stretched:
         longest = units.tokens(shape.context_length)
         warning = f"The context is cut to {longest} tokens, the most that this model supports."
         yield "context", shape.context_length, warning
+    if options.kv_pool == WHOLE_CONTEXT:
+        yield "kv_pool", shape.context_length or None, ""
     if options.vision and not shape.projector_bytes:
         yield "vision", False, "Images are off: no vision projector was found for this model."
-    if options.kv and options.kv not in caches.BYTES_PER_VALUE:
-        yield "kv", None, f"The KV cache type {options.kv} is dropped: the engine has no such type."
-    elif options.kv and caches.is_quantised(options.kv) and not can_quantise_kv(inputs):
-        cause = f"this model's attention heads are not a multiple of {caches.QUANT_BLOCK} wide"
-        yield "kv", None, f"The KV cache type {options.kv} is dropped: {cause}."
-    if not inputs.sums.expert_names:
-        for name, label in (("n_cpu_moe", "--n-cpu-moe"), ("moe_cache_mib", "The expert cache")):
-            if (value := getattr(options, name)) is not None:
-                yield name, None, f"{label} is dropped: this model has no experts." if value else ""
 
 
-def _of_the_engine(inputs: PlanInputs) -> Iterator[Drop]:
-    options, capabilities = inputs.options, inputs.capabilities
-    if options.moe_cache_mib and not capabilities.expert_cache:
-        yield "moe_cache_mib", None, "The expert cache is dropped: this engine has none."
-    if options.n_cpu_moe is not None and not capabilities.offers("--n-cpu-moe"):
-        warning = "--n-cpu-moe is dropped: this engine can only move whole layers."
-        yield "n_cpu_moe", None, warning if options.n_cpu_moe else ""
-    if options.rpc and not capabilities.rpc:
-        yield "rpc", (), "The RPC workers are left out: this engine was built without RPC."
-    if options.load_mode and options.load_mode not in LOAD_MODES:
-        yield "load_mode", None, f"The load mode {options.load_mode} is dropped: no engine has it."
-
-
-def _of_the_machine(inputs: PlanInputs) -> Iterator[Drop]:
+def _of_speculation(inputs: PlanInputs) -> Iterator[Change]:
     options = inputs.options
-    gpus = usable_gpus(inputs.machine, options)
-    if not gpus:
-        if options.gpu_layers:
-            yield "gpu_layers", None, "No layers go to a GPU: the engine has none to use."
-        if options.moe_cache_mib:
-            yield "moe_cache_mib", None, "The expert cache is dropped: it needs a GPU."
-    if options.split_mode == "row" and any(gpu.backend not in _SPLITS_ROWS for gpu in gpus):
-        yield "split_mode", None, "The row split is dropped: only CUDA and ROCm can do it."
-    if options.tensor_split is not None:
-        shares = options.tensor_split[: len(gpus)]
-        if not any(shares) or not all(math.isfinite(share) and share >= 0 for share in shares):
-            yield "tensor_split", None, "The tensor split is dropped: it gives no GPU a share."
-        elif any(options.tensor_split[len(gpus) :]):
-            warning = f"The tensor split is cut to the {units.count(len(gpus), 'usable GPU')}."
-            yield "tensor_split", shares, warning
+    if options.mtp and (obstacle := mtp_obstacle(inputs)):
+        yield "mtp", 0, f"MTP is off, though it was asked for: {obstacle}."
+    kept = options.speculation
+    for method in map(METHODS.__getitem__, options.speculation):
+        if method.drafts_from == "file":
+            cause = "" if options.draft_model and inputs.shape.draft else "it needs a draft model"
+        else:
+            cause = "" if inputs.capabilities.offers("--spec-type") else "this engine is too old"
+        if cause:
+            kept = tuple(name for name in kept if name != method.name)
+            yield "speculation", kept, f"The speculation {method.name} is dropped: {cause}."
+
+
+def _without_effect(inputs: PlanInputs) -> Iterator[Change]:
+    dropped = set()
+    for keys, need, cause in _NEEDS:
+        for key in keys:
+            value = getattr(inputs.options, key)
+            if value not in (None, ()) and key not in dropped and not need(inputs):
+                dropped.add(key)
+                yield _dropped(key, value, cause)
+
+
+def _of_the_pool(inputs: PlanInputs) -> Iterator[Change]:
+    if pool := inputs.options.kv_pool:
+        yield "kv_unified", True, ""
+        if (inputs.options.context or 0) > pool:
+            yield "context", pool, f"The context is cut to the shared KV size, {pool:,} tokens."
+
+
+def _of_cache_types(inputs: PlanInputs) -> Iterator[Change]:
+    """A type that is given for keys or for values alone is also the other's."""
+    options = inputs.options
+
+    def usable(kv: str | None, of_values: bool, of_draft: bool) -> tuple[str | None, str]:
+        if kv and kv not in caches.BYTES_PER_VALUE:
+            return "f16", f"The KV cache type {kv} is dropped: the engine has no such type."
+        if kv and caches.is_quantised(kv) and (cause := kv_obstacle(inputs, of_values, of_draft)):
+            return "f16", f"The KV cache type {kv} is dropped: {cause}."
+        return kv, ""
+
+    if given := options.kv or options.kv_k or options.kv_v:
+        keys, key_warning = usable(options.kv_k or given, False, False)
+        values, value_warning = usable(options.kv_v or given, True, False)
+        if key_warning or value_warning or options.kv_k or options.kv_v:
+            yield "kv", keys, key_warning
+            yield "kv_k", None if keys == values else keys, ""
+            yield "kv_v", None if keys == values else values, value_warning
+    if given := options.draft_kv_k or options.draft_kv_v:
+        yield "draft_kv_k", *usable(options.draft_kv_k or given, False, True)
+        yield "draft_kv_v", *usable(options.draft_kv_v or given, True, True)
+
+
+_CHECKS = (
+    _of_the_engine,
+    _of_the_file,
+    _of_speculation,
+    supported_devices.named_gpus,
+    _without_effect,
+    _of_the_pool,
+    _of_cache_types,
+    supported_devices.splits,
+    supported_devices.overrides,
+)

@@ -19,7 +19,7 @@ from fitroom.domain.engine import Capabilities, Engine
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model
-from fitroom.domain.options import OPTIONS, LaunchOptions
+from fitroom.domain.options import OPTIONS, PLACEMENT, LaunchOptions, chosen
 from fitroom.domain.plan import Plan
 from fitroom.domain.server import Launch, PlanContext
 from fitroom.domain.shape import Shape
@@ -30,6 +30,8 @@ from fitroom.library.shapes import read_shape
 from fitroom.planning import planner
 from fitroom.planning.replay import corrections
 from fitroom.storage.workspace import Workspace
+
+_SHAPE_BUFFERS = {"slots", "kv", "ubatch", *PLACEMENT, *(k for k in OPTIONS if OPTIONS[k].advanced)}
 
 
 class LlamaCpp(Backend):
@@ -105,7 +107,7 @@ class LlamaCpp(Backend):
         if not (counted := counted_mib(launch, task.cancel)):
             return None
         found = corrections(*_planner_inputs(launch)[:4], plan, counted)
-        record_corrections(workspace, launch, _uncounted(launch), found)
+        record_corrections(workspace, launch, _correction_scope(launch), found)
         calibration = load_calibration(workspace, launch.machine, launch.engine)
         return replace(launch, calibration=calibration)
 
@@ -121,14 +123,17 @@ class LlamaCpp(Backend):
         return start_server(workspace, launch, serving, task)
 
 
-def _uncounted(context: PlanContext) -> tuple[str, ...]:
-    return words_of(uncounted_flags(context.options.raw_flags))
+def _correction_scope(context: PlanContext) -> tuple[str, ...]:
+    """A correction found with these flags and options says nothing of a launch with others."""
+    given = chosen(context.options).items()
+    shaping = (f"{key}={value}" for key, value in given if key in _SHAPE_BUFFERS)
+    return (*words_of(uncounted_flags(context.options.raw_flags)), *shaping)
 
 
 def _planner_inputs(
     context: PlanContext,
 ) -> tuple[Machine, Shape, LaunchOptions, Capabilities, Calibration]:
-    flags, known = _uncounted(context), context.calibration
+    flags, known = _correction_scope(context), context.calibration
     fitting = tuple(correction for correction in known.corrections if correction.flags == flags)
     calibration = replace(known, corrections=fitting)
     capabilities = context.engine.capabilities

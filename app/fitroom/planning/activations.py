@@ -1,0 +1,41 @@
+"""How many floats a layer keeps alive for each token of a micro-batch, at its widest moments."""
+
+from typing import NamedTuple
+
+from fitroom.domain.shape import Shape
+
+
+class Activations(NamedTuple):
+    widest: int
+    queries: int
+    attention: int  # the queries, their gate, a rotated copy and the result, beside the residuals
+    mtp_feed_forward: int  # the MTP block runs alone, so no earlier layer has left holes
+    before_experts: int  # while the second matrix of experts is fetched
+    matrix_input: int  # the largest that any matrix is multiplied with
+
+
+def activations_of(shape: Shape) -> Activations:
+    width, used = shape.embedding_length, shape.experts_used
+    inner = max(
+        (
+            tensor.dims[0] * (used if "exps" in tensor.name else 1)
+            for tensor in shape.tensors
+            if ".ffn_down" in tensor.name and len(tensor.dims) > 1
+        ),
+        default=4 * width,
+    )
+    queries = shape.head_count * shape.head_length
+    attention = 4 * queries + 2 * width
+    hidden = 3 * inner  # gate, up and their product
+    answers = used * width  # one from each chosen expert, which is then weighted into a copy
+    # That copy takes the place of the hidden values only if it fits there.
+    feed_forward = max(hidden, 2 * answers) if answers <= hidden else hidden + 2 * answers
+    residuals = (5 if used else 4) * width  # a mixture adds its shared expert's answer
+    return Activations(
+        widest=max(attention + width, feed_forward + residuals),
+        queries=queries,
+        attention=attention,
+        mtp_feed_forward=max(hidden, 2 * answers) + residuals - width,
+        before_experts=2 * inner + 2 * width,
+        matrix_input=max(inner, answers, queries),
+    )

@@ -1,0 +1,65 @@
+"""Matches a user's regular expression against tensor names, in bounded time."""
+
+import functools
+import re
+import time
+
+_LONGEST_NAME = 64  # the engine's limit
+_MOST_PATHS = 4 * _LONGEST_NAME**4  # four repeats and a few alternatives
+_MOST_NESTING = 20
+_MOST_SECONDS = 0.5
+# What the engine's dialect and Python's read alike.
+_TOKEN = re.compile(
+    r"""(?P<repeat>(?:[*+?]|\{[0-9]{1,2}(?:,[0-9]{0,2})?\})\??)
+    | (?P<open>\((?:\?[:=!]|(?!\?))) | (?P<close>\)) | (?P<bar>\|)
+    | \[(?!\^?\]|[^\]]*(?:--|&&|~~|\|\|))(?:\\.|[^\][\\])+\]
+    | \\[^0-9A-Za-z] | \\[bBdDsSwW] | [^\\[({]""",
+    re.VERBOSE,
+)
+_INVALID, _TOO_SLOW = "it is not a valid pattern", "it would take too long to match"
+
+
+@functools.lru_cache(maxsize=256)  # every quant of a model has the same names
+def matching(pattern: str, names: tuple[str, ...]) -> frozenset[str] | str:
+    """The names that it is found in, or else why it cannot be used."""
+    if fault := _fault(pattern):
+        return fault
+    try:
+        search = re.compile(pattern).search
+    except re.error:
+        return _INVALID
+    found, deadline = set(), time.thread_time() + _MOST_SECONDS
+    for name in names:
+        if search(name[:_LONGEST_NAME]):
+            found.add(name)
+        if time.thread_time() > deadline:
+            return _TOO_SLOW
+    return frozenset(found)
+
+
+def _fault(pattern: str) -> str | None:
+    """A search cannot be interrupted, so first count the paths that it could backtrack through."""
+    outer: list[tuple[int, int]] = []
+    # The paths through a group's earlier alternatives, through this one, and through its last item.
+    earlier, before, last, position = 0, 1, 1, 0
+    while position < len(pattern):
+        if not (token := _TOKEN.match(pattern, position)):
+            return _INVALID
+        position = token.end()
+        if token.lastgroup == "repeat":
+            if token[0][0] != "?" and last > 1:
+                return _TOO_SLOW
+            last = last + 1 if token[0][0] == "?" else _LONGEST_NAME
+        elif token.lastgroup == "open":
+            outer.append((earlier, before * last))
+            earlier, before, last = 0, 1, 1
+        elif token.lastgroup == "bar":
+            earlier, before, last = earlier + before * last, 1, 1
+        elif token.lastgroup == "close" and outer:
+            last = earlier + before * last
+            earlier, before = outer.pop()
+        else:
+            before, last = before * last, 1
+        if len(outer) > _MOST_NESTING or earlier + before * last > _MOST_PATHS:
+            return _TOO_SLOW
+    return None

@@ -1,0 +1,100 @@
+"""What the user should know before launching a plan."""
+
+from collections.abc import Iterator
+
+from fitroom.domain import units
+from fitroom.domain.machine_words import gpu_names
+from fitroom.domain.options import Aim
+from fitroom.domain.plan import Plan, Verdict
+from fitroom.planning import caches
+from fitroom.planning.devices import known_gbps
+from fitroom.planning.inputs import PlanInputs
+from fitroom.planning.ram_use import RamUse
+from fitroom.planning.search import LEAST_AGENT_CONTEXT, Candidate
+
+_SLOW_ON_CUDA = ("q4_1", "q5_0", "q5_1")
+
+
+def warnings_of(inputs: PlanInputs, chosen: Candidate, plan: Plan, ram: RamUse) -> tuple[str, ...]:
+    return (
+        *_shortage(inputs, chosen, plan),
+        *_for_agents(inputs, plan, ram),
+        *_costly_settings(inputs, chosen, plan),
+        *_doubts(inputs, chosen, plan),
+    )
+
+
+def _costly_settings(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
+    options, types = inputs.options, caches.kv_types(inputs.options, chosen.settings)
+    on_cuda = any(gpu.backend in caches.CUDA_KERNELS for gpu in chosen.layout.gpus)
+    if caches.attends_in_ram(inputs, chosen.settings, chosen.layout):
+        yield (
+            "This GPU cannot use an iq4_nl KV cache, so attention runs on the processor, which is "
+            "very slow for long prompts. q4_0 takes the same memory."
+        )
+    elif on_cuda and (types[0] != types[1] or types[0] in _SLOW_ON_CUDA):
+        yield (
+            f"This GPU may have to convert a KV cache of {' and '.join(dict.fromkeys(types))} for "
+            "each token, which slows long chats. Use f16, q8_0 or q4_0 for both keys and values."
+        )
+    spare_mib = max(chosen.ledger.spare_ram_mib, 0)
+    if (options.cache_ram_mib or options.checkpoints) and plan.ram_growth_mib > spare_mib:
+        yield (
+            f"The prompt cache and checkpoints can outgrow the {units.memory(spare_mib)} of RAM "
+            "that is left, and then the computer swaps."
+        )
+
+
+def _shortage(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
+    missing = units.memory(plan.missing_mib)
+    if plan.verdict is Verdict.NO and not chosen.ledger.overfull:
+        yield f"This does not fit: it needs {missing} more RAM."
+    elif plan.verdict is Verdict.DISK:
+        yield f"It needs {missing} more RAM, so part is read from disk as it runs, which is slow."
+    effect = "run very slowly" if inputs.machine.system == "windows" else "fail to load"
+    for gpu, device in zip(chosen.ledger.devices, plan.devices, strict=True):
+        if (left := gpu.free_mib - device.used_mib) >= inputs.reserve_mib:
+            continue
+        name, amount = gpu_names([gpu], inputs.machine), units.memory(abs(left))
+        if left < 0:
+            yield f"This needs {amount} more than is free on {name}, so it may {effect}."
+        else:
+            reserve = f"the reserve of {units.memory(inputs.reserve_mib)}"
+            yield f"These settings leave {amount} free on {name}, less than {reserve}."
+
+
+def _for_agents(inputs: PlanInputs, plan: Plan, ram: RamUse) -> Iterator[str]:
+    if inputs.options.aim is not Aim.AGENT:
+        return
+    if plan.context < LEAST_AGENT_CONTEXT:
+        yield (
+            f"A context of {units.tokens(plan.context)} is short for an agent: "
+            f"most need {units.tokens(LEAST_AGENT_CONTEXT)} or more."
+        )
+    if plan.verdict.in_memory and ram.cache_mib < ram.conversation_mib / 2:
+        yield (
+            "Little RAM is left to remember prompts, so an agent that switches between tasks "
+            "will wait for them to be read again."
+        )
+
+
+def _doubts(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
+    if not inputs.shape.modelled:
+        yield (
+            f"Fitroom cannot model the memory of the {inputs.shape.architecture} architecture, "
+            "so these figures are rough."
+        )
+    if inputs.options.draft_model and (draft := inputs.shape.draft) and not draft.modelled:
+        yield f"Fitroom cannot model the draft's {draft.architecture}, so its figures are rough."
+    if inputs.options.engine_fit and not plan.options.engine_fit:
+        yield "The engine's own fit is off: it cannot work beside a placement that you set."
+    elif inputs.options.engine_fit:
+        yield "The engine places the model by itself, so it may not match these figures."
+    if unknown := [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, inputs.machine)]:
+        names = gpu_names(unknown, inputs.machine)
+        yield f"The memory bandwidth of {names} is unknown, so the speed is a rough guess."
+    if inputs.options.moe_cache_mib and not plan.options.moe_cache_mib:
+        yield "The expert cache is dropped: no experts are in RAM."
+    if inputs.calibration.margin_mib:
+        margin = units.memory(inputs.calibration.margin_mib)
+        yield f"An earlier launch ran out of memory, so {margin} more is kept free."

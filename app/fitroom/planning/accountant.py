@@ -36,9 +36,10 @@ _BYTES_PER_VOCABULARY_ENTRY = 400
 _MATRICES_OF_EXPERTS = 3  # gate, up and down
 
 
-def staging(inputs: PlanInputs, experts_in_ram: int, ram_layers: int) -> tuple[int, bool, bool]:
+def staging(inputs: PlanInputs, experts_in_ram: int, ram_layers: int) -> tuple[int, ...]:
     """All that a GPU's fixed parts depend on, of what is in RAM."""
-    return inputs.sums.staged_bytes[experts_in_ram], experts_in_ram > 0, ram_layers > 0
+    attends = inputs.sums.running[ram_layers].attention_layers > 0
+    return inputs.sums.staged_bytes[experts_in_ram], experts_in_ram > 0, ram_layers > 0, attends
 
 
 class Accountant:
@@ -187,6 +188,7 @@ class Accountant:
             outputs=index == len(layout.gpus) - 1,
             staged_bytes=staged_bytes if stages else 0,
             stages_layers=stages and layout.ram_layers > 0,
+            stages_attention=stages and sums.running[layout.ram_layers].attention_layers > 0,
             pipelined=several and self.caches_on_gpu and not (layout.uses_ram or sums.overridden),
         )
 

@@ -7,6 +7,7 @@ from fitroom.domain.shape import Shape
 
 class Activations(NamedTuple):
     widest: int
+    widest_on_cuda: int  # it fuses the weighting of experts, which keeps the inputs alive longer
     queries: int
     attention: int  # the queries, their gate, a rotated copy and the result, beside the residuals
     mtp_feed_forward: int  # the MTP block runs alone, so no earlier layer has left holes
@@ -28,11 +29,13 @@ def activations_of(shape: Shape) -> Activations:
     attention = 4 * queries + 2 * width
     hidden = 3 * inner  # gate, up and their product
     answers = used * width  # one from each chosen expert, which is then weighted into a copy
+    widest = max(attention + width, hidden + 4 * width, 2 * answers + 3 * width)
     # That copy takes the place of the hidden values only if it fits there.
-    feed_forward = max(hidden, 2 * answers) if answers <= hidden else hidden + 2 * answers
+    fused = max(hidden, 2 * answers) if answers <= hidden else hidden + 2 * answers
     residuals = (5 if used else 4) * width  # a mixture adds its shared expert's answer
     return Activations(
-        widest=max(attention + width, feed_forward + residuals),
+        widest=widest,
+        widest_on_cuda=max(widest, fused + residuals),
         queries=queries,
         attention=attention,
         mtp_feed_forward=max(hidden, 2 * answers) + residuals - width,

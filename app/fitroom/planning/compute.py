@@ -44,6 +44,7 @@ class GpuRole(NamedTuple):
     outputs: bool = True
     staged_bytes: int = 0  # the largest tensor that visits from RAM
     stages_layers: bool = False
+    stages_attention: bool = False  # one of those layers has a KV cache
     pipelined: bool = False
 
 
@@ -66,7 +67,7 @@ class Buffers:
         self._logits = _F32 * (min(outputs, tokens) if self._recent else tokens) * shape.vocab_size
 
     def on_gpu(self, gpu: Gpu, role: GpuRole) -> float:
-        sums, activations, floats = self._inputs.sums, self._activations, self._floats
+        sums, activations, floats = self._inputs.sums, self._activations_on(gpu), self._floats
         copies = self._attention_copies(gpu, role)
         attention = self._float * (floats.attention + 2 * floats.queries * self._flash)
         peaks: list[float] = [activations, copies and copies + attention]
@@ -89,7 +90,7 @@ class Buffers:
     def for_mtp(self, gpu: Gpu | None, role: GpuRole) -> float:
         attention = self._attention_copies(gpu, role) + self._float * self._floats.attention
         if gpu and self._is_pipelined(gpu, role):
-            block = self._in_pipeline(max(attention, self._activations), "mtp")
+            block = self._in_pipeline(max(attention, self._activations_on(gpu)), "mtp")
         else:  # the mask is gone by the feed-forward part
             block = max(self._with_mask(attention), self._float * self._floats.mtp_feed_forward)
         return self._with_logits(max(block, self.for_mtp_experts(role)), gpu)
@@ -119,6 +120,10 @@ class Buffers:
             return _PIPELINE_COPIES * self._mask + residuals + fetched
         return self._mask + _RESIDUALS_IN_RAM * self._residual + fetched
 
+    def _activations_on(self, gpu: Gpu) -> int:
+        fuses = gpu.backend in CUDA_KERNELS and self._recent
+        return self._float * self._floats.widest_on_cuda if fuses else self._activations
+
     def _layer_bytes(self) -> float:
         return self._layer_values * self._cache.bytes_per_value
 
@@ -127,7 +132,7 @@ class Buffers:
         size: float = _F32 * self._scores
         if gpu is None or not self._cache.attends_on(gpu):
             return size
-        if self._inputs.options.kv_offload is False or (role.stages_layers and self._recent):
+        if self._inputs.options.kv_offload is False or (role.stages_attention and self._recent):
             size += self._layer_bytes()
         if gpu.backend in CUDA_KERNELS and self._flash:  # its kernels for prompts read only f16
             size += _F16 * self._layer_values * self._cache.not_f16_share

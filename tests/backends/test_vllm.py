@@ -25,6 +25,7 @@ from fitroom.workflows.engines.vllm_cluster import plan_cluster
 from tests.backends.test_contract import answer
 from tests.fixtures.other_engines import FP8
 from tests.fixtures.serving import planned, prepare_launch, until
+from tests.rig.holes import extend
 from tests.rig.vllm_double import parser
 
 VLLM = {"engine": "vllm"}
@@ -113,8 +114,7 @@ def test_every_plan_divides_the_model_fits_its_cards_and_parses(sizes, context, 
 def test_another_repository_is_planned_from_its_config_and_remembered(
     workspace, hub, tmp_path, monkeypatch, nowhere
 ):
-    with (tmp_path / "weights").open("wb") as file:
-        file.truncate(15_231_000_000)
+    extend(tmp_path / "weights", 15_231_000_000)
     hub.add("some/dense", "config.json", json.dumps(DENSE).encode("utf-8-sig"))
     hub.add("some/dense", "model.safetensors", tmp_path / "weights", sha256="0" * 64)
     online = planned(workspace, "some/dense", VLLM, rtx_3090s(3))

@@ -20,6 +20,7 @@ from fitroom.models.gguf.header import read_header
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.fitting.fit import fit_table, open_fitting
 from tests.benchmarks import try_on_accuracy
+from tests.rig.holes import extend
 from tests.rig.hub import LoopbackHub
 from tests.rig.quants import publish, write_quants
 
@@ -96,7 +97,7 @@ def refusal(folder):
     path, results = folder / "bad.gguf", {}
     for name, content in _costliest():
         path.write_bytes(content)
-        os.truncate(path, 50_000_000_000)
+        extend(path, 50_000_000_000)
         took_ms = milliseconds(refuse)
         tracemalloc.start()
         refuse()

@@ -18,6 +18,7 @@ from fitroom.domain.task import Task
 from fitroom.domain.units import MIB
 from fitroom.library.collection import list_library
 from fitroom.storage.workspace import Workspace
+from tests.rig.holes import extend
 from tests.rig.hub import LoopbackHub
 from tests.rig.small_models import model_file, projector_file
 
@@ -30,7 +31,7 @@ REPO, NAME = "bench/Zeros-GGUF", "Zeros-Q8_0.gguf"
 def publish(hub, folder, size_bytes):
     """A sparse file, so that the server reads no disk. The client writes every byte."""
     path = model_file(folder / f"{size_bytes}.gguf")
-    os.truncate(path, size_bytes)
+    extend(path, size_bytes)
     with path.open("rb") as file:
         digest = hashlib.sha256(file.read(MIB))
     zeros = bytes(MIB)

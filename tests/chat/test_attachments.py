@@ -7,6 +7,7 @@ from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 from fitroom.chat.attachments import MAX_FILE_BYTES, document, read_file
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Task
+from tests.rig.holes import extend
 
 FRENCH = "Le café coûte 3 €, et la crème brûlée est déjà prête.\nÀ bientôt !"
 RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\nЭто простая проверка."
@@ -69,8 +70,7 @@ def test_what_cannot_be_attached_says_why(make, cause):
 
 
 def test_folders_and_huge_files_are_refused_unread(tmp_path):
-    with (tmp_path / "huge").open("wb") as file:
-        file.truncate(MAX_FILE_BYTES + 1)
+    extend(tmp_path / "huge", MAX_FILE_BYTES + 1)
     for path, cause in ((tmp_path, "not a file"), (tmp_path / "huge", "limit of 100 MB")):
         with pytest.raises(FitroomError, match=cause):
             read_file(path)

@@ -5,6 +5,8 @@ import math
 import gguf
 import numpy as np
 
+from tests.rig.holes import extend
+
 
 def write_gguf(path, architecture, metadata=None, tensors=(), alignment=None):
     """Each tensor is a name, its dimensions in GGUF order, and a type's name."""
@@ -30,6 +32,5 @@ def write_gguf(path, architecture, metadata=None, tensors=(), alignment=None):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    with path.open("r+b") as file:
-        file.truncate(writer.ggml_pad(path.stat().st_size, writer.data_alignment) + data_bytes)
+    extend(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + data_bytes)
     return path

@@ -48,9 +48,9 @@ options = st.fixed_dictionaries(
 )
 
 
-def test_every_screen_shows_the_launch(pool, llama_server, tiny, cards, monkeypatch):
+def test_every_screen_shows_the_launch(pool, cuda_server, tiny, cards, monkeypatch):
     cards("3060")
-    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(cuda_server.parent), prepend=os.pathsep)
     scan, machines, task = snapshot.scan, {}, Task()
 
     def first_scan(workspace, task, engine):  # free RAM drifts between scans

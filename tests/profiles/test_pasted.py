@@ -158,6 +158,8 @@ def test_json_arrives_as_json_from_every_shell(paste, value):
         ("--chat-template-kwargs {a:1}", "not valid JSON"),
         ("--chat-template-file /no/such.jinja --lora C:\\a.gguf --log-file /no/log", "such.jinja"),
         ("-md /no/draft.gguf --draft-max 16 -ngld 99 --draft-p-min 0.5", "draft model draft.gguf"),
+        ("-md $DRAFT --draft-max 16", "draft model $DRAFT"),
+        ("-dev CUDA7 -ot ffn=CUDA7", "sees no device CUDA7"),
         ("-hfd owner/small --draft-max 16", "draft model small"),
         ("--turbo 11", "--turbo was left out: your engine has no such flag"),
         ("--moe-cpu-offload --api openai --fit on --list-devices", "--moe-cpu-offload"),

@@ -37,6 +37,7 @@ _LEFT_OUT = {
     "it is for llama-cli, not for a server": ("-p", "--prompt", "-cnv", "-i", "--color"),
 }
 _REASON_TO_LEAVE = {flag: reason for reason, flags in _LEFT_OUT.items() for flag in flags}
+_COMPANION_FILES = (*spellings("--mmproj"), *spellings("--spec-draft-model"))
 _RENAMED = {
     name: spellings(name)[0] for name in ("--draft-max", "--draft", "--draft-n")
 } | dict.fromkeys(("--draft-min", "--draft-n-min"), "--spec-draft-n-min")
@@ -72,7 +73,8 @@ def read_command(text: str, capabilities: Capabilities, model_name: str = "") ->
             notes.append(f"{flag.name} was left out: {error}.")
     options, _, refused = read_valid_flags(LaunchOptions(raw_flags=words_of(flags)))
     notes += (f"{flag.name} was left out: {cause}." for flag, cause in refused)
-    options = _with_offered_flags(_with_local_files(options, notes), capabilities, notes)
+    options = _with_local_gpus(_with_local_files(options, notes), capabilities, notes)
+    options = _with_offered_flags(options, capabilities, notes)
     if found.skipped:
         found.notes.append(f"This text was left out: {', '.join(dict.fromkeys(found.skipped))}.")
     return Pasted(options, tuple(dict.fromkeys((*notes, *found.notes))))
@@ -108,8 +110,9 @@ def _checked(flag: Flag) -> Flag:
         raise ValueError(_REASON_TO_LEAVE[flag.key])
     if kinds is None and SECRET.search(flag.key):
         raise ValueError("a profile never holds a secret")
-    names_file = flag.key in (*spellings("--mmproj"), *spellings("--spec-draft-model"))
-    if (unknown := MARKED.search("".join(flag.values))) and not names_file:
+    if flag.key in _COMPANION_FILES:  # in an unknown variable, it is a file that is not here
+        return Flag(flag.name, tuple(MARKED.sub(variable_name, text) for text in flag.values))
+    if unknown := MARKED.search("".join(flag.values)):
         raise ValueError(f"the text does not say what {variable_name(unknown)} is")
     if kinds == () and flag.value and flags_for(flag.key, flag.value) == [flag]:
         raise ValueError("it is either on or off")
@@ -142,12 +145,12 @@ def _json(text: str) -> str:
 
 def _is_here(path: str) -> bool:
     # Looking for a file on another computer would send it the user's Windows login.
-    is_remote = re.match(r"[\\/]{2}", path) or MARKED.search(path)
+    is_remote = re.match(r"[\\/]{2}", path)
     return bool(path) and not is_remote and os.path.exists(full_path(path))  # noqa: PTH110
 
 
 def _file_name(path: str) -> str:
-    return re.split(r"[\\/]", MARKED.sub(variable_name, path).partition("?")[0].rstrip("\\/"))[-1]
+    return re.split(r"[\\/]", path.partition("?")[0].rstrip("\\/"))[-1]
 
 
 def _path(text: str) -> str:
@@ -209,6 +212,21 @@ def _with_local_files(options: LaunchOptions, notes: list[str]) -> LaunchOptions
         return replace(options, draft_model=None, speculation=methods)
     keys = (key for key in OPTIONS if key.startswith("draft_") or key == "mtp_p_min")
     return replace(without(options, keys), speculation=methods)
+
+
+def _with_local_gpus(
+    options: LaunchOptions, capabilities: Capabilities, notes: list[str]
+) -> LaunchOptions:
+    if capabilities.gpus is None:
+        return options
+    here = "|".join(("none|CPU.*|RPC.*", *(re.escape(gpu.id or "") for gpu in capabilities.gpus)))
+    for key in ("devices", "draft_devices", "override_tensor"):
+        devices = (item.rpartition("=")[2] for item in getattr(options, key))
+        if missing := [d for d in devices if not (re.fullmatch(here, d) or d.endswith("_Host"))]:
+            flag = OPTIONS[key].flags[0]
+            notes.append(f"{flag} was left out: your engine sees no device {missing[0]}.")
+            options = without(options, [key])
+    return options
 
 
 def _with_offered_flags(

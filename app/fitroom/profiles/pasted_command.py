@@ -13,7 +13,8 @@ from fitroom.profiles.variables import MARKED, SECRET, Variables
 
 _IMAGE = r"llama[.-]cpp\S*:\S+$"
 _PROGRAM = re.compile(
-    rf"(?<!\w)(llama(-server|-cli)?|(?<=[/\\])(server|main))(\.exe)?$|{_IMAGE}", re.IGNORECASE
+    rf"(llama[-_](server|cli)[\w-]*|(?<!\w)llama|(?<=[/\\])(server|main))(\.exe)?$|{_IMAGE}",
+    re.IGNORECASE,
 )
 WITH_FLAGS = re.compile(r"llama(-server|-cli| serve)(\.exe)?[\s\"'\\`^]+--?[a-z]", re.IGNORECASE)
 _NAMES_SOMETHING = ("--name", "--target", "--entrypoint", "--network", "--volume", "-v", "-w")
@@ -22,7 +23,7 @@ _INLINE_CODE = re.compile(r"(?<![^\s(])`(-[^`\n]+|[^`\n]*llama[^`\n]* -[^`\n]*[^
 _PLAIN_WORD = re.compile(r"\(?[^\W\d_]{1,15}('[a-z]+)?[.,:;!?)]*")
 # Anything but a word, a number or a short name such as q8_0 could be a key.
 _LIKE_A_KEY = re.compile(r"[^\W_]{16}|\d{8}|(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{6}|://", re.IGNORECASE)
-_FULL_STOP = re.compile(r"([a-z\d_.-]*[a-z\d])[.,!]+")
+_FULL_STOP = re.compile(r"([a-z\d_.-]*[a-z\d])[.,!…]+")
 _MOST_QUOTED_WORDS = 16
 
 

@@ -90,7 +90,9 @@ def _load_yaml(text: str, found: FoundFlags) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)  # the error's own text may quote a secret
         where = f" at line {first + mark.line + 1}" if mark else ""
-        message = f"This looks like YAML, but it cannot be read{where}. Check its indents."
+        message = (
+            f"This looks like YAML, but it cannot be read{where}. Check its indents and quotes."
+        )
         raise FitroomError("bad_flags", message) from None
     return document if isinstance(document, dict) else {}
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fitroom.backends.flags import is_flag
 from fitroom.domain.errors import FitroomError
@@ -33,7 +33,7 @@ _PIECE = re.compile(
     | (?P<bare>\([^\s()'"$]*\) | .)""",
     re.VERBOSE,
 )
-_UNQUOTING = {
+_UNQUOTING: dict[str, Callable[[str], str]] = {
     "single": lambda text: text.replace("''", "'"),
     "double": lambda text: mark_variables(re.sub(r'[\\`"]"', '"', text).replace("\\\n", "")),
     "variable": lambda text: f"{MARK}{text}{MARK}",

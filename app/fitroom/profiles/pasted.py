@@ -219,7 +219,7 @@ def _with_local_gpus(
 ) -> LaunchOptions:
     if capabilities.gpus is None:
         return options
-    here = "|".join(("none|CPU.*|RPC.*", *(re.escape(gpu.id or "") for gpu in capabilities.gpus)))
+    here = "|".join(("none|CPU.*|RPC.*", *(re.escape(gpu.id) for gpu in capabilities.gpus)))
     for key in ("devices", "draft_devices", "override_tensor"):
         devices = (item.rpartition("=")[2] for item in getattr(options, key))
         if missing := [d for d in devices if not (re.fullmatch(here, d) or d.endswith("_Host"))]:

@@ -38,6 +38,38 @@ REPORTED = {
     "ggml_vulkan: Error: Vulkan 1.2 required.": "driver_too_old",
     "mismatch between text model (n_embd = 2048) and mmproj (n_embd = 5120)": "wrong_projector",
     "Remote RPC server crashed or returned malformed response": "worker_lost",
+    "CUDA error: no kernel image is available for execution on the device": "unsupported_gpu",
+    "CUDA kernel mul_mat_q has no device code compatible with CUDA arch 520": "unsupported_gpu",
+    "ROCm error: invalid device function": "unsupported_gpu",
+    "Shared memory size too small for matrix multiplication.": "unsupported_gpu",
+    "CUDA error: the resource allocation failed": "out_of_gpu_memory",
+    "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED": "out_of_gpu_memory",
+    "level_zero backend failed: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)": "out_of_gpu_memory",
+    "failed to allocate buffer for kv cache": "out_of_gpu_memory",
+    "failed to allocate the MoE cache buffers": "out_of_gpu_memory",
+    "CUDA error: shared object initialization failed": "pinning_failed",
+    "error loading model: unable to allocate CUDA_Host buffer": "pinning_failed",
+    "CUDA error: the launch timed out and was terminated": "gpu_timeout",
+    "CUDA error: an illegal memory access was encountered": "gpu_fault",
+    "CUDA error: unspecified launch failure": "gpu_fault",
+    "CUDA error: CUDA-capable device(s) is/are busy or unavailable": "gpu_busy",
+    "CUDA error: unknown error": "gpu_lost",
+    "system has unsupported display driver / cuda driver combination": "driver_mismatch",
+    "ggml_vulkan: compute pipeline creation failed for mul_mat_vec": "driver_too_old",
+    "MoE cache is too small to hold the experts of one token": "expert_cache_failed",
+    "MoE cache does not support tensor parallelism": "expert_cache_failed",
+    "./src/llama-moe-cache.cpp:311: GGML_ASSERT(slot >= 0) failed": "expert_cache_failed",
+    "MapViewOfFile failed: The paging file is too small for this operation": "out_of_ram",
+    "K cache type q8_0 with block size 32 does not divide n_embd_head_k=80": "unusable_option",
+    "SPLIT_MODE_TENSOR requires flash_attn to be enabled": "unusable_option",
+    "failed to load draft model, 'small.gguf'": "bad_draft_model",
+    "failed to load lora adapter 'style.gguf'": "bad_flag",
+    "unknown pre-tokenizer type: 'flint'": "engine_too_old",
+    "load_hparams: unknown projector type: inkling": "engine_too_old",
+    "failed to load multimodal model, 'mmproj.gguf'": "wrong_projector",
+    "failed to load GGUF split from m-00002-of-00003.gguf": "damaged_file",
+    "corrupted model: 753 tensors expected but 400 found": "damaged_file",
+    "no backends are loaded. hint: use ggml_backend_load()": "engine_broken",
 }
 
 
@@ -57,6 +89,10 @@ def test_each_failure_has_its_cause_and_the_line_that_shows_it(line, code, prefi
         (0xC000001D, "unsupported_processor"),
         (0xC0000135, "missing_library"),
         (0xC0000139, "missing_library"),
+        (0xC0E90002, "engine_blocked"),
+        (0xC0000906, "engine_blocked"),
+        (0xC000012D, "out_of_ram"),
+        (0xC0000006, "missing_file"),
     ],
 )
 def test_some_failures_have_only_a_status(status, code):
@@ -68,6 +104,23 @@ def test_a_cause_wins_over_what_follows_from_it():
     no_ram = ["insufficient memory", "failed to allocate compute buffers"]
     assert diagnose(no_room, 1).code == "out_of_gpu_memory"
     assert diagnose(no_ram, 1).code == "out_of_ram"
+
+
+def test_a_refusal_to_pin_is_blamed_only_for_the_drivers_next_failure():
+    refusal = f"{STAMP} D failed to allocate 14950.00 MiB of pinned memory: out of memory"
+    failure = diagnose([refusal, "CUDA error: out of memory"], -6)
+    assert (failure.code, failure.fix) == ("pinning_failed", Fix.REPLAN)
+    assert diagnose([refusal, "cudaMalloc failed: out of memory"], 1).code == "out_of_gpu_memory"
+    assert diagnose([refusal, "something new"], 1).code == "engine_crashed"
+
+
+def test_the_expert_cache_is_blamed_for_a_crash_with_no_other_cause():
+    crash = ["ggml-backend.cpp:1568: GGML_ASSERT(tensor->buffer != NULL) failed"]
+    failure = diagnose(crash, -6, expert_cache=True)
+    assert (failure.code, failure.fix) == ("expert_cache_failed", Fix.REPLAN)
+    assert diagnose(crash, -6).code == "engine_crashed"
+    assert diagnose([], -15, expert_cache=True).code == "engine_crashed"  # somebody stopped it
+    assert diagnose(["ErrorDeviceLost"], -6, expert_cache=True).code == "gpu_lost"
 
 
 def test_an_unknown_failure_shows_the_end_of_the_log_and_is_not_misled():

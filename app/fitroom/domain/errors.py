@@ -16,6 +16,7 @@ class Fix(StrEnum):
     OPEN_SETTINGS = "open_settings"
     IMAGES_OFF = "images_off"
     DROP_FLAGS = "drop_flags"
+    AUTOMATIC_SETTINGS = "automatic_settings"
 
     @property
     def label(self) -> str:
@@ -32,6 +33,7 @@ _LABELS = {
     Fix.OPEN_SETTINGS: "Open Settings",
     Fix.IMAGES_OFF: "Run without images",
     Fix.DROP_FLAGS: "Run without my flags",
+    Fix.AUTOMATIC_SETTINGS: "Run with automatic settings",
 }
 
 

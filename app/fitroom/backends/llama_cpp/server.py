@@ -87,7 +87,8 @@ class LlamaServer:
     def _exit(self) -> FitroomError | None:
         if (status := self._process.exit_status()) is None:
             return None
-        failure = diagnose(self._process.lines(), status)
+        expert_cache = bool(self._launch.plan.options.moe_cache_mib)
+        failure = diagnose(self._process.lines(), status, expert_cache)
         if failure.fix is Fix.DROP_FLAGS and not self._launch.options.raw_flags:
             failure.fix = Fix.UPDATE_ENGINE  # the flag was one of ours
         return failure

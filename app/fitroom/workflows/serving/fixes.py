@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from fitroom.backends.base import COMMON_OPTIONS
 from fitroom.backends.llama_cpp.updates import install_recommended, update_engine
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.gauges import Alert
@@ -58,6 +59,11 @@ def _drop_flags(pool: Pool, request: Request, task: Task) -> Request:
     return replace(request, profile=AUTOMATIC)  # then they came from a profile
 
 
+def _automatic_settings(pool: Pool, request: Request, task: Task) -> Request:
+    kept = {key: value for key, value in request.options.items() if key in COMMON_OPTIONS}
+    return replace(request, options=kept, profile=AUTOMATIC)
+
+
 def _download_again(pool: Pool, request: Request, task: Task) -> Request:
     prepare_download_again(pool.workspace, request.ref, task)
     return request
@@ -83,6 +89,7 @@ _REMEDIES: dict[Fix, Callable[[Pool, Request, Task], Request]] = {
     Fix.MTP_OFF: lambda pool, request, task: request.amended(mtp=0),
     Fix.IMAGES_OFF: lambda pool, request, task: request.amended(vision=False),
     Fix.DROP_FLAGS: _drop_flags,
+    Fix.AUTOMATIC_SETTINGS: _automatic_settings,
     Fix.DOWNLOAD_AGAIN: _download_again,
     Fix.OTHER_PORT: _other_port,
     Fix.UPDATE_ENGINE: _update_engine,

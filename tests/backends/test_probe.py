@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.engines.processes import child_options, run_tool
 from tests.fixtures.serving import is_gone, until
+from tests.rig.newer_engine import NEWER_BUILD, recorded_calls
 from tests.rig.releases import starting
 
 
@@ -118,3 +120,12 @@ def test_a_tool_that_hangs_times_out_or_is_cancelled():
     threading.Timer(0.05, cancel.request).start()
     with pytest.raises(Cancelled):
         run_tool(hang, cancel, 99)
+
+
+def test_a_newer_build_is_known_by_its_help(newer, llama_server):
+    wrapper = newer(llama_server)
+    capabilities = probe(wrapper, Cancel()).capabilities
+    assert capabilities.build == NEWER_BUILD and capabilities.offers("--moe-cache-cpu-share")
+    flags = ["--moe-cache-cpu-share", "0.9", "-ctk", "f8_e4m3", "--list-devices"]
+    subprocess.run([wrapper, *flags], check=True, capture_output=True)
+    assert recorded_calls(wrapper)[-1] == flags

@@ -1,4 +1,4 @@
-"""Loads planned launches in the real CUDA back end, reads a long prompt, and then counts."""
+"""Loads planned launches in the real CUDA back end, fills the context, and then counts."""
 
 import random
 import re
@@ -17,7 +17,7 @@ from fitroom.storage.workspace import Workspace
 from tests.benchmarks.real_loads import CARD_2, CARD_3, CARD_6, FAST_3, MODELS, card_mib, launched
 from tests.rig import assets
 
-_PROMPT_SHARE = 0.6  # of the context
+_PROMPT_SHARE = 0.95  # of the context
 _PROMPT_TIMEOUT_S = 900
 MTP = "--spec-type draft-mtp --spec-draft-n-max"
 Q8 = "-ctk q8_0 -ctv q8_0"
@@ -39,10 +39,10 @@ LOADS = (
     (("3060",), "dense", f"-ub 2048 {MTP} 3 -ctkd q8_0 --spec-draft-n-ubatch 256"),
     (("3060",), "dense", "--spec-type ngram-mod,draft-mtp -b 256"),
     ((CARD_3,), "mid", f"{MTP} 2 --mmproj-auto"),
-    ((CARD_2, FAST_3), "mid", f"-cmoe --moe-cache-mib 600 {MTP} 2"),
+    ((CARD_2, FAST_3), "mid", f"-ts 1,2 -cmoe --moe-cache-mib 600 {MTP} 2"),
     ((CARD_3,), "mid", r"-ot 'blk\.1[0-9]\.ffn_up_exps=CPU'"),
     ((CARD_3, FAST_3), "mid", r"-ot 'blk\.[0-4]\.ffn_.*_exps=CUDA0'"),
-    (("3060",), "dense", "-md {mid} --draft-max 4"),
+    (("3060",), "dense", "-md {dense} --draft-max 4"),
     (("3060", CARD_3), "mid", "-dev CUDA0 -md {mid} -devd CUDA1 -ncmoed 12 -ctkd q8_0"),
     ((CARD_3,), "mid", "-c 4096 -ctk iq4_nl --no-op-offload --spec-type none"),
 )
@@ -54,7 +54,7 @@ HELD_OUT = (
     (("4060",), "35b", "-c 98304 -ub 4096 -ctk q5_1 --spec-type ngram-simple -lm mmap"),
     (("4060ti", "3060"), "35b", f"-c 65536 -np 2 -ub 1024 {MTP} 4"),
     (("4060ti",), "35b", r"-c 20000 -fa off -ot 'ffn_down_exps=CPU' -lm mmap"),
-    ((CARD_6, CARD_3), "dense", "-c 24576 -np 3 -kvu -md {mid} -ncmoed 99 -ctk bf16"),
+    ((CARD_3, FAST_3), "mid", "-c 24576 -np 3 -kvu -md {mid} -ncmoed 99 -ctk bf16"),
     ((CARD_2,), "mid", f"-c 100000 -ub 1024 -nkvo {Q8} {MTP} 2"),
 )
 

@@ -17,7 +17,7 @@ MANY = settings(
     max_examples=int(os.environ.get("PLANNER_EXAMPLES", "150"))
 )  # more for a deep search
 HEADERS = [shape("35b-a3b", 12.6), shape("35b-a3b", 22.66), shape("27b", 17.1), shape("mid")]
-shapes = st.sampled_from([*HEADERS, shape("9b", 5.7, mtp=False)])
+shapes = st.sampled_from([*HEADERS, replace(shape("9b", 5.7, mtp=False), draft=shape("9b", 4.2))])
 engines = st.sampled_from([Capabilities(), LIKE_B9222, LIKE_B8646])
 mib = st.integers(0, 400).map(lambda n: n * n // 3)
 
@@ -48,6 +48,9 @@ OPEN = {
     "reserve_mib": st.none() | st.integers(0, 3000),
     "depth": st.sampled_from([0, 50_000]),
 }
+NAMED_GPUS = st.lists(st.sampled_from(["CUDA0", "CUDA1", "MTL0", "none"]), max_size=2).map(tuple)
+OVERRIDES = ("exps=CPU", ".=CPU", r"blk\.1=CUDA1", "token_embd=CUDA0", "output=CPU")
+SWITCHES = ("kv_unified", "kv_offload", "swa_full", "flash_attention", "engine_fit", "repack")
 automatic = st.builds(LaunchOptions, aim=st.sampled_from(Aim), **OPEN)
 anything = st.builds(
     LaunchOptions,
@@ -58,6 +61,18 @@ anything = st.builds(
     split_mode=st.sampled_from([None, "none", "layer", "row", "tensor"]),
     moe_cache_mib=st.none() | st.integers(0, 9000),
     load_mode=st.sampled_from([None, "mmap", "none", "mlock"]),
+    devices=NAMED_GPUS,
+    main_gpu=st.none() | st.integers(0, 3),
+    override_tensor=st.lists(st.sampled_from(OVERRIDES), max_size=2).map(tuple),
+    n_cpu_ffn=st.none() | st.integers(0, 99),
+    kv_v=st.none() | st.sampled_from(KV_TYPES),
+    kv_pool=st.none() | st.integers(1, 300_000),
+    batch=st.none() | st.integers(1, 4096),
+    speculation=st.sampled_from([(), ("ngram-mod",), ("draft-eagle3",)]),
+    draft_model=st.sampled_from([None, "draft.gguf"]),
+    draft_devices=NAMED_GPUS,
+    draft_gpu_layers=st.none() | st.integers(0, 99),
+    **dict.fromkeys(SWITCHES, st.none() | st.booleans()),
     **OPEN,
 )
 

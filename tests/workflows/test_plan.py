@@ -11,6 +11,7 @@ from fitroom.backends.llama_cpp.calibration import (
     record_shortfall,
 )
 from fitroom.backends.snapshot import Snapshot
+from fitroom.domain.calibration import Calibration
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.plan import Verdict
 from fitroom.domain.task import Task
@@ -21,6 +22,7 @@ from tests.benchmarks.real_loads import CARD_2, card_mib, launch_of
 from tests.rig.planning import card, machine
 
 TASK = Task()
+WIDER = "qwen35moe.expert_used_count=int:32"
 
 
 @pytest.fixture
@@ -83,6 +85,23 @@ def test_where_the_engine_counts_more_the_plan_is_corrected_for_every_screen(
     assert confirmed.devices[0].weights_mib < launch.plan.devices[0].weights_mib
     assert confirmed.devices[0].used_mib <= launch.machine.gpus[0].free_mib - 512
     assert unconfirmed().plan == confirmed
+
+
+def test_a_flag_that_cannot_be_counted_corrects_only_its_own_plans(workspace, cards, unconfirmed):
+    cards("3060")
+    placed = {"n_cpu_moe": 10, "ubatch": 2048, "mtp": 0}
+    flagged = placed | {"raw_flags": ("--no-op-offload", "--override-kv", WIDER)}
+    plain, before = unconfirmed(**placed), unconfirmed(**flagged)
+    assert "cannot tell how much memory" in before.plan.warnings[0]
+    launch = confirmed_launch(workspace, before, TASK)
+    (device,) = launch.plan.devices
+    assert abs(device.used_mib - before.plan.devices[0].used_mib) > 100
+    with temporary_server(workspace, launch, TASK) as server:
+        assert abs(device.used_mib - card_mib(device.id, server.pid)) <= 64
+    assert unconfirmed(**flagged).plan == launch.plan
+    assert unconfirmed(**placed).plan == plain.plan
+    other = unconfirmed(**flagged | {"ubatch": 512})
+    assert other.plan == plan_launch(replace(other, calibration=Calibration())).plan
 
 
 @pytest.mark.parametrize("script", ["raise SystemExit(1)", "print('Vulkan0 a b c')"])

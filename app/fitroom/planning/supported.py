@@ -12,6 +12,7 @@ from fitroom.planning.inputs import Change, PlanInputs, is_recent
 
 LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 _STRETCHES_CONTEXT = ("--rope-scaling", "--rope-scale", "--override-kv")
+_MOST_VOCABULARY_DIFFERENCE = 128  # past this, the engine runs without the draft model
 _ADVANCED = tuple(option for option in OPTIONS.values() if option.advanced and option.flags)
 _DRAFT_PLACEMENT = ("draft_tokens", "draft_gpu_layers", "draft_n_cpu_moe", "draft_devices")
 _DRAFT_BUFFERS = ("draft_kv_k", "draft_kv_v", "draft_ubatch")
@@ -36,7 +37,6 @@ _NEEDS: tuple[tuple[tuple[str, ...], Callable[[PlanInputs], object], str], ...] 
         "this engine has no --kv-unified-per-slot",
     ),
     (("kv_pool",), lambda i: i.options.kv_unified is not False, "the KV cache is not shared"),
-    (("draft_model",), lambda i: i.shape.draft, "its header was not read"),
     (_DRAFT_PLACEMENT, lambda i: i.options.draft_model, "there is no draft model"),
     (
         _DRAFT_BUFFERS,
@@ -65,7 +65,7 @@ def supported_options(inputs: PlanInputs) -> tuple[LaunchOptions, tuple[str, ...
 def mtp_obstacle(inputs: PlanInputs) -> str | None:
     if not inputs.shape.mtp_layers:
         return "this file has no MTP head"
-    if inputs.options.draft_model and inputs.shape.draft:
+    if inputs.options.draft_model:
         return "the draft model drafts instead"
     build = inputs.capabilities.build
     if not inputs.capabilities.mtp or (build is not None and build < inputs.shape.mtp_build):
@@ -127,6 +127,18 @@ def _of_the_file(inputs: PlanInputs) -> Iterator[Change]:
         yield "vision", False, "Images are off: no vision projector was found for this model."
 
 
+def _of_the_draft(inputs: PlanInputs) -> Iterator[Change]:
+    options, draft = inputs.options, inputs.shape.draft
+    if not options.draft_model:
+        return
+    if draft is None:
+        yield _dropped("draft_model", True, "its header was not read")
+    elif "draft-simple" in options.speculation:
+        if abs(draft.vocab_size - inputs.shape.vocab_size) > _MOST_VOCABULARY_DIFFERENCE:
+            yield _dropped("draft_model", True, "its vocabulary is not this model's")
+            yield "speculation", tuple(n for n in options.speculation if n != "draft-simple"), ""
+
+
 def _of_speculation(inputs: PlanInputs) -> Iterator[Change]:
     options = inputs.options
     if options.mtp and (obstacle := mtp_obstacle(inputs)):
@@ -134,7 +146,7 @@ def _of_speculation(inputs: PlanInputs) -> Iterator[Change]:
     kept = options.speculation
     for method in map(METHODS.__getitem__, options.speculation):
         if method.drafts_from == "file":
-            cause = "" if options.draft_model and inputs.shape.draft else "it needs a draft model"
+            cause = "" if options.draft_model else "it needs a draft model"
         else:
             cause = "" if inputs.capabilities.offers("--spec-type") else "this engine is too old"
         if cause:
@@ -185,6 +197,7 @@ def _of_cache_types(inputs: PlanInputs) -> Iterator[Change]:
 _CHECKS = (
     _of_the_engine,
     _of_the_file,
+    _of_the_draft,
     _of_speculation,
     supported_devices.named_gpus,
     _without_effect,

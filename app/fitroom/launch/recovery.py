@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fitroom.backends.llama_cpp.calibration import record_shortfall
 from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
-from fitroom.backends.snapshot import FreeMemory
+from fitroom.backends.snapshot import FreeMemory, Snapshot
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.machine import Machine
@@ -13,7 +13,7 @@ from fitroom.domain.options import OPTIONS, STEP_DOWN, LaunchOptions, chosen, wi
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.server import Launch, PlanContext
 from fitroom.domain.task import Choice, Question, Task, answer_unattended
-from fitroom.launch.resolve import plan_launch, resolve_again
+from fitroom.launch.resolve import engine_for, plan_launch, resolve_again
 from fitroom.storage.workspace import Workspace
 
 _SHORT_OF = {"out_of_gpu_memory": "gpu", "mtp_failed": "gpu", "out_of_ram": "ram"}
@@ -38,13 +38,20 @@ def step_down(
     """
     if not launch.engine.traits.tunable:
         return None
-    now = resolve_again(workspace, launch, task, free_memory or (lambda machine: machine))
+    freed = free_memory or (lambda machine: machine)
+    snapshot = Snapshot(workspace, freed, usual_engine=launch.engine.name)
+    machine = snapshot.machine(engine_for(snapshot, launch.options, task), task)
+    taken = _taken_by_others(launch, machine)
+    short_of = _SHORT_OF.get(failure.code) or ("gpu" if taken else None)
+    # Anybody may kill an engine, so RAM is blamed only if the plan no longer fits in it.
+    killed = failure.code == "engine_killed" and launch.plan.ram_used_mib > machine.ram_free_mib
+    if not (short_of or killed):
+        return None  # before the model is read: if it is damaged, the engine will say so
+    now = resolve_again(snapshot, launch, task)
     options = without(now.options, launch.inherited.intersection(_COSTING_MEMORY))
     now = replace(now, options=options, inherited=frozenset())
-    taken = _taken_by_others(launch, now.machine)
-    short_of = _SHORT_OF.get(failure.code) or ("gpu" if taken else None)
     if short_of is None:
-        return _for_less_ram(launch, now, failure) if failure.code == "engine_killed" else None
+        return _for_less_ram(launch, now, failure)
     our_error = not taken and launch.plan.verdict is not Verdict.NO
     room = _squeezed(now.machine, launch.plan, short_of) if our_error else now.machine
     cause = " ".join(filter(None, (failure.message, taken)))
@@ -85,10 +92,7 @@ def changes(old: Plan, new: Plan) -> str:
 def _for_less_ram(
     launch: Launch, now: PlanContext, failure: FitroomError
 ) -> tuple[Launch, str] | None:
-    """Anybody may kill an engine, so RAM is blamed only if the plan no longer fits in it."""
     old = launch.plan
-    if old.ram_used_mib <= now.machine.ram_free_mib:
-        return None
     smaller = replace(plan_launch(now, context=old.context), options=now.options)
     if smaller.plan.verdict is Verdict.NO or smaller.plan.ram_used_mib >= old.ram_used_mib:
         return None

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from fitroom.backends.base import Backend
 from fitroom.backends.registry import backend_for, backend_of
-from fitroom.backends.snapshot import FreeMemory, Snapshot
+from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.engine import Engine
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.model import Model
@@ -64,15 +64,8 @@ def resolve_choices(
     return replace(context, inherited=frozenset(from_profile))
 
 
-def resolve_again(
-    workspace: Workspace,
-    launch: Launch,
-    task: Task,
-    free_memory: FreeMemory = lambda machine: machine,
-    **changes: Any,
-) -> PlanContext:
-    """The same model, engine and options, on the machine as it is now."""
-    snapshot = Snapshot(workspace, free_memory, usual_engine=launch.engine.name)
+def resolve_again(snapshot: Snapshot, launch: Launch, task: Task, **changes: Any) -> PlanContext:
+    """The same model and options. The snapshot's usual engine should be the launch's."""
     request = Request(launch.model.ref, vars(launch.options), AUTOMATIC, changes)
     return replace(resolve(snapshot, request, task, launch.model), inherited=launch.inherited)
 

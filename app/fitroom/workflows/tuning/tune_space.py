@@ -84,7 +84,8 @@ class Candidates:
         varied = [axis.name for axis in self.space.axes]
         values = launch_values(launch)
         # The planner's opinion moves with what the trials have just taught it.
-        taught = resolve_again(self._workspace, launch, task).calibration
+        now = Snapshot(self._workspace, usual_engine=launch.engine.name)
+        taught = resolve_again(now, launch, task).calibration
         self._contexts[launch.engine.name] = replace(self._context(values), calibration=taught)
         # MTP is always pinned, so that a later measurement of another model cannot flip it.
         keys = {*self.changed(point), *({"mtp"} & {*varied})}
@@ -105,7 +106,7 @@ class Candidates:
         for engine in others:
             if engine.server != first.engine.server and not _is_outclassed(engine, others):
                 contexts[engine.name] = resolve_again(
-                    self._workspace, first, task, engine=engine.name
+                    self._snapshot, first, task, engine=engine.name
                 )
         return contexts
 

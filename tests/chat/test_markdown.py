@@ -24,6 +24,10 @@ PIECES = [
     "> quoted\n>\n> - item\n> - item",
     "$$\na\n- b\n=\nc\n$$",
     "---",
+    "1. step\n   ```python\nif x:\n" + "    y = 1\n" * 10 + "   ```\n2. next",
+    "```markdown\n# Title\n```sh\n" + "ls\n" * 9 + "```\nmore\n```",
+    "| n | p |\n|---|---|\n" + "".join(f"| {9**n} | `a|b`<br>c |\n" for n in range(3)) * 8,
+    "1. Python שפה טובה מאוד\n2. Rust\n\n> مرحبا بالعالم",
 ]
 documents = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("\n\n".join)
 

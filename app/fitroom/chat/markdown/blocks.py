@@ -31,6 +31,9 @@ class BlockKind(Enum):
     TABLE_ROW = auto()
 
 
+CODE_KINDS = (BlockKind.CODE_START, BlockKind.CODE, BlockKind.CODE_END)
+
+
 class Span(NamedTuple):
     text: str
     style: Style = Style.PLAIN

@@ -9,6 +9,7 @@ MAX_NESTING = 7  # each level doubles ziamath's time
 _MAX_PIXELS = 3000
 _BRACKETS = re.compile(r"(\{|\\left\b|\\begin\b)|(\}|\\right\b|\\end\b)|\\.")
 _SPELLINGS = (
+    (re.compile(r"(?<!\\)%"), r"\\%"),  # meant as a percentage, and never as a comment
     (re.compile(r"\\(begin|end)\{(aligned|align|split|alignedat)\*?\}"), r"\\\1{align*}"),
     (re.compile(r"\\(begin|end)\{equation\*?\}|\\label\{[^}]*\}|\\nonumber"), ""),
     (re.compile(r"\\tag\{([^}]*)\}"), r"\\qquad(\1)"),

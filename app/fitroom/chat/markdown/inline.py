@@ -9,6 +9,7 @@ from markdown_it.token import Token
 from fitroom.chat.markdown.blocks import Span, Style
 
 LINE_BREAK = "\u2028"
+_BREAK_TAG = re.compile(r" *</?br\s*/?> *", re.IGNORECASE)
 _TOGGLES = {"strong": Style.BOLD, "em": Style.ITALIC, "s": Style.STRUCK}
 _BARE_ADDRESS = re.compile(r"(https?://[!#-&(-;=?-_a-z~]*[\w/=#])", re.ASCII)
 
@@ -26,8 +27,22 @@ def spans_of(tokens: Sequence[Token] | None) -> tuple[Span, ...]:
     return tuple(span for span in _spans(tokens or ()) if span.text)
 
 
+def cell_spans(tokens: Sequence[Token] | None) -> tuple[Span, ...]:
+    """A cell has no other way to break its line than <br>."""
+    return tuple(
+        span
+        if span.style & (Style.CODE | Style.MATH)
+        else span._replace(text=_BREAK_TAG.sub(LINE_BREAK, span.text))
+        for span in spans_of(tokens)
+    )
+
+
+def _title(token: Token, form: str) -> str:
+    return form.format(title) if (title := token.attrGet("title")) else ""
+
+
 def _spans(tokens: Sequence[Token]) -> Iterator[Span]:
-    style, link = Style.PLAIN, ""
+    style, link, title = Style.PLAIN, "", ""
     for token in tokens:
         if token.type == "text" and not link and "://" in token.content:
             for number, piece in enumerate(_BARE_ADDRESS.split(token.content)):
@@ -36,11 +51,12 @@ def _spans(tokens: Sequence[Token]) -> Iterator[Span]:
             toggle = _TOGGLES[token.tag]
             style = style | toggle if token.nesting > 0 else style & ~toggle
         elif token.tag == "a":
-            link = str(token.attrGet("href") or "")
+            yield Span(title, style)
+            link, title = str(token.attrGet("href") or ""), _title(token, " ({})")
         elif token.tag == "br":
             yield Span(LINE_BREAK)
         elif token.type == "image":
-            yield Span(f"![{token.content}]({token.attrGet('src')})", style)
+            yield Span(f"![{token.content}]({token.attrGet('src')}{_title(token, ' {}')})", style)
         elif token.type == "math":
             yield Span(token.content, Style.MATH | Style.DISPLAY if token.block else Style.MATH)
         else:

@@ -1,10 +1,13 @@
 r"""Finds LaTeX between $…$, $$…$$, \(…\) and \[…\], and leaves prices and shell variables alone."""
 
 import re
+from functools import partial
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
+
+from fitroom.chat.markdown.fence_rule import line_text
 
 _CLOSERS = {"$$": "$$", "\\[": "\\]"}
 _MAX_LINES = 60
@@ -18,6 +21,20 @@ _INLINE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_LATEX_MARKS = re.compile(r"[\\^_{]")
+_PROSE = re.compile(r"[\w,.;)] +[^\W\d]{2,},? +[\w(]|[\u0400-\u1fff\u2e80-\uffff]")
+_TWO_PRICES = re.compile(r"\$\d[^$]*(?<![A-Za-z\\])[A-Z]{1,3}\$\s?\d")  # $20, or R$ 110
+
+
+def formula_at(text: str, start: int, end: int) -> re.Match[str] | None:
+    match = _INLINE.match(text, start, end)
+    if match is None or match.lastgroup not in ("tight", "spaced"):
+        return match
+    before = text[start - 1 : start]
+    is_prose = (before.isascii() and before.isalnum()) or _PROSE.search(match.group())
+    if is_prose and not _LATEX_MARKS.search(match.group()):
+        return None
+    return None if _TWO_PRICES.match(text, start, end) else match
 
 
 def math_rules(parser: MarkdownIt) -> None:
@@ -27,7 +44,7 @@ def math_rules(parser: MarkdownIt) -> None:
 
 
 def _inline(state: StateInline, silent: bool) -> bool:
-    match = _INLINE.match(state.src, state.pos, state.posMax)
+    match = formula_at(state.src, state.pos, state.posMax)
     if match is None or match.lastgroup is None:
         return False
     if not silent:
@@ -39,11 +56,7 @@ def _inline(state: StateInline, silent: bool) -> bool:
 
 
 def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    def line(number: int) -> str:
-        return state.src[
-            state.bMarks[number] + state.tShift[number] : state.eMarks[number]
-        ].rstrip()
-
+    line = partial(line_text, state)
     if (closer := _CLOSERS.get(line(start)[:2])) is None:
         return False
     lines = [line(start)[2:]]

@@ -5,14 +5,19 @@ from functools import cache
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.token import Token
 
 from fitroom.chat.markdown.blocks import Block, BlockKind, Cell, Span, Style
-from fitroom.chat.markdown.inline import LINE_BREAK, is_web_link, spans_of
+from fitroom.chat.markdown.emphasis_rule import emphasis_rule
+from fitroom.chat.markdown.fence_rule import fence_rule
+from fitroom.chat.markdown.inline import LINE_BREAK, cell_spans, is_web_link, spans_of
 from fitroom.chat.markdown.math_rules import math_rules
 from fitroom.chat.markdown.syntax import Lexers, code_lines
+from fitroom.chat.markdown.table_rule import table_rule
 
 MAX_COLUMNS = 24
+_MAX_DEPTH = 24
 _BULLETS = "•◦▪"
 _BOXES = {"[ ] ": "☐", "[x] ": "☑", "[X] ": "☑"}
 
@@ -27,15 +32,20 @@ class Placed(NamedTuple):
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"html": False, "maxNesting": 40})
     parser.enable(["table", "strikethrough"]).use(math_rules)
+    rules = parser.block.ruler
+    rules.at("table", table_rule, {"alt": ["paragraph"]})
+    rules.at("fence", fence_rule, {"alt": ["paragraph", "blockquote", "list"]})
+    rules.before("table", "too_deep", _too_deep)
+    parser.inline.ruler.before("strikethrough", "joined_emphasis", emphasis_rule)
     # A definition would change text that is already on the screen, far above it.
     parser.disable("reference")
     parser.validateLink = is_web_link  # type: ignore[method-assign, assignment]
     return parser
 
 
-def parse_plain(source: str, _: Lexers) -> list[Placed]:
-    lines = enumerate(source.split("\n"))
-    return [Placed(Block(BlockKind.LINE, (Span(text),)), number, ()) for number, text in lines]
+def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """At its own limit of nesting, the parser would drop the text."""
+    return state.level >= _MAX_DEPTH and paragraph(state, start, end, silent)
 
 
 def parse_markdown(source: str, lexers: Lexers) -> list[Placed]:
@@ -114,21 +124,19 @@ class _Flattener:
 
     def _code(self, line: int, token: Token) -> None:
         language = next(iter(token.info.split()), "")[:24]
-        self._add(line, Block(BlockKind.CODE_START, (Span(language),)))
+        self._add(line, Block(BlockKind.CODE_START, (Span(token.info),)))
         # Before the first line of code, the language's name may be only half written.
         lexer = self._lexers(language.lower()) if language and token.content else None
         fence = (line,) if token.type == "fence" else ()
-        lines = code_lines(token.content, lexer)
+        lines, needs = code_lines(token.content, lexer), token.meta.get("needs", {})
         for number, spans in enumerate(lines, line + len(fence)):
-            self._add(number, Block(BlockKind.CODE, spans), *fence)
+            self._add(number, Block(BlockKind.CODE, spans), *fence, *needs.get(number, ()))
         self._add(line + len(fence) + len(lines), Block(BlockKind.CODE_END), *fence)
 
     def _row(self, line: int, rest: Iterator[Token]) -> None:
         cells = []
-        while (opening := next(rest)).type != "tr_close":
-            align = str(opening.attrGet("style") or "left").removeprefix("text-align:")
-            cells.append(Cell(spans_of(next(rest).children), align))
-            next(rest)
+        while (cell := next(rest)).type != "tr_close":
+            cells.append(Cell(cell_spans(cell.children), cell.info))
         kind = BlockKind.TABLE_HEAD if line == self._table_line else BlockKind.TABLE_ROW
         block = Block(kind, cells=tuple(cells))
         if len(cells) > MAX_COLUMNS:  # too narrow to read as columns

@@ -12,6 +12,7 @@ from fitroom.domain.task import Task
 
 MAX_SIDE_PIXELS = 1920  # a screenshot stays readable, and takes about 2,000 tokens
 MAX_PIXELS = 60_000_000
+_MAX_DECODED_MIB = MAX_PIXELS * 16 // 2**20 + 1  # Qt's own limit refuses deep colour sooner
 _IMAGE = re.compile(  # PNG, JPEG, GIF, TIFF in either byte order, WebP, BMP
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}", re.DOTALL
 )
@@ -54,6 +55,7 @@ def _decoded(raw: bytes, bounds: QSize) -> QImage:
     buffer.setData(QByteArray(raw))
     buffer.open(QIODevice.OpenModeFlag.ReadOnly)
     reader = QImageReader(buffer)
+    reader.setAllocationLimit(_MAX_DECODED_MIB)
     reader.setAutoTransform(True)
     size = reader.size()
     if not size.isValid() or size.width() * size.height() > MAX_PIXELS:

@@ -82,7 +82,7 @@ class Transcript(QAbstractScrollArea):
         view.show_live(live, self.thrifty)
         if view.fit(view.width()) != view.height():
             self._arrange()
-        return view.body.caught_up
+        return view.body.has_all_text
 
     def follow(self) -> None:
         self.following = True

@@ -82,7 +82,7 @@ class TurnView(QWidget):
     @property
     def is_new(self) -> bool:
         """Whether its text is still being set for the first time."""
-        return not (self._streamed or self.body.caught_up)
+        return not (self._streamed or self.body.has_all_text)
 
     def fit(self, width: int) -> int:
         """Lay the text out for this width, and return the height that it all needs."""

@@ -10,24 +10,26 @@ from PySide6.QtGui import (
     QImage,
     QPainter,
     QPaintEvent,
-    QTextCursor,
     QTextOption,
 )
 from PySide6.QtWidgets import QTextBrowser
 
 from fitroom.chat.markdown.blocks import BlockKind, NotReady
 from fitroom.chat.markdown.inline import is_web_link
-from fitroom.chat.markdown.parse import parse_markdown, parse_plain
+from fitroom.chat.markdown.parse import parse_markdown
+from fitroom.chat.markdown.plain import parse_plain
 from fitroom.chat.markdown.stream import BlockStream
+from fitroom.ui.chat.text.copying import selected_text
 from fitroom.ui.chat.text.decor import CODE_TITLE_PX, Decor
 from fitroom.ui.chat.text.formats import TEXT_PX
 from fitroom.ui.chat.text.typesetter import Typesetter
-from fitroom.ui.chat.text.writer import LATEX, BlockWriter
+from fitroom.ui.chat.text.writer import BlockWriter
 from fitroom.ui.kit.theme import colours
 
 _SLICE_S = 0.008
+_BLOCKS_AT_ONCE = 10
 _WAIT_MS = 20  # between looks at whether the typesetter is done
-_OBJECT = "\ufffc"
+_SCROLL_BAR_PX = 12
 
 
 class Body(QTextBrowser):
@@ -71,6 +73,11 @@ class Body(QTextBrowser):
 
     @property
     def caught_up(self) -> bool:
+        return self.has_all_text and not self._writer.undrawn
+
+    @property
+    def has_all_text(self) -> bool:
+        """Formulas may still stand as their source."""
         return self._unwritten is None and self._stream.read_chars == len(self._text)
 
     def show_text(self, text: str) -> None:
@@ -89,6 +96,7 @@ class Body(QTextBrowser):
     def set_width(self, width: int) -> None:
         if width != self.maximumWidth():
             self.setFixedWidth(width)
+            self._writer.set_width(width)
             self.document().setTextWidth(width)
             self._fit()
             self._decor.reflow()
@@ -100,23 +108,27 @@ class Body(QTextBrowser):
     def _catch_up(self) -> None:
         deadline, self._writing = time.perf_counter() + _SLICE_S, True
         try:
-            while not self.caught_up and time.perf_counter() < deadline:
+            while not self.has_all_text and time.perf_counter() < deadline:
                 if self._unwritten is None:
                     self._unwritten = self._stream.step(self._text)
-                self._write(self._unwritten)
-                self._unwritten = None
+                count = len(self._writer.blocks) + _BLOCKS_AT_ONCE
+                self._write(self._unwritten, count)
+                self._unwritten = count if count < len(self._stream.blocks) else None
+            if self.has_all_text and self._writer.draw_formulas(deadline):
+                self._fit()
+                self._decor.reflow()
             if self.caught_up:
                 self._later.stop()
             else:
-                self._later.start(0)
+                self._later.start(_WAIT_MS if self.has_all_text else 0)
         except NotReady:
             self._later.start(_WAIT_MS)
         finally:
             self._writing = False
 
-    def _write(self, first: int) -> None:
+    def _write(self, first: int, count: int) -> None:
         blocks = self._writer.blocks
-        self._writer.write(self._stream.blocks, first)
+        self._writer.write(self._stream.blocks[:count], first)
         if first == 0:  # Qt ignores the first paragraph's own margin
             frame = self.document().rootFrame()
             look = frame.frameFormat()
@@ -129,6 +141,11 @@ class Body(QTextBrowser):
 
     def _fit(self) -> None:
         needed = self.document().size().height() if self._writer.blocks else 0
+        policy, wide = Qt.ScrollBarPolicy, self._writer.overflows
+        self.setHorizontalScrollBarPolicy(
+            policy.ScrollBarAlwaysOn if wide else policy.ScrollBarAlwaysOff
+        )
+        needed += _SCROLL_BAR_PX * wide
         height = math.ceil(needed / self._step_px) * self._step_px
         if height != self.maximumHeight():
             self.setFixedHeight(height)
@@ -138,13 +155,16 @@ class Body(QTextBrowser):
             self.reached.emit(self.cursorRect())
 
     def scrollContentsBy(self, dx: int, dy: int) -> None:
-        """The transcript scrolls; this never does, even for the moment before it has grown."""
+        """Up and down, only the transcript scrolls, even for the moment before this has grown."""
         self.verticalScrollBar().setValue(0)
-        self.horizontalScrollBar().setValue(0)
+        if not self._writer.overflows:
+            self.horizontalScrollBar().setValue(0)
+        super().scrollContentsBy(dx, 0)
 
     def paintEvent(self, event: QPaintEvent) -> None:
         with QPainter(self.viewport()) as painter:
             painter.fillRect(event.rect(), self._backdrop)
+            painter.translate(-self.horizontalScrollBar().value(), 0)
             self._decor.paint(painter, event.rect())
         super().paintEvent(event)
 
@@ -152,17 +172,8 @@ class Body(QTextBrowser):
         return QImage(1, 1, QImage.Format.Format_Mono)  # with None, Qt would look for a file
 
     def createMimeDataFromSelection(self) -> QMimeData:
-        """Plain text, with each formula as its LaTeX."""
-        selection = self.textCursor()
-        first, *rest = selection.selection().toPlainText().split(_OBJECT)
-        at = QTextCursor(self.document())
-        at.setPosition(selection.selectionStart())
-        pieces = [first]
-        for piece in rest:
-            at = self.document().find(_OBJECT, at)
-            pieces += [at.charFormat().stringProperty(LATEX), piece]
         data = QMimeData()
-        data.setText("".join(pieces))
+        data.setText(selected_text(self.textCursor()))
         return data
 
 

@@ -9,8 +9,8 @@ from PySide6.QtCore import QPoint, QRect, QRectF
 from PySide6.QtGui import QColor, QPainter
 from PySide6.QtWidgets import QPushButton, QTextEdit
 
-from fitroom.chat.markdown.blocks import Block, BlockKind
-from fitroom.ui.chat.text.formats import CODE_KINDS, INDENT_PX, left_edge
+from fitroom.chat.markdown.blocks import CODE_KINDS, Block, BlockKind
+from fitroom.ui.chat.text.formats import INDENT_PX, left_edge
 from fitroom.ui.chat.text.writer import BlockWriter
 from fitroom.ui.kit.icons import copy_button
 from fitroom.ui.kit.theme import colours
@@ -94,6 +94,8 @@ class Decor:
                 "quote": QRectF(left_edge(block._replace(quotes=0)), top, 3, bottom - top),
                 "rule": QRectF(left, top + 3, width - left, 1),
             }[shape.kind]
+            if shape.kind == "quote" and self._writer.mirrored[shape.first]:
+                shape.rect.moveRight(width - shape.rect.left())
         return shape.rect
 
     def _bounds(self, index: int) -> QRectF:
@@ -108,6 +110,7 @@ class Decor:
             button.show()
             self._buttons[shape.first] = button
         corner = self._rect(shape).topRight().toPoint()
+        corner.setX(corner.x() - self._view.horizontalScrollBar().value())
         button.move(corner.x() - button.width() - 5, corner.y() + 4)
 
     def _code(self, start: int) -> str:

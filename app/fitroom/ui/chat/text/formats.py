@@ -10,19 +10,19 @@ from PySide6.QtGui import (
     QTextCharFormat,
     QTextFormat,
     QTextFrameFormat,
-    QTextLength,
     QTextOption,
     QTextTableCellFormat,
     QTextTableFormat,
 )
 
-from fitroom.chat.markdown.blocks import Block, BlockKind, Style
+from fitroom.chat.markdown.blocks import CODE_KINDS, Block, BlockKind, Style
 from fitroom.ui.kit.theme import DARK, Colours
 from fitroom.ui.kit.widgets import code_font
 
 TEXT_PX, CODE_PX = 14, 13
 INDENT_PX, QUOTE_PX, CODE_PADDING_PX = 26, 14, 14
-CODE_KINDS = (BlockKind.CODE_START, BlockKind.CODE, BlockKind.CODE_END)
+CELL_PADDING_PX = 7
+_COPY_PX = 70
 _HEADING_PX = {1: 21, 2: 18, 3: 16}
 _MARGINS = {  # above and below; Qt takes the larger of two neighbours'
     BlockKind.TEXT: (10, 0),
@@ -41,6 +41,7 @@ _SYNTAX = {  # light, dark
     "type": ("#0b7268", "#5fd4c4"),
     "removed": ("#bf2a2a", "#ff8580"),
 }
+_DIRECTIONS = (Qt.LayoutDirection.LeftToRight, Qt.LayoutDirection.RightToLeft)
 _ALIGNMENTS = {"right": Qt.AlignmentFlag.AlignRight, "center": Qt.AlignmentFlag.AlignHCenter}
 
 
@@ -48,25 +49,32 @@ def left_edge(block: Block) -> int:
     return block.indent * INDENT_PX + block.quotes * QUOTE_PX
 
 
-def block_format(block: Block) -> QTextBlockFormat:
-    return _block_format(block.kind, left_edge(block), bool(block.marker), bool(block.indent))
+def block_format(block: Block, mirrored: bool) -> QTextBlockFormat:
+    mirrored &= block.kind not in CODE_KINDS
+    return _block_format(
+        block.kind, left_edge(block), bool(block.marker), bool(block.indent), mirrored
+    )
 
 
 @lru_cache(maxsize=128)
-def _block_format(kind: BlockKind, left: int, has_marker: bool, in_list: bool) -> QTextBlockFormat:
+def _block_format(
+    kind: BlockKind, edge: int, has_marker: bool, in_list: bool, mirrored: bool
+) -> QTextBlockFormat:
     look = QTextBlockFormat()
     above, below = _MARGINS.get(kind, (0, 0))
     look.setTopMargin(4 if in_list and kind is BlockKind.TEXT else above)
     look.setBottomMargin(below)
     padding = CODE_PADDING_PX if kind in CODE_KINDS else 0
-    look.setLeftMargin(left + padding)
-    look.setRightMargin(padding)
+    look.setLayoutDirection(_DIRECTIONS[mirrored])
+    look.setLeftMargin(0 if mirrored else edge + padding)
+    look.setRightMargin(edge if mirrored else _COPY_PX if kind is BlockKind.CODE_START else padding)
     look.setLineHeight(
         3 if padding else 4, QTextBlockFormat.LineHeightTypes.LineDistanceHeight.value
     )
-    if padding:
-        look.setLayoutDirection(Qt.LayoutDirection.LeftToRight)
-    if has_marker:
+    if has_marker and mirrored:  # Qt misplaces a tab that aligns the end of right-to-left text
+        look.setTextIndent(-INDENT_PX)
+        look.setTabPositions([QTextOption.Tab(INDENT_PX, QTextOption.TabType.RightTab)])
+    elif has_marker:
         look.setTextIndent(-INDENT_PX)
         ends = QTextOption.Tab(INDENT_PX - 7, QTextOption.TabType.RightTab)
         look.setTabPositions([ends, QTextOption.Tab(INDENT_PX, QTextOption.TabType.LeftTab)])
@@ -75,8 +83,10 @@ def _block_format(kind: BlockKind, left: int, has_marker: bool, in_list: bool) -
     return look
 
 
-def cell_text_format(align: str) -> QTextBlockFormat:
+@lru_cache
+def cell_text_format(align: str, mirrored: bool) -> QTextBlockFormat:
     look = QTextBlockFormat()
+    look.setLayoutDirection(_DIRECTIONS[mirrored])
     look.setAlignment(_ALIGNMENTS.get(align, Qt.AlignmentFlag.AlignLeft))
     return look
 
@@ -105,19 +115,19 @@ def span_format(
     return look
 
 
-def table_format(block: Block) -> QTextTableFormat:
+def table_format(block: Block, mirrored: bool, is_first: bool, is_last: bool) -> QTextTableFormat:
     look = QTextTableFormat()
     look.setBorder(0)
     look.setBorderCollapse(True)
     look.setCellSpacing(0)
-    look.setCellPadding(7)
-    look.setTopMargin(14)
-    look.setBottomMargin(14)
-    look.setLeftMargin(left_edge(block))
-    look.setWidth(QTextLength(QTextLength.Type.PercentageLength, 100))
+    look.setCellPadding(CELL_PADDING_PX)
+    look.setTopMargin(14 * is_first)
+    look.setBottomMargin(14 * is_last)
+    look.setLeftMargin(0 if mirrored else left_edge(block))
     return look
 
 
+@lru_cache
 def cell_format(theme: Colours, is_head: bool) -> QTextTableCellFormat:
     look = QTextTableCellFormat()
     look.setBottomBorder(1)

@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pygments.lexer import Lexer
 
 T = TypeVar("T")
+_Orders = list[tuple[Hashable, Callable[[], object]]]
 _KEPT = 1000
 _TIMEOUT_S = 4  # for one piece of work; after that, text is shown without what waits behind it
 _SWITCH_INTERVAL_S = 0.0005
@@ -48,27 +49,31 @@ class Typesetter:
         self._lock = threading.Lock()
         self._made: OrderedDict[Hashable, object] = OrderedDict()
         self._ordered: set[Hashable] = set()
-        self._queue: deque[tuple[Hashable, Callable[[], object]]] = deque()
+        # Text waits for its lexer. The newest formula comes first: it is where the reader is.
+        self._lexers: _Orders = []
+        self._formulas: _Orders = []
         self._busy_since: float | None = None
 
     def lexer(self, language: str) -> "Lexer | None":
-        return self._get(language, partial(load_lexer, language))
+        return self._get(language, partial(load_lexer, language), self._lexers)
 
     def formula(self, latex: str, display: bool, line: Line) -> Picture | None:
-        return self._get((latex, display, line), partial(_draw, latex, display, line))
+        return self._get(
+            (latex, display, line), partial(_draw, latex, display, line), self._formulas
+        )
 
     def close(self) -> None:
         with self._lock:
-            self._queue.clear()
+            self._formulas.clear()
 
-    def _get(self, key: Hashable, make: Callable[[], T | None]) -> T | None:
+    def _get(self, key: Hashable, make: Callable[[], T | None], orders: _Orders) -> T | None:
         with self._lock:
             if key in self._made:
                 self._made.move_to_end(key)
                 return cast(T | None, self._made[key])
             if key not in self._ordered:
                 self._ordered.add(key)
-                self._queue.append((key, make))
+                orders.append((key, make))
             if self._busy_since is None:
                 self._busy_since = time.monotonic()
                 threading.Thread(target=self._work, name="fitroom-typeset", daemon=True).start()
@@ -82,11 +87,11 @@ class Typesetter:
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         while True:
             with self._lock:
-                if not self._queue:
+                if not (orders := self._lexers or self._formulas):
                     self._busy_since = None
                     sys.setswitchinterval(usual_s)
                     return
-                (key, make), self._busy_since = self._queue.popleft(), time.monotonic()
+                (key, make), self._busy_since = orders.pop(), time.monotonic()
             try:
                 made = make()
             except Exception:

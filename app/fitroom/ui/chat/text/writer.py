@@ -1,8 +1,8 @@
 """Keeps a text document equal to a list of blocks, touching only its end."""
 
+import time
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import chain
+from dataclasses import dataclass
 
 from PySide6.QtCore import QUrl
 from PySide6.QtGui import (
@@ -15,11 +15,12 @@ from PySide6.QtGui import (
     QTextFormat,
     QTextImageFormat,
     QTextLength,
-    QTextTable,
 )
 
 from fitroom.chat.markdown.blocks import Block, BlockKind, NotReady, Span, Style
+from fitroom.chat.markdown.direction import block_direction
 from fitroom.ui.chat.text import formats
+from fitroom.ui.chat.text.tables import Table
 from fitroom.ui.chat.text.typesetter import Line, Picture, Typesetter
 from fitroom.ui.kit.theme import colours
 from fitroom.ui.kit.widgets import tooltip
@@ -27,7 +28,16 @@ from fitroom.ui.kit.widgets import tooltip
 LATEX = QTextFormat.Property.UserProperty.value + 1  # of a formula's image: its source
 _ROWS = (BlockKind.TABLE_HEAD, BlockKind.TABLE_ROW)
 _MATH_PX = formats.TEXT_PX * 1.15  # the math font is small for its size
-_Images = dict[Span, Picture | None]
+
+
+@dataclass
+class _Undrawn:
+    """A formula that stands as its source until its picture is made."""
+
+    block: int
+    start: int
+    length: int
+    span: Span
 
 
 class BlockWriter:
@@ -36,118 +46,149 @@ class BlockWriter:
     ) -> None:
         self.blocks: list[Block] = []
         self.ends: list[int] = []  # the position after each block
+        self.mirrored: list[bool] = []  # whether each reads from right to left
+        self.undrawn: list[_Undrawn] = []
+        self._width = 0
         self._document, self._typesetter = document, typesetter
         self._muted, self._theme = muted, colours()
         self._cursor = QTextCursor(document)
-        self._tables: list[tuple[int, QTextTable]] = []  # each with the index of its first row
+        self._tables: list[Table] = []
         font = QFontMetricsF(document.defaultFont())
         colour = self._theme.muted if muted else self._theme.text
         self._line = Line(_MATH_PX, colour, font.descent(), font.xHeight(), ratio)
 
     def write(self, wanted: Sequence[Block], first: int) -> None:
-        """Blocks before `first` are known to match. Raises NotReady with nothing changed."""
+        """Blocks before `first` are known to match."""
         first = min(first, len(self.blocks))
         while first < min(len(wanted), len(self.blocks)) and wanted[first] == self.blocks[first]:
             first += 1
         if first == len(wanted) == len(self.blocks):
             return
-        images = self._images(wanted[first:])
         self._cursor.beginEditBlock()
         both = first < min(len(wanted), len(self.blocks))
-        if both and (added := _added_spans(self.blocks[first], wanted[first])) is not None:
+        added = _added_spans(self.blocks[first], wanted[first]) if both else None
+        if added is not None and self._direction(wanted[first], first) == self.mirrored[first]:
             # Adding to a paragraph, rather than writing it again, keeps a selection in it.
             self._truncate(first + 1)
-            self._spans(wanted[first], added, images)
+            self._spans(wanted[first], added, first)
             self.blocks[first], self.ends[first] = wanted[first], self._cursor.position()
         else:
             self._truncate(first)
         for block in wanted[len(self.blocks) :]:
-            add = self._row if block.kind in _ROWS else self._paragraph
-            add(block, images)
+            mirrored = self._direction(block, len(self.blocks))
+            (self._row if block.kind in _ROWS else self._paragraph)(block, mirrored)
             self._cursor.movePosition(QTextCursor.MoveOperation.End)
             self.blocks.append(block)
+            self.mirrored.append(mirrored)
             self.ends.append(self._cursor.position())
+        for table in reversed(self._tables):
+            table.lay_out(self._width, first)
+            if table.first < first:
+                break
         self._cursor.endEditBlock()
 
-    def _images(self, blocks: Sequence[Block]) -> _Images:
-        spans = chain.from_iterable(chain(b.spans, *(c.spans for c in b.cells)) for b in blocks)
-        formulas = {span: None for span in spans if span.style and span.style & Style.MATH}
-        images: _Images = {}
-        for span in formulas:
-            with suppress(NotReady):  # order them all before waiting for any
-                display = bool(span.style & Style.DISPLAY)
-                images[span] = self._typesetter.formula(span.text, display, self._line)
-        if len(images) < len(formulas):
-            raise NotReady
-        return images
+    @property
+    def overflows(self) -> bool:
+        return any(table.overflows for table in self._tables)
+
+    def set_width(self, width: int) -> None:
+        self._width = width
+        self._cursor.beginEditBlock()
+        for table in self._tables:
+            table.lay_out(width)
+        self._cursor.endEditBlock()
+
+    def draw_formulas(self, deadline: float) -> bool:
+        """Put the pictures that are ready in place of their source. Return whether any was."""
+        cursor, count = QTextCursor(self._document), len(self.undrawn)
+        for at in reversed(range(count)):
+            formula = self.undrawn[at]
+            try:
+                picture = self._picture(formula.span)
+            except NotReady:
+                continue
+            del self.undrawn[at]
+            if picture is not None:
+                cursor.setPosition(formula.start)
+                cursor.setPosition(formula.start + formula.length, cursor.MoveMode.KeepAnchor)
+                cursor.insertImage(self._image_format(picture, _source(formula.span)))
+                shrunk = formula.length - 1
+                self.ends[formula.block :] = [end - shrunk for end in self.ends[formula.block :]]
+                for later in self.undrawn[at:]:
+                    later.start -= shrunk
+            if time.perf_counter() > deadline:
+                break
+        return len(self.undrawn) < count
+
+    def _direction(self, block: Block, index: int) -> bool:
+        return block_direction(block, index > 0 and self.mirrored[index - 1])
 
     def _truncate(self, count: int) -> None:
         cursor = self._cursor
         if count < len(self.blocks):
-            rows = 0  # to take from a table whose head stays
-            while count + rows < len(self.blocks) and self._continues_table(count + rows):
-                rows += 1
-            cursor.setPosition(self.ends[count + rows - 1] if count else 0)
+            self._tables = [table for table in self._tables if table.first < count]
+            whole = self._tables[-1].end_of_part(count) if self._tables else count
+            cursor.setPosition(self.ends[whole - 1] if count else 0)
             cursor.movePosition(QTextCursor.MoveOperation.End, QTextCursor.MoveMode.KeepAnchor)
-            self._tables = [each for each in self._tables if each[0] < count]
             cursor.removeSelectedText()
-            if rows:
-                table = self._tables[-1][1]
-                table.removeRows(table.rows() - rows, rows)
-            del self.blocks[count:], self.ends[count:]
+            if self._tables:
+                self._tables[-1].keep(count)
+            del self.blocks[count:], self.ends[count:], self.mirrored[count:]
+            self.undrawn = [formula for formula in self.undrawn if formula.block < count]
             cursor.movePosition(QTextCursor.MoveOperation.End)
             if cursor.atBlockStart():  # Qt gives an empty paragraph the look of what followed it
-                self._restyle(self.blocks[-1] if self.blocks else None)
+                self._restyle(self.blocks[-1] if count else None, any(self.mirrored[-1:]))
 
-    def _restyle(self, block: Block | None) -> None:
+    def _restyle(self, block: Block | None, mirrored: bool) -> None:
         if block is None or block.kind in _ROWS:
             self._cursor.setBlockFormat(QTextBlockFormat())
             self._cursor.setBlockCharFormat(QTextCharFormat())
         else:
-            self._cursor.setBlockFormat(formats.block_format(block))
+            self._cursor.setBlockFormat(formats.block_format(block, mirrored))
             self._cursor.setBlockCharFormat(self._format(block, Span("")))
 
-    def _continues_table(self, index: int) -> bool:
-        is_row = index > 0 and self.blocks[index].kind is BlockKind.TABLE_ROW
-        return is_row and self.blocks[index - 1].kind in _ROWS
-
-    def _paragraph(self, block: Block, images: _Images) -> None:
+    def _paragraph(self, block: Block, mirrored: bool) -> None:
         plain = self._format(block, Span(""))
         # An empty document, and the end of a table, come with a paragraph to write in.
         if self.blocks and self.blocks[-1].kind not in _ROWS:
-            self._cursor.insertBlock(formats.block_format(block), plain)
+            self._cursor.insertBlock(formats.block_format(block, mirrored), plain)
         else:
-            self._restyle(block)
+            self._restyle(block, mirrored)
         if block.marker:
-            self._cursor.insertText(f"\t{block.marker}\t", plain)
-        self._spans(block, block.spans, images)
+            self._cursor.insertText(("" if mirrored else "\t") + f"{block.marker}\t", plain)
+        self._spans(block, block.spans, len(self.blocks))
 
-    def _row(self, block: Block, images: _Images) -> None:
-        if block.kind is BlockKind.TABLE_ROW and self.blocks and self.blocks[-1].kind in _ROWS:
-            table = self._tables[-1][1]
-            table.appendRows(1)
-        else:
-            table = self._cursor.insertTable(1, len(block.cells), formats.table_format(block))
-            self._tables.append((len(self.blocks), table))
+    def _row(self, block: Block, mirrored: bool) -> None:
+        index, above = len(self.blocks), self.blocks[-1].cells if self.blocks else ()
+        if block.kind is BlockKind.TABLE_HEAD or len(above) != len(block.cells):
+            self._tables.append(Table(index, block, mirrored, self._document.defaultFont()))
         look = formats.cell_format(self._theme, block.kind is BlockKind.TABLE_HEAD)
-        for column, content in enumerate(block.cells[: table.columns()]):
+        for content, table, column in self._tables[-1].add_row(block, self._cursor):
             cell = table.cellAt(table.rows() - 1, column)
             cell.setFormat(look)
             self._cursor.setPosition(cell.firstPosition())
-            self._cursor.setBlockFormat(formats.cell_text_format(content.align))
-            self._spans(block, content.spans, images)
+            self._cursor.setBlockFormat(formats.cell_text_format(content.align, mirrored))
+            self._spans(block, content.spans, index)
 
-    def _spans(self, block: Block, spans: Sequence[Span], images: _Images) -> None:
+    def _spans(self, block: Block, spans: Sequence[Span], index: int) -> None:
         for span in spans:
-            if span not in images:
+            if not (span.style and span.style & Style.MATH):
                 self._cursor.insertText(span.text, self._format(block, span))
                 continue
-            marks = "$$" if span.style & Style.DISPLAY else "$"
-            source = marks + " ".join(span.text.split()) + marks
-            if (image := images[span]) is None:
-                self._cursor.insertText(source, self._format(block, span))
+            start, picture, waits = self._cursor.position(), None, False
+            try:
+                picture = self._picture(span)
+            except NotReady:
+                waits = True
+            if picture is None:
+                self._cursor.insertText(_source(span), self._format(block, span))
             else:
-                self._cursor.insertImage(self._image_format(image, source))
+                self._cursor.insertImage(self._image_format(picture, _source(span)))
+            if waits:
+                self.undrawn.append(_Undrawn(index, start, self._cursor.position() - start, span))
+
+    def _picture(self, span: Span) -> Picture | None:
+        return self._typesetter.formula(span.text, bool(span.style & Style.DISPLAY), self._line)
 
     def _format(self, block: Block, span: Span) -> QTextCharFormat:
         muted = self._muted or bool(block.quotes)
@@ -177,6 +218,11 @@ class BlockWriter:
         look.setToolTip(tooltip(source))
         look.setProperty(LATEX, source)
         return look
+
+
+def _source(formula: Span) -> str:
+    marks = "$$" if formula.style & Style.DISPLAY else "$"
+    return marks + " ".join(formula.text.split()) + marks
 
 
 def _added_spans(old: Block, new: Block) -> tuple[Span, ...] | None:

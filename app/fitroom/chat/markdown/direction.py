@@ -1,0 +1,40 @@
+"""Whether text reads from right to left. Its first letter is no guide: that is often a name."""
+
+import re
+
+from fitroom.chat.markdown.blocks import CODE_KINDS, Block, BlockKind, Style
+
+_RIGHT_TO_LEFT = "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"
+_RIGHT_WORD = re.compile(f"[{_RIGHT_TO_LEFT}]+")
+_OTHER_WORD = re.compile(f"[^\\W\\d_{_RIGHT_TO_LEFT}]+")
+_FEW_WORDS = 4
+
+
+def is_right_to_left(text: str) -> bool:
+    if text.isascii() or not (words := len(_RIGHT_WORD.findall(text))):
+        return False
+    first = re.search(r"[^\W\d_]", text)
+    leads = first is not None and bool(_RIGHT_WORD.match(first.group()))
+    return words * (3 if leads else 1) >= len(_OTHER_WORD.findall(text))
+
+
+def isolated(text: str) -> str:
+    """A title that keeps its own order in a label, whatever the direction of the window."""
+    if text.isascii() or not _RIGHT_WORD.search(text):
+        return text
+    return f"\u2067{text}\u2069" if is_right_to_left(text) else f"\u2066{text}\u2069"
+
+
+def block_direction(block: Block, after_right_to_left: bool) -> bool:
+    """A table follows its head, and a list item such as “Python” the text before it."""
+    if block.kind is BlockKind.TABLE_ROW or block.kind in (*CODE_KINDS, BlockKind.RULE):
+        return after_right_to_left
+    spans = (span for part in (block, *block.cells) for span in part.spans)
+    text = " ".join(span.text for span in spans if not span.style & (Style.CODE | Style.MATH))
+    if after_right_to_left and (_RIGHT_WORD.search(text) or _follows(block, text)):
+        return len(_OTHER_WORD.findall(text)) <= _FEW_WORDS + 3 * len(_RIGHT_WORD.findall(text))
+    return is_right_to_left(text)
+
+
+def _follows(block: Block, text: str) -> bool:
+    return bool(block.indent or block.cells) or not _OTHER_WORD.search(text)

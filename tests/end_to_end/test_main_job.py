@@ -39,9 +39,9 @@ def test_a_newcomer_presses_run_and_chats(hub, releases, tiny, window, user, qtb
     assert not engine.is_running()
 
 
-def test_the_vram_gauge_shows_what_the_engine_holds(cards, tiny, llama_server, user, monkeypatch):
+def test_the_vram_gauge_shows_what_the_engine_holds(cards, tiny, cuda_server, user, monkeypatch):
     state = cards("Small card:2048:128:7000")
-    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
+    monkeypatch.setenv("PATH", str(cuda_server.parent), prepend=":")
     window = user.window
     window.show_source(str(tiny))
     user.reads("Fits on the GPU")

@@ -17,6 +17,7 @@ from fitroom.domain.task import Task
 from fitroom.engines.interface import ServeOptions
 from fitroom.launch.request import Request, last_request
 from fitroom.launch.temporary_server import temporary_server
+from tests.fixtures.engines import CUDA_CONTEXT_MIB
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
 
 
@@ -75,15 +76,15 @@ def test_images_and_mtp_are_not_combined_on_the_build_that_aborts(workspace, tin
 
 
 def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
-    run, runtime, cards, mid
+    run, runtime, cards, mid, cuda_server
 ):
     state_folder = cards(SMALL_CARD)
     runtime.gauges.start()
-    state = run(mid, raw_flags=("--no-warmup",))
+    state = run(mid, cuda_server)
     assert state.launch.plan.options.n_cpu_moe > 0
     assert state.notices == ()
     held_mib = int((state_folder / f"0.{state.pid}").read_text()) / 2**20
-    assert runtime.server.held()[0].used_mib == pytest.approx(held_mib, rel=0.03)
+    assert runtime.server.held()[0].used_mib == pytest.approx(held_mib - CUDA_CONTEXT_MIB, rel=0.03)
 
     def gauge_agrees():
         readings = runtime.gauges.state.value.readings
@@ -95,13 +96,15 @@ def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
     assert again.plan.options.n_cpu_moe == state.launch.plan.options.n_cpu_moe
 
 
-def test_a_pinned_overflow_is_obeyed_diagnosed_and_not_changed_unasked(run, runtime, cards, mid):
+def test_a_pinned_overflow_is_obeyed_diagnosed_and_not_changed_unasked(
+    run, runtime, cards, mid, cuda_server
+):
     cards(SMALL_CARD)
     with pytest.raises(FitroomError) as caught:
-        run(mid, n_cpu_moe=0, raw_flags=("-ngl", "99"))
+        run(mid, cuda_server, n_cpu_moe=0, raw_flags=("-ngl", "99"))
     assert (caught.value.code, caught.value.fix) == ("out_of_gpu_memory", Fix.REPLAN)
     assert "expert layers in RAM" in caught.value.message
-    assert "ErrorOutOfDeviceMemory" in caught.value.detail
+    assert "cudaMalloc failed" in caught.value.detail
     assert runtime.server.state.value.phase is Phase.FAILED
 
 

@@ -141,10 +141,10 @@ def test_out_of_memory_on_a_request_steps_down_for_this_run_only(run, runtime, c
 
 
 def test_our_own_error_steps_down_and_corrects_the_calibration(
-    keeper, workspace, cards, tiny, llama_server
+    keeper, workspace, cards, tiny, cuda_server
 ):
     cards(SMALL_CARD)
-    right = prepare_launch(workspace, str(tiny), small_options(llama_server, context=None), Task())
+    right = prepare_launch(workspace, str(tiny), small_options(cuda_server, context=None), Task())
     engine = replace(right.engine, server=(*right.engine.server, *NO_WARMUP))
     options = replace(right.plan.options, slots=32)  # and its figures count one
     wrong = replace(right, engine=engine, plan=replace(right.plan, options=options))
@@ -154,11 +154,11 @@ def test_our_own_error_steps_down_and_corrects_the_calibration(
     assert margin_mib(workspace, wrong) > 0
 
 
-def test_a_pinned_value_changes_with_consent(run, cards):
-    cards(SMALL_CARD, used_mib=2040)
+def test_a_pinned_value_changes_with_consent(run, cards, cuda_server):
+    cards(SMALL_CARD, used_mib=1910)
     asked = []
     task = Task(ask=lambda question: asked.append(question) or Answer("replan"))
-    state = run(task=task, gpu_layers=99, n_cpu_moe=0, raw_flags=NO_WARMUP)
+    state = run(engine=cuda_server, task=task, gpu_layers=99, n_cpu_moe=0)
     assert "GPU layers" in asked[0].text
     assert (state.launch.options.gpu_layers, state.launch.options.context) == (None, 2048)
 
@@ -209,10 +209,12 @@ def test_a_kill_is_put_down_to_ram_only_when_the_plan_no_longer_fits(workspace, 
     assert "changed the plan" in notice
 
 
-def test_plan_again_under_a_probable_spill_takes_less_and_teaches_nothing(run, runtime, cards):
+def test_plan_again_under_a_probable_spill_takes_less_and_teaches_nothing(
+    run, runtime, cards, cuda_server
+):
     cards(SMALL_CARD)
     keep_port(runtime.workspace, free_port())
-    before = run(context=None, raw_flags=NO_WARMUP).launch
+    before = run(engine=cuda_server, context=None).launch
     spill = Alert("spill", "Slow.", Fix.REPLAN)
     after = apply_fix(runtime.pool, Fix.REPLAN, Task(), alert=spill).launch
     assert sum(device.used_mib for device in after.plan.devices) < before.plan.devices[0].used_mib

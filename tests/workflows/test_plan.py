@@ -49,6 +49,7 @@ def with_fit_params(launch, script):
 def test_a_model_too_large_for_its_card_loads_first_time_and_holds_what_was_planned(
     workspace, cards, mid, llama_server, unconfirmed
 ):
+    """Under Vulkan; tests/launch/test_flags_count.py does the same under CUDA."""
     cards("igpu", CARD_2)
     options = {"engine": str(llama_server), "mtp": 2, "kv": "q8_0", "vision": True, "context": 8192}
     launch = launch_of(workspace, mid, **options)
@@ -90,7 +91,7 @@ def test_where_the_engine_counts_more_the_plan_is_corrected_for_every_screen(
 def test_a_flag_that_cannot_be_counted_corrects_only_its_own_plans(workspace, cards, unconfirmed):
     cards("3060")
     placed = {"n_cpu_moe": 10, "ubatch": 2048, "mtp": 0}
-    flagged = placed | {"raw_flags": ("--no-op-offload", "--override-kv", WIDER)}
+    flagged = placed | {"raw_flags": ("--override-kv", WIDER)}
     plain, before = unconfirmed(**placed), unconfirmed(**flagged)
     assert "cannot tell how much memory" in before.plan.warnings[0]
     launch = confirmed_launch(workspace, before, TASK)

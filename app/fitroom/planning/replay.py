@@ -1,6 +1,7 @@
 """Sets what the engine did with a plan beside what we would have said."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from fitroom.domain.calibration import Correction, Observation
 from fitroom.domain.engine import Capabilities
@@ -20,12 +21,17 @@ from fitroom.planning.inputs import (
     is_recent,
 )
 from fitroom.planning.learning import settings_key
-from fitroom.planning.ledger import DRIVER, SCRATCH
+from fitroom.planning.ledger import COMPUTE, DRIVER, SCRATCH
 from fitroom.planning.planner import inputs_for
 from fitroom.planning.prefill import prefill_seconds
 
 _NOISE_MIB = 48  # a smaller difference is not worth showing the user two figures
 _UNKNOWN_TO_THE_TOOL = ("vision", "mtp", "speculation", "draft_model", "kv_unified", "kv_pool")
+
+
+class CountedMib(NamedTuple):
+    stored: int  # weights and caches
+    compute: int
 
 
 def placement_of(plan: Plan) -> Placement:
@@ -70,7 +76,7 @@ def corrections(
     options: LaunchOptions,
     capabilities: Capabilities,
     plan: Plan,
-    counted_mib: dict[str, int],
+    counted_mib: dict[str, CountedMib],
 ) -> tuple[Correction, ...]:
     """How far llama-fit-params is from our sums for the same thing.
 
@@ -84,21 +90,28 @@ def corrections(
     settings = settings._replace(draft_tokens=0)
     if plan.options.kv_unified:
         settings = settings._replace(context=(plan.options.kv_pool or plan.context) // plan.slots)
-    least = _buffers_mib(inputs, settings._replace(outputs=settings.ubatch), layout)
-    if not least:  # only a draft model is on a GPU
-        return ()
-    most = least.copy()
-    if is_recent(capabilities):  # how far those logits share room with the rest is not our concern
-        logits_mib = 4 * settings.ubatch * shape.vocab_size // MIB
-        most[-1] = max(least[-1], _buffers_mib(inputs, settings, layout)[-1] + logits_mib)
+    as_the_tool = _counted(inputs, settings._replace(outputs=settings.ubatch), layout)
+    as_a_server = _counted(inputs, settings, layout)
+    logits_mib = 4 * settings.ubatch * shape.vocab_size // MIB if is_recent(capabilities) else 0
     found = []
-    for gpu, low, high in zip(layout.gpus, least, most, strict=True):
-        counted = counted_mib.get(gpu.id, low)
-        if abs(difference := counted - min(max(counted, low), high)) > _NOISE_MIB:
+    for gpu, ours, server in zip(layout.gpus, as_the_tool, as_a_server, strict=True):
+        theirs = counted_mib.get(gpu.id, ours)
+        difference = theirs.stored - ours.stored
+        # Those logits may share room with the rest or not, and either is no news about a server.
+        most = server.compute + (logits_mib if gpu is layout.gpus[-1] else 0)
+        if not ours.compute <= theirs.compute <= most + _NOISE_MIB:
+            difference += theirs.compute - ours.compute
+        if abs(difference) > _NOISE_MIB:
             found.append(Correction(inputs.sums.key, plan.context, gpu.id, difference))
     return tuple(found)
 
 
-def _buffers_mib(inputs: PlanInputs, settings: BufferSettings, layout: Layout) -> list[int]:
-    gpus = Accountant(inputs, settings).ledger(layout).gpus
-    return [round((sum(parts.values()) - parts[DRIVER] - parts[SCRATCH]) / MIB) for parts in gpus]
+def _counted(inputs: PlanInputs, settings: BufferSettings, layout: Layout) -> list[CountedMib]:
+    apart = (COMPUTE, DRIVER, SCRATCH)
+    return [
+        CountedMib(
+            stored=round(sum(size for name, size in parts.items() if name not in apart) / MIB),
+            compute=round(parts[COMPUTE] / MIB),
+        )
+        for parts in Accountant(inputs, settings).ledger(layout).gpus
+    ]

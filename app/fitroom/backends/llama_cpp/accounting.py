@@ -13,13 +13,14 @@ from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.server import Launch
 from fitroom.engines.processes import run_tool
+from fitroom.planning.replay import CountedMib
 
 _TIMEOUT_S = 60
 _DEVICE_LINE = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)  # model, context, compute
 _flags_of: dict[tuple[object, ...], frozenset[str]] = {}  # by the tool and its build
 
 
-def counted_mib(launch: Launch, cancel: Cancel) -> dict[str, int]:
+def counted_mib(launch: Launch, cancel: Cancel) -> dict[str, CountedMib]:
     """By device id. Empty where the tool is missing, is too old to print it, or fails."""
     if not (tool := launch.engine.fit_params) or not launch.model.path:
         return {}
@@ -28,7 +29,10 @@ def counted_mib(launch: Launch, cancel: Cancel) -> dict[str, int]:
     flags = each_once((*planned_flags(launch), *uncounted_flags(launch.plan.options.raw_flags)))
     known = words_of(flag for flag in flags if flag.key in _flags_of[key])
     lines = _DEVICE_LINE.findall(_output([*tool, *known, "--fit-print", "on"], cancel))
-    return {device: sum(map(int, sizes)) for device, *sizes in lines}
+    return {
+        device: CountedMib(int(model) + int(context), int(compute))
+        for device, model, context, compute in lines
+    }
 
 
 def _output(argv: Sequence[str], cancel: Cancel) -> str:

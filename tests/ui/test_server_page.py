@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QApplication, QSystemTrayIcon
 
 from fitroom.domain.errors import Fix
 from fitroom.domain.server import Phase
-from fitroom.domain.task import Task
+from fitroom.domain.task import Answer, Task
 from fitroom.engines.log import MAX_LINES
 from fitroom.engines.ports import free_port
 from fitroom.launch.request import Request, remember_run
@@ -88,6 +88,16 @@ def test_restart_is_of_the_running_model_though_a_later_one_failed(
     user.waits(lambda: runtime.server.state.value.pid not in (None, first.pid))
     user.waits(lambda: not window.launching)
     assert runtime.server.state.value.launch.model == first.launch.model
+
+
+def test_stop_during_a_measurement_keeps_the_paused_server_off(page, user, run, pool):
+    run()
+    with pool.exclusive_use(Task(ask=lambda question: Answer("stop"))):
+        user.reads("Paused until the measurement ends")
+        user.presses("Stop")
+        user.reads("No model is running")
+    with pool.exclusive_use(Task()) as alone:  # unattended, so any server would be refused
+        assert alone and pool.server.state.value.phase is Phase.STOPPED
 
 
 def test_a_dismissed_warning_leaves_the_status_strip_too(page, user, run, runtime):

@@ -17,7 +17,7 @@ from fitroom.domain.task import Progress, Task
 T = TypeVar("T")
 _SPEC = "llama.cpp * cpu*"
 _STEP = "Installing llama.cpp from conda-forge"
-_LISTING_PATIENCE_S = 180
+_LISTING_TIMEOUT_S = 180
 
 
 class _Reporter(rattler.InstallerReporter):
@@ -68,7 +68,7 @@ async def _install(folder: Path, scratch: Path, task: Task) -> None:
         gateway=rattler.Gateway(scratch / "listings"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    records = await asyncio.wait_for(_cancellable(solving, task.cancel), _LISTING_PATIENCE_S)
+    records = await asyncio.wait_for(_cancellable(solving, task.cancel), _LISTING_TIMEOUT_S)
     total_bytes = sum(record.size or 0 for record in records)
     installing = rattler.install(
         records,

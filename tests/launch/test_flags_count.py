@@ -1,5 +1,6 @@
 """Raw flags, followed to the real CUDA back end: what it runs and holds is what was planned."""
 
+import re
 import shlex
 from itertools import pairwise
 
@@ -11,6 +12,7 @@ from fitroom.launch.resolve import command_of
 from fitroom.launch.temporary_server import temporary_server
 from tests.benchmarks.cuda_loads import read_prompt
 from tests.benchmarks.real_loads import card_mib, launch_of
+from tests.rig.architectures import write_model
 
 POOL = "-c 100000 -np 4 -kvu"
 NGRAMS = "--spec-type ngram-mod --draft-max 64"
@@ -52,3 +54,13 @@ def test_the_engine_holds_what_was_planned(
         read_prompt(server.endpoint, 600)
         for device in plan.devices:
             assert device.used_mib == pytest.approx(card_mib(device.id, server.pid), abs=64)
+
+
+@pytest.mark.parametrize("flags", ["", "--swa-full", "-kvu", "-kvu --kv-unified-per-slot 1024"])
+def test_a_sliding_windows_cache_is_what_the_engine_logs(workspace, llama_server, tmp_path, flags):
+    write_model(path := tmp_path / "windowed.gguf", "gemma3")
+    words = ("-c", "4096", "-np", "2", "-ub", "256", "-ctk", "f16", *flags.split())
+    launch = launch_of(workspace, path, engine=str(llama_server), raw_flags=words)
+    with temporary_server(workspace, launch, Task(), ["--no-warmup"]) as server:
+        logged = re.findall(r"KV buffer size = +([\d.]+)", server.log.text)
+    assert dict(launch.plan.ram_parts_mib)["KV cache"] == round(sum(map(float, logged)))

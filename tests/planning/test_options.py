@@ -103,10 +103,27 @@ def test_the_first_override_that_matches_wins_and_ffn_layers_come_after():
 
 
 @pytest.mark.parametrize(
+    "pattern",
+    [
+        r"\.(6|7|8|9|[0-9][0-9]|[0-9][0-9][0-9])\.ffn_(gate|up|down)_exps.",
+        r"([0-9]+).ffn_.*_exps.",
+        r".*blk\.\d+\.ffn_.*exps.*",
+        r"^blk\.(?:[0-9]|[1-3][0-9])\.ffn_(up|down|gate)_(ch|)exps\.weight$",
+        rf"blk\.({'|'.join(map(str, range(40)))})\.ffn_.*_exps.*",
+    ],
+    ids=lambda value: value[:20],
+)
+def test_patterns_as_people_write_them_are_counted(pattern):
+    made = planned(model=Q4_K_M, override_tensor=(f"{pattern}=CPU",))
+    assert (made.warnings, made.ram_used_mib > 15_000) == ((), True)
+
+
+@pytest.mark.parametrize(
     ("override", "cause"),
     [
         ("(.*)*(.*)*!=CPU", "too long"),
         ("(.|.)" * 60 + "!=CPU", "too long"),
+        (".*.*.*.*!=CPU", "too long"),
         (".?" * 60 + "!=CPU", "too long"),
         ("(" * 900 + "a" + ")" * 900 + "=CPU", "too long"),
         ("a{99999999999}=CPU", "not a valid"),

@@ -7,7 +7,7 @@ import time
 _LONGEST_NAME = 64  # the engine's limit
 _MOST_PATHS = 4 * _LONGEST_NAME**4  # four repeats and a few alternatives
 _MOST_NESTING = 20
-_MOST_SECONDS = 0.5
+_MOST_SECONDS = 0.1  # of processor time; a usual pattern takes a hundredth of that
 # What the engine's dialect and Python's read alike.
 _TOKEN = re.compile(
     r"""(?P<repeat>(?:[*+?]|\{[0-9]{1,2}(?:,[0-9]{0,2})?\})\??)
@@ -19,7 +19,7 @@ _TOKEN = re.compile(
 _INVALID, _TOO_SLOW = "it is not a valid pattern", "it would take too long to match"
 
 
-@functools.lru_cache(maxsize=256)  # every quant of a model has the same names
+@functools.lru_cache(maxsize=512)  # every quant of a model has the same names
 def matching(pattern: str, names: tuple[str, ...]) -> frozenset[str] | str:
     """The names that it is found in, or else why it cannot be used."""
     if fault := _fault(pattern):

@@ -37,7 +37,11 @@ _NEEDS: tuple[tuple[tuple[str, ...], Callable[[PlanInputs], object], str], ...] 
         "this engine has no --kv-unified-per-slot",
     ),
     (("kv_pool",), lambda i: i.options.kv_unified is not False, "the KV cache is not shared"),
-    (_DRAFT_PLACEMENT, lambda i: i.options.draft_model, "there is no draft model"),
+    (
+        _DRAFT_PLACEMENT,
+        lambda i: i.options.draft_model,
+        "there is no draft model, and MTP has no use for it",
+    ),
     (
         _DRAFT_BUFFERS,
         lambda i: i.options.draft_model or (i.options.mtp != 0 and not mtp_obstacle(i)),
@@ -133,10 +137,11 @@ def _of_the_draft(inputs: PlanInputs) -> Iterator[Change]:
         return
     if draft is None:
         yield _dropped("draft_model", True, "its header was not read")
-    elif "draft-simple" in options.speculation:
-        if abs(draft.vocab_size - inputs.shape.vocab_size) > _MOST_VOCABULARY_DIFFERENCE:
-            yield _dropped("draft_model", True, "its vocabulary is not this model's")
-            yield "speculation", tuple(n for n in options.speculation if n != "draft-simple"), ""
+        return
+    differs = abs(draft.vocab_size - inputs.shape.vocab_size) > _MOST_VOCABULARY_DIFFERENCE
+    if differs and "draft-simple" in options.speculation:
+        yield _dropped("draft_model", True, "its vocabulary is not this model's")
+        yield "speculation", tuple(n for n in options.speculation if n != "draft-simple"), ""
 
 
 def _of_speculation(inputs: PlanInputs) -> Iterator[Change]:

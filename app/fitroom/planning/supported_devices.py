@@ -10,7 +10,7 @@ from fitroom.planning.overrides import tensor_names
 from fitroom.planning.patterns import matching
 from fitroom.planning.sums import CPU
 
-_MOST_OVERRIDES = 256
+_MOST_OVERRIDES = 128
 _MOST_REFUSED_PATTERNS = 4  # each can take a moment to refuse
 
 

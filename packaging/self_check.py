@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib import metadata
 
 import fitroom
+from fitroom.storage.files import encoding_of
 from fitroom.storage.resources import resource
 
 
@@ -28,7 +29,6 @@ def check_libraries() -> None:
     import socks
     import socksio
     import ziamath
-    from charset_normalizer import from_bytes
     from huggingface_hub import HfApi
     from pygments.lexers import get_lexer_by_name
 
@@ -36,7 +36,7 @@ def check_libraries() -> None:
     sqlite3.connect(":memory:").execute("CREATE VIRTUAL TABLE words USING fts5(text)")
     assert "<svg" in ziamath.Latex(r"\frac{\alpha}{2}").svg()
     assert get_lexer_by_name("rust")
-    assert from_bytes("Привет, как дела?".encode("cp1251")).best()
+    assert encoding_of("Привет, как дела? Это обычный текст.".encode("cp1251")) == "cp1251"
     assert len(metadata.entry_points(group="keyring.backends")) > 2 and keyring.get_keyring()
     assert rattler.VirtualPackage.detect()
     assert socks.SOCKS5 and socksio.SOCKS5Connection()

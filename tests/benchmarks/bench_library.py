@@ -1,8 +1,9 @@
 """Download speed beside curl's, memory at ten times the size, and listing a large library.
 
-Parts: speed, memory, listing. The memory part needs 41 GB of free disk.
+Parts: speed, memory, listing, scaling. The memory part needs 41 GB of free disk.
 """
 
+import gc
 import hashlib
 import os
 import shlex
@@ -138,8 +139,42 @@ def listing(folder):
     }
 
 
+def scaling(folder):
+    """Each model has a projector of its own, and all are of one width. In processor time."""
+    workspaces = {count: Workspace(folder / f"{count} models") for count in (500, 5000)}
+    for count, workspace in workspaces.items():
+        for number in range(count):
+            place, name = workspace.models_folder() / f"model-{number}", f"Model {number:04}"
+            model_file(place / f"Model-{number}-Q4_K.gguf", name)
+            projector_file(place / "mmproj-F16.gguf", name)
+
+    def seconds(count):
+        gc.collect()
+        began = time.process_time()
+        entries = list_library(workspaces[count], Task()).entries
+        spent = time.process_time() - began
+        assert sum(e.model.projector.path.parent == e.path.parent for e in entries) == count
+        return spent
+
+    def compared(small, large):
+        return {
+            "500_s": round(small, 3),
+            "5000_s": round(large, 3),
+            "ratio": round(large / small, 1),
+        }
+
+    list_library(Workspace(folder / "no models"), Task())  # imports are not part of either
+    first = compared(*map(seconds, workspaces))
+    rounds = [[seconds(count) for count in workspaces] for _ in range(5)]
+    return {
+        "first": first,
+        "cached": compared(*map(statistics.median, zip(*rounds, strict=True))),
+        "target": "a ratio of at most 12",
+    }
+
+
 def measure(folder, only):
     for name in ("HOME", "USERPROFILE"):  # leave out the models of whoever runs this
         os.environ[name] = str(folder / "user")
-    parts = {"speed": speed, "memory": memory, "listing": listing}
+    parts = {"speed": speed, "memory": memory, "listing": listing, "scaling": scaling}
     return {name: part(folder) for name, part in parts.items() if only in (None, name)}

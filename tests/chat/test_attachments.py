@@ -74,3 +74,8 @@ def test_folders_and_huge_files_are_refused_unread(tmp_path):
     for path, cause in ((tmp_path, "not a file"), (tmp_path / "huge", "limit of 100 MB")):
         with pytest.raises(FitroomError, match=cause):
             read_file(path)
+
+
+def test_utf_8_that_is_cut_mid_character_is_still_utf_8():
+    file = document("cut.log", CHINESE.encode()[:-1], Task())
+    assert (file.data.decode(), file.encoding) == (f"{CHINESE[:-1]}\ufffd", None)

@@ -11,7 +11,7 @@ from fitroom.library.pull import pull
 from fitroom.models.hub import Hub, HubSettings
 from tests.rig.canned import CannedServer
 from tests.rig.hub import Fault
-from tests.rig.small_models import head_file, model_file, projector_file, shard_files
+from tests.rig.small_models import drafter_file, head_file, model_file, projector_file, shard_files
 
 pytestmark = pytest.mark.usefixtures("hurried")
 REPO = "Maker/Pebble-GGUF"
@@ -25,8 +25,10 @@ def refusal(workspace, ref):
 
 def test_companions_and_other_files_are_never_quants(workspace, publish):
     publish(REPO, "Pebble-Q4_K_M.gguf")
-    for name in ("mtp-Pebble-Q4_0", "dflash-Pebble-Q8_0", "mmproj-F16", "Pebble-imatrix"):
-        publish(REPO, f"{name}.gguf")
+    publish(REPO, "mtp-Pebble-Q4_0.gguf", head_file)
+    publish(REPO, "dflash-Pebble-Q8_0.gguf", drafter_file)
+    publish(REPO, "mmproj-F16.gguf", projector_file)
+    publish(REPO, "Pebble-imatrix.gguf", extra={"general.type": "imatrix"})
     publish(REPO, "imatrix_unsloth.gguf_file")
     repository = list_quants(workspace, REPO, Task())
     (model,) = repository.models

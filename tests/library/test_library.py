@@ -2,18 +2,22 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Answer, Task
+from fitroom.launch.leases import Leases
 from fitroom.library import collection as library
 from fitroom.library import move_models
 from fitroom.library.find import find_model
 from fitroom.library.pull import pull
 from fitroom.models import index
 from fitroom.storage.workspace import FolderSettings
+from fitroom.transfer import disk
 from fitroom.transfer.partial import Partial
 from tests.rig.hub import Fault
 from tests.rig.small_models import ARCHITECTURE, flip_last_byte, model_file, projector_file
@@ -248,3 +252,48 @@ def test_a_move_to_another_name_of_the_same_place_deletes_nothing(workspace, sto
     move_models.move_models(workspace, new, Task())
     assert find_model(workspace, REF, Task()).path.read_bytes() == content
     assert listed(workspace).partial[0].done_bytes == 1000
+
+
+@pytest.mark.parametrize("begun", ["right", "wrong"])
+def test_a_move_killed_while_copying_resumes_in_the_room_that_is_left(
+    workspace, stocked, tmp_path, monkeypatch, begun
+):
+    monkeypatch.setattr(move_models, "_on_one_disk", lambda *_: False)
+    content, new = stocked.read_bytes(), tmp_path / "new"
+    target = new / stocked.relative_to(workspace.models_folder())
+    target.parent.mkdir(parents=True)
+    target.with_name(f".{target.name}.copy").write_bytes(
+        content[:3000] if begun == "right" else bytes(3000)
+    )
+    monkeypatch.setattr(disk, "free_bytes", lambda _: len(content) - 1000)
+    move_models.move_models(workspace, new, Task())
+    assert (target.read_bytes(), list(new.rglob("*.copy"))) == (content, [])
+
+
+def test_a_move_killed_between_two_files_loses_neither(workspace, stocked, tmp_path):
+    script = (
+        "import os, pathlib, sys\n"
+        "from fitroom.cli.main import run_command\n"
+        "rename = pathlib.Path.rename\n"
+        "pathlib.Path.rename = lambda *paths: (rename(*paths), os._exit(9))\n"
+        "run_command(['models', 'move', sys.argv[1]])\n"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path / "new"]).returncode == 9
+    assert not stocked.exists() and listed(workspace).entry(REF).verified
+    move_models.move_models(workspace, tmp_path / "new", Task())
+    after = listed(workspace)
+    assert (after.entry(REF).deletable, after.partial[0].done_bytes) == (True, 1000)
+
+
+def test_nothing_is_moved_or_deleted_under_another_process(workspace, stocked, fitroom, tmp_path):
+    def refusal(*arguments):
+        return fitroom("models", *arguments, "--json", status=1).json["error"]["code"]
+
+    with closing(Leases(workspace.locks).share("serving", Task())):
+        assert refusal("move", tmp_path / "new") == "busy"
+    engine = [sys.executable, "-c", "input()", "--model", stocked]
+    with subprocess.Popen(engine, stdin=subprocess.PIPE) as running:
+        assert refusal("delete", REF, "--yes") == refusal("move", tmp_path / "new") == "busy"
+        running.communicate(b"\n")
+    assert refusal("move", "") == "missing_file"
+    assert stocked.exists()

@@ -36,6 +36,11 @@ def head_file(path, name="Pebble", width=64):
     return write_gguf(path, ARCHITECTURE, _settings(name, width, True), tensors)
 
 
+def drafter_file(path, architecture="dflash"):
+    settings = {f"{architecture}.block_count": 1, f"{architecture}.embedding_length": 64}
+    return write_gguf(path, architecture, settings, [("blk.0.ffn_up.weight", (64, 64), "Q8_0")])
+
+
 def projector_file(path, name="Pebble", width=64, kind="qwen3vl_merger"):
     settings = {"clip.projector_type": kind, "clip.vision.projection_dim": width}
     settings |= {"general.name": name} if name else {}

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from fitroom.domain.errors import FitroomError
+from fitroom.launch.server_settings import ServerSettings
 from fitroom.storage.files import decode_text, write_atomically
 from fitroom.storage.workspace import FolderSettings
 
@@ -27,6 +28,14 @@ def test_damaged_settings_are_named_and_never_overwritten(workspace, content):
     with pytest.raises(FitroomError, match=r"settings\.json cannot be read"):
         workspace.settings.update(FolderSettings, models="x")
     assert path.read_bytes() == content
+
+
+def test_settings_are_read_in_any_letter_case_and_written_once(workspace):
+    path = workspace.home / "settings.json"
+    write_atomically(path, b'{"Server": {"Port": 8471, "sleepSeconds": "5",}} // mine')
+    assert workspace.settings.read(ServerSettings) == ServerSettings(port=8471, sleep_seconds=5)
+    workspace.settings.update(ServerSettings, port=8472)
+    assert json.loads(path.read_bytes()) == {"server": {"port": 8472, "sleep_seconds": "5"}}
 
 
 def test_only_the_owner_can_read_a_secret(workspace):

@@ -3,6 +3,7 @@
 import io
 import math
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 from fitroom.chat.conversation import Attachment
@@ -10,12 +11,33 @@ from fitroom.chat.prompt import estimate_tokens
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Progress, Task
-from fitroom.storage.files import decode_text
+from fitroom.storage.files import decode_text, encoding_of
 
 MAX_FILE_BYTES = 100_000_000
 MAX_TEXT_BYTES = 8_000_000  # two million tokens or so: more than any context
 MAX_PDF_PAGES = 2000
 MAX_ATTACHMENTS = 20
+ENCODINGS = {  # to choose from, each with its use
+    "utf-8": "Any language",
+    "utf-16": "Any language",
+    "gb18030": "Simplified Chinese",
+    "cp950": "Traditional Chinese",
+    "cp932": "Japanese",
+    "euc_jp": "Japanese",
+    "cp949": "Korean",
+    "cp1252": "Western European",
+    "cp1250": "Central European",
+    "cp1257": "Baltic",
+    "cp1251": "Cyrillic",
+    "koi8_r": "Cyrillic",
+    "cp866": "Cyrillic",
+    "cp1253": "Greek",
+    "cp1254": "Turkish",
+    "cp1255": "Hebrew",
+    "cp1256": "Arabic",
+    "cp874": "Thai",
+    "cp1258": "Vietnamese",
+}
 _IMAGE_PATCH_PIXELS = 32  # Qwen's projector makes a token of each square of this size
 _STRAY_SHARE = 0.02  # text has at most this share of control characters, or a single one
 _CONTROLS = dict.fromkeys({*range(32)} - {9, 10, 12, 27})
@@ -41,7 +63,19 @@ def document(name: str, raw: bytes, task: Task) -> Attachment:
         raise refused(name, "it is not text, a PDF or an image. Save it as one of those")
     if len(raw) > MAX_TEXT_BYTES:
         raise _too_large(name, MAX_TEXT_BYTES)
-    return text_attachment(name, decode_text(raw))
+    if (encoding := encoding_of(raw)) in ("ascii", "utf-8", "utf-8-sig"):
+        return text_attachment(name, decode_text(raw, encoding))
+    return read_as(name, raw, encoding)
+
+
+def read_as(name: str, raw: bytes, encoding: str) -> Attachment:
+    """An encoding is only a guess, so the bytes are kept until the message is sent."""
+    file = text_attachment(name, decode_text(raw, encoding))
+    return replace(file, encoding=encoding, original=raw)
+
+
+def encoding_name(encoding: str) -> str:
+    return encoding.upper().replace("CP12", "Windows-12").replace("_", "-")
 
 
 def text_attachment(name: str, text: str) -> Attachment:

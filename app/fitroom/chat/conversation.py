@@ -34,6 +34,8 @@ class Attachment:
     data: bytes = field(repr=False)
     tokens: int = 0
     counted: bool = False  # by the model's own tokenizer; otherwise estimated
+    encoding: str | None = None  # that its file was read as, unless that was UTF-8
+    original: bytes | None = field(default=None, repr=False)  # that file, while in a draft
 
     @property
     def is_image(self) -> bool:

@@ -72,7 +72,9 @@ class ChatStore:
             files: defaultdict[int | None, tuple[Attachment, ...]] = defaultdict(tuple)
             for row in db.execute("SELECT * FROM attachments WHERE chat_id = ?", (chat_id,)):
                 name, kind, counted = row["name"], row["media_type"], bool(row["counted"])
-                file = Attachment(name, kind, row["data"], row["tokens"], counted)
+                # A full disk can keep a store from being migrated, and so from having these.
+                read_as = map(dict(row).get, ("encoding", "original"))
+                file = Attachment(name, kind, row["data"], row["tokens"], counted, *read_as)
                 files[row["message_id"]] += (file,)
             rows = db.execute("SELECT * FROM messages WHERE chat_id = ? ORDER BY id", (chat_id,))
             messages = tuple(_message(row, files.get(row["id"], ())) for row in rows)
@@ -262,7 +264,9 @@ def _insert_attachments(
     db: sqlite3.Connection, chat_id: int, message_id: int | None, files: Sequence[Attachment]
 ) -> None:
     db.executemany(
-        "INSERT INTO attachments (chat_id, message_id, name, media_type, tokens, counted, data) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?)",
-        [(chat_id, message_id, f.name, f.media_type, f.tokens, f.counted, f.data) for f in files],
+        "INSERT INTO attachments "
+        "(chat_id, message_id, name, media_type, tokens, counted, data, encoding, original) "
+        "VALUES (:chat, :message, :name, :media_type, :tokens, :counted, :data, :encoding, "
+        "CASE WHEN :message IS NULL THEN :original END)",
+        [{**vars(file), "chat": chat_id, "message": message_id} for file in files],
     )

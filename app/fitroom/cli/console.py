@@ -29,7 +29,9 @@ def print_json(value: object) -> None:
     """Print one line of ASCII. Dataclasses become objects, and a figure that is not finite null."""
     import json
 
-    click.echo(json.dumps(msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))))
+    # The json module, unlike msgspec, can write a file's name that is not valid Unicode.
+    plain = json.dumps(msgspec.to_builtins(value, enc_hook=str))
+    click.echo(json.dumps(json.loads(plain, parse_constant=lambda _: None)))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

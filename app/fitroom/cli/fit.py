@@ -70,6 +70,7 @@ def _table_json(fitting: "FitInputs", table: "FitTable") -> dict[str, object]:
             "downloaded": model.path is not None,
             "bits_per_weight": round(row.quality.bits_per_weight, 2) if row.quality else None,
             "kl_mean": model.kl_mean,
+            "embedding": bool(row.shape and row.shape.purpose == "embedding"),
             "recommended": model.ref == table.picks.best,
             "fastest": model.ref == table.picks.fastest,
             "finest": model.ref == table.picks.finest,
@@ -138,6 +139,7 @@ def _cells(
         "highest quality": model.ref == picks.finest,
         "under 4 bits": bool(row.quality.warning),
         f"{units.tokens(plan.context)} of context": contexts_differ,
+        "embedding model": bool(row.shape and row.shape.purpose == "embedding"),
         "downloaded": model.path is not None,
         "approximate": plan.approximate and some_are_exact,
     }

@@ -9,6 +9,7 @@ import click
 
 from fitroom import __version__
 from fitroom.cli.console import print_json, printable
+from fitroom.cli.data import watching_the_store
 from fitroom.domain.errors import Cancelled, FitroomError, explain
 from fitroom.measuring.hollow_folder import sweep
 from fitroom.storage.app_log import start_log
@@ -29,6 +30,7 @@ COMMANDS = {
     "engine": "engine",
     "profile": "profile",
     "worker": "worker",
+    "data": "data",
     "doctor": "doctor",
 }
 
@@ -62,10 +64,12 @@ def run_command(arguments: list[str]) -> int:
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     workspace = Workspace.default()
+    workspace.make_private()
     start_log(workspace.logs)
     try:
         sweep(workspace)  # what a killed try-on left
-        status = commands.main(arguments, "fitroom", standalone_mode=False, obj=workspace)
+        with watching_the_store(workspace, quiet=arguments[:1] == ["data"]):
+            status = commands.main(arguments, "fitroom", standalone_mode=False, obj=workspace)
     except click.ClickException as error:
         return _fail(FitroomError("usage", error.format_message()), "--json" in ours, 2)
     except click.Abort:

@@ -16,6 +16,7 @@ from fitroom.library.find import search_hub
 from fitroom.library.move_models import move_models
 from fitroom.library.pull import discard_pull
 from fitroom.models.catalogue import catalogue
+from fitroom.storage.file_names import typable_name
 from fitroom.storage.workspace import Workspace
 
 _model_argument = click.argument("ref", metavar="MODEL")
@@ -23,7 +24,14 @@ _model_argument = click.argument("ref", metavar="MODEL")
 
 def _text(value: object) -> str | None:
     """A file's name need not be valid Unicode, and JSON must be."""
-    return None if value is None else str(value).encode(errors="replace").decode()
+    return None if value is None else typable_name(str(value))
+
+
+def _path(text: str) -> Path:
+    """An empty one, as from a variable that is not set, would be taken for the current folder."""
+    if not text.strip():
+        raise FitroomError("missing_file", "The path is empty. For the current folder, give a dot.")
+    return Path(text)
 
 
 def _entry_json(entry: LibraryEntry) -> dict[str, Any]:
@@ -42,6 +50,7 @@ def _entry_json(entry: LibraryEntry) -> dict[str, Any]:
         "projector": _text(model.projector and model.projector.path),
         "mtp_head": _text(model.mtp_head and model.mtp_head.path),
         "verified": entry.verified,
+        "embedding": entry.embeds,
     }
 
 
@@ -61,6 +70,7 @@ def _partial_json(partial: PartialPull) -> dict[str, Any]:
         "projector": None,
         "mtp_head": None,
         "verified": False,
+        "embedding": None,
         "done_bytes": partial.done_bytes,
     }
 
@@ -95,7 +105,8 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     status, size = row["status"].replace("_", " "), row["bytes"]
     if status == "partial" and size:
         status += f", {row['done_bytes'] / size:.0%}"
-    has = ", ".join(word for key, word in (("mtp", "MTP"), ("projector", "images")) if row[key])
+    words = {"mtp": "MTP", "projector": "images", "embedding": "embeddings only"}
+    has = ", ".join(word for key, word in words.items() if row[key])
     name = row["name"] if row["owner"] == "Ollama" and ":" in row["name"] else None
     model = f"{name} ({row['model']})" if name else row["model"]
     return model, units.file_size(size) if size else "?", status, has, row["owner"]
@@ -145,13 +156,13 @@ def search(workspace: Workspace, words: tuple[str, ...], as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("paths", nargs=-1, required=True, type=click.Path())
 @json_option
 @click.pass_obj
-def add(workspace: Workspace, paths: tuple[Path, ...], as_json: bool) -> None:
+def add(workspace: Workspace, paths: tuple[str, ...], as_json: bool) -> None:
     """List the GGUF files in these folders, or these files, without copying them."""
     with terminal_task() as task:
-        library.add_paths(workspace, paths, task)
+        library.add_paths(workspace, [*map(_path, paths)], task)
         listed = library.list_library(workspace, task)
     _show(listed, as_json)
 
@@ -207,13 +218,16 @@ def forget(workspace: Workspace, ref: str, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("place", metavar="FOLDER", type=click.Path())
 @json_option
 @click.pass_obj
-def move(workspace: Workspace, folder: Path, as_json: bool) -> None:
+def move(workspace: Workspace, place: str, as_json: bool) -> None:
     """Make FOLDER the models folder, and move Fitroom's downloads there."""
+    from fitroom.launch.leases import Leases
+
+    Leases(workspace.locks).check_idle()
     with terminal_task() as task:
-        moved_bytes = move_models(workspace, folder, task)
+        moved_bytes = move_models(workspace, _path(place), task)
     folder = workspace.models_folder()
     message = f"Moved {units.file_size(moved_bytes)}. Models now go to {folder}."
     _report(as_json, message, folder=folder, bytes=moved_bytes)

@@ -59,8 +59,10 @@ def explain(error: Exception) -> FitroomError:
         return error
     if isinstance(error, OSError) and error.strerror:
         where = f": {error.filename}" if error.filename else ""
-        code = "disk_full" if error.errno == errno.ENOSPC else "system"
-        return FitroomError(code, f"{error.strerror}{where}.")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"The disk is full{where}. Free some space, such as by deleting a model."
+            return FitroomError("disk_full", message)
+        return FitroomError("system", f"{error.strerror}{where}.")
     return FitroomError(
         "unexpected",
         f"Fitroom met a problem that it did not expect ({type(error).__name__}: {error}). "

@@ -3,6 +3,10 @@
 from fitroom.domain import units
 from fitroom.domain.plan import LONG_PROMPT_TOKENS, Plan, Verdict
 
+EMBEDDING_MODEL = (
+    "This is an embedding model: it turns text into numbers for searching, and writes no answers."
+)
+
 
 def verdict_words(plan: Plan) -> str:
     kind = "RAM" if plan.short_of == "RAM" else "VRAM"

@@ -1,6 +1,9 @@
 """What a GGUF header says about a model's size in memory."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Purpose = Literal["chat", "embedding", "drafting"]  # a drafter runs only beside another model
 
 
 @dataclass(frozen=True)
@@ -40,4 +43,5 @@ class Shape:
     approximate: bool = False  # True where this comes from the catalogue and not from a header
     mtp_build: int = 0  # the oldest engine build known to draft with this head
     block_count: int | None = None  # the main file's own, by which the engine deals out layers
+    purpose: Purpose = "chat"
     draft: "Shape | None" = None  # of a draft model that is loaded beside it

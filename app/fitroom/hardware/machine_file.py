@@ -1,7 +1,6 @@
 """Machines that are described and not scanned: a file that a user wrote, or a preset."""
 
 import json
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from fitroom.domain.machine import Gpu, Machine
 from fitroom.hardware.devices import BACKENDS, numbered
 from fitroom.hardware.ratings import shares_ram, with_ratings
 from fitroom.hardware.system import system
-from fitroom.storage.files import read_text
+from fitroom.storage.files import read_json
 from fitroom.storage.resources import resource
 
 MAX_GPUS = 64
@@ -21,8 +20,6 @@ MAX_FIGURE = 1 << 30
 DESKTOP_VRAM_MIB = 600  # what a desktop takes of the card that drives it
 _SYSTEM_RAM_MIB = 4096
 _SYSTEMS = ("linux", "windows", "macos")
-_STRING_OR_EXTRA = re.compile(r'("(?:\\.|[^"\\\n])*"?)|//[^\n]*')
-_STRING_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\\n])*"?)|,(?=\s*[\]}])')
 
 
 def presets() -> dict[str, tuple[str, Machine]]:
@@ -33,9 +30,8 @@ def presets() -> dict[str, tuple[str, Machine]]:
 
 def read_machine(path: Path) -> Machine:
     """Read JSON, allowing // comments, trailing commas and any letter case in keys."""
-    text = _STRING_OR_LAST_COMMA.sub(r"\1", _STRING_OR_EXTRA.sub(r"\1", read_text(path)))
     try:
-        return machine_from(json.loads(text, object_pairs_hook=_given))
+        return machine_from(read_json(path, object_pairs_hook=_given))
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno} is not JSON ({error.msg})"
     except RecursionError:

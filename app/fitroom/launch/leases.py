@@ -12,6 +12,7 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
+from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Task
 from fitroom.storage.locks import locked
 
@@ -50,6 +51,14 @@ class Leases:
 
     def is_measuring(self) -> bool:
         return self._folder.exists() and _is_locked(self._gate)
+
+    def check_idle(self) -> None:
+        """Refuse while any Fitroom of this data folder has a model loaded."""
+        if self.is_measuring() or any(map(_is_locked, self._folder.glob("*.lease"))):
+            message = (
+                "Fitroom is running a model, here or in another window or terminal. Stop it first."
+            )
+            raise FitroomError("busy", message)
 
     def is_pause_wanted(self) -> bool:
         return self._pause.exists() and self.is_measuring()

@@ -22,6 +22,7 @@ from fitroom.domain.options import (
     without,
 )
 from fitroom.domain.plan import Verdict
+from fitroom.domain.plan_words import EMBEDDING_MODEL
 from fitroom.domain.server import Launch, PlanContext
 from fitroom.domain.task import Task
 from fitroom.launch.profiles import default_profile, named
@@ -76,6 +77,9 @@ def plan_launch(context: PlanContext, /, **changes: Any) -> Launch:
     known["options"] = replace(context.options, **changes)
     context = PlanContext(**known)
     plan = backend_of(context.engine).plan(context)
+    if context.shape and context.shape.purpose == "embedding":
+        warnings = (*plan.warnings, EMBEDDING_MODEL)
+        plan = replace(plan, decode_tps=None, decode_tps_range=None, warnings=warnings)
     return Launch(**vars(context), plan=replace(plan, warnings=plan.warnings + context.warnings))
 
 

@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Endpoint
 from fitroom.engines.interface import LOOPBACK
-from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
 
 DEFAULT_PORT = 8460
@@ -55,10 +54,7 @@ def new_key() -> str:
 
 def api_key(workspace: Workspace) -> str:
     """The key that clients use. It is made on first use, and then kept."""
-    with locked(workspace.locks / "api-key.lock"):
-        if not (key := workspace.secrets.get("api_key")):
-            workspace.secrets.set("api_key", key := new_key())
-    return check_key(key)
+    return check_key(workspace.secrets.get_or_make("api_key", new_key))
 
 
 def keep_port(workspace: Workspace, port: int) -> None:

@@ -10,9 +10,10 @@ from typing import Literal
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.model import Model
-from fitroom.domain.server import Phase, ServerState
+from fitroom.domain.server import ServerState
 from fitroom.domain.task import Choice, Question, Task
 from fitroom.library.find_local import list_local
+from fitroom.library.in_use import check_not_running
 from fitroom.library.pull import measure_pull
 from fitroom.models.index import KnownFile, UnfinishedPull
 from fitroom.models.listing import match_model
@@ -20,6 +21,9 @@ from fitroom.models.local import OLLAMA_ONLY, LocalModel, local_models
 from fitroom.models.model_store import LibrarySettings, ModelStore
 from fitroom.models.scan import scan_files
 from fitroom.models.stores import FITROOM
+from fitroom.storage.database import unless_full
+from fitroom.storage.file_names import original_name, typable_name
+from fitroom.storage.files import full_path, is_full
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.disk import free_bytes, sha256_of
 from fitroom.transfer.partial import Partial
@@ -66,6 +70,10 @@ class LibraryEntry:
     @property
     def verified(self) -> bool:
         return all(file.sha256 and file.sha256 == file.expected_sha256 for file in self.shards)
+
+    @property
+    def embeds(self) -> bool:
+        return self.shards[0].facts.embeds
 
     @property
     def sees_images(self) -> bool:
@@ -133,6 +141,11 @@ def list_library(workspace: Workspace, task: Task) -> Library:
             free = free_bytes(model_store.folder)
     except FitroomError as error:
         notes.append(error.message)
+    if is_full(workspace.home):
+        notes.append(
+            f"The disk that holds {workspace.home} is full, so nothing can be saved. "
+            "Deleting a model makes room."
+        )
     return Library(
         tuple(entries),
         tuple(partial),
@@ -140,7 +153,7 @@ def list_library(workspace: Workspace, task: Task) -> Library:
         own + sum(Partial(place).size_bytes for place in begun),
         sum(file.size_bytes for file in here) - own,
         free,
-        workspace.settings.read(LibrarySettings).added,
+        tuple(map(typable_name, workspace.settings.read(LibrarySettings).added)),
         tuple(notes),
     )
 
@@ -175,7 +188,8 @@ def _offline(entry: LibraryEntry) -> LibraryEntry:
 
 
 def _absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    path = full_path(path)
+    return Path(os.path.normpath(path if os.path.lexists(path) else original_name(str(path))))
 
 
 def add_paths(workspace: Workspace, paths: Iterable[Path], task: Task) -> list[Path]:
@@ -195,9 +209,8 @@ def add_paths(workspace: Workspace, paths: Iterable[Path], task: Task) -> list[P
         raise refusals[0]
     for refusal in refusals:
         task.tell(refusal.message)
-    added = workspace.settings.read(LibrarySettings).added
-    workspace.settings.update(
-        LibrarySettings, added=tuple(dict.fromkeys((*added, *map(str, taken))))
+    workspace.settings.change(
+        LibrarySettings, lambda now: {"added": tuple(dict.fromkeys((*now.added, *map(str, taken))))}
     )
     model_store = ModelStore(workspace)
     again = [
@@ -212,8 +225,6 @@ def add_paths(workspace: Workspace, paths: Iterable[Path], task: Task) -> list[P
 def _check_addable(workspace: Workspace, path: Path, task: Task) -> None:
     if not os.path.exists(path):  # noqa: PTH110 (it raises nothing)
         raise FitroomError("missing_file", f"There is no file or folder at {path}.")
-    if str(path).encode(errors="replace").decode() != str(path):
-        raise FitroomError("bad_name", "That name is not valid Unicode. Add the folder above it.")
     if not path.is_dir():  # a folder may be filled later, and a lone projector may find its model
         try:
             list_local(workspace, path, task)
@@ -224,11 +235,14 @@ def _check_addable(workspace: Workspace, path: Path, task: Task) -> None:
 
 def remove_added(workspace: Workspace, place: str) -> bool:
     """Stop listing a folder or a file that was added. Return whether it had been."""
-    added = workspace.settings.read(LibrarySettings).added
-    kept = tuple(other for other in added if _absolute(other) != _absolute(place))
-    if kept != added:
-        workspace.settings.update(LibrarySettings, added=kept)
-    return kept != added
+
+    def others(now: LibrarySettings) -> tuple[str, ...]:
+        return tuple(other for other in now.added if _absolute(other) != _absolute(place))
+
+    before = workspace.settings.read(LibrarySettings)
+    if was_added := others(before) != before.added:
+        workspace.settings.change(LibrarySettings, lambda now: {"added": others(now)})
+    return was_added
 
 
 def verify(workspace: Workspace, entry: LibraryEntry, task: Task) -> bool:
@@ -238,7 +252,8 @@ def verify(workspace: Workspace, entry: LibraryEntry, task: Task) -> bool:
     model_store, damaged = ModelStore(workspace), []
     for file in (*entry.shards, *entry.companions):
         checked = replace(file, sha256=sha256_of(file.path, task))
-        model_store.save(checked)
+        with unless_full():
+            model_store.save(checked)
         if checked.damaged:
             damaged.append(file.path)
     if damaged:
@@ -281,13 +296,6 @@ def prepare_download_again(workspace: Workspace, ref: str, task: Task) -> None:
     raise FitroomError("not_damaged", message, Fix.UPDATE_ENGINE)
 
 
-def check_not_running(server: ServerState | None, files: Iterable[KnownFile]) -> None:
-    if server and server.launch and server.phase not in (Phase.STOPPED, Phase.FAILED):
-        model = server.launch.model
-        if {file.path for file in model.needed(True)} & {file.path for file in files}:
-            raise FitroomError("busy", f"{model.name} is running. Stop the server first.")
-
-
 def delete(
     workspace: Workspace, entry: LibraryEntry, task: Task, server: ServerState | None = None
 ) -> str:
@@ -315,8 +323,9 @@ def delete(
         except OSError as error:
             message = f"Cannot delete {file.path}: {error.strerror}. A program may be using it."
             raise FitroomError("undeletable", message) from error
-        model_store.save(drop=[file.path])
-    model_store.index.drop_pulled(entry.model.ref)
+    with unless_full():  # the next scan drops the rows
+        model_store.save(drop=[file.path for file in files])
+        model_store.index.drop_pulled(entry.model.ref)
     tidy([(file.path, file.store.root) for file in files])
     return f"Deleted {entry.title}, which frees {size}."
 

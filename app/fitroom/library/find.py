@@ -13,12 +13,20 @@ from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.model import Model, Repository
 from fitroom.domain.task import Progress, Task
 from fitroom.library.find_local import list_local, local_model
+from fitroom.library.shapes import with_roles
 from fitroom.models import starter
 from fitroom.models.address import MAX_SOURCE_CHARACTERS, Address, parse_address
 from fitroom.models.catalogue import catalogue_listing, describe
 from fitroom.models.hub import hub_endpoint, open_hub
-from fitroom.models.listing import FileListing, group_files, match_model, no_such_quant
+from fitroom.models.listing import (
+    FileListing,
+    group_files,
+    left_out_notes,
+    match_model,
+    no_such_quant,
+)
 from fitroom.models.model_store import ModelStore
+from fitroom.storage.file_names import original_name
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.retry import RetryPolicy
@@ -111,7 +119,7 @@ def _interpret(workspace: Workspace, source: str) -> Path | Address | None:
 
         text = url2pathname(urlsplit(text).path)
     path = os.path.expanduser(text)  # noqa: PTH111 (pathlib raises on an unknown user)
-    for candidate in (source, path):
+    for candidate in (source, path, original_name(path)):
         if candidate and os.path.lexists(candidate):
             return Path(os.path.abspath(candidate))  # noqa: PTH100 (links keep the shards' names)
     if address := parse_address(text, hub_endpoint(workspace)):
@@ -135,14 +143,19 @@ def _held(model_store: ModelStore, ref: str) -> Model | None:
 
 
 def _choose(repository: Repository, listing: FileListing, pick: str | None) -> Model:
-    models, incomplete = repository.models, dict(group_files(listing).incomplete)
+    quants = group_files(listing)
+    models, incomplete = repository.models, dict(quants.incomplete)
     if pick is None and len(models) == 1:
         return models[0]
     if pick and (model := match_model([*models, *incomplete], pick)):
         if model in incomplete:
             raise FitroomError("missing_shard", incomplete[model])
         return model
-    raise no_such_quant(repository.ref, models, pick)
+    error = no_such_quant(repository.ref, models, pick)
+    if pick and (named := [name for name in quants.others if pick.casefold() in name.casefold()]):
+        message = f"{error.message} {named[0]} is not a model that runs on its own."
+        raise FitroomError(error.code, message)
+    raise error
 
 
 def _repository(
@@ -178,6 +191,7 @@ def _fetch_listing(
     from fitroom.models.hub_client import HubClient
 
     listing = HubClient(open_hub(workspace), task, policy).listing(address)
+    listing = with_roles(workspace, listing, task)
     if not (quants := group_files(listing)).models:
         if quants.incomplete:
             raise FitroomError("missing_shard", quants.incomplete[0][1])
@@ -187,6 +201,8 @@ def _fetch_listing(
         )
         if quants.refused:
             message = f"{listing.ref} has only unsafe file names, such as {quants.refused[0]!r}."
+        elif notes := left_out_notes(quants):
+            message = " ".join((f"{listing.ref} has no GGUF model.", *notes))
         raise FitroomError("no_gguf", message)
     with suppress(OSError):  # a full disk must not stop a listing
         for ref in {address.ref.casefold(), listing.ref.casefold()}:  # it may have been renamed
@@ -224,6 +240,8 @@ def _with_downloads(workspace: Workspace, repository: Repository) -> Repository:
         listed = models.get(here.ref.casefold())
         if listed and listed.path and listed.files[0].sha256:
             continue
+        if not listed and any(model.path == here.path for model in models.values()):
+            continue  # it was pulled under another label
         models[here.ref.casefold()] = here
         if listed and listed.files[0].sha256:
             notes.append(

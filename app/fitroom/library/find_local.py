@@ -13,10 +13,11 @@ from fitroom.models.catalogue import mtp_advice
 from fitroom.models.facts import read_facts
 from fitroom.models.gguf.header import Landmarks
 from fitroom.models.index import Index, KnownFile, examine
-from fitroom.models.listing import distinct_labels
+from fitroom.models.listing import NOT_ON_THEIR_OWN, distinct_labels, some_of
 from fitroom.models.local import OLLAMA_ONLY, LocalModel, local_models
 from fitroom.models.names import comparable_name, read_name
 from fitroom.models.stores import ADDED, Found, Store, find_files, look_at
+from fitroom.storage.file_names import typable_name
 from fitroom.storage.workspace import Workspace
 
 _MAX_COMPANION_BYTES = 8_000_000_000
@@ -44,10 +45,10 @@ def list_local(workspace: Workspace, path: Path, task: Task) -> Repository:
     models = _labelled([local.model for local in usable], path)
     alone = len(models) == 1
     return Repository(
-        str(path),
-        models[0].name if alone else path.name,
+        typable_name(path),
+        models[0].name if alone else typable_name(path.name),
         models,
-        summary=str(path),
+        summary=typable_name(path),
         live=True,
         notes=tuple(dict.fromkeys(notes)),
         chosen=models[0].ref if alone else None,
@@ -68,7 +69,10 @@ def _labelled(models: list[Model], folder: Path) -> tuple[Model, ...]:
     """Label each row so that it can be told from the others."""
     if len(models) == 1:
         return tuple(models)
-    names = [read_name(Path(model.ref).relative_to(folder).as_posix()) for model in models]
+    names = [
+        read_name(typable_name((model.files[0].path or folder).relative_to(folder).as_posix()))
+        for model in models
+    ]
     mixed = len({comparable_name(model.name) for model in models}) > 1
     pairs = zip(names, models, strict=True)
     labels = distinct_labels(
@@ -101,6 +105,8 @@ def _models_at(workspace: Workspace, path: Path, task: Task, notes: list[str]) -
             raise FitroomError("not_a_model", f"{path} is not a model. It is {kind}.")
         if not files[0].facts.error:
             others += examined(_neighbours(path, store))
+    if left_out := [typable_name(file.path.name) for file in files if file.facts.role == "other"]:
+        notes.append(f"{NOT_ON_THEIR_OWN}: {some_of(left_out)}.")
     return local_models(files, others)
 
 

@@ -1,6 +1,5 @@
 """Bring a model's files to this computer, fetching only what is not here in some folder already."""
 
-import sqlite3
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from fitroom.models.catalogue import mtp_advice
 from fitroom.models.hub import Hub, HubSettings, open_hub
 from fitroom.models.index import Index, SavedState, UnfinishedPull
 from fitroom.models.model_store import LibrarySettings, ModelStore
+from fitroom.storage.database import unless_full
 from fitroom.storage.workspace import FolderSettings, Workspace
 from fitroom.transfer.disk import check_room, free_bytes, sha256_of, writing_to
 from fitroom.transfer.download import download
@@ -49,7 +49,7 @@ def state_after(error: FitroomError) -> tuple[SavedState, str]:
 
 
 def save_unfinished(workspace: Workspace, unfinished: UnfinishedPull) -> None:
-    with suppress(sqlite3.Error, OSError):  # on a full disk, the download's own message is clearer
+    with suppress(FitroomError, OSError):  # on a full disk, the download's own message is clearer
         Index(workspace.database).save_unfinished(unfinished)
 
 
@@ -102,7 +102,8 @@ def discard_pull(workspace: Workspace, unfinished: UnfinishedPull) -> None:
                 partial.discard()
                 if file in starter.SOURCES:
                     partial.target.unlink(missing_ok=True)
-    model_store.index.drop_unfinished(unfinished.model.ref)
+    with unless_full():
+        model_store.index.drop_unfinished(unfinished.model.ref)
 
 
 def _confirm_folder(workspace: Workspace, model: Model, task: Task, vision: bool) -> None:
@@ -250,9 +251,11 @@ def _make_starter(
 def _finish(model_store: ModelStore, model: Model, task: Task) -> Model:
     if model.files[0].sha256:
         model_store.index.save_pulled(model)
-    waiting = [p for p in model_store.index.unfinished() if p.model.ref == model.ref]
-    if waiting and is_here(model, waiting[0].vision):
-        model_store.index.drop_unfinished(model.ref)
+    for waiting in model_store.index.unfinished():
+        # It may have been begun under another label.
+        same_place = model_store.place(waiting.model.files[0]) == model.path
+        if (waiting.model.ref == model.ref or same_place) and is_here(model, waiting.vision):
+            model_store.index.drop_unfinished(waiting.model.ref)
     known = model_store.known.get(model.path) if model.path else None
     headless = known and not (known.facts.error or known.facts.has_mtp or model.mtp_head)
     if headless and (advice := mtp_advice(model)):

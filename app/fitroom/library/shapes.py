@@ -8,14 +8,17 @@ from fitroom.domain.errors import FitroomError
 from fitroom.domain.model import Model, ModelFile
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
+from fitroom.models.facts import facts_of
 from fitroom.models.geometry import approximate_shape
 from fitroom.models.gguf.cache import HeaderCache
 from fitroom.models.gguf.cursor import ByteSource
 from fitroom.models.gguf.header import Header, local_source, parse_header, read_header
 from fitroom.models.gguf.shape import shape_of
 from fitroom.models.hub import Hub, open_hub
+from fitroom.models.listing import FileListing, doubtful_files
 from fitroom.storage.workspace import Workspace
 
+MAX_DOUBTFUL_FILES = 12  # the smallest first, as companions are
 # Failures that say nothing about the file, and would meet the next one too.
 UNREACHABLE = (
     "offline",
@@ -47,13 +50,7 @@ def read_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
 
 def exact_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
     cache = HeaderCache(workspace.cache)
-    headers = []
-    for file in model_files(model):
-        if (header := _known_header(cache, file)) is None:
-            with open_file(workspace, file, task) as source:
-                header = parse_header(source, cache.landmarks)
-            cache.put(file, header)
-        headers.append(header)
+    headers = [_header(workspace, cache, file, task) for file in model_files(model)]
     cache.save_landmarks()
     return shape_of(headers, _projector_bytes(model))
 
@@ -66,6 +63,20 @@ def known_shape(workspace: Workspace, model: Model) -> Shape | None:
     if all(found):
         return shape_of([header for header in found if header], _projector_bytes(model))
     return approximate_shape(model)
+
+
+def with_roles(workspace: Workspace, listing: FileListing, task: Task) -> FileListing:
+    """Let the headers say what the doubtful files are. One that cannot be read goes by its name."""
+    cache, roles = HeaderCache(workspace.cache), {}
+    for file in doubtful_files(listing)[:MAX_DOUBTFUL_FILES]:
+        try:
+            roles[file.name] = facts_of(_header(workspace, cache, file, task)).role
+        except FitroomError as error:
+            task.cancel.check()
+            if error.code in UNREACHABLE:
+                break
+    cache.save_landmarks()
+    return replace(listing, roles=roles)
 
 
 def can_be_read(model: Model) -> bool:
@@ -98,6 +109,14 @@ def open_file(workspace: Workspace, file: ModelFile, task: Task) -> Iterator[Byt
 
         with closing(hub.call(connect, task)) as remote:
             yield remote
+
+
+def _header(workspace: Workspace, cache: HeaderCache, file: ModelFile, task: Task) -> Header:
+    if (header := _known_header(cache, file)) is None:
+        with open_file(workspace, file, task) as source:
+            header = parse_header(source, cache.landmarks)
+        cache.put(file, header)
+    return header
 
 
 def _known_header(cache: HeaderCache, file: ModelFile) -> Header | None:

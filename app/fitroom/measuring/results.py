@@ -91,7 +91,8 @@ def settings_of(launch: Launch) -> dict[str, Any]:
 
 def save_result(database: Database, result: Result) -> Result:
     query, body = "INSERT INTO results (model, body) VALUES (?, ?)", msgspec.json.encode(result)
-    cursor = database.connection().execute(query, (result.model, body.decode()))
+    with database.transaction() as connection:
+        cursor = connection.execute(query, (result.model, body.decode()))
     return replace(result, id=cursor.lastrowid)
 
 
@@ -104,7 +105,7 @@ def stored_results(database: Database, model: str | None = None) -> list[Result]
             (SELECT json_extract(body, '$.run') FROM results WHERE model = :model)
         ORDER BY id DESC LIMIT :limit"""
     results = []
-    for row in database.connection().execute(query, {"model": model, "limit": MAX_LISTED}):
+    for row in database.execute(query, {"model": model, "limit": MAX_LISTED}):
         try:
             results.append(replace(msgspec.json.decode(row["body"], type=Result), id=row["id"]))
         except msgspec.DecodeError as error:
@@ -113,6 +114,4 @@ def stored_results(database: Database, model: str | None = None) -> list[Result]
 
 
 def delete_run(database: Database, run: str) -> None:
-    database.connection().execute(
-        "DELETE FROM results WHERE json_extract(body, '$.run') = ?", [run]
-    )
+    database.execute("DELETE FROM results WHERE json_extract(body, '$.run') = ?", [run])

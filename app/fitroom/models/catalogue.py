@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from fitroom.domain.model import Model, ModelFile, Repository, Sampling
-from fitroom.models.listing import FileListing, group_files
+from fitroom.models.listing import FileListing, group_files, left_out_notes
 from fitroom.models.starter import STARTER
 from fitroom.storage.resources import resource
 
@@ -56,6 +56,7 @@ def _entry(repo: str) -> _Entry | None:
     return next((e for e in _data().repositories if e.repo.casefold() == repo.casefold()), None)
 
 
+@functools.lru_cache(maxsize=32_768)
 def family_of(name: str) -> str | None:
     words = f"-{re.sub(r'[ _/:]', '-', name).casefold()}-"
     return next((known for known in _data().families if f"-{known.casefold()}-" in words), None)
@@ -75,9 +76,7 @@ def describe(listing: FileListing) -> Repository:
     quants, entry = group_files(listing), _entry(listing.ref)
     models = tuple(annotate(model, listing.ref) for model in quants.models)
     notes = [sentence for _, sentence in quants.incomplete]
-    if quants.refused:
-        names = ", ".join(repr(name[:80]) for name in quants.refused[:3])
-        notes.append(f"Files with unsafe names were left out: {names}.")
+    notes += left_out_notes(quants)
     if listing.gated:
         notes.append("It is gated: accept its terms on the model card, and add an access token.")
     if entry and entry.mtp is False and models and (advice := mtp_advice(models[0])):

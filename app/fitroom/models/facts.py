@@ -5,11 +5,12 @@ from pathlib import Path
 
 from fitroom.domain.errors import FitroomError
 from fitroom.models.gguf.header import Header, Landmarks, read_header
+from fitroom.models.gguf.purpose import purpose_of
 from fitroom.models.names import Role, comparable_name
 
+VERSION = 1  # of what is read here: older records are read again
 _NAME_KEYS = ("general.name", "general.base_model.0.name")
 _OTHER_TYPES = ("adapter", "imatrix")
-_DRAFT_ARCHITECTURES = ("dflash", "eagle3")
 _OLLAMA_ARCHITECTURES = ("gptoss", "mllama")
 
 
@@ -24,19 +25,21 @@ class Facts:
     has_mtp: bool = False
     quant: str = ""  # the type of most of its bytes
     ollama_only: bool = False
+    embeds: bool = False
+    version: int = VERSION
     error: tuple[str, str] | None = None  # code and message, where the header cannot be read
 
 
 def read_facts(path: Path, landmarks: Landmarks | None = None) -> Facts:
     try:
-        return _facts(read_header(path, landmarks))
+        return facts_of(read_header(path, landmarks))
     except FitroomError as error:
         return Facts(error=(error.code, error.message))
     except OSError as error:
         return Facts(error=("unreadable_file", f"Cannot read {path}: {error.strerror}."))
 
 
-def _facts(header: Header) -> Facts:
+def facts_of(header: Header) -> Facts:
     def text(key: str) -> str:
         return value[:200] if isinstance(value := header.metadata.get(key), str) else ""
 
@@ -53,7 +56,7 @@ def _facts(header: Header) -> Facts:
     split = number("split.count") > 1
     if (
         text("general.type") in _OTHER_TYPES
-        or architecture in _DRAFT_ARCHITECTURES
+        or purpose_of(header) == "drafting"
         or not (split or (tensors and architecture))
     ):
         return Facts("other", architecture, name)
@@ -71,6 +74,7 @@ def _facts(header: Header) -> Facts:
         number(f"{architecture}.block_count") - mtp_blocks,
         has_mtp,
         _commonest_type(header),
+        embeds=purpose_of(header) == "embedding",
         ollama_only=architecture in _OLLAMA_ARCHITECTURES
         or (isinstance(sections, tuple) and len(sections) == 3)
         or any(tensor.startswith("v.blk.") for tensor in tensors),

@@ -12,10 +12,11 @@ from typing import Literal
 import msgspec
 
 from fitroom.domain.model import Model
-from fitroom.models.facts import Facts, read_facts
+from fitroom.models.facts import VERSION, Facts, read_facts
 from fitroom.models.gguf.header import Landmarks
 from fitroom.models.stores import FITROOM, Found, Store, look_at
 from fitroom.storage.database import Database
+from fitroom.storage.home_paths import from_stored, to_stored
 
 SavedState = Literal["queued", "paused", "failed"]
 # A scan that began before a download ended must not wipe out the checksum that it recorded.
@@ -43,7 +44,7 @@ class KnownFile:
 
     @cached_property
     def folder(self) -> str:
-        """As text, which is quick to compare: pairing sets each model beside each companion."""
+        """As text, which is quick to compare."""
         return str(self.path.parent)
 
     @property
@@ -71,7 +72,8 @@ def examine(found: Found, known: KnownFile | None, landmarks: Landmarks | None =
     """What is known of a file, reading its header only if it is new or has changed."""
     locked_out = known and known.facts.error and known.facts.error[0] == "unreadable_file"
     if known and known.is_same(found) and not locked_out:
-        return replace(known, store=found.store, title=found.title)
+        facts = known.facts if known.facts.version == VERSION else read_facts(found.path, landmarks)
+        return replace(known, store=found.store, title=found.title, facts=facts)
     ours = found.store.owner == FITROOM  # another program is free to replace its own file
     return KnownFile(
         found.path,
@@ -87,12 +89,14 @@ def examine(found: Found, known: KnownFile | None, landmarks: Landmarks | None =
 
 class Index:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database, self._home = database, database.path.parent
 
     def files(self) -> dict[Path, KnownFile]:
         files = {}
-        for row in self._database.connection().execute("SELECT * FROM known_files"):
-            path, root = Path(os.fsdecode(row["path"])), Path(os.fsdecode(row["root"]))
+        for row in self._database.execute("SELECT * FROM known_files"):
+            path, root = (
+                Path(from_stored(os.fsdecode(row[c]), self._home)) for c in ("path", "root")
+            )
             with suppress(ValueError, msgspec.ValidationError):  # the next scan reads it again
                 files[path] = KnownFile(
                     path,
@@ -100,7 +104,7 @@ class Index:
                     row["title"] and json.loads(row["title"]),
                     row["size_bytes"],
                     row["mtime_ns"],
-                    msgspec.convert(json.loads(row["facts"]), Facts),
+                    msgspec.convert({"version": 0} | json.loads(row["facts"]), Facts),
                     row["sha256"],
                     row["expected_sha256"],
                     bool(row["forgotten"]),
@@ -108,33 +112,40 @@ class Index:
         return files
 
     def change_files(self, save: Iterable[KnownFile] = (), drop: Iterable[Path] = ()) -> None:
+        save, drop = list(save), list(drop)
+        paths = [*drop, *(file.path for file in save)]
         # json, unlike msgspec and SQLite, can write a name that is not valid Unicode.
         rows = [
             {
                 **vars(file),
-                "path": os.fsencode(file.path),
-                "root": os.fsencode(file.store.root),
+                "path": self._key(file.path),
+                "root": self._key(file.store.root),
                 "owner": file.store.owner,
                 "title": file.title and json.dumps(file.title),
                 "facts": json.dumps(vars(file.facts)),
             }
             for file in save
         ]
-        gone = [(os.fsencode(path),) for path in drop]
+        gone = [(self._key(path),) for path in drop]
+        # The first release stored every path in full.
+        gone += [(os.fsencode(path),) for path in paths if os.fsencode(path) != self._key(path)]
         if rows or gone:
             with self._database.transaction() as connection:
                 connection.executemany("DELETE FROM known_files WHERE path = ?", gone)
                 connection.executemany(_SAVE_FILE, rows)
 
     def pulled(self) -> list[Model]:
-        rows = self._database.connection().execute("SELECT model FROM pulled_models ORDER BY rowid")
+        rows = self._database.execute("SELECT model FROM pulled_models ORDER BY rowid")
         return [model for row in rows if (model := _decode(row["model"]))]
 
     def save_pulled(self, model: Model) -> None:
         """Writes nothing if nothing has changed, so that a model still runs on a full disk."""
+        same = "SELECT 1 FROM pulled_models WHERE ref = ? AND model = ?"
+        if self._database.execute(same, (model.ref, _encode(model))):
+            return
         self._execute(
             "INSERT INTO pulled_models VALUES (?, ?) ON CONFLICT (ref) DO UPDATE"
-            " SET model = excluded.model WHERE model != excluded.model",
+            " SET model = excluded.model",
             *(model.ref, _encode(model)),
         )
 
@@ -142,7 +153,7 @@ class Index:
         self._execute("DELETE FROM pulled_models WHERE ref = ?", ref)
 
     def unfinished(self) -> list[UnfinishedPull]:
-        rows = self._database.connection().execute("SELECT * FROM unfinished_pulls ORDER BY rowid")
+        rows = self._database.execute("SELECT * FROM unfinished_pulls ORDER BY rowid")
         return [
             UnfinishedPull(model, bool(row["vision"]), row["state"], row["reason"])
             for row in rows
@@ -161,7 +172,10 @@ class Index:
         self._execute("DELETE FROM unfinished_pulls WHERE ref = ?", ref)
 
     def _execute(self, statement: str, *values: object) -> None:
-        self._database.connection().execute(statement, values)
+        self._database.execute(statement, values)
+
+    def _key(self, path: Path) -> bytes:
+        return os.fsencode(to_stored(str(path), self._home))
 
 
 def _encode(model: Model) -> str:

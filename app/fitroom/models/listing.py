@@ -3,14 +3,16 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.model import Model, ModelFile
 from fitroom.models.names import FileName, Role, comparable_name, is_safe, missing_shards, read_name
 
 _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0")  # as good as F32 at half the size; F16 runs anywhere
+NOT_ON_THEIR_OWN = "Left out, because they are not models that run on their own"
 _QUANTS_NAMED = 30
+_FILES_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class FileListing:
     files: tuple[ModelFile, ...]
     licence: str | None = None
     gated: bool = False
+    roles: dict[str, Role] = field(default_factory=dict)  # by file name, where a header was read
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Quants:
     models: tuple[Model, ...]  # smallest first
     incomplete: tuple[tuple[Model, str], ...]  # each with the sentence that names what it lacks
     refused: tuple[str, ...]  # names that are unsafe to write
+    others: tuple[str, ...]  # names of what is neither a model nor any model's companion
+    pieces: tuple[str, ...]  # names of the parts of a file that was cut up for uploading
 
 
 _Named = tuple[FileName, ModelFile]
@@ -43,7 +48,8 @@ def group_files(listing: FileListing) -> Quants:
             filed_as_head = (
                 file.name.lower().startswith("mtp/") and (file.size_bytes or 0) < largest / 10
             )
-            roles["mtp_head" if filed_as_head else name.role].append((name, file))
+            role = listing.roles.get(file.name, "mtp_head" if filed_as_head else name.role)
+            roles[role].append((name, file))
     groups: dict[tuple[str, int], list[_Named]] = defaultdict(list)
     for name, file in sorted(roles["model"], key=lambda named: named[0].shard):
         groups[name.whole, name.shards].append((name, file))
@@ -63,7 +69,51 @@ def group_files(listing: FileListing) -> Quants:
         else:
             models.append(model)
     refused = tuple(file.name for file in ggufs if not is_safe(file.name))
-    return Quants(tuple(sorted(models, key=lambda m: m.size_bytes)), tuple(incomplete), refused)
+    unused = roles["other"]
+    unused += roles["projector"] if not any(model.projector for model in models) else []
+    unused += roles["mtp_head"] if not any(model.mtp_head for model in models) else []
+    return Quants(
+        tuple(sorted(models, key=lambda m: m.size_bytes)),
+        tuple(incomplete),
+        refused,
+        tuple(file.name for _, file in unused),
+        tuple(file.name for file in listing.files if not file.name.lower().endswith(".gguf")),
+    )
+
+
+def doubtful_files(listing: FileListing) -> list[ModelFile]:
+    """Those whose names may mislead: all but the main model's quants, and its projectors."""
+    named = [(read_name(f.name), f) for f in listing.files if f.name.lower().endswith(".gguf")]
+    whole = [(name, file) for name, file in named if name.shards == 1 and is_safe(file.name)]
+    sizes: Counter[str] = Counter()
+    for name, file in named:
+        sizes[name.whole] += file.size_bytes or 0
+    models = [name for name, _ in named if name.role == "model"]
+    if (main := max(models, key=lambda name: sizes[name.whole], default=None)) is None:
+        return [file for _, file in whole]
+
+    def is_plain(name: FileName) -> bool:
+        if name.role != "model":
+            return name.role == "projector"
+        weights, main_weights = (sizes[n.whole] / _bits(n.quant) for n in (name, main))
+        return name.base.casefold() == main.base.casefold() and weights >= main_weights / 5
+
+    doubtful = (file for name, file in whole if not is_plain(name))
+    return sorted(doubtful, key=lambda file: file.size_bytes or 0)
+
+
+def left_out_notes(quants: Quants) -> list[str]:
+    reasons = {
+        "Files with unsafe names were left out": [repr(name[:80]) for name in quants.refused],
+        NOT_ON_THEIR_OWN: quants.others,
+        "Left out, because they are pieces that must be joined by hand": quants.pieces,
+    }
+    return [f"{reason}: {some_of(names)}." for reason, names in reasons.items() if names]
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _FILES_NAMED} more" if len(names) > _FILES_NAMED else ""
+    return ", ".join(names[:_FILES_NAMED]) + more
 
 
 def distinct_labels(names: Sequence[FileName]) -> list[str]:
@@ -102,7 +152,7 @@ def head_rank(model_quant: str | None, head_quant: str | None) -> tuple[int, int
 
 def _bits(quant: str | None) -> int:
     digits = re.search(r"[0-9]+", quant or "")
-    return int(digits[0][:2]) if digits else 4
+    return int(digits[0][:2]) or 4 if digits else 4
 
 
 def _projector(offered: list[_Named]) -> ModelFile | None:
@@ -129,10 +179,17 @@ def match_model(models: Sequence[Model], pick: str) -> Model | None:
         lambda model: model.quant.casefold() in (f"ud-{wanted}", f"apex-{wanted}"),
         lambda model: model.quant.casefold() == wanted.replace("apex-mtp-", "apex-"),
         lambda model: paths(model)[0].startswith(f"/{wanted}/"),
+        lambda model: wanted in _shorter_labels(read_name(model.files[0].name)),
     ):
         if len(found := [model for model in models if matches(model)]) == 1:
             return found[0]
     return None
+
+
+def _shorter_labels(name: FileName) -> tuple[str, ...]:
+    """The file's stem, its quant, and that without an ending such as -3.97bpw or _P."""
+    quant = (name.quant or "").casefold()
+    return name.stem.casefold(), quant, re.sub(r"[-_.][0-9.]+bpw$|_p$", "", quant)
 
 
 def no_such_quant(ref: str, models: Sequence[Model], pick: str | None) -> FitroomError:

@@ -1,28 +1,18 @@
 """From files on this computer to models: shards go by their names, companions by their headers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import product
 
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.model import Model, ModelFile
-from fitroom.models.catalogue import annotate, family_of
+from fitroom.models.catalogue import annotate
 from fitroom.models.index import KnownFile
-from fitroom.models.listing import head_rank, projector_rank
 from fitroom.models.names import comparable_name, missing_shards, read_name
+from fitroom.models.pairing import Companions
+from fitroom.storage.file_names import typable_name
 
 OLLAMA_ONLY = "This is Ollama's own variant of GGUF, which llama.cpp cannot load."
-_TELLING_CHARACTERS = 4  # converters leave names such as "hf"
-# The text models that a type of projector serves, by the start of their architecture's name.
-_SERVES = {
-    "qwen3vl_merger": ("qwen35", "qwen3vl"),
-    "qwen2vl_merger": ("qwen2vl",),
-    "qwen2.5vl_merger": ("qwen2vl",),
-    "gemma3": ("gemma3",),
-    "gemma4v": ("gemma4",),
-    "llama4": ("llama4",),
-}
 
 
 @dataclass(frozen=True)
@@ -40,33 +30,27 @@ class LocalModel:
 def local_models(files: Iterable[KnownFile], others: Iterable[KnownFile] = ()) -> list[LocalModel]:
     """The models among `files`. Their companions may also be among `others`."""
     files = list(files)
-    companions = [f for f in (*files, *others) if f.facts.role in ("projector", "mtp_head")]
-    companions = [file for file in companions if not file.damaged]
     groups: dict[tuple[str, str, int], list[KnownFile]] = defaultdict(list)
     for file in sorted(files, key=lambda file: file.path.name):
         name = read_name(file.path.name)
         if file.facts.role == "model":
             whole = name.whole if name.shards > 1 else file.path.name
             groups[file.folder, whole, name.shards].append(file)
+    companions = Companions((*files, *others), [shards[0] for shards in groups.values()])
     return [_assemble(shards, companions) for shards in groups.values()]
 
 
-def _assemble(shards: list[KnownFile], companions: Sequence[KnownFile]) -> LocalModel:
+def _assemble(shards: list[KnownFile], companions: Companions) -> LocalModel:
     first, facts = shards[0], shards[0].facts
     name = read_name(f"{first.path.parent.name}/{first.path.name}")
-    near = [file for file in companions if file.facts.width == facts.width and not facts.error]
-    projector = _best(first, name.quant, [f for f in near if f.facts.role == "projector"])
-    heads = [
-        file
-        for file in near
-        if file.facts.role == "mtp_head"
-        and (file.facts.architecture, file.facts.blocks) == (facts.architecture, facts.blocks)
-    ]
-    head = None if facts.has_mtp else _best(first, name.quant, heads)
+    projector = None if facts.error else companions.best("projector", first, name.quant)
+    headless = not (facts.error or facts.has_mtp)
+    head = companions.best("mtp_head", first, name.quant) if headless else None
     anonymous = name.stem.startswith("sha256-") or not comparable_name(name.base)
+    title = first.title or (facts.name if anonymous else "") or name.base
     model = Model(
-        ref=str(first.path),
-        name=first.title or (facts.name if anonymous else "") or name.base,
+        ref=typable_name(first.path),
+        name=title.encode(errors="replace").decode(),
         quant=name.quant or facts.quant or "GGUF",
         files=tuple(map(_model_file, shards)),
         projector=_model_file(projector) if projector else None,
@@ -78,39 +62,7 @@ def _assemble(shards: list[KnownFile], companions: Sequence[KnownFile]) -> Local
 
 
 def _model_file(file: KnownFile) -> ModelFile:
-    return ModelFile(file.path.name, file.size_bytes, file.sha256, path=file.path)
-
-
-def _best(model: KnownFile, quant: str | None, fitting: list[KnownFile]) -> KnownFile | None:
-    """Of companions with the right dimensions, the likeliest to have been made for this model."""
-
-    def rank(file: KnownFile) -> tuple[object, ...]:
-        theirs = read_name(file.path.name).quant
-        precision = projector_rank(theirs) if file.facts.role == "projector" else 0
-        return -_kinship(model, file), precision, head_rank(quant, theirs), file.path
-
-    return min((file for file in fitting if _kinship(model, file)), key=rank, default=None)
-
-
-def _kinship(model: KnownFile, companion: KnownFile) -> int:
-    """0 for a stranger. Generations of a model share their dimensions, so names count too."""
-    ours, theirs = model.facts, companion.facts
-    served = (ours.architecture,) if theirs.role == "mtp_head" else _SERVES.get(theirs.architecture)
-    if served and not ours.architecture.startswith(served):
-        return 0
-    beside = model.folder == companion.folder and model.title == companion.title
-    for a, b in product(ours.likenesses, theirs.likenesses):
-        if (a in b or b in a) and min(len(a), len(b)) >= _TELLING_CHARACTERS:
-            return 3 + 2 * beside + (a == b)
-    if theirs.likenesses and ours.likenesses:
-        # A fine-tune is often shipped with its base model's projector, and says nothing of it.
-        return int(beside and not _of_two_families(ours.name, theirs.name))
-    return 2 if beside else int(bool(served))
-
-
-def _of_two_families(one: str, other: str) -> bool:
-    families = [family_of(one), family_of(other)]
-    return all(families) and families[0] != families[1]
+    return ModelFile(typable_name(file.path.name), file.size_bytes, file.sha256, path=file.path)
 
 
 def _problem(shards: list[KnownFile]) -> FitroomError | None:

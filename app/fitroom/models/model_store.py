@@ -1,7 +1,9 @@
 """Where a hub's file belongs on this computer, and whether it is here already."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import ClassVar
@@ -13,6 +15,7 @@ from fitroom.domain.model import Model, ModelFile
 from fitroom.domain.task import Task
 from fitroom.models import starter
 from fitroom.models.address import is_repo
+from fitroom.models.former_home import files_at_home
 from fitroom.models.index import Index, KnownFile, examine
 from fitroom.models.names import is_safe, shard_name
 from fitroom.models.stores import (
@@ -25,6 +28,7 @@ from fitroom.models.stores import (
     look_at,
     other_programs,
 )
+from fitroom.storage.files import full_path
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.disk import sha256_of
 
@@ -41,10 +45,17 @@ class ModelStore:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
+        self.index = Index(workspace.database)
+        self.known = files_at_home(workspace, self.index)
         self.folder = workspace.models_folder().absolute()
         self.default_folder = (workspace.home / "models").absolute()
-        self.index = Index(workspace.database)
-        self.known = self.index.files()
+
+    @cached_property
+    def _by_sha256(self) -> dict[str | None, list[KnownFile]]:
+        files = defaultdict(list)
+        for known in self.known.values():
+            files[known.sha256].append(known)
+        return files
 
     def stores(self) -> list[Store]:
         """A file under two of them belongs to the earlier."""
@@ -52,7 +63,7 @@ class ModelStore:
         return [
             *other_programs(),
             Store(FITROOM if self.folder == self.default_folder else CHOSEN, self.folder),
-            *(Store(ADDED, Path(place).expanduser()) for place in added),
+            *(Store(ADDED, full_path(place)) for place in added),
         ]
 
     def search(self, cancel: Cancel, note: Callable[[str], object]) -> Iterator[Found]:
@@ -123,7 +134,7 @@ class ModelStore:
     def _copies(self, file: ModelFile) -> Iterator[Path]:
         place = self.place(file)
         if file.sha256:
-            same = [k for k in self.known.values() if k.sha256 == file.sha256 and not k.forgotten]
+            same = [k for k in self._by_sha256.get(file.sha256, ()) if not k.forgotten]
             same.sort(key=lambda known: known.path != place)
             yield from (known.path for known in same if known.is_unchanged())
         elif found := look_at(place, Store(FITROOM, self.folder)):
@@ -164,7 +175,9 @@ class ModelStore:
         return self.known[path]
 
     def save(self, *files: KnownFile, drop: Sequence[Path] = ()) -> None:
-        self.index.change_files(files, drop)
+        """This object knows of the change even if the disk has no room for it."""
         for path in drop:
             self.known.pop(path, None)
         self.known.update({file.path: file for file in files})
+        vars(self).pop("_by_sha256", None)
+        self.index.change_files(files, drop)

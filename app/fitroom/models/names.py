@@ -14,7 +14,9 @@ _TIER = r"(?:Nano|Micro|Mini|Compact|Balanced|Quality)"
 _APEX = re.compile(rf"(?<![a-z0-9])APEX(?:[-_]MTP)?[-_](I[-_])?({_TIER})(?![a-z0-9])", re.I)
 _QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD[-_])?"
-    r"(?:[IT]?Q[1-8](?:_(?:[0148]|K|NL|X{0,2}[SML]))+|(?:MX|NV)FP4(?:_MOE)?|B?F16|FP16|FP?32)"
+    r"(?:[IPT]?Q[1-8](?:_(?:[0148]|K(?:SS|[LST])?|NL|X{0,2}[SML]|P|R[48]|G[0-9]{2,3}))+"
+    r"|(?:MX|NV)FP4(?:_MOE)?|B?F16|FP16|FP?32)"
+    r"(?:[-_.][0-9]{1,2}(?:\.[0-9]{1,3})?bpw)?"
     r"(?![a-z0-9])",
     re.I,
 )
@@ -39,7 +41,7 @@ class FileName:
     shards: int
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=32_768)
 def read_name(name: str) -> FileName:
     """`name` is a path with forward slashes."""
     split = _SHARD.fullmatch(name)
@@ -58,7 +60,7 @@ def _quant(stem: str) -> tuple[str | None, str]:
     if match := _APEX.search(stem):
         quant = f"APEX-{'I-' if match[1] else ''}{match[2].title()}"
     elif match := next(reversed(list(_QUANT.finditer(stem))), None):
-        quant = match[0].upper().replace("UD_", "UD-")
+        quant = match[0].upper().replace("UD_", "UD-").replace("BPW", "bpw")
     else:
         return None, stem
     return quant, (stem[: match.start()].rstrip("-_. ") + stem[match.end() :]).strip("-_. ")

@@ -1,6 +1,5 @@
 """Brings the index up to date with the disk, reading only the headers of new or changed files."""
 
-import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from fitroom.models.gguf.header import Landmarks
 from fitroom.models.index import KnownFile, examine
 from fitroom.models.model_store import ModelStore
 from fitroom.models.stores import ADDED, CHOSEN, FITROOM, Store
+from fitroom.storage.database import unless_full
 
 # An empty folder under one of these is a mount point without its drive.
 _MOUNT_FOLDERS = ("/mnt", "/media", "/run/media", "/Volumes")
@@ -40,7 +40,7 @@ def scan_files(
                 task.report(Progress("Reading new files", len(here), len(found_all)))
             here.append(examine(found, before, landmarks))
     finally:  # so that a cancelled first scan is not wasted
-        with suppress(sqlite3.OperationalError):  # a full disk is when the list is needed most
+        with unless_full():  # a full disk is when the list is needed most
             model_store.save(
                 *(file for file in here if file != model_store.known.get(file.path)), drop=gone
             )

@@ -24,10 +24,13 @@ class SetAside:
     backup_time: float | None
 
 
-def read_only(path: Path) -> sqlite3.Connection:
+def file_uri(path: Path) -> str:
     # SQLite takes a Windows share's server as part of the path, and refuses it as a host.
-    uri = re.sub(r"^file://(?!/)", "file:////", path.absolute().as_uri())
-    return sqlite3.connect(f"{uri}?mode=ro", uri=True, timeout=30)
+    return re.sub(r"^file://(?!/)", "file:////", path.absolute().as_uri())
+
+
+def read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{file_uri(path)}?mode=ro", uri=True, timeout=30)
 
 
 def is_sound(path: Path) -> bool:

@@ -1,26 +1,34 @@
 """The SQLite store. Each thread has its own connection, and each feature its own queries.
 
 A damaged store is set aside and a new one begun, so that everything else goes on working until
-the user restores the backup. A store from a newer version is never written to.
+the user restores the backup. A store from a newer version is never written to. On a full
+disk it can still be read.
 """
 
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import cast
 
-from fitroom.domain.errors import FitroomError
-from fitroom.storage.backups import Backups, SetAside, copy_store, read_only
+from fitroom.domain.errors import FitroomError, explain
+from fitroom.storage.backups import Backups, SetAside, copy_store, file_uri, is_sound, read_only
+from fitroom.storage.files import is_full
 from fitroom.storage.locks import locked
 from fitroom.storage.migrations import latest_version, migrate, version_of
 
 QUICK_BACKUP_BYTES = 64_000_000  # a store this small is copied without anybody noticing the wait
+_SMALLEST_STORE_BYTES = 512
 _DAY_S = 86_400
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _TROUBLE = {
-    sqlite3.SQLITE_FULL: ("disk_full", "the disk is full"),
+    sqlite3.SQLITE_FULL: (
+        "disk_full",
+        "the disk is full. Free some space, such as by deleting a model",
+    ),
     sqlite3.SQLITE_BUSY: ("store_busy", "another program holds it"),
     sqlite3.SQLITE_READONLY: ("store_unusable", "it is read-only"),
     sqlite3.SQLITE_CANTOPEN: ("store_unusable", "it cannot be opened"),
@@ -31,6 +39,7 @@ _log = logging.getLogger(__name__)
 
 class _Connection(sqlite3.Connection):
     inode: int | None = None
+    no_room: bool = False  # it only reads, and the next use tries for a better one
 
     def __del__(self) -> None:  # when its thread ends
         self.close()
@@ -41,6 +50,17 @@ def _kind(error: sqlite3.Error) -> int:
     return code & 0xFF
 
 
+@contextmanager
+def unless_full() -> Iterator[None]:
+    """For a write that may be left out on a full disk."""
+    try:
+        yield
+    except (FitroomError, OSError) as error:
+        if explain(error).code != "disk_full":
+            raise
+        _log.warning("A change was not saved: the disk is full")
+
+
 class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,14 +69,16 @@ class Database:
         self._lock_path = path.with_suffix(".lock")
         self._condemned = path.with_suffix(".damaged")  # found damaged while it could not be moved
 
-    def connection(self) -> sqlite3.Connection:
+    def connection(self) -> _Connection:
         """This thread's connection, which commits each statement outside `transaction`."""
         connection: _Connection | None = getattr(self._local, "connection", None)
         # Another thread or process may have set the file aside since.
         if connection is None or not (
-            connection.in_transaction or connection.inode == self._inode()
+            connection.in_transaction
+            or (connection.inode == self._inode() and not connection.no_room)
         ):
-            self.disconnect()
+            if connection and not connection.no_room:  # one without room may still be reading
+                connection.close()
             connection = self._local.connection = self._open()
         return connection
 
@@ -64,12 +86,14 @@ class Database:
     def reading(self) -> Iterator[sqlite3.Connection]:
         """The connection, with damage and a failing disk put into words."""
         connection = self.connection()
-        inode = self._local.connection.inode
+        inode, no_room = self._local.connection.inode, self._local.connection.no_room
         try:
             yield connection
         except sqlite3.DatabaseError as error:
             if _kind(error) in _DAMAGE:
                 raise self._give_up(inode) from error
+            if no_room:
+                raise self._trouble(sqlite3.SQLITE_FULL) from error
             if _kind(error) in _TROUBLE:
                 raise self._unusable(error) from error
             raise
@@ -84,6 +108,22 @@ class Database:
         """Close this thread's connection, if it has one."""
         if (connection := vars(self._local).pop("connection", None)) is not None:
             connection.close()
+
+    def execute(
+        self, statement: str, values: Sequence[object] | Mapping[str, object] = ()
+    ) -> list[sqlite3.Row]:
+        with self.reading() as connection:
+            return connection.execute(statement, values).fetchall()
+
+    def was_changed_here(self) -> bool:
+        """By this thread."""
+        connection = getattr(self._local, "connection", None)
+        return bool(connection and connection.total_changes)
+
+    def check(self) -> None:
+        """Read the whole store, and set it aside if it is damaged."""
+        if not self.connection().no_room and not is_sound(self.path):
+            self._give_up(self._inode())
 
     def is_small(self) -> bool:
         return self.path.exists() and self.path.stat().st_size <= QUICK_BACKUP_BYTES
@@ -126,23 +166,60 @@ class Database:
             return None
 
     def _open(self) -> _Connection:
-        with locked(self._lock_path):
-            try:
-                if not self._is_usable():
-                    self._move_away()
-                return self._connect()
-            except sqlite3.DatabaseError as error:
-                if _kind(error) not in _DAMAGE:
-                    raise self._unusable(error) from error
-            self._move_away()
+        try:
+            with locked(self._lock_path):
+                return self._open_sound()
+        except sqlite3.DatabaseError as error:
+            if not self._is_full(error):
+                raise self._unusable(error) from error
+        except OSError:
+            if not is_full(self.path.parent):
+                raise
+        try:
+            return self._connect_without_room()
+        except sqlite3.DatabaseError as error:
+            raise self._trouble(sqlite3.SQLITE_FULL) from error
+
+    def _open_sound(self) -> _Connection:
+        try:
+            if not self._is_usable():
+                self._move_away()
             return self._connect()
+        except sqlite3.DatabaseError as error:
+            if _kind(error) not in _DAMAGE:
+                raise
+        self._move_away()
+        return self._connect()
+
+    def _connect_without_room(self) -> _Connection:
+        """Even reading needs a small file beside the store, unless it is declared unchanging."""
+        connect = partial(
+            sqlite3.connect,
+            uri=True,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
+        )
+        address = f"{file_uri(self.path)}?immutable=1"
+        connection = cast(_Connection, connect(address if self.path.exists() else ":memory:"))
+        self._refuse_newer(version_of(connection))
+        if version_of(connection) == 0:  # there was no room to make one
+            migrate(connection := cast(_Connection, connect(":memory:")))
+        connection.execute("PRAGMA query_only = ON")
+        connection.row_factory, connection.no_room = sqlite3.Row, True
+        return connection
+
+    def _is_full(self, error: sqlite3.Error) -> bool:
+        """SQLite says so only for the store itself, and not for the files beside it."""
+        vague = _kind(error) in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+        return _kind(error) == sqlite3.SQLITE_FULL or (vague and is_full(self.path.parent))
 
     def _is_usable(self) -> bool:
         if not self.path.exists():
             self._condemned.unlink(missing_ok=True)
             return True
-        if self.path.stat().st_size == 0:  # SQLite would take it for a new store
-            return self._backups.age_s() is None
+        if (size := self.path.stat().st_size) < _SMALLEST_STORE_BYTES:  # SQLite may take it for new
+            return size == 0 and self._backups.age_s() is None
         with closing(read_only(self.path)) as connection:
             self._refuse_newer(version_of(connection))
             connection.execute("SELECT 1 FROM sqlite_master").fetchall()
@@ -156,6 +233,7 @@ class Database:
             connection.row_factory = sqlite3.Row
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA foreign_keys = ON")
+            connection.execute("PRAGMA secure_delete = ON")
             if self._backup_is_due(version_of(connection)):
                 with suppress(OSError, sqlite3.OperationalError):  # no room: the store still opens
                     self._backups.add(connection)
@@ -186,7 +264,10 @@ class Database:
         with locked(self._lock_path):
             if inode == self._inode():
                 self._move_away()
-        message = "Fitroom's store was damaged, and has been set aside. Chat offers the backup."
+        message = (
+            "Fitroom's store was damaged, and has been set aside. "
+            "The Chat page offers its backup, as does `fitroom data restore`."
+        )
         return FitroomError("store_damaged", message)
 
     def _move_away(self) -> None:
@@ -203,5 +284,10 @@ class Database:
         _log.warning("The store was damaged, and is now in %s", folder)
 
     def _unusable(self, error: sqlite3.Error) -> FitroomError:
-        code, cause = _TROUBLE.get(_kind(error), ("store_unusable", str(error)))
+        return self._trouble(
+            sqlite3.SQLITE_FULL if self._is_full(error) else _kind(error), str(error)
+        )
+
+    def _trouble(self, kind: int, otherwise: str = "") -> FitroomError:
+        code, cause = _TROUBLE.get(kind, ("store_unusable", otherwise))
         return FitroomError(code, f"Cannot use {self.path}: {cause}.")

@@ -1,36 +1,27 @@
 """Small files, written whole or not at all, and read however an editor saved them."""
 
-import codecs
-import locale
+import errno
+import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 
 T = TypeVar("T")
 MAX_TEXT_BYTES = 1_000_000
+_PROBE_BYTES = 128 * 1024
 _WAITS_FOR_A_READER_S = (0.01, 0.05, 0.2, 1, 2, 4)
 _WAITS_FOR_A_RENAME_S = (0.01, 0.05, 0.2)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_PAGES = (
-    "cp1252",
-    *(f"cp{n}" for n in (1250, 1251, *range(1253, 1259), 874, 932, 949, 950)),
-    "gb18030",
-)
-_WESTERN = ("àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíóúüñ", "áàâãçéêíóôõúü", "àèéìòù", "åäöæøéü")
-_SIGNS = set("€£§©®°±«»¿¡ºª·×‘’“”„–—…•™\xa0")
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*"?)|//[^\n]*')
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\\n])*"?)|,(?=\s*[\]}])')
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -46,6 +37,19 @@ def write_atomically(path: Path, content: bytes) -> None:
         replace_file(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_full(folder: Path) -> bool:
+    """By trying, because the free space that a system reports leaves out quotas."""
+    probe = folder / f".{os.urandom(8).hex()}.draft"
+    try:
+        probe.write_bytes(os.urandom(_PROBE_BYTES))
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    finally:
+        with suppress(OSError):
+            probe.unlink()
+    return False
 
 
 def replace_file(source: Path, target: Path) -> None:
@@ -74,40 +78,30 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return decode_text(raw)
 
 
-def decode_text(raw: bytes) -> str:
-    """Read UTF-8, UTF-16, UTF-32 or a Windows code page, with any line endings."""
-    text = raw.decode(_encoding(raw), errors="replace")
+def encoding_of(raw: bytes) -> str:
+    """Python's name for the encoding that this text is likeliest to be in."""
+    import chardet
+
+    found = chardet.detect(
+        raw,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(raw) + 1,
+        prefer_superset=False,
+        compat_names=False,
+    )
+    return found["encoding"] or "utf-8"
+
+
+def decode_text(raw: bytes, encoding: str | None = None) -> str:
+    """With any line endings."""
+    text = raw.decode(encoding or encoding_of(raw), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
-    if abs(even - odd) > min(len(raw), 4096) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        raw.decode()
-    except UnicodeDecodeError:
-        return _code_page(raw)
-    return "utf-8"
-
-
-def _code_page(raw: bytes) -> str:
-    # Short Western text reads as well in other Latin pages, so statistics alone guess badly.
-    western = raw[:65536].decode("cp1252", errors="replace").lower()
-    letters = {letter for letter in western if not letter.isascii()} - _SIGNS
-    own = codecs.lookup(locale.getencoding()).name
-    if own not in _PAGES[1:] and any(letters <= set(alphabet) for alphabet in _WESTERN):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    guesses = from_bytes(raw, cp_isolation=list(_PAGES))
-    if (best := guesses.best()) is None:
-        return "cp1252"
-    tied = {page for g in guesses if g.chaos <= best.chaos for page in g.could_be_from_charset}
-    return next((page for page in (own, "cp1252") if page in tied), best.encoding)
+def read_json(path: Path, **options: Any) -> Any:
+    """Read JSON that a person has edited: it may have // comments and trailing commas."""
+    text = _STRING_OR_LAST_COMMA.sub(r"\1", _STRING_OR_COMMENT.sub(r"\1", read_text(path)))
+    return json.loads(text if text.strip() else "{}", **options)
 
 
 def full_path(path: str | Path) -> Path:

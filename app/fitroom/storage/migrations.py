@@ -1,8 +1,10 @@
 """Brings a store up to date with the numbered scripts in resources/migrations."""
 
+import json
 import sqlite3
 from pathlib import Path
 
+from fitroom.storage.redaction import without_secret_flags
 from fitroom.storage.resources import resource
 
 
@@ -22,6 +24,7 @@ def version_of(connection: sqlite3.Connection) -> int:
 def migrate(connection: sqlite3.Connection) -> None:
     """Each script takes effect whole, with its number, or not at all."""
     version = version_of(connection)
+    connection.create_function("without_secret_flags", 1, _without_secret_flags)
     for number, script in scripts().items():
         if number > version:
             sql = script.read_text(encoding="utf-8")
@@ -29,3 +32,10 @@ def migrate(connection: sqlite3.Connection) -> None:
                 connection.executescript(
                     f"BEGIN IMMEDIATE;\n{sql}\n;PRAGMA user_version = {number}; COMMIT;"
                 )
+
+
+def _without_secret_flags(body: str) -> str:
+    try:
+        return json.dumps(without_secret_flags(json.loads(body)))
+    except (ValueError, TypeError):  # its reader skips an unreadable row
+        return body

@@ -1,15 +1,31 @@
-"""Keys and tokens: in the system's keyring, or else in a file that only the owner can read."""
+"""Keys and tokens: in the system's keyring, or else in a file that only the owner can read.
+
+The file has null for a secret that is in the keyring, so that a locked keyring is never taken for
+an empty one.
+"""
 
 import json
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from fitroom.domain.errors import FitroomError
-from fitroom.storage.files import read_text, write_atomically
+from fitroom.domain.errors import FitroomError, Fix
+from fitroom.storage.files import read_json, write_atomically
 from fitroom.storage.locks import locked
+from fitroom.storage.settings import spellings
 
 _SERVICE = "fitroom"
+_STAND_IN = "{} (unless the keyring has one)"
 _log = logging.getLogger(__name__)
+_Stored = dict[str, str | None]
+
+
+class _KeyringError(Exception):
+    """`is_absent` tells a computer that has none from a keyring that is locked."""
+
+    def __init__(self, is_absent: bool) -> None:
+        self.is_absent = is_absent
 
 
 class Secrets:
@@ -18,29 +34,78 @@ class Secrets:
         self._use_keyring = use_keyring
 
     def get(self, name: str) -> str | None:
+        stored = self._in_file(name)
         # The file holds a secret only when the keyring refused it, so it is the newer one.
-        return self._in_file().get(name) or self._in_keyring(name)
+        with suppress(_KeyringError):
+            if value := stored.get(name) or self._in_keyring(name, stored):
+                return value
+        return stored.get(_STAND_IN.format(name))
+
+    def get_or_make(self, name: str, make: Callable[[], str]) -> str:
+        """Make it only if there is none. One that is out of reach for now is never replaced."""
+        with locked(self._path.with_suffix(".lock")):
+            stored, stand_in = self._in_file(name), _STAND_IN.format(name)
+            try:
+                value = stored.get(name) or self._in_keyring(name, stored)
+            except _KeyringError as error:
+                # The first release wrote the file too, but did not note what the keyring took.
+                unnoted = self._path.exists() and stand_in not in stored and not error.is_absent
+                if name in stored or unnoted:
+                    raise _locked() from error
+                if not (value := stored.get(stand_in)):
+                    self._write(stored | {stand_in: (value := make())})
+                return value
+            if value and name not in stored:
+                with suppress(OSError):
+                    self._write(stored | {name: None})
+            if not (value := value or stored.get(stand_in)):
+                self._set(name, value := make(), stored)
+            return value
 
     def set(self, name: str, value: str | None) -> None:
         """Store a secret, or forget it when given None."""
         with locked(self._path.with_suffix(".lock")):
-            stored = self._in_file()
-            stored.pop(name, None)
-            if not self._to_keyring(name, value) and value:
-                stored[name] = value
-            write_atomically(self._path, json.dumps(stored).encode())
+            self._set(name, value, self._in_file(name))
 
-    def _in_file(self) -> dict[str, str]:
+    def _set(self, name: str, value: str | None, stored: _Stored) -> None:
+        was_in_keyring = stored.pop(name, "") is None
+        stored.pop(_STAND_IN.format(name), None)
+        taken = (self._use_keyring or was_in_keyring) and _to_keyring(name, value)
+        if value:
+            stored[name] = None if taken else value
+        elif was_in_keyring and not taken:
+            raise _locked()
+        self._write(stored)
+
+    def _write(self, stored: _Stored) -> None:
+        write_atomically(self._path, json.dumps(stored).encode())
+
+    def _in_file(self, wanted: str) -> _Stored:
         if not self._path.exists():
             return {}
         try:
-            return dict(json.loads(read_text(self._path)))
-        except (ValueError, TypeError) as error:
-            message = f"{self._path} is damaged. Delete it, and enter your keys again."
-            raise FitroomError("bad_settings", message) from error
+            stored = read_json(self._path)
+        except (ValueError, RecursionError) as error:
+            raise self._damaged(str(error)) from error
+        if not isinstance(stored, dict):
+            raise self._damaged("it is not a JSON object")
+        for name, value in stored.items():
+            if not isinstance(value, str | None):
+                raise self._damaged(f"the value of {name!r} is not text in quotes")
+        # A name that holds an address is spelt exactly, so that no key goes to another server.
+        if wanted.isidentifier() and (found := [stored.pop(n) for n in spellings(wanted, stored)]):
+            stored[wanted] = found[-1]
+        return {name: value and value.strip() for name, value in stored.items() if value != ""}
 
-    def _in_keyring(self, name: str) -> str | None:
-        if not self._use_keyring:
+    def _damaged(self, cause: str) -> FitroomError:
+        message = (
+            f"The keys in {self._path} cannot be read: {cause}. "
+            "Correct the file, or delete it and enter your keys again."
+        )
+        return FitroomError("bad_settings", message)
+
+    def _in_keyring(self, name: str, stored: _Stored) -> str | None:
+        if not (self._use_keyring or name in stored):  # the usual folder may have been moved
             return None
         import keyring
 
@@ -48,19 +113,26 @@ class Secrets:
             return keyring.get_password(_SERVICE, name)
         except Exception as error:  # each back end raises its own kinds
             _log.info("No keyring to read: %s", type(error).__name__)
-            return None
+            raise _KeyringError(isinstance(error, keyring.errors.NoKeyringError)) from error
 
-    def _to_keyring(self, name: str, value: str | None) -> bool:
-        if not self._use_keyring:
-            return False
-        import keyring
 
-        try:
-            if value:
-                keyring.set_password(_SERVICE, name, value)
-            else:
-                keyring.delete_password(_SERVICE, name)
-        except Exception as error:
-            _log.info("No keyring to write: %s", type(error).__name__)
-            return False
-        return True
+def _to_keyring(name: str, value: str | None) -> bool:
+    import keyring
+
+    try:
+        if value:
+            keyring.set_password(_SERVICE, name, value)
+        elif keyring.get_password(_SERVICE, name):
+            keyring.delete_password(_SERVICE, name)
+    except Exception as error:
+        _log.info("No keyring to write: %s", type(error).__name__)
+        return False
+    return True
+
+
+def _locked() -> FitroomError:
+    message = (
+        "The key is in the system's keyring, which is locked or out of reach. Unlock it and try "
+        "again, or enter a new key in Settings or in secrets.json."
+    )
+    return FitroomError("keyring_locked", message, Fix.OPEN_SETTINGS)

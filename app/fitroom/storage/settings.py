@@ -1,8 +1,12 @@
 """settings.json: one section for each feature, which describes it with a frozen dataclass.
 
-Sections and keys that this version does not know are kept as they are.
+Sections and keys that this version does not know are kept as they are. Those that it knows may
+be spelt in any letter case.
 """
 
+import json
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -10,8 +14,10 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import msgspec
 
 from fitroom.domain.errors import FitroomError
-from fitroom.storage.files import read_text, write_atomically
+from fitroom.storage.files import read_json, write_atomically
+from fitroom.storage.home_paths import from_stored, to_stored
 from fitroom.storage.locks import locked
+from fitroom.storage.redaction import without_secret_flags
 
 
 class Section(Protocol):
@@ -22,6 +28,15 @@ class Section(Protocol):
 S = TypeVar("S", bound=Section)
 
 
+def spellings(name: str, names: Iterable[str]) -> list[str]:
+    """Those that differ from `name` only in case or punctuation, and last `name` itself."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[\s_-]", "", text).casefold()
+
+    return sorted((n for n in names if plain(n) == plain(name)), key=lambda n: n == name)
+
+
 class SettingsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -30,26 +45,50 @@ class SettingsFile:
         return self._convert(self._load(), section)
 
     def update(self, section: type[S], **changes: Any) -> S:
+        return self.change(section, lambda _: changes)
+
+    def change(self, section: type[S], changes_to: Callable[[S], dict[str, Any]]) -> S:
+        """For changes that depend on what is stored: no other process writes in between."""
         with locked(self._path.with_suffix(".lock")):
             stored = self._load()
-            value = replace(self._convert(stored, section), **changes)
-            written = msgspec.to_builtins(value)
-            stored.setdefault(section.SECTION, {}).update({key: written[key] for key in changes})
-            write_atomically(self._path, msgspec.json.format(msgspec.json.encode(stored)))
+            changes = changes_to(before := self._convert(stored, section))
+            written = msgspec.to_builtins(value := replace(before, **changes))
+            stored[section.SECTION].update({key: written[key] for key in changes})
+            self._save(stored)
         return value
+
+    def adopt_paths(self, former_home: Path) -> None:
+        """Point paths inside the folder that this one was moved or copied from at this one."""
+        with locked(self._path.with_suffix(".lock")):
+            self._save(to_stored(self._load(), former_home))
 
     def _load(self) -> dict[str, dict[str, Any]]:
         if not self._path.exists():
             return {}
         try:
-            text = read_text(self._path).strip() or "{}"
-            return msgspec.json.decode(text, type=dict[str, dict[str, Any]])
-        except (msgspec.DecodeError, RecursionError) as error:
+            stored = msgspec.convert(read_json(self._path), dict[str, dict[str, Any]])
+            loaded: dict[str, dict[str, Any]] = from_stored(stored, self._path.parent)
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise self._unreadable(str(error)) from error
+        return loaded
+
+    def _save(self, stored: dict[str, dict[str, Any]]) -> None:
+        portable = without_secret_flags(to_stored(stored, self._path.parent))
+        text = json.dumps(portable, indent=2, ensure_ascii=False)
+        # A file's name need not be Unicode, and this turns its stray bytes into JSON escapes.
+        write_atomically(self._path, text.encode(errors="backslashreplace"))
 
     def _convert(self, stored: dict[str, dict[str, Any]], section: type[S]) -> S:
+        """It also respells the section in `stored` as Fitroom does."""
+        values: dict[str, Any] = {}
+        for name in spellings(section.SECTION, stored):
+            values |= stored.pop(name)
+        for key in section.__dataclass_fields__:
+            if found := [values.pop(name) for name in spellings(key, values)]:
+                values[key] = found[-1]
+        stored[section.SECTION] = values
         try:
-            return msgspec.convert(stored.get(section.SECTION, {}), section, strict=False)
+            return msgspec.convert(values, section, strict=False)
         except msgspec.ValidationError as error:
             raise self._unreadable(str(error).replace("`$", f"`{section.SECTION}")) from error
 

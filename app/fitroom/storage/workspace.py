@@ -1,6 +1,8 @@
 """One user's data: its folders, settings, secrets and store. Making one touches no disk."""
 
 import os
+import stat
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -8,6 +10,7 @@ from typing import ClassVar
 import platformdirs
 
 from fitroom.storage.database import Database
+from fitroom.storage.files import full_path
 from fitroom.storage.secrets import Secrets
 from fitroom.storage.settings import SettingsFile
 
@@ -32,9 +35,20 @@ class Workspace:
     @classmethod
     def default(cls) -> "Workspace":
         if home := os.environ.get("FITROOM_HOME"):
-            return cls(Path(home).expanduser().absolute())  # all data in one folder, secrets too
+            return cls(
+                Path(os.path.normpath(full_path(home)))
+            )  # all data in one folder, secrets too
         return cls(platformdirs.user_data_path("fitroom", appauthor=False), use_keyring=True)
+
+    def make_private(self) -> None:
+        """Make the folder, and close it to other users. On Windows the user's profile does that."""
+        with suppress(OSError):  # the first real write reports the cause
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            mode = self.home.stat().st_mode
+            is_everyones = mode & stat.S_ISVTX  # as /tmp is
+            if os.name == "posix" and mode & 0o077 and not is_everyones:
+                self.home.chmod(stat.S_IMODE(mode) & ~0o077)
 
     def models_folder(self) -> Path:
         chosen = self.settings.read(FolderSettings).models
-        return Path(chosen).expanduser() if chosen else self.home / "models"
+        return full_path(chosen) if chosen else self.home / "models"

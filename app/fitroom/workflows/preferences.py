@@ -25,12 +25,22 @@ def read_preferences(workspace: Workspace) -> dict[str, str]:
     return {
         "folder": str(workspace.models_folder()),
         "port": str(settings.read(ServerSettings).port),
-        "key": api_key(workspace),
+        "key": _key_if_in_reach(workspace),
         "token": workspace.secrets.get("hub_token") or "",
         "mirror": hub.endpoint or "",
         "speed_cap": f"{hub.speed_cap_mb_s:g}" if hub.speed_cap_mb_s else "",
         "reserve": "" if reserve_mib is None else str(reserve_mib),
     }
+
+
+def _key_if_in_reach(workspace: Workspace) -> str:
+    """With the keyring locked, the other settings still show, and a new key can be entered."""
+    try:
+        return api_key(workspace)
+    except FitroomError as error:
+        if error.code != "keyring_locked":
+            raise
+        return ""
 
 
 def save_preference(workspace: Workspace, name: str, text: str) -> None:

@@ -102,10 +102,13 @@ def values(draw):
     return GGUFValue(items, GGUFValueType.ARRAY, kind)
 
 
+IN_THE_PACKAGE = {n: kind for n, kind in BY_NUMBER.items() if kind.name != "Q2_0"}  # too new
+
+
 @settings(max_examples=30)
 @given(
     metadata=st.dictionaries(st.text(min_size=1, max_size=12), values(), max_size=4),
-    types=st.lists(st.sampled_from([kind.name for kind in BY_NUMBER.values()]), max_size=6),
+    types=st.lists(st.sampled_from([kind.name for kind in IN_THE_PACKAGE.values()]), max_size=6),
     alignment=st.sampled_from([None, 8, 4096]),
 )
 def test_any_valid_file_reads_as_in_the_gguf_package(tmp_path_factory, metadata, types, alignment):
@@ -115,7 +118,7 @@ def test_any_valid_file_reads_as_in_the_gguf_package(tmp_path_factory, metadata,
 
 
 def test_the_tensor_types_are_those_of_the_gguf_package():
-    for number, kind in BY_NUMBER.items():
+    for number, kind in IN_THE_PACKAGE.items():
         theirs = gguf.GGMLQuantizationType(number)
         assert kind == (theirs.name, *gguf.GGML_QUANT_SIZES[theirs])
 

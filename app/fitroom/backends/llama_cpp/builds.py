@@ -80,8 +80,8 @@ def named_build(workspace: Workspace, name: str) -> Build:
 
 def make_default(workspace: Workspace, name: str) -> None:
     others = [build.name for build in known_builds(workspace) if build.name != name]
-    if workspace.settings.read(EngineSettings).default != name:
-        workspace.settings.update(EngineSettings, default=name, previous=next(iter(others), None))
+    changes = {"default": name, "previous": next(iter(others), None)}
+    workspace.settings.change(EngineSettings, lambda now: {} if now.default == name else changes)
 
 
 def tag_number(tag: str | None) -> int:

@@ -72,12 +72,12 @@ class _StoredRows:
         self._owner = machine_key(machine), digest(engine.server, engine.capabilities.build)
 
     def read(self, kind: str, model: type[T]) -> Iterator[T]:
-        rows = self._database.connection().execute(
+        rows = self._database.execute(
             "SELECT value FROM calibration WHERE machine = ? AND engine = ? AND kind = ? "
             "AND recorded_at > ? ORDER BY recorded_at DESC LIMIT ?",
             (*self._owner, kind, time.time() - _LIFETIME_S[kind], _MOST_OF_A_KIND),
         )
-        for row in rows.fetchall():
+        for row in rows:
             with suppress(msgspec.DecodeError):  # another version's; planning does without it
                 yield msgspec.json.decode(row["value"], type=model)
 

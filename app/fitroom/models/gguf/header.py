@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.shape import Tensor
 from fitroom.models.gguf.cursor import ByteSource, Cursor, damaged, truncated
-from fitroom.models.gguf.types import BY_NUMBER
+from fitroom.models.gguf.types import BY_NUMBER, SHARED_WITH_A_FORK
 
 # Each limit is at least twice what the largest published models need.
 MAX_KEYS = 10_000
@@ -219,17 +219,20 @@ class _Parser:
         self, rows: list[tuple[str, tuple[int, ...], int, int]], data_offset: int
     ) -> tuple[Tensor, ...]:
         starts = sorted(row[3] for row in rows)
-        tensors = []
+        tensors, forked = [], False
         for name, dims, number, offset in rows:
             following = bisect.bisect_right(starts, offset)
             end = starts[following] if following < len(starts) else None
-            if kind := BY_NUMBER.get(number):
-                size_bytes = kind.size_bytes(dims)
-                if end is not None and offset + size_bytes > end:
-                    raise self._damaged(f"the tensor {name!r} runs into the next one")
-            else:  # a type newer than Fitroom takes the room that the file leaves for it
-                last = (self._source.size_bytes or 0) - data_offset
-                size_bytes = max((last if end is None else end) - offset, 1)
+            last = (self._source.size_bytes or 0) - data_offset
+            room_bytes = max((last if end is None else end) - offset, 1)
+            kind = BY_NUMBER.get(number)
+            if kind and number in SHARED_WITH_A_FORK and (end is not None or forked):
+                forked = forked or kind.size_bytes(dims) > room_bytes
+                kind = None if forked else kind
+            # A type that Fitroom does not know takes the room that the file leaves for it.
+            size_bytes = kind.size_bytes(dims) if kind else room_bytes
+            if end is not None and size_bytes > room_bytes:
+                raise self._damaged(f"the tensor {name!r} runs into the next one")
             self._limit(offset + size_bytes, 1 << 44, "bytes of weights")
             tensors.append(Tensor(name, dims, kind.name if kind else f"type {number}", size_bytes))
         return tuple(tensors)

@@ -12,6 +12,7 @@ from fitroom.models.gguf.families import FAMILIES, MTP_BUILDS, Family
 from fitroom.models.gguf.fields import Fields
 from fitroom.models.gguf.header import MAX_KEPT_ITEMS, Header, Skipped
 from fitroom.models.gguf.layers import head_length, layer_of
+from fitroom.models.gguf.purpose import purpose_of
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.")
 _USUAL_CONTEXT = 4096
@@ -55,6 +56,7 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
         experts_used=fields.number("expert_used_count"),
         projector_bytes=projector_bytes,
         block_count=fields.number("block_count") or count,
+        purpose=purpose_of(first),
         mtp_build=MTP_BUILDS.get(architecture, 0),
         modelled=architecture in FAMILIES and any(x.key_values or x.state_bytes for x in layers),
     )

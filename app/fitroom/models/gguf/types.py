@@ -52,5 +52,7 @@ BY_NUMBER = {
     39: TensorType("MXFP4", 32, 17),
     40: TensorType("NVFP4", 64, 36),
     41: TensorType("Q1_0", 128, 18),
+    42: TensorType("Q2_0", 64, 18),
 }
+SHARED_WITH_A_FORK = {42}  # whose blocks are of another size under the same number
 BY_NAME = {kind.name: kind for kind in BY_NUMBER.values()}

@@ -5,28 +5,31 @@ from functools import partial
 
 from PySide6.QtCore import QSize, Qt
 from PySide6.QtGui import QImage, QPixmap
-from PySide6.QtWidgets import QFrame, QGridLayout, QWidget
+from PySide6.QtWidgets import QFrame, QGridLayout, QMenu, QWidget
 
+from fitroom.chat.attachments import ENCODINGS, encoding_name
 from fitroom.chat.conversation import Attachment
 from fitroom.chat.wording import attachment_cost
 from fitroom.ui.chat.images import thumbnail
 from fitroom.ui.kit.icons import icon, icon_button
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import GAP, SMALL
-from fitroom.ui.kit.widgets import clear, column, label, row
+from fitroom.ui.kit.widgets import button, clear, column, label, row
 
 Remove = Callable[[Attachment], object]
+ReadAs = Callable[[Attachment, str], object]
 _NAME_PX = 130
 _PER_ROW = 3
+_SAMPLE_BYTES = 400
 _DRAFT_PICTURE, _SENT_PICTURE = QSize(44, 34), QSize(112, 76)
 
 
 class Chips(QWidget):
     """With `remove`, those of a draft; without, those of a sent message, set to the right."""
 
-    def __init__(self, remove: Remove | None = None) -> None:
+    def __init__(self, remove: Remove | None = None, read_as: ReadAs | None = None) -> None:
         super().__init__()
-        self._remove = remove
+        self._remove, self._read_as = remove, read_as
         self._shown: Sequence[Attachment] = ()
         self._grid = QGridLayout(self)
         self._grid.setContentsMargins(0, 0, 0, 0)
@@ -41,12 +44,14 @@ class Chips(QWidget):
             self._shown = files
             clear(self._grid)
             for number, file in enumerate(files):
-                self._grid.addWidget(_Chip(file, self._remove), *divmod(number, _PER_ROW))
+                self._grid.addWidget(
+                    _Chip(file, self._remove, self._read_as), *divmod(number, _PER_ROW)
+                )
             self.setVisible(bool(files))
 
 
 class _Chip(QFrame):
-    def __init__(self, file: Attachment, remove: Remove | None) -> None:
+    def __init__(self, file: Attachment, remove: Remove | None, read_as: ReadAs | None) -> None:
         super().__init__()
         self.setProperty("role", "card")
         self._picture = label()
@@ -55,6 +60,10 @@ class _Chip(QFrame):
         name = self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_PX)
         cost = label(attachment_cost(file), "caption")
         words = column(label(name, tip=file.name), cost, spacing=0)
+        if file.encoding:
+            words.addWidget(
+                self._encoding(file, file.encoding, read_as), 0, Qt.AlignmentFlag.AlignLeft
+            )
         words.setAlignment(Qt.AlignmentFlag.AlignVCenter)
         self.setLayout(line := row(self._picture, words, margin=SMALL + 2))
         if remove:
@@ -63,6 +72,19 @@ class _Chip(QFrame):
             self._picture.setFixedSize(_DRAFT_PICTURE if remove else _SENT_PICTURE)
             bounds = self._picture.size() * self.devicePixelRatio()
             Job(self, lambda error: None).start(lambda task: thumbnail(file, bounds), self._show)
+
+    def _encoding(self, file: Attachment, encoding: str, read_as: ReadAs | None) -> QWidget:
+        text = f"Read as {encoding_name(encoding)}"
+        if read_as is None or file.original is None:
+            return label(text, "caption")
+        menu = QMenu(self)
+        for other, use in ENCODINGS.items():
+            menu.addAction(f"{use} ({encoding_name(other)})", partial(read_as, file, other))
+        sample = file.data[:_SAMPLE_BYTES].decode(errors="ignore")
+        tip = f"Choose another encoding if this looks wrong:\n\n{sample}"
+        return button(
+            f"{text}…", lambda: menu.popup(self.mapToGlobal(self.rect().center())), "link", tip
+        )
 
     def _show(self, image: QImage) -> None:
         if not image.isNull():

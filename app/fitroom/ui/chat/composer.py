@@ -44,7 +44,7 @@ class Composer(QFrame):
         self.box.setPlaceholderText("Ask anything. Enter sends; Shift+Enter breaks the line.")
         self.box.submitted.connect(self._submit)
         self.box.textChanged.connect(self._typed)
-        self._chips = Chips(controller.detach)
+        self._chips = Chips(controller.detach, controller.read_attachment_as)
         self.thinking = QCheckBox("Think")
         self.thinking.setToolTip(tooltip(_THINK_TIP))
         self.thinking.setAccessibleDescription(_THINK_TIP)

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.task import Progress, Task
+from fitroom.launch.leases import Leases
 from fitroom.library import collection as library
 from fitroom.library.collection import Library, LibraryEntry
 from fitroom.library.downloads import Download, QueueState
@@ -228,6 +229,7 @@ class LibraryPage(QWidget):
     def move_folder(self, folder: Path) -> None:
         def work(task: Task) -> str:
             server = self._shell.runtime.server.state.value
+            Leases(self._workspace.locks).check_idle()
             moved = units.file_size(move_models(self._workspace, folder, task, server))
             return f"Moved {moved}. Downloads now go to {folder}."
 

@@ -15,7 +15,8 @@ _COLUMNS = {
     "Model": "",
     "Quant": terms.QUANT,
     "Size": "",
-    "Extras": f"{terms.MTP}\n\nImages: its projector is here. {terms.PROJECTOR}",
+    "Extras": f"{terms.MTP}\n\nImages: its projector is here. {terms.PROJECTOR}"
+    "\n\nEmbedding: it turns text into numbers for searching, and writes no answers.",
     "Found in": "Files stay where they are. Only Fitroom's own can be deleted from here.",
     "Status": "Verified: its sha256 has been compared with the published one.",
 }
@@ -33,7 +34,11 @@ _STATUSES = {
 
 class _Item(QTreeWidgetItem):
     def __init__(self, entry: LibraryEntry) -> None:
-        extras = (("MTP", entry.has_mtp), ("Images", entry.sees_images))
+        extras = (
+            ("MTP", entry.has_mtp),
+            ("Images", entry.sees_images),
+            ("Embedding", entry.embeds),
+        )
         verified = entry.status == "ready" and entry.verified
         super().__init__(
             [

@@ -75,6 +75,7 @@ class ModelsPage(QWidget):
     def _connect(self) -> None:
         self.hardware.changed.connect(self.reader.plan_for)
         self._trial.told.connect(self._shell.show_notice)
+        self.reader.job.told.connect(self._shell.show_notice)
         self.sources.chosen.connect(self.open_source)
         self.sources.failed.connect(self.banner.fail)
         self.option_bar.changed.connect(self._replan)

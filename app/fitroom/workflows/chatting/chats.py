@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
+from fitroom.chat.attachments import read_as
 from fitroom.chat.conversation import Attachment, Conversation, Options, Summary
 from fitroom.chat.store import ChatStore
 from fitroom.domain.errors import FitroomError, explain
@@ -102,6 +103,15 @@ class ChatController:
             self.store.set_draft_attachments(chat.id, [*chat.draft_attachments, *attachments])
 
         self._change(add)
+
+    def read_attachment_as(self, attachment: Attachment, encoding: str) -> None:
+        def read_again() -> None:
+            chat = self.store.load(self.chat_id())
+            again = read_as(attachment.name, attachment.original or b"", encoding)
+            files = [again if file == attachment else file for file in chat.draft_attachments]
+            self.store.set_draft_attachments(chat.id, files)
+
+        self._change(read_again)
 
     def detach(self, attachment: Attachment) -> None:
         def remove() -> None:

@@ -25,7 +25,6 @@ from fitroom.domain.engine import Engine
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
-from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
 
 ORIGINS = {
@@ -133,9 +132,8 @@ def add_program(workspace: Workspace, path: Path, task: Task, name: str | None =
     folder = next(p.name for p in server.parents if p.name.lower() not in _BUILD_FOLDERS)
     name = new_name(workspace, name) if name else free_name(workspace, f"my-{folder}")
     engine = check_build(workspace, Build(name, str(server), BuildSource.ADDED), task)
-    with locked(workspace.locks / "engine-names.lock"):
-        programs = workspace.settings.read(EngineSettings).programs
-        workspace.settings.update(EngineSettings, programs=programs | {name: str(server)})
+    added = {name: str(server)}
+    workspace.settings.change(EngineSettings, lambda now: {"programs": now.programs | added})
     return engine
 
 
@@ -151,13 +149,14 @@ def remove_build(workspace: Workspace, name: str, task: Task) -> Build:
         if build.ours:
             _refuse_if_running(workspace.engines / build.name)
             delete_build(workspace, build.name)
-        settings = workspace.settings.read(EngineSettings)
-        kept = [n for n in (settings.default, settings.previous) if n != build.name]
-        default, previous, *_ = (*kept, None, None)
-        programs = {n: path for n, path in settings.programs.items() if n != build.name}
-        workspace.settings.update(
-            EngineSettings, default=default, previous=previous, programs=programs
-        )
+
+        def without_it(now: EngineSettings) -> dict[str, object]:
+            kept = [n for n in (now.default, now.previous) if n != build.name]
+            default, previous, *_ = (*kept, None, None)
+            programs = {n: path for n, path in now.programs.items() if n != build.name}
+            return {"default": default, "previous": previous, "programs": programs}
+
+        workspace.settings.change(EngineSettings, without_it)
     return build
 
 

@@ -6,7 +6,6 @@ from urllib.parse import urlsplit
 from fitroom.backends.remote import addresses
 from fitroom.backends.remote.server import api_address
 from fitroom.domain.task import Task
-from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.http import leaves_computer
 from fitroom.workflows.engines.builds import free_name, new_name
@@ -59,6 +58,8 @@ def _name_of(workspace: Workspace, address: str) -> str | None:
 
 
 def _change(workspace: Workspace, without: str | None, added: dict[str, str]) -> None:
-    with locked(workspace.locks / "engine-names.lock"):
-        kept = {other.name: other.url for other in remotes(workspace) if other.name != without}
-        workspace.settings.update(addresses.RemoteSettings, addresses=kept | added)
+    def changed(now: addresses.RemoteSettings) -> dict[str, object]:
+        kept = {name: url for name, url in now.addresses.items() if name != without}
+        return {"addresses": kept | added}
+
+    workspace.settings.change(addresses.RemoteSettings, changed)

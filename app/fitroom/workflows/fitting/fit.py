@@ -15,6 +15,7 @@ from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model, Repository
 from fitroom.domain.options import GivenOptions, LaunchOptions
 from fitroom.domain.plan import Plan
+from fitroom.domain.plan_words import EMBEDDING_MODEL
 from fitroom.domain.server import Launch
 from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
@@ -127,6 +128,8 @@ def fit_table(fitting: FitInputs, given: GivenOptions, task: Task) -> FitTable:
         for model in fitting.repository.models
     )
     planned = [(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan]
+    if planned and all(shape.purpose == "embedding" for _, shape, _ in planned):
+        return FitTable(rows, Picks(reason=EMBEDDING_MODEL))
     nothing_fits = planned and not any(plan.verdict.in_memory for _, _, plan in planned)
     smaller = _smaller(fitting, given, quiet) if nothing_fits else None
     return FitTable(rows, recommend(planned), smaller)
@@ -138,6 +141,8 @@ def _row(
     if shape is None:
         problem = fitting.problems.get(model.ref)
         return FitRow(model, problem=problem.message if problem else _UNREAD)
+    if shape.purpose == "drafting":
+        return FitRow(model, problem="This is a draft model, which runs only beside another.")
     fitting.snapshot.add_shape(model, shape)
     request = Request(model.ref, given)
     try:

@@ -1,6 +1,6 @@
 """Listing and editing a model's profiles on this machine."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from fitroom.launch.resolve import engine_for, saved_options, this_hardware
 from fitroom.profiles import store
 from fitroom.profiles.profile import MAX_NAME_LENGTH, Origin, Profile, engine_label, portable
 from fitroom.storage.files import full_path
+from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
 
 
@@ -97,12 +98,21 @@ def create(target: ProfileTarget, profile: Profile, task: Task, overwrite: bool 
 def change(
     target: ProfileTarget, listed: ListedProfile, options: LaunchOptions, task: Task
 ) -> Profile:
-    """Saving also says that the user has looked at a stale profile."""
-    profile = replace(listed.profile, id=None if listed.is_borrowed else listed.profile.id)
-    if options != profile.options:
-        note = "" if profile.tuned else profile.note
-        profile = replace(profile, options=options, tuned=False, note=note)
-    return create(target, profile, task)
+    """Only what differs from `listed` is changed, so what another Fitroom saved since is kept.
+
+    Saving also says that the user has looked at a stale profile.
+    """
+    with _editing(target.workspace):
+        if listed.is_borrowed:
+            profile = replace(listed.profile, id=None)
+        else:
+            profile = _stored(target.workspace, listed)
+            edits = {k: v for k, v in vars(options).items() if v != getattr(listed.options, k)}
+            options = replace(profile.options, **edits)
+        if options != profile.options:
+            note = "" if profile.tuned else profile.note
+            profile = replace(profile, options=options, tuned=False, note=note)
+        return create(target, profile, task)
 
 
 def duplicate(target: ProfileTarget, listed: ListedProfile, name: str, task: Task) -> Profile:
@@ -110,11 +120,13 @@ def duplicate(target: ProfileTarget, listed: ListedProfile, name: str, task: Tas
 
 
 def rename(workspace: Workspace, listed: ListedProfile, name: str) -> Profile:
-    return store.save(workspace.database, replace(_stored(workspace, listed), name=name))
+    with _editing(workspace):
+        return store.save(workspace.database, replace(_stored(workspace, listed), name=name))
 
 
 def delete(workspace: Workspace, listed: ListedProfile) -> None:
-    store.delete(workspace.database, listed.profile)
+    with _editing(workspace):
+        store.delete(workspace.database, listed.profile)
 
 
 def delete_called(pool: Pool, ref: str, name: str, task: Task) -> ListedProfile:
@@ -138,14 +150,16 @@ def set_default(target: ProfileTarget, listed: ListedProfile | None, task: Task)
     """None makes the automatic plan the default again."""
     workspace = target.workspace
     if listed is None:
-        for other in store.own(store.all_profiles(workspace.database), target.origin):
-            if other.is_default:
-                store.save(workspace.database, replace(other, is_default=False))
+        with _editing(workspace):
+            for other in store.own(store.all_profiles(workspace.database), target.origin):
+                if other.is_default:
+                    store.save(workspace.database, replace(other, is_default=False))
         return None
     if listed.is_borrowed:
         copy = Profile(listed.profile.name, listed.options, target.origin, is_default=True)
         return create(target, copy, task)
-    return store.save(workspace.database, replace(listed.profile, is_default=True))
+    with _editing(workspace):
+        return store.save(workspace.database, replace(_stored(workspace, listed), is_default=True))
 
 
 def free_name(target: ProfileTarget, wanted: str) -> str:
@@ -153,6 +167,10 @@ def free_name(target: ProfileTarget, wanted: str) -> str:
     stem = wanted[: MAX_NAME_LENGTH - 5]
     names = (f"{stem} {number}" if number > 1 else wanted for number in range(1, len(taken) + 2))
     return next(name for name in names if not any(profile.is_called(name) for profile in taken))
+
+
+def _editing(workspace: Workspace) -> AbstractContextManager[None]:
+    return locked(workspace.locks / "profiles.lock")
 
 
 def _stored(workspace: Workspace, listed: ListedProfile) -> Profile:

@@ -1,0 +1,98 @@
+import logging
+
+import keyring
+import pytest
+from keyring.backend import KeyringBackend
+from keyring.errors import KeyringLocked, NoKeyringError
+
+from fitroom.domain.errors import FitroomError
+from fitroom.launch.server_settings import api_key
+from fitroom.storage.app_log import _Log
+from fitroom.storage.files import write_atomically
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.preferences import read_preferences
+
+
+class MemoryKeyring(KeyringBackend):
+    priority = 0
+
+    def __init__(self):
+        self.stored, self.trouble = {}, None
+
+    def get_password(self, service, name):
+        if self.trouble:
+            raise self.trouble
+        return self.stored.get(name)
+
+    def set_password(self, service, name, value):
+        self.get_password(service, name)
+        self.stored[name] = value
+
+    def delete_password(self, service, name):
+        del self.stored[name]
+
+
+@pytest.fixture
+def ring(monkeypatch):
+    monkeypatch.setattr(keyring.core, "_keyring_backend", ring := MemoryKeyring())
+    return ring
+
+
+@pytest.fixture
+def usual(workspace, ring):
+    return Workspace(workspace.home, use_keyring=True)
+
+
+@pytest.mark.parametrize("trouble", [KeyringLocked, NoKeyringError])
+def test_a_keyring_that_is_out_of_reach_once_changes_no_key(usual, ring, trouble):
+    key, ring.trouble = api_key(usual), trouble
+    assert key not in (usual.home / "secrets.json").read_text()
+    for attempt in (api_key, lambda workspace: workspace.secrets.set("api_key", None)):
+        with pytest.raises(FitroomError, match="Unlock it"):
+            attempt(usual)
+    assert read_preferences(usual)["key"] == ""
+    ring.trouble = None
+    assert api_key(usual) == api_key(Workspace(usual.home)) == key
+
+
+def test_the_first_releases_key_outlasts_a_locked_or_missing_keyring(usual, ring):
+    write_atomically(usual.home / "secrets.json", b"{}")
+    ring.stored["api_key"], ring.trouble = "the-old-key", KeyringLocked
+    with pytest.raises(FitroomError, match="Unlock it"):
+        api_key(usual)
+    ring.trouble = NoKeyringError
+    api_key(usual)
+    ring.trouble = None
+    assert api_key(usual) == "the-old-key"
+
+
+@pytest.mark.parametrize("trouble", [KeyringLocked, NoKeyringError])
+def test_a_key_made_without_the_keyring_stays(usual, ring, trouble):
+    ring.trouble = trouble
+    key = api_key(usual)
+    assert api_key(usual) == key
+    ring.trouble = None
+    assert api_key(usual) == usual.secrets.get("api_key") == key
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b'{"api_key": 5}', "'api_key' is not text"), (b"[]", "not a JSON object"), (b"{", "line 1")],
+)
+def test_a_fault_in_the_file_is_named(workspace, content, cause):
+    write_atomically(workspace.home / "secrets.json", content)
+    with pytest.raises(FitroomError, match=f"secrets.json.*{cause}"):
+        api_key(workspace)
+
+
+def test_the_file_is_read_as_people_write_it(workspace):
+    write_atomically(
+        workspace.home / "secrets.json", '{"API_Key": " my-own-key ",}'.encode("utf-16")
+    )
+    assert api_key(workspace) == "my-own-key"
+
+
+def test_the_log_masks_secrets(tmp_path):
+    said = "['--hf-token', 'hush'] --api-key=hush Bearer hush http://me:hush@host hf_" + "hush" * 9
+    line = _Log(tmp_path / "log", delay=True).format(logging.makeLogRecord({"msg": said}))
+    assert "hush" not in line and "@host" in line

@@ -51,6 +51,28 @@ class Stats:
     left_out: int = 0  # the first messages that were not in its prompt
 
 
+class CallState(StrEnum):
+    WAITING = "waiting"  # for the user's approval
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    DENIED = "denied"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
+    server: str = ""
+    state: CallState = CallState.STOPPED
+    result: str = ""  # what the model is told, whatever the state
+    round: int = 0  # calls that were asked for together share one
+    content_at: int = 0  # how much of the answer, and of its thinking, came before it
+    reasoning_at: int = 0
+
+
 @dataclass(frozen=True)
 class Message:
     id: int
@@ -62,6 +84,19 @@ class Message:
     created_at: float = 0
     stats: Stats | None = None
     attachments: tuple[Attachment, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content or self.reasoning or self.calls)
+
+    @property
+    def last_round(self) -> tuple[str, str]:
+        """The answer and the thinking that came after its last tool call."""
+        if not self.calls:
+            return self.content, self.reasoning
+        call = self.calls[-1]
+        return self.content[call.content_at :], self.reasoning[call.reasoning_at :]
 
     @property
     def has_image(self) -> bool:
@@ -69,12 +104,28 @@ class Message:
 
 
 @dataclass(frozen=True)
+class ModelChoice:
+    ref: str
+    title: str = ""
+    profile: str | None = None  # None is its default
+    engine: str | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     system_prompt: str = ""
     thinking: bool = True
-    preset: str = "auto"  # a key of chat.presets.PRESETS
-    sampling: Sampling | None = None  # the custom preset's
+    preset: str = "auto"  # a key of chat.sampling.SAMPLING_MODES
+    sampling: Sampling | None = None  # the custom mode's
     max_tokens: int | None = None
+    repeat_penalty: float | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    thinking_budget: int | None = None  # in tokens
+    json_schema: str = ""
+    preset_name: str = ""  # the named preset that these began as
+    tool_servers: tuple[str, ...] = ()
+    model: ModelChoice | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +138,7 @@ class Summary:
     updated_at: float
     message_id: int | None = None
     excerpt: str = ""
+    folder: str = ""
 
 
 @dataclass(frozen=True)
@@ -111,6 +163,7 @@ class Conversation:
     draft_attachments: tuple[Attachment, ...] = ()
     created_at: float = 0
     updated_at: float = 0
+    folder: str = ""
 
     @cached_property
     def by_id(self) -> dict[int, Message]:

@@ -36,8 +36,10 @@ def index(connection: sqlite3.Connection, chat_id: int, message_id: int, text: s
     )
 
 
-def forget(connection: sqlite3.Connection, chat_id: int) -> None:
-    span = (chat_id << 32, (chat_id + 1) << 32)
+def forget(connection: sqlite3.Connection, chat_id: int, message_id: int = 0) -> None:
+    """One message, or else the whole chat."""
+    first = (chat_id << 32) + message_id
+    span = (first, first + (1 if message_id else 1 << 32))
     connection.execute("DELETE FROM message_words WHERE rowid >= ? AND rowid < ?", span)
 
 

@@ -13,6 +13,7 @@ from fitroom.chat import search
 from fitroom.chat.conversation import (
     MAX_TITLE_CHARS,
     Attachment,
+    CallState,
     Conversation,
     Ending,
     Message,
@@ -20,6 +21,7 @@ from fitroom.chat.conversation import (
     Role,
     Stats,
     Summary,
+    ToolCall,
     automatic_title,
 )
 from fitroom.domain.errors import FitroomError
@@ -27,6 +29,7 @@ from fitroom.storage.database import Database
 
 T = TypeVar("T")
 _STATS, _OPTIONS = msgspec.json.Decoder(Stats), msgspec.json.Decoder(Options)
+_CALLS = msgspec.json.Decoder(tuple[ToolCall, ...])
 _ROLES, _ENDINGS = {role.value: role for role in Role}, {end.value: end for end in Ending}
 _HAS_MESSAGES = "EXISTS (SELECT 1 FROM messages WHERE chat_id = chats.id)"
 
@@ -47,11 +50,11 @@ class ChatStore:
     def summaries(self, query: str = "") -> list[Summary]:
         with self._database.reading() as db:
             rows = db.execute(
-                "SELECT id, title, pinned, updated_at FROM chats "
+                "SELECT id, title, pinned, updated_at, folder FROM chats "
                 f"WHERE deleted_at IS NULL AND {_HAS_MESSAGES} "
                 "ORDER BY pinned DESC, updated_at DESC, id DESC"
             )
-            chats = [Summary(row[0], row[1], bool(row[2]), row[3]) for row in rows]
+            chats = [Summary(row[0], row[1], bool(row[2]), row[3], folder=row[4]) for row in rows]
             return search.search(db, chats, query) if query.strip() else chats
 
     def last_opened(self) -> int | None:
@@ -90,6 +93,7 @@ class ChatStore:
             draft_attachments=files[None],
             created_at=chat["created_at"],
             updated_at=chat["updated_at"],
+            folder=chat["folder"],
         )
 
     def add_chats(self, chats: Iterable[Conversation]) -> list[int]:
@@ -117,6 +121,28 @@ class ChatStore:
         """An answer that ended before its first token is removed."""
         with self._database.transaction() as db:
             _save_answer(db, chat_id, answer)
+
+    def delete_message(self, chat: Conversation, message_id: int) -> None:
+        """Its replies stay, and follow the message before it."""
+        parent_id, shown = chat.by_id[message_id].parent_id, [t.message.id for t in chat.turns]
+        leaf_id = next((each for each in reversed(shown) if each != message_id), None)
+        left_out = chat.left_out - (message_id in shown[: chat.left_out])
+        with self._database.transaction() as db:
+            db.execute(
+                "UPDATE messages SET parent_id = ? WHERE chat_id = ? AND parent_id = ?",
+                (parent_id, chat.id, message_id),
+            )
+            db.execute("DELETE FROM messages WHERE id = ?", (message_id,))
+            db.execute("DELETE FROM attachments WHERE message_id = ?", (message_id,))
+            search.forget(db, chat.id, message_id)
+            db.execute(
+                "UPDATE chats SET leaf_id = ?, left_out = ?, "
+                f"title = CASE WHEN {_HAS_MESSAGES} THEN title ELSE '' END WHERE id = ?",
+                (leaf_id, left_out, chat.id),
+            )
+
+    def set_folder(self, chat_id: int, folder: str) -> None:
+        self._set(chat_id, "folder", " ".join(folder.split())[:MAX_TITLE_CHARS])
 
     def set_draft_attachments(self, chat_id: int, attachments: Sequence[Attachment]) -> None:
         with self._database.transaction() as db:
@@ -161,6 +187,15 @@ def _encoded(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def _encoded_calls(message: Message) -> str | None:
+    """An unfinished call is stored as stopped, which is what it will be if Fitroom ends now."""
+    unfinished = (CallState.WAITING, CallState.RUNNING)
+    calls = [
+        replace(c, state=CallState.STOPPED) if c.state in unfinished else c for c in message.calls
+    ]
+    return _encoded(calls) if calls else None
+
+
 def _decoded(decoder: msgspec.json.Decoder[T], text: str | None) -> T | None:
     """Missing or unreadable extras must never keep a chat from opening."""
     try:
@@ -170,7 +205,7 @@ def _decoded(decoder: msgspec.json.Decoder[T], text: str | None) -> T | None:
 
 
 def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Message:
-    parent_id = row["parent_id"]
+    parent_id, calls = row["parent_id"], _decoded(_CALLS, row["calls"]) or ()
     return Message(
         row["id"],
         parent_id if parent_id is not None and parent_id < row["id"] else None,
@@ -181,6 +216,7 @@ def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Mess
         row["created_at"],
         _decoded(_STATS, row["stats"]),
         attachments,
+        calls,
     )
 
 
@@ -197,15 +233,16 @@ def _save_answer(db: sqlite3.Connection, chat_id: int, answer: Message) -> None:
     # A restored store reuses ids, so the time of its making is part of an answer's identity.
     same = "id = ? AND chat_id = ? AND created_at = ?"
     identity = (answer.id, chat_id, answer.created_at)
-    if finished and not (answer.content or answer.reasoning):
+    if finished and answer.is_empty:
         if db.execute(f"DELETE FROM messages WHERE {same}", identity).rowcount:
             back = "UPDATE chats SET leaf_id = ? WHERE id = ? AND leaf_id = ?"
             db.execute(back, (answer.parent_id, chat_id, answer.id))
         return
-    stats = answer.stats and _encoded(answer.stats)
+    stats, calls = answer.stats and _encoded(answer.stats), _encoded_calls(answer)
     saved = db.execute(
-        f"UPDATE messages SET content = ?, reasoning = ?, ending = ?, stats = ? WHERE {same}",
-        (answer.content, answer.reasoning, answer.ending.value, stats, *identity),
+        "UPDATE messages SET content = ?, reasoning = ?, ending = ?, stats = ?, calls = ? "
+        f"WHERE {same}",
+        (answer.content, answer.reasoning, answer.ending.value, stats, calls, *identity),
     )
     if saved.rowcount and finished:
         search.index(db, chat_id, answer.id, answer.content)
@@ -222,6 +259,7 @@ def _insert_chat(db: sqlite3.Connection, chat: Conversation) -> int:
         left_out=chat.left_out,
         created_at=chat.created_at,
         updated_at=chat.updated_at,
+        folder=chat.folder,
     )
     new_ids: dict[int | None, int | None] = {None: None}
     for message in chat.messages:
@@ -245,6 +283,7 @@ def _insert_message(db: sqlite3.Connection, chat_id: int, message: Message) -> i
         stats=message.stats and _encoded(message.stats),
         reasoning=message.reasoning,
         content=message.content,
+        calls=_encoded_calls(message),
     )
     _insert_attachments(db, chat_id, message_id, message.attachments)
     if message.ending is not Ending.WRITING:

@@ -44,6 +44,7 @@ LOADS = (
     ((CARD_3, FAST_3), "mid", r"-ot 'blk\.[0-4]\.ffn_.*_exps=CUDA0'"),
     (("3060",), "dense", "-md {dense} --draft-max 4"),
     (("3060", CARD_3), "mid", "-dev CUDA0 -md {mid} -devd CUDA1 -ncmoed 12 -ctkd q8_0"),
+    (("3060", "3060"), "dense", f"-sm tensor {MTP} 2"),
     ((CARD_3,), "mid", "-c 4096 -ctk iq4_nl --no-op-offload --spec-type none"),
 )
 # These were first run after the planner's factors were settled.

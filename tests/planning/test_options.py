@@ -146,6 +146,12 @@ def test_the_expert_cache_lies_with_the_layers_whose_experts_are_in_ram():
     assert [on_card(made, "Expert cache", index) for index in (0, 1)] == [2000, 0]
 
 
+def test_a_tensor_split_gives_each_card_a_slice_of_everything():
+    made = planned(machine(card(24576), card(24576, taken_mib=0)), split_mode="tensor", mtp=2)
+    assert made.options.tensor_split == (32, 32)
+    assert made.devices[0].parts_mib == made.devices[1].parts_mib
+
+
 def test_what_is_set_for_ram_is_obeyed():
     made = planned(cache_ram_mib=300, checkpoints=1, repack=False)
     assert (made.options.cache_ram_mib, made.options.checkpoints) == (300, 1)

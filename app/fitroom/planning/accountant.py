@@ -6,7 +6,14 @@ from fitroom.planning import caches
 from fitroom.planning.compute import Buffers, GpuRole, projector_compute_bytes
 from fitroom.planning.devices import is_worker, keeps_upload_buffer
 from fitroom.planning.drafting import draft_gpu, draft_launch, speculation_of
-from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, is_recent
+from fitroom.planning.inputs import (
+    BufferSettings,
+    Layout,
+    PlanInputs,
+    is_recent,
+    slices,
+    splits_tensors,
+)
 from fitroom.planning.ledger import (
     COMPUTE,
     DRAFT_MODEL,
@@ -84,11 +91,14 @@ class Accountant:
         """Each GPU caches the experts of its own layers, and gets its share by their size."""
         if not (mib := self.inputs.options.moe_cache_mib):
             return 0
+        sums = self.inputs.sums
         start, upto, end = (
-            self.inputs.sums.ram_expert_bytes_before(n, experts_in_ram)
-            for n in (ram_layers, max(layer, ram_layers), self.inputs.sums.layers)
+            sums.ram_expert_bytes_before(n, experts_in_ram)
+            for n in (ram_layers, max(layer, ram_layers), sums.layers)
         )
-        return mib * MIB * (upto - start) / max(end - start, 1)
+        heads = (part.draft.expert_bytes for part in (sums, *sums.overridden.values()))
+        most = end - start + (sum(heads) if self._mtp else 0)  # it takes no more than there is
+        return min(mib * MIB, most) * (upto - start) / max(end - start, 1)
 
     def fixed_parts(self, layout: Layout, index: int) -> Parts:
         """What a GPU holds however many layers it gets."""
@@ -104,16 +114,16 @@ class Accountant:
         weights = inputs.sums.overridden_bytes(gpu.id, self._holds_head)
         parts: Parts = {WEIGHTS: weights, KV: 0, STATE: 0, COMPUTE: compute}
         parts[SCRATCH] = self._buffers.scratch(gpu)
-        if role.outputs:
-            parts[WEIGHTS] += inputs.sums.output.dense_bytes + self._head(layout, on_gpu=True)
         if self._mtp:
             stages = layout.draft_experts_in_ram and index == _first_local(layout)
             staged_bytes = stages * inputs.sums.draft.expert_bytes // _MATRICES_OF_EXPERTS
             role = GpuRole(role.first, role.outputs, staged_bytes, pipelined=role.pipelined)
             parts[MTP] = self._mtp.for_mtp_experts(role)
             if role.outputs:
-                parts[MTP] = self._mtp.for_mtp(gpu, role) + self._mtp_kv * self.caches_on_gpu
+                parts[MTP] = self._mtp.for_mtp(gpu, role)
             parts[SCRATCH] += self._mtp.scratch(gpu) if parts[MTP] else 0
+        if role.outputs and not splits_tensors(inputs, layout.gpus):
+            _add(parts, self.after_layers(layout))
         if gpu is draft_gpu(inputs, layout):
             parts[DRAFT_MODEL] = self._draft_model(gpu)[0]
         if inputs.options.vision and index == self._projector_index(layout):
@@ -121,11 +131,25 @@ class Accountant:
         parts[DRIVER] = _driver(gpu)
         return parts
 
+    def after_layers(self, layout: Layout) -> Parts:
+        """The output matrix and MTP's block."""
+        weights = self.inputs.sums.output.dense_bytes + self._head(layout, on_gpu=True)
+        return {WEIGHTS: weights, MTP: self._mtp_kv if self._mtp and self.caches_on_gpu else 0}
+
     def _gpu_parts(self, layout: Layout, index: int) -> Parts:
-        start, stop = layout.bounds[index : index + 2]
-        share = self.inputs.sums.share(start, stop, layout.experts_in_ram)
         parts = self.fixed_parts(layout, index)
-        parts[WEIGHTS] += share.dense_bytes + share.expert_bytes
+        if splits_tensors(self.inputs, layout.gpus):
+            shares = slices(self.inputs, layout)
+            every_layer = self._layers(layout, layout.ram_layers, self.inputs.sums.layers)
+            for whole in (every_layer, self.after_layers(layout)):
+                _add(parts, whole, shares[index] / sum(shares))
+        else:
+            _add(parts, self._layers(layout, *layout.bounds[index : index + 2]))
+        return parts
+
+    def _layers(self, layout: Layout, start: int, stop: int) -> Parts:
+        share = self.inputs.sums.share(start, stop, layout.experts_in_ram)
+        parts: Parts = {WEIGHTS: share.dense_bytes + share.expert_bytes}
         if self.caches_on_gpu:
             parts[KV], parts[STATE] = self.cache.size_bytes(share), self.state_bytes(share)
         if self.inputs.options.moe_cache_mib:
@@ -178,14 +202,15 @@ class Accountant:
 
     def _role(self, layout: Layout, index: int) -> GpuRole:
         sums, stages = self.inputs.sums, index == _first_local(layout)
-        several = len(layout.gpus) > 1 and not any(map(is_worker, layout.gpus))
+        in_step = splits_tensors(self.inputs, layout.gpus)
+        several = len(layout.gpus) > 1 and not in_step and not any(map(is_worker, layout.gpus))
         staged_bytes = sums.staged_bytes[layout.experts_in_ram]
         if in_ram := sums.overridden.get(CPU):
             dense = in_ram.largest_dense_bytes
             staged_bytes = max(staged_bytes, in_ram.largest_expert_bytes, dense)
         return GpuRole(
             first=index == 0,
-            outputs=index == len(layout.gpus) - 1,
+            outputs=in_step or index == len(layout.gpus) - 1,
             staged_bytes=staged_bytes if stages else 0,
             stages_layers=stages and layout.ram_layers > 0,
             stages_attention=stages and sums.running[layout.ram_layers].attention_layers > 0,
@@ -216,6 +241,11 @@ class Accountant:
     def _projector(self) -> float:
         size = self.inputs.shape.projector_bytes
         return size + projector_compute_bytes(size)
+
+
+def _add(parts: Parts, more: Parts, share: float = 1) -> None:
+    for name, size in more.items():
+        parts[name] = parts.get(name, 0) + share * size
 
 
 def _driver(gpu: Gpu) -> int:

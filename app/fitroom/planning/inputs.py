@@ -1,6 +1,7 @@
 """The values that planning passes around: the question, one set of settings, one placement."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from fitroom.domain.calibration import Calibration
@@ -95,6 +96,17 @@ class Placement(NamedTuple):
 
 def processor_only(sums: Sums) -> Layout:
     return Layout((), (sums.layers,), len(sums.expert_names), draft_experts_in_ram=True)
+
+
+def splits_tensors(inputs: PlanInputs, gpus: tuple[Gpu, ...]) -> bool:
+    """Every GPU then holds a slice of every layer, and a layout's bounds give only the shares."""
+    return len(gpus) > 1 and inputs.options.split_mode == "tensor"
+
+
+def slices(inputs: PlanInputs, layout: Layout) -> tuple[float, ...]:
+    given = tuple(share for share in inputs.options.tensor_split or () if share)
+    by_bounds = tuple(stop - start for start, stop in pairwise(layout.bounds))
+    return given or (by_bounds if any(by_bounds) else (1,) * len(by_bounds))
 
 
 def ram_share(sums: Sums, layout: Layout) -> Share:

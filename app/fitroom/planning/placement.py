@@ -14,7 +14,7 @@ from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
 from fitroom.planning.accountant import Accountant, staging
 from fitroom.planning.devices import gpu_gbps
-from fitroom.planning.inputs import Layout
+from fitroom.planning.inputs import Layout, slices, splits_tensors
 from fitroom.planning.sums import CPU, Share, Sums
 
 _LIKELY_STEPS = 4
@@ -61,6 +61,7 @@ class _Packer:
         self._draft_experts_in_ram = (inputs.options.n_cpu_moe or 0) > sums.layers
         self._more_in_ram = not on_gpu or sums.with_overridden(Share(), CPU) != Share()
         self._experts, self._layers = self._ranges()
+        self._in_step = splits_tensors(inputs, gpus)
         self._rooms: dict[object, list[float]] = {}
 
     def first_step(self) -> Layout | None:
@@ -126,7 +127,8 @@ class _Packer:
     def _layout(self, moved: int, ram_layers: int) -> Layout | None:
         if not (bounds := self._pack(moved, ram_layers)):
             return None
-        if len(self._gpus) > 1 and not self._shares and (moved, ram_layers) == self._step(0):
+        several = len(self._gpus) > 1 and not self._in_step
+        if several and not self._shares and (moved, ram_layers) == self._step(0):
             bounds = self._balanced(moved, ram_layers) or bounds
         return self._with_bounds(bounds, moved)
 
@@ -135,8 +137,7 @@ class _Packer:
         rooms, layers = self._room(moved, ram_layers), self._sums.layers
         needed = self._needed(moved, ram_layers)
         speeds = [gpu_gbps(gpu, self._inputs.machine) for gpu in self._gpus]
-        in_step = self._inputs.options.split_mode == "tensor"
-        slow = [in_step or speed <= _ALIKE * min(speeds) for speed in speeds]
+        slow = [speed <= _ALIKE * min(speeds) for speed in speeds]
         spare, layer = (sum(rooms) - needed) / sum(slow), needed / max(layers - ram_layers, 1)
         for slack in (0.5, 1, 2, 4):
             trimmed = [
@@ -152,6 +153,8 @@ class _Packer:
     ) -> tuple[int, ...]:
         """Each GPU's first layer, and the end; empty if the layers do not fit."""
         rooms, layers = rooms or self._room(moved, ram_layers), self._sums.layers
+        if self._in_step:
+            return self._slice(moved, ram_layers, rooms)
         dealt = bounds_by_shares(self._sums, ram_layers, self._shares) if self._shares else ()
         bounds, before = [ram_layers], partial(self._bytes_before, moved, ram_layers)
         for index, room in enumerate(rooms):
@@ -167,6 +170,19 @@ class _Packer:
                 return ()
             bounds.append(stop)
         return tuple(bounds)
+
+    def _slice(self, moved: int, ram_layers: int, rooms: list[float]) -> tuple[int, ...]:
+        """GPUs that work in step wait for each other, so even slices are best where they fit."""
+        layers = self._sums.layers - ram_layers
+        last = self._accountant.after_layers(self._with_bounds((ram_layers,), moved))
+        needed = self._needed(moved, ram_layers) + sum(last.values())
+        for shares in ([1.0] * len(rooms), [max(room, 1) for room in rooms]):
+            stops = (ram_layers + round(layers * upto / sum(shares)) for upto in accumulate(shares))
+            layout = self._with_bounds((ram_layers, *stops), moved)
+            parts = slices(self._inputs, layout)
+            if all(needed * p / sum(parts) <= room for p, room in zip(parts, rooms, strict=True)):
+                return layout.bounds
+        return ()
 
     def _needed(self, moved: int, ram_layers: int) -> float:
         before = partial(self._bytes_before, moved, ram_layers)

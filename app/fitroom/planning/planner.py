@@ -18,7 +18,7 @@ from fitroom.planning import explain
 from fitroom.planning.caches import is_quantised, kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, known_gbps, with_ids
 from fitroom.planning.drafting import draft_gpu, speculation_of
-from fitroom.planning.inputs import Placement, PlanInputs
+from fitroom.planning.inputs import Placement, PlanInputs, slices, splits_tensors
 from fitroom.planning.ledger import COMPUTE, EXPERT_CACHE, WEIGHTS, Parts, total_mib
 from fitroom.planning.overrides import sums_with_overrides
 from fitroom.planning.prefill import prefill_seconds
@@ -187,8 +187,8 @@ def _gpu_layers(inputs: PlanInputs, chosen: Candidate) -> int:
 def _tensor_split(inputs: PlanInputs, chosen: Candidate) -> tuple[float, ...]:
     if len(chosen.layout.gpus) < 2:
         return ()
-    if inputs.options.tensor_split:
-        return tuple(share for share in inputs.options.tensor_split if share)
+    if inputs.options.tensor_split or splits_tensors(inputs, chosen.layout.gpus):
+        return slices(inputs, chosen.layout)
     bounds = (*chosen.layout.bounds[:-1], inputs.sums.blocks + 1)
     return tuple(stop - start for start, stop in pairwise(bounds))
 

@@ -27,6 +27,11 @@ _NEEDS: tuple[tuple[tuple[str, ...], Callable[[PlanInputs], object], str], ...] 
         lambda i: i.capabilities.offers("--n-cpu-moe"),
         "this engine can only move whole layers",
     ),
+    (
+        ("moe_cache_mib",),
+        lambda i: i.options.split_mode != "tensor",
+        "it does not work with the split mode tensor",
+    ),
     (("n_cpu_ffn",), lambda i: i.sums.has_dense_ffn, "this model has experts instead"),
     (("swa_full",), lambda i: i.sums.window, "this model has no sliding window"),
     (("main_gpu",), lambda i: i.options.split_mode == "none", "only the split mode none uses it"),

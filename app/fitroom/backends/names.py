@@ -5,6 +5,7 @@ from collections.abc import Container
 from pathlib import Path, PureWindowsPath
 
 from fitroom.domain.errors import FitroomError
+from fitroom.engines.processes import program_at
 from fitroom.storage.files import full_path
 
 
@@ -31,6 +32,6 @@ def given_program(engine: str | None) -> Path | None:
     """The program that `--engine` names by its path, which must then exist."""
     if not engine or not is_program(engine):
         return None
-    if not (path := full_path(engine.strip())).is_file():
+    if not (path := program_at(full_path(engine.strip()))).is_file():
         raise FitroomError("engine_missing", f"There is no program at {path}.")
     return path

@@ -1,5 +1,8 @@
 """The terminal: results on standard output, and progress and questions on standard error."""
 
+import errno
+import io
+import os
 import re
 import shutil
 import signal
@@ -8,6 +11,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
@@ -18,6 +22,32 @@ from fitroom.domain.task import Answer, Progress, Question, Task, answer_unatten
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = {True: 0.1, False: 5.0}  # on a terminal, and in a log
+
+
+class _Output(io.FileIO):
+    """A file or a pipe. When its reader has gone, that is raised once, and the rest is dropped."""
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows gives the second
+                raise
+            with Path(os.devnull).open("wb") as nothing:
+                os.dup2(nothing.fileno(), self.fileno())
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+
+
+def prepare_streams() -> None:
+    """A legacy code page cannot spell every answer, so files and pipes get UTF-8."""
+    for name, stream in (("stdout", sys.__stdout__), ("stderr", sys.__stderr__)):
+        if stream is None or stream is not getattr(sys, name):
+            continue
+        if stream.isatty():
+            stream.reconfigure(errors="replace")
+        else:
+            output = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(output, "utf-8", "replace", line_buffering=True))
 
 
 def printable(text: str) -> str:

@@ -1,14 +1,15 @@
 """Finds the command, runs it, and turns any failure into one message and an exit status."""
 
 import importlib
-import io
 import logging
 import sys
+from contextlib import suppress
 
 import click
 
 from fitroom import __version__
-from fitroom.cli.console import print_json, printable
+from fitroom.cli.arguments_windows import with_folders_mended
+from fitroom.cli.console import prepare_streams, print_json, printable
 from fitroom.cli.data import watching_the_store
 from fitroom.domain.errors import Cancelled, FitroomError, explain
 from fitroom.measuring.hollow_folder import sweep
@@ -58,10 +59,9 @@ def commands() -> None:
 
 
 def run_command(arguments: list[str]) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # A legacy code page cannot spell every answer, so files and pipes get UTF-8.
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    prepare_streams()
+    if sys.platform == "win32":
+        arguments = with_folders_mended(arguments)
     ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     workspace = Workspace.default()
     workspace.make_private()
@@ -82,7 +82,9 @@ def run_command(arguments: list[str]) -> int:
 
 
 def _fail(error: FitroomError, as_json: bool, status: int = 1) -> int:
-    click.echo(printable(f"fitroom: {error.message}\n{error.detail}".rstrip()), err=True)
+    with suppress(BrokenPipeError):
+        click.echo(printable(f"fitroom: {error.message}\n{error.detail}".rstrip()), err=True)
     if as_json:
-        print_json({"error": {"code": error.code, "message": error.message}})
+        with suppress(BrokenPipeError):
+            print_json({"error": {"code": error.code, "message": error.message}})
     return status

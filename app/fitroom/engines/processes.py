@@ -26,6 +26,12 @@ def on_path(name: str) -> Path | None:
     return Path(found).absolute() if found else None
 
 
+def program_at(path: Path) -> Path:
+    """As in a Windows shell, a program's path may leave out its .exe."""
+    endings = ("", ".exe", ".cmd", ".bat") if sys.platform == "win32" else ()
+    return next(filter(Path.exists, (Path(f"{path}{ending}") for ending in endings)), path)
+
+
 def child_options(extra_env: Mapping[str, str] | None = None) -> dict[str, Any]:
     """Popen keywords for any child: `env`, and on Windows `creationflags`."""
     env = {k: v for k, v in os.environ.items() if not k.upper().startswith(_HIDDEN_FLAGS)}

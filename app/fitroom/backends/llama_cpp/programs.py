@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from fitroom.domain.errors import FitroomError, Fix
+from fitroom.engines.processes import program_at
 from fitroom.storage.files import full_path
 
 _SUFFIX = ".exe" if sys.platform == "win32" else ""
@@ -13,7 +14,7 @@ _INNER_FOLDERS = (".", "bin", "Library/bin", "build/bin", "build/bin/Release")
 
 def find_server(path: Path) -> Path:
     """The server that `path` is, or that the folder `path` holds."""
-    path = full_path(path)
+    path = program_at(full_path(path))
     if path.is_file():
         return path
     if not path.is_dir():

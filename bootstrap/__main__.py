@@ -42,6 +42,9 @@ def run_in_rig(module: str, arguments: Sequence[str]) -> int:
 def test(arguments: Sequence[str]) -> int:
     """With arguments, which go to pytest, the static checks are left out."""
     prepare_for_development()
+    if "--windows" in arguments:
+        for_pytest = [word for word in arguments if word != "--windows"]
+        return hand_over([program("python"), "-m", "tests.rig.windows", *for_pytest])
     for name, *options in () if arguments else CHECKS:
         print("$", name, *options, flush=True)
         if status := subprocess.call([program(name), *options]):

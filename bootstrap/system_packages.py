@@ -40,6 +40,7 @@ _RIG = (
     Need("gcc", "gcc"),
     Need("curl", "curl"),
     Need("Xvfb", "xvfb"),
+    Need("libXext.so.6", "libxext6"),
     Need("/usr/include/stdio.h", "libc6-dev"),
     Need("/usr/include/vulkan/vk_layer.h", "libvulkan-dev"),
     Need("/usr/share/fonts/truetype/dejavu/DejaVuSansMono.ttf", "fonts-dejavu-core"),

@@ -1,4 +1,6 @@
 import os
+import signal
+import sys
 from pathlib import Path
 
 from hypothesis import settings
@@ -6,6 +8,9 @@ from hypothesis import settings
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 if windows := os.environ.get("WINDIR"):  # offscreen, Qt finds no font there by itself
     os.environ.setdefault("QT_QPA_FONTDIR", str(Path(windows, "Fonts")))
+if sys.platform == "win32":
+    # There os.kill() kills, whatever the number. mypy keeps the app from using this name.
+    signal.SIGKILL = signal.SIGTERM
 settings.register_profile("suite", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("suite")
 

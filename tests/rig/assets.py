@@ -13,11 +13,24 @@ import sys
 from pathlib import Path
 
 import platformdirs
+import requests
 from filelock import FileLock
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("FITROOM_RIG") or platformdirs.user_cache_dir("fitroom-rig"))
-SUPPORTED = Path("/etc/debian_version").exists() and platform.machine() == "x86_64"
+DEBIAN = Path("/etc/debian_version").exists() and platform.machine() == "x86_64"
+HAS_ENGINE = DEBIAN or sys.platform in ("win32", "darwin")
+_PROCESSOR = "arm64" if platform.machine().lower() == "arm64" else "x64"
+RELEASE_ENDING = {
+    "win32": f"win-cpu-{_PROCESSOR}.zip",
+    "darwin": f"macos-{_PROCESSOR}.tar.gz",
+}.get(sys.platform, "ubuntu-x64.tar.gz")
+_RELEASES = "https://github.com/ggml-org/llama.cpp/releases/download"
+# Read now, because each test is cut off from Fitroom's variables.
+_GIVEN_RELEASE, _GIVEN_STARTER = (
+    Path(path) if (path := os.environ.get(name)) else None
+    for name in ("FITROOM_RIG_RELEASE", "FITROOM_RIG_STARTER")
+)
 
 
 def cached(name, build):
@@ -33,22 +46,55 @@ def cached(name, build):
     return folder
 
 
+def digest(*inputs):
+    """For the name of a cached folder, so that it is built again when an input changes."""
+    parts = (x.read_bytes() if isinstance(x, Path) else repr(x).encode() for x in inputs)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:10]
+
+
+def install_conda(folder, *specs, platform=None):
+    """`platform` names another system's packages, such as win-64."""
+    import rattler
+
+    async def install():
+        system = rattler.Subdir(platform) if platform else rattler.Subdir.current()
+        found = rattler.VirtualPackage.detect()
+        if platform:
+            name = rattler.PackageName(f"__{platform.split('-')[0]}")
+            version, build = rattler.Version("10"), rattler.BuildString("0")
+            found = [rattler.GenericVirtualPackage(name, version, build)]
+        records = await rattler.solve(
+            ["conda-forge"], specs, platforms=[system, "noarch"], virtual_packages=found
+        )
+        await rattler.install(records, folder, platform=system, show_progress=False)
+
+    asyncio.run(install())
+
+
 def conda_package(name, *specs):
+    return cached(name, lambda folder: install_conda(folder, *specs))
+
+
+def release_archive():
+    """This system's official archive of the checked build, or else FITROOM_RIG_RELEASE."""
+    from fitroom.backends.llama_cpp.builds import CHECKED_BUILD
+
     def build(folder):
-        import rattler
+        name = f"llama-{CHECKED_BUILD}-bin-{RELEASE_ENDING}"
+        # Not through GitHub's API, which allows few requests from a shared address.
+        reply = requests.get(f"{_RELEASES}/{CHECKED_BUILD}/{name}", timeout=60)
+        reply.raise_for_status()
+        (folder / name).write_bytes(reply.content)
 
-        async def install():
-            found = rattler.VirtualPackage.detect()
-            records = await rattler.solve(["conda-forge"], specs, virtual_packages=found)
-            await rattler.install(records, folder, show_progress=False)
-
-        asyncio.run(install())
-
-    return cached(name, build)
+    return _GIVEN_RELEASE or next(cached(f"archive-{CHECKED_BUILD}", build).glob("llama-*"))
 
 
 def recent_engine():
-    """Debian testing's llama-server: vectorised, with Vulkan, RPC and the expert cache."""
+    """On Debian, testing's llama-server, with Vulkan and the expert cache. Else a release's."""
+    if not DEBIAN:
+        archive = release_archive()
+        folder = cached(f"unpacked-{archive.name}", lambda to: shutil.unpack_archive(archive, to))
+        return next(p for p in folder.rglob("llama-server*") if p.stem == "llama-server")
     folder = cached("debian", lambda to: subprocess.run([HERE / "debian-engine", to], check=True))
     return folder / "llama" / "llama-server"
 
@@ -56,8 +102,8 @@ def recent_engine():
 def cuda_engine():
     """Debian sid's llama-server, whose real CUDA back end runs on simulated cards."""
     sources = [HERE / "cuda-engine", HERE / "simgpu" / "cuda.c", HERE / "simgpu" / "cards.h"]
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:10]
-    folder = cached(f"cuda-{digest}", lambda to: subprocess.run([sources[0], to], check=True))
+    name = f"cuda-{digest(*sources)}"
+    folder = cached(name, lambda to: subprocess.run([sources[0], to], check=True))
     return folder / "llama" / "llama-server"
 
 
@@ -77,14 +123,13 @@ def vulkan_driver():
 def standin(shape="tiny", *flags):
     """A stand-in written by standin.py, with its projector `mmproj.gguf` beside it."""
     script = HERE / "standin.py"
-    digest = hashlib.sha256(script.read_bytes() + repr(flags).encode()).hexdigest()[:10]
     name = f"{shape}-Q4_K_M.gguf"
 
     def build(folder):
         files = [folder / name, "--mmproj", folder / "mmproj.gguf"]
         subprocess.run([sys.executable, script, *files, "--shape", shape, *flags], check=True)
 
-    return cached(f"standin-{shape}-{digest}", build) / name
+    return cached(f"standin-{shape}-{digest(script, flags)}", build) / name
 
 
 def starter():
@@ -94,7 +139,7 @@ def starter():
         command = [sys.executable, "-m", "fitroom", "pull", "starter"]
         subprocess.run(command, env=os.environ | {"FITROOM_HOME": str(folder)}, check=True)
 
-    return next(cached("starter", build).rglob("*.gguf"))
+    return _GIVEN_STARTER or next(cached("starter", build).rglob("*.gguf"))
 
 
 def simulated_cards(*cards, used_mib=600):
@@ -113,13 +158,15 @@ def simulated_cards(*cards, used_mib=600):
 
 def prepare():
     recent_engine()
+    starter()
+    if not DEBIAN:
+        return
     cuda_engine()
     conda_engine(9222)
     conda_engine(8646)
     ollama()
     vulkan_driver()
-    starter()
 
 
-if __name__ == "__main__" and SUPPORTED:
+if __name__ == "__main__" and HAS_ENGINE:
     prepare()

@@ -13,7 +13,7 @@ def virtual_display(size="1920x1080"):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             os.environ.update(DISPLAY=f":{int(server.stdout.readline())}", QT_QPA_PLATFORM="xcb")
-            yield
+            yield os.environ["DISPLAY"]
         finally:
             server.terminate()
             for name in ("DISPLAY", "QT_QPA_PLATFORM"):

@@ -3,8 +3,11 @@
 import hashlib
 import io
 import json
+import sys
 import tarfile
 from pathlib import Path
+
+import pytest
 
 from tests.rig import assets
 from tests.rig.canned import CannedServer
@@ -14,6 +17,8 @@ _PROGRAMS = ("llama-server", "llama-fit-params", "ggml-rpc-server")
 
 def packed_engine(vulkan=False):
     """The rig's engine as an official archive: one folder, with relative symlinks."""
+    if not assets.DEBIAN:
+        return assets.release_archive()
     source = assets.recent_engine().parent
 
     def wanted(member):
@@ -42,6 +47,8 @@ def packed(files, compression="gz"):
 
 def starting(program, before=""):
     """A shell script that runs `before`, and then the program."""
+    if sys.platform == "win32":
+        pytest.skip("a shell script stands in for the program, and Windows runs none")
     return f'#!/bin/sh\n{before}\nexec "{program}" "$@"\n'
 
 
@@ -86,8 +93,9 @@ class LoopbackReleases(CannedServer):
 
     def publish(self, tag):
         """Release the real engine under `tag`, and point the latest version at it."""
-        self.add_build(tag, "ubuntu-x64", packed_engine().read_bytes())
-        self.add_build(tag, "ubuntu-vulkan-x64", packed_engine(vulkan=True).read_bytes())
+        self.add(tag, f"llama-{tag}-bin-{assets.RELEASE_ENDING}", packed_engine().read_bytes())
+        if assets.DEBIAN:
+            self.add_build(tag, "ubuntu-vulkan-x64", packed_engine(vulkan=True).read_bytes())
         self.latest = f"v0.{tag[1:]}.0"
         self.add(self.latest, "nightly-tag.txt", f"{tag}\n".encode())
 

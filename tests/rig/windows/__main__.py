@@ -1,0 +1,33 @@
+"""`./run test --windows [PYTEST ARGUMENTS]`"""
+
+import os
+import signal
+import sys
+
+from tests.rig import assets
+from tests.rig.windows.image import PYTHON, developers_computer
+
+MAIN_JOB = "tests/end_to_end/test_main_job.py"
+MOST_WORKERS = 4
+# Not by PYTHONIOENCODING, which would hide the code page from the programs that the tests start.
+PYTEST = "import sys, pytest; sys.stdout.reconfigure(encoding='utf-8'); sys.exit(pytest.main())"
+
+
+def main(arguments):
+    if not assets.DEBIAN:
+        sys.exit("The Windows rig needs x86-64 Debian.")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
+    with developers_computer() as (windows, checkout):
+
+        def pytest(*words, **variables):
+            command = (PYTHON, "-c", PYTEST, "-p", "no:cacheprovider", *words)
+            return windows.call(*command, cwd=checkout, **variables)
+
+        if arguments:
+            return pytest(*arguments)
+        workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+        # The suite paints off screen, where its windows cannot take each other's focus.
+        return pytest(MAIN_JOB, QT_QPA_PLATFORM="windows") or pytest(f"--numprocesses={workers}")
+
+
+sys.exit(main(sys.argv[1:]))

@@ -148,3 +148,31 @@ def test_amd_and_intel_are_found_before_any_engine(linux_files):
     assert (integrated.name, integrated.unified) == ("Intel UHD Graphics 770", True)
     reading = read_hardware([card]).gpus[0]
     assert (reading.used_mib, reading.load_percent, reading.celsius) == (560, 7, 61)
+
+
+@pytest.mark.parametrize(("generation", "width", "expected"), [(1, 2, 16), (4, 4, 4), (4, 16, 16)])
+def test_an_idle_card_does_not_narrow_its_link(cards, monkeypatch, generation, width, expected):
+    cards("3060")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrPcieLinkGeneration", lambda card: generation)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrPcieLinkWidth", lambda card: width)
+    (card,) = scan_hardware().gpus
+    assert (card.pcie_generation, card.pcie_width, card.pcie_max_width) == (4, expected, 16)
+
+
+def test_a_radeons_link_is_its_slots(linux_files, tmp_path):
+    slot, card = "sys/devices/pci0/slot", "sys/devices/pci0/slot/card"
+    linux_files({"max_link_width": 4, "max_link_speed": "8.0 GT/s PCIe"}, slot)
+    linux_files({"vendor": "0x1002", "max_link_width": 16, "max_link_speed": "16.0 GT/s"}, card)
+    (node := tmp_path / "sys/class/drm/renderD128").mkdir(parents=True)
+    (node / "device").symlink_to(tmp_path / card)
+    assert [(gpu.pcie_generation, gpu.pcie_max_width) for gpu in linux.gpus()] == [(3, 4)]
+
+
+def test_a_lost_card_is_not_taken_for_one_that_shares_ram(cards, monkeypatch):
+    def lost(card):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+
+    cards("3060")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lost)
+    machine = scan_hardware()
+    assert machine.gpus == () and "is lost" in machine.notes[0]

@@ -13,7 +13,7 @@ class Cpu:
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    backend: str  # cuda, rocm, vulkan, metal or rpc
+    backend: str  # cuda, rocm, sycl, vulkan, metal or rpc
     vram_mib: int
     free_mib: int
     gbps: float | None = None
@@ -22,10 +22,15 @@ class Gpu:
     uuid: str | None = None  # NVML's, for live readings
     driver: str | None = None
     compute_capability: float | None = None
+    # The link at its best, with this card in this slot: an idle card slows and narrows it.
     pcie_generation: int | None = None
-    pcie_width: int | None = None  # lanes in use
+    pcie_width: int | None = None  # below the next only if a busy card was seen to have fewer lanes
     pcie_max_width: int | None = None
     rated_gbps: float | None = None  # by its name; above `gbps` when the memory clock is low
+    set_aside_mib: int = 0  # of a unified GPU's memory, the part that is outside the RAM
+
+    def taken_from_ram_mib(self, used_mib: int) -> int:
+        return max(used_mib - self.set_aside_mib, 0) if self.unified else 0
 
 
 @dataclass(frozen=True)

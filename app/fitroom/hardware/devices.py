@@ -8,7 +8,14 @@ from fitroom.domain.machine import Gpu
 from fitroom.hardware.ratings import plain_name
 
 # In order of preference, with how the engine starts a device's name.
-BACKENDS = {"cuda": "CUDA", "metal": "MTL", "rocm": "ROCm", "vulkan": "Vulkan", "rpc": "RPC"}
+BACKENDS = {
+    "cuda": "CUDA",
+    "metal": "MTL",
+    "rocm": "ROCm",
+    "sycl": "SYCL",
+    "vulkan": "Vulkan",
+    "rpc": "RPC",
+}
 _SAME_FREE_MIB = 128
 
 
@@ -26,15 +33,17 @@ def join(listed: Sequence[Gpu], known: Sequence[Gpu]) -> tuple[list[Gpu], list[G
     """Return the engine's GPUs with the system's facts added, and those that it does not see."""
     usable = _one_backend_each(listed)
     joined, unseen = {gpu.id: gpu for gpu in usable}, list(known)
+    paired = set()
     for name in {_key(gpu) for gpu in usable}:
         theirs = _by_free([gpu for gpu in usable if _key(gpu) == name])
         ours = _by_free([gpu for gpu in known if _key(gpu) == name])
         for device, twin in zip(theirs, ours, strict=False):
             joined[device.id] = _merged(device, twin)
+            paired.add(device.id)
             unseen.remove(twin)
     # AMD's and Intel's drivers spell names in several ways, so pair a lone pair of one maker.
     for maker in ("amd", "intel"):
-        theirs = [g for g in joined.values() if g.uuid is None and maker in plain_name(g.name)]
+        theirs = [g for g in joined.values() if g.id not in paired and maker in plain_name(g.name)]
         ours = [gpu for gpu in unseen if maker in plain_name(gpu.name)]
         if len(theirs) == len(ours) == 1:
             joined[theirs[0].id] = _merged(theirs[0], ours[0])
@@ -66,12 +75,15 @@ def _by_free(twins: list[Gpu]) -> list[Gpu]:
 def _merged(device: Gpu, twin: Gpu) -> Gpu:
     # NVML counts every program. The engine's figure may not, and has its own context taken off.
     trusted = twin if twin.backend == "cuda" and not twin.unified else device
-    free_mib = trusted.free_mib if twin.unified else min(trusted.free_mib, twin.free_mib or 1 << 30)
+    shares_ram = device.unified or twin.unified
+    free_mib = trusted.free_mib if shares_ram else min(trusted.free_mib, twin.free_mib or 1 << 30)
     return replace(
         twin,
         id=device.id,
         name=trusted.name,
         backend=device.backend,
+        # Only under Vulkan does the engine say; any other build's word rests on the name.
+        unified=device.unified or (twin.unified and device.backend != "vulkan"),
         vram_mib=trusted.vram_mib,
         free_mib=free_mib,
     )

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ NAME = "linux"
 ROOT = Path("/")
 _VECTOR = {"avx": "AVX", "avx2": "AVX2", "avx512f": "AVX512", "asimd": "NEON", "sve": "SVE"}
 _VENDORS = {"1002": "AMD", "8086": "Intel"}
+_PCIE_GENERATIONS = {"2.5": 1, "5.0": 2, "8.0": 3, "16.0": 4, "32.0": 5, "64.0": 6}  # by GT/s
 _PCI_NAMES = ("usr/share/hwdata/pci.ids", "usr/share/misc/pci.ids")
 
 
@@ -48,8 +50,21 @@ def gpus() -> tuple[Gpu, ...]:
             total = (_number(device / "mem_info_vram_total") or 0) // MIB
             used = (_number(device / "mem_info_vram_used") or 0) // MIB
             address = device.resolve().name
-            found.append(Gpu(_name(device, vendor), "vulkan", total, total - used, uuid=address))
+            gpu = Gpu(_name(device, vendor), "vulkan", total, total - used, uuid=address)
+            gpu = replace(gpu, set_aside_mib=total)
+            # An Intel card reports a link inside itself, of one slow lane.
+            found.append(_with_link(gpu, device) if vendor == "1002" else gpu)
     return tuple(found)
+
+
+def _with_link(gpu: Gpu, device: Path) -> Gpu:
+    """A link is as good as the worst of the bridges between the card and the processor."""
+    bridges = (device.resolve(), *device.resolve().parents)
+    widths = [width for path in bridges if (width := _number(path / "max_link_width"))]
+    speeds = (_text(path / "max_link_speed").partition(" ")[0] for path in bridges)
+    generations = [_PCIE_GENERATIONS[speed] for speed in speeds if speed in _PCIE_GENERATIONS]
+    width, generation = min(widths, default=None), min(generations, default=None)
+    return replace(gpu, pcie_generation=generation, pcie_width=width, pcie_max_width=width)
 
 
 def reading(gpu: Gpu) -> GpuReading | None:

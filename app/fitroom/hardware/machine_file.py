@@ -10,7 +10,7 @@ import msgspec
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Gpu, Machine
 from fitroom.hardware.devices import BACKENDS, numbered
-from fitroom.hardware.ratings import shares_ram, with_ratings
+from fitroom.hardware.ratings import sets_memory_aside, shares_ram, with_ratings
 from fitroom.hardware.system import system
 from fitroom.storage.files import read_json
 from fitroom.storage.resources import resource
@@ -57,7 +57,7 @@ def machine_from(facts: Any) -> Machine:
     _check("ram_mib", machine.ram_mib, 256)
     _check("ram_free_mib", machine.ram_free_mib, 0, machine.ram_mib)
     _check("ram_gbps", machine.ram_gbps, 0.1)
-    gpus = [_complete(gpu, cards[index], index) for index, gpu in enumerate(machine.gpus)]
+    gpus = [_complete(gpu, cards[i], i, machine.ram_mib) for i, gpu in enumerate(machine.gpus)]
     apple = "system" not in facts and any(gpu.backend == "metal" for gpu in gpus)
     unknown = [key for key in facts if key not in Machine.__dataclass_fields__]
     unknown += [key for card in cards for key in card if key not in Gpu.__dataclass_fields__]
@@ -71,7 +71,7 @@ def machine_from(facts: Any) -> Machine:
     )
 
 
-def _complete(gpu: Gpu, given: dict[str, Any], index: int) -> Gpu:
+def _complete(gpu: Gpu, given: dict[str, Any], index: int, ram_mib: int) -> Gpu:
     where = f"gpus[{index}]"
     unified = gpu.unified if "unified" in given else shares_ram(gpu)
     taken = 0 if unified or index else min(DESKTOP_VRAM_MIB, gpu.vram_mib)
@@ -80,7 +80,11 @@ def _complete(gpu: Gpu, given: dict[str, Any], index: int) -> Gpu:
     _check(f"{where}.free_mib", free_mib, 0, gpu.vram_mib)
     _check(f"{where}.gbps", gpu.gbps, 0.1)
     backend = _one_of(f"{where}.backend", gpu.backend, tuple(BACKENDS))
-    return with_ratings(replace(gpu, backend=backend, free_mib=free_mib, unified=unified))
+    _check(f"{where}.set_aside_mib", gpu.set_aside_mib, 0, gpu.vram_mib)
+    gpu = replace(gpu, backend=backend, free_mib=free_mib, unified=unified)
+    if "set_aside_mib" not in given and sets_memory_aside(gpu) and gpu.vram_mib > ram_mib:
+        gpu = replace(gpu, set_aside_mib=gpu.vram_mib)  # it cannot be a part of the RAM
+    return with_ratings(gpu)
 
 
 def _given(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -29,9 +29,9 @@ def gpus() -> tuple[Gpu, ...]:
     if not _number("hw.optional.arm64"):
         return ()
     total, available = memory_bytes()
-    # Metal's share of the memory is a guess until an engine reports it.
+    # Apple publishes no rule for Metal's share, so this is a low guess until an engine reports it.
     share = 3 / 4 if total > 32 * GIB else 2 / 3
-    mib = _number("iogpu.wired_limit_mb") or int(total * share) // MIB
+    mib = min(_number("iogpu.wired_limit_mb") or int(total * share) // MIB, total // MIB)
     return (Gpu(cpu().name, "metal", mib, min(mib, available // MIB), unified=True),)
 
 

@@ -25,7 +25,15 @@ class Unreadable(Exception):
 
 def cards() -> tuple[Gpu, ...]:
     def describe_all() -> tuple[Gpu, ...]:
-        return tuple(_describe(index, handle) for index, handle in enumerate(_handles()))
+        found, failure = [], None
+        for index, handle in enumerate(_handles()):
+            try:
+                found.append(_describe(index, handle))
+            except pynvml.NVMLError as error:  # one lost card leaves the others usable
+                failure = error
+        if failure and not found:
+            raise failure
+        return tuple(found)
 
     try:
         return _patiently(describe_all)
@@ -88,8 +96,25 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
+def _own_memory(handle: Any) -> Any:
+    """None for a board that shares RAM. A card that is lost or switched off raises."""
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+    return None
+
+
 def _describe(index: int, handle: Any) -> Gpu:
-    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = _own_memory(handle)
+    generation = _optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+    max_width = _optional(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    # At full speed the card is not idle, so fewer lanes are then the slot's or a riser's doing.
+    busy = generation and generation == _optional(
+        pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle
+    )
+    width = _optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle) if busy else None
     clock_mhz = _optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
     bus_bits = _optional(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
     capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
@@ -99,14 +124,14 @@ def _describe(index: int, handle: Any) -> Gpu:
         vram_mib=memory.total // MIB if memory else 0,
         free_mib=memory.free // MIB if memory else 0,
         gbps=round(clock_mhz * bus_bits / 4000, 1) if clock_mhz and bus_bits else None,
-        unified=memory is None,  # boards that share RAM report no memory of their own
+        unified=memory is None,
         id=f"CUDA{index}",
         uuid=_optional(pynvml.nvmlDeviceGetUUID, handle),
         driver=_optional(pynvml.nvmlSystemGetDriverVersion),
         compute_capability=capability[0] + capability[1] / 10 if capability else None,
-        pcie_generation=_optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
-        pcie_width=_optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
-        pcie_max_width=_optional(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        pcie_generation=generation,
+        pcie_width=width or max_width,
+        pcie_max_width=max_width,
     )
 
 

@@ -25,7 +25,13 @@ def with_ratings(gpu: Gpu) -> Gpu:
 
 def shares_ram(gpu: Gpu) -> bool:
     name = plain_name(gpu.name)
-    return gpu.unified or any(re.search(pattern, name) for pattern in _table()["integrated"])
+    integrated = any(re.search(pattern, name) for pattern in _table()["integrated"])
+    return gpu.unified or (integrated and gpu.backend != "rpc")
+
+
+def sets_memory_aside(gpu: Gpu) -> bool:
+    """An integrated Radeon's firmware keeps memory for it, which the system never sees as RAM."""
+    return gpu.unified and bool(re.search(r"\b(amd|radeon)\b", plain_name(gpu.name)))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from fitroom.domain.machine import Gpu, Machine
 from fitroom.domain.units import MIB
 from fitroom.hardware import nvidia
 from fitroom.hardware.devices import join, numbered
-from fitroom.hardware.ratings import shares_ram, with_ratings
+from fitroom.hardware.ratings import sets_memory_aside, shares_ram, with_ratings
 from fitroom.hardware.readings import swap_used_mib
 from fitroom.hardware.system import system
 
@@ -47,10 +47,11 @@ def scan_hardware(listed: Sequence[Gpu] | None = None) -> Machine:
 
 def _complete(gpu: Gpu, ram_mib: int, ram_free_mib: int) -> Gpu:
     name = re.sub(r" \((RADV|llvmpipe)[^()]*\)$", "", gpu.name)
-    gpu = replace(gpu, name=name, unified=gpu.backend != "rpc" and shares_ram(gpu))
+    aside_mib = max(gpu.set_aside_mib, gpu.vram_mib - ram_mib) if sets_memory_aside(gpu) else 0
+    gpu = replace(gpu, name=name, set_aside_mib=aside_mib)
     if gpu.unified:
         # Drivers count shared memory generously, or not at all.
-        total = min(gpu.vram_mib or ram_mib, ram_mib)
-        free = min(gpu.free_mib if gpu.vram_mib else total, total, ram_free_mib)
+        total = min(gpu.vram_mib or ram_mib, ram_mib + aside_mib)
+        free = min(gpu.free_mib if gpu.vram_mib else total, total, ram_free_mib + aside_mib)
         gpu = replace(gpu, vram_mib=total, free_mib=free)
     return with_ratings(gpu)

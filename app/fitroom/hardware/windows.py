@@ -43,7 +43,8 @@ def gpus() -> tuple[Gpu, ...]:
             size = _value(path, "HardwareInformation.qwMemorySize") or 0
             mib = (int.from_bytes(size, "little") if isinstance(size, bytes) else int(size)) // MIB
             adapter = path.rpartition("\\")[0].lower()  # each of its outputs has a key under it
-            found[adapter] = Gpu(name, "vulkan", mib, mib, driver=_value(path, "DriverVersion"))
+            driver = _value(path, "DriverVersion")
+            found[adapter] = Gpu(name, "vulkan", mib, mib, driver=driver, set_aside_mib=mib)
     return tuple(found.values())
 
 

@@ -42,7 +42,7 @@ def judged(
     ram: Parts,
 ) -> Ledger:
     used = [(gpu, total_mib(parts)) for gpu, parts in zip(devices, gpus, strict=True)]
-    unified_mib = sum(mib for gpu, mib in used if gpu.unified)
+    unified_mib = sum(gpu.taken_from_ram_mib(mib) for gpu, mib in used)
     spare_mib = inputs.machine.ram_free_mib - total_mib(ram) - unified_mib
     over_mib = max((mib - gpu.free_mib for gpu, mib in used), default=0)
     if over_mib > 0:

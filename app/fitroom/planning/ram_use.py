@@ -72,6 +72,6 @@ def _load_mode(inputs: PlanInputs, chosen: Candidate, roomy: bool) -> str:
         return "mmap"
     if any(map(keeps_upload_buffer, chosen.layout.gpus)):
         return "none"
-    shares_ram = any(gpu.unified for gpu in chosen.layout.gpus)
+    shares_ram = any(gpu.unified and not gpu.set_aside_mib for gpu in chosen.layout.gpus)
     crowds_ram = inputs.sums.total_bytes / MIB > chosen.ledger.spare_ram_mib and not shares_ram
     return "none" if chosen.layout.uses_ram or crowds_ram else "mmap"

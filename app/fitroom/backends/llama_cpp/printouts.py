@@ -1,8 +1,10 @@
 """Reads what llama.cpp prints about itself: its help, its version and its devices."""
 
 import re
+from dataclasses import replace
 
 from fitroom.domain.machine import Gpu
+from fitroom.hardware.ratings import shares_ram
 
 _OPTION = re.compile(r"^(?=-{1,2}[a-zA-Z])", re.MULTILINE)
 _SPELLINGS = re.compile(r"(?:-{1,2}\w[\w.-]*,\s+)*-{1,2}\w[\w.-]*")
@@ -10,7 +12,7 @@ _BUILD = re.compile(r"^version: (?:.*\(build (\d+)|b?(\d+) )", re.MULTILINE)
 _DEVICE = re.compile(
     r"^\s+(([A-Za-z]+)(?:\d*|\[.*\])): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE
 )
-_SHARED_MEMORY = re.compile(r"ggml_vulkan: (\d+) = .*\| uma: 1")
+_SHARED_MEMORY = re.compile(r"ggml_vulkan: (\d+) = .*\| uma: ([01])")
 _BACKENDS = {"mtl": "metal", "hip": "rocm"}
 _NOT_GPUS = ("blas", "cpu", "amx")
 _VECTORS = ("SSE3", "AVX", "AVX2", "AVX512", "AMX_INT8", "NEON", "SVE")
@@ -42,12 +44,13 @@ def read_vectors(log: str) -> tuple[str, ...] | None:
 
 
 def read_gpus(listing: str) -> tuple[Gpu, ...]:
-    shared = {f"Vulkan{number}" for number in _SHARED_MEMORY.findall(listing)}
+    """Whether a GPU shares RAM is as the engine says, or else as its name suggests."""
+    shared = {f"Vulkan{number}": uma == "1" for number, uma in _SHARED_MEMORY.findall(listing)}
     gpus = []
     for device, family, name, total_mib, free_mib in _DEVICE.findall(listing):
         backend = _BACKENDS.get(family.lower(), family.lower())
         if backend not in _NOT_GPUS and int(total_mib):
-            unified = device in shared or (backend == "metal" and name.startswith("Apple"))
             free = min(int(free_mib), int(total_mib))
-            gpus.append(Gpu(name.strip(), backend, int(total_mib), free, None, unified, device))
+            gpu = Gpu(name.strip(), backend, int(total_mib), free, id=device)
+            gpus.append(replace(gpu, unified=shared.get(device, shares_ram(gpu))))
     return tuple(gpus)

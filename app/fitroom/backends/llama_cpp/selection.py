@@ -12,6 +12,7 @@ from fitroom.domain.engine import Engine
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
+from fitroom.hardware.devices import join
 from fitroom.hardware.scan import scan_hardware
 from fitroom.storage.workspace import Workspace
 
@@ -125,5 +126,5 @@ def unseen_cards(engine: Engine) -> tuple[str, ...]:
     listed = [gpu for gpu in engine.capabilities.gpus or () if gpu.backend != "rpc"]
     if any(not gpu.unified or gpu.backend != "vulkan" for gpu in listed):
         return ()
-    found = scan_hardware().gpus
-    return tuple(gpu.name for gpu in found if not gpu.unified or gpu.backend != "vulkan")
+    _, unseen = join(listed, scan_hardware().gpus)
+    return tuple(gpu.name for gpu in unseen if not gpu.unified or gpu.backend != "vulkan")

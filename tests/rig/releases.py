@@ -5,12 +5,14 @@ import io
 import json
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.rig import assets
 from tests.rig.canned import CannedServer
+from tests.rig.newer_engine import NEWER_BUILD, wrappers
 
 _PROGRAMS = ("llama-server", "llama-fit-params", "ggml-rpc-server")
 
@@ -69,10 +71,14 @@ def write_channel(folder, server):
 
 
 class LoopbackReleases(CannedServer):
+    """As GitHub's documentation has it: the API is limited and downloads are not, a download
+    redirects, and a release lists all of its files, however many there are."""
+
     def __init__(self):
         self.releases = {}  # tag: {file name: (content, what the API says of it)}
         self.latest = None
         self.refusal = None  # (status, headers) with which the API answers everything
+        self.calls_left = 60
         self.downloads = []
         super().__init__(self._answer)
         self.url = f"{self.root}/releases"
@@ -96,18 +102,40 @@ class LoopbackReleases(CannedServer):
         self.add(tag, f"llama-{tag}-bin-{assets.RELEASE_ENDING}", packed_engine().read_bytes())
         if assets.DEBIAN:
             self.add_build(tag, "ubuntu-vulkan-x64", packed_engine(vulkan=True).read_bytes())
+        self.make_stable(tag)
+
+    def publish_newer(self, server):
+        """Release a wrapper with which `server` poses as the newest stable build."""
+        self.add_build(f"b{NEWER_BUILD}", "ubuntu-x64", packed(wrappers(server)))
+        self.make_stable(f"b{NEWER_BUILD}")
+
+    def make_stable(self, tag):
+        """A stable version has no programs of its own, and names the build that has them."""
         self.latest = f"v0.{tag[1:]}.0"
         self.add(self.latest, "nightly-tag.txt", f"{tag}\n".encode())
+
+    @property
+    def archives(self):
+        """The programs that were downloaded."""
+        return [name for name in self.downloads if name != "nightly-tag.txt"]
 
     def _answer(self, request):
         kind, *rest = request.path.strip("/").split("/")
         if kind == "download":
+            return 302, {"Location": f"{self.root}/storage/{'/'.join(rest)}"}, b""
+        if kind == "storage":
             self.downloads.append(rest[1])
             return 200, {}, self.releases[rest[0]][rest[1]][0]
         if self.refusal:
             return *self.refusal, b"{}"
+        allowed, self.calls_left = self.calls_left > 0, max(self.calls_left - 1, 0)
+        limit = {"x-ratelimit-remaining": self.calls_left}
+        limit["x-ratelimit-reset"] = int(time.time()) + 3600
+        if not (allowed and request.headers.get("User-Agent")):
+            return 403, limit, b'{"message": "API rate limit exceeded"}'
         tag = self.latest if rest == ["latest"] else rest[-1]
         if tag not in self.releases:
-            return 404, {}, b'{"message": "Not Found"}'
+            return 404, limit, b'{"message": "Not Found"}'
         listed = [facts for _, facts in self.releases[tag].values()]
-        return 200, {}, json.dumps({"tag_name": tag, "assets": listed}).encode()
+        release = {"tag_name": tag, "html_url": f"https://example.com/{tag}", "assets": listed}
+        return 200, limit, json.dumps(release).encode()

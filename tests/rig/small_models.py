@@ -21,6 +21,12 @@ def model_file(path, name="Pebble", width=64, mtp=False, rows=64, extra=None):
     return write_gguf(path, ARCHITECTURE, _settings(name, width, mtp) | (extra or {}), tensors)
 
 
+def flint_file(path):
+    """Of an architecture that came after the checked build."""
+    settings = {"flint.embedding_length": 64, "flint.block_count": 1}
+    return write_gguf(path, "flint", settings, [("blk.0.ffn_up.weight", (64, 64), "Q8_0")])
+
+
 def shard_files(folder, stem, count=3):
     return [
         model_file(

@@ -26,7 +26,7 @@ def test_install_update_roll_back_and_remove(window, page, user, releases):
     assert "Vector instructions" in user.text() and "AVX2" in user.text()
     releases.publish("b20000")
     user.presses("Check for updates")
-    user.presses("Update")
+    user.presses("Update the engine")
     user.presses(f"Roll back to {CHECKED_BUILD}-cpu")
     user.waits(lambda: user.buttons("Roll back to b20000-cpu"))
     user.presses("Remove")

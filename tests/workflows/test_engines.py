@@ -19,6 +19,7 @@ from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Answer, Task
 from fitroom.workflows.engines import builds as engine_list
 from tests.fixtures.serving import prepare_launch
+from tests.rig import assets
 from tests.rig.releases import packed, packed_engine, starting
 
 ANY = LaunchOptions()
@@ -64,16 +65,75 @@ def names(workspace):
     return [engine.name for engine in installed_engines(workspace, Task())]
 
 
-def test_a_first_run_installs_the_checked_build_once(workspace, releases, task):
-    releases.publish("b99999")
+def test_a_first_run_installs_the_newest_stable_build_once(workspace, releases, task):
+    releases.publish("b12774")
+    releases.add_build("b99999", "ubuntu-x64", b"a nightly build")
+    releases.make_stable("b12774")
     assert current_engine(workspace, ANY, task) is None
     with ThreadPoolExecutor(2) as pool:  # the window and the command line at once
         first, second = pool.map(lambda _: ensure_engine(workspace, ANY, task), range(2))
     assert first == second == ensure_engine(workspace, ANY, task)
-    assert (first.name, first.capabilities.vectorised) == (f"{TAG}-cpu", True)
-    assert releases.downloads == [f"llama-{TAG}-bin-ubuntu-x64.tar.gz"]
+    assert (first.name, first.capabilities.vectorised) == ("b12774-cpu", True)
+    assert releases.archives == [f"llama-b12774-bin-{assets.RELEASE_ENDING}"]
     assert Path(first.server[0]).with_name("libllama.so.0").is_symlink()
     assert not list(workspace.cache.rglob("*.tar.gz"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (
+            {"before": 'case "$*" in *smoke.gguf*) exit 1;; esac'},
+            "b12774 CPU build failed its test",
+        ),
+        ({"state": "starter"}, "b12774 has no CPU build to use yet"),
+        ({"digest": None}, "no sha256"),
+    ],
+)
+def test_it_falls_back_to_the_checked_build(workspace, light, task, told, fault, words):
+    light("b12774", **fault)
+    assert ensure_engine(workspace, ANY, task).name == f"{TAG}-cpu"
+    assert words in told[0] and f"So the {TAG} CPU build is used" in told[0]
+
+
+def test_either_release_will_do_alone(workspace, releases, light, task):
+    releases.latest = None
+    assert engine_install.install_engine(workspace, task).name == f"{TAG}-cpu"
+    light("b12774")
+    releases.calls_left = 1  # other people on this network have used up the rest
+    assert engine_install.install_engine(workspace, task).name == "b12774-cpu"
+
+
+def test_a_checked_build_for_the_card_beats_a_newer_one_without(workspace, light, cards, task):
+    cards("3060")
+    light(TAG, "ubuntu-vulkan-x64")
+    light("b12774")
+    assert ensure_engine(workspace, ANY, task).name == f"{TAG}-vulkan"
+
+
+def test_an_arc_is_offered_the_sycl_build(workspace, releases, light, cards, task):
+    cards("Intel(R) Arc(TM) B580 Graphics:12216:192:9500")
+    light(TAG, "ubuntu-vulkan-x64")
+    device = "  SYCL0: Intel(R) Arc(TM) B580 Graphics (12216 MiB, 12000 MiB free)"
+    lists_it = f'case "$*" in *--list-devices) echo "{device}"; exit;; esac'
+    for precision in ("fp32", "fp16"):
+        light(TAG, f"ubuntu-sycl-{precision}-x64", lists_it)
+    host = Host("linux", "x64", (2, 39), "card")
+    checked = [fetch_release(TAG, task.cancel)]
+    assert install.install_release(workspace, checked, host, task).name == f"{TAG}-vulkan"
+    assert "Arc B580" in engine_list.list_builds(workspace, task).sycl_offer
+    engine = install.install_release(workspace, checked, host, task, "sycl")
+    assert (engine.name, engine.capabilities.gpus[0].id) == (f"{TAG}-sycl-fp16", "SYCL0")
+    assert not engine_list.list_builds(workspace, task).sycl_offer
+
+
+def test_a_missing_system_library_stops_the_search_and_conda_forge_brings_its_own(
+    workspace, releases, light, conda_channel, task, told
+):
+    for tag in (TAG, "b12774"):
+        light(tag, before=NO_LIBRARY.replace("libcuda", "libgomp"))
+    assert ensure_engine(workspace, ANY, task).name == "conda-forge"
+    assert "apt install libgomp1" in told[0] and len(releases.archives) == 1
 
 
 def test_a_card_on_an_old_system_gets_vulkan_and_the_reason(
@@ -98,7 +158,7 @@ def test_it_steps_down_past_builds_that_do_not_start_or_see_no_gpu(
         runtime = packed({"cudart/libcudart.so.12": ""})
         releases.add(TAG, f"cudart-llama-{TAG}-bin-ubuntu-cuda-{version}-x64.tar.gz", runtime)
     host = Host("linux", "x64", (2, 39), "card", 590, (8.6,))
-    engine = install.install_release(workspace, fetch_release(TAG, task.cancel), host, task)
+    engine = install.install_release(workspace, [fetch_release(TAG, task.cancel)], host, task)
     _, *causes = engine.notes[0].split("failed its test.")
     expected = ("system library", "does not see the GPU", "instructions that this processor")
     assert all(words in cause for words, cause in zip(expected, causes, strict=True))
@@ -178,6 +238,7 @@ def test_without_github_conda_forge_is_used_and_its_cost_is_told(
     engine = ensure_engine(workspace, ANY, task)
     assert (engine.name, engine.capabilities.build) == ("conda-forge", 9222)
     assert "cannot be reached" in told[0] and "slower" in told[1] and "AVX2" in told[1]
+    assert " ".join(told).count("GitHub") == 1
 
 
 def test_a_working_default_does_not_give_way_to_conda_forge(workspace, releases, light, task):

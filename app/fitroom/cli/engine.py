@@ -57,6 +57,8 @@ def _list(workspace: Workspace, as_json: bool) -> None:
     for row in builds.rows:
         for note in row.remarks:
             click.echo(printable(f"{row.build.name}: {note}"))
+    if builds.sycl_offer:
+        click.echo(printable(f"{builds.sycl_offer} `fitroom engine install --backend sycl`"))
     for engine in others:
         click.echo(printable(f"Also --engine {engine.name}: {engine.where}"))
 
@@ -100,7 +102,7 @@ def list_(workspace: Workspace, as_json: bool) -> None:
     type=click.Choice(list(INSTALLABLE), case_sensitive=False),
     help="In place of the best one for this computer.",
 )
-@click.option("--build", metavar="bN|latest", help="In place of the one that Fitroom has checked.")
+@click.option("--build", metavar="bN|latest", help="In place of the newest stable one.")
 @click.option(
     "--archive", type=click.Path(path_type=Path), help="A release that you downloaded yourself."
 )
@@ -130,22 +132,27 @@ def install(
 
 
 @command.command()
-@click.option("--check", is_flag=True, help="Only say whether there is a newer build.")
+@click.option("--check", is_flag=True, help="Only say whether there is anything newer.")
 @json_option
 @click.pass_obj
 def update(workspace: Workspace, check: bool, as_json: bool) -> None:
-    """Install the newest build. It becomes the default if it passes its test."""
-    from fitroom.backends.llama_cpp.updates import check_for_update, update_engine
+    """Install the newest stable build. It becomes the default if it passes its test."""
+    from fitroom.backends.llama_cpp.updates import update_engine
+    from fitroom.workflows.engines.staying_current import check_updates
 
     with terminal_task() as task:
-        found = check_for_update(workspace, task)
-        engine = update_engine(workspace, task) if found.available and not check else None
+        found = check_updates(workspace, task)
+        engine = update_engine(workspace, task) if found.engine.available and not check else None
     if as_json:
-        print_json(vars(found) | {"installed": engine.name if engine else None})
-    elif engine:
+        more = {"installed": engine.name if engine else None, "fitroom": found.fitroom}
+        print_json(vars(found.engine) | more)
+        return
+    if engine:
         click.echo(f"{engine.name} is the default engine. `fitroom engine rollback` goes back.")
     else:
-        click.echo(printable(found.sentence))
+        click.echo(printable(found.engine.sentence))
+    if own := found.fitroom:
+        click.echo(printable(f"{own.sentence} {own.page if own.available and own.page else ''}"))
 
 
 @command.command()

@@ -69,7 +69,11 @@ def command(
         )
         found = preview(snapshot, Request(model, given, profile), task)
     if as_json:
-        extras = {"longest_context": found.longest_context, "bottlenecks": found.bottlenecks}
+        extras: dict[str, object] = {
+            "longest_context": found.longest_context,
+            "bottlenecks": found.bottlenecks,
+        }
+        extras["update_advice"] = found.update_advice
         print_json(plan_json(found.launch.plan, found.argv) | extras)
     else:
         click.echo(printable("\n".join(_lines(found))))

@@ -40,6 +40,7 @@ class PlanContext:
 class Launch(PlanContext):
     plan: Plan
     plan_without_mtp: Plan | None = None  # what drafting has to beat
+    update_advice: str | None = None  # what a newer engine would do for it
 
 
 @dataclass(frozen=True)

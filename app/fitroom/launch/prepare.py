@@ -62,7 +62,8 @@ def plan_fetched(
     context = resolve(snapshot, fetched.request, task, fetched.model)
     launch = confirmed_launch(workspace, context, task)
     _require_fit(launch)
-    for warning in launch.plan.warnings:
+    launch = replace(launch, update_advice=backend_of(launch.engine).update_advice(launch))
+    for warning in dict.fromkeys(filter(None, (*launch.plan.warnings, launch.update_advice))):
         task.tell(warning)
     if launch.plan.mtp_draft and launch.engine.traits.tunable:
         return replace(launch, plan_without_mtp=plan_launch(launch, mtp=0).plan)

@@ -14,6 +14,7 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
+from fitroom.ui.engines.updates import WeeklyCheck
 from fitroom.ui.kit.dialogs import open_folder
 from fitroom.ui.kit.icons import icon
 from fitroom.ui.kit.job import Job
@@ -47,7 +48,9 @@ class MainWindow(QWidget):
         self.progress = ProgressPanel(self._launch.cancel)
         self._launch.progressed.connect(self.progress.show_progress)
         self._launch.told.connect(self.show_notice)
-        news = column(self.banner, self.progress)
+        updates = Banner()
+        self.weekly_check = WeeklyCheck(self, updates)
+        news = column(updates, self.banner, self.progress)
         news.setContentsMargins(MARGIN, 0, MARGIN, 0)
         body = column(self._stack, news, spacing=WIDE)
         body.setContentsMargins(0, 0, 0, WIDE)

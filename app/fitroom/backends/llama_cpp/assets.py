@@ -6,13 +6,20 @@ from dataclasses import dataclass
 
 from fitroom.backends.llama_cpp.host import Host
 
-BACKENDS = {"cuda": "CUDA", "rocm": "ROCm", "vulkan": "Vulkan", "metal": "Metal", "cpu": "CPU"}
+BACKENDS = {  # in order of preference
+    "cuda": "CUDA",
+    "rocm": "ROCm",
+    "sycl": "SYCL",
+    "vulkan": "Vulkan",
+    "metal": "Metal",
+    "cpu": "CPU",
+}
 _SYSTEMS = {"win": "windows", "ubuntu": "linux", "macos": "macos"}
 # Toolkit versions drift from release to release, so they are read and never assumed.
 _NAME = re.compile(
     r"llama-(?P<tag>b\d+)-bin-(?P<suffix>(?P<system>win|ubuntu|macos)"
-    r"(?:-(?P<backend>cpu|vulkan|cuda|rocm))?(?:-(?P<toolkit>\d+(?:\.\d+)*))?"
-    r"-(?P<architecture>x64|arm64))\.(?:zip|tar\.gz)"
+    r"(?:-(?P<backend>cpu|vulkan|cuda|rocm|sycl))?(?:-(?P<toolkit>\d+(?:\.\d+)*))?"
+    r"(?:-(?P<precision>fp16|fp32))?-(?P<architecture>x64|arm64))\.(?:zip|tar\.gz)"
 )
 _NEWER_GLIBC = (2, 38)
 _CUDA_DRIVERS = {12: 525, 13: 580}
@@ -31,10 +38,11 @@ class Package:
     backend: str
     toolkit: tuple[int, ...] = ()
     runtime: str | None = None  # the CUDA libraries, without which it runs on the processor
+    precision: str = ""  # of a SYCL build's arithmetic
 
     @property
     def version(self) -> str:
-        return ".".join(map(str, self.toolkit))
+        return ".".join(map(str, self.toolkit)) or self.precision
 
     @property
     def name(self) -> str:
@@ -67,12 +75,13 @@ def read_package(file: str, neighbours: Iterable[str]) -> Package | None:
         found["backend"] or plain,
         tuple(int(part) for part in (found["toolkit"] or "").split(".") if part),
         next(filter(runtime.fullmatch, neighbours), None),
+        found["precision"] or "",
     )
 
 
 def choose_packages(host: Host, files: Iterable[str], backend: str | None = None) -> Ladder:
     """With a `backend`, only its builds; otherwise CUDA, Vulkan or Metal, then the processor."""
-    names = list(files)
+    names = sorted(files)  # which puts fp16, the faster, before fp32
     native = [
         package
         for name in names
@@ -93,7 +102,8 @@ def choose_packages(host: Host, files: Iterable[str], backend: str | None = None
 
 
 def _backends(host: Host) -> list[str]:
-    # ROCm is left for those who ask: it runs on few cards, and Vulkan decodes about as fast.
+    # ROCm and SYCL are left for those who ask: they need more of the system than its driver,
+    # or run on few cards, and Vulkan decodes about as fast.
     wanted = {
         "cuda": host.nvidia_driver is not None,
         "metal": True,
@@ -107,7 +117,7 @@ def _obstacle(host: Host, package: Package) -> str | None:
     if host.system == "linux":
         if host.glibc is None:
             return "needs glibc, which this system does not use"
-        newer = package.backend in ("cuda", "rocm") or host.architecture == "arm64"
+        newer = package.backend in ("cuda", "rocm", "sycl") or host.architecture == "arm64"
         if newer and host.glibc < _NEWER_GLIBC:
             return "needs glibc {}.{}, and this system has {}.{}".format(*_NEWER_GLIBC, *host.glibc)
     return _cuda_obstacle(host, package) if package.backend == "cuda" else None

@@ -11,12 +11,13 @@ from fitroom.backends.llama_cpp.calibration import load_calibration, record_corr
 from fitroom.backends.llama_cpp.command import model_arguments
 from fitroom.backends.llama_cpp.companions import with_shape
 from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
+from fitroom.backends.llama_cpp.newer_build import faster_if_updated, too_old
 from fitroom.backends.llama_cpp.selection import current_engine, ensure_engine
 from fitroom.backends.llama_cpp.starting import start_server
 from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.calibration import Calibration
 from fitroom.domain.engine import Capabilities, Engine
-from fitroom.domain.errors import FitroomError
+from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Model
 from fitroom.domain.options import OPTIONS, PLACEMENT, LaunchOptions, chosen
@@ -66,9 +67,14 @@ class LlamaCpp(Backend):
         return find_model(workspace, ref, task)
 
     def install(self, workspace: Workspace, context: PlanContext, task: Task) -> Engine:
-        has_head = bool(read_shape(workspace, context.model, task).mtp_layers)
-        needs_mtp = has_head and context.options.mtp != 0
-        return ensure_engine(workspace, context.options, task, needs_mtp, found=context.engine)
+        shape = read_shape(workspace, context.model, task)
+        needs_mtp = bool(shape.mtp_layers) and context.options.mtp != 0
+        engine = ensure_engine(workspace, context.options, task, needs_mtp, found=context.engine)
+        obstacle = too_old(engine.capabilities, shape.architecture)
+        # Before gigabytes are fetched in vain. An engine that was named may be a fork.
+        if obstacle and self.must_download(context.model) and not context.options.engine:
+            raise FitroomError("engine_too_old", obstacle, Fix.UPDATE_ENGINE)
+        return engine
 
     def must_download(self, model: Model) -> bool:
         return model.path is None
@@ -89,6 +95,8 @@ class LlamaCpp(Backend):
 
     def plan(self, context: PlanContext) -> Plan:
         plan = planner.plan(*_planner_inputs(context))
+        if obstacle := too_old(context.engine.capabilities, context.known_shape.architecture):
+            plan = replace(plan, warnings=(obstacle, *plan.warnings))
         if not (flags := uncounted_flags(context.options.raw_flags)):
             return plan
         warning = (
@@ -110,6 +118,10 @@ class LlamaCpp(Backend):
         record_corrections(workspace, launch, _correction_scope(launch), found)
         calibration = load_calibration(workspace, launch.machine, launch.engine)
         return replace(launch, calibration=calibration)
+
+    def update_advice(self, launch: Launch) -> str | None:
+        obstacle = too_old(launch.engine.capabilities, launch.known_shape.architecture)
+        return obstacle or faster_if_updated(launch, self.plan)
 
     def longest_context(self, context: PlanContext) -> int:
         return planner.longest_context(*_planner_inputs(context))

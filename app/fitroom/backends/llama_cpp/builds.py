@@ -18,7 +18,7 @@ from fitroom.engines.processes import on_path
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 
-CHECKED_BUILD = "b11669"  # what a first install gets: the suite has run on it
+CHECKED_BUILD = "b11669"  # the suite has run on it, so an install falls back to it
 # Written last, so that a folder without it is an install that was interrupted.
 _RECORD = "fitroom-engine.json"
 

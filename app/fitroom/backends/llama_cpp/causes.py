@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fitroom.domain.errors import Fix
 
-_SIGILL, _SIGABRT, _SIGBUS, _SIGKILL, _SIGSEGV = -4, -6, -7, -9, -11
+_SIGILL, _SIGABRT, _SIGBUS, SIGKILL, _SIGSEGV = -4, -6, -7, -9, -11
 ACCESS_VIOLATION = 0xC0000005
 # On Windows abort() ends in the last two.
 CRASH_STATUSES = (_SIGABRT, _SIGSEGV, ACCESS_VIOLATION, 0xC0000409, 3)
@@ -23,6 +23,8 @@ class Cause:
     statuses: tuple[int, ...] = ()
     survives: bool = False  # the engine can stay up after this, and fail every request
     after: str = ""  # the fragments count only if the log also has this
+    every_build: bool = False  # no other official build would run either
+    windows_errors: tuple[int, ...] = ()  # with which Windows refuses to start the program
 
 
 _PINNING_FAILED = (
@@ -45,22 +47,25 @@ NO_RUNTIME = Cause(
     Fix.RETRY,
     # Not found; lacks a function; is for another processor; failed to start.
     statuses=(0xC0000135, 0xC0000139, 0xC000007B, 0xC0000142),
+    every_build=True,
 )
-BLOCKED = Cause(
+_BLOCKED = Cause(
     "engine_blocked",
     "Windows refuses to run llama.cpp, whose programs are not signed. Turn off Smart App Control "
     "(Windows Security, App & browser control), or ask your administrator to allow the engine, "
     "and try again. Or use Ollama, which is signed.",
     Fix.RETRY,
-    ("Application Control policy", "Device Guard", "blocked by group policy"),
-    (0xC0E90002, 0xC0000428, 0xC0000361),
+    statuses=(0xC0E90002, 0xC0000428, 0xC0000361),
+    every_build=True,
+    windows_errors=(577, 1260, 4551),
 )
-VIRUS_SCANNER = Cause(
+_VIRUS_SCANNER = Cause(
     "engine_blocked",
     "A virus scanner has blocked the engine. Allow Fitroom's engines folder in it, and try again.",
     Fix.RETRY,
-    ("contains a virus or potentially unwanted",),
-    (0xC0000906, 0xC0000907),
+    statuses=(0xC0000906, 0xC0000907),
+    every_build=True,
+    windows_errors=(225, 226),
 )
 GATEKEEPER = Cause(
     "engine_blocked",
@@ -82,8 +87,8 @@ def _unusable_option(message: str, *fragments: str) -> Cause:
 # The first match wins, so a cause comes before the ones that merely follow from it.
 CAUSES = (
     NO_RUNTIME,
-    BLOCKED,
-    VIRUS_SCANNER,
+    _BLOCKED,
+    _VIRUS_SCANNER,
     GATEKEEPER,
     _bad_flag(
         "The engine does not accept one of the flags that it was given.",
@@ -146,6 +151,21 @@ CAUSES = (
         "A worker cannot be reached. Check that it runs, and its address.",
         Fix.RETRY,
         ("ggml-rpc.*Failed to connect to", "Cannot resolve host"),
+    ),
+    Cause(
+        "missing_library",
+        "llama.cpp's official builds need the system's OpenMP and OpenSSL 3 libraries. Install "
+        "them (on Debian or Ubuntu: `sudo apt install libgomp1 libssl3`), and try again.",
+        Fix.RETRY,
+        (r"loading shared libraries: lib(gomp|ssl|crypto)\.so",),
+        every_build=True,
+    ),
+    Cause(
+        "missing_library",
+        "The SYCL build needs Intel's oneAPI runtime, in the version that it was built with. "
+        "Install that and run its setvars.sh before Fitroom, or use the Vulkan build.",
+        Fix.UPDATE_ENGINE,
+        (r"loading shared libraries: lib(sycl|svml|mkl|imf|intlc|irng|dnnl)",),
     ),
     Cause(
         "missing_library",
@@ -404,6 +424,6 @@ CAUSES = (
         "engine_killed",
         "The engine was killed. The system does that when RAM runs out.",
         Fix.REPLAN,
-        statuses=(_SIGKILL,),
+        statuses=(SIGKILL,),
     ),
 )

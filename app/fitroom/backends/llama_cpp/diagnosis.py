@@ -16,6 +16,10 @@ _NO_EVIDENCE = re.compile(
 )
 
 
+class NoBuildCanRun(FitroomError):
+    """The fault is the computer's, so trying another official build is of no use."""
+
+
 def _level(line: str) -> str | None:
     found = _LEVEL.match(line)
     return found[1] if found else None
@@ -26,8 +30,9 @@ def _shown_by(cause: Cause, lines: Sequence[str]) -> list[str]:
     return [line for line in lines if pattern and re.search(pattern, line)]
 
 
-def _failure(cause: Cause, evidence: Sequence[str]) -> FitroomError:
-    return FitroomError(cause.code, cause.message, cause.fix, "\n".join(evidence))
+def failure_of(cause: Cause, evidence: Sequence[str] = ()) -> FitroomError:
+    kind = NoBuildCanRun if cause.every_build else FitroomError
+    return kind(cause.code, cause.message, cause.fix, "\n".join(evidence))
 
 
 def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> FitroomError:
@@ -38,7 +43,7 @@ def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> F
     tail = lines[-_TAIL_LINES:]
     for cause in CAUSES:
         if status in cause.statuses:
-            return _failure(cause, tail[-_EVIDENCE_LINES:])
+            return failure_of(cause, tail[-_EVIDENCE_LINES:])
     suspects = [
         line
         for line in lines[-_SEARCHED_LINES:]
@@ -48,9 +53,9 @@ def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> F
         if cause.after and not any(re.search(cause.after, line) for line in lines):
             continue
         if evidence := _shown_by(cause, suspects):
-            return _failure(cause, list(dict.fromkeys(evidence))[-_EVIDENCE_LINES:])
+            return failure_of(cause, list(dict.fromkeys(evidence))[-_EVIDENCE_LINES:])
     if expert_cache and status in CRASH_STATUSES:
-        return _failure(EXPERT_CACHE_FAILED, tail)
+        return failure_of(EXPERT_CACHE_FAILED, tail)
     how = f"signal {-status}" if status < 0 else f"status {status:{'#X' if status > 255 else ''}}"
     message = f"The engine stopped ({how}) for a reason that Fitroom does not know."
     return FitroomError("engine_crashed", message, Fix.RETRY, "\n".join(tail))
@@ -61,5 +66,11 @@ def diagnose_survivor(line: str) -> FitroomError | None:
     if _level(line) == "E" and not _NO_EVIDENCE.search(line):
         for cause in CAUSES:
             if cause.survives and _shown_by(cause, [line]):
-                return _failure(cause, [line])
+                return failure_of(cause, [line])
     return None
+
+
+def diagnose_refusal(error: BaseException | None) -> FitroomError | None:
+    """Why Windows would not start the program. Its message is translated, and its number is not."""
+    number = getattr(error, "winerror", None)
+    return next((failure_of(c, [str(error)]) for c in CAUSES if number in c.windows_errors), None)

@@ -1,7 +1,8 @@
 """Puts a build in the engines folder. It is recorded there only once it has passed its test."""
 
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from fitroom.backends.llama_cpp.builds import (
     record_build,
 )
 from fitroom.backends.llama_cpp.host import Host
+from fitroom.backends.llama_cpp.preflight import check_computer
 from fitroom.backends.llama_cpp.probe import DOES_NOT_WORK
 from fitroom.backends.llama_cpp.programs import find_server
 from fitroom.backends.llama_cpp.releases import Asset, Release
@@ -32,29 +34,51 @@ from fitroom.transfer.download import Source, download
 
 NO_BUILD = "no_suitable_build"
 _UNUSABLE = ("engine_broken", "engine_timeout", "engine_missing", "gpu_not_seen")
+_BAD_DOWNLOAD = ("unverifiable", "checksum_mismatch", "bad_archive", "not_found")
+_ARCHIVES = "archives"
 _UNPACKED_RATIO = 3
 _CONDA_BYTES = 1_000_000_000
 
 
 def install_release(
-    workspace: Workspace, release: Release, host: Host, task: Task, backend: str | None = None
+    workspace: Workspace,
+    releases: Sequence[Release],
+    host: Host,
+    task: Task,
+    backend: str | None = None,
 ) -> Engine:
-    """Install the first build that starts and sees the GPU, and say why the faster ones did not."""
-    ladder = choose_packages(host, release.files, backend)
-    reasons, detail = list(ladder.reasons), ""
-    for package in ladder.packages:
+    """Install the first build that starts and sees the GPU, and say why the better ones did not.
+
+    `releases` are in order of preference, which counts for less than the back end: an older CUDA
+    build is much faster than a newer one for the processor.
+    """
+    check_computer(host, workspace.engines)
+    ladders = [(release, choose_packages(host, release.files, backend)) for release in releases]
+    reasons = list(dict.fromkeys(reason for _, ladder in ladders for reason in ladder.reasons))
+    candidates = [(release, package) for release, ladder in ladders for package in ladder.packages]
+    candidates.sort(key=lambda candidate: list(BACKENDS).index(candidate[1].backend))
+    if candidates and candidates[0][0] is not releases[0]:
+        title = candidates[0][1].title
+        reasons.append(f"llama.cpp {releases[0].tag_name} has no {title} build to use yet.")
+    detail = ""
+    for release, package in candidates:
         # The last resort is kept as it is, and the user is told what it cannot see.
-        needs_gpu = package is not ladder.packages[-1]
+        needs_gpu = package.title != candidates[-1][1].title
         try:
-            return _install_package(workspace, release, package, host, reasons, needs_gpu, task)
+            engine = _install_package(workspace, release, package, host, reasons, needs_gpu, task)
         except FitroomError as error:
-            if error.code not in _UNUSABLE:
-                raise
+            replaceable = error.code in _BAD_DOWNLOAD and release is not releases[-1]
+            if error.code not in _UNUSABLE and not replaceable:
+                raise  # and what was downloaded is kept for the next try
             cause = error.message.rpartition(DOES_NOT_WORK)[2]  # its path has just been deleted
-            reasons.append(f"The {package.title} build failed its test. {cause}")
+            reasons.append(f"The {package.tag} {package.title} build failed its test. {cause}")
             detail = error.detail
+        else:
+            _delete_archives(workspace)
+            return engine
+    _delete_archives(workspace)
     kind = f"{BACKENDS[backend]} build" if backend else "build"
-    message = f"llama.cpp {release.tag_name} has no {kind} that runs on this computer."
+    message = f"llama.cpp {releases[0].tag_name} has no {kind} that runs on this computer."
     why = reasons or ["If the release is new, its files may still be uploading."]
     raise FitroomError(NO_BUILD, " ".join([message, *why]), detail=detail)
 
@@ -68,27 +92,25 @@ def _install_package(
     needs_gpu: bool,
     task: Task,
 ) -> Engine:
-    notes = (*reasons, f"So the {package.title} build is used.") if reasons else ()
+    notes = (*reasons, f"So the {package.tag} {package.title} build is used.") if reasons else ()
     if existing := _working(workspace, package.name, task):
         if needs_gpu:
             _check_gpu(existing, package, host)
         return existing
     assets = [release.files[name] for name in (package.file, package.runtime) if name]
     archives = [_fetch(workspace, asset, task) for asset in assets]
-    try:
-        with _fresh_folder(workspace, package.name) as folder:
-            server = _unpack(archives, folder, task)
-            build = Build(
-                package.name, str(server), BuildSource.RELEASE, package.backend, package.tag
-            )
-            engine = check_build(workspace, build, task)
-            if needs_gpu:
-                _check_gpu(engine, package, host)
-            return _keep(workspace, build, engine, notes)
-    finally:
-        for archive in archives:
-            with suppress(OSError):  # a virus scanner may still be reading it
-                archive.unlink()
+    with _fresh_folder(workspace, package.name) as folder:
+        server = _unpack(archives, folder, task)
+        build = Build(package.name, str(server), BuildSource.RELEASE, package.backend, package.tag)
+        engine = check_build(workspace, build, task)
+        if needs_gpu:
+            _check_gpu(engine, package, host)
+        return _keep(workspace, build, engine, notes)
+
+
+def _delete_archives(workspace: Workspace) -> None:
+    # A virus scanner may still be reading one.
+    shutil.rmtree(workspace.cache / _ARCHIVES, ignore_errors=True)
 
 
 def install_archive(workspace: Workspace, archive: Path, task: Task) -> Engine:
@@ -121,7 +143,7 @@ def _as_published(archive: Path) -> str:
     return re.sub(r" ?\(\d+\)", "", archive.name).lower()
 
 
-def install_conda(workspace: Workspace, why: str, task: Task) -> Engine:
+def install_conda(workspace: Workspace, task: Task) -> Engine:
     from fitroom.backends.llama_cpp.conda import install_package
 
     if existing := _working(workspace, BuildSource.CONDA, task):
@@ -137,11 +159,11 @@ def install_conda(workspace: Workspace, why: str, task: Task) -> Engine:
                 "leaves AVX2 and AVX-512 unused, which costs the processor most of its speed"
             )
         note = (
-            f"{why} This is conda-forge's build, which is slower: it {' and '.join(lacks)}. "
+            f"This is conda-forge's build, which is slower: it {' and '.join(lacks)}. "
             "Install the official one when you can, on the Engines page or with "
             "`fitroom engine install`."
         )
-        return _keep(workspace, build, engine, (note.strip(),))
+        return _keep(workspace, build, engine, (note,))
 
 
 def check_build(workspace: Workspace, build: Build, task: Task) -> Engine:
@@ -181,7 +203,7 @@ def _fetch(workspace: Workspace, asset: Asset, task: Task) -> Path:
     if asset.sha256 is None:
         message = f"GitHub lists no sha256 for {asset.name}, so it could not be checked."
         raise FitroomError("unverifiable", message)
-    target = workspace.cache / "archives" / asset.name
+    target = workspace.cache / _ARCHIVES / asset.name
     label = "the CUDA libraries" if asset.name.startswith("cudart") else "the engine, llama.cpp"
     download(
         Source(asset.browser_download_url, asset.size, asset.sha256, label=label), target, task

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,18 @@ import msgspec
 
 from fitroom import __version__
 from fitroom.backends.llama_cpp import identity, printouts
-from fitroom.backends.llama_cpp.diagnosis import diagnose
+from fitroom.backends.llama_cpp.causes import (
+    ACCESS_VIOLATION,
+    GATEKEEPER,
+    SIGKILL,
+    VISUAL_CPP_REMEDY,
+)
+from fitroom.backends.llama_cpp.diagnosis import (
+    NoBuildCanRun,
+    diagnose,
+    diagnose_refusal,
+    failure_of,
+)
 from fitroom.backends.llama_cpp.programs import find_server, tool_command
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.engine import Capabilities, Engine
@@ -24,7 +36,6 @@ from fitroom.storage.files import write_atomically
 DOES_NOT_WORK = " does not work. "
 # The first start of a CUDA or Metal build compiles kernels, and an antivirus reads all of it.
 _TIMEOUT_S = 90
-_ACCESS_VIOLATION = 0xC0000005
 _FAST_VECTORS = {"AVX2", "AVX512", "NEON"}
 
 
@@ -70,7 +81,12 @@ def _list_gpus(command: Sequence[str], cancel: Cancel) -> tuple[Gpu, ...]:
 
 
 def _printed(argv: Sequence[str], cancel: Cancel) -> str:
-    done = run_tool(argv, cancel, _TIMEOUT_S)
+    try:
+        done = run_tool(argv, cancel, _TIMEOUT_S)
+    except FitroomError as error:
+        if refusal := diagnose_refusal(error.__cause__):
+            raise refusal from error
+        raise
     text = f"{done.stderr}\n{done.stdout}"
     if done.returncode:
         raise broken_engine(argv[0], done.returncode, text)
@@ -79,12 +95,16 @@ def _printed(argv: Sequence[str], cancel: Cancel) -> str:
 
 def broken_engine(program: str, status: int, log: str) -> FitroomError:
     cause = diagnose([line[:300] for line in log.splitlines() if line.strip()], status)
+    if isinstance(cause, NoBuildCanRun):
+        return cause
+    if sys.platform == "darwin" and status == SIGKILL:  # with no model, RAM cannot be the cause
+        cause = failure_of(GATEKEEPER)
     if cause.code == "out_of_gpu_memory":  # which is no fault of the build's
         message = "The GPU has no memory left for the engine. Stop what is using it, and retry."
         return FitroomError("gpu_full", message, Fix.RETRY, cause.detail)
     message = f"{program}{DOES_NOT_WORK}{cause.message}"
-    if status == _ACCESS_VIOLATION:  # how an old C++ runtime fails on Windows
-        message += " Install the latest Microsoft Visual C++ Redistributable, and try again."
+    if status == ACCESS_VIOLATION:  # how an old C++ runtime fails on Windows
+        message += f" {VISUAL_CPP_REMEDY}"
     return FitroomError("engine_broken", message, Fix.UPDATE_ENGINE, cause.detail)
 
 

@@ -18,6 +18,11 @@ _API = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 _TAG = re.compile(r"b\d{1,9}")
 _TIMEOUTS_S = (4, 15)  # short, because a newcomer behind a firewall waits this out
 _MAX_BYTES = 5_000_000
+_UNSTATED_WAIT_S = 60  # what GitHub asks for when it gives no time
+
+
+class GitHubUnavailable(FitroomError):
+    """Any further request would fail too, and GitHub bans those who go on past its limit."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class Asset:
 @dataclass(frozen=True)
 class Release:
     tag_name: str
-    assets: tuple[Asset, ...]
+    assets: tuple[Asset, ...]  # all of them: only the separate /assets route comes in pages
+    html_url: str = ""
 
     @property
     def files(self) -> dict[str, Asset]:
@@ -64,12 +70,17 @@ def fetch_release(version: str, cancel: Cancel) -> Release:
 
 def _release(path: str, cancel: Cancel) -> Release:
     api = (os.environ.get("FITROOM_RELEASES_URL") or _API).rstrip("/")
-    body = _get(f"{api}/{path}", cancel)
-    if body is None:
+    if (release := read_release(f"{api}/{path}", cancel)) is None:
         name = path.removeprefix("tags/")
         raise FitroomError("unknown_release", f"llama.cpp has no release “{name}” on GitHub.")
+    return release
+
+
+def read_release(url: str, cancel: Cancel) -> Release | None:
+    """One release of any project, or None where there is no such release."""
+    body = _get(url, cancel)
     try:
-        return msgspec.json.decode(body, type=Release)
+        return None if body is None else msgspec.json.decode(body, type=Release)
     except (msgspec.DecodeError, RecursionError) as error:
         raise _unreachable("answered with something other than a release") from error
 
@@ -91,17 +102,27 @@ def _get(url: str, cancel: Cancel) -> bytes | None:
                     raise _unreachable(f"sent more than {units.file_size(_MAX_BYTES)} for a list")
             return body
     except requests.RequestException as error:
-        raise _unreachable("cannot be reached") from error
+        raise _unreachable("cannot be reached", GitHubUnavailable) from error
 
 
 def _refusal(response: requests.Response) -> FitroomError:
-    reset = response.headers.get("X-RateLimit-Reset", "")
-    if response.headers.get("X-RateLimit-Remaining") == "0" and reset.isdecimal():
-        wait = units.duration(max(int(reset) - time.time(), 1))
-        return _unreachable(f"allows this network no more requests for {wait}")
-    return _unreachable(f"answered with status {response.status_code}")
+    if (seconds := _wait_s(response)) is None:
+        return _unreachable(f"answered with status {response.status_code}")
+    wait = units.duration(max(seconds, 1))
+    return _unreachable(f"allows this network no more requests for {wait}", GitHubUnavailable)
 
 
-def _unreachable(what: str) -> FitroomError:
+def _wait_s(response: requests.Response) -> float | None:
+    """How long a rate limit lasts, by the headers in GitHub's own order of precedence."""
+    headers = response.headers
+    if (seconds := headers.get("Retry-After", "")[:12]).isdecimal():
+        return int(seconds)
+    reset = headers.get("X-RateLimit-Reset", "")[:12]
+    if headers.get("X-RateLimit-Remaining") == "0" and reset.isdecimal():
+        return int(reset) - time.time()
+    return _UNSTATED_WAIT_S if response.status_code == 429 else None
+
+
+def _unreachable(what: str, kind: type[FitroomError] = FitroomError) -> FitroomError:
     message = f"GitHub, where llama.cpp's official builds are, {what}."
-    return FitroomError(UNREACHABLE, message, Fix.RETRY)
+    return kind(UNREACHABLE, message, Fix.RETRY)

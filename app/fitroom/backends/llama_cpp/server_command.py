@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from fitroom.backends.flags import Flag, group_flags
+from fitroom.backends.llama_cpp.builds import CHECKED_BUILD, tag_number
 from fitroom.backends.llama_cpp.command import model_arguments, offered
+from fitroom.domain.engine import Capabilities
 from fitroom.domain.server import Launch
 from fitroom.engines.interface import ServeOptions
 
@@ -16,11 +18,12 @@ def server_command(
     """The command, and notices about it. The key is not in it: that goes in the environment."""
     capabilities = launch.engine.capabilities
     raw_flags = {flag.key for flag in group_flags(launch.plan.options.raw_flags)}
+    origin, notices = _browser_origin(serving.browser_origins, capabilities)
     wanted: tuple[tuple[object, ...], ...] = (
         (True, "--host", serving.host),
         (True, "--port", serving.port),
         (True, "--alias", serving.alias),
-        (True, "--cors-origins", serving.browser_origins),
+        (True, "--cors-origins", origin),
         (True, "--log-prefix"),
         (True, "--log-timestamps"),
         # Builds since MTP log their buffers at level 4. Before it, that level logs prompts.
@@ -30,7 +33,16 @@ def server_command(
     )
     ours = (Flag(str(name), tuple(map(str, values))) for given, name, *values in wanted if given)
     before = (*offered(ours, capabilities), *group_flags(serving.extra_flags))
-    notices: tuple[str, ...] = ()
     if serving.sleep_seconds and not capabilities.offers("--sleep-idle-seconds"):
-        notices = ("This engine cannot sleep when idle, so it keeps its memory.",)
+        notices += ("This engine cannot sleep when idle, so it keeps its memory.",)
     return (*launch.engine.server, *model_arguments(launch, before)), notices
+
+
+def _browser_origin(origins: str, capabilities: Capabilities) -> tuple[str, tuple[str, ...]]:
+    """One origin: the engine would send a list back whole, which no browser accepts."""
+    first, *others = origins.replace(",", " ").split() or ["localhost"]
+    # To later builds this word also means refusing other host names, such as Docker's or the LAN's.
+    if first == "localhost" and (capabilities.build or 0) > tag_number(CHECKED_BUILD):
+        first = "http://localhost"
+    notice = f"The engine takes one browser origin, so only {first} is allowed."
+    return first, (notice,) if others else ()

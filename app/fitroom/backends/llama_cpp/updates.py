@@ -14,8 +14,14 @@ from fitroom.backends.llama_cpp.builds import (
     make_default,
     tag_number,
 )
+from fitroom.backends.llama_cpp.diagnosis import NoBuildCanRun
 from fitroom.backends.llama_cpp.host import Host, describe_host
-from fitroom.backends.llama_cpp.releases import UNREACHABLE, Release, fetch_release
+from fitroom.backends.llama_cpp.releases import (
+    UNREACHABLE,
+    GitHubUnavailable,
+    Release,
+    fetch_release,
+)
 from fitroom.backends.llama_cpp.selection import installed_engines
 from fitroom.domain.engine import Engine
 from fitroom.domain.errors import FitroomError, Fix
@@ -27,6 +33,7 @@ from fitroom.storage.workspace import Workspace
 # The list may come from one host and the files from another, so either can be the one that fails.
 _OUT_OF_REACH = (
     UNREACHABLE,
+    "unknown_release",
     install.NO_BUILD,
     "offline",
     "stalled",
@@ -60,15 +67,15 @@ def changing_engines(workspace: Workspace, task: Task) -> Iterator[None]:
 
 
 def install_recommended(workspace: Workspace, task: Task) -> Engine:
-    """The checked build for this computer, or else conda-forge's. It becomes the default."""
+    """The newest stable build, the checked one, or else conda-forge's. It becomes the default."""
     host = describe_host(scan_hardware())
     with changing_engines(workspace, task):
         engine = None
         while engine is None:
             try:
-                engine = install.install_release(workspace, _checked_release(task), host, task)
+                engine = install.install_release(workspace, _stable_releases(task), host, task)
             except FitroomError as error:
-                if error.code not in _OUT_OF_REACH or _has_better_than_conda(workspace, task):
+                if not _conda_may_help(error, host) or _has_better_than_conda(workspace, task):
                     raise
                 engine = _fall_back(workspace, host, error, task)
         return _adopt(workspace, engine, task, as_default=True)
@@ -84,10 +91,10 @@ def install_engine(
         if backend == BuildSource.CONDA:
             if version:
                 raise FitroomError("unknown_release", "conda-forge offers only its newest build.")
-            return _adopt(workspace, install.install_conda(workspace, "", task), task)
-        release = _release(version, task) if version else _checked_release(task)
+            return _adopt(workspace, install.install_conda(workspace, task), task)
+        releases = [_release(version, task)] if version else _stable_releases(task)
         host = describe_host(scan_hardware())
-        engine = install.install_release(workspace, release, host, task, backend)
+        engine = install.install_release(workspace, releases, host, task, backend)
         return _adopt(workspace, engine, task)
 
 
@@ -102,7 +109,7 @@ def check_for_update(workspace: Workspace, task: Task) -> UpdateCheck:
 
 
 def update_engine(workspace: Workspace, task: Task) -> Engine | None:
-    """Install the newest release on the default's back end. None means that there is none newer."""
+    """Install the newest stable release on the default's back end; None if that is no newer."""
     release = _release("latest", task)
     if not _compare(workspace, release, task).available:
         return None
@@ -111,7 +118,7 @@ def update_engine(workspace: Workspace, task: Task) -> Engine | None:
         host = describe_host(scan_hardware())
         backend = default.backend if default else None
         before = _sees_gpu(next(iter(installed_engines(workspace, task)), None))
-        engine = install.install_release(workspace, release, host, task, backend)
+        engine = install.install_release(workspace, [release], host, task, backend)
         if before and not _sees_gpu(engine):
             message = f"{engine.name} does not see the GPU, so the default engine stays as it was."
             raise FitroomError("gpu_not_seen", message)
@@ -138,14 +145,27 @@ def _release(version: str, task: Task) -> Release:
     return fetch_release(version, task.cancel)
 
 
-def _checked_release(task: Task) -> Release:
-    try:
-        return _release(CHECKED_BUILD, task)
-    except FitroomError as error:
-        if error.code != "unknown_release":
-            raise
-    task.tell(f"llama.cpp {CHECKED_BUILD} has been withdrawn, so the newest build is used.")
-    return _release("latest", task)
+def _stable_releases(task: Task) -> list[Release]:
+    """The newest stable release, and the checked one to fall back on. Either may be missing."""
+    found: dict[int, Release] = {}
+    for version in ("latest", CHECKED_BUILD):
+        if tag_number(CHECKED_BUILD) in found:
+            break
+        try:
+            release = _release(version, task)
+            found[tag_number(release.tag_name)] = release
+        except FitroomError as error:
+            task.cancel.check()
+            is_last = version == CHECKED_BUILD or isinstance(error, GitHubUnavailable)
+            if is_last and not found:
+                raise
+    return [found[number] for number in sorted(found, reverse=True)]
+
+
+def _conda_may_help(error: FitroomError, host: Host) -> bool:
+    # On Linux it brings the system libraries that the official builds lack.
+    lacks_library = isinstance(error, NoBuildCanRun) and host.system == "linux"
+    return lacks_library or error.code in _OUT_OF_REACH
 
 
 def _has_better_than_conda(workspace: Workspace, task: Task) -> bool:
@@ -163,9 +183,8 @@ def _fall_back(workspace: Workspace, host: Host, cause: FitroomError, task: Task
     if answer.path:
         return install.install_archive(workspace, answer.path.absolute(), task)
     try:
-        why = cause.message if cause.code == install.NO_BUILD else "GitHub could not be used."
         task.tell(f"{cause.message} Using conda-forge's build.")
-        return install.install_conda(workspace, why, task)
+        return install.install_conda(workspace, task)
     except FitroomError as error:
         if error.code != "conda_failed":
             raise

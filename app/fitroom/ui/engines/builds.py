@@ -2,11 +2,13 @@
 
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QComboBox, QFrame, QGridLayout
 
 from fitroom.domain.task import Task
 from fitroom.ui.engines.tab import Tab, field
+from fitroom.ui.engines.updates import check_updates, update_actions, update_engine
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.dialogs import confirm, pick_path
 from fitroom.ui.kit.empty_state import EmptyState
@@ -25,6 +27,9 @@ from fitroom.ui.kit.widgets import (
 from fitroom.ui.shell import Shell
 from fitroom.workflows.engines import builds as engine_list
 from fitroom.workflows.engines.builds import INSTALLABLE, ORIGINS, BuildList, BuildRow
+
+if TYPE_CHECKING:
+    from fitroom.workflows.engines.staying_current import Updates
 
 _INTRODUCTION = (
     "An engine is the program that runs a model. Fitroom installs the right llama.cpp for this "
@@ -49,7 +54,7 @@ class BuildsTab(Tab):
         self._backend.addItem("Best for this computer", None)
         for backend, title in INSTALLABLE.items():
             self._backend.addItem(title, backend)
-        self._build = field("Build", "The checked build; or latest, or one such as b11669")
+        self._build = field("Build", "The newest stable build, or one such as b11669")
         more = card(
             row(
                 label("Back end"),
@@ -84,6 +89,10 @@ class BuildsTab(Tab):
         if builds.needs_install:
             self._actions.addWidget(install())
         self._actions.addWidget(button("Check for updates", self._check))
+        if builds.sycl_offer:
+            sycl = partial(self._install_chosen, "sycl", None)
+            self._cards.addWidget(label(builds.sycl_offer, "muted", wrap=True))
+            self._actions.addWidget(button("Install the SYCL build", sycl))
         if builds.previous:
             back = partial(engine_list.roll_back, self.workspace)
             text = f"Roll back to {builds.previous}"
@@ -151,19 +160,11 @@ class BuildsTab(Tab):
         confirm(self, f"Remove {name}? {fate} Models are not touched.", "Remove", action)
 
     def _check(self) -> None:
-        def check(task: Task) -> tuple[str, bool]:
-            from fitroom.backends.llama_cpp.updates import check_for_update
+        def show(found: "Updates") -> None:
+            def update() -> None:
+                self.banner.hide()
+                update_engine(self.shell, self.refresh)
 
-            found = check_for_update(self.workspace, task)
-            return found.sentence, found.available
+            self.banner.say(found.text, update_actions(found, update))
 
-        def update(task: Task) -> None:
-            from fitroom.backends.llama_cpp.updates import update_engine
-
-            update_engine(self.workspace, task)
-
-        def show(found: tuple[str, bool]) -> None:
-            actions = {"Update": partial(self.change, "Updating llama.cpp", update)}
-            self.banner.say(found[0], actions if found[1] else None)
-
-        self.work("Checking for updates", check, show)
+        self.work("Checking for updates", partial(check_updates, self.shell), show)

@@ -37,6 +37,7 @@ class QuantDetails(QFrame):
     run_asked = Signal(str)  # each carries the model's ref
     try_on_asked = Signal(str)
     download_asked = Signal(str)
+    update_asked = Signal()
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,6 +51,7 @@ class QuantDetails(QFrame):
         self._wait = label(role="muted", wrap=True)
         self._facts = Pairs(WIDE)
         self._advice = label(role="warning", wrap=True)
+        self._update = button("Update the engine", self.update_asked.emit)
         self._small_print = label(role="caption", wrap=True, tip=terms.GGUF)
         self._plan = PlanView()
         self.run = button("Run", lambda: self.run_asked.emit(self._ref), "primary")
@@ -67,7 +69,7 @@ class QuantDetails(QFrame):
             column(
                 column(self.title, self._kind, self._why, spacing=SMALL),
                 column(speed, self._wait, spacing=0),
-                column(self._facts, self._small_print, self._advice),
+                column(self._facts, self._small_print, self._advice, self._update),
                 *(self._plan, STRETCH),
                 spacing=WIDE,
                 margin=WIDE,
@@ -93,6 +95,7 @@ class QuantDetails(QFrame):
         self._facts.show_pairs(_facts(fit, details))
         advice = details.advice if details else ()
         show_text(self._advice, "\n\n".join(f"⚠ {line}" for line in advice))
+        self._update.setVisible(real and details is not None and details.needs_update)
         small_print = [_APPROXIMATE * bool(plan and plan.approximate), _DESCRIBED * (not real)]
         show_text(self._small_print, " ".join(filter(None, small_print)))
         self._plan.setVisible(plan is not None)

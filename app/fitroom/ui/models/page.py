@@ -11,6 +11,7 @@ from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.task import Progress, Task
+from fitroom.ui.engines.updates import update_engine
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.ui.kit.theme import MARGIN, WIDE
@@ -84,6 +85,7 @@ class ModelsPage(QWidget):
             part.run_asked.connect(self._run)
             part.try_on_asked.connect(self._try_on)
         self.details.download_asked.connect(self._download)
+        self.details.update_asked.connect(partial(update_engine, self._shell, self.reader.refresh))
         for job in (self.reader.job, self._queuer):
             job.progressed.connect(self._show_reading)
         self.reader.finished.connect(self._about.show_notes)

@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QComboBox, QFrame, QWidget
 
 from fitroom import __version__
 from fitroom.domain.task import Task
+from fitroom.ui.engines.updates import UpdateOptions
 from fitroom.ui.kit.dialogs import open_folder, pick_path
 from fitroom.ui.kit.icons import copy_button
 from fitroom.ui.kit.job import Job
@@ -80,7 +81,8 @@ class SettingsPage(QWidget):
             sections.append(_section(heading, *(self.fields[name] for name in abouts)))
         main = panel(column(*sections, STRETCH, spacing=WIDE))
         main.setMaximumWidth(_WIDTH)
-        aside = panel(column(_section("Theme", self.theme), self._about(), STRETCH, spacing=WIDE))
+        theme, updates = _section("Theme", self.theme), _section("Updates", UpdateOptions(shell))
+        aside = panel(column(theme, updates, self._about(), STRETCH, spacing=WIDE))
         aside.setFixedWidth(_ASIDE_WIDTH)
         both = row(main, aside, spacing=WIDE)
         both.setStretch(0, 1)

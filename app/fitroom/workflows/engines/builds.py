@@ -23,6 +23,7 @@ from fitroom.backends.remote.addresses import saved_addresses
 from fitroom.domain import units
 from fitroom.domain.engine import Engine
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.machine_words import short_name
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
 from fitroom.storage.workspace import Workspace
@@ -87,6 +88,21 @@ class BuildList:
     def needs_install(self) -> bool:
         default = next((row for row in self.rows if row.default), None)
         return default is None or bool(default.unseen) or default.build.origin is BuildSource.CONDA
+
+    @property
+    def sycl_offer(self) -> str:
+        """For the owner of an Intel Arc who has not tried that build."""
+        seen = [
+            gpu for row in self.rows if row.engine for gpu in row.engine.capabilities.gpus or ()
+        ]
+        names = (*(gpu.name for gpu in seen), *(name for row in self.rows for name in row.unseen))
+        arc = next((name for name in names if re.search(r"Intel.*\bArc\b", name)), None)
+        if arc is None or any(gpu.backend == "sycl" for gpu in seen):
+            return ""
+        return (
+            f"The SYCL build is made for the {short_name(arc)}, and may be faster than Vulkan. "
+            "On Linux it needs Intel's oneAPI runtime."
+        )
 
 
 def list_builds(workspace: Workspace, task: Task) -> BuildList:

@@ -45,6 +45,7 @@ class RowDetails:
     longest_context: int
     argv: tuple[str, ...]
     advice: tuple[str, ...]
+    needs_update: bool  # a newer engine would run it, or run it faster
 
 
 @dataclass(frozen=True)
@@ -106,4 +107,5 @@ def _details(row: FitRow) -> RowDetails | None:
         None if row.shape and row.shape.mtp_layers else mtp_advice(row.model),
         *shown.bottlenecks,
     )
-    return RowDetails(shown.longest_context or 0, shown.argv, tuple(filter(None, advice)))
+    lines = tuple(filter(None, advice))
+    return RowDetails(shown.longest_context or 0, shown.argv, lines, bool(shown.update_advice))

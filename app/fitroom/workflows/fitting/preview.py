@@ -17,12 +17,16 @@ class PlanPreview:
     argv: tuple[str, ...]
     longest_context: int | None
     bottlenecks: tuple[str, ...]
+    update_advice: str | None  # it is also among the bottlenecks, or the plan's warnings
 
     @classmethod
     def of(cls, launch: Launch) -> "PlanPreview":
         held_back = bottlenecks(launch.machine, launch.plan) if launch.engine.traits.tunable else ()
         longest = backend_of(launch.engine).longest_context(launch)
-        return cls(launch, command_of(launch), longest, held_back)
+        advice = backend_of(launch.engine).update_advice(launch)
+        if advice and advice not in launch.plan.warnings:
+            held_back = (*held_back, advice)
+        return cls(launch, command_of(launch), longest, held_back, advice)
 
 
 def preview(snapshot: Snapshot, request: Request, task: Task) -> PlanPreview:

@@ -47,6 +47,8 @@ def _engine(symptoms: Symptoms) -> Iterator[Alert]:
             "NEON), which makes the part of the model in RAM about 2.5 times slower."
         )
         yield Alert("not_vectorised", text, Fix.UPDATE_ENGINE)
+    if launch.update_advice:
+        yield Alert("engine_outdated", launch.update_advice, Fix.UPDATE_ENGINE)
 
 
 def _speed(symptoms: Symptoms) -> Iterator[Alert]:

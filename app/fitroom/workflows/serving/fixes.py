@@ -77,8 +77,10 @@ def _other_port(pool: Pool, request: Request, task: Task) -> Request:
 
 
 def _update_engine(pool: Pool, request: Request, task: Task) -> Request:
-    failure, workspace = pool.server.state.value.failure, pool.workspace
-    newer = update_engine(workspace, task) if failure and failure.code == "engine_too_old" else None
+    state, workspace = pool.server.state.value, pool.workspace
+    too_old = state.failure and state.failure.code == "engine_too_old"
+    outdated = too_old or (state.launch and state.launch.update_advice and not state.failure)
+    newer = update_engine(workspace, task) if outdated else None
     # Any other trouble is with the kind of build, and installing chooses that afresh.
     engine = newer or install_recommended(workspace, task)
     task.tell(f"The engine is now {engine.name}.")

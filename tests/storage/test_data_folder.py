@@ -102,9 +102,10 @@ def test_a_damaged_store_is_reported_until_it_is_restored(fitroom, workspace, pu
     os.truncate(workspace.database.path, kept_bytes)
     for _ in range(2):
         assert fitroom("profile", "list").stderr.count("`fitroom data restore`") == 1
+    fitroom("profile", "create", pulled, "since")
     fitroom("data", "restore")
     listed = fitroom("profile", "list")
-    assert ("long" in listed.stdout, "damaged" in listed.stderr) == (True, False)
+    assert "long" in listed.stdout and "since" in listed.stdout and "damaged" not in listed.stderr
     assert fitroom("data", "--json", "dismiss", status=1).json["error"]["code"] == "not_damaged"
 
 
@@ -153,3 +154,13 @@ def test_a_name_that_is_not_utf_8_can_be_typed_as_it_is_shown(fitroom, tmp_path)
     fitroom("profile", "create", path, "mine")
     fitroom("fit", path.parent, "--json")
     fitroom("models", "verify", row["model"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have only Unicode names")
+def test_a_model_whose_name_is_not_utf_8_answers_and_is_measured(
+    fitroom, tmp_path, tiny, llama_server
+):
+    (path := tmp_path / os.fsdecode(b"caf\xe9.gguf")).symlink_to(tiny)
+    options = ("--engine", llama_server, "--ctx", 2048, "--json")
+    assert fitroom("ask", path, "Hi", "--max-tokens", 20, *options).json["reasoning"]
+    fitroom("bench", path, "--runs", 1, *options)

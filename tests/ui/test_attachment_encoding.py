@@ -1,28 +1,23 @@
-from PySide6.QtWidgets import QLabel, QMenu, QPushButton
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QMenu
 
-from fitroom.chat.attachments import document
+from fitroom.chat.attachments import document, encoding_name
 from fitroom.domain.task import Task
-from fitroom.ui.chat.chips import Chips
 
-LOG = "服务器已启动，正在加载模型。\n" * 20
+LOG = "服务器已启动，正在加载模型。\n" * 5
 
 
-def test_a_guessed_encoding_is_shown_and_another_can_be_chosen(qtbot, runtime):
-    controller = runtime.answers.controller
-    controller.attach(0, [document("a.log", LOG.encode() + b"\xff" + LOG.encode(), Task())])
-
-    def draft():
-        return controller.opened.value.chat.draft_attachments
-
-    qtbot.waitUntil(lambda: bool(draft()))
-    for chips in (
-        sent := Chips(),
-        editable := Chips(controller.detach, controller.read_attachment_as),
-    ):
-        qtbot.addWidget(chips)
-        chips.show_files(draft())
-    assert any(label.text().startswith("Read as") for label in sent.findChildren(QLabel))
-    assert any(button.text().startswith("Read as") for button in editable.findChildren(QPushButton))
-    editable.findChild(QMenu).actions()[0].trigger()
-    qtbot.waitUntil(lambda: draft()[0].encoding == "utf-8")
-    assert draft()[0].data.decode() == f"{LOG}\ufffd{LOG}"
+def test_a_guessed_encoding_is_shown_and_another_can_be_chosen(scripted_chatter, user):
+    page = scripted_chatter.page
+    file = document("a.log", LOG.encode() + b"\xff" + LOG.encode(), Task())
+    scripted_chatter.runtime.answers.controller.attach(page.chat.id, [file])
+    user.waits(lambda: page.chat.draft_attachments)
+    guess = page.chat.draft_attachments[0].encoding
+    user.presses(f"Read as {encoding_name(guess)}…")
+    [menu] = [menu for menu in page.composer.findChildren(QMenu) if menu.isVisible()]
+    menu.setActiveAction(menu.actions()[0])
+    user.qtbot.keyClick(menu, Qt.Key.Key_Return)
+    user.waits(lambda: user.buttons("Read as UTF-8…"))
+    scripted_chatter.asks("What is this?")
+    [sent] = page.chat.messages[0].attachments
+    assert (sent.data.decode(), sent.encoding) == (f"{LOG}\ufffd{LOG}", "utf-8")

@@ -87,8 +87,13 @@ def command(context: click.Context, as_json: bool) -> None:
 @click.pass_obj
 def restore(workspace: Workspace, as_json: bool) -> None:
     """Bring back the backup of a damaged store."""
-    workspace.database.restore(damaged := _damaged(workspace))
-    message = f"The backup is restored. What was stored since is kept in {damaged.folder}."
+    from fitroom.chat.store import ChatStore
+
+    damaged, chats = _damaged(workspace), ChatStore(workspace.database)
+    since = [chats.load(chat.id) for chat in chats.summaries()]
+    workspace.database.restore(damaged)
+    chats.add_chats(since)
+    message = "The backup is restored, and what was stored since the damage is kept."
     _report(as_json, message, folder=damaged.folder)
 
 

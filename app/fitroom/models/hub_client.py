@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import HfApi, ModelCardData, ModelInfo, get_session
+from huggingface_hub import HfApi, ModelCardData, ModelInfo, get_session, hf_raise_for_status
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import hf_raise_for_status
 
 from fitroom import __version__
 from fitroom.domain.errors import FitroomError, Fix

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -45,7 +45,7 @@ class KnownFile:
     @cached_property
     def folder(self) -> str:
         """As text, which is quick to compare."""
-        return str(self.path.parent)
+        return os.path.dirname(self.path)  # noqa: PTH120
 
     @property
     def damaged(self) -> bool:
@@ -92,15 +92,16 @@ class Index:
         self._database, self._home = database, database.path.parent
 
     def files(self) -> dict[Path, KnownFile]:
-        files = {}
+        def path_of(key: bytes) -> Path:
+            return Path(from_stored(os.fsdecode(key), self._home))
+
+        files, store_of = {}, cache(lambda owner, root: Store(owner, path_of(root)))
         for row in self._database.execute("SELECT * FROM known_files"):
-            path, root = (
-                Path(from_stored(os.fsdecode(row[c]), self._home)) for c in ("path", "root")
-            )
+            path = path_of(row["path"])
             with suppress(ValueError, msgspec.ValidationError):  # the next scan reads it again
                 files[path] = KnownFile(
                     path,
-                    Store(row["owner"], root),
+                    store_of(row["owner"], row["root"]),
                     row["title"] and json.loads(row["title"]),
                     row["size_bytes"],
                     row["mtime_ns"],

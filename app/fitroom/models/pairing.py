@@ -29,7 +29,7 @@ class Companions:
 
     def __init__(self, files: Iterable[KnownFile], models: Sequence[KnownFile]) -> None:
         usable = [f for f in files if f.facts.role in ("projector", "mtp_head") and not f.damaged]
-        self._names = _Names(usable)
+        self._names, self._roles = _Names(usable), {file.facts.role for file in usable}
         self._filed: dict[Hashable, dict[Hashable, KnownFile]] = defaultdict(dict)
         model_names = _Names(models)
         for file in sorted(usable, key=lambda file: file.path):
@@ -45,6 +45,8 @@ class Companions:
 
     def best(self, role: Role, model: KnownFile, quant: str | None) -> KnownFile | None:
         """Of those with the right dimensions, the likeliest to have been made for this model."""
+        if role not in self._roles:
+            return None
         relations = [
             ("any", ""),
             *(("is called", part) for part in self._names.parts_of(model)),

@@ -1,6 +1,5 @@
 """Where programs keep their models, and the GGUF files that lie there."""
 
-import json
 import os
 import re
 import stat
@@ -14,7 +13,7 @@ from typing import Any
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
 from fitroom.models.names import read_name, shard_name
-from fitroom.storage.files import read_text
+from fitroom.storage.files import read_json, read_text
 
 FITROOM, ADDED, HUGGING_FACE, OLLAMA = "Fitroom", "Added", "Hugging Face", "Ollama"
 CHOSEN = "Models folder"  # what lay in the folder that the user chose, and we did not put there
@@ -78,7 +77,7 @@ def _lm_studio(home: Path) -> list[Path]:
     roots = [place / "models" for place in homes]
     for place in homes:
         with suppress(FitroomError, ValueError, LookupError, TypeError, RecursionError):
-            roots.append(Path(json.loads(read_text(place / "settings.json"))["downloadsFolder"]))
+            roots.append(Path(read_json(place / "settings.json")["downloadsFolder"]))
     return [root for root in dict.fromkeys(roots) if root.is_absolute()]
 
 
@@ -148,7 +147,7 @@ def _ollama_blobs(
     for folder in ("manifests", "manifests-v2"):
         for manifest in _walk(root / folder, cancel, lambda _: None):
             with suppress(FitroomError, ValueError, LookupError, TypeError, RecursionError):
-                for blob in _layers(root, json.loads(read_text(manifest))):
+                for blob in _layers(root, read_json(manifest)):
                     titles.setdefault(blob, f"{manifest.parent.name}:{manifest.name}")
     for path in _walk(root / "blobs", cancel, note):
         if _SHA256.fullmatch(path.name) and look_at(path, Store(OLLAMA, root)):
@@ -169,4 +168,4 @@ def _layers(root: Path, manifest: Any) -> Iterator[str]:
         return
     for name in blobs(manifest["manifests"]):
         with suppress(FitroomError):  # one for another runner was never pulled
-            yield from blobs(json.loads(read_text(root / "blobs" / name))["layers"])
+            yield from blobs(read_json(root / "blobs" / name)["layers"])

@@ -3,6 +3,7 @@
 The caller holds the store's lock.
 """
 
+import os
 import re
 import sqlite3
 import tempfile
@@ -15,6 +16,25 @@ from fitroom.storage.files import replace_file
 
 GENERATIONS = 2
 _UNSEEN = "unseen"  # stays in a set-aside folder until the user has chosen what to do
+# A profile that was made again replaces its namesake, and a new default the old one.
+_KEEP_WHAT_CAME_SINCE = """
+    BEGIN IMMEDIATE;
+    CREATE TEMP VIEW rivals AS SELECT old.id, new.body AS new_body,
+        json_extract(old.body, '$.name') = json_extract(new.body, '$.name') AS is_namesake
+        FROM main.profiles AS old JOIN since.profiles AS new
+        ON json_extract(old.body, '$.origin.model') = json_extract(new.body, '$.origin.model');
+    DELETE FROM main.profiles WHERE id IN (SELECT id FROM rivals WHERE is_namesake);
+    UPDATE main.profiles SET body = json_set(body, '$.is_default', json('false'))
+        WHERE id IN (SELECT id FROM rivals WHERE json_extract(new_body, '$.is_default'));
+    DROP VIEW rivals;
+    INSERT INTO main.profiles (body) SELECT body FROM since.profiles;
+    INSERT INTO main.results (model, body) SELECT model, body FROM since.results;
+    INSERT OR IGNORE INTO main.known_files SELECT * FROM since.known_files;
+    REPLACE INTO main.pulled_models SELECT * FROM since.pulled_models;
+    REPLACE INTO main.unfinished_pulls SELECT * FROM since.unfinished_pulls;
+    REPLACE INTO main.calibration SELECT * FROM since.calibration;
+    COMMIT;
+"""
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,16 @@ def copy_store(source: sqlite3.Connection, target: Path) -> None:
     with closing(sqlite3.connect(target)) as copy:
         source.backup(copy)
         copy.execute("PRAGMA journal_mode = DELETE")  # one file, complete in itself
+
+
+def add_rows_of(later: Path, restored: sqlite3.Connection) -> None:
+    """Keep all but the chats of the store that was begun after the damage."""
+    restored.execute("ATTACH ? AS since", (os.fsencode(later),))
+    try:
+        with restored:
+            restored.executescript(_KEEP_WHAT_CAME_SINCE)
+    finally:
+        restored.execute("DETACH since")
 
 
 class Backups:

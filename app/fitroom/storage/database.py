@@ -15,7 +15,15 @@ from pathlib import Path
 from typing import cast
 
 from fitroom.domain.errors import FitroomError, explain
-from fitroom.storage.backups import Backups, SetAside, copy_store, file_uri, is_sound, read_only
+from fitroom.storage.backups import (
+    Backups,
+    SetAside,
+    add_rows_of,
+    copy_store,
+    file_uri,
+    is_sound,
+    read_only,
+)
 from fitroom.storage.files import is_full
 from fitroom.storage.locks import locked
 from fitroom.storage.migrations import latest_version, migrate, version_of
@@ -142,7 +150,7 @@ class Database:
         return self._backups.unseen()
 
     def restore(self, damaged: SetAside) -> None:
-        """Replace the store's content with the backup, keeping a copy of what it held."""
+        """Bring back the backup, and keep what was stored since. Chats are the caller's to keep."""
         if damaged.backup is None:
             raise FitroomError("no_backup", "There is no sound backup to restore.")
         with (
@@ -151,9 +159,10 @@ class Database:
             closing(read_only(damaged.backup)) as backup,
         ):
             self._refuse_newer(version_of(backup))
-            copy_store(connection, damaged.folder / "before-restoring.db")
+            copy_store(connection, since := damaged.folder / "before-restoring.db")
             backup.backup(connection)
             migrate(connection)
+            add_rows_of(since, connection)
         self._backups.mark_seen(damaged)
 
     def start_afresh(self, damaged: SetAside) -> None:

@@ -67,6 +67,10 @@ def _when_free(attempt: Callable[[], T], waits_s: Sequence[float]) -> T:
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(_read_bytes(path, max_bytes))
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with _when_free(lambda: path.open("rb"), _WAITS_FOR_A_RENAME_S) as file:
             raw = file.read(max_bytes + 1)
@@ -75,7 +79,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     if len(raw) > max_bytes:
         limit = units.file_size(max_bytes)
         raise FitroomError("file_too_large", f"{path} is larger than the limit of {limit}.")
-    return decode_text(raw)
+    return raw
 
 
 def encoding_of(raw: bytes) -> str:
@@ -99,8 +103,11 @@ def decode_text(raw: bytes, encoding: str | None = None) -> str:
 
 
 def read_json(path: Path, **options: Any) -> Any:
-    """Read JSON that a person has edited: it may have // comments and trailing commas."""
-    text = _STRING_OR_LAST_COMMA.sub(r"\1", _STRING_OR_COMMENT.sub(r"\1", read_text(path)))
+    """A file that a person has edited may have // comments, trailing commas and any encoding."""
+    raw = _read_bytes(path, MAX_TEXT_BYTES)
+    with suppress(json.JSONDecodeError, UnicodeError):
+        return json.loads(raw, **options)  # every start reads some, and chardet takes 0.1 s to load
+    text = _STRING_OR_LAST_COMMA.sub(r"\1", _STRING_OR_COMMENT.sub(r"\1", decode_text(raw)))
     return json.loads(text if text.strip() else "{}", **options)
 
 

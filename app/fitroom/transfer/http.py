@@ -61,7 +61,7 @@ class _Session(requests.Session):
         location = response.headers["Location"]
         if re.fullmatch(r"https?://[!-~]+", location):
             prepared_request.url = location
-        super().rebuild_auth(prepared_request, response)
+        super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
 
 
 @contextmanager

@@ -110,10 +110,11 @@ class Accountant:
 
     def _fixed_parts(self, layout: Layout, index: int) -> Parts:
         inputs, gpu, role = self.inputs, layout.gpus[index], self._role(layout, index)
+        in_step = splits_tensors(inputs, layout.gpus)
         compute = self._buffers.on_gpu(gpu, role) + self._corrections.get(gpu.id, 0)
         weights = inputs.sums.overridden_bytes(gpu.id, self._holds_head)
         parts: Parts = {WEIGHTS: weights, KV: 0, STATE: 0, COMPUTE: compute}
-        parts[SCRATCH] = self._buffers.scratch(gpu)
+        parts[SCRATCH] = self._buffers.scratch(gpu, in_step)
         if self._mtp:
             stages = layout.draft_experts_in_ram and index == _first_local(layout)
             staged_bytes = stages * inputs.sums.draft.expert_bytes // _MATRICES_OF_EXPERTS
@@ -121,8 +122,8 @@ class Accountant:
             parts[MTP] = self._mtp.for_mtp_experts(role)
             if role.outputs:
                 parts[MTP] = self._mtp.for_mtp(gpu, role)
-            parts[SCRATCH] += self._mtp.scratch(gpu) if parts[MTP] else 0
-        if role.outputs and not splits_tensors(inputs, layout.gpus):
+            parts[SCRATCH] += self._mtp.scratch(gpu, in_step) if parts[MTP] else 0
+        if role.outputs and not in_step:
             _add(parts, self.after_layers(layout))
         if gpu is draft_gpu(inputs, layout):
             parts[DRAFT_MODEL] = self._draft_model(gpu)[0]

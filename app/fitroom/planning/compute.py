@@ -14,6 +14,7 @@ from fitroom.planning.inputs import PlanInputs, is_recent
 _F16, _F32 = 2, 4
 _Q8_1 = 36 / 32  # CUDA quantises a matrix's input to this, in a scratch pool that never shrinks
 _LEAST_SCRATCH_BYTES = 4 * MIB
+_ALL_REDUCE_BYTES = 34 * MIB
 _VULKAN_BLOCK_BYTES = GIB  # a larger tensor gets an allocation of its own, and shares nothing
 _PIPELINE_COPIES = 4  # of a graph's inputs, so that several cards can work on one prompt
 
@@ -99,12 +100,15 @@ class Buffers:
         beside = _RESIDUALS_WITH_MTP_EXPERTS * self._residual
         return role.staged_bytes and _STAGED_AT_ONCE * role.staged_bytes + beside
 
-    def scratch(self, gpu: Gpu) -> float:
+    def scratch(self, gpu: Gpu, in_step: bool) -> float:
         """What CUDA's kernels take besides, from the first long prompt on."""
         if gpu.backend not in CUDA_KERNELS:
             return 0
         quantised_input = self._tokens * self._floats.matrix_input * _Q8_1
-        return _LEAST_SCRATCH_BYTES + max(quantised_input, _F16 * self._scores)
+        size = _LEAST_SCRATCH_BYTES + max(quantised_input, _F16 * self._scores)
+        if in_step:  # the cards add up their parts of each layer's answer, or of each expert's
+            size += _ALL_REDUCE_BYTES + self._residual * max(self._inputs.shape.experts_used, 1)
+        return size
 
     def on_processor(self) -> float:
         return self._with_logits(self._with_mask(self._activations + _F32 * self._scores), None)

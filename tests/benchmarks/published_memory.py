@@ -61,7 +61,7 @@ def ours(log):
         "compute_mib": parts[ledger.COMPUTE],
         "draft_kv_mib": draft_kv,
     }
-    if ledger.MTP in parts:
+    if parts.get(ledger.MTP):
         figures["draft_compute_mib"] = parts[ledger.MTP] - draft_kv
     return {key: size / MIB for key, size in figures.items()}
 

@@ -243,3 +243,4 @@ def test_a_folder_pairs_by_headers_and_survives_a_bad_file(workspace, tmp_path):
         ("Rock Q4_0", "mmproj-F16.gguf", None),
     ]
     assert "broken.gguf" in repository.notes[0]
+    assert find_model(workspace, f"{folder}:rock q4_0", Task()).ref == repository.models[1].ref

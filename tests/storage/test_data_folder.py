@@ -163,4 +163,4 @@ def test_a_model_whose_name_is_not_utf_8_answers_and_is_measured(
     (path := tmp_path / os.fsdecode(b"caf\xe9.gguf")).symlink_to(tiny)
     options = ("--engine", llama_server, "--ctx", 2048, "--json")
     assert fitroom("ask", path, "Hi", "--max-tokens", 20, *options).json["reasoning"]
-    fitroom("bench", path, "--runs", 1, *options)
+    fitroom("bench", path, "--runs", 1, "--tokens", 16, "--prompt-tokens", 16, *options)

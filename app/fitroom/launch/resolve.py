@@ -78,7 +78,7 @@ def plan_launch(context: PlanContext, /, **changes: Any) -> Launch:
     context = PlanContext(**known)
     plan = backend_of(context.engine).plan(context)
     if context.shape and context.shape.purpose == "embedding":
-        warnings = (*plan.warnings, EMBEDDING_MODEL)
+        warnings = (EMBEDDING_MODEL, *plan.warnings)
         plan = replace(plan, decode_tps=None, decode_tps_range=None, warnings=warnings)
     return Launch(**vars(context), plan=replace(plan, warnings=plan.warnings + context.warnings))
 

@@ -15,7 +15,7 @@ from fitroom.domain.task import Progress, Task
 from fitroom.library.find_local import list_local, local_model
 from fitroom.library.shapes import with_roles
 from fitroom.models import starter
-from fitroom.models.address import MAX_SOURCE_CHARACTERS, Address, parse_address
+from fitroom.models.address import MAX_SOURCE_CHARACTERS, Address, is_repo, parse_address
 from fitroom.models.catalogue import catalogue_listing, describe
 from fitroom.models.hub import hub_endpoint, open_hub
 from fitroom.models.listing import (
@@ -27,7 +27,7 @@ from fitroom.models.listing import (
 )
 from fitroom.models.model_store import ModelStore
 from fitroom.storage.file_names import original_name
-from fitroom.storage.files import write_atomically
+from fitroom.storage.files import full_path, write_atomically
 from fitroom.storage.workspace import Workspace
 from fitroom.transfer.retry import RetryPolicy
 
@@ -55,6 +55,12 @@ def list_quants(workspace: Workspace, source: str, task: Task, online: bool = Tr
 
 def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) -> Model:
     """What has been downloaded is found without a network, unless `fresh` asks for the latest."""
+    folder, _, label = ref.rpartition(":")
+    if _is_folder_and_label(folder, ref):
+        models = list_local(workspace, Path(os.path.normpath(full_path(folder))), task).models
+        if (model := match_model(models, label)) is None:
+            raise no_such_quant(folder, models, label)
+        ref = model.ref
     named = _interpret(workspace, ref)
     if isinstance(named, Path):
         return local_model(workspace, named, task)
@@ -128,6 +134,12 @@ def _interpret(workspace: Workspace, source: str) -> Path | Address | None:
         raise FitroomError("missing_file", f"There is no file or folder at {text}.")
     message = f"{text!r} is not a model. Give a GGUF file, owner/repo:QUANT, or starter."
     raise FitroomError("unknown_model", message)
+
+
+def _is_folder_and_label(folder: str, ref: str) -> bool:
+    """Not so for a drive's letter, or for a repository that a folder happens to be named after."""
+    is_other = len(folder) < 2 or is_repo(folder.partition("@")[0]) or os.path.lexists(ref)
+    return not is_other and os.path.isdir(full_path(folder))  # noqa: PTH112 (it raises nothing)
 
 
 def _starter(workspace: Workspace) -> Model:

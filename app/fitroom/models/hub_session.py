@@ -4,8 +4,11 @@ Left to itself it has no time limit, and sleeps through a 429 or a dead network 
 such failures are raised, so that our retries can show their wait and be cancelled.
 """
 
+import functools
 import logging
+import os
 import re
+import ssl
 from collections.abc import Callable
 from contextlib import closing, suppress
 from contextvars import ContextVar
@@ -13,7 +16,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import httpx2
+import socksio
 from huggingface_hub import constants, get_token, set_client_factory
+from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
@@ -65,8 +70,9 @@ class _Transport(httpx2.BaseTransport):
         request.extensions["timeout"] = timeout.as_dict()
         # Looked up each time, because people switch a proxy on while the window is open.
         host, proxy = host_of(url), None if is_loopback(url) else proxy_for(url)
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
         try:
-            with httpx2.HTTPTransport(proxy=proxy) as transport:
+            with httpx2.HTTPTransport(_certificates(bundle), proxy=proxy) as transport:
                 return _read_whole(transport.handle_request(request), request)
         except httpx2.ReadTimeout as error:
             raise network_failure("stalled", host) from error
@@ -74,8 +80,18 @@ class _Transport(httpx2.BaseTransport):
             if "cert" in repr(error.__cause__).lower():
                 raise untrusted(host) from error
             raise network_failure("proxy" if proxy else "offline", host) from error
+        except socksio.SOCKSError as error:  # such as an HTTP proxy that was called a SOCKS one
+            raise network_failure("proxy", host) from error
         except httpx2.RequestError as error:
             raise network_failure("lost", host) from error
+
+
+@functools.cache
+def _certificates(bundle: str | None) -> ssl.SSLContext:
+    """Those that downloads trust: the system's, requests' own, and any that a variable names."""
+    context, place = httpx2.create_ssl_context(), bundle or DEFAULT_CA_BUNDLE_PATH
+    context.load_verify_locations(**{"capath" if Path(place).is_dir() else "cafile": place})
+    return context
 
 
 def _read_whole(response: httpx2.Response, request: httpx2.Request) -> httpx2.Response:

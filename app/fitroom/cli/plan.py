@@ -30,7 +30,7 @@ _PUBLIC_OPTIONS = {
     "kv": "",
     "load_mode": "mmap",
     **dict.fromkeys(("ubatch", "threads", "gpu_layers", "n_cpu_moe"), 0),
-    **dict.fromkeys(("moe_cache_mib", "reserve_mib"), 0),
+    **dict.fromkeys(("moe_cache_mib", "moe_cache_cpu_share", "reserve_mib"), 0),
 }
 
 

@@ -18,6 +18,7 @@ class Observation:
     expected_prefill_tps: float | None = None
     decode_tps_range: tuple[float, float] | None = None
     set_by_user: tuple[str, ...] = ()  # the settings that the planner was not left to choose
+    expert_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,5 @@ class Calibration:
     observations: tuple[Observation, ...] = ()  # the newest first
     corrections: tuple[Correction, ...] = ()
     margin_mib: int = 0  # added to the reserve, because a plan of ours ran out of memory
+    pinning_fails: bool = False  # so weights in RAM are mapped
+    cache_refused: frozenset[str] = frozenset()  # models whose expert cache crashed or was slower

@@ -194,6 +194,12 @@ class LaunchOptions:
         "FFN layers in RAM", _LAYERS,
         "Layers of a dense model whose feed-forward part stays in RAM. More frees GPU memory.",
         flags=("--n-cpu-ffn", "-ncffn"), depends_on="free memory", step_down="speed", advanced=True)
+    moe_cache_cpu_share: float | None = option(
+        "Expert cache's CPU share", Fraction(),
+        "The share of the cache's misses that the processor computes; the rest are sent to the "
+        "card. High suits a slow link, and at 1 the cache never changes.",
+        flags=("--moe-cache-cpu-share",), depends_on="computer", step_down="speed",
+        tuner_values=(0.0, 0.5, 0.95), suggestions=("0", "0.5", "0.8", "0.95"), advanced=True)
     engine_fit: bool | None = option(
         "Engine's own fit", OnOff(),
         "Leaves the placement to llama.cpp, which makes the plan's figures a guess.",

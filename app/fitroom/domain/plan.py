@@ -58,6 +58,8 @@ class Plan:
     prefill_tps: float | None = None
     prompt_wait_s: float | None = None  # to read LONG_PROMPT_TOKENS
     measured: bool = False  # the speeds were measured on this machine with these settings
+    # The planner chose the expert cache, and no measurement on this machine backs that.
+    rests_on_guess: bool = False
     approximate: bool = False  # planned without the file's header
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

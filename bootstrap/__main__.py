@@ -58,6 +58,10 @@ def benchmarks(arguments: Sequence[str]) -> int:
 
 
 def package(arguments: Sequence[str]) -> int:
+    if list(arguments) == ["--windows"]:
+        prepare_for_development()
+        system_packages.ensure(system_packages.NSIS)
+        return hand_over([program("python"), "-m", "tests.rig.windows.installer"])
     prepare_for_development("package")
     return hand_over([program("python"), str(ROOT / "packaging" / "build.py"), *arguments])
 

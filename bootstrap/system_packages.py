@@ -35,6 +35,7 @@ QT = (
     Need("libxcb-sync.so.1", "libxcb-sync1", "libxcb"),
     Need("libxcb-xfixes.so.0", "libxcb-xfixes0", "libxcb"),
 )
+NSIS = (Need("makensis", "nsis", "nsis"),)
 _RIG = (
     Need("patchelf", "patchelf"),
     Need("gcc", "gcc"),

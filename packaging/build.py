@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import icons
@@ -100,17 +102,39 @@ def debian_package() -> Path | None:
     return target
 
 
-def windows_installer() -> Path | None:
+def find_nsis() -> str | None:
+    """One that makes 64-bit installers, as Debian's does and NSIS's own Windows build does not."""
     usual = Path(os.environ.get("PROGRAMFILES(X86)", ""), "NSIS")
-    if not (compiler := shutil.which("makensis") or shutil.which("makensis", path=usual)):
-        print("No installer was made, because NSIS is not installed.", file=sys.stderr)
+    compiler = shutil.which("makensis") or shutil.which("makensis", path=usual)
+    if compiler and sys.platform == "win32":
+        return compiler if any(Path(compiler).parent.glob("Stubs/*-amd64-*")) else None
+    return compiler
+
+
+def windows_installer(app: Path = APP) -> Path | None:
+    if not (compiler := find_nsis()):
+        print(
+            "No installer was made, because no 64-bit NSIS is installed. On Debian or Ubuntu, "
+            "install nsis and give the Windows .zip to ./run package --installer-from.",
+            file=sys.stderr,
+        )
         return None
-    target = DIST / f"{STEM}-setup.exe"
-    icon = BUILD / "fitroom" / "fitroom.ico"
-    values = {"VERSION": __version__, "APP": APP, "ICON": icon, "TARGET": target}
+    target = DIST / f"fitroom-{__version__}-windows-x64-setup.exe"
+    icons.write_icons(folder := empty_folder(BUILD / "icons"))
+    values = {"VERSION": __version__, "APP": app, "ICON": folder / "fitroom.ico", "TARGET": target}
     defines = (f"-D{name}={value}" for name, value in values.items())
     run(compiler, "-V2", "-WX", *defines, HERE / "windows" / "installer.nsi")
     return target
+
+
+def installer_from(archive: Path) -> Path:
+    folder = empty_folder(BUILD / "windows")
+    with suppress(shutil.ReadError):
+        shutil.unpack_archive(archive, folder, "zip")
+    if not (folder / "fitroom" / "fitroom.exe").is_file():
+        raise SystemExit(f"{archive} is not the .zip that run.cmd package makes.")
+    DIST.mkdir(exist_ok=True)
+    return windows_installer(folder / "fitroom") or sys.exit(1)
 
 
 def disk_image() -> Path:
@@ -131,22 +155,32 @@ PACKERS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("./run package", description="Build the app for this system.")
-    parser.add_argument("--folder-only", action="store_true", help="make no archive or installer")
-    options = parser.parse_args()
-    os.umask(0o022)  # everybody can read an installed app
-    print("Freezing the app. This takes a few minutes.", file=sys.stderr)
-    freeze()
-    print(APP)
-    if options.folder_only:
-        return
+def report(packages: Iterable[Path], stem: str) -> None:
     checksums = []
-    for package in filter(None, (pack() for pack in PACKERS.get(SYSTEM, (tarball,)))):
+    for package in packages:
         print(f"{package}  {package.stat().st_size / 1e6:.0f} MB")
         with package.open("rb") as file:
             checksums.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {package.name}\n")
-    (DIST / f"{STEM}.sha256").write_bytes("".join(checksums).encode())
+    (DIST / f"{stem}.sha256").write_bytes("".join(checksums).encode())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("./run package", description="Build the app for this system.")
+    parser.add_argument("--folder-only", action="store_true", help="make no archive or installer")
+    parser.add_argument(
+        "--installer-from", type=Path, metavar="ZIP", help="only make a Windows .zip's installer"
+    )
+    options = parser.parse_args()
+    os.umask(0o022)  # everybody can read an installed app
+    if options.installer_from:
+        installer = installer_from(options.installer_from)
+        report([installer], installer.stem)
+        return
+    print("Freezing the app. This takes a few minutes.", file=sys.stderr)
+    freeze()
+    print(APP)
+    if not options.folder_only:
+        report(filter(None, (pack() for pack in PACKERS.get(SYSTEM, (tarball,)))), STEM)
 
 
 if __name__ == "__main__":

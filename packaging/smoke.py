@@ -1,9 +1,11 @@
 """Use the frozen app as a newcomer would: `python packaging/smoke.py [PROGRAM]`.
 
 It works in an empty data folder, and installs a real engine and the starter model into it. On
-Linux, run it under `xvfb-run`, with xdotool installed.
+Linux, run it under `xvfb-run`, with xdotool installed. If PROGRAM is the Windows installer, the app
+is installed first and uninstalled afterwards.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -11,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -23,8 +25,8 @@ SETTLING_S = 5
 
 
 class App:
-    def __init__(self, program: Path, home: Path) -> None:
-        self.program, self.home = program, home
+    def __init__(self, program: Path, home: Path, model: str) -> None:
+        self.program, self.home, self.model = program, home, model
         own = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
         self.environment = own | {"FITROOM_HOME": str(home)}
 
@@ -74,17 +76,17 @@ def is_complete(app: App) -> None:
 
 
 def answers_with_the_starter(app: App) -> None:
-    answer = app.run("ask", "starter", "What is the capital of France?", "--yes", "--json")
+    answer = app.run("ask", app.model, "What is the capital of France?", "--yes", "--json")
     require("Paris" in json.loads(answer)["content"], f"It answered {answer}")
 
 
 def tries_a_model_on(app: App) -> None:
-    measurement = json.loads(app.run("try", "starter", "--json"))
+    measurement = json.loads(app.run("try", app.model, "--json"))
     require(measurement["decode_tps"] > 0, f"It measured {measurement}")
 
 
 def takes_its_engine_along_when_killed(app: App) -> None:
-    with app.running("serve", "starter", "--json") as process:
+    with app.running("serve", app.model, "--json") as process:
         ready = next(
             (e for e in map(json.loads, process.stdout) if e.get("event") == "ready"), None
         )
@@ -125,22 +127,65 @@ def opens_its_window(app: App) -> None:
         require(not soon(lambda: process.poll() is not None, SETTLING_S), "The window closed.")
 
 
+def use(app: App, engine_archive: str | None) -> None:
+    if engine_archive:
+        app.run("engine", "install", "--archive", engine_archive)
+    for check in (
+        is_complete,
+        opens_its_window,
+        answers_with_the_starter,
+        tries_a_model_on,
+        takes_its_engine_along_when_killed,
+    ):
+        check(app)
+        app.require_clean_log()
+        print(f"ok: it {check.__name__.replace('_', ' ')}", flush=True)
+
+
+@contextmanager
+def installed(installer: Path, home: Path) -> Iterator[Path]:
+    """The installed program. Its uninstaller must remove all of it, and none of the data."""
+    import winreg
+
+    folder = Path(os.environ["LOCALAPPDATA"], "Programs", "Fitroom")
+    shortcut = Path(os.environ["APPDATA"], "Microsoft/Windows/Start Menu/Programs/Fitroom.lnk")
+
+    def uninstall_command() -> str | None:
+        entry = r"Software\Microsoft\Windows\CurrentVersion\Uninstall\Fitroom"
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_CURRENT_USER, entry) as key:
+            return winreg.QueryValueEx(key, "QuietUninstallString")[0]
+        return None
+
+    def traces() -> list[object]:
+        return [folder.exists(), shortcut.exists(), uninstall_command()]
+
+    require(not any(traces()), "Fitroom is installed already, and this test would uninstall it.")
+    require(subprocess.call([installer, "/S"], timeout=TIMEOUT_S) == 0, "The installer failed.")
+    require(all(traces()), "The installer left out the app, its shortcut or its uninstaller.")
+    print("ok: it installs", flush=True)
+    try:
+        yield folder / "fitroom.exe"
+        data = set(home.rglob("*"))
+    finally:
+        subprocess.call(uninstall_command(), timeout=TIMEOUT_S)  # it hands over to a copy, and ends
+    require(soon(lambda: not any(traces()), 120), f"The uninstaller left something: {traces()}")
+    require(data <= set(home.rglob("*")), "The uninstaller deleted the user's data.")
+    print("ok: it uninstalls, and keeps the data", flush=True)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
     usual = DIST / USUAL.get(sys.platform, "fitroom/fitroom")
-    program = Path(sys.argv[1]).resolve() if sys.argv[1:] else usual
-    require(program.is_file(), f"There is no {program}. Build it with ./run package.")
+    parser.add_argument("program", nargs="?", type=Path, default=usual)
+    parser.add_argument("--engine-archive", help="a release of llama.cpp, in place of a download")
+    parser.add_argument("--starter", default="starter", help="its file, in place of a download")
+    options = parser.parse_args()
+    given = options.program.resolve()
+    require(given.is_file(), f"There is no {given}. Build it with ./run package.")
     with tempfile.TemporaryDirectory(prefix="fitroom-smoke-", ignore_cleanup_errors=True) as folder:
-        app = App(program, Path(folder))
-        for check in (
-            is_complete,
-            opens_its_window,
-            answers_with_the_starter,
-            tries_a_model_on,
-            takes_its_engine_along_when_killed,
-        ):
-            check(app)
-            app.require_clean_log()
-            print(f"ok: it {check.__name__.replace('_', ' ')}", flush=True)
+        home, is_installer = Path(folder), given.name.endswith("-setup.exe")
+        with installed(given, home) if is_installer else nullcontext(given) as program:
+            use(App(program, home, options.starter), options.engine_archive)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ defaults:
 
 jobs:
   test-debian:
-    name: Test with real engines and simulated cards
+    name: Test on Debian, with simulated cards, and under Wine
     runs-on: ubuntu-24.04
     # The rig unpacks Debian's llama.cpp, so it needs Debian itself.
     container:
@@ -30,6 +30,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - run: ./run test
+      - run: ./run test --windows
 
   test:
     name: Test on ${{ matrix.os }}
@@ -44,6 +45,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
+      # The rig downloads this system's official llama.cpp release for the real-engine tests.
       - run: python bootstrap test
 
   package:
@@ -60,9 +62,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - name: Install NSIS
-        if: runner.os == 'Windows'
-        run: choco install nsis --yes --no-progress
       - run: python bootstrap package
 
       - name: Install the .deb and use it
@@ -71,12 +70,6 @@ jobs:
           sudo apt-get update
           sudo apt-get install --yes xvfb xdotool ./dist/*.deb
           xvfb-run --auto-servernum .venv/bin/python packaging/smoke.py /usr/bin/fitroom
-      - name: Run the installer and use the app
-        if: runner.os == 'Windows'
-        shell: pwsh
-        run: |
-          Start-Process -Wait (Get-Item dist\*-setup.exe).FullName -ArgumentList /S
-          .venv\Scripts\python packaging\smoke.py "$env:LOCALAPPDATA\Programs\Fitroom\fitroom.exe"
       - name: Open the disk image and use the app
         if: runner.os == 'macOS'
         run: |
@@ -91,10 +84,47 @@ jobs:
             dist/*.deb
           if-no-files-found: error
 
+  installer:
+    name: Make the Windows installer
+    needs: package
+    # NSIS's own build for Windows makes only 32-bit installers.
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v6
+        with:
+          name: fitroom-Windows
+          path: frozen
+      - run: sudo apt-get update && sudo apt-get install --yes nsis
+      - run: ./run package --installer-from frozen/*.zip
+      - uses: actions/upload-artifact@v5
+        with:
+          name: fitroom-installer
+          path: dist/*-setup.*
+          if-no-files-found: error
+
+  try-installer:
+    name: Install, use and uninstall on Windows
+    needs: installer
+    runs-on: windows-2025
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - uses: actions/download-artifact@v6
+        with:
+          name: fitroom-installer
+          path: dist
+      - run: pip install --constraint constraints.txt psutil
+      - run: python packaging/smoke.py dist/*-setup.exe
+
   release:
     name: Draft a release
     if: github.ref_type == 'tag'
-    needs: [test-debian, test, package]
+    needs: [test-debian, test, package, try-installer]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

@@ -1,6 +1,6 @@
 ; Installs for the current user, so it needs no administrator. build.py defines VERSION, APP (the
 ; frozen folder), ICON and TARGET. Chats, settings, engines and models are never touched.
-Unicode true
+Target amd64-unicode
 ManifestDPIAware true
 RequestExecutionLevel user
 SetCompressor /SOLID lzma

@@ -42,6 +42,7 @@ if sys.platform == "win32":
     from ctypes import wintypes
 
     _FSCTL_SET_SPARSE = 0x900C4
+    _FILE_STANDARD_INFO = 1
     _INVALID_FILE_SIZE = 0xFFFFFFFF
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.GetCompressedFileSizeW.restype = wintypes.DWORD
@@ -62,7 +63,15 @@ if sys.platform == "win32":
         low: int = _kernel.GetCompressedFileSizeW(str(path), ctypes.byref(high))
         if low == _INVALID_FILE_SIZE and ctypes.get_last_error():
             raise ctypes.WinError(ctypes.get_last_error())
-        return high.value << 32 | low
+        # Some file systems count holes in the figure above, and leave them out of this one.
+        standard = (ctypes.c_int64 * 3)()  # FILE_STANDARD_INFO, which starts with the allocation
+        with path.open("rb") as file:
+            handle = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno()))
+            known = _kernel.GetFileInformationByHandleEx(
+                handle, _FILE_STANDARD_INFO, standard, ctypes.sizeof(standard)
+            )
+        stored = high.value << 32 | low
+        return min(stored, standard[0] or stored) if known else stored
 
 else:
 

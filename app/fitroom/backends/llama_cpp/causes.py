@@ -200,7 +200,8 @@ CAUSES = (
         _PINNING_FAILED,
         Fix.REPLAN,
         ("(CUDA|ROCm) error: (out of memory|resource already mapped)",),
-        after=r"failed to (allocate|register) [\d.]+ MiB of pinned memory",
+        # At our log level the only sign is weights that were read into unpinned RAM.
+        after=r"failed to (allocate|register) [\d.]+ MiB of pinned memory| CPU model buffer size",
     ),
     Cause(
         "out_of_gpu_memory",
@@ -336,13 +337,9 @@ CAUSES = (
     ),
     Cause(
         "bad_draft_model",
-        "The draft model cannot be loaded, or was made for another model.",
+        "The draft model cannot be loaded.",
         Fix.AUTOMATIC_SETTINGS,
-        (
-            "failed to load draft model",
-            "draft model (vocab type must match|is not eagle3)",
-            "failed to initialize speculative decoding context",
-        ),
+        ("failed to load draft model",),
     ),
     Cause(
         "not_a_model",

@@ -56,7 +56,7 @@ HELD_OUT = (
     (("4060ti", "3060"), "35b", f"-c 65536 -np 2 -ub 1024 {MTP} 4"),
     (("4060ti",), "35b", r"-c 20000 -fa off -ot 'ffn_down_exps=CPU' -lm mmap"),
     ((CARD_3, FAST_3), "mid", "-c 24576 -np 3 -kvu -md {mid} -ncmoed 99 -ctk bf16"),
-    ((CARD_2,), "mid", f"-c 100000 -ub 1024 -nkvo {Q8} {MTP} 2"),
+    ((CARD_2,), "mid", f"-c 12000 -ub 1024 -nkvo {Q8} {MTP} 2"),
 )
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from fitroom.workflows.chatting.chats import ChatController
@@ -23,7 +25,7 @@ def test_a_prompt_for_new_chats_reaches_the_one_that_was_made_before(chats, cont
     [chat_id] = chats.add_chats([conversation("Earlier")])
     controller.open_new()
     controller.open(chat_id)
-    controller.use_for_new_chats("Be brief.")
+    controller.change_settings(lambda kept: replace(kept, system_prompt="Be brief."))
     controller.open_new()
     controller.close()
     assert controller.opened.value.chat.options.system_prompt == "Be brief."

@@ -59,7 +59,7 @@ def export_of(*messages, version=1):
         ("", "it is empty"),
         ('{"format": ', "truncated"),
         ('{"title": "from another app"}', "not a JSON export"),
-        ('[{"title": "from another app"}]', "Expected `object`"),
+        ('[{"title": "from another app"}]', "not a JSON export"),
         pytest.param('{"chats": ' + "[" * 100_000, "recursion", id="nested"),
         (export_of({}, version=2), "newer Fitroom"),
         (export_of({"parent_id": 1}), "does not come before"),

@@ -27,6 +27,23 @@ def says(*texts, reason="stop"):
     return [*map(token, texts), finish(reason)]
 
 
+def calls(*asked, saying=""):
+    """Each of `asked` is a tool's name and the text of its arguments, which come in two pieces."""
+    pieces = (
+        {"index": index, **piece}
+        for index, (name, arguments) in enumerate(asked)
+        for piece in (
+            {"id": f"call{index}", "function": {"name": name, "arguments": arguments[:3]}},
+            {"function": {"arguments": arguments[3:]}},
+        )
+    )
+    return [
+        token(saying),
+        *(token([piece], "tool_calls") for piece in pieces),
+        finish("tool_calls"),
+    ]
+
+
 class ScriptedServer:
     """Each request takes the next of `replies`: a (status, body) pair, or the steps of a stream.
 

@@ -11,7 +11,7 @@ from PySide6.QtGui import QColor, QImage
 from PySide6.QtWidgets import QAbstractButton
 
 from fitroom.chat.conversation import Ending
-from fitroom.chat.presets import ENGINE_DEFAULTS
+from fitroom.chat.sampling import ENGINE_DEFAULTS
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
 from fitroom.launch.request import Request, last_request, remember_run

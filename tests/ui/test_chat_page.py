@@ -164,6 +164,9 @@ def test_the_system_prompt_and_sampling_go_with_the_next_message(scripted, scrip
     chatter = scripted_chatter
     chatter.user.presses("Options")
     chatter.named("System prompt")[0].setPlainText("Be brief.")
+    assert not chatter.named("Temperature")  # this server does not tell its own
+    chatter.picks("Sampling", "Custom")
+    chatter.user.waits(lambda: chatter.named("Temperature"))
     chatter.named("Temperature")[0].setValue(0.25)
     chatter.user.presses("Use for new chats too")
     chatter.asks("Hi")
@@ -314,12 +317,13 @@ def test_tab_reaches_a_messages_buttons_in_reading_order(chats, chatter):
     opens(chatter.arrives(), "Q")
     chatter.box.setFocus()
     names = []
-    for _ in range(8):
+    for _ in range(10):
         chatter.keys(Key.Key_Backtab, Qt.KeyboardModifier.ShiftModifier)
         names.insert(0, chatter.window.focusWidget().accessibleName())
-    question = ["Your message", "Copy message", "Edit"]
-    assert names == [*question, "Answer", "Copy code", "Copy message", "Edit", "Regenerate"]
+    question = ["Your message", "Copy message", "Edit", "Message actions"]
+    answer = ["Answer", "Copy code", "Copy message", "Edit", "Regenerate", "Message actions"]
+    assert names == [*question, *answer]
     chatter.box.setFocus()
-    for _ in range(3):  # past Attach and Think, and out of the page
+    for _ in range(5):  # past the buttons beside it, and out of the page
         chatter.keys(Key.Key_Tab)
     assert not chatter.page.isAncestorOf(chatter.window.focusWidget())

@@ -1,4 +1,4 @@
-"""Reads the text of a file or a PDF that is to go with a message."""
+"""Reads the text of a file, a PDF or a Word document that is to go with a message."""
 
 import io
 import math
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fitroom.chat.conversation import Attachment
 from fitroom.chat.prompt import estimate_tokens
+from fitroom.chat.word import is_word, word_text
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Progress, Task
@@ -55,12 +56,18 @@ def read_file(path: Path) -> bytes:
         raise refused(path.name, error.strerror or "it cannot be read") from error
 
 
+def looks_like_text(raw: bytes) -> bool:
+    sample = decode_text(raw[:4096])
+    return len(sample) - len(sample.translate(_CONTROLS)) <= max(len(sample) * _STRAY_SHARE, 1)
+
+
 def document(name: str, raw: bytes, task: Task) -> Attachment:
     if raw[:1024].lstrip().startswith(b"%PDF-"):
         return text_attachment(name, _pdf_text(name, raw, task))
-    sample = decode_text(raw[:4096])
-    if len(sample) - len(sample.translate(_CONTROLS)) > max(len(sample) * _STRAY_SHARE, 1):
-        raise refused(name, "it is not text, a PDF or an image. Save it as one of those")
+    if is_word(raw):
+        return text_attachment(name, _word_text(name, raw))
+    if not looks_like_text(raw):
+        raise refused(name, "it is not text, a PDF, a .docx or an image. Save it as one of those")
     if len(raw) > MAX_TEXT_BYTES:
         raise _too_large(name, MAX_TEXT_BYTES)
     if (encoding := encoding_of(raw)) in ("ascii", "utf-8", "utf-8-sig"):
@@ -102,6 +109,13 @@ def _spelt(name: str) -> str:
 
 def _too_large(name: str, limit_bytes: int) -> FitroomError:
     return refused(name, f"it is larger than the limit of {units.file_size(limit_bytes)}")
+
+
+def _word_text(name: str, raw: bytes) -> str:
+    try:
+        return word_text(raw)
+    except Exception as error:
+        raise refused(name, f"the Word document cannot be read ({str(error)[:200]})") from error
 
 
 def _pdf_text(name: str, raw: bytes, task: Task) -> str:

@@ -1,13 +1,15 @@
 """Streams an answer from any server that speaks OpenAI's chat protocol."""
 
+import secrets
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from fitroom.chat.conversation import ToolCall
 from fitroom.chat.refusals import refusal
 from fitroom.chat.request import ChatRequest, Json, request_body
 from fitroom.chat.thinking import TagSplitter
@@ -25,6 +27,7 @@ __all__ = ["ChatRequest", "Delta", "Written", "posted", "stream_chat"]
 CONNECT_TIMEOUT_S = 10
 SILENCE_TIMEOUT_S = 600  # a server without progress reports says nothing while it reads a prompt
 MAX_LINE_BYTES = 16_000_000
+MAX_CALLS_AT_ONCE = 32
 _MAX_ERROR_BYTES = 65_536
 
 
@@ -36,6 +39,7 @@ class Delta:
     progress: Progress | None = None  # while the prompt is read
     finish_reason: str | None = None  # only on the last: stop, length or the server's own word
     was_thinking: bool = False  # a lone closing tag showed that all earlier content was thinking
+    calls: tuple[ToolCall, ...] = ()  # only on the last
 
 
 @dataclass
@@ -46,6 +50,7 @@ class Written:
     reasoning: str = ""
     timings: Timings = Timings()  # noqa: RUF009
     finish_reason: str | None = None
+    calls: tuple[ToolCall, ...] = ()
 
     def add(self, delta: Delta) -> None:
         if delta.was_thinking:
@@ -53,13 +58,26 @@ class Written:
         self.content += delta.content
         self.reasoning += delta.reasoning
         self.timings, self.finish_reason = delta.timings, delta.finish_reason
+        self.calls = delta.calls
 
 
 # Decoding straight into these skips every other field, which keeps the cost of a token small.
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallPiece(msgspec.Struct):
+    index: int = 0
+    id: str | None = None
+    function: _Function | None = None
+
+
 class _Text(msgspec.Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[_CallPiece] | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -137,6 +155,26 @@ class _Clock:
         return Timings(self._tokens, self._prompt_tokens, decode_tps=decode_tps, ttft_ms=ttft_ms)
 
 
+class _Calls:
+    """Tool calls come in pieces. Some servers give each the index 0, and only its id differs."""
+
+    def __init__(self) -> None:
+        self.calls: list[ToolCall] = []
+        self._places: dict[int, int] = {}
+
+    def add(self, piece: _CallPiece) -> None:
+        at, function = self._places.get(piece.index), piece.function or _Function()
+        if at is None or (piece.id and function.name and piece.id != self.calls[at].id):
+            if len(self.calls) == MAX_CALLS_AT_ONCE:
+                message = f"The model asked for more than {MAX_CALLS_AT_ONCE} tool calls at once."
+                raise FitroomError("too_many_calls", message, Fix.RETRY)
+            at = self._places[piece.index] = len(self.calls)
+            self.calls.append(ToolCall(piece.id or secrets.token_hex(5)[:9], "", ""))
+        call = self.calls[at]
+        arguments = call.arguments + (function.arguments or "")
+        self.calls[at] = replace(call, name=function.name or call.name, arguments=arguments)
+
+
 def stream_chat(
     endpoint: Endpoint, request: ChatRequest, cancel: Cancel
 ) -> Generator[Delta, None, None]:
@@ -145,7 +183,7 @@ def stream_chat(
     Cancelling, or closing the generator, drops the connection, which stops the engine.
     """
     body, clock, tags = request_body(endpoint, request), _Clock(), TagSplitter()
-    finish_reason, timings = None, Timings()
+    finish_reason, timings, asked = None, Timings(), _Calls()
     with posted(endpoint, "/chat/completions", body, cancel, api=True) as response:
         for chunk in _chunks(endpoint, response):
             if chunk is None:
@@ -156,25 +194,31 @@ def stream_chat(
             finish_reason = choice.finish_reason or finish_reason
             if reasoning := text.reasoning_content or text.reasoning or "":
                 tags.leave_tags_alone()
-            timings = clock.read(chunk, bool(text.content or reasoning))
+            timings = clock.read(chunk, bool(text.content or reasoning or text.tool_calls))
+            for piece in text.tool_calls or ():
+                asked.add(piece)
             if text.content or reasoning:
                 content, tagged, was_thinking = tags.feed(text.content or "")
                 yield Delta(content, reasoning + tagged, timings, was_thinking=was_thinking)
+            elif text.tool_calls:
+                yield Delta(timings=timings, progress=Progress("Writing a tool call"))
             elif (read := chunk.prompt_progress) is not None:
                 done, total = read.processed - read.cache, read.total - read.cache
                 yield Delta(timings=timings, progress=Progress("Reading the prompt", done, total))
-    yield Delta(*tags.finish(), timings, finish_reason=finish_reason)
+    calls = () if finish_reason in (None, "length") else tuple(asked.calls)  # never half of one
+    yield Delta(*tags.finish(), timings, finish_reason=finish_reason, calls=calls)
     if finish_reason is None:
         raise _cut_short()
 
 
 @contextmanager
 def posted(
-    endpoint: Endpoint, route: str, body: Json, cancel: Cancel, api: bool = False
+    endpoint: Endpoint, route: str, body: Json | None, cancel: Cancel, api: bool = False
 ) -> Iterator["requests.Response"]:
     """The response, still unread. Any failure, then or while it is read, becomes a sentence.
 
     `route` starts at the server's root or, with `api`, at that of its OpenAI protocol.
+    Without a body, it is a GET.
     """
     import requests
     import urllib3
@@ -188,9 +232,10 @@ def posted(
     try:
         with (
             session(cancel, direct=is_loopback(endpoint.url)) as client,
-            client.post(
+            client.request(
+                "GET" if body is None else "POST",
                 (endpoint.api_url if api else endpoint.url).rstrip("/") + route,
-                data=msgspec.json.encode(body),
+                data=None if body is None else msgspec.json.encode(body),
                 headers=headers,
                 timeout=(CONNECT_TIMEOUT_S, SILENCE_TIMEOUT_S),
                 stream=True,

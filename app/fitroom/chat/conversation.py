@@ -148,6 +148,7 @@ class Turn:
     message: Message
     versions: tuple[int, ...]  # the ids of it and its siblings, oldest first
     left_out: bool = False
+    is_reply: bool = False  # to a question, which can be answered again
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,12 @@ class Conversation:
         branch = self.branch_to(last)
         first_sent = len(branch) - len(self.sent(branch))
         return tuple(
-            Turn(message, tuple(children[message.parent_id]), index < first_sent)
+            Turn(
+                message,
+                tuple(children[message.parent_id]),
+                index < first_sent,
+                index > 0 and branch[index - 1].role is Role.USER,
+            )
             for index, message in enumerate(branch)
         )
 

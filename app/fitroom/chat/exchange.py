@@ -1,11 +1,15 @@
 """Chats as files: Markdown to read, and JSON to import again."""
 
+import re
+import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from fitroom.chat.calling import shown_arguments
 from fitroom.chat.conversation import (
     MAX_TITLE_CHARS,
     Conversation,
@@ -13,9 +17,10 @@ from fitroom.chat.conversation import (
     Role,
     automatic_title,
 )
-from fitroom.chat.wording import stats_line
+from fitroom.chat.foreign import foreign_chats
+from fitroom.chat.wording import call_title, stats_line
 from fitroom.domain.errors import FitroomError
-from fitroom.storage.files import read_text
+from fitroom.storage.files import decode_text, read_text
 
 FORMAT, VERSION = "fitroom-chats", 1
 MAX_IMPORT_BYTES = 500_000_000
@@ -32,11 +37,17 @@ class _Export(msgspec.Struct):
 
 def to_json(chats: Sequence[Conversation]) -> bytes:
     """Every branch, with its attachments in base64. Drafts stay behind."""
-    sent = [msgspec.to_builtins(replace(chat, draft_attachments=())) for chat in chats]
+    sent = [msgspec.to_builtins(_portable(chat)) for chat in chats]
     for chat in sent:
         del chat["draft"], chat["draft_attachments"]
     document = {"format": FORMAT, "version": VERSION, "chats": sent}
     return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+
+
+def _portable(chat: Conversation) -> Conversation:
+    """A file must never choose a program to run, so the model and the tools stay behind."""
+    options = replace(chat.options, model=None, tool_servers=())
+    return replace(chat, options=options, draft_attachments=())
 
 
 def to_markdown(chat: Conversation) -> str:
@@ -54,6 +65,10 @@ def _markdown_of(message: Message) -> list[str]:
     parts += [f"*Attached: {file.name}*" for file in message.attachments]
     if thinking := message.reasoning.strip():
         parts.append("\n".join(f"> {line}" for line in ["**Thinking**", "", *thinking.split("\n")]))
+    for call in message.calls:
+        text = f"{shown_arguments(call)}\n\n{call.result}".strip()
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", text))])
+        parts += [f"*{call_title(call)}*", f"{fence}\n{text}\n{fence}"]
     content = message.content.strip()
     # An answer that was cut inside a code block would swallow the rest of the file.
     open_fence = sum(line.lstrip().startswith("```") for line in content.split("\n")) % 2
@@ -63,21 +78,44 @@ def _markdown_of(message: Message) -> list[str]:
 
 
 def read_export(path: Path) -> list[Conversation]:
-    def refuse(cause: str) -> FitroomError:
-        return FitroomError("bad_import", f"{path.name} cannot be imported: {cause}.")
-
-    if not (text := read_text(path, MAX_IMPORT_BYTES).strip()):
-        raise refuse("it is empty")
+    """One of Fitroom's, of LM Studio's or of llama.cpp's web page."""
     try:
-        export = msgspec.json.decode(text, type=_Export, strict=False)
-        if export.format.lower() != FORMAT:
-            raise refuse("it is not a JSON export of Fitroom's chats")
-        if export.version > VERSION:
-            raise refuse("it comes from a newer Fitroom. Update this one first")
-        chats = msgspec.json.decode(export.chats, type=list[Conversation], strict=False)
+        chats = [chat for text in _texts_of(path) for chat in _chats_in(text.strip())]
         return [_checked(chat) for chat in chats if chat.messages]
-    except (ValueError, RecursionError) as error:
-        raise refuse(str(error).replace("`$[", "`chats[")) from error
+    except (ValueError, RecursionError, zipfile.BadZipFile, RuntimeError) as error:
+        cause = str(error).replace("`$[", "`chats[")
+        raise FitroomError("bad_import", f"{path.name} cannot be imported: {cause}.") from error
+
+
+def _texts_of(path: Path) -> list[str]:
+    if not zipfile.is_zipfile(path):
+        return [read_text(path, MAX_IMPORT_BYTES)]
+    with zipfile.ZipFile(path) as archive:
+        files = [f for f in archive.infolist() if f.filename.lower().endswith((".json", ".jsonl"))]
+        if not files or sum(file.file_size for file in files) > MAX_IMPORT_BYTES:
+            raise ValueError(f"it holds no chats, or more than {MAX_IMPORT_BYTES // 10**6} MB")
+        return [decode_text(archive.read(file)) for file in files]
+
+
+def _chats_in(text: str) -> list[Conversation]:
+    if not text:
+        raise ValueError("it is empty")
+    is_lines = re.match(r'\{\s*"type":\s*"session"', text)
+    records: Any = msgspec.json.Decoder().decode_lines(text) if is_lines else None
+    if records is None and text.startswith("{"):
+        export = msgspec.json.decode(text, type=_Export, strict=False)
+        if export.format.lower() == FORMAT:
+            if export.version > VERSION:
+                raise ValueError("it comes from a newer Fitroom. Update this one first")
+            return msgspec.json.decode(export.chats, type=list[Conversation], strict=False)
+    records = records or msgspec.json.decode(text)
+    try:
+        chats = foreign_chats(records if isinstance(records, list) else [records])
+    except (LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"a chat in it has a missing or wrong part ({error})") from error
+    if not chats:
+        raise ValueError("it is not a JSON export of Fitroom, LM Studio or llama.cpp's web page")
+    return chats
 
 
 def _checked(chat: Conversation) -> Conversation:
@@ -98,4 +136,5 @@ def _checked(chat: Conversation) -> Conversation:
         raise ValueError("a chat's left_out is out of range")
     first = chat.messages[0]
     title = " ".join(chat.title.split()) or automatic_title(first.content, first.attachments)
-    return replace(chat, title=title[:MAX_TITLE_CHARS], draft_attachments=())
+    folder = " ".join(chat.folder.split())[:MAX_TITLE_CHARS]
+    return replace(_portable(chat), title=title[:MAX_TITLE_CHARS], folder=folder)

@@ -4,7 +4,9 @@ import base64
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
+from fitroom.chat.calling import round_messages
 from fitroom.chat.conversation import Attachment, Conversation, Message, Role, last_question
 from fitroom.chat.request import Json
 
@@ -17,27 +19,43 @@ def wire_messages(system_prompt: str, branch: Sequence[Message], sees: bool) -> 
     messages: list[Json] = []
     if system_prompt.strip():
         messages.append({"role": "system", "content": system_prompt})
-    turns = _alternating(branch)
-    for message in turns:
-        wire = {"role": message.role.value, "content": _content(message, sees)}
-        if message is turns[-1] and message.reasoning:
-            wire["reasoning_content"] = message.reasoning
-        messages.append(wire)
+    for message in _alternating(branch):
+        thinks, written, thought = message is branch[-1], 0, 0
+        for _, group in groupby(message.calls, key=lambda call: call.round):
+            calls = list(group)
+            content = message.content[written : calls[0].content_at]
+            reasoning = message.reasoning[thought : calls[0].reasoning_at] if thinks else ""
+            messages += round_messages(content, reasoning, calls)
+            written, thought = calls[0].content_at, calls[0].reasoning_at
+        content, reasoning = message.last_round
+        if message.role is Role.USER:
+            messages.append({"role": "user", "content": _content(message, sees)})
+        elif thinks and reasoning:
+            messages.append(
+                {"role": "assistant", "content": content, "reasoning_content": reasoning}
+            )
+        elif content or not thinks:  # a template may refuse a question straight after a result
+            messages.append({"role": "assistant", "content": content or "(No answer.)"})
     return messages
 
 
 def _alternating(branch: Sequence[Message]) -> list[Message]:
-    """Joins a question that got no answer to the next: many templates refuse two in a row."""
+    """Many templates refuse two questions or answers in a row, or an answer that comes first."""
     turns: list[Message] = []
     for message in branch:
-        only_thought = message.role is Role.ASSISTANT and not message.content.strip()
-        if only_thought and message is not branch[-1]:
+        has_said = turns and (message.content.strip() or message.calls)
+        if message.role is Role.ASSISTANT and not has_said and message is not branch[-1]:
             continue
         if turns and turns[-1].role is message.role:
             earlier = turns.pop()
             text = "\n\n".join(filter(None, (earlier.content, message.content)))
-            files = earlier.attachments + message.attachments
-            message = replace(message, content=text, attachments=files)
+            shift = len(text) - len(message.content)
+            later = (
+                replace(c, round=-1 - c.round, content_at=c.content_at + shift)
+                for c in message.calls
+            )
+            files, calls = earlier.attachments + message.attachments, (*earlier.calls, *later)
+            message = replace(message, content=text, attachments=files, calls=calls)
         turns.append(message)
     return turns
 
@@ -73,24 +91,25 @@ def estimate_tokens(text: str) -> int:
 
 def message_tokens(message: Message) -> int:
     files = sum(file.tokens for file in message.attachments)
+    results = sum(estimate_tokens(call.result) + _TEMPLATE_TOKENS for call in message.calls)
     if message.stats and message.stats.timings.tokens and message.content:
         share = len(message.content) / (len(message.content) + len(message.reasoning))
-        return round(message.stats.timings.tokens * share) + _TEMPLATE_TOKENS
-    return estimate_tokens(message.content) + files + _TEMPLATE_TOKENS
+        return round(message.stats.timings.tokens * share) + results + _TEMPLATE_TOKENS
+    return estimate_tokens(message.content) + files + results + _TEMPLATE_TOKENS
 
 
 def prompt_tokens(system_prompt: str, branch: Sequence[Message]) -> int:
     return estimate_tokens(system_prompt) + sum(map(message_tokens, branch))
 
 
-def context_used(chat: Conversation) -> int:
+def context_used(chat: Conversation, tools_tokens: int = 0) -> int:
     """What the engine counted for the last answer, where it did, and an estimate of the rest."""
     branch = [turn.message for turn in chat.turns if not turn.left_out]
     for index in reversed(range(len(branch))):
         stats = branch[index].stats
         if stats and stats.timings.prompt_tokens and stats.left_out == chat.left_out:
             return stats.timings.prompt_tokens + prompt_tokens("", branch[index:])
-    return prompt_tokens(chat.options.system_prompt, branch)
+    return prompt_tokens(chat.options.system_prompt, branch) + tools_tokens
 
 
 def turns_to_leave_out(

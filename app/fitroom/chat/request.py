@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import msgspec
+
+from fitroom.chat.conversation import Options
+from fitroom.domain.errors import FitroomError
 from fitroom.domain.model import Sampling
 from fitroom.domain.server import Endpoint
 
@@ -17,6 +21,7 @@ class ChatRequest:
     thinking: bool | None = None
     max_tokens: int | None = None
     extra: Json = field(default_factory=dict)  # laid over the body as it is
+    tools: Sequence[Json] = ()
 
 
 def _template_switch(thinking: bool) -> Json:
@@ -29,6 +34,7 @@ class Dialect:
     sampling_keys: tuple[str, ...]  # a strict server answers 400 to any other
     thinking: Callable[[bool], Json]
     resume: Json | None  # makes it write on from a final assistant message; None if it cannot
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of options that not all have
 
 
 _COMMON = ("temperature", "top_p", "presence_penalty")
@@ -40,8 +46,15 @@ _DIALECTS = {
         (*_COMMON, "top_k", "min_p"),
         _template_switch,
         _RESUME,
+        {"repeat_penalty": "repeat_penalty", "thinking_budget": "thinking_budget_tokens"},
     ),
-    "vllm": Dialect(_USAGE, (*_COMMON, "top_k", "min_p"), _template_switch, _RESUME),
+    "vllm": Dialect(
+        _USAGE,
+        (*_COMMON, "top_k", "min_p"),
+        _template_switch,
+        _RESUME,
+        {"repeat_penalty": "repetition_penalty"},
+    ),
     # Ollama refuses to switch thinking on for a model without it, and it is on by default.
     "ollama": Dialect(_USAGE, _COMMON, lambda on: {} if on else {"reasoning_effort": "none"}, None),
     "openai": Dialect(_USAGE, _COMMON, lambda on: {}, None),
@@ -50,6 +63,25 @@ _DIALECTS = {
 
 def dialect_of(endpoint: Endpoint) -> Dialect:
     return _DIALECTS.get(endpoint.dialect, _DIALECTS["openai"])
+
+
+def advanced_fields(endpoint: Endpoint, options: Options) -> Json:
+    spellings = dialect_of(endpoint).spellings
+    fields = {key: getattr(options, name) for name, key in spellings.items()}
+    fields |= {"seed": options.seed, "stop": options.stop or None}
+    if schema := parsed_schema(options.json_schema):
+        named = {"name": "answer", "schema": schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def parsed_schema(text: str) -> Json | None:
+    if not text.strip():
+        return None
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any]) or {"type": "object"}
+    except (ValueError, RecursionError) as error:
+        raise FitroomError("bad_schema", f"The JSON schema cannot be read: {error}.") from error
 
 
 def request_body(endpoint: Endpoint, request: ChatRequest) -> dict[str, Any]:
@@ -63,4 +95,6 @@ def request_body(endpoint: Endpoint, request: ChatRequest) -> dict[str, Any]:
         body.update(dialect.thinking(request.thinking))
     if request.max_tokens is not None:
         body["max_tokens"] = request.max_tokens
+    if request.tools:
+        body["tools"] = list(request.tools)
     return body | dict(request.extra)

@@ -57,6 +57,19 @@ class ChatStore:
             chats = [Summary(row[0], row[1], bool(row[2]), row[3], folder=row[4]) for row in rows]
             return search.search(db, chats, query) if query.strip() else chats
 
+    def folders(self) -> tuple[str, ...]:
+        with self._database.reading() as db:
+            rows = db.execute(
+                "SELECT DISTINCT folder FROM chats WHERE deleted_at IS NULL AND folder != '' "
+                "ORDER BY folder COLLATE NOCASE"
+            )
+            return tuple(row[0] for row in rows)
+
+    def options(self, chat_id: int) -> Options:
+        with self._database.reading() as db:
+            row = db.execute("SELECT options FROM chats WHERE id = ?", (chat_id,)).fetchone()
+        return _decoded(_OPTIONS, row and row[0]) or Options()
+
     def last_opened(self) -> int | None:
         return self._first_id("deleted_at IS NULL ORDER BY opened_at DESC")
 

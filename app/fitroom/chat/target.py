@@ -7,10 +7,11 @@ import msgspec
 
 from fitroom.chat.client import posted
 from fitroom.chat.conversation import Attachment
-from fitroom.chat.presets import Advice
 from fitroom.chat.request import Json, dialect_of
+from fitroom.chat.sampling import Advice
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.model import Sampling
 from fitroom.domain.plan import Verdict
 from fitroom.domain.server import Endpoint, ServerState
 
@@ -26,6 +27,7 @@ class ChatTarget:
     could_see: bool = False  # after a restart with its projector
     resizable: bool = False  # Fitroom plans its memory, and so can offer a longer context
     fills_processor: bool = False  # any time that the window takes is lost to the engine
+    sampling: Sampling | None = None  # the server's own, once it has been asked
 
     @property
     def lacks_projector(self) -> bool:
@@ -51,14 +53,31 @@ def target_of(state: ServerState) -> ChatTarget | None:
     )
 
 
+def count_tokens(endpoint: Endpoint, text: str, cancel: Cancel) -> int | None:
+    """Only llama.cpp lends its tokenizer."""
+    if endpoint.dialect != "llama.cpp":
+        return None
+    tokens = _asked(endpoint, "/tokenize", {"content": text}, cancel).get("tokens")
+    return len(tokens) if isinstance(tokens, list) else None
+
+
 def with_counted_tokens(target: ChatTarget, attachment: Attachment, cancel: Cancel) -> Attachment:
-    """Only llama.cpp lends its tokenizer. Elsewhere, and for an image, the estimate stays."""
-    if target.endpoint.dialect != "llama.cpp" or attachment.is_image:
+    if attachment.is_image:
         return attachment
-    reply = _asked(target.endpoint, "/tokenize", {"content": attachment.data.decode()}, cancel)
-    if not isinstance(tokens := reply.get("tokens"), list):
-        return attachment
-    return replace(attachment, tokens=len(tokens), counted=True)
+    tokens = count_tokens(target.endpoint, attachment.data.decode(), cancel)
+    return attachment if tokens is None else replace(attachment, tokens=tokens, counted=True)
+
+
+def server_sampling(endpoint: Endpoint, cancel: Cancel) -> Sampling | None:
+    """What it uses where a request says nothing. Only llama.cpp tells."""
+    if endpoint.dialect != "llama.cpp":
+        return None
+    try:
+        given = _asked(endpoint, "/props", None, cancel)["default_generation_settings"]["params"]
+        # It keeps them in 32 bits, so 0.6 comes back as 0.60000002.
+        return Sampling(**{key: round(given[key], 4) for key in Sampling.__dataclass_fields__})
+    except (KeyError, TypeError):
+        return None
 
 
 def can_switch_thinking(endpoint: Endpoint, cancel: Cancel) -> bool:
@@ -74,7 +93,7 @@ def can_switch_thinking(endpoint: Endpoint, cancel: Cancel) -> bool:
     return on is None or on != off
 
 
-def _asked(endpoint: Endpoint, route: str, body: Json, cancel: Cancel) -> Json:
+def _asked(endpoint: Endpoint, route: str, body: Json | None, cancel: Cancel) -> Json:
     """Empty where the server will not say: a chat can do without these."""
     try:
         with posted(endpoint, route, body, cancel) as response:

@@ -1,6 +1,6 @@
 """How an answer's figures and its ending are put to the reader."""
 
-from fitroom.chat.conversation import Attachment, Ending, Message, Stats
+from fitroom.chat.conversation import Attachment, CallState, Ending, Message, Stats, ToolCall
 from fitroom.domain import units
 from fitroom.domain.task import Progress
 
@@ -9,6 +9,19 @@ _ENDINGS = {
     Ending.STOPPED: "Stopped.",
     Ending.INTERRUPTED: "Interrupted before it was finished.",
 }
+_CALL_TITLES = {
+    CallState.WAITING: "Asks to call {}",
+    CallState.RUNNING: "Calling {}…",
+    CallState.DONE: "Called {}",
+    CallState.FAILED: "⚠ {} failed",
+    CallState.DENIED: "Denied: {}",
+    CallState.STOPPED: "Stopped: {}",
+}
+
+
+def call_title(call: ToolCall) -> str:
+    name = " ".join(call.name.split())[:64]
+    return _CALL_TITLES[call.state].format(f"{name} ({call.server})" if call.server else name)
 
 
 def model_title(name: str, quant: str) -> str:
@@ -18,9 +31,12 @@ def model_title(name: str, quant: str) -> str:
 def stats_line(stats: Stats | None) -> str:
     if stats is None:
         return ""
-    timings = stats.timings
+    return " · ".join(filter(None, (model_title(stats.model, stats.quant), figures_line(stats))))
+
+
+def figures_line(stats: Stats | None) -> str:
+    timings = (stats or Stats()).timings
     parts = [
-        model_title(stats.model, stats.quant),
         units.speed(timings.decode_tps) if timings.decode_tps else "",
         f"first token in {_seconds(timings.ttft_ms / 1000)}" if timings.ttft_ms else "",
         counted(timings.tokens, "token") if timings.tokens else "",
@@ -30,7 +46,7 @@ def stats_line(stats: Stats | None) -> str:
 
 
 def ending_note(message: Message) -> str:
-    if message.reasoning and not message.content.strip():
+    if message.last_round[1] and not message.content.strip():
         if message.ending in (Ending.LENGTH, Ending.COMPLETE):
             return "Every token went on thinking, so there is no answer yet."
         if message.ending is Ending.STOPPED:

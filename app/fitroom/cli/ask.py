@@ -3,22 +3,26 @@
 import sys
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
+from fitroom.chat.calling import parsed_arguments
 from fitroom.chat.client import Delta, Written
+from fitroom.chat.conversation import ToolCall
 from fitroom.chat.wording import counted
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.options import GivenOptions
-from fitroom.domain.task import Task
+from fitroom.domain.task import Answer, Question, Task
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
-from fitroom.storage.files import decode_text
+from fitroom.storage.files import decode_text, read_text
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.chatting.ask import Query, ask
+from fitroom.workflows.chatting.tools.servers import read_servers
 
 MAX_PROMPT_BYTES = 16_000_000
 
@@ -31,6 +35,12 @@ MAX_PROMPT_BYTES = 16_000_000
 @click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
 @click.option("--temperature", type=FiniteRange(0, 2), help="0 takes the likeliest word.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="Stop after this many.")
+@click.option(
+    "--tools",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Let the model call the MCP servers in this JSON file. --yes approves the calls.",
+)
 @profile_option
 @yes_option
 @json_option
@@ -44,6 +54,7 @@ def command(
     thinking: bool | None,
     temperature: float | None,
     max_tokens: int | None,
+    tools: Path | None,
     profile: str | None,
     yes: bool,
     as_json: bool,
@@ -55,11 +66,12 @@ def command(
     prompt = _standard_input() if prompt == "-" else _spelt(prompt)
     if not prompt.strip():
         raise click.UsageError("The prompt is empty.")
-    query = Query(prompt, _spelt(system), thinking, temperature, max_tokens)
+    servers = read_servers(read_text(tools)) if tools else ()
+    query = Query(prompt, _spelt(system), thinking, temperature, max_tokens, servers)
     with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
         printer = _Printer(task, quiet=as_json)
         try:
-            told = replace(task, tell=printer.tell)
+            told = replace(task, tell=printer.tell, ask=printer.ask)
             written = ask(pool, Request(model, given, profile), query, told, printer.show)
         finally:
             printer.end_line()
@@ -90,6 +102,10 @@ class _Printer:
     def tell(self, notice: str) -> None:
         self.end_line()
         self._task.tell(notice)
+
+    def ask(self, question: Question) -> Answer:
+        self.end_line()
+        return self._task.ask(question)
 
     def end_line(self) -> None:
         if self._open_on_stderr is not None:
@@ -140,4 +156,14 @@ def _answer_json(written: Written) -> dict[str, object]:
         "ttft_ms": timings.ttft_ms,
         "draft_tokens": timings.draft_tokens,
         "draft_accepted": timings.draft_accepted,
+        "tool_calls": [_call_json(call) for call in written.calls],
     }
+
+
+def _call_json(call: ToolCall) -> dict[str, object]:
+    try:
+        arguments: object = parsed_arguments(call)
+    except FitroomError:
+        arguments = call.arguments
+    about = {"server": call.server, "name": call.name, "arguments": arguments}
+    return about | {"state": call.state, "result": call.result}

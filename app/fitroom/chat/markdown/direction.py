@@ -29,7 +29,7 @@ def block_direction(block: Block, after_right_to_left: bool) -> bool:
     """A table follows its head, and a list item such as “Python” the text before it."""
     if block.kind is BlockKind.TABLE_ROW or block.kind in (*CODE_KINDS, BlockKind.RULE):
         return after_right_to_left
-    spans = (span for part in (block, *block.cells) for span in part.spans)
+    spans = (*block.spans, *(span for cell in block.cells for span in cell.spans))
     text = " ".join(span.text for span in spans if not span.style & (Style.CODE | Style.MATH))
     if after_right_to_left and (_RIGHT_WORD.search(text) or _follows(block, text)):
         return len(_OTHER_WORD.findall(text)) <= _FEW_WORDS + 3 * len(_RIGHT_WORD.findall(text))

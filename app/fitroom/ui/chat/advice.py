@@ -11,8 +11,9 @@ from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.shell import Shell
 from fitroom.workflows.chatting import chat_model
-from fitroom.workflows.chatting.answers import Problem, StartFailed
+from fitroom.workflows.chatting.answers import Problem
 from fitroom.workflows.chatting.chat_model import Restart
+from fitroom.workflows.chatting.model_access import StartFailed
 
 _UNANSWERED = "This message has no answer yet."
 _OF_THE_MODEL = ("no_model", "stopped", "needs_vision")  # a start can clear these
@@ -68,6 +69,11 @@ class Advice(Banner):
             self._offer_vision(retry)
         elif isinstance(error, StartFailed) and error.fix:
             self.fail(error, {error.fix.label: partial(self._shell.apply_fix, error.fix, retry)})
+        elif isinstance(error, StartFailed) and target is not None:
+            instead = partial(
+                self._answers.answer, problem.message_id, self._answers.models.running
+            )
+            self.fail(error, {"Use the running model": instead})
         elif error.code not in _OF_THE_MODEL:
             self.fail(error, {"Try again": retry})
         elif target is not None:

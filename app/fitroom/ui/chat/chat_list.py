@@ -7,6 +7,7 @@ from functools import partial
 
 from PySide6.QtCore import (
     QAbstractListModel,
+    QItemSelectionModel,
     QModelIndex,
     QPersistentModelIndex,
     QPoint,
@@ -16,7 +17,15 @@ from PySide6.QtCore import (
     Qt,
     Signal,
 )
-from PySide6.QtGui import QColor, QFont, QFontMetrics, QKeyEvent, QKeySequence, QPainter
+from PySide6.QtGui import (
+    QColor,
+    QFont,
+    QFontMetrics,
+    QKeyEvent,
+    QKeySequence,
+    QMouseEvent,
+    QPainter,
+)
 from PySide6.QtWidgets import (
     QAbstractItemView,
     QLineEdit,
@@ -28,6 +37,7 @@ from PySide6.QtWidgets import (
 )
 
 from fitroom.chat.conversation import Summary
+from fitroom.chat.markdown.direction import isolated
 from fitroom.ui.kit.icons import icon
 from fitroom.ui.kit.theme import GAP, SMALL, colours
 from fitroom.ui.kit.widgets import tooltip
@@ -49,10 +59,13 @@ class _Chats(QAbstractListModel):
         super().__init__(parent)
         self.chats: tuple[Summary, ...] = ()
         self.answering: Collection[int] = ()
+        self.asking: Collection[int] = ()
         self._rename = rename
 
     def second_line(self, chat: Summary) -> str:
-        return "Answering…" if chat.id in self.answering else chat.excerpt or _when(chat.updated_at)
+        if chat.id in self.answering:
+            return "Waiting for your approval" if chat.id in self.asking else "Answering…"
+        return chat.excerpt or " · ".join(filter(None, (_when(chat.updated_at), chat.folder)))
 
     def rowCount(self, parent: Index = QModelIndex()) -> int:  # noqa: B008
         return 0 if parent.isValid() else len(self.chats)
@@ -106,19 +119,22 @@ class _Rows(QStyledItemDelegate):
             painter.setFont(font)
             painter.setPen(QColor(colour))
             fitted = QFontMetrics(font).elidedText(text, Qt.TextElideMode.ElideRight, width)
-            painter.drawText(QPoint(box.left() + GAP, box.top() + y), fitted)
+            painter.drawText(QPoint(box.left() + GAP, box.top() + y), isolated(fitted))
         painter.restore()
 
 
 class ChatList(QListView):
     chosen = Signal(object)  # a Summary
-    deleting = Signal(int)
+    left = Signal()  # a click has opened a chat, so the keyboard is free
+    deleting = Signal(list)  # ids
+    typed = Signal(str)
     undoing = Signal()
-    menu_wanted = Signal(object, QPoint)
+    menu_wanted = Signal(list, QPoint)  # Summaries
 
     def __init__(self, rename: Callable[[int, str], object]) -> None:
         super().__init__(uniformItemSizes=True)
         self.setMouseTracking(True)
+        self.setSelectionMode(QAbstractItemView.SelectionMode.ExtendedSelection)
         self.setAccessibleName("Chats")
         self._chats = _Chats(self, rename)
         self._waiting: Callable[[], None] | None = None
@@ -137,6 +153,10 @@ class ChatList(QListView):
     def chats(self) -> tuple[Summary, ...]:
         return self._chats.chats
 
+    @property
+    def selected(self) -> list[Summary]:
+        return [self.chats[row] for row in sorted(index.row() for index in self.selectedIndexes())]
+
     def show_chats(self, chats: tuple[Summary, ...]) -> None:
         self._waiting = None
         if self.state() == QAbstractItemView.State.EditingState:  # a reset would end the renaming
@@ -147,13 +167,15 @@ class ChatList(QListView):
             self._chats.endResetModel()
             self.show_open(self._open_id)
 
-    def show_answering(self, chat_ids: Collection[int]) -> None:
-        self._chats.answering = chat_ids
+    def show_answering(self, chat_ids: Collection[int], asking: Collection[int]) -> None:
+        self._chats.answering, self._chats.asking = chat_ids, asking
         self.viewport().update()
 
     def show_open(self, chat_id: int) -> None:
         self._open_id, self._quiet = chat_id, True
-        self.setCurrentIndex(self._index_of(chat_id))
+        if len(self.selected) < 2 or all(chat.id != chat_id for chat in self.selected):
+            only = QItemSelectionModel.SelectionFlag.ClearAndSelect
+            self.selectionModel().setCurrentIndex(self._index_of(chat_id), only)
         self._quiet = False
 
     def rename(self, chat_id: int) -> None:
@@ -167,23 +189,36 @@ class ChatList(QListView):
         return self._chats.index(ids.index(chat_id)) if chat_id in ids else QModelIndex()
 
     def _selected(self) -> None:
-        if not self._quiet and (rows := self.selectedIndexes()):
-            self.chosen.emit(self.chats[rows[0].row()])
+        if not self._quiet and len(self.selected) == 1:
+            self.chosen.emit(self.selected[0])
 
     def _edited(self) -> None:
         if self._waiting:
             self._waiting()
 
     def _ask_for_menu(self, at: QPoint) -> None:
-        index = self.indexAt(at)
-        chat = self.chats[index.row()] if index.isValid() else None
-        self.menu_wanted.emit(chat, self.viewport().mapToGlobal(at))
+        chats = self.selected if self.indexAt(at).isValid() else []
+        self.menu_wanted.emit(chats, self.viewport().mapToGlobal(at))
+
+    def mouseReleaseEvent(self, event: QMouseEvent) -> None:
+        super().mouseReleaseEvent(event)
+        if len(self.selected) < 2:
+            self._leave()
+
+    def _leave(self) -> None:
+        if self.state() != QAbstractItemView.State.EditingState:
+            self.left.emit()
+
+    def keyboardSearch(self, search: str) -> None:
+        """Typing is for the message box."""
+        self.typed.emit(search)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        rows = self.selectedIndexes()
         if event.key() in (Qt.Key.Key_Delete, Qt.Key.Key_Backspace):
-            if rows and not event.isAutoRepeat():
-                self.deleting.emit(self.chats[rows[0].row()].id)
+            if self.selected and not event.isAutoRepeat():
+                self.deleting.emit([chat.id for chat in self.selected])
+        elif event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            self._leave()
         elif event.matches(QKeySequence.StandardKey.Undo):
             self.undoing.emit()
         else:

@@ -11,6 +11,7 @@ from fitroom.chat.attachments import ENCODINGS, encoding_name
 from fitroom.chat.conversation import Attachment
 from fitroom.chat.wording import attachment_cost
 from fitroom.ui.chat.images import thumbnail
+from fitroom.ui.chat.preview import show_preview
 from fitroom.ui.kit.icons import icon, icon_button
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import GAP, SMALL
@@ -59,7 +60,9 @@ class _Chip(QFrame):
         self._picture.setPixmap(icon("file").pixmap(24, 24))
         name = self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_PX)
         cost = label(attachment_cost(file), "caption")
-        words = column(label(name, tip=file.name), cost, spacing=0)
+        cost.setIndent(2)
+        preview = button(name, partial(show_preview, self, file), "fold", f"Preview {file.name}")
+        words = column(preview, cost, spacing=0)
         if file.encoding:
             words.addWidget(
                 self._encoding(file, file.encoding, read_as), 0, Qt.AlignmentFlag.AlignLeft

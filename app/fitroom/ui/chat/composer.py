@@ -4,24 +4,27 @@ import math
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import Qt, QTimer, Signal
 from PySide6.QtGui import QTextCursor
 from PySide6.QtWidgets import QCheckBox, QFileDialog, QFrame, QProgressBar
 
 from fitroom.chat.conversation import Conversation
 from fitroom.chat.prompt import estimate_tokens
+from fitroom.chat.wording import counted
 from fitroom.domain import units
 from fitroom.ui.chat.chips import Chips
 from fitroom.ui.chat.images import from_file
 from fitroom.ui.chat.message_box import MessageBox
 from fitroom.ui.kit import terms
+from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.icons import icon_button
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
-from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, set_role, tooltip
+from fitroom.ui.kit.widgets import ElidedLabel, button, column, row, set_role, tooltip
 from fitroom.workflows.chatting.chats import ChatController
 
 _NEARLY_FULL = 0.9
-_METER_PX, _FIGURES_PX = 60, 190
+_METER_PX = 48
+_COUNT_AFTER_MS = 400
 _CONTEXT_TIP = f"The share of the context that the chat and your draft take.\n\n{terms.CONTEXT}"
 _THINK_TIP = (
     "Let the model reason before it answers this message. It is slower, and better on hard "
@@ -32,6 +35,8 @@ _THINK_TIP = (
 class Composer(QFrame):
     sent = Signal(str)
     stopped = Signal()
+    tools_wanted = Signal()
+    paused = Signal(str)  # the draft, once typing has paused
 
     def __init__(self, controller: ChatController) -> None:
         super().__init__()
@@ -40,7 +45,10 @@ class Composer(QFrame):
         self._file_tokens = self._used_tokens = 0
         self._has_files = self._answering = False
         self._context: int | None = None
-        self.box = MessageBox("Message", takes_files=True, min_lines=2)
+        self._counted = ("", 0)  # a draft, and the engine's count of it
+        self._pause = QTimer(self, singleShot=True, interval=_COUNT_AFTER_MS)
+        self._pause.timeout.connect(lambda: self.paused.emit(self.box.toPlainText()))
+        self.box: MessageBox = MessageBox("Message", takes_files=True, min_lines=2)
         self.box.setPlaceholderText("Ask anything. Enter sends; Shift+Enter breaks the line.")
         self.box.submitted.connect(self._submit)
         self.box.textChanged.connect(self._typed)
@@ -49,9 +57,9 @@ class Composer(QFrame):
         self.thinking.setToolTip(tooltip(_THINK_TIP))
         self.thinking.setAccessibleDescription(_THINK_TIP)
         self.thinking.clicked.connect(lambda on: controller.change_options(thinking=on))
-        self._figures = label(role="caption", tip=_CONTEXT_TIP)
+        self._figures = ElidedLabel("caption")
+        self._figures.setToolTip(tooltip(_CONTEXT_TIP))
         self._figures.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-        self._figures.setFixedSize(_FIGURES_PX, 20)  # so that a new figure lays nothing out again
         self._meter = QProgressBar(textVisible=False, maximum=_METER_PX)
         self._meter.setToolTip(tooltip(_CONTEXT_TIP))
         self._meter.setAccessibleName("Context used")
@@ -60,10 +68,15 @@ class Composer(QFrame):
         self._stop = button("Stop", self.stopped.emit, tip="Esc")
         for each in (self._send, self._stop):
             each.setFixedWidth(72)
-        attach = icon_button("attach", "Attach", self._pick, "Attach images, text, code or PDFs")
-        controls = row(
-            attach, self.thinking, STRETCH, self._figures, self._meter, self._stop, self._send
+        attach = icon_button("attach", "Attach", self._pick, "Attach images, text, PDF or Word")
+        folder = icon_button(
+            "folder", "Attach a folder", self._pick_folder, "Attach a folder of code"
         )
+        self.tools = button("Tools", self.tools_wanted.emit, "quiet")
+        self.tools.setAccessibleName("Tools")
+        left = row(attach, folder, self.tools, spacing=0)
+        controls = row(left, self.thinking, self._figures, self._meter, self._stop, self._send)
+        controls.setStretchFactor(self._figures, 1)
         layout = column(self._chips, self.box, controls, spacing=SMALL)
         layout.setContentsMargins(WIDE - SMALL, GAP, GAP, GAP)
         self.setLayout(layout)
@@ -94,6 +107,17 @@ class Composer(QFrame):
         self._used_tokens, self._context = used_tokens, context
         self._refresh()
 
+    def show_count(self, draft: str, tokens: int | None) -> None:
+        if tokens is not None:
+            self._counted = (draft, tokens)
+            self._refresh()
+
+    def show_tools(self, servers: int, tokens: int) -> None:
+        self.tools.setText(f"Tools: {servers}" if servers else "Tools")
+        cost = f" Those of this chat take about {counted(tokens, 'token')}." if tokens else ""
+        self.tools.setToolTip(tooltip(f"Let the model use MCP servers.{cost}"))
+        set_role(self.tools, "link" if servers else "quiet")
+
     def show_answering(self, answering: bool) -> None:
         if self._send.hasFocus() or self._stop.hasFocus():
             self.box.setFocus()
@@ -104,16 +128,20 @@ class Composer(QFrame):
     def _typed(self) -> None:
         if self._chat_id:
             self._controller.set_draft(self._chat_id, self.box.toPlainText())
+        self._pause.start()
         self._refresh()
 
     def _refresh(self) -> None:
         text, context = self.box.toPlainText(), self._context
         self._send.setEnabled(bool(text.strip()) or self._has_files)
-        used = self._used_tokens + self._file_tokens + estimate_tokens(text)
+        known, tokens = self._counted if text.startswith(self._counted[0]) else ("", 0)
+        used = self._used_tokens + self._file_tokens + tokens + estimate_tokens(text[len(known) :])
         nearly_full = context is not None and used >= context * _NEARLY_FULL
         if context:
-            figures = f"{used:,} of {units.tokens(context)} tokens"
-            self._figures.setText(f"⚠ {figures}" if nearly_full else figures)
+            figures = f"{'about ' * bool(used)}{used:,} of {units.tokens(context)} tokens"
+            self._figures.setText(
+                f"⚠ {figures.removesuffix(' tokens')}" if nearly_full else figures
+            )
             self._meter.setValue(math.ceil(min(max(used, 0), context) / context * _METER_PX))
         else:
             self._figures.setText(f"about {used:,} tokens" if used else "")
@@ -125,6 +153,14 @@ class Composer(QFrame):
             self.box.setFocus()
             self.sent.emit(self.box.toPlainText().strip("\n").rstrip())
             self.box.clear()
+
+    def _pick_folder(self) -> None:
+        pick_path(
+            self,
+            "Attach a folder",
+            "folder",
+            lambda path: self.box.offered.emit([partial(from_file, path)]),
+        )
 
     def _pick(self) -> None:
         dialog = QFileDialog(self, "Attach files", fileMode=QFileDialog.FileMode.ExistingFiles)

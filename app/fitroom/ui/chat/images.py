@@ -7,6 +7,7 @@ from PySide6.QtCore import QBuffer, QByteArray, QIODevice, QSize, Qt
 from PySide6.QtGui import QImage, QImageReader, QImageWriter, QPainter
 
 from fitroom.chat.attachments import document, image_attachment, read_file, refused
+from fitroom.chat.code_folder import folder_attachment
 from fitroom.chat.conversation import Attachment
 from fitroom.domain.task import Task
 
@@ -19,6 +20,8 @@ _IMAGE = re.compile(  # PNG, JPEG, GIF, TIFF in either byte order, WebP, BMP
 
 
 def from_file(path: Path, task: Task) -> Attachment:
+    if path.is_dir():
+        return folder_attachment(path, task)
     raw = read_file(path)
     if not _IMAGE.match(raw):
         return document(path.name, raw, task)

@@ -1,6 +1,6 @@
-"""A chat's system prompt and sampling."""
+"""A chat's preset, system prompt and sampling."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from PySide6.QtWidgets import (
@@ -8,24 +8,49 @@ from PySide6.QtWidgets import (
     QDoubleSpinBox,
     QFrame,
     QPlainTextEdit,
-    QSpinBox,
     QVBoxLayout,
 )
 
-from fitroom.chat.conversation import Options
-from fitroom.chat.presets import ENGINE_DEFAULTS, PRESETS, Advice, offered, sampling_for
+from fitroom.chat.conversation import ModelChoice, Options
+from fitroom.chat.request import parsed_schema
+from fitroom.chat.sampling import ENGINE_DEFAULTS, SAMPLING_MODES, Advice, offered, sampling_for
+from fitroom.domain.errors import FitroomError
 from fitroom.domain.model import Sampling
+from fitroom.ui.chat.preset_bar import PresetBar
 from fitroom.ui.kit.theme import SMALL, WIDE
-from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, scrolling, tooltip
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    Disclosure,
+    button,
+    column,
+    label,
+    panel,
+    row,
+    scrolling,
+    show_text,
+    tooltip,
+)
 from fitroom.workflows.chatting.chats import ChatController
 
-_WIDTH_PX = 272
-_VALUES = {  # name, lowest, highest, step, meaning
+_WIDTH_PX = 284
+_Number = tuple[str, float, float, float, str]  # name, lowest, highest, step, meaning
+_SAMPLING: dict[str, _Number] = {
     "temperature": ("Temperature", 0, 2, 0.05, "Higher is more varied; 0 takes the likeliest."),
     "top_p": ("Top p", 0.01, 1, 0.05, "Choose among the likeliest words that make up this share."),
     "top_k": ("Top k", 0, 1000, 1, "Choose among this many of the likeliest words; 0 is all."),
     "min_p": ("Min p", 0, 1, 0.01, "Drop words less likely than this share of the likeliest."),
     "presence_penalty": ("Presence penalty", -2, 2, 0.1, "Higher discourages repeating words."),
+}
+_OPTIONAL: dict[str, _Number] = {  # at its lowest, each is not set
+    "max_tokens": ("Longest answer", 0, 1_000_000, 256, "In tokens, thinking included."),
+    "repeat_penalty": ("Repeat penalty", 0.95, 2, 0.05, "Above 1 discourages recent words."),
+    "seed": ("Seed", -1, 2**31 - 1, 1, "The same seed and question give the same answer."),
+    "thinking_budget": ("Thinking budget", 0, 1_000_000, 256, "It answers after this many tokens."),
+}
+_TEXTS = {  # name, height, example
+    "system_prompt": ("System prompt", 112, "Standing instructions, such as “Answer briefly.”"),
+    "stop": ("Stop strings", 60, "One a line. The answer ends before any of them."),
+    "json_schema": ("JSON schema", 96, "The answer is then JSON of this shape."),
 }
 
 
@@ -35,83 +60,120 @@ class ChatOptionsPanel(QFrame):
         self.setProperty("role", "card")
         self._controller, self._showing = controller, False
         self._offered: list[str] = []
-        self._prompt = QPlainTextEdit(tabChangesFocus=True)
-        self._prompt.setAccessibleName("System prompt")
-        self._prompt.setPlaceholderText("Standing instructions, such as “Answer briefly.”")
-        self._prompt.setFixedHeight(112)
-        self._prompt.textChanged.connect(self._prompt_typed)
+        self._numbers: dict[str, QDoubleSpinBox] = {}
+        self._texts: dict[str, QPlainTextEdit] = {}
+        self._presets = PresetBar(controller)
         self._keep = button("Use for new chats too", self._keep_prompt, "link")
-        self._preset = QComboBox()
-        self._preset.setAccessibleName("Sampling preset")
-        self._preset.activated.connect(self._preset_chosen)
-        self._meaning = label(role="caption", wrap=True)
-        form, self._values = column(spacing=SMALL), {}
-        for key, (name, lowest, highest, step, meaning) in _VALUES.items():
-            box = QDoubleSpinBox(minimum=lowest, maximum=highest, singleStep=step)
-            box.setDecimals(0 if step == 1 else 2)
-            box.valueChanged.connect(
-                lambda: self._change(preset="custom", sampling=self._sampling())
-            )
-            self._values[key] = box
-            _add_row(form, name, box, meaning)
-        self._limit = QSpinBox(maximum=1_000_000, singleStep=256)
-        self._limit.setSpecialValueText("No limit")
-        self._limit.valueChanged.connect(lambda tokens: self._change(max_tokens=tokens or None))
-        _add_row(form, "Longest answer", self._limit, "In tokens, thinking included.")
-        prompt = column(label("System prompt", "strong"), self._prompt, row(self._keep, STRETCH))
-        about = label("How each next word is chosen.", "caption", wrap=True)
-        title = column(label("Sampling", "strong"), about, spacing=0)
-        sampling = column(title, self._preset, self._meaning, form)
-        content = column(prompt, sampling, STRETCH, spacing=WIDE, margin=WIDE)
-        self.setLayout(column(scrolling(content)))
+        self._mode = QComboBox()
+        self._mode.setAccessibleName("Sampling")
+        self._mode.activated.connect(self._mode_chosen)
+        self._meaning, self._fault = label(role="caption", wrap=True), label(role="note", wrap=True)
+        prompt = column(self._text("system_prompt", "strong"), row(self._keep, STRETCH), spacing=0)
+        self._values, (limit, *rare) = panel(self._form(*_SAMPLING)), _OPTIONAL
+        sampling = column(label("Sampling", "strong"), self._mode, self._meaning, self._values)
+        more = column(self._form(*rare), self._text("stop"), self._text("json_schema"), self._fault)
+        advanced = Disclosure("Advanced", panel(more))
+        parts = (
+            self._presets,
+            prompt,
+            column(sampling, self._form(limit), spacing=SMALL),
+            advanced,
+        )
+        self.setLayout(column(scrolling(column(*parts, STRETCH, spacing=WIDE, margin=WIDE))))
         self.setFixedWidth(_WIDTH_PX)
 
-    def show_options(self, options: Options, advice: Advice, another_chat: bool) -> None:
-        """What is being typed is newer than any snapshot, and stays, unless the chat changed."""
+    def show_options(
+        self,
+        options: Options,
+        model: ModelChoice | None,
+        advice: Advice,
+        of_server: Sampling | None,
+    ) -> None:
+        """What is being typed is newer than any snapshot, and stays."""
         self._showing = True
-        typed = self._prompt.hasFocus() and not another_chat
-        if not typed and options.system_prompt != self._prompt.toPlainText():
-            self._prompt.setPlainText(options.system_prompt)
+        self._presets.show_options(options, model)
+        self._keep.setHidden(bool(self._controller.settings.value.presets))
         if (keys := offered(advice)) != self._offered:  # or an open list would lose its place
             self._offered = keys
-            self._preset.clear()
+            self._mode.clear()
             for key in keys:
-                self._preset.addItem(PRESETS[key][0], key)
-        self._preset.setCurrentIndex(max(self._preset.findData(options.preset), 0))
-        sampling = sampling_for(options, advice)
+                self._mode.addItem(SAMPLING_MODES[key][0], key)
+        self._mode.setCurrentIndex(max(self._mode.findData(options.preset), 0))
+        sampling = sampling_for(options, advice, of_server)
         unadvised = "No advice is known for this model, so the server's own values hold."
-        self._meaning.setText(PRESETS[self._preset.currentData()][1] if sampling else unadvised)
-        for key, value in asdict(sampling or ENGINE_DEFAULTS).items():
-            if another_chat or not self._values[key].hasFocus():
-                self._values[key].setValue(value)
-        if another_chat or not self._limit.hasFocus():
-            self._limit.setValue(min(max(options.max_tokens or 0, 0), self._limit.maximum()))
+        self._meaning.setText(
+            SAMPLING_MODES[self._mode.currentData()][1] if sampling else unadvised
+        )
+        self._values.setVisible(bool(sampling or of_server))  # no figure is better than a guess
+        values = vars(options) | asdict(sampling or of_server or ENGINE_DEFAULTS)
+        for key, box in self._numbers.items():
+            if not box.hasFocus():
+                box.setValue(box.minimum() if values[key] is None else values[key])
+        values["stop"] = "\n".join(text.replace("\n", "\\n") for text in options.stop)
+        for key, edit in self._texts.items():
+            if not edit.hasFocus() and edit.toPlainText() != values[key]:
+                edit.setPlainText(values[key])
         self._showing = False
+
+    def _form(self, *keys: str) -> QVBoxLayout:
+        form = column(spacing=SMALL)
+        for key in keys:
+            name, lowest, highest, step, meaning = (_SAMPLING | _OPTIONAL)[key]
+            box = self._numbers[key] = QDoubleSpinBox(
+                minimum=lowest, maximum=highest, singleStep=step
+            )
+            box.setDecimals(0 if step >= 1 else 2)
+            box.setSpecialValueText("Not set" if key in _OPTIONAL else "")
+            box.valueChanged.connect(lambda _, key=key: self._number_changed(key))
+            box.setAccessibleName(name)
+            box.setAccessibleDescription(meaning)
+            box.setFixedWidth(104)
+            box.setToolTip(tooltip(meaning))
+            form.addLayout(row(label(name, tip=meaning), STRETCH, box))
+        return form
+
+    def _text(self, key: str, role: str = "") -> QVBoxLayout:
+        name, height, example = _TEXTS[key]
+        edit = self._texts[key] = QPlainTextEdit(tabChangesFocus=True, placeholderText=example)
+        edit.setAccessibleName(name)
+        edit.setFixedHeight(height)
+        edit.textChanged.connect(lambda: self._typed(key, edit.toPlainText()))
+        return column(label(name, role), edit)
 
     def _change(self, **changes: Any) -> None:
         if not self._showing:
             self._controller.change_options(**changes)
 
-    def _prompt_typed(self) -> None:
+    def _number(self, key: str) -> Any:
+        box = self._numbers[key]
+        if key in _OPTIONAL and box.value() == box.minimum():
+            return None
+        return box.value() if box.decimals() else round(box.value())
+
+    def _number_changed(self, key: str) -> None:
+        if key in _SAMPLING:
+            self._change(preset="custom", sampling=self._sampling())
+        else:
+            self._change(**{key: self._number(key)})
+
+    def _typed(self, key: str, text: str) -> None:
         self._keep.setText("Use for new chats too")
-        self._change(system_prompt=self._prompt.toPlainText())
+        lines = tuple(line.replace("\\n", "\n") for line in text.split("\n") if line)
+        self._change(**{key: lines if key == "stop" else text})
+        try:
+            parsed_schema(self._texts["json_schema"].toPlainText())
+            self._fault.hide()
+        except FitroomError as error:
+            show_text(self._fault, error.message)
 
     def _keep_prompt(self) -> None:
-        self._controller.use_for_new_chats(self._prompt.toPlainText())
+        text = self._texts["system_prompt"].toPlainText()
+        self._controller.change_settings(lambda kept: replace(kept, system_prompt=text))
         self._keep.setText("✓ New chats start with it")
 
-    def _preset_chosen(self) -> None:
-        preset = self._preset.currentData()
-        self._change(preset=preset, sampling=self._sampling() if preset == "custom" else None)
+    def _mode_chosen(self) -> None:
+        mode = self._mode.currentData()
+        self._change(preset=mode, sampling=self._sampling() if mode == "custom" else None)
 
     def _sampling(self) -> Sampling:
-        values: dict[str, Any] = {key: box.value() for key, box in self._values.items()}
-        return Sampling(**values | {"top_k": round(values["top_k"])})
-
-
-def _add_row(form: QVBoxLayout, name: str, box: QDoubleSpinBox | QSpinBox, meaning: str) -> None:
-    box.setAccessibleName(name)
-    box.setAccessibleDescription(meaning)
-    box.setFixedWidth(104)
-    box.setToolTip(tooltip(meaning))
-    form.addLayout(row(label(name, tip=meaning), STRETCH, box))
+        return Sampling(**{key: self._number(key) for key in _SAMPLING})

@@ -1,36 +1,52 @@
 """The Chat page: joins the list, the transcript and the composer to the runtime's feeds."""
 
 import time
+from functools import partial
 
 from PySide6.QtCore import QPoint, QRect, Qt, Signal
-from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeySequence, QShortcut, QShowEvent
-from PySide6.QtWidgets import QLayout, QStackedLayout, QWidget
+from PySide6.QtGui import (
+    QDragEnterEvent,
+    QDropEvent,
+    QKeyEvent,
+    QKeySequence,
+    QShortcut,
+    QShowEvent,
+)
+from PySide6.QtWidgets import QComboBox, QLayout, QStackedLayout, QWidget
 
 from fitroom.chat.answering import Live
 from fitroom.chat.conversation import Conversation, Summary
 from fitroom.chat.prompt import context_used
-from fitroom.chat.target import ChatTarget, can_switch_thinking, target_of
-from fitroom.chat.wording import model_title
-from fitroom.domain.server import Phase, ServerState
+from fitroom.chat.target import (
+    ChatTarget,
+    can_switch_thinking,
+    count_tokens,
+    server_sampling,
+    target_of,
+)
+from fitroom.domain.model import Sampling
+from fitroom.domain.server import Phase
 from fitroom.ui.chat.advice import Advice
 from fitroom.ui.chat.attaching import Attaching
+from fitroom.ui.chat.calls import ApprovalBar
 from fitroom.ui.chat.composer import Composer
+from fitroom.ui.chat.find_bar import FindBar
 from fitroom.ui.chat.frames import Frames
+from fitroom.ui.chat.header import ChatHeader
+from fitroom.ui.chat.keyboard import KeyboardKeeper
 from fitroom.ui.chat.message_box import sources_in
 from fitroom.ui.chat.options import ChatOptionsPanel
 from fitroom.ui.chat.sidebar import ChatSidebar
 from fitroom.ui.chat.store_notice import StoreNotice
 from fitroom.ui.chat.tab_order import order_tabs
+from fitroom.ui.chat.tools_dialog import ToolsDialog
 from fitroom.ui.chat.transcript import COLUMN_PX, GUTTER_PX, Transcript
 from fitroom.ui.chat.welcome import Welcome
-from fitroom.ui.kit.icons import icon_button
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import MARGIN
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import (
     STRETCH,
-    ElidedLabel,
-    button,
     column,
     label,
     panel,
@@ -60,16 +76,25 @@ class ChatPage(QWidget):
         self._meter_at, self._privacy = 0.0, ""
         self._unsent_count = 0
         self.sidebar = ChatSidebar(shell, self.new_chat)
-        self.transcript = Transcript(self._answers)
+        self.transcript = Transcript(shell.runtime)
+        self.header = ChatHeader(shell, self._toggle_options, self._show_menu)
+        self.find_bar = FindBar(self.transcript)
+        self._approval = ApprovalBar(self._answers.tools.approvals)
         self.composer = Composer(self._controller)
         self._advice, self._attaching = Advice(shell), Attaching(shell)
         self._welcome, self._notice = Welcome(shell), StoreNotice(self._answers)
-        self._asking = Job(self, shell.show_error)  # whether the model can think
+        self._asking = Job(self, shell.show_error)  # whether it can think, and its sampling
+        self._counting = Job(self, shell.show_error)
+        self._of_server: Sampling | None = None
+        self._model_ref: str | None = None
         self._asked_of: ChatTarget | None = None
         self._options = ChatOptionsPanel(self._controller)
         self._frames = Frames(self, self._show_live)
         self._escape = QShortcut(QKeySequence("Esc"), self, self._stop)
         self._lay_out()
+        self._connect_keyboard()
+        self.composer.tools_wanted.connect(lambda: ToolsDialog(self, self._answers).open())
+        self.composer.paused.connect(self._count)
         self._frames.painted.connect(self._note_painted)
         self.composer.sent.connect(self._send)
         self.composer.stopped.connect(self._stop)
@@ -81,27 +106,51 @@ class ChatPage(QWidget):
         watch(self._controller.news, self, self._notice.show_news)
         watch(self._controller.opened, self, lambda _: self._refresh())
         watch(self._answers.live, self, lambda _: self._refresh())
+        watch(self._answers.tools.approvals.waiting, self, lambda _: self._refresh())
+        watch(self._controller.settings, self, lambda _: self._refresh())
+        watch(self._answers.tools.costs, self, lambda _: self._refresh())
         self._controller.start()
 
     @property
     def chat(self) -> Conversation:
         return self._opened.chat
 
+    def _connect_keyboard(self) -> None:
+        self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
+        self.setFocusProxy(box := self.composer.box)
+        KeyboardKeeper(self, box)
+        for done in (self.transcript.left, self.sidebar.list.left, box.offered):
+            done.connect(self._take_keyboard)
+        for choice in self.findChildren(QComboBox):
+            choice.activated.connect(lambda: self._take_keyboard())
+        self.sidebar.list.typed.connect(self._type)
+        self.sidebar.list.itemDelegate().closeEditor.connect(
+            self._take_keyboard, Qt.ConnectionType.QueuedConnection
+        )
+        keys = QKeySequence.StandardKey
+        QShortcut(QKeySequence(keys.Find), self, self.find_bar.begin)
+        QShortcut(QKeySequence("F3"), self, partial(self.find_bar.step, 1))
+        QShortcut(QKeySequence("Shift+F3"), self, partial(self.find_bar.step, -1))
+        QShortcut(QKeySequence("Ctrl+L"), self, self.header.pick_model)
+        box.escaped.connect(self.find_bar.end)
+
+    def _take_keyboard(self) -> None:
+        self.composer.box.setFocus()
+
+    def _type(self, text: str) -> None:
+        self._take_keyboard()
+        self.composer.box.insertPlainText(text)
+
     def _lay_out(self) -> None:
-        self._title, self._model = ElidedLabel("heading"), ElidedLabel("caption")
-        options = button("Options", self._toggle_options, tip="System prompt and sampling")
-        options.setCheckable(True)
-        self._more = icon_button("more", "More", self._show_menu, "Rename, pin, export, import")
-        header = row(column(self._title, self._model, spacing=0), options, self._more)
-        header.setStretch(0, 1)
         self._stack = QStackedLayout()
         self._stack.addWidget(self._welcome)
         self._stack.addWidget(self.transcript)
         self._rule = rule()
         self._caution = label(role="warning", wrap=True)
-        parts = (self.sidebar.progress, self._attaching, self._advice, self._caution, self.composer)
-        top = panel(column(header, self._notice, self._rule))
-        middle = column(_centred(top), self._stack, _centred(panel(column(*parts))), spacing=0)
+        parts = (self.sidebar.progress, self._attaching, self._advice, self._approval)
+        top = panel(column(self.header, self._notice, self.find_bar, self._rule))
+        bottom = panel(column(*parts, self._caution, self.composer))
+        middle = column(_centred(top), self._stack, _centred(bottom), spacing=0)
         middle.setStretch(1, 1)
         self._middle = panel(middle)
         layout = row(self.sidebar, self._middle, self._options, spacing=MARGIN)
@@ -120,17 +169,19 @@ class ChatPage(QWidget):
         feed = live.get(chat.id)
         busy = feed is not None
         self._looping &= busy
-        self._title.setText(chat.title or "New chat")
         self._rule.setVisible(bool(chat.turns))
         self._stack.setCurrentWidget(self.transcript if chat.turns else self._welcome)
         self.transcript.show_turns(chat.turns, busy)
+        self.find_bar.show_turns(chat.turns)
         if another and opened.found_id:
             self.transcript.go_to(opened.found_id)
+            self.find_bar.show_search(self.sidebar.search.text(), opened.found_id)
+        self._approval.show_chat(chat.id)
         self.composer.show_chat(chat)
         self.composer.show_answering(busy)
         self._escape.setEnabled(busy)
         self._frames.follow(feed)
-        self.sidebar.list.show_answering(live)
+        self.sidebar.list.show_answering(live, self._answers.tools.approvals.waiting.value)
         self._show_around(busy, another)
         if self._was_busy and not busy and chat.last and chat.last.stats:
             self._frames.paint_now(chat.last.stats.timings.tokens)
@@ -138,6 +189,9 @@ class ChatPage(QWidget):
 
     def _enter(self, before: Opened) -> None:
         self.transcript.start_over()
+        self.find_bar.end()
+        if self._options.isAncestorOf(self.window().focusWidget() or self):
+            self._take_keyboard()  # or what was being typed there would stay
         self.sidebar.list.show_open(self.chat.id)
         self._was_busy = self._looping = False
         self._attaching.dismiss()
@@ -148,8 +202,16 @@ class ChatPage(QWidget):
     def _show_around(self, busy: bool, another_chat: bool = False) -> None:
         chat, target = self.chat, self._target
         self._advice.show_state(chat, target, busy, self._looping)
-        self._options.show_options(chat.options, target.advice if target else (), another_chat)
-        self.composer.show_context(context_used(chat), target.context if target else None)
+        model = self._answers.models.wanted_by(chat) or self._answers.models.running
+        if (ref := model.ref if model else None) != self._model_ref or another_chat:
+            self._model_ref = ref
+            self._answers.follow_model()
+        self.header.show_chat(chat)
+        advice = target.advice if target else ()
+        self._options.show_options(chat.options, model, advice, self._of_server if target else None)
+        costs, servers = self._answers.tools.costs.value, chat.options.tool_servers
+        self.composer.show_tools(len(servers), tools := sum(costs.get(name, 0) for name in servers))
+        self.composer.show_context(context_used(chat, tools), target.context if target else None)
         caution = f"{self._privacy} {_blindness(chat, target)}".strip()
         show_text(self._caution, caution and f"⚠ {caution}")
 
@@ -172,16 +234,31 @@ class ChatPage(QWidget):
         thrifty = target is not None and target.fills_processor
         self._frames.sharing_processor = self.transcript.thrifty = thrifty
         coming = bool(pool.pending.value) or state.phase in (Phase.STARTING, Phase.PAUSED)
-        self._model.setText(_model_line(state, coming))
         self._welcome.show_target(target, coming, stays_here=not self._privacy)
         self._show_around(self._was_busy)
         if (
             target and target != self._asked_of and state.phase is Phase.READY
         ):  # asking would wake it
-            self._asked_of, endpoint = target, target.endpoint
+            self._asked_of, self._of_server, endpoint = target, None, target.endpoint
             self._asking.start(
-                lambda task: can_switch_thinking(endpoint, task.cancel),
-                self.composer.thinking.setVisible,
+                lambda task: (
+                    can_switch_thinking(endpoint, task.cancel),
+                    server_sampling(endpoint, task.cancel),
+                ),
+                self._show_what_server_said,
+            )
+
+    def _show_what_server_said(self, said: tuple[bool, Sampling | None]) -> None:
+        can_think, self._of_server = said
+        self.composer.thinking.setVisible(can_think)
+        self._show_around(self._was_busy)
+
+    def _count(self, draft: str) -> None:
+        is_awake = self._shell.runtime.server.state.value.phase is Phase.READY
+        if draft and is_awake and (target := self._target):
+            self._counting.start(
+                lambda task: count_tokens(target.endpoint, draft, task.cancel),
+                partial(self.composer.show_count, draft),
             )
 
     def _give_back(self, unsent: tuple[str, ...]) -> None:
@@ -212,9 +289,21 @@ class ChatPage(QWidget):
         self._options.setVisible(self._options.isHidden())
 
     def _show_menu(self) -> None:
-        chat = self.chat
-        summary = Summary(chat.id, chat.title, chat.pinned, chat.updated_at) if chat.turns else None
-        self.sidebar.show_menu(summary, self._more.mapToGlobal(QPoint(0, self._more.height())))
+        chat, more = self.chat, self.header.more
+        summary = Summary(chat.id, chat.title, chat.pinned, chat.updated_at, folder=chat.folder)
+        chats = [summary] if chat.turns else []
+        self.sidebar.show_menu(chats, more.mapToGlobal(QPoint(0, more.height())))
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        """Only what the widget with the keyboard had no use for comes here."""
+        is_inside = self._options.isAncestorOf(self.window().focusWidget() or self)
+        if event.key() == Qt.Key.Key_Escape:
+            self.find_bar.end()
+            self._take_keyboard()
+        elif event.text().isprintable() and event.text() and not is_inside:
+            self._type(event.text())
+        else:
+            super().keyPressEvent(event)
 
     def showEvent(self, event: QShowEvent) -> None:
         if not event.spontaneous():
@@ -230,6 +319,10 @@ class ChatPage(QWidget):
 
     def focusNextPrevChild(self, forwards: bool) -> bool:
         """Messages come and go, so the order of the Tab key is worked out when it is pressed."""
+        leaving = self.window().focusWidget()
+        if leaving and self.isVisible() and not (leaving.isVisible() and leaving.isEnabled()):
+            self._take_keyboard()  # no key was pressed: Qt wants another place for the keyboard
+            return True
         self.transcript.reach_further()
         order_tabs(self, (self.sidebar, self._middle, self._options), self.transcript)
         moved = super().focusNextPrevChild(forwards)
@@ -247,13 +340,6 @@ def _centred(part: QWidget) -> QLayout:
     line.setStretch(1, 1000)
     line.setContentsMargins(0, 0, GUTTER_PX, 0)
     return line
-
-
-def _model_line(state: ServerState, coming: bool) -> str:
-    if state.launch and (state.endpoint or state.phase is Phase.STARTING):
-        name = model_title(state.launch.model.name, state.launch.model.quant)
-        return name if state.endpoint else f"Starting {name}…"
-    return "Waiting for the model…" if coming else "No model is running"
 
 
 def _blindness(chat: Conversation, target: ChatTarget | None) -> str:

@@ -1,17 +1,18 @@
 """The left of the Chat page: New, search, the list, and the menu that acts on a chat."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QPoint, Qt, Signal
 from PySide6.QtGui import QKeyEvent
-from PySide6.QtWidgets import QLineEdit, QMenu, QWidget
+from PySide6.QtWidgets import QComboBox, QLineEdit, QWidget
 
-from fitroom.chat.conversation import Summary
+from fitroom.chat.conversation import MAX_TITLE_CHARS, Summary
 from fitroom.chat.wording import counted
 from fitroom.ui.chat.chat_list import ChatList
+from fitroom.ui.chat.menus import ask_for_name, menu_text, new_menu
 from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import ProgressPanel
@@ -32,6 +33,7 @@ from fitroom.workflows.chatting.chat_files import export_chats, import_chats
 from fitroom.workflows.chatting.chats import ChatListing
 
 _WIDTH_PX = 232
+_IMPORTS = "Chats (*.json *.jsonl *.zip)"
 _KINDS = {".md": "Markdown (*.md)", ".json": "JSON (*.json)"}
 
 
@@ -45,6 +47,11 @@ class ChatSidebar(QWidget):
         self._files = Job(self, shell.show_error)
         self.progress = ProgressPanel(self._files.cancel)  # the page has the room for it
         self._files.progressed.connect(self.progress.show_progress)
+        self._files.told.connect(shell.show_notice)
+        self._listing = ChatListing()
+        self.folder = QComboBox(minimumContentsLength=8)
+        self.folder.setAccessibleName("Folder")
+        self.folder.activated.connect(lambda: self._show_listing(self._listing))
         self.search = QLineEdit(placeholderText="Search chats (Ctrl+K)", clearButtonEnabled=True)
         self.search.setAccessibleName("Search chats")
         self.search.setMaxLength(200)
@@ -52,7 +59,7 @@ class ChatSidebar(QWidget):
         self.search.returnPressed.connect(self._enter_list)
         self.list = ChatList(controller.rename)
         self.list.chosen.connect(lambda chat: controller.open(chat.id, chat.message_id))
-        self.list.deleting.connect(self._answers.delete)
+        self.list.deleting.connect(lambda ids: self._answers.delete(*ids))
         self.list.undoing.connect(controller.undo_delete)
         self.list.menu_wanted.connect(self.show_menu)
         self._nothing = label(role="muted", wrap=True)
@@ -65,8 +72,11 @@ class ChatSidebar(QWidget):
         undo.setStretch(0, 1)
         self._undo = panel(undo, "info")
         top = page_header("Chat", STRETCH, button("New chat", new_chat, tip="Ctrl+N"))
-        self.setLayout(column(top, column(self.search, self.list, self._undo), spacing=WIDE))
+        self.setLayout(
+            column(top, column(self.search, self.folder, self.list, self._undo), spacing=WIDE)
+        )
         self._undo.hide()
+        self.folder.hide()
         self.setFixedWidth(_WIDTH_PX)
         watch(controller.listing, self, self._show_listing)
 
@@ -74,24 +84,44 @@ class ChatSidebar(QWidget):
         self.search.setFocus()
         self.search.selectAll()
 
-    def show_menu(self, chat: Summary | None, at: QPoint) -> None:
-        menu = QMenu(self)
-        menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-        if chat is not None:
-            menu.addAction("Rename\tF2", partial(self._rename, chat.id))
-            pin = partial(self._controller.pin, chat.id, not chat.pinned)
-            menu.addAction("Unpin" if chat.pinned else "Pin", pin)
-            menu.addAction("Export as Markdown…", partial(self._export, chat, ".md"))
-            menu.addAction("Export as JSON…", partial(self._export, chat, ".json"))
-            menu.addAction("Delete\tDel", partial(self._answers.delete, chat.id))
+    def show_menu(self, chats: Sequence[Summary], at: QPoint) -> None:
+        menu, ids = new_menu(self), [chat.id for chat in chats]
+        if len(chats) == 1:
+            menu.addAction("Rename\tF2", partial(self._rename, ids[0]))
+        if chats:
+            pinned = all(chat.pinned for chat in chats)
+            menu.addAction("Unpin" if pinned else "Pin", partial(self._pin, ids, not pinned))
+            folders, move = (
+                menu.addMenu("Move to folder"),
+                partial(self._controller.move_to_folder, ids),
+            )
+            for folder in self._listing.folders:
+                folders.addAction(menu_text(folder), partial(move, folder))
+            new = partial(ask_for_name, self, "Folder name", MAX_TITLE_CHARS, move)
+            folders.addAction("New folder…", new)
+            if any(chat.folder for chat in chats):
+                folders.addAction("No folder", partial(move, ""))
+            if len(chats) == 1:
+                menu.addAction("Export as Markdown…", partial(self._export, chats, ".md"))
+            menu.addAction("Export as JSON…", partial(self._export, chats, ".json"))
+            what = f" {len(chats)} chats" if len(chats) > 1 else ""
+            menu.addAction(f"Delete{what}\tDel", lambda: self._answers.delete(*ids))
             menu.addSeparator()
-        menu.addAction("Export all chats…", partial(self._export, None, ".json"))
-        pick = partial(pick_path, self, "Import chats", "file", self._import, kinds=_KINDS[".json"])
-        menu.addAction("Import chats…", pick)
+        menu.addAction("Export all chats…", partial(self._export, (), ".json"))
+        pick = partial(pick_path, self, "Import chats", chosen=self._import)
+        menu.addAction("Import chats…", partial(pick, "file", kinds=_IMPORTS))
+        menu.addAction("Import LM Studio's folder…", partial(pick, "folder"))
         menu.popup(at)
+
+    def _pin(self, chat_ids: Sequence[int], pinned: bool) -> None:
+        for chat_id in chat_ids:
+            self._controller.pin(chat_id, pinned)
 
     def _rename(self, chat_id: int) -> None:
         """A search may be hiding the chat, and then it is renamed once the list is whole again."""
+        if all(chat.id != chat_id for chat in self.list.chats):
+            self.folder.setCurrentIndex(0)
+            self._show_listing(self._listing)
         if any(chat.id == chat_id for chat in self.list.chats):
             self.list.rename(chat_id)
         elif self.search.text():
@@ -99,16 +129,17 @@ class ChatSidebar(QWidget):
             self.listed.connect(lambda _: self.list.rename(chat_id), once)
             self.search.clear()
 
-    def _export(self, chat: Summary | None, suffix: str) -> None:
+    def _export(self, chats: Sequence[Summary], suffix: str) -> None:
         def save(path: Path) -> None:
             # The dialog asked about overwriting only the name as it was typed.
             named = path if path.suffix.lower() == suffix else path.with_name(path.name + suffix)
             target = path if named.exists() else named
-            chat_id, as_markdown = chat.id if chat else None, suffix == ".md"
-            work = partial(export_chats, self._shell.runtime.answers, chat_id, target, as_markdown)
+            ids, as_markdown = [chat.id for chat in chats], suffix == ".md"
+            work = partial(export_chats, self._shell.runtime.answers, ids, target, as_markdown)
             self._files.start(work, lambda _: self._shell.show_notice(f"Exported to {target}."))
 
-        name = " ".join(re.findall(r"[\w-]+", chat.title))[:60] if chat else "Fitroom chats"
+        title = chats[0].title if len(chats) == 1 else "Fitroom chats"
+        name = " ".join(re.findall(r"[\w-]+", title))[:60]
         pick_path(self, "Export", "new file", save, (name or "Chat") + suffix, _KINDS[suffix])
 
     def _import(self, path: Path) -> None:
@@ -118,14 +149,24 @@ class ChatSidebar(QWidget):
         )
 
     def _show_listing(self, listing: ChatListing) -> None:
-        self.list.show_chats(listing.chats)
+        if listing.folders != self._listing.folders:
+            chosen = self.folder.currentData()
+            self.folder.clear()
+            for folder in ("", *listing.folders):
+                self.folder.addItem(folder or "All chats", folder)
+            self.folder.setCurrentIndex(max(self.folder.findData(chosen), 0))
+            self.folder.setVisible(bool(listing.folders))
+        self._listing, folder = listing, self.folder.currentData()
+        chats = tuple(chat for chat in listing.chats if not folder or chat.folder == folder)
+        self.list.show_chats(chats)
         empty = "No chat holds those words." if listing.query else "Your chats will be listed here."
         self._nothing.setText(empty)
-        self._nothing.setVisible(not listing.chats)
+        self._nothing.setVisible(not chats)
         self.listed.emit(listing.query)
         self._undo.setVisible(bool(listing.deleted))
         if listing.deleted:
-            self._deleted.setText(listing.deleted[-1].title)
+            last = listing.deleted[-1]
+            self._deleted.setText(counted(len(last), "chat") if len(last) > 1 else last[0].title)
 
     def _enter_list(self) -> None:
         if self.list.chats:

@@ -1,19 +1,22 @@
 """The messages of a branch. Only those near the viewport have widgets; the rest are estimates."""
 
+import re
 from bisect import bisect_right
 from itertools import accumulate
 
-from PySide6.QtCore import QEvent, QPoint, QRect, Qt
+from PySide6.QtCore import QEvent, QPoint, QRect, Qt, Signal
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QWidget
 
 from fitroom.chat.answering import Live
-from fitroom.chat.conversation import Ending, Message, Turn
+from fitroom.chat.conversation import Ending, Message, Role, Turn
+from fitroom.chat.finding import Hit
+from fitroom.ui.chat.text.highlights import highlight
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.turn import TurnView
 from fitroom.ui.kit.theme import GAP, WIDE, colours
 from fitroom.ui.kit.widgets import button
-from fitroom.workflows.chatting.answers import Answers
+from fitroom.workflows.runtime import Runtime
 
 COLUMN_PX = 780
 GUTTER_PX = 16  # the scroll bar, and a gap before it
@@ -23,7 +26,9 @@ _FAR_FROM_END_PX = 48  # any nearer, the Latest button would cover the last mess
 
 
 class Transcript(QAbstractScrollArea):
-    def __init__(self, answers: Answers) -> None:
+    left = Signal()  # the keyboard is free
+
+    def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self.setAccessibleName("Conversation")
         self.setFrameShape(QFrame.Shape.NoFrame)
@@ -31,7 +36,7 @@ class Transcript(QAbstractScrollArea):
         self.verticalScrollBar().setSingleStep(24)
         self.following = True  # it keeps to the end as the text grows
         self.thrifty = False  # the engine needs every core
-        self._answers, self._theme = answers, colours()
+        self._runtime, self._theme = runtime, colours()
         self._typesetter = typesetter = Typesetter()
         self.destroyed.connect(lambda: typesetter.close())
         self._turns: tuple[Turn, ...] = ()
@@ -39,6 +44,10 @@ class Transcript(QAbstractScrollArea):
         self._tops = [0]
         self._views: dict[int, TurnView] = {}  # by index
         self._live: Live | None = None
+        self._pattern: re.Pattern[str] | None = None
+        self._hit: Hit | None = None
+        self._seeking = False  # the current hit has yet to be brought into view
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self._left_out = self._beyond = 0
         self._busy = self._arranging = False
         self._latest = button("↓ Latest", self.follow, tip="Go to the end, and follow the answer")
@@ -97,6 +106,28 @@ class Transcript(QAbstractScrollArea):
         if message_id in ids:
             self.following = False
             self._arrange((ids.index(message_id), WIDE))
+
+    def show_hits(self, pattern: re.Pattern[str] | None, hit: Hit | None, moves: bool) -> None:
+        self._pattern, self._hit, self._seeking = pattern, hit, moves
+        if hit and moves and hit.turn < len(self._turns):
+            self.following = False
+            if hit.turn not in self._views:
+                self._arrange((hit.turn, WIDE))
+        for index, view in list(self._views.items()):
+            self._mark(index, view)
+
+    def _mark(self, index: int, view: TurnView) -> None:
+        number = self._hit.number if self._hit and self._hit.turn == index else None
+        if number is not None:
+            view.show_whole()
+        if not view.body.has_all_text:  # it will have grown again by the time it has
+            return
+        place = highlight(view.body, self._pattern, number)
+        if number is not None and self._seeking and not self._arranging:
+            self._seeking = False
+            y = view.body.mapTo(view, (place or QRect()).topLeft()).y()
+            if not 0 <= view.y() + y < self.viewport().height() - _FAR_FROM_END_PX:
+                self._arrange((index, self.viewport().height() // 3 - y))
 
     def reveal(self, widget: QWidget, rect: QRect) -> None:
         top = widget.mapTo(self.viewport(), QPoint(0, rect.top())).y()
@@ -168,9 +199,11 @@ class Transcript(QAbstractScrollArea):
 
     def _made(self, index: int, width: int) -> TurnView:
         if index not in self._views:
-            view = TurnView(self.viewport(), self._turns[index], self._answers, self._typesetter)
+            view = TurnView(self.viewport(), self._turns[index], self._runtime, self._typesetter)
             self._views[index] = view
             view.changed.connect(lambda: self._check_height(view))
+            view.body.grew.connect(lambda: self._mark(index, view) if self._pattern else None)
+            view.left.connect(self.left)
             view.unfolding.connect(self._hold_still)
             view.acted.connect(self.follow)
             view.reached.connect(lambda rect: self.reveal(view, rect))
@@ -198,6 +231,8 @@ class Transcript(QAbstractScrollArea):
         view.show_turn(turn, left_out_above, index == len(self._turns) - 1, self._busy)
         if self._live and self._is_live(turn):
             view.show_live(self._live, self.thrifty)
+        if self._pattern:
+            self._mark(index, view)
 
     def _is_live(self, turn: Turn) -> bool:
         live, message = self._live, turn.message
@@ -236,5 +271,5 @@ class Transcript(QAbstractScrollArea):
 
 
 def _estimated_height(message: Message) -> int:
-    text = message.content
+    text = message.content[: 900 if message.role is Role.USER else None]  # a long question folds
     return 70 + 21 * (len(text) // 200 + text.count("\n") * 3 // 4)

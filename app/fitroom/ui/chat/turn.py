@@ -1,19 +1,24 @@
 """One message on the screen: a question in a bubble, or an answer with its thinking and figures."""
 
 import math
+from functools import partial
 
 from PySide6.QtCore import QEvent, QPoint, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import QColor, QFontMetricsF, QPainter, QPaintEvent, QTextCursor
 from PySide6.QtWidgets import QLayout, QPushButton, QWidget
 
 from fitroom.chat.answering import Live
-from fitroom.chat.conversation import Ending, Message, Role, Turn
+from fitroom.chat.conversation import Ending, Message, ModelChoice, Role, Turn
 from fitroom.chat.wording import counted, thinking_title, waiting_line
+from fitroom.ui.chat.calls import CallView
 from fitroom.ui.chat.chips import Chips
+from fitroom.ui.chat.compare import Comparison
 from fitroom.ui.chat.message_box import MessageBox
+from fitroom.ui.chat.model_picker import ModelPicker
 from fitroom.ui.chat.text.body import Body
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.turn_footer import TurnFooter
+from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE, colours
 from fitroom.ui.kit.widgets import (
     STRETCH,
@@ -26,10 +31,11 @@ from fitroom.ui.kit.widgets import (
     row,
     show_text,
 )
-from fitroom.workflows.chatting.answers import Answers
+from fitroom.workflows.runtime import Runtime
 
 _BUBBLE_SHARE = 0.82
 _THRIFTY_STEP_PX = 84  # four lines
+_FOLDED_LINES, _FOLDED_CHARS = 10, 900  # of a question that is half as long again, or more
 _SHORT_CHARS = 400  # a longer question takes the bubble's whole width, unmeasured
 
 
@@ -38,13 +44,14 @@ class TurnView(QWidget):
     unfolding = Signal()  # the user changes its height, so what they pressed should stay put
     reached = Signal(QRect)
     acted = Signal()  # the user asked for a new answer
+    left = Signal()  # the user is done here, and the keyboard is free
 
     def __init__(
-        self, parent: QWidget, turn: Turn, answers: Answers, typesetter: Typesetter
+        self, parent: QWidget, turn: Turn, runtime: Runtime, typesetter: Typesetter
     ) -> None:
         super().__init__(parent)
         self.message = turn.message
-        self._answers, self._typesetter = answers, typesetter
+        self._runtime, self._answers, self._typesetter = runtime, runtime.answers, typesetter
         self._asks = turn.message.role is Role.USER
         self._shown: object = None
         self._streamed = False
@@ -53,14 +60,24 @@ class TurnView(QWidget):
         self.body = self._body("Your message" if self._asks else "Answer", not self._asks)
         self._top, self._thinking, self._footer = column(), column(), column()
         self._toggle: QPushButton | None = None
+        self._calls: list[CallView] = []
+        self._fold: QPushButton | None = None
+        self._is_whole = False
         self._status = label(role="muted")
-        self._padding = row(self.body)
+        self._padding = column(self.body, spacing=SMALL)
         self._holder = panel(self._padding)
         self._middle = column(row(STRETCH, self._holder) if self._asks else self._holder)
         if self._asks:
             self._padding.setContentsMargins(WIDE, GAP + 2, WIDE, GAP - 2)
+        self._called = column(spacing=0)
         self._layout = column(
-            self._top, self._thinking, self._middle, self._status, self._footer, spacing=SMALL
+            self._top,
+            self._thinking,
+            self._called,
+            self._middle,
+            self._status,
+            self._footer,
+            spacing=SMALL,
         )
         self._layout.setContentsMargins(0, GAP, 0, GAP)
         self._layout.setAlignment(Qt.AlignmentFlag.AlignTop)
@@ -148,7 +165,7 @@ class TurnView(QWidget):
     def _finish_edit(self, text: str) -> None:
         if self._editor is not None:
             self._holder.show()
-            self.body.setFocus()
+            self.left.emit()
             self._editor.hide()
             self._editor.deleteLater()
             self._editor = None
@@ -166,18 +183,53 @@ class TurnView(QWidget):
 
     def _bubble_width(self, width: int) -> int:
         widest, text = int(width * _BUBBLE_SHARE) - 2 * WIDE, self.message.content
-        if len(text) > _SHORT_CHARS or "\t" in text:
+        if len(text) > _SHORT_CHARS or self._fold or "\t" in text or "```" in text:
             return widest
         metrics = QFontMetricsF(self.body.font())
-        return min(math.ceil(max(map(metrics.horizontalAdvance, text.split("\n")))) + 4, widest)
+        code_px = 3 * max(map(len, text.split("`")[1::2]), default=0)  # its font is wider
+        return min(
+            code_px + math.ceil(max(map(metrics.horizontalAdvance, text.split("\n")))) + 4, widest
+        )
 
     def _show_text(self, message: Message) -> None:
         self.message = message
         if message.reasoning.strip() or self._toggle is not None:
             self._show_thinking()
-        self.body.show_text(message.content)
+        for index, call in enumerate(message.calls):
+            if index == len(self._calls):
+                self._calls.append(view := CallView())
+                view.unfolding.connect(self.unfolding)
+                self._called.addWidget(view)
+                self._called.setContentsMargins(0, 0, 0, GAP)
+                view.show()
+            self._calls[index].show_call(call)
+        self.body.show_text(self._question() if self._asks else message.content)
         if self._asks:
             self._holder.setVisible(bool(message.content) and self._editor is None)
+
+    def _question(self) -> str:
+        """Only the start of a long one, until it is unfolded."""
+        text, lines = self.message.content, self.message.content.count("\n") + 1
+        if lines < _FOLDED_LINES * 1.5 and len(text) < _FOLDED_CHARS * 1.5:
+            return text
+        if self._fold is None:
+            self._fold = button("", self._toggle_fold, "link")
+            self._padding.addWidget(self._fold, alignment=Qt.AlignmentFlag.AlignLeft)
+            self._fold.show()
+        size = counted(lines, "line") if lines > _FOLDED_LINES else counted(len(text), "character")
+        self._fold.setText("Show less" if self._is_whole else f"Show all {size}")
+        start = "\n".join(text[:_FOLDED_CHARS].split("\n")[:_FOLDED_LINES])
+        return text if self._is_whole else start
+
+    def _toggle_fold(self) -> None:
+        self.unfolding.emit()
+        self.show_whole(not self._is_whole)
+        self.changed.emit()
+
+    def show_whole(self, is_whole: bool = True) -> None:
+        if self._fold is not None and is_whole != self._is_whole:
+            self._is_whole = is_whole
+            self.body.show_text(self._question())
 
     def _show_thinking(self) -> None:
         if self._toggle is None:
@@ -226,11 +278,34 @@ class TurnView(QWidget):
         footer.editing.connect(self.edit)
         footer.answering.connect(self._answer)
         footer.switching.connect(self._switch)
+        footer.comparing.connect(partial(self._compare, turn))
+        footer.choosing_model.connect(self._choose_model)
+        footer.forking.connect(partial(self._answers.controller.fork, turn.message.id))
+        footer.deleting.connect(self._delete)
         self._footer.addWidget(footer)
 
-    def _answer(self, message_id: int) -> None:
-        self._answers.answer(message_id)
+    def _answer(self, message_id: int, model: ModelChoice | None = None) -> None:
+        self._answers.answer(message_id, model)
+        self.left.emit()
         self.acted.emit()
+
+    def _choose_model(self, under: QWidget) -> None:
+        answer = partial(self._answer, self.message.parent_id or 0)
+        ModelPicker(under, self._runtime, answer).show()
+
+    def _compare(self, turn: Turn) -> None:
+        by_id, keep = self._answers.controller.opened.value.chat.by_id, self._answers.show_version
+        if all(each in by_id for each in turn.versions):
+            question = by_id.get(turn.message.parent_id or 0)
+            title, versions = (
+                question.content if question else "",
+                [by_id[n] for n in turn.versions],
+            )
+            Comparison(self, title, versions, turn.message, keep, self._typesetter).open()
+
+    def _delete(self) -> None:
+        delete = partial(self._answers.delete_message, self.message.id)
+        confirm(self, "Delete this message for good? Those after it stay.", "Delete", delete)
 
     def _switch(self, message_id: int) -> None:
         self.unfolding.emit()

@@ -3,24 +3,24 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from fitroom.chat.answering import Live, write_answer
-from fitroom.chat.conversation import Conversation, Ending, Message, Role
+from fitroom.chat.conversation import Conversation, Ending, Message, ModelChoice, Role
 from fitroom.chat.prompt import turns_to_leave_out
 from fitroom.chat.refusals import ContextFull
-from fitroom.chat.target import ChatTarget, target_of
+from fitroom.chat.target import ChatTarget
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError, explain
 from fitroom.domain.feed import Feed
-from fitroom.domain.server import Phase
 from fitroom.domain.task import Progress, Task
-from fitroom.launch.leases import WAITING
 from fitroom.launch.pool import Pool
-from fitroom.workflows.chatting.chats import ChatController
+from fitroom.workflows.chatting.chats import ChatController, Opened
+from fitroom.workflows.chatting.model_access import ModelAccess
+from fitroom.workflows.chatting.tools.chat_tools import ChatTools
 
 SAVE_EVERY_S = 0.8
 BACK_UP_EVERY_S = 600
@@ -30,13 +30,6 @@ _READ_S = 0.001  # a token that has already arrived is read faster than this
 _GATHER_S = 0.05
 _WAITING = Progress("Waiting for the model")
 _log = logging.getLogger(__name__)
-
-
-class StartFailed(FitroomError):
-    """The last model was started for an answer, and did not come up. Its fix is the server's."""
-
-    def __init__(self, cause: FitroomError) -> None:
-        super().__init__(cause.code, cause.message, cause.fix, cause.detail)
 
 
 @dataclass(frozen=True)
@@ -50,20 +43,21 @@ class Problem:
 
 class Answers:
     def __init__(self, pool: Pool) -> None:
+        self.models, self.tools = ModelAccess(pool), ChatTools(pool.workspace)
         self.controller = ChatController(pool.workspace)
         # By chat. The inner feed changes with every token, so read it at your own pace.
         self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
         self.problems: Feed[Mapping[int, Problem]] = Feed({})
         self._pool, self._database = pool, pool.workspace.database
-        self._starting = threading.Lock()
         self._store = self.controller.store
         self._cancels: dict[int, Cancel] = {}
         self._threads: list[threading.Thread] = []
-        self._closing = Cancel()
+        self._closing, self._visit = Cancel(), 1
+        self.controller.opened.subscribe(self._note_opening)
 
     @property
     def target(self) -> ChatTarget | None:
-        return target_of(self._pool.server.state.value)
+        return self.models.target
 
     def send(self, text: str) -> None:
         """Save a message in the open chat, with the draft's attachments, and then answer it."""
@@ -71,6 +65,8 @@ class Answers:
         def step() -> None:
             with self.controller.saving(text):
                 chat = self._idle_chat()
+                if not chat.messages:
+                    self._apply_default_preset()
                 parent_id = chat.last.id if chat.last else None
                 question = Message(
                     0, parent_id, Role.USER, text, attachments=chat.draft_attachments
@@ -87,7 +83,10 @@ class Answers:
             with self.controller.saving(text):
                 chat = self._idle_chat()
                 earlier = chat.by_id[message_id]
-                changed = replace(earlier, content=text, stats=None, ending=Ending.COMPLETE)
+                calls = tuple(replace(call, content_at=0) for call in earlier.calls)
+                changed = replace(
+                    earlier, content=text, stats=None, ending=Ending.COMPLETE, calls=calls
+                )
                 version = self._store.add_message(chat.id, changed)
             if version.role is Role.USER:
                 self._begin(chat.id, version.id)
@@ -97,9 +96,21 @@ class Answers:
 
         self.controller.do(step)
 
-    def answer(self, message_id: int) -> None:
+    def answer(self, message_id: int, model: ModelChoice | None = None) -> None:
         """Give a question in the open chat a new answer, or continue an answer."""
-        self.controller.do(lambda: self._begin(self._idle_chat().id, message_id))
+        self.controller.do(lambda: self._begin(self._idle_chat().id, message_id, model))
+
+    def follow_model(self) -> None:
+        """Give a chat that has not begun the default preset of the model that will answer it."""
+        self.controller.do(self._apply_default_preset)
+
+    def delete_message(self, message_id: int) -> None:
+        def step() -> None:
+            self._store.delete_message(chat := self._idle_chat(), message_id)
+            self._set_problem(chat.id, None)
+            self.controller.refresh()
+
+        self.controller.do(step)
 
     def retry(self, chat_id: int, leave_out: bool = False) -> None:
         def step() -> None:
@@ -122,10 +133,11 @@ class Answers:
         self.controller.do(lambda: self._set_problem(self.controller.chat_id(), None))
         self.controller.show_version(message_id)
 
-    def delete(self, chat_id: int) -> None:
-        self.stop(chat_id)
-        self.controller.do(partial(self._set_problem, chat_id, None))
-        self.controller.delete(chat_id)
+    def delete(self, *chat_ids: int) -> None:
+        for chat_id in chat_ids:
+            self.stop(chat_id)
+            self.controller.do(partial(self._set_problem, chat_id, None))
+        self.controller.delete(*chat_ids)
 
     def restore_backup(self) -> None:
         for chat_id in self.live.value:
@@ -140,10 +152,21 @@ class Answers:
         self._closing.request()
         self.controller.close()
         self._wait_for_answers()
+        self.tools.toolbox.close()
         if self.controller.opened.value.visit and self._database.is_small():
             with suppress(FitroomError, OSError):
                 self._database.back_up()
         self._database.disconnect()
+
+    def _note_opening(self, opened: Opened) -> None:
+        if opened.visit > self._visit:  # the first is not the user's doing
+            self._visit = opened.visit
+            self.models.note_opening()
+
+    def _apply_default_preset(self) -> None:
+        wanted = self.models.wanted_by(self.controller.opened.value.chat)
+        model = wanted or self.models.running or self._pool.last_request()
+        self.controller.apply_default_preset(model.ref if model else None)
 
     def _wait_for_answers(self) -> None:
         for thread in self._threads:
@@ -158,9 +181,11 @@ class Answers:
         others = {key: value for key, value in self.problems.value.items() if key != chat_id}
         self.problems.publish(others | {chat_id: problem} if problem else others)
 
-    def _begin(self, chat_id: int, message_id: int) -> None:
+    def _begin(self, chat_id: int, message_id: int, model: ModelChoice | None = None) -> None:
         try:
-            self._start_writing(self._store.load(chat_id), message_id)
+            chat = self._store.load(chat_id)
+            options = replace(chat.options, model=model or self.models.wanted_by(chat))
+            self._start_writing(replace(chat, options=options), message_id)
         finally:  # a question that was saved is shown, even if its answer could not begin
             self.controller.refresh()
 
@@ -203,8 +228,22 @@ class Answers:
             self._safely(partial(self._database.back_up, BACK_UP_EVERY_S))
 
     def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
-        target, due_at = self._wait_for_target(feed, cancel), 0.0
-        lives = write_answer(chat, feed.value.message, target, cancel)
+        task = Task(cancel, lambda progress: feed.publish(Live(feed.value.message, progress)))
+        tools = self.tools.of_chat(chat, task)
+        with self.models.using(chat.options.model, task) as target:
+            self.controller.remember_model(chat.id, self.models.running)
+            self._publish(
+                write_answer(chat, feed.value.message, target, cancel, tools), target, feed, cancel
+            )
+
+    def _publish(
+        self,
+        lives: Generator[Live, None, None],
+        target: ChatTarget,
+        feed: Feed[Live],
+        cancel: Cancel,
+    ) -> None:
+        due_at = 0.0
         try:
             for live in _in_batches(lives, cancel) if target.fills_processor else lives:
                 feed.publish(live)
@@ -220,44 +259,6 @@ class Answers:
             return False
         self._pool.server.timings.publish(stats.timings)
         return True
-
-    def _wait_for_target(self, feed: Feed[Live], cancel: Cancel) -> ChatTarget:
-        """A message that is sent while no model runs starts the last one."""
-        pool, has_waited = self._pool, False
-
-        def show(progress: Progress) -> None:
-            feed.publish(Live(feed.value.message, progress))
-
-        while True:
-            is_coming = bool(pool.pending.value)  # first: it ends only after the state is final
-            state = pool.server.state.value
-            is_down = state.phase in (Phase.STOPPED, Phase.FAILED)
-            is_local = state.launch and state.launch.engine.traits.runs_here
-            if is_local and not is_down and pool.is_measuring():
-                show(Progress(WAITING))
-            elif target := target_of(state):
-                return target
-            elif is_down and not is_coming:
-                if has_waited:  # it has just failed or been stopped, which is told elsewhere
-                    raise FitroomError("stopped", "No model is running.")
-                self._start_last_model(Task(cancel, show))
-                continue
-            has_waited = True
-            cancel.sleep(0.05)
-
-    def _start_last_model(self, task: Task) -> None:
-        if (request := self._pool.last_request()) is None:
-            message = "Your message is saved. Run a model to have it answered."
-            raise FitroomError("no_model", message)
-        if self._starting.acquire(blocking=False):  # or else another chat is starting it
-            try:
-                self._pool.run(request, task)
-            except FitroomError as error:
-                raise error if isinstance(error, Cancelled) else StartFailed(error) from None
-            finally:
-                self._starting.release()
-        else:
-            task.cancel.sleep(0.05)
 
     def _keep_saving(self, chat_id: int, feed: Feed[Live], over: threading.Event) -> None:
         saved = feed.value.message
@@ -306,7 +307,7 @@ def _in_batches(lives: Iterator[Live], cancel: Cancel) -> Iterator[Live]:
 
 def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:
     branch = chat.branch_to(answer.parent_id)
-    if answer.content or answer.reasoning or not branch:
+    if not answer.is_empty or not branch:
         branch.append(answer)
     if not isinstance(error, ContextFull):
         return Problem(error, branch[-1].id)

@@ -1,23 +1,31 @@
 """One question and its answer, on a server that lives only for that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from fitroom.chat.calling import MAX_ROUNDS, Tools, round_messages, shown_arguments
 from fitroom.chat.client import ChatRequest, Delta, Written, stream_chat
+from fitroom.chat.conversation import CallState, ToolCall
 from fitroom.chat.loops import LoopWatch
 from fitroom.chat.refusals import ContextFull
+from fitroom.chat.wording import call_title
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.server import Endpoint
-from fitroom.domain.task import Task
+from fitroom.domain.task import Choice, Question, Task
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.launch.temporary_server import temporary_server
+from fitroom.workflows.chatting.tools.servers import ToolServer
+from fitroom.workflows.chatting.tools.toolbox import Toolbox
 
 _ENDINGS = {
     "length": "The answer was cut short by --max-tokens or by the end of the context (--ctx).",
     "loop": "The model kept repeating itself, so it was stopped.",
+    "tool_calls": f"The model called tools {MAX_ROUNDS} times in a row, so it was stopped.",
 }
+_ONCE, _ALWAYS = Choice("once", "Allow once"), Choice("always", "Allow for this answer")
+_DENY = Choice("deny", "Deny")
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Query:
     thinking: bool | None = None
     temperature: float | None = None
     max_tokens: int | None = None
+    tool_servers: Sequence[ToolServer] = ()
 
 
 def ask(
@@ -37,12 +46,20 @@ def ask(
     on_delta: Callable[[Delta], object] = lambda delta: None,
 ) -> Written:
     fetched = pool.fetch(request, task)
+    servers = {server.name: server for server in query.tool_servers}
     with (
+        closing(Toolbox(servers.__getitem__)) as toolbox,
         pool.shared_use(fetched, task),
-        temporary_server(pool.workspace, pool.plan(fetched, task), task) as server,
+        temporary_server(pool.workspace, launch := pool.plan(fetched, task), task) as server,
     ):
         try:
-            written = _answer(server.endpoint, _request(request.ref, query), task, on_delta)
+            for each in query.tool_servers:
+                task.tell(f"{each.name}: {each.description}")
+            tools = Tools(toolbox.tools(servers, task), _approver(task))
+            asked = replace(_request(request.ref, query), tools=[t.wire for t in tools.offered])
+            written = _with_tools(
+                server.endpoint, asked, tools, launch.plan.context, task, on_delta
+            )
         except ContextFull as error:
             message = f"{error.message} Shorten the prompt, or raise --ctx."
             raise FitroomError(error.code, message) from error
@@ -50,7 +67,7 @@ def ask(
         counts = server.activity()
         drafts = {"draft_tokens": counts.draft_tokens, "draft_accepted": counts.draft_accepted}
         written.timings = replace(written.timings, **drafts)
-    if written.reasoning and not written.content:
+    if written.reasoning and not (written.content or written.calls):
         task.tell("Every token went on thinking. Allow more tokens, or add --no-think.")
     elif written.finish_reason in _ENDINGS:
         task.tell(_ENDINGS[written.finish_reason])
@@ -68,6 +85,55 @@ def _request(ref: str, query: Query) -> ChatRequest:
     # so it takes its likeliest word each time: a wrong answer then means a fault, not bad luck.
     temperature = 0.0 if query.temperature is None and ref == "starter" else query.temperature
     return request if temperature is None else replace(request, extra={"temperature": temperature})
+
+
+def _approver(task: Task) -> Callable[[ToolCall], bool]:
+    always: set[str] = set()
+
+    def approve(call: ToolCall) -> bool:
+        if call.name in always:
+            return True
+        text = (
+            f"The model asks to call {call.name}, of {call.server}, with {shown_arguments(call, 0)}"
+        )
+        key = task.ask(Question("tool_call", text, (_ONCE, _ALWAYS, _DENY), _DENY.key)).key
+        always.update([call.name] * (key == _ALWAYS.key))
+        return key != _DENY.key
+
+    return approve
+
+
+def _with_tools(
+    endpoint: Endpoint,
+    request: ChatRequest,
+    tools: Tools,
+    context: int | None,
+    task: Task,
+    on_delta: Callable[[Delta], object],
+) -> Written:
+    whole = Written()
+    for number in range(MAX_ROUNDS):
+        part = _answer(endpoint, request, task, on_delta)
+        timings = replace(part.timings, tokens=whole.timings.tokens + part.timings.tokens)
+        content = "\n\n".join(filter(None, (whole.content.strip(), part.content)))
+        whole = Written(
+            content, whole.reasoning + part.reasoning, timings, part.finish_reason, whole.calls
+        )
+        if not part.calls:
+            return whole
+        calls = []
+        for asked in part.calls:
+            *_, call = tools.carry_out(replace(asked, round=number), context, task.cancel)
+            calls.append(call)
+            cause = f": {call.result[:300]}" if call.state is CallState.FAILED else "."
+            hint = " With no terminal to ask in, only --yes allows a call." * (
+                call.state is CallState.DENIED
+            )
+            task.tell(call_title(call) + cause + hint)
+        whole.calls += tuple(calls)
+        results = round_messages(part.content, part.reasoning, calls)
+        request = replace(request, messages=[*request.messages, *results])
+    return replace(whole, finish_reason="tool_calls")
 
 
 def _answer(

@@ -74,11 +74,11 @@ def _fixed_tokens(chat: Conversation, taken: Iterable[Attachment]) -> int:
 
 
 def export_chats(
-    answers: Answers, chat_id: int | None, path: Path, as_markdown: bool, task: Task
+    answers: Answers, chat_ids: Sequence[int], path: Path, as_markdown: bool, task: Task
 ) -> None:
-    """Without `chat_id`, every chat; that is for JSON alone."""
+    """Without `chat_ids`, every chat. Markdown takes only one."""
     store = answers.controller.store
-    ids = [chat_id] if chat_id else [chat.id for chat in store.summaries()]
+    ids = chat_ids or [chat.id for chat in store.summaries()]
     chats = []
     for done, each in enumerate(ids):
         task.cancel.check()
@@ -89,12 +89,30 @@ def export_chats(
 
 
 def import_chats(answers: Answers, path: Path, task: Task) -> int:
-    """Add the chats of an export beside those that are here, and open the first."""
+    """Add the chats of an export, or of a folder of them, and open the first."""
     task.report(Progress(f"Importing {path.name}"))
-    controller, chats = answers.controller, exchange.read_export(path)
+    controller = answers.controller
+    chats = _chats_in_folder(path, task) if path.is_dir() else exchange.read_export(path)
     task.cancel.check()
     dated = (replace(chat, updated_at=chat.updated_at or time.time()) for chat in chats)
     if ids := controller.store.add_chats(dated):
         controller.open(ids[0])
         controller.do(controller.refresh)
     return len(ids)
+
+
+def _chats_in_folder(folder: Path, task: Task) -> list[Conversation]:
+    """LM Studio keeps a file for each chat, and a folder for each of its folders."""
+    chats: list[Conversation] = []
+    paths = [path for pattern in ("*.json*", "*/*.json*") for path in sorted(folder.glob(pattern))]
+    for done, path in enumerate(paths):
+        task.cancel.check()
+        task.report(Progress(f"Importing {folder.name}", done, len(paths)))
+        try:
+            read = exchange.read_export(path)
+        except FitroomError as error:
+            task.tell(error.message)
+            continue
+        inner = "" if path.parent == folder else path.parent.name
+        chats += [replace(chat, folder=chat.folder or inner) for chat in read]
+    return chats

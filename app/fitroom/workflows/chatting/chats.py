@@ -5,28 +5,24 @@ always the one that the user had opened when they asked.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from fitroom.chat.attachments import read_as
-from fitroom.chat.conversation import Attachment, Conversation, Options, Summary
+from fitroom.chat.conversation import Attachment, Conversation, ModelChoice, Options, Summary
 from fitroom.chat.store import ChatStore
 from fitroom.domain.errors import FitroomError, explain
 from fitroom.domain.feed import Feed
 from fitroom.storage.backups import SetAside
 from fitroom.storage.workspace import Workspace
+from fitroom.workflows.chatting.presets import ChatSettings
 from fitroom.workflows.chatting.serial_worker import SerialWorker, Step
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ChatSettings:
-    SECTION: ClassVar[str] = "chat"
-    system_prompt: str = ""  # of each new chat
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,8 @@ class Opened:
 class ChatListing:
     chats: tuple[Summary, ...] = ()
     query: str = ""
-    deleted: tuple[Summary, ...] = ()  # those that Undo can bring back, the latest last
+    deleted: tuple[tuple[Summary, ...], ...] = ()  # what each Undo brings back, the latest last
+    folders: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,12 +52,14 @@ class ChatController:
         self.opened = Feed(Opened())
         self.listing = Feed(ChatListing())
         self.news = Feed(StoreNews())
+        self.settings = Feed(ChatSettings())
         # Each message that could not be saved, to go back into the box. It only grows, so that a
         # reader who skips a snapshot misses none.
         self.unsent: Feed[tuple[str, ...]] = Feed(())
         self._workspace = workspace
         self._worker = SerialWorker(self._begin, self.report)
         self._query = ""
+        self._preset_chosen_in = 0  # a chat, which then takes no default
 
     def start(self) -> None:
         self._worker.start()
@@ -85,8 +84,31 @@ class ChatController:
     def pin(self, chat_id: int, pinned: bool) -> None:
         self._change(lambda: self.store.set_pinned(chat_id, pinned))
 
-    def delete(self, chat_id: int) -> None:
-        self.do(partial(self._delete, chat_id))
+    def move_to_folder(self, chat_ids: Sequence[int], folder: str) -> None:
+        for chat_id in chat_ids:
+            self.do(partial(self.store.set_folder, chat_id, folder))
+        self.do(self.refresh)
+
+    def fork(self, message_id: int) -> None:
+        """Open a new chat that holds the open one's branch up to this message."""
+
+        def step() -> None:
+            chat, now = self.opened.value.chat, time.time()
+            copy = Conversation(
+                title=f"{chat.title} (fork)",
+                options=chat.options,
+                messages=tuple(chat.branch_to(message_id)),
+                left_out=chat.left_out,
+                created_at=now,
+                updated_at=now,
+                folder=chat.folder,
+            )
+            self._open(self.store.add_chats([copy])[0])
+
+        self._change(step)
+
+    def delete(self, *chat_ids: int) -> None:
+        self.do(partial(self._delete, chat_ids))
 
     def undo_delete(self) -> None:
         self.do(self._undo_delete)
@@ -136,13 +158,34 @@ class ChatController:
 
         self._worker.do(note, typing=True)
 
-    def use_for_new_chats(self, system_prompt: str) -> None:
-        def keep() -> None:
-            self._workspace.settings.update(ChatSettings, system_prompt=system_prompt)
-            blank = self.store.load(self._blank_id())  # the next new chat may exist already
-            self.store.set_options(blank.id, replace(blank.options, system_prompt=system_prompt))
+    def remember_model(self, chat_id: int, model: ModelChoice | None) -> None:
+        def step() -> None:
+            if (options := self.store.options(chat_id)).model != model:
+                self._set_options(chat_id, replace(options, model=model))
 
-        self.do(keep)
+        self.do(step)
+
+    def use_preset(self, name: str) -> None:
+        def step() -> None:
+            self._preset_chosen_in, options = self.chat_id(), self.opened.value.chat.options
+            self._set_options(self.chat_id(), self.settings.value.applied(name, options))
+
+        self.do(step)
+
+    def save_preset(self, name: str) -> None:
+        self.change_settings(lambda kept: kept.with_preset(name, self.opened.value.chat.options))
+        self.use_preset(name)
+
+    def change_settings(self, change: Callable[[ChatSettings], ChatSettings]) -> None:
+        def step() -> None:
+            file, blank_id = self._workspace.settings, self._blank_id()
+            before = file.read(ChatSettings)
+            self.settings.publish(after := file.update(ChatSettings, **vars(change(before))))
+            options = self.store.options(blank_id)  # the next new chat exists already
+            if blank_id != self.chat_id() and before.is_unchanged(options):
+                self.store.set_options(blank_id, after.applied(after.default_for(None), options))
+
+        self.do(step)
 
     def restore_backup(self) -> None:
         self.do(self._restore)
@@ -164,6 +207,14 @@ class ChatController:
         if not self.opened.value.chat.id:  # the store could not be opened before
             self._begin()
         return self.opened.value.chat.id
+
+    def apply_default_preset(self, ref: str | None) -> None:
+        """For a chat that has not begun, unless the user has set it up themselves."""
+        chat, settings = self.opened.value.chat, self.settings.value
+        is_free = chat.id and not chat.messages and chat.id != self._preset_chosen_in
+        name = settings.default_for(ref)
+        if is_free and name != chat.options.preset_name and settings.is_unchanged(chat.options):
+            self._set_options(chat.id, settings.applied(name, chat.options))
 
     def refresh(self) -> None:
         chat = self.store.load(self.chat_id())
@@ -196,7 +247,13 @@ class ChatController:
 
         self.do(change)
 
+    def _set_options(self, chat_id: int, options: Options) -> None:
+        self.store.set_options(chat_id, options)
+        if (opened := self.opened.value).chat.id == chat_id:
+            self.opened.publish(replace(opened, chat=replace(opened.chat, options=options)))
+
     def _begin(self) -> None:
+        self.settings.publish(self._workspace.settings.read(ChatSettings))
         self._worker.forget_unsaved()
         self.store.tidy()
         self.listing.publish(ChatListing())
@@ -216,33 +273,37 @@ class ChatController:
         self.store.set_opened(chat_id)
 
     def _open_new(self) -> None:
-        self._open(self._blank_id())
+        chat_id = self._blank_id()
+        self.store.set_options(chat_id, replace(self.store.options(chat_id), model=None))
+        self._open(chat_id)
 
     def _blank_id(self) -> int:
-        system_prompt = self._workspace.settings.read(ChatSettings).system_prompt
-        thinking = self.opened.value.chat.options.thinking
-        return self.store.blank(Options(system_prompt, thinking))
+        settings, thinking = self.settings.value, self.opened.value.chat.options.thinking
+        return self.store.blank(settings.applied(settings.default_for(None), Options("", thinking)))
 
     def _list(self) -> None:
         query = self._query
-        chats = tuple(self.store.summaries(query))
-        self.listing.publish(replace(self.listing.value, chats=chats, query=query))
+        chats, folders = tuple(self.store.summaries(query)), self.store.folders()
+        self.listing.publish(replace(self.listing.value, chats=chats, query=query, folders=folders))
 
-    def _delete(self, chat_id: int) -> None:
-        gone = tuple(chat for chat in self.store.summaries() if chat.id == chat_id)
-        self.store.set_deleted(chat_id, True)
-        listing = self.listing.value
-        self.listing.publish(replace(listing, deleted=listing.deleted + gone))
+    def _delete(self, chat_ids: Sequence[int]) -> None:
+        gone = tuple(chat for chat in self.store.summaries() if chat.id in chat_ids)
+        for chat_id in chat_ids:
+            self.store.set_deleted(chat_id, True)
+        if gone:
+            listing = self.listing.value
+            self.listing.publish(replace(listing, deleted=(*listing.deleted, gone)))
         self._list()
-        if chat_id == self.chat_id():
+        if self.chat_id() in chat_ids:
             self._open_new()
 
     def _undo_delete(self) -> None:
         if deleted := self.listing.value.deleted:
-            self.store.set_deleted(deleted[-1].id, False)
+            for chat in deleted[-1]:
+                self.store.set_deleted(chat.id, False)
             self.listing.publish(replace(self.listing.value, deleted=deleted[:-1]))
             self._list()
-            self._open(deleted[-1].id)
+            self._open(deleted[-1][0].id)
 
     def _restore(self) -> None:
         if damaged := self.news.value.damaged:

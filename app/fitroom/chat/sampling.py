@@ -1,4 +1,6 @@
-"""Sampling presets: the publisher's advice for each kind of answer, or the user's own."""
+"""How words are chosen: by the publisher's advice for a kind of answer, or by the user's values."""
+
+from dataclasses import asdict, replace
 
 from fitroom.chat.conversation import Options
 from fitroom.domain.model import Sampling
@@ -6,7 +8,7 @@ from fitroom.domain.model import Sampling
 Advice = tuple[tuple[str, Sampling], ...]  # as in Model.sampling
 
 # Each is a name and what it is for. All but the first and last are keys of a model's advice.
-PRESETS = {
+SAMPLING_MODES = {
     "auto": ("Automatic", "The publisher's advice, with or without thinking."),
     "thinking": ("Thinking", "The publisher's advice for reasoning about general questions."),
     "thinking_code": ("Code", "The publisher's advice for precise work such as programming."),
@@ -17,13 +19,20 @@ ENGINE_DEFAULTS = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05, pr
 
 
 def offered(advice: Advice) -> list[str]:
-    return [key for key in PRESETS if key in ("auto", "custom") or key in dict(advice)]
+    return [key for key in SAMPLING_MODES if key in ("auto", "custom") or key in dict(advice)]
 
 
-def sampling_for(options: Options, advice: Advice) -> Sampling | None:
+def sampling_for(
+    options: Options, advice: Advice, of_server: Sampling | None = None
+) -> Sampling | None:
     """None where the publisher gave no advice: the server's own values then hold."""
     if options.preset == "custom" and options.sampling is not None:
         return options.sampling
     by_key = dict(advice)
-    keys = (options.preset, "thinking" if options.thinking else "direct", *by_key)
-    return next((by_key[key] for key in keys if key in by_key), None)
+    if options.preset in by_key or not advice:
+        return by_key.get(options.preset)
+    usual = advice[0][1]
+    advised = by_key.get("thinking" if options.thinking else "direct", usual)
+    # A server starts with the first advice, so whatever differs from that is the user's own flag.
+    flags = asdict(of_server or usual).items() - asdict(usual).items()
+    return replace(advised, **dict(flags))

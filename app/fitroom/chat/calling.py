@@ -1,0 +1,109 @@
+"""A model's calls of tools: checked, approved, run and put into the next request."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from fitroom.chat.conversation import CallState, ToolCall
+from fitroom.chat.request import Json
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled, FitroomError, Fix
+
+MAX_ROUNDS = 20  # for one answer
+MAX_RESULT_CHARS = 40_000
+_DENIED = "The user did not allow this call. Do not try it again."
+_STOPPED = "The call was stopped before it gave a result."
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str  # as the model knows it; no two are alike
+    server: str
+    description: str
+    parameters: Json
+    run: Callable[[dict[str, Any], Cancel], str]  # raises FitroomError
+
+    @property
+    def wire(self) -> Json:
+        about = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": about}
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: Sequence[Tool] = ()
+    approve: Callable[[ToolCall], bool] = lambda call: False  # it may wait for the user
+
+    def carry_out(self, call: ToolCall, context: int | None, cancel: Cancel) -> Iterator[ToolCall]:
+        """Yield the call in each of its states."""
+        try:
+            tool = self._named(call.name)
+            call, arguments = replace(call, server=tool.server), parsed_arguments(call)
+            yield (call := replace(call, state=CallState.WAITING))
+            if not self.approve(call):
+                yield replace(call, state=CallState.DENIED, result=_DENIED)
+                return
+            cancel.check()
+            yield replace(call, state=CallState.RUNNING)
+            state, result = CallState.DONE, tool.run(arguments, cancel) or "(No output.)"
+        except Cancelled:
+            raise
+        except FitroomError as error:
+            state, result = CallState.FAILED, error.message
+        # As many characters as the context has tokens is about a quarter of it.
+        if len(result) > (limit := min(MAX_RESULT_CHARS, context or MAX_RESULT_CHARS)):
+            result = f"{result[:limit]}\n[Cut to {limit:,} of its {len(result):,} characters.]"
+        yield replace(call, state=state, result=result)
+
+    def _named(self, name: str) -> Tool:
+        for tool in self.offered:
+            if tool.name == name:
+                return tool
+        raise FitroomError("no_tool", f"There is no tool called {name}.")
+
+
+def parsed_arguments(call: ToolCall) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        message = f"The arguments are not a JSON object ({error}): {call.arguments[:200]}"
+        raise FitroomError("bad_arguments", message) from error
+
+
+def shown_arguments(call: ToolCall, indent: int = 2) -> str:
+    """Exactly what the tool is given. Characters that would hide or reorder text are escaped."""
+    try:
+        text = msgspec.json.format(
+            msgspec.json.encode(parsed_arguments(call)), indent=indent
+        ).decode()
+    except FitroomError:
+        text = call.arguments
+    return "".join(c if c.isprintable() or c == "\n" else f"\\u{ord(c):04x}" for c in text)
+
+
+def round_messages(content: str, reasoning: str, calls: Sequence[ToolCall]) -> list[Json]:
+    """The model's request for calls, and their results."""
+    asked = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _sendable(c)}}
+        for c in calls
+    ]
+    request = {"role": "assistant", "content": content.strip(), "tool_calls": asked}
+    return [
+        request | ({"reasoning_content": reasoning} if reasoning else {}),
+        *({"role": "tool", "tool_call_id": c.id, "content": c.result or _STOPPED} for c in calls),
+    ]
+
+
+def _sendable(call: ToolCall) -> str:
+    """An engine refuses a whole history for one call whose arguments are not JSON."""
+    try:
+        return call.arguments if parsed_arguments(call) else "{}"
+    except FitroomError:
+        return "{}"
+
+
+def too_many_rounds() -> FitroomError:
+    message = f"The model has called tools {MAX_ROUNDS} times in a row, so it was stopped."
+    return FitroomError("too_many_rounds", message, Fix.RETRY)

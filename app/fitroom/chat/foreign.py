@@ -1,0 +1,200 @@
+"""Reads the chats of LM Studio, and those that llama.cpp's web page exports."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from fitroom.chat.conversation import (
+    Attachment,
+    CallState,
+    Conversation,
+    Message,
+    Options,
+    Role,
+    Stats,
+    ToolCall,
+)
+from fitroom.chat.prompt import estimate_tokens
+from fitroom.chat.thinking import TagSplitter
+from fitroom.domain.measurement import Timings
+
+Fields = dict[str, Any]
+_PICTURES = ("image/png", "image/jpeg")
+
+
+def foreign_chats(records: list[Any]) -> list[Conversation]:
+    """`records` are a file's JSON values. Empty if they are neither program's."""
+    chats, pages = [], []
+    for record in records:
+        if not isinstance(record, dict):
+            continue
+        if "conv" in record:
+            pages.append((record["conv"], record["messages"]))
+        elif record.get("type") == "session":
+            pages.append((record, []))
+        elif record.get("type") == "message" and pages:
+            pages[-1][1].append(record["message"])
+        elif "createdAt" in record and all("versions" in turn for turn in record["messages"]):
+            chats.append(_of_lm_studio(record))
+    chats += [_of_llama_cpp(*page) for page in pages]
+    # Building them checked no type, and the round trip checks every one.
+    return msgspec.json.decode(msgspec.json.encode(chats), type=list[Conversation], strict=False)
+
+
+def _of_lm_studio(chat: Fields) -> Conversation:
+    """Each turn is a list of versions, and the next turn answers the one that is selected."""
+    settings = (chat.get("perChatPredictionConfig") or {}).get("fields", ())
+    prompts = [each["value"] for each in settings if each["key"] == "llm.prediction.systemPrompt"]
+    system_prompt = next(filter(None, prompts), chat.get("systemPrompt") or "")
+    messages: list[Message] = []
+    leaf_id, began = None, chat["createdAt"] / 1000
+    for turn in chat["messages"]:
+        ids = []
+        for version in turn["versions"]:
+            role = Role.USER if version["role"] == "user" else Role.ASSISTANT
+            message = Message(len(messages) + 1, leaf_id, role, "", created_at=began)
+            for step in version.get("steps", [version]):
+                message = _with_step(message, step)
+            if version["role"] == "system":
+                system_prompt = f"{system_prompt}\n\n{message.content}".strip()
+            else:
+                messages.append(message)
+                ids.append(message.id)
+        if ids:
+            leaf_id = ids[min(turn.get("currentlySelected", 0), len(ids) - 1)]
+    ended = (chat.get("assistantLastMessagedAt") or chat["createdAt"]) / 1000
+    return Conversation(
+        title=chat.get("name") or "",
+        pinned=bool(chat.get("pinned")),
+        options=Options(system_prompt),
+        messages=tuple(messages),
+        leaf_id=leaf_id,
+        created_at=began,
+        updated_at=ended,
+    )
+
+
+def _with_step(message: Message, step: Fields) -> Message:
+    thinks = (step.get("style") or {}).get("type") == "thinking"
+    for part in step.get("content") or ():
+        call_id = str(part.get("toolCallRequestId") or part.get("callId"))
+        if part["type"] == "text":
+            message = _with_text(message, *(("", part["text"]) if thinks else (part["text"], "")))
+        elif part["type"] == "file":  # the file itself lies elsewhere in LM Studio's folder
+            message = _with_file(message, _missing(part.get("name") or "A file"))
+        elif part["type"] == "toolCallRequest":
+            arguments = msgspec.json.encode(part.get("parameters") or {}).decode()
+            message = _with_call(message, ToolCall(call_id, part["name"], arguments))
+        elif part["type"] == "toolCallResult":
+            message = _with_result(message, call_id, part.get("content") or "")
+    if about := step.get("genInfo"):
+        figures = about.get("stats") or {}
+        tokens, speed = figures.get("predictedTokensCount") or 0, figures.get("tokensPerSecond")
+        stats = Stats(about.get("identifier") or "", timings=Timings(tokens, decode_tps=speed))
+        message = replace(message, stats=stats)
+    return message
+
+
+def _of_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
+    """Its entries are a tree. A tool's result, and what follows it, join the answer that called."""
+    children: defaultdict[object, list[Fields]] = defaultdict(list)
+    known = {entry["id"] for entry in entries}
+    for entry in sorted(entries, key=lambda entry: entry.get("timestamp") or 0):
+        children[entry.get("parent") if entry.get("parent") in known else None].append(entry)
+    messages: dict[int, Message] = {}
+    ids: dict[object, int | None] = {None: None}  # of the message that each entry became part of
+    system_prompt = ""
+    for parent, entry in _parents_first(children):
+        above = messages.get(ids[parent.get("id")] or 0)
+        ids[entry["id"]] = above.id if above else None
+        if entry["role"] == "system":
+            system_prompt = entry["content"] or system_prompt
+        elif entry["role"] == "tool" and above:
+            messages[above.id] = _with_result(above, entry.get("toolCallId"), entry["content"])
+        else:
+            role = Role.USER if entry["role"] == "user" else Role.ASSISTANT
+            goes_on = parent.get("role") == "tool" and entry is children[parent["id"]][0]
+            if not (above and goes_on and role is Role.ASSISTANT):
+                made_at = (entry.get("timestamp") or 0) / 1000
+                above = Message(len(messages) + 1, ids[entry["id"]], role, "", created_at=made_at)
+            messages[above.id], ids[entry["id"]] = _with_entry(above, entry), above.id
+    return Conversation(
+        title=chat.get("name") or "",
+        pinned=bool(chat.get("pinned")),
+        options=Options(system_prompt),
+        messages=tuple(messages.values()),
+        leaf_id=ids.get(chat.get("currNode")),
+        created_at=min((message.created_at for message in messages.values()), default=0),
+        updated_at=(chat.get("lastModified") or 0) / 1000,
+    )
+
+
+def _parents_first(children: dict[object, list[Fields]]) -> Iterator[tuple[Fields, Fields]]:
+    waiting: list[tuple[Fields, Fields]] = [({}, entry) for entry in children[None]]
+    seen = set()
+    for parent, entry in waiting:
+        if entry["id"] in seen:
+            raise ValueError(f"two messages have the id {entry['id']}")
+        seen.add(entry["id"])
+        yield parent, entry
+        waiting += [(entry, child) for child in children[entry["id"]]]
+
+
+def _with_entry(message: Message, entry: Fields) -> Message:
+    thinking = entry.get("reasoningContent") or entry.get("thinking") or ""
+    message = _with_text(message, entry["content"] or "", thinking)
+    calls = entry.get("toolCalls") or []
+    for call in msgspec.json.decode(calls) if isinstance(calls, str) else calls:
+        asked = call["function"]
+        message = _with_call(message, ToolCall(call["id"], asked["name"], asked["arguments"]))
+    for extra in entry.get("extra") or ():
+        message = _with_file(message, _attachment(extra))
+    if message.role is Role.ASSISTANT and (figures := entry.get("timings")):
+        tokens, ms = figures.get("predicted_n") or 0, figures.get("predicted_ms")
+        timings = Timings(tokens, decode_tps=tokens / ms * 1000 if ms else None)
+        message = replace(message, stats=Stats(entry.get("model") or "", timings=timings))
+    return message
+
+
+def _attachment(extra: Fields) -> Attachment:
+    name = extra.get("name") or "A file"
+    if text := extra.get("content"):
+        return Attachment(name, "text/plain", text.encode(), estimate_tokens(text))
+    kind, _, data = extra.get("base64Url", "").removeprefix("data:").partition(";base64,")
+    return Attachment(name, kind, base64.b64decode(data)) if kind in _PICTURES else _missing(name)
+
+
+def _missing(name: str) -> Attachment:
+    return Attachment(f"{name} (not imported)", "text/plain", b"This file was not imported.")
+
+
+def _with_text(message: Message, content: str, reasoning: str) -> Message:
+    if message.role is Role.ASSISTANT and content.lstrip().startswith("<think>"):
+        tags = TagSplitter()
+        (content, tagged, _), held = tags.feed(content), tags.finish()
+        content, reasoning = content + held[0], reasoning + tagged + held[1]
+    gap = "\n\n" if message.content and content else ""
+    content, reasoning = message.content + gap + content, message.reasoning + reasoning
+    return replace(message, content=content, reasoning=reasoning)
+
+
+def _with_file(message: Message, file: Attachment) -> Message:
+    return replace(message, attachments=(*message.attachments, file))
+
+
+def _with_call(message: Message, call: ToolCall) -> Message:
+    written, thought = len(message.content), len(message.reasoning)
+    call = replace(call, round=len(message.calls), content_at=written, reasoning_at=thought)
+    return replace(message, calls=(*message.calls, call))
+
+
+def _with_result(message: Message, call_id: str | None, result: str) -> Message:
+    calls = (
+        replace(call, state=CallState.DONE, result=result) if call.id == call_id else call
+        for call in message.calls
+    )
+    return replace(message, calls=tuple(calls))

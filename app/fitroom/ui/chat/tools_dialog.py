@@ -1,0 +1,119 @@
+"""Adds and removes MCP servers, and chooses those whose tools the open chat may use."""
+
+from functools import partial
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QCheckBox, QDialog, QFrame, QWidget
+
+from fitroom.domain.errors import FitroomError
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner
+from fitroom.ui.kit.theme import GAP, MARGIN, SMALL, WIDE
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    Disclosure,
+    button,
+    clear,
+    code_view,
+    column,
+    label,
+    panel,
+    row,
+    scrolling,
+    set_role,
+)
+from fitroom.workflows.chatting.answers import Answers
+from fitroom.workflows.chatting.tools.servers import ToolServer, read_servers
+
+_ABOUT = (
+    "An MCP server gives the model tools, such as web search or your files. Tick those that this "
+    "chat may use. You are asked before each call."
+)
+_TRUST = "A server can do whatever you can on this computer. Add only those that you trust."
+_EXAMPLE = '{"mcpServers": {"time": {"command": "uvx", "args": ["mcp-server-time"]}}}'
+
+
+class ToolsDialog(QDialog):
+    def __init__(self, parent: QWidget, answers: Answers) -> None:
+        super().__init__(parent.window())
+        self.setWindowTitle("Tools")
+        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        self.resize(620, 520)
+        self._answers, self._tools = answers, answers.tools
+        self._chosen = set(answers.controller.opened.value.chat.options.tool_servers)
+        self._pasted: list[ToolServer] = []
+        self._failure, self._list = Banner(), column()
+        self._job = Job(self, self._failure.fail)
+        self.json = code_view("mcpServers JSON")
+        self.json.setReadOnly(False)
+        self.json.setTabChangesFocus(True)
+        self.json.setPlaceholderText(f"Paste the JSON from the server's instructions:\n{_EXAMPLE}")
+        self.json.setFixedHeight(96)
+        self.json.textChanged.connect(self._read)
+        self._preview, self._add = label(wrap=True), button("Add", self._add_pasted, "primary")
+        adding = row(self._preview, self._add, spacing=WIDE)
+        adding.setStretch(0, 1)
+        self._adding = Disclosure("Add servers", panel(column(self.json, adding)))
+        content = scrolling(column(self._list, self._adding, STRETCH, spacing=WIDE))
+        parts = (label(_ABOUT, "muted", wrap=True), self._failure, content)
+        done = row(STRETCH, button("Done", self.accept))
+        self.setLayout(column(*parts, done, spacing=WIDE, margin=MARGIN))
+        self._read()
+        self._job.start(lambda _: self._tools.descriptions(), self._show_servers)
+
+    def _show_servers(self, descriptions: dict[str, str]) -> None:
+        clear(self._list)
+        self._adding.set_open(not descriptions)
+        for name, description in descriptions.items():
+            self._list.addWidget(self._card(name, description))
+
+    def _card(self, name: str, description: str) -> QFrame:
+        box, status, failure = QCheckBox(name.replace("&", "&&")), label(role="caption"), Banner()
+        remove = button("Remove", partial(self._remove, name), "quiet")
+        remove.setAutoDefault(False)
+        lines = (row(box, STRETCH, status, remove), label(description, "caption", wrap=True))
+        card = panel(column(*lines, failure, spacing=SMALL, margin=GAP + SMALL), "card")
+
+        def fail(error: FitroomError) -> None:
+            box.setChecked(False)
+            failure.fail(error)
+
+        def start(is_on: bool) -> None:
+            self._choose(name, is_on)
+            failure.hide()
+            status.setText("Starting…" if is_on else "")
+            job.start(partial(self._tools.start, name) if is_on else lambda _: "", status.setText)
+
+        job = Job(card, fail)
+        box.toggled.connect(start)
+        box.setChecked(name in self._chosen)
+        return card
+
+    def _choose(self, name: str, is_on: bool) -> None:
+        self._chosen = self._chosen | {name} if is_on else self._chosen - {name}
+        self._answers.controller.change_options(tool_servers=tuple(sorted(self._chosen)))
+        if not is_on:
+            self._tools.approvals.forget(name)
+
+    def _read(self) -> None:
+        text, words, role = self.json.toPlainText(), _TRUST, "muted"
+        try:
+            self._pasted = read_servers(text) if text.strip() else []
+        except FitroomError as error:
+            self._pasted, words, role = [], error.message, "warning"
+        lines = [f"{server.name}: {server.description}" for server in self._pasted]
+        self._preview.setText("\n".join([*lines, words]))
+        set_role(self._preview, role)
+        self._add.setEnabled(bool(self._pasted))
+
+    def _add_pasted(self) -> None:
+        servers = self._pasted
+        self._job.start(lambda _: self._tools.add(servers), self._show_added)
+
+    def _show_added(self, descriptions: dict[str, str]) -> None:
+        self.json.clear()
+        self._show_servers(descriptions)
+
+    def _remove(self, name: str) -> None:
+        self._choose(name, False)
+        self._job.start(lambda _: self._tools.remove(name), self._show_servers)

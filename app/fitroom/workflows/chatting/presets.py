@@ -1,0 +1,56 @@
+"""Named sets of a system prompt and sampling, and which of them a new chat begins with."""
+
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from fitroom.chat.conversation import Options
+
+MAX_NAME_CHARS = 40
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    SECTION: ClassVar[str] = "chat"
+    system_prompt: str = ""  # of a new chat that has no preset
+    presets: dict[str, Options] = field(default_factory=dict)
+    default_preset: str = ""
+    model_presets: dict[str, str] = field(default_factory=dict)  # by the model's ref
+
+    def default_for(self, ref: str | None) -> str:
+        names = (self.model_presets.get(ref or "", ""), self.default_preset)
+        return next((name for name in names if name in self.presets), "")
+
+    def applied(self, name: str, options: Options) -> Options:
+        """The chat keeps its model and tools. Without a name it gets the plain settings."""
+        preset = self.presets.get(name) or Options(self.system_prompt, options.thinking)
+        return replace(
+            preset, preset_name=name, tool_servers=options.tool_servers, model=options.model
+        )
+
+    def is_unchanged(self, options: Options) -> bool:
+        """Whether they are still what their preset, or the lack of one, made them."""
+        return self.applied(options.preset_name, options) == options
+
+    def title_of(self, options: Options) -> str:
+        if options.preset_name not in self.presets:
+            return ""
+        return options.preset_name + ("" if self.is_unchanged(options) else " (changed)")
+
+    def with_preset(self, name: str, options: Options) -> "ChatSettings":
+        preset = replace(options, preset_name="", tool_servers=(), model=None)
+        return replace(self, presets={**self.presets, name: preset})
+
+    def without_preset(self, name: str) -> "ChatSettings":
+        return replace(
+            self,
+            presets={key: each for key, each in self.presets.items() if key != name},
+            default_preset="" if self.default_preset == name else self.default_preset,
+            model_presets={ref: each for ref, each in self.model_presets.items() if each != name},
+        )
+
+    def with_default(self, name: str, ref: str | None) -> "ChatSettings":
+        """For one model, or else for every new chat. An empty name takes the default away."""
+        if ref is None:
+            return replace(self, default_preset=name)
+        chosen = {**self.model_presets, ref: name}
+        return replace(self, model_presets={key: each for key, each in chosen.items() if each})

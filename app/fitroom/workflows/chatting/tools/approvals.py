@@ -1,0 +1,53 @@
+"""Calls that wait for the user's word, and the tools that a chat may call without asking."""
+
+import queue
+import threading
+from collections.abc import Mapping
+from enum import Enum
+
+from fitroom.chat.conversation import ToolCall
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.feed import Feed
+
+
+class Approval(Enum):
+    ONCE = "Allow once"
+    IN_CHAT = "Allow in this chat"
+    DENY = "Deny"
+
+
+class Approvals:
+    def __init__(self) -> None:
+        self.waiting: Feed[Mapping[int, ToolCall]] = Feed({})  # by chat
+        self._replies: dict[int, queue.SimpleQueue[Approval]] = {}
+        self._allowed: set[tuple[int, str, str]] = set()  # chat, server, tool
+        self._lock = threading.Lock()
+
+    def ask(self, chat_id: int, cancel: Cancel, call: ToolCall) -> bool:
+        if (key := (chat_id, call.server, call.name)) in self._allowed:
+            return True
+        replies = self._replies[chat_id] = queue.SimpleQueue()
+        try:
+            self._publish(chat_id, call)
+            with cancel.calling(lambda: replies.put(Approval.DENY)):
+                approval = replies.get()
+        finally:
+            self._publish(chat_id, None)
+        cancel.check()
+        if approval is Approval.IN_CHAT:
+            self._allowed.add(key)
+        return approval is not Approval.DENY
+
+    def decide(self, chat_id: int, call: ToolCall, approval: Approval) -> None:
+        """It names the call that the user saw, so that it can never answer for the next."""
+        with self._lock:
+            if self.waiting.value.get(chat_id) is call:
+                self._replies[chat_id].put(approval)
+
+    def forget(self, server: str) -> None:
+        self._allowed -= {key for key in list(self._allowed) if key[1] == server}
+
+    def _publish(self, chat_id: int, call: ToolCall | None) -> None:
+        with self._lock:
+            others = {key: each for key, each in self.waiting.value.items() if key != chat_id}
+            self.waiting.publish(others | {chat_id: call} if call else others)

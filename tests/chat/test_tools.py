@@ -1,0 +1,187 @@
+"""The real SDK against real servers, good and bad."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+
+from fitroom.chat.answering import write_answer
+from fitroom.chat.calling import MAX_ROUNDS, Tool, Tools, shown_arguments
+from fitroom.chat.conversation import CallState, Ending, Message, Role, ToolCall
+from fitroom.chat.target import ChatTarget
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.server import Endpoint
+from fitroom.domain.task import Task
+from fitroom.workflows.chatting.tools import connection, transports
+from fitroom.workflows.chatting.tools.servers import read_servers
+from fitroom.workflows.chatting.tools.toolbox import Toolbox
+from tests.fixtures.chat import conversation
+from tests.fixtures.serving import is_gone, until
+from tests.rig.chat_server import calls, says
+
+PARIS = '{"city": "Paris"}'
+
+
+def toolbox_of(entry):
+    [server] = read_servers(json.dumps({"weather": entry}))
+    return closing(Toolbox(lambda _: server))
+
+
+def called(toolbox, name, arguments, cancel=None):
+    tools = Tools(toolbox.tools(["weather"], Task()), lambda call: True)
+    *_, call = tools.carry_out(ToolCall("1", name, arguments), None, cancel or Cancel())
+    return call
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"mcpServers": {"a": {"command": "uvx", "args": ["b c"], "env": {"KEY": "secret"}}}}',
+        '\ufeff"a": {"Command": "uvx", "args": ["b c",], // why\r\n "env": {"KEY": 1}},',
+        '{"mcp": {"servers": {"a": {"command": "uvx", "args": ["b c"], "env": {"KEY": ""}},'
+        '"off": {"url": "https://example.com", "disabled": true}}}}',
+    ],
+)
+def test_servers_are_read_as_their_instructions_give_them(text):
+    assert [(s.name, s.description) for s in read_servers(text)] == [("a", "Runs KEY=… uvx 'b c'")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        ('{"mcpServers": {', "truncated"),
+        ('{"mcpServers": {}}', "no server"),
+        ('{"command": "uvx"}', "needs a name"),
+        ('{"a": {"args": []}}', "a command or a url"),
+        ('{"a": {"command": "x", "args": "y"}}', "`args`"),
+        ('{"a": {"url": "file:///x"}}', "http://"),
+    ],
+)
+def test_a_bad_set_up_is_refused_with_its_cause(text, cause):
+    with pytest.raises(FitroomError, match=cause):
+        read_servers(text)
+
+
+def test_a_server_that_fails_floods_or_hangs_fails_only_that_call(weather, monkeypatch):
+    monkeypatch.setenv("OTHER_KEY", "private")
+    monkeypatch.setattr(transports, "MAX_REPLY_BYTES", 500_000)
+    with toolbox_of(weather.entry) as toolbox:
+        assert called(toolbox, "variable", '{"name": "WEATHER_KEY"}').result == "sunshine-0123"
+        assert called(toolbox, "variable", '{"name": "OTHER_KEY"}').state is CallState.FAILED
+        assert "not a JSON object" in called(toolbox, "write", "{count").result
+        assert "no tool called" in called(toolbox, "other", "{}").result
+        assert called(toolbox, "write", '{"count": 50000}').result.endswith("50,000 characters.]")
+        assert "sent too much" in called(toolbox, "write", '{"count": 600000}').result
+        weather.hang.touch()
+        monkeypatch.setattr(connection, "CALL_TIMEOUT_S", 1)
+        assert "did not answer in 1 seconds" in called(toolbox, "get_weather", PARIS).result
+        until(lambda: all(map(is_gone, weather.pids)))
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"command": "no-such-program"}, "no-such-program was not found"),
+        ({"command": sys.executable, "args": ["-c", "exit('No key')"]}, "has stopped"),
+        ({"command": sys.executable, "args": ["-c", "while 1: print('y')"]}, "sent too much"),
+    ],
+)
+def test_a_server_that_cannot_start_says_why(entry, cause):
+    with toolbox_of(entry) as toolbox, pytest.raises(FitroomError, match=cause):
+        toolbox.tools(["weather"], Task())
+
+
+def test_over_http_a_call_is_answered_stopped_and_limited(weather, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def is_listening():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    monkeypatch.setenv("CALL_LOG", weather.entry["env"]["CALL_LOG"])
+    monkeypatch.setattr(transports, "MAX_REPLY_BYTES", 500_000)
+    server = psutil.Popen([sys.executable, *weather.entry["args"], str(port)])
+    try:
+        until(is_listening)
+        with toolbox_of({"url": f"http://127.0.0.1:{port}/mcp"}) as toolbox:
+            assert called(toolbox, "get_weather", PARIS).result == "Sunny in Paris."
+            assert "sent too much" in called(toolbox, "write", '{"count": 600000}').result
+            weather.hang.touch()
+            threading.Timer(0.5, (cancel := Cancel()).request).start()
+            with pytest.raises(Cancelled):
+                called(toolbox, "get_weather", PARIS, cancel)
+    finally:
+        for process in (*server.children(), server):
+            process.kill()
+        server.wait()
+
+
+def test_a_busy_server_does_not_outlive_a_killed_fitroom(weather):
+    script = (
+        "import sys; from fitroom.workflows.chatting.tools import connection, servers;"
+        "from fitroom.domain.cancel import Cancel;"
+        "connection.Connection(*servers.read_servers(sys.argv[1]))"
+        ".call('get_weather', {'city': 'Paris'}, Cancel())"
+    )
+    weather.hang.touch()
+    with subprocess.Popen([sys.executable, "-c", script, weather.json]) as fitroom:
+        try:
+            [pid] = until(lambda: weather.pids)
+        finally:
+            fitroom.kill()
+    until(lambda: is_gone(pid))
+
+
+def answer_with_echo(scripted):
+    target = ChatTarget(Endpoint(scripted.url, "", "scripted", "openai"), "scripted", "", 1000)
+    echo = Tool("echo", "here", "", {}, lambda arguments, _: arguments["text"])
+    answer = Message(9, 1, Role.ASSISTANT, "", ending=Ending.WRITING)
+    tools = Tools([echo], lambda call: "no" not in call.arguments)
+    return list(write_answer(conversation("Go"), answer, target, Cancel(), tools))[-1].message
+
+
+def test_each_round_goes_back_to_the_model_in_order(scripted):
+    first = calls(("echo", '{"text": "a"}'), ("echo", '{"text": "no"}'), saying="Looking.")
+    scripted.replies += [first, calls(("echo", "{broken")), says("Done.")]
+    answer = answer_with_echo(scripted)
+    assert (answer.content, answer.ending) == ("Looking.\n\nDone.", Ending.COMPLETE)
+    assert [call.state for call in answer.calls] == ["done", "denied", "failed"]
+    _, asked, allowed, denied, again, failed = scripted.requests[-1]["messages"]
+    assert (asked["content"], len(asked["tool_calls"]), allowed["content"]) == ("Looking.", 2, "a")
+    assert (denied["tool_call_id"], failed["role"]) == ("call1", "tool")
+    assert again["tool_calls"][0]["function"] == {"name": "echo", "arguments": "{}"}
+
+
+def test_the_rounds_are_limited(scripted):
+    scripted.replies += [calls(("echo", '{"text": "a"}'))] * (MAX_ROUNDS + 1)
+    with pytest.raises(FitroomError, match=f"{MAX_ROUNDS} times"):
+        answer_with_echo(scripted)
+
+
+def test_arguments_are_shown_as_the_tool_gets_them():
+    call = ToolCall("1", "a", '{"path": "safe", "path": "北\u202e京"}')
+    assert shown_arguments(call, 0) == '{"path": "北\\u202e京"}'
+
+
+@pytest.mark.parametrize(("flags", "state"), [((), "denied"), (("--yes",), "done")])
+def test_ask_runs_nothing_unapproved(fitroom, scripted, weather, tmp_path, flags, state):
+    (path := tmp_path / "mcp.json").write_text(weather.json, "utf-16")
+    scripted.replies += [calls(("get_weather", PARIS)), says("Fine.")]
+    options = ("--engine", scripted.url, "--tools", path, "--json", *flags)
+    said = fitroom("ask", "scripted", "And the weather?", *options).json
+    [call] = said["tool_calls"]
+    assert (said["content"], call["state"], call["arguments"]) == (
+        "Fine.",
+        state,
+        {"city": "Paris"},
+    )
+    assert len(weather.pids) == (state == "done")
+    assert all(map(is_gone, weather.pids))

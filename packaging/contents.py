@@ -12,7 +12,17 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
-_UNUSED_MODULES = ("hf_xet", "tkinter", "readline", "curses", "numpy.f2py", "numpy.testing")
+_UNUSED_MODULES = (
+    "hf_xet",
+    "tkinter",
+    "readline",
+    "curses",
+    "numpy.f2py",
+    "numpy.testing",
+    "lxml.html",
+    "lxml.isoschematron",
+    "lxml.objectify",
+)
 _UNUSED_QT = re.compile(
     r"""PySide6/.*(
         translations/ | opengl32sw | Qt6?(Qml|Quick|Pdf|VirtualKeyboard|EglFS|EglFs|OpenGL)
@@ -40,14 +50,20 @@ def own_modules() -> list[str]:
 
 
 def needed_distributions() -> set[str]:
-    needed, waiting = set(), [Requirement(line) for line in PROJECT["dependencies"]]
+    needed, direct = set(), map(Requirement, PROJECT["dependencies"])
+    waiting = [requirement for requirement in direct if _applies(requirement, "")]
     while waiting:
         wanted = waiting.pop()
-        name = canonicalize_name(wanted.name)
-        if name not in needed and (not wanted.marker or wanted.marker.evaluate({"extra": ""})):
-            needed.add(name)
-            waiting += map(Requirement, metadata.requires(name) or ())
-    return needed
+        for extra in ("", *wanted.extras):
+            if (key := (canonicalize_name(wanted.name), extra)) not in needed:
+                needed.add(key)
+                further = map(Requirement, metadata.requires(wanted.name) or ())
+                waiting += (r for r in further if _applies(r, extra))
+    return {name for name, _ in needed}
+
+
+def _applies(requirement: Requirement, extra: str) -> bool:
+    return not requirement.marker or requirement.marker.evaluate({"extra": extra})
 
 
 def excluded_modules() -> list[str]:

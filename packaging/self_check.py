@@ -47,6 +47,21 @@ def check_libraries() -> None:
     assert len(pypdf.PdfReader(document).pages) == 1
 
 
+def check_chat_libraries() -> None:
+    import docx
+    import jsonschema
+    import mcp
+
+    from fitroom.chat.word import word_text
+
+    document, file = docx.Document(), io.BytesIO()
+    document.add_paragraph("Words")
+    document.save(file)
+    assert word_text(file.getvalue()) == "Words"
+    assert jsonschema.Draft202012Validator({"type": "string"}).is_valid("text")
+    assert mcp.Client("http://127.0.0.1/mcp")  # it connects only when it is entered
+
+
 def check_qt() -> None:
     from PySide6.QtGui import QGuiApplication, QIcon, QImageReader
 
@@ -60,5 +75,6 @@ def check_qt() -> None:
 def main() -> int:
     check_modules()
     check_libraries()
+    check_chat_libraries()
     check_qt()
     return 0

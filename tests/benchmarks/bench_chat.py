@@ -1,7 +1,7 @@
 """How the Chat page holds up: a long fast stream, a long chat, and a search of a large store.
 
-Parts: stream, open, search. The window is the real one, on a virtual display. The stream is
-scripted, since no model here writes 250 tokens a second, and comes from another process.
+Parts: stream, open, search, table, formulas. The window is the real one, on a virtual display. The
+stream is scripted, since no model here writes 250 tokens a second, and comes from another process.
 """
 
 import itertools
@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 from fitroom.chat.conversation import Conversation, Message, Role, Stats
 from fitroom.domain.measurement import Timings
@@ -189,6 +190,42 @@ def open_chat(window, page):
     return {"open_ms": statistics.median(times), "open_first_ms": times[0]}
 
 
+def open_answer(name, text, window, page):
+    """From the request until its first text is shown, all of its text, and all of its formulas."""
+    controller, beats, times = window.runtime.answers.controller, [], {}
+    [chat_id] = controller.store.add_chats([stored_chat(random.Random(4), 2, lambda _: text)])
+    stages = {
+        "first_text": lambda body: not body.document().isEmpty(),
+        "all_text": lambda body: body.has_all_text,
+        "whole": lambda body: body.caught_up,
+    }
+
+    def has_reached(stage):
+        view = page.chat.id == chat_id and page.transcript.view(-1)
+        return view and stages[stage](view.body)
+
+    beats.append(time.perf_counter())
+    controller.open(chat_id)
+    for stage in stages:
+        wait_for(partial(has_reached, stage), lambda: beats.append(time.perf_counter()))
+        window.repaint()
+        times[f"{name}_{stage}_ms"] = round((time.perf_counter() - beats[0]) * 1000)
+    stall = max(later - earlier for earlier, later in itertools.pairwise(beats))
+    return times | {f"{name}_stall_ms": round(stall * 1000, 1)}
+
+
+def table(window, page):
+    rows = (f"| {n} | {WORDS[n % len(WORDS)]} | {n * n} |\n" for n in range(2000))
+    return open_answer(
+        "table", "| Row | Word | Square |\n|--:|---|--:|\n" + "".join(rows), window, page
+    )
+
+
+def formulas(window, page):
+    lines = (f"Step {n} gives $\\frac{{x_{{{n}}}}}{{2}} + \\beta$ here.\n\n" for n in range(900))
+    return open_answer("formulas", "".join(lines), window, page)
+
+
 def search(window, page):
     """From the key press until the list shows the result. The figure is the slowest query's."""
     rng, controller = random.Random(3), window.runtime.answers.controller
@@ -227,7 +264,8 @@ def measure(folder, only):
         window.show_page("chat")
         page, results = window.page("chat"), {}
         wait_for(lambda: page.chat.id)
-        for name, part in {"stream": stream, "open": open_chat, "search": search}.items():
+        parts = {"stream": stream, "open": open_chat, "table": table, "formulas": formulas}
+        for name, part in (parts | {"search": search}).items():
             if only in (None, name):
                 results |= part(window, page)
         finish_jobs()

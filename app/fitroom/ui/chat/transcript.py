@@ -21,6 +21,7 @@ from fitroom.workflows.runtime import Runtime
 COLUMN_PX = 780
 GUTTER_PX = 16  # the scroll bar, and a gap before it
 _SPARE_VIEWS = 12
+_MOST_BLANK_PX = 240
 _AT_END_PX = 8
 _FAR_FROM_END_PX = 48  # any nearer, the Latest button would cover the last message's figures
 
@@ -218,7 +219,7 @@ class Transcript(QAbstractScrollArea):
         """A saved message that is still being set keeps its room, so that less jumps about."""
         height, settled = view.fit(width), view.message.ending is not Ending.WRITING
         if settled and view.is_new:
-            return max(height, _estimated_height(view.message))
+            return max(height, min(_estimated_height(view.message), height + _MOST_BLANK_PX))
         return height
 
     def _check_height(self, view: TurnView) -> None:

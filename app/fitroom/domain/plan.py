@@ -78,5 +78,10 @@ class Plan:
         return self.options.vision
 
     @property
+    def needs_pinning(self) -> bool:
+        """Its speed counts on the expert cache being filled from pinned RAM."""
+        return bool(self.options.moe_cache_mib) and self.options.load_mode == "none"
+
+    @property
     def mtp_draft(self) -> int:
         return self.options.mtp or 0

@@ -94,3 +94,4 @@ class Activity:
     draft_tokens: int = 0
     draft_accepted: int = 0
     on_gpu: bool | None = None  # whether any of the model is there; None where it does not say
+    pinned: bool | None = None  # whether the weights in RAM are pinned, for fast transfers

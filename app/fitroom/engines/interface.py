@@ -41,6 +41,7 @@ class ServeOptions:
     sleep_seconds: int = 0  # 0 stays awake
     browser_origins: str = "localhost"
     extra_flags: tuple[str, ...] = ()
+    can_step_down: bool = True  # so a start that is not going as planned may be given up
     log: EngineLog = field(default_factory=EngineLog)  # one log can span several starts
     hang_limits: HangLimits = field(default_factory=HangLimits)
 

@@ -2,8 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
-from fitroom.backends.llama_cpp.calibration import record_shortfall
+from fitroom.backends.llama_cpp.calibration import (
+    record_pinning_failure,
+    record_shortfall,
+    refuse_cache,
+)
 from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
 from fitroom.backends.snapshot import FreeMemory, Snapshot
 from fitroom.domain import units
@@ -13,10 +18,12 @@ from fitroom.domain.options import OPTIONS, STEP_DOWN, LaunchOptions, chosen, wi
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.server import Launch, PlanContext
 from fitroom.domain.task import Choice, Question, Task, answer_unattended
-from fitroom.launch.resolve import engine_for, plan_launch, resolve_again
+from fitroom.launch.resolve import confirmed_launch, engine_for, plan_launch, resolve_again
 from fitroom.storage.workspace import Workspace
 
 _SHORT_OF = {"out_of_gpu_memory": "gpu", "mtp_failed": "gpu", "out_of_ram": "ram"}
+_NO_CACHE = {"moe_cache_mib": 0}
+_MAPPED = {"load_mode": "mmap"}
 _NOISE_MIB = 128  # what a desktop's use of a card moves by
 _STEP = 0.9  # after an error of our own, plan for this share of what did not fit
 _LEAST_CONTEXT = 4096
@@ -31,7 +38,7 @@ def step_down(
     task: Task,
     free_memory: FreeMemory | None = None,
 ) -> tuple[Launch, str] | None:
-    """A smaller launch and what changed, or None where memory is not the trouble.
+    """A smaller launch and what changed, or None where no other plan would help.
 
     It raises where memory is short and nothing smaller may run. `free_memory` is for an engine
     that still runs: its shortage is only suspected, so the calibration learns nothing from it.
@@ -42,6 +49,8 @@ def step_down(
     snapshot = Snapshot(workspace, freed, usual_engine=launch.engine.name)
     machine = snapshot.machine(engine_for(snapshot, launch.options, task), task)
     taken = _taken_by_others(launch, machine)
+    if not taken and (safer := _safer_options(launch, failure)):
+        return _without_what_failed(snapshot, launch, safer, failure, task)
     short_of = _SHORT_OF.get(failure.code) or ("gpu" if taken else None)
     # Anybody may kill an engine, so RAM is blamed only if the plan no longer fits in it.
     killed = failure.code == "engine_killed" and launch.plan.ram_used_mib > machine.ram_free_mib
@@ -75,6 +84,45 @@ def step_down(
     for_now = " This lasts until the model is started again." if taken else ""
     changed = changes(launch.plan, smaller.plan)
     return smaller, f"{cause} Fitroom changed the plan: {changed}.{for_now}"
+
+
+def without_cache(workspace: Workspace, launch: Launch, task: Task, freed: FreeMemory) -> Launch:
+    """The static placement, in place of a cache that the planner chose and that still runs."""
+    snapshot = Snapshot(workspace, freed, usual_engine=launch.engine.name)
+    return _planned_with(snapshot, launch, _NO_CACHE, task)
+
+
+def _safer_options(launch: Launch, failure: FitroomError) -> dict[str, Any]:
+    decided = launch.plan.options
+    if failure.code == "pinning_failed" and decided.load_mode != "mmap":
+        return _MAPPED
+    blamed = failure.code in ("pinning_failed", "expert_cache_failed")
+    return _NO_CACHE if blamed and decided.moe_cache_mib else {}
+
+
+def _without_what_failed(
+    snapshot: Snapshot, launch: Launch, safer: dict[str, Any], failure: FitroomError, task: Task
+) -> tuple[Launch, str]:
+    (key,) = safer
+    is_set = getattr(launch.options, key) is not None
+    if safer is _MAPPED:
+        record_pinning_failure(snapshot.workspace, launch)
+    elif not is_set:  # a size of the user's says nothing about the planner's
+        refuse_cache(snapshot.workspace, launch)
+    other = _planned_with(snapshot, launch, safer, task)
+    changed = changes(launch.plan, other.plan)
+    if is_set and key not in launch.inherited:
+        could = f"It could run if Fitroom could change what you set ({OPTIONS[key].noun})"
+        _get_consent(f"{failure.message} {could}: {changed}.", failure, task)
+    later = "" if is_set else " Later starts remember this."
+    return other, f"{failure.message} Fitroom changed the plan: {changed}.{later}"
+
+
+def _planned_with(snapshot: Snapshot, launch: Launch, safer: dict[str, Any], task: Task) -> Launch:
+    """With the context that clients have been told of."""
+    now = resolve_again(snapshot, launch, task, context=launch.plan.context, **safer)
+    other = confirmed_launch(snapshot.workspace, now, task)
+    return replace(other, options=without(launch.options, safer))
 
 
 def changes(old: Plan, new: Plan) -> str:
@@ -115,16 +163,20 @@ def _unpinned(
                 f"{cause} It would fit if Fitroom could change what you set "
                 f"({', '.join(pinned)}): {changes(old, smaller.plan)}."
             )
-            if task.ask is answer_unattended:
-                raise FitroomError(failure.code, text, Fix.REPLAN, failure.detail)
-            try:
-                task.ask(Question(failure.code, text, (Choice("replan", Fix.REPLAN.label),)))
-            except FitroomError as refusal:
-                refusal.detail = failure.detail
-                raise
+            _get_consent(text, failure, task)
             return smaller
     message = f"{cause} No smaller plan fits: close other programs, or choose a smaller quant."
     raise FitroomError(failure.code, message, failure.fix, failure.detail)
+
+
+def _get_consent(text: str, failure: FitroomError, task: Task) -> None:
+    if task.ask is answer_unattended:
+        raise FitroomError(failure.code, text, Fix.REPLAN, failure.detail)
+    try:
+        task.ask(Question(failure.code, text, (Choice("replan", Fix.REPLAN.label),)))
+    except FitroomError as refusal:
+        refusal.detail = failure.detail
+        raise
 
 
 def _taken_by_others(launch: Launch, machine: Machine) -> str:

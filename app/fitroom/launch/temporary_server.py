@@ -18,7 +18,9 @@ def temporary_server(
 ) -> Iterator[StartedEngine]:
     """It is not restarted: if it dies under the block, that is the error. Hold a lease for it."""
     task.cancel.check()
-    serving = ServeOptions(free_port(), new_key(), extra_flags=tuple(extra_flags))
+    serving = ServeOptions(
+        free_port(), new_key(), extra_flags=tuple(extra_flags), can_step_down=False
+    )
     engine = backend_of(launch.engine).start(workspace, launch, serving, task)
     try:
         for notice in engine.notices:

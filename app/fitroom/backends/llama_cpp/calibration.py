@@ -22,7 +22,14 @@ T = TypeVar("T")
 
 _DAY_S = 86_400
 # Drivers change, and whatever crowded us out once may be gone.
-_LIFETIME_S = {"observation": 365 * _DAY_S, "corrections": 90 * _DAY_S, "shortfall": 7 * _DAY_S}
+_LIFETIME_S = {
+    "observation": 365 * _DAY_S,
+    "corrections": 90 * _DAY_S,
+    "shortfall": 7 * _DAY_S,
+    "pinning_fails": 30 * _DAY_S,
+    "cache_refused": 90 * _DAY_S,
+    "duel_offered": 365 * _DAY_S,
+}
 _MOST_OF_A_KIND = 100
 _MARGIN_STEP_MIB = 512
 _MOST_MARGIN_MIB = 3072
@@ -36,6 +43,8 @@ def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> 
         observations=tuple(rows.read("observation", Observation)),
         corrections=sum(rows.read("corrections", tuple[Correction, ...]), ()),
         margin_mib=max(rows.read("shortfall", int), default=0),
+        pinning_fails=any(rows.read("pinning_fails", bool)),
+        cache_refused=frozenset(rows.read("cache_refused", str)),
     )
 
 
@@ -62,6 +71,25 @@ def record_shortfall(workspace: Workspace, machine: Machine, launch: Launch) -> 
     rows = _StoredRows(workspace, machine, launch.engine)
     margin_mib = max(rows.read("shortfall", int), default=0)
     rows.write("shortfall", "", min(2 * margin_mib or _MARGIN_STEP_MIB, _MOST_MARGIN_MIB))
+
+
+def record_pinning_failure(workspace: Workspace, launch: Launch) -> None:
+    _StoredRows(workspace, launch.machine, launch.engine).write("pinning_fails", "", True)
+
+
+def refuse_cache(workspace: Workspace, launch: Launch) -> None:
+    """The planner no longer chooses the expert cache for this model. The user still can."""
+    key = sums_of(launch.known_shape).key
+    _StoredRows(workspace, launch.machine, launch.engine).write("cache_refused", key, key)
+
+
+def claim_duel_offer(workspace: Workspace, launch: Launch) -> bool:
+    """True the first time that it is asked for a model."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    key = sums_of(launch.known_shape).key
+    if is_first := key not in rows.read("duel_offered", str):
+        rows.write("duel_offered", key, key)
+    return is_first
 
 
 class _StoredRows:

@@ -31,6 +31,7 @@ _PINNING_FAILED = (
     "The system could not pin (lock) enough RAM for fast transfers to the GPU. "
     "A plan that maps the file needs none."
 )
+PINNING_FAILED = Cause("pinning_failed", _PINNING_FAILED, Fix.REPLAN)
 EXPERT_CACHE_FAILED = Cause(
     "expert_cache_failed",
     "The engine's expert cache failed. The model can run without it.",

@@ -33,6 +33,7 @@ class LogReader:
         self._buffers: dict[tuple[str, str, int], float] = {}  # by device, kind and context
         self._context = 0
         self._loading = True
+        self._most_in_ram_mib = 0.0
         self._projector_on = ""
 
     def read(self, lines: list[str]) -> None:
@@ -60,6 +61,10 @@ class LogReader:
         if not self._loading:
             return  # later lines repeat a compute buffer without saying whose it is
         gpu = _GPU.match(device)
+        # When the system refuses to pin, the engine says nothing, and takes a plain CPU buffer.
+        if kind == "model" and not gpu and float(mib) > self._most_in_ram_mib:
+            self._most_in_ram_mib = float(mib)
+            self._change(pinned=device.endswith("_Host"))
         worker = self._workers.get(device.partition("[")[2].removesuffix("]"))
         key = (worker or (gpu[0] if gpu else ""), kind, self._context)
         earlier = 0.0 if kind == "compute" else self._buffers.get(key, 0.0)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import requests
 
-from fitroom.backends.llama_cpp.diagnosis import diagnose
+from fitroom.backends.llama_cpp.causes import PINNING_FAILED
+from fitroom.backends.llama_cpp.diagnosis import diagnose, failure_of
 from fitroom.backends.llama_cpp.log_reader import LogReader
 from fitroom.backends.llama_cpp.paths import with_openable_paths
 from fitroom.backends.llama_cpp.server_command import server_command
@@ -49,7 +50,9 @@ class LlamaServer:
             # Another program may answer on this port, so ask only once it is known to be ours.
             ours = ours or self._reader.listening
             look = time.monotonic() - looked_at >= _PROGRESS_S
-            if ours and (look or self._reader.listening) and self._get("/health", task):
+            is_ready = ours and (look or self._reader.listening) and self._get("/health", task)
+            self._require_pinning()
+            if is_ready:
                 return
             if look:
                 looked_at = time.monotonic()
@@ -83,6 +86,13 @@ class LlamaServer:
 
     def stop(self) -> None:
         self._process.stop()
+
+    def _require_pinning(self) -> None:
+        """It is known before the weights are read, so starting again costs little."""
+        launch = self._launch
+        is_ours = launch.options.load_mode is None and self._serving.can_step_down
+        if is_ours and launch.plan.needs_pinning and self.activity().pinned is False:
+            raise failure_of(PINNING_FAILED)
 
     def _exit(self) -> FitroomError | None:
         if (status := self._process.exit_status()) is None:

@@ -64,6 +64,8 @@ def _speed(symptoms: Symptoms) -> Iterator[Alert]:
     elif symptoms.swapped_mib >= _SWAPPING_MIB:
         text = f"{fact} The computer is swapping RAM to disk: close other programs, and plan again."
         yield Alert("swapping", text, Fix.REPLAN)
+    elif plan.rests_on_guess:
+        return  # the expert cache is the likelier cause, and the speed check takes it off
     elif plan.devices and symptoms.activity.on_gpu is not False:
         text = (
             f"{fact} The GPU's memory has probably spilled into shared memory, which is much "

@@ -1,6 +1,7 @@
 """Plans are real. Launches meet a double, because vLLM needs a GPU."""
 
 import json
+import sys
 
 import psutil
 import pytest
@@ -66,7 +67,10 @@ def test_two_3090s_offline_and_without_vllm(fitroom):
     assert plan["context"] == given.max_model_len == pytest.approx(192 * 1024, rel=0.1)
     assert given.speculative_config == {"method": "mtp", "num_speculative_tokens": 2}
     assert (given.reasoning_parser, given.tool_call_parser) == ("qwen3", "qwen3_coder")
-    assert "pip install vllm" in plan["warnings"][0]
+    said = " ".join(plan["warnings"])
+    assert "pip install vllm" in said
+    # A described machine has this computer's system, unless it names another.
+    assert ("WSL" in said) == (sys.platform != "linux")
 
 
 def test_eight_3090s_reach_the_whole_context_and_little_more_speed():

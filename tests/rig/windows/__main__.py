@@ -9,8 +9,14 @@ from tests.rig.windows.image import PYTHON, developers_computer
 
 MAIN_JOB = "tests/end_to_end/test_main_job.py"
 MOST_WORKERS = 4
+# Every file costs much under Wine, and pytest would rewrite all of each package that has a plugin.
+PLUGINS = ("pytestqt.plugin", "pytest_timeout", "xdist.plugin", "no:cacheprovider")
+OPTIONS = ("--disable-plugin-autoload", *(f"-p{name}" for name in PLUGINS))
 # Not by PYTHONIOENCODING, which would hide the code page from the programs that the tests start.
-PYTEST = "import sys, pytest; sys.stdout.reconfigure(encoding='utf-8'); sys.exit(pytest.main())"
+PYTEST = (
+    "import sys, pytest; sys.stdout.reconfigure(encoding='utf-8', line_buffering=True); "
+    "sys.exit(pytest.main())"
+)
 
 
 def main(arguments):
@@ -20,14 +26,16 @@ def main(arguments):
     with developers_computer() as (windows, checkout):
 
         def pytest(*words, **variables):
-            command = (PYTHON, "-c", PYTEST, "-p", "no:cacheprovider", *words)
+            command = (PYTHON, "-c", PYTEST, *OPTIONS, *words)
             return windows.call(*command, cwd=checkout, **variables)
 
         if arguments:
             return pytest(*arguments)
         workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
         # The suite paints off screen, where its windows cannot take each other's focus.
-        return pytest(MAIN_JOB, QT_QPA_PLATFORM="windows") or pytest(f"--numprocesses={workers}")
+        return pytest(MAIN_JOB, QT_QPA_PLATFORM="windows") or pytest(
+            f"-n{workers}", "--dist=worksteal"
+        )
 
 
 sys.exit(main(sys.argv[1:]))

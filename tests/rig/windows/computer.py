@@ -1,6 +1,7 @@
 """A Windows computer: a Wine prefix of its own, which is thrown away with all its programs."""
 
 import os
+import select
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 from tests.rig import assets
 
 USER = "张 三"
-# No Mono, Gecko, menu entries or crash dialogs. Microsoft's C runtimes go before Wine's.
+# No Mono, Gecko, menu entries or crash dialogs, nor the list of drives, which doubles the cost of
+# every stat(). Microsoft's C runtimes go before Wine's.
 _LIBRARIES = (
-    "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;"
+    "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=;"
     "mscms,ucrtbase,msvcp140,msvcp140_1,msvcp140_2,vcruntime140,vcruntime140_1=n,b"
 )
 # Its input ends when we do, however we end. Wine's programs belong to no process group of ours.
@@ -24,6 +26,15 @@ def wine():
     script = Path(__file__).with_name("unpack-wine")
     name = f"wine-{assets.digest(script)}"
     return assets.cached(name, lambda folder: subprocess.run([script, folder], check=True))
+
+
+def _hang_up_library():
+    source = Path(__file__).with_name("hang-up.c")
+
+    def build(folder):
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "hang-up.so", source], check=True)
+
+    return assets.cached(f"wine-hang-up-{assets.digest(source)}", build) / "hang-up.so"
 
 
 def windows_path(path):
@@ -38,6 +49,19 @@ def link_tree(source, target):
     )
 
 
+def _show_output(process):
+    """Until it has ended. Wine's own services keep the pipe open for longer."""
+    while True:
+        ended = process.poll() is not None
+        if select.select([process.stdout], [], [], 0 if ended else 0.2)[0]:
+            if not (output := os.read(process.stdout.fileno(), 65_536)):
+                return
+            sys.stdout.buffer.write(output.replace(b"\r\n", b"\n"))
+            sys.stdout.buffer.flush()
+        elif ended:
+            return
+
+
 class Computer:
     def __init__(self, prefix):
         self.prefix, self.drive = prefix, prefix / "drive_c"
@@ -48,6 +72,7 @@ class Computer:
             "PATH": os.defpath,
             "HOME": str(prefix),
             "USER": USER,
+            "LD_PRELOAD": str(_hang_up_library()),
             "LC_ALL": "C.UTF-8",  # so code page 1252, which cannot spell the user's name
             "WINEPREFIX": str(prefix),
             "WINESERVER": str(self._programs / "wineserver"),
@@ -58,6 +83,9 @@ class Computer:
 
     def call(self, *command, cwd=None, **variables):
         """Run a Windows program, show its output, and return its exit status."""
+        # Started apart, so that it and its complaints stay out of the program's output.
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        subprocess.run([self._programs / "wineserver", "-p"], env=self.environment, **quiet)
         # Through a pipe, since a terminal would become a console that Wine redraws.
         with subprocess.Popen(
             [self._programs / "wine64", *command],
@@ -68,9 +96,7 @@ class Computer:
             stderr=subprocess.STDOUT,
         ) as process:
             try:
-                while output := process.stdout.read1():
-                    sys.stdout.buffer.write(output.replace(b"\r\n", b"\n"))
-                    sys.stdout.buffer.flush()
+                _show_output(process)
             except BaseException:
                 process.kill()
                 raise

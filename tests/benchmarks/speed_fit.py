@@ -1,26 +1,17 @@
-"""Fits the decode model's constants to published speeds, and judges it on machines left out.
+"""Fits the speed model's constants to published speeds, and judges it on machines left out.
 
 `python -m tests.benchmarks.speed_fit` prints FITTED for planning/speed_constants.py.
 """
 
-import csv
-import re
-from collections import Counter
-from dataclasses import asdict, astuple, dataclass
-from pathlib import Path
+from dataclasses import asdict, astuple
+from itertools import combinations
 
 import numpy as np
 
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Cpu, Gpu, Machine
-from fitroom.domain.options import LaunchOptions
-from fitroom.planning.decode import decode_time
-from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
-from fitroom.planning.planner import inputs_for, plan
 from fitroom.planning.speed_constants import Constants
-from tests.rig import planning
+from tests.benchmarks.speed_rows import rows
 
-# Where the physics puts each constant. With thirteen machines, the data alone would not hold them.
+# Where the physics puts each constant. With so few machines, the data alone would not hold them.
 PRIOR = Constants(
     cuda_efficiency=0.9,
     other_efficiency=0.85,
@@ -36,112 +27,135 @@ PRIOR = Constants(
     gpu_verify_share=0.4,
     metal_verify_share=0.7,
     cpu_verify_share=0.4,
+    kv_unpack_flops=24,
+    link_efficiency=0.8,
+    copy_efficiency=0.25,
+    hit_exponent=0.155,  # 77% of requests hit with a fifth cached, and 86.5% with three eighths
+    cpu_share_lag=1.2,  # and 58% in place of that 77%, at a CPU share of 0.95
+    experts_in_use=0.85,
+    tile_tokens=48,
+    activation_passes=12,
+    without_matrix_units=0.5,
 )
 # As logarithms; the others have 0.3. Efficiencies have the least room, being close to their limit.
-PRIOR_SPREADS = {"cuda_efficiency": 0.04, "other_efficiency": 0.05, "ram_efficiency": 0.15}
-MACHINE_SPREAD = 0.1
-FIRST_BUILD_OF_MAY = 9000  # 2026, the month in which MTP came
-AMPLE_MIB = 1 << 20  # each row ran, so its placement is taken as given
+PRIOR_SPREADS = {
+    "cuda_efficiency": 0.04,
+    "other_efficiency": 0.05,
+    "ram_efficiency": 0.15,
+    "link_efficiency": 0.05,
+    "experts_in_use": 0.08,
+    "hit_exponent": 0.15,
+    "cpu_share_lag": 0.2,
+}
+# How far a row is from its series, and a series from the model, as logarithms.
+ROW_SPREAD, SERIES_SPREAD, ROUGH_SERIES_SPREAD = 0.07, 0.1, 0.3
+PROMPT_ROUGHNESS = 1.5
+OUTLIER_SPREADS = 1.5
 
 
-@dataclass(frozen=True)
-class Row:
-    machine: str
-    inputs: PlanInputs
-    settings: BufferSettings
-    layout: Layout
-    published_tps: float
-    range_factors: tuple[float, float]
-
-    def predict(self, constants):
-        return 1 / decode_time(self.inputs, self.settings, self.layout, known=constants).seconds
+def in_series(table):
+    found = {}
+    for row in table:
+        found.setdefault(row.series, []).append(row)
+    return list(found.values())
 
 
-def published():
-    with (Path(__file__).parent / "data" / "speed.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+def surprises(series, errors):
+    """In spreads. What a series' rows have in common counts once, and their differences each."""
+    spread = ROUGH_SERIES_SPREAD if series[0].rough else SERIES_SPREAD
+    common = np.mean(errors)
+    within = (np.array(errors) - common) / ROW_SPREAD / max(len(errors) / 6, 1) ** 0.5
+    return np.append(within, common / np.hypot(spread, ROW_SPREAD / len(errors) ** 0.5))
 
 
-def machine_of(row):
-    gbps = float(row["gpu_gbps"] or 0)
-    gpu = Gpu(row["gpu"], row["backend"] or "vulkan", AMPLE_MIB, AMPLE_MIB, gbps)
-    cpu = Cpu(row["cpu"], int(row["cores"] or 8))
-    return Machine(
-        cpu, AMPLE_MIB, AMPLE_MIB, float(row["ram_gbps"] or 51.2), (gpu,) * int(row["gpus"])
-    )
-
-
-def rows():
-    for row in published():
-        machine, shape = machine_of(row), planning.shape(row["shape"], float(row["file_gb"]))
-        options = LaunchOptions(
-            depth=int(row["depth"] or 0),
-            kv=row["kv"] or "f16",
-            mtp=int(row["mtp_draft"]),
-            n_cpu_moe=int(row["n_cpu_moe"]),
-            tensor_split=(1,) * len(machine.gpus) or None,
-        )
-        build = re.fullmatch(r"b(\d+)", row["build"])
-        engine = Capabilities(mtp=not build or int(build[1]) >= FIRST_BUILD_OF_MAY)
-        planned = plan(machine, shape, options, engine)
-        inputs, _ = inputs_for(machine, shape, options, engine)
-        factors = tuple(tps / planned.decode_tps for tps in planned.decode_tps_range)
-        settings, layout = planned.detail
-        yield Row(row["machine"], inputs, settings, layout, float(row["decode_tps"]), factors)
-
-
-def fit(training):
-    """Gauss-Newton on logarithms. Each machine counts about once, and outliers count less."""
-    counts = Counter(row.machine for row in training)
-    weights = np.array([counts[row.machine] ** -0.5 / MACHINE_SPREAD for row in training])
+def fit(table, start=PRIOR, rounds=8):
+    """Gauss-Newton on logarithms, in which outliers count less. No fork's own code shapes it."""
+    training = [row for row in table if not row.patched]
+    answers, prompts = in_series(training), in_series(row for row in training if row.prefill_tps)
     prior = np.log(astuple(PRIOR))
     pull = np.diag([1 / PRIOR_SPREADS.get(name, 0.3) for name in asdict(PRIOR)])
 
     def errors(logs):
-        constants = Constants(*np.exp(logs).tolist())
-        return np.log([row.predict(constants) / row.published_tps for row in training])
+        known = Constants(*np.exp(logs).tolist())
+        found = [surprises(s, np.log([r.decode(known) / r.decode_tps for r in s])) for s in answers]
+        found += (
+            surprises(s, np.log([r.prefill(known) / r.prefill_tps for r in s])) / PROMPT_ROUGHNESS
+            for s in prompts
+        )
+        return np.concatenate(found)
 
-    logs = prior.copy()
-    for _ in range(8):
+    logs = np.log(astuple(start))
+    for _ in range(rounds):
         now = errors(logs)
         slopes = np.array([(errors(logs + step) - now) / 1e-4 for step in np.eye(len(logs)) * 1e-4])
-        robust = weights / (1 + (now / (1.5 * MACHINE_SPREAD)) ** 2) ** 0.5
+        robust = (1 + (now / OUTLIER_SPREADS) ** 2) ** -0.5
         system = np.vstack([slopes.T * robust[:, None], pull])
         wanted = np.concatenate([-now * robust, pull @ (prior - logs)])
         logs += np.linalg.lstsq(system, wanted)[0]
     return Constants(*(float(f"{value:.3g}") for value in np.exp(logs)))
 
 
-def errors_of(pairs):
-    """For (row, predicted speed) pairs."""
-    errors = [abs(tps / row.published_tps - 1) for row, tps in pairs]
-    covered = [
-        row.range_factors[0] <= row.published_tps / tps <= row.range_factors[1]
-        for row, tps in pairs
-    ]
+def summary(ratios):
+    """Of estimates to published figures."""
+    if not (ratios := list(ratios)):
+        return None
+    errors = [abs(ratio - 1) for ratio in ratios]
     return {
-        "rows": len(errors),
+        "count": len(errors),
         "median_error_percent": round(100 * float(np.median(errors)), 1),
         "p90_error_percent": round(100 * float(np.percentile(errors, 90)), 1),
-        "in_range_percent": round(100 * sum(covered) / len(covered)),
+        "furthest_factor": round(max(max(ratio, 1 / ratio) for ratio in ratios), 2),
     }
 
 
-def measure():
-    table = list(rows())
-    constants, left_out = fit(table), {}
-    for name in dict.fromkeys(row.machine for row in table):
-        others = fit([row for row in table if row.machine != name])
-        left_out[name] = [(row, row.predict(others)) for row in table if row.machine == name]
+def judged(table, constants_for):
+    """A ratio is between two rows of one series. The cache's is a row with it to those without."""
+    off = {id(row): row.decode(constants_for[row.machine]) / row.decode_tps for row in table}
+    plain, of_cache = [], []
+    for series in in_series(table):
+        static = [row for row in series if not row.layout.cache_mib]
+        plain += (off[id(a)] / off[id(b)] for a, b in combinations(static, 2))
+        for row in (row for row in series if row.layout.cache_mib):
+            if controls := [off[id(other)] for other in static if is_its_control(row, other)]:
+                of_cache.append(off[id(row)] / float(np.median(controls)))
+    covered = [row.range_factors[0] <= 1 / off[id(row)] <= row.range_factors[1] for row in table]
+    prompts = [row for row in table if row.prefill_tps]
     return {
-        "fitted_to_every_row": errors_of([(row, row.predict(constants)) for row in table]),
-        "leaving_out_one_machine": errors_of([pair for own in left_out.values() for pair in own]),
-        "each_machine_left_out": [
-            {"machine": name} | errors_of(pairs) for name, pairs in left_out.items()
+        "decode": summary(off.values()),
+        "in_range_percent": round(100 * float(np.mean(covered))),
+        "ratios_within_a_machine": summary(plain),
+        "cache_ratios": summary(of_cache),
+        "prompts": summary(r.prefill(constants_for[r.machine]) / r.prefill_tps for r in prompts),
+    }
+
+
+def is_its_control(cached, static):
+    def alike(row):
+        return row.inputs.sums.key, row.settings.draft_tokens, row.inputs.options.depth // 4096
+
+    return alike(cached) == alike(static)
+
+
+def measure():
+    table = rows()
+    machines = dict.fromkeys(row.machine for row in table)
+    fitted = dict.fromkeys(machines, fit(table))
+    left_out = {
+        name: fit([row for row in table if row.machine != name], rounds=5) for name in machines
+    }
+    kinds = {"upstream": [r for r in table if not r.fork], "forks": [r for r in table if r.fork]}
+    each = {name: judged([r for r in table if r.machine == name], left_out) for name in machines}
+    return {
+        "leaving_out_one_machine": {kind: judged(own, left_out) for kind, own in kinds.items()},
+        "fitted_to_every_machine": {kind: judged(own, fitted) for kind, own in kinds.items()},
+        "median_error_percent_of_each_machine_left_out": [
+            {"machine": name}
+            | {key: part["median_error_percent"] for key, part in own.items() if type(part) is dict}
+            for name, own in each.items()
         ],
     }
 
 
 if __name__ == "__main__":
-    lines = (f"    {name}={value:g},\n" for name, value in asdict(fit(list(rows()))).items())
+    lines = (f"    {name}={value:g},\n" for name, value in asdict(fit(rows())).items())
     print(f"FITTED = Constants(\n{''.join(lines)})")

@@ -12,6 +12,7 @@ from tests.rig.planning import card, machine, shape
 
 Q4_K_M = shape("35b-a3b", 22.66)
 DENSE = shape("27b", 17.1)
+STATIC = LaunchOptions(moe_cache_mib=0, ubatch=512)
 TWO_CARDS = machine(card(), card(8188, 272, 0, "RTX 4060"))
 
 
@@ -62,8 +63,12 @@ def test_the_prompt_cache_is_capped_to_what_is_left(left_gib):
 
 
 def test_two_cards_are_split_by_bytes_and_not_by_layers():
-    planned = plan(machine(card(), card(taken_mib=600)), Q4_K_M, LaunchOptions(n_cpu_moe=27))
-    small = plan(machine(card(6144), card(6144)), Q4_K_M, LaunchOptions(n_cpu_moe=27, mtp=0))
+    planned = plan(
+        machine(card(), card(taken_mib=600)), Q4_K_M, LaunchOptions(n_cpu_moe=27, ubatch=512)
+    )
+    small = plan(
+        machine(card(6144), card(6144)), Q4_K_M, LaunchOptions(n_cpu_moe=27, mtp=0, ubatch=512)
+    )
     assert len(planned.devices) == 1  # one of these holds all that is left
     first, second = small.options.tensor_split
     assert small.verdict is Verdict.SPLIT
@@ -97,7 +102,7 @@ def test_a_3060_with_22_gib_free_runs_128k_without_swapping(system):
     assert not planned.warnings
 
 
-def test_the_headline_keeps_a_fifth_more_on_the_card_than_the_engines_defaults():
-    planned = plan(machine(card()), shape("35b-a3b", 21.3), LaunchOptions(mtp=2))
+def test_the_static_placement_keeps_a_fifth_more_on_the_card_than_the_engines_defaults():
+    planned = plan(machine(card()), shape("35b-a3b", 21.3), replace(STATIC, mtp=2))
     assert planned.devices[0].weights_mib >= 1.2 * 7550
     assert part_mib(planned, "Recurrent state") == 188

@@ -87,7 +87,7 @@ def test_the_gpus_that_are_named_are_used_in_that_order(options, ids):
 
 def test_the_planner_places_the_rest_around_the_users_overrides():
     override = r"blk\.3[0-9]\.ffn_.*_exps=CPU"
-    usual = planned(RTX_3060, Q4_K_M, mtp=0, kv="f16")
+    usual = planned(RTX_3060, Q4_K_M, mtp=0, kv="f16", moe_cache_mib=0)
     made = planned(RTX_3060, Q4_K_M, mtp=0, kv="f16", override_tensor=(override,))
     assert made.options.override_tensor[0] == override
     assert abs(usual.options.n_cpu_moe - 10 - made.options.n_cpu_moe) <= 1
@@ -222,7 +222,7 @@ def test_the_engines_fit_yields_to_the_users_overrides():
 
 def test_stored_measurements_keep_their_keys_and_advanced_options_get_others():
     def keys(**more):
-        options = LaunchOptions(n_cpu_moe=30, mtp=2, kv="q8_0", **more)
+        options = LaunchOptions(n_cpu_moe=30, mtp=2, kv="q8_0", ubatch=512, **more)
         made, measured = plan(RTX_3060, Q4_K_M, options), Measurement(40, 400, None)
         seen = observe(RTX_3060, Q4_K_M, options, Capabilities(), made, measured)
         return seen.model_key, seen.settings_key

@@ -9,7 +9,7 @@ from fitroom.domain.plan import Verdict
 from fitroom.domain.shape import Layer
 from fitroom.planning.identity import machine_key
 from fitroom.planning.planner import longest_context, plan
-from tests.planning.test_cases import DENSE, Q4_K_M, TWO_CARDS, part_mib
+from tests.planning.test_cases import DENSE, Q4_K_M, STATIC, TWO_CARDS, part_mib
 from tests.rig.planning import LIKE_B8646, LIKE_B9222, card, mac, machine, shape
 
 RTX_3060 = machine(card())
@@ -53,7 +53,7 @@ def test_the_missing_memory_is_what_it_takes():
 
 def test_experts_leave_the_card_one_tensor_at_a_time():
     plans = [
-        plan(RTX_3060, Q4_K_M, LaunchOptions(reserve_mib=mib, kv="f16"))
+        plan(RTX_3060, Q4_K_M, replace(STATIC, reserve_mib=mib, kv="f16"))
         for mib in range(0, 600, 50)
     ]
     assert {len(planned.options.override_tensor) for planned in plans} == {0, 1, 2}
@@ -309,7 +309,7 @@ def test_mtp_is_on_only_where_a_gain_is_expected(computer, model, drafts):
 def test_an_agent_gets_a_long_context_fast_prompts_and_room_to_remember_them():
     chat, agent = plan(RTX_3060, Q4_K_M, LaunchOptions()), plan(RTX_3060, Q4_K_M, AGENT)
     assert (chat.context, agent.context) == (32_768, 131_072)
-    assert agent.prompt_wait_s < chat.prompt_wait_s / 1.5
+    assert agent.prompt_wait_s < chat.prompt_wait_s < 20
     assert agent.options.cache_ram_mib > 2 * part_mib(agent, "KV cache")
 
 

@@ -24,10 +24,15 @@ def picks_on(computer):
 
 
 def test_a_3060_is_offered_a_four_bit_quant_between_the_fastest_and_the_finest():
-    picks = picks_on(machine(card()))
+    picks = picks_on(machine(card(), ram_gib=32))
     assert picks.best.startswith("UD-Q4_K")
     assert MODELS[picks.fastest].size_bytes < 12e9
     assert picks.finest == "UD-Q8_K_XL"
+
+
+def test_the_expert_cache_makes_a_finer_quant_cheap_where_ram_is_ample():
+    assert picks_on(machine(card(), ram_gib=64)).best.startswith(("UD-Q5", "UD-Q6"))
+    assert picks_on(machine(card(), ram_gib=32, taken_gib=8)).best.startswith("UD-IQ4")
 
 
 def test_a_larger_machine_is_offered_a_finer_quant():

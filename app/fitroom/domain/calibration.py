@@ -19,6 +19,7 @@ class Observation:
     decode_tps_range: tuple[float, float] | None = None
     set_by_user: tuple[str, ...] = ()  # the settings that the planner was not left to choose
     expert_cache: bool = False
+    speed_model: int = 1  # the version that gave the expected speeds
 
 
 @dataclass(frozen=True)

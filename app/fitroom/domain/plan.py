@@ -51,6 +51,7 @@ class Plan:
     ram_used_mib: int = 0
     ram_parts_mib: tuple[tuple[str, int], ...] = ()
     ram_growth_mib: int = 0  # what the prompt cache and checkpoints can add during use
+    ram_spare_mib: int = 0  # what is still free once it has loaded
     missing_mib: int = 0  # how much more memory would keep it off the disk
     short_of: str = "RAM"  # where it is missing: RAM, or a GPU's name
     decode_tps: float | None = None

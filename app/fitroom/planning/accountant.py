@@ -78,7 +78,7 @@ class Accountant:
 
     def ledger(self, layout: Layout) -> Ledger:
         devices = layout.gpus
-        gpus = tuple(self._gpu_parts(layout, index) for index in range(len(devices)))
+        gpus = tuple(self.gpu_parts(layout, index) for index in range(len(devices)))
         if (other := draft_gpu(self.inputs, layout)) and other not in devices:
             parts = {WEIGHTS: 0, DRAFT_MODEL: self._draft_model(other)[0], DRIVER: _driver(other)}
             devices, gpus = (*devices, other), (*gpus, parts)
@@ -87,10 +87,10 @@ class Accountant:
     def state_bytes(self, share: Share) -> int:
         return caches.state_bytes(share, self.settings.slots, self._snapshots)
 
-    def expert_cache_before(self, layer: int, experts_in_ram: int, ram_layers: int) -> float:
+    def expert_cache_before(
+        self, layer: int, mib: int, experts_in_ram: int, ram_layers: int
+    ) -> float:
         """Each GPU caches the experts of its own layers, and gets its share by their size."""
-        if not (mib := self.inputs.options.moe_cache_mib):
-            return 0
         sums = self.inputs.sums
         start, upto, end = (
             sums.ram_expert_bytes_before(n, experts_in_ram)
@@ -137,7 +137,7 @@ class Accountant:
         weights = self.inputs.sums.output.dense_bytes + self._head(layout, on_gpu=True)
         return {WEIGHTS: weights, MTP: self._mtp_kv if self._mtp and self.caches_on_gpu else 0}
 
-    def _gpu_parts(self, layout: Layout, index: int) -> Parts:
+    def gpu_parts(self, layout: Layout, index: int) -> Parts:
         parts = self.fixed_parts(layout, index)
         if splits_tensors(self.inputs, layout.gpus):
             shares = slices(self.inputs, layout)
@@ -153,8 +153,8 @@ class Accountant:
         parts: Parts = {WEIGHTS: share.dense_bytes + share.expert_bytes}
         if self.caches_on_gpu:
             parts[KV], parts[STATE] = self.cache.size_bytes(share), self.state_bytes(share)
-        if self.inputs.options.moe_cache_mib:
-            in_ram = layout.experts_in_ram, layout.ram_layers
+        if layout.cache_mib:
+            in_ram = layout.cache_mib, layout.experts_in_ram, layout.ram_layers
             earlier = self.expert_cache_before(start, *in_ram)
             parts[EXPERT_CACHE] = self.expert_cache_before(stop, *in_ram) - earlier
         return parts

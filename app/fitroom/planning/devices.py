@@ -20,10 +20,13 @@ _FLOPS_PER_BYTE = (
     (r"RTX 40\d\d|\bAda\b|\bL40?S?\b", 75.0),
     (r"RTX 50[5-9]0|RTX PRO|Blackwell", 57.0),
     (r"Radeon.* (80\d0S|\d{3}M)\b|Strix", 58.0),
-    (r"RTX 20\d\d|GTX|Tesla|Quadro|\bMI\d0\b|Apple M1\b", 26.0),
+    (r"RTX 20\d\d|GTX|Tesla|Quadro|\bMI\d0\b|Apple M1\b|\bRX ([45]\d0|5\d00)\b|Vega", 26.0),
     (r"Radeon|\bRX \d|Apple", 34.0),
 )
 _USUAL_FLOPS_PER_BYTE = 38.0  # the RTX 30 series
+_NO_MATRIX_UNITS = (
+    r"GTX|\b[PM]\d{1,4}\b(?<!Apple M\d)|\bRX ([45]\d0|5\d00)\b|Vega|\bMI\d0\b|\bIris\b|HD G"
+)
 _ID_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "metal": "MTL", "rpc": "RPC"}
 _SLOWER_THAN_ITS_PROCESSOR = re.compile(r"HD Graphics|\bIris\b|Radeon\(TM\) Graphics|RAPHAEL")
 _MOST_FOR_EVERY_COMBINATION = 3
@@ -110,6 +113,11 @@ def gpu_gbps(gpu: Gpu, machine: Machine) -> float:
 def flops_per_byte(name: str) -> float:
     matches = (ratio for pattern, ratio in _FLOPS_PER_BYTE if re.search(pattern, name, re.I))
     return next(matches, _USUAL_FLOPS_PER_BYTE)
+
+
+@functools.lru_cache(maxsize=256)
+def has_matrix_units(name: str) -> bool:
+    return not re.search(_NO_MATRIX_UNITS, name, re.I)
 
 
 def ram_gbps(machine: Machine) -> float:

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 
 from fitroom.domain import units
+from fitroom.domain.machine import Gpu
 from fitroom.domain.machine_words import gpu_names
 from fitroom.domain.options import Aim
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.planning.caches import kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, usable_gpus
 from fitroom.planning.drafting import draft_gpu
+from fitroom.planning.expert_cache import is_proven_on, ram_obstacle
 from fitroom.planning.inputs import PlanInputs
+from fitroom.planning.link import link_of
 from fitroom.planning.ram_use import RamUse
 from fitroom.planning.search import DRAFT_TOKENS, UBATCH, Candidate, PlanSearch
 from fitroom.planning.sums import CPU
@@ -23,6 +26,7 @@ def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> t
     return (
         _placement(inputs, chosen, plan),
         _mtp(search, chosen),
+        *_expert_cache(search, chosen),
         *_other_speculation(inputs, chosen, plan),
         *_idle_gpus(inputs, chosen),
         _context(search, plan),
@@ -50,6 +54,8 @@ def _placement(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
     asked += ["the KV cache"] if options.kv_offload is False else []
     moved = [_in_ram(inputs, chosen, plan)] if layout.ram_layers or layout.experts_in_ram else []
     held = " and ".join(asked + moved)
+    if chosen.settings.expert_cache:
+        return f"RAM holds {held}, and {where} holds the rest and a cache of the most used ones."
     if moved and (options.n_cpu_moe, options.gpu_layers) == (None, None):
         return f"RAM holds {held}, so that the rest fits on {where}."
     return f"RAM holds {held}, as asked; the rest is on {where}."
@@ -110,9 +116,7 @@ def _mtp(search: PlanSearch, chosen: Candidate) -> str:
         return f"{choice}, as asked."
     other = search.evaluate(chosen.settings._replace(draft_tokens=0 if drafts else DRAFT_TOKENS))
     if chosen.seen and other.seen:
-        without, drafting = (other.seen, chosen.seen) if drafts else (chosen.seen, other.seen)
-        speeds = f"{units.speed(drafting.decode_tps)} with it and {units.speed(without.decode_tps)}"
-        return f"{choice}: measured here, answers came at {speeds} without."
+        return f"{choice}: {_both_measured(*((chosen, other) if drafts else (other, chosen)))}."
     if drafts != search.best_by_estimates.settings.draft_tokens:
         return f"{choice}, {_AS_MEASURED}."
     if drafts:
@@ -123,6 +127,52 @@ def _mtp(search: PlanSearch, chosen: Candidate) -> str:
     if not other.ledger.verdict.in_memory or search.crowds(other):
         return "MTP is off: there is no memory to spare for it."
     return "MTP is off: it would make answers little faster here, or even slower."
+
+
+def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
+    layout = chosen.layout
+    if layout.cache_mib:
+        cause = _why_cache(search, chosen) if chosen.settings.expert_cache else ", as asked"
+        yield f"The expert cache takes {units.memory(layout.cache_mib)}{cause}."
+        if share := chosen.decode.cache_cpu_share:
+            asked = search.inputs.options.moe_cache_cpu_share is not None
+            cause = "as asked" if asked else "which is quicker than sending them all to the card"
+            yield f"The processor computes {share:.0%} of the cache's misses, {cause}."
+    elif search.cache_card and layout.gpus and layout.experts_in_ram:
+        yield f"The expert cache is off: {_why_no_cache(search, chosen, search.cache_card)}."
+
+
+def _why_cache(search: PlanSearch, chosen: Candidate) -> str:
+    static = search.evaluate(chosen.settings._replace(expert_cache=False)).as_measured()
+    if chosen.seen and static.seen:
+        return f": {_both_measured(chosen, static)}"
+    if chosen.seen or chosen.decode_tps <= static.decode_tps:
+        return f", {_AS_MEASURED}"
+    gain = _gain(chosen.decode_tps, static.decode_tps)
+    return f", which should make answers about {gain} faster once it has warmed up"
+
+
+def _why_no_cache(search: PlanSearch, chosen: Candidate, gpu: Gpu) -> str:
+    inputs = search.inputs
+    if inputs.sums.key in inputs.calibration.cache_refused:
+        return "it failed or was slower with this model on this computer"
+    if not (cached := search.with_cache(chosen.settings)):
+        return "the card has too little room for one"
+    if obstacle := ram_obstacle(inputs, cached.ledger):
+        return obstacle
+    if cached.seen:
+        return _both_measured(cached, chosen) if chosen.seen else "it was measured to gain nothing"
+    if not is_proven_on(gpu):
+        return "only a measurement turns it on, on a card that does not use CUDA"
+    if cached.decode_tps < chosen.decode_tps and not cached.decode.cache_cpu_share:
+        generation, lanes = link_of(gpu)
+        return f"its misses would travel too slowly over the card's PCIe {generation} x{lanes} link"
+    return "it would make answers little faster here, or even slower"
+
+
+def _both_measured(with_it: Candidate, without: Candidate) -> str:
+    speeds = [units.speed(each.as_measured().decode_tps) for each in (with_it, without)]
+    return f"measured here, answers came at {speeds[0]} with it and {speeds[1]} without"
 
 
 def _other_speculation(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
@@ -168,7 +218,9 @@ def _kv(search: PlanSearch, chosen: Candidate) -> str:
     if obstacle := kv_obstacle(search.inputs):
         return f"The KV cache keeps full precision (f16), because {obstacle}."
     if kv == "f16":
-        return "The KV cache keeps full precision (f16), because shrinking it would gain little."
+        return (
+            "The KV cache keeps full precision (f16), because less would gain little or be slower."
+        )
     full = search.evaluate(chosen.settings._replace(kv="f16"))
     fits = full.ledger.verdict.in_memory and not search.crowds(full)
     if not fits or full.ledger.verdict is not chosen.ledger.verdict:
@@ -204,6 +256,8 @@ def _load_mode(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> str:
         return f"The load mode is {ram.load_mode}, as asked."
     if ram.load_mode == "none":
         return "The file is read and not mapped, so RAM holds only the weights that run from it."
+    if inputs.calibration.pinning_fails and chosen.layout.gpus and chosen.layout.uses_ram:
+        return "The file is mapped, because this computer has failed to pin that much RAM."
     if chosen.layout.uses_ram and not ram.repack and inputs.options.repack is None:
         return "RAM is tight, so the file is mapped: its pages can be dropped instead of swapped."
     return "The file is mapped, which is the quickest way to load it."

@@ -51,7 +51,7 @@ class PlanInputs:
     @property
     def set_by_user(self) -> tuple[str, ...]:
         """Those of the settings that the search would otherwise choose between."""
-        names = ("kv", "mtp", "ubatch")
+        names = ("kv", "mtp", "ubatch", "moe_cache_mib")
         return tuple(name for name in names if getattr(self.options, name) is not None)
 
 
@@ -62,6 +62,7 @@ class BufferSettings(NamedTuple):
     ubatch: int
     draft_tokens: int
     outputs: int = 0  # tokens that get logits at once, where that is not the server's own number
+    expert_cache: bool = False  # the planner's own: in all the room that a card has to spare
 
 
 class Layout(NamedTuple):
@@ -72,6 +73,7 @@ class Layout(NamedTuple):
     experts_in_ram: int  # tensors, counted from the first layer
     draft_experts_in_ram: bool = False
     more_in_ram: bool = False  # the KV cache, or weights that the user has put there
+    cache_mib: int = 0  # of the expert cache
 
     @property
     def ram_layers(self) -> int:

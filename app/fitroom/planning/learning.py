@@ -8,12 +8,15 @@ from fitroom.domain.calibration import Observation
 from fitroom.domain.options import OPTIONS
 from fitroom.planning.identity import digest
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
+from fitroom.planning.speed_constants import SPEED_MODEL
 
 _MOST_CONSULTED = 8
 _DEPTH_STEP = 2048  # measurements this close in depth are of the same thing
 _OTHER_MTP_WEIGHT = 0.1
 _SHARE_SCALE = 0.15
-_ADVANCED = tuple(key for key, option in OPTIONS.items() if option.advanced)
+_CACHE_STEP_MIB = 512  # expert caches this close in size are the same
+_CPU_SHARE = "moe_cache_cpu_share"
+_ADVANCED = tuple(key for key, option in OPTIONS.items() if option.advanced and key != _CPU_SHARE)
 
 
 class Factors(NamedTuple):
@@ -23,17 +26,21 @@ class Factors(NamedTuple):
 
 
 def settings_key(
-    inputs: PlanInputs, settings: BufferSettings, layout: Layout, drift: int = 0
+    inputs: PlanInputs, settings: BufferSettings, layout: Layout, cpu_share: float, drift: int = 0
 ) -> str:
-    """`drift` names the launch that has the experts of so many more layers in RAM."""
+    """`drift` names the launch that has so many steps less on the card: of experts, or of cache."""
     options, sums = inputs.options, inputs.sums
+    cache_steps = math.ceil(layout.cache_mib / _CACHE_STEP_MIB)
+    if settings.expert_cache:
+        cache_steps, drift = cache_steps - drift, 0
     moved_layers = layout.experts_in_ram * sums.layers // max(len(sums.expert_names), 1) + drift
     advanced = [(key, v) for key in _ADVANCED if (v := getattr(options, key)) not in (None, ())]
+    advanced += [(_CPU_SHARE, cpu_share)] if cpu_share else []
     return digest(
-        tuple(settings),
+        settings[:-1],  # whether we or the user chose the cache, it is the same launch
         [gpu.id for gpu in layout.gpus],
         (layout.ram_layers, moved_layers, inputs.threads, options.depth // _DEPTH_STEP),
-        (options.moe_cache_mib or 0, options.split_mode or "layer", options.mtp_p_min or 0.0),
+        (cache_steps * _CACHE_STEP_MIB, options.split_mode or "layer", options.mtp_p_min or 0.0),
         *sorted(advanced),  # so a new option leaves the keys of stored measurements as they are
     )
 
@@ -50,30 +57,37 @@ class Experience:
             for seen in inputs.calibration.observations
         ]
         rated.sort(key=lambda pair: -pair[0])
-        self._rated = rated[:_MOST_CONSULTED]
+        # With the expert cache and without it, the model errs for different reasons.
+        self._rated = {
+            cached: [pair for pair in rated if pair[1].expert_cache == cached][:_MOST_CONSULTED]
+            for cached in (False, True)
+        }
         self.own = [seen for _, seen in rated if seen.model_key == inputs.sums.key]
+        self.of_the_cache = [seen for seen in self.own if seen.expert_cache]
 
-    def exact(self, settings: BufferSettings, layout: Layout) -> Observation | None:
+    def exact(
+        self, settings: BufferSettings, layout: Layout, cpu_share: float
+    ) -> Observation | None:
         """The measurement of this very launch, if there is one."""
         if not self.own:
             return None
         # Free memory drifts between a measurement and the next look at it, and experts with it.
         may_drift = layout.gpus and layout.experts_in_ram and not self._inputs.pinned
         drifts = (0, -1, 1) if may_drift else (0,)
-        keys = (settings_key(self._inputs, settings, layout, drift) for drift in drifts)
+        keys = (settings_key(self._inputs, settings, layout, cpu_share, drift) for drift in drifts)
         return next((seen for key in keys for seen in self.own if seen.settings_key == key), None)
 
-    def factors(self, processor_share: float, mtp: bool) -> Factors:
-        if not self._rated:
+    def factors(self, processor_share: float, mtp: bool, expert_cache: bool) -> Factors:
+        if not (rated := self._rated[expert_cache]):
             return Factors()
         decode, prefill, trust = [], [], 0.0
-        for similarity, seen in self._rated:
+        for similarity, seen in rated:
             apart = abs(seen.processor_share - processor_share)
             weight = similarity * math.exp(-apart / _SHARE_SCALE)
             weight *= 1 if seen.mtp == mtp else _OTHER_MTP_WEIGHT
             trust = max(trust, similarity * (1 - apart**2))
             decode.append((weight, seen.decode_tps / seen.expected_decode_tps))
-            if seen.prefill_tps and seen.expected_prefill_tps:
+            if seen.prefill_tps and seen.expected_prefill_tps and seen.speed_model == SPEED_MODEL:
                 prefill.append((weight, seen.prefill_tps / seen.expected_prefill_tps))
         return Factors(_mean(decode) ** trust, _mean(prefill) ** trust, trust)
 

@@ -56,7 +56,7 @@ class _Packer:
         self._full = on_gpu * accountant.cache.size_bytes(Share(full_values=1))
         self._window = on_gpu * accountant.cache.size_bytes(Share(window_values=1))
         self._copies = on_gpu * accountant.state_bytes(Share(state_bytes=1))
-        self._caches_experts = bool(inputs.options.moe_cache_mib)
+        self._cache_mib = inputs.options.moe_cache_mib or 0
         self._shares = [share for share in inputs.options.tensor_split or () if share]
         self._draft_experts_in_ram = (inputs.options.n_cpu_moe or 0) > sums.layers
         self._more_in_ram = not on_gpu or sums.with_overridden(Share(), CPU) != Share()
@@ -88,7 +88,11 @@ class _Packer:
         return self._with_bounds(bounds, moved)
 
     def _with_bounds(self, bounds: tuple[int, ...], moved: int) -> Layout:
-        return Layout(self._gpus, bounds, moved, self._draft_experts_in_ram, self._more_in_ram)
+        cache_mib = (
+            self._cache_mib if self._sums.ram_expert_bytes_before(self._sums.layers, moved) else 0
+        )
+        in_ram = self._draft_experts_in_ram, self._more_in_ram
+        return Layout(self._gpus, bounds, moved, *in_ram, cache_mib)
 
     def _least_step(self) -> int:
         """Where it would fit if the GPUs were one. The first step is tried apart from these."""
@@ -198,8 +202,8 @@ class _Packer:
             + before.window_values * self._window
             + before.state_bytes * self._copies
             + (
-                self._caches_experts
-                and self._accountant.expert_cache_before(layer, moved, ram_layers)
+                self._cache_mib
+                and self._accountant.expert_cache_before(layer, self._cache_mib, moved, ram_layers)
             )
         )
 

@@ -19,7 +19,8 @@ from fitroom.planning.caches import is_quantised, kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, known_gbps, with_ids
 from fitroom.planning.drafting import draft_gpu, speculation_of
 from fitroom.planning.inputs import Placement, PlanInputs, slices, splits_tensors
-from fitroom.planning.ledger import COMPUTE, EXPERT_CACHE, WEIGHTS, Parts, total_mib
+from fitroom.planning.ledger import COMPUTE, WEIGHTS, Parts, total_mib
+from fitroom.planning.loading import residence_of
 from fitroom.planning.overrides import sums_with_overrides
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.ram_use import RamUse, ram_use
@@ -36,9 +37,9 @@ _LEAST_BATCH = 2048
 _SPREADS = {
     "model": 0.20,
     "mtp": 0.14,  # its gain depends on the text
-    "mtp with weights in RAM": 0.20,  # no published row has both
+    "mtp with weights in RAM": 0.15,
     "unknown bandwidth": 0.30,
-    "expert cache": 0.60,  # reports run from half speed to double
+    "expert cache": 0.25,  # its hit rate depends on the model and the text
     "disk": 0.90,
     "rough shape": 0.20,
 }
@@ -75,6 +76,7 @@ def plan(
     made = _with_speeds(_memory_plan(inputs, chosen, ram), inputs, chosen.as_measured())
     return replace(
         made,
+        rests_on_guess=chosen.settings.expert_cache and not search.experience.of_the_cache,
         reasons=explain.reasons(search, chosen, made, ram),
         warnings=dropped + warnings_of(inputs, chosen, made, ram),
     )
@@ -112,6 +114,7 @@ def _memory_plan(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> Plan:
         ram_used_mib=total_mib(ledger.ram),
         ram_parts_mib=_in_mib(ledger.ram),
         ram_growth_mib=ram.growth_mib,
+        ram_spare_mib=max(ledger.spare_ram_mib, 0),
         missing_mib=ledger.missing_mib,
         short_of=gpu_label(ledger.overfull, inputs.machine) if ledger.overfull else "RAM",
         approximate=inputs.shape.approximate,
@@ -132,7 +135,7 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
     # Quantised values need it. Otherwise the engine knows best whether the GPU has the kernels.
     value_types = kv_types(options, settings)[1], options.draft_kv_v or "f16"
     flash_attention = True if any(map(is_quantised, value_types)) else options.flash_attention
-    caches_experts = sums.ram_expert_bytes_before(sums.layers, layout.experts_in_ram)
+    shares_misses = layout.cache_mib and inputs.capabilities.offers("--moe-cache-cpu-share")
     drafts_on = draft_gpu(inputs, layout)
     no_local_gpu = all(map(is_worker, layout.gpus))
     return replace(
@@ -151,7 +154,8 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
         gpu_layers=_gpu_layers(inputs, chosen),
         n_cpu_moe=moved_layers,
         override_tensor=(*options.override_tensor, *overrides),
-        moe_cache_mib=(options.moe_cache_mib or 0) if caches_experts else 0,
+        moe_cache_mib=layout.cache_mib,
+        moe_cache_cpu_share=chosen.decode.cache_cpu_share if shares_misses else None,
         split_mode=options.split_mode or "layer",
         tensor_split=_tensor_split(inputs, chosen) or None,
         engine_fit=_engine_fits(inputs),
@@ -217,9 +221,9 @@ def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
     if seen and seen.decode_tps_range:
         low, high = min(low, seen.decode_tps_range[0]), max(high, seen.decode_tps_range[1])
     # Attention makes the later part of a long prompt slower than its start.
-    paged_mib = max(-chosen.ledger.spare_ram_mib, 0)
+    residence = residence_of(inputs, layout, chosen.ledger)
     start, midway = (
-        prefill_seconds(inputs, settings, layout, depth, paged_mib)
+        prefill_seconds(inputs, settings, layout, residence, depth)
         for depth in (inputs.options.depth, inputs.options.depth + LONG_PROMPT_TOKENS // 2)
     )
     return replace(
@@ -240,7 +244,7 @@ def _spread(inputs: PlanInputs, chosen: Candidate) -> float:
         "mtp": drafting,
         "mtp with weights in RAM": drafting and layout.uses_ram,
         "unknown bandwidth": bool(unknown) or (layout.uses_ram and not inputs.machine.ram_gbps),
-        "expert cache": any(parts.get(EXPERT_CACHE) for parts in chosen.ledger.gpus),
+        "expert cache": layout.cache_mib > 0,
         "disk": chosen.ledger.spare_ram_mib < 0,
         "rough shape": not inputs.shape.modelled,
     }

@@ -24,6 +24,7 @@ _LEVELS = (  # the least bits for each weight, and what that means
 _DRIFT = "Below four bits for each weight, answers can drift or loop."
 _SPEED_PER_DIVERGENCE = 25  # 0.004 of KL divergence is worth a tenth of the speed
 _AMPLE_TPS = 60  # beyond this, speed counts for half
+_SPARE_BESIDE_CACHE_MIB = 7168  # what the planner asks for, and 4 GiB for other programs
 _SWAPPING_MIB = 1024
 _DESKTOP_MIB = 1536  # of VRAM: more than this is another program's
 
@@ -67,8 +68,7 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     if not fitting:
         return _least_bad(rated, running)
     sound = [row for row in fitting if not row.quality.warning]
-    # One that fills RAM to the brim would start to swap as soon as a browser was opened.
-    roomy = [row for row in sound if row.plan.options.cache_ram_mib]
+    roomy = [row for row in sound if _leaves_room(row.plan)]
     best = max(roomy or sound or fitting, key=_merit)
     fastest = max(fitting, key=lambda row: (row.tps, row.quality.bits_per_weight))
     finest = max(fitting, key=lambda row: (row.quality.bits_per_weight, row.tps))
@@ -83,6 +83,12 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     else:
         reason = "The best balance: finer quants cost more speed than they add in quality."
     return Picks(best.ref, fastest.ref, finest.ref, reason)
+
+
+def _leaves_room(plan: Plan) -> bool:
+    """Or else, as soon as a browser was opened, it would swap or lose its expert cache."""
+    keeps_cache = not plan.options.moe_cache_mib or plan.ram_spare_mib >= _SPARE_BESIDE_CACHE_MIB
+    return bool(plan.options.cache_ram_mib) and keeps_cache
 
 
 def _least_bad(rated: list[_Row], running: list[_Row]) -> Picks:
@@ -146,5 +152,5 @@ def _of_gpu(gpu: Gpu, name: str, plan: Plan) -> Iterator[str]:
     if width and (width < most or width <= 4) and plan.verdict in (Verdict.SPLIT, Verdict.DISK):
         yield (
             f"The {name} has a PCIe link of only {units.count(width, 'lane')}, "
-            "which slows long prompts while part of the model is in RAM."
+            "which slows long prompts and the expert cache while part of the model is in RAM."
         )

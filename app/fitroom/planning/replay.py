@@ -22,8 +22,10 @@ from fitroom.planning.inputs import (
 )
 from fitroom.planning.learning import settings_key
 from fitroom.planning.ledger import COMPUTE, DRIVER, SCRATCH
+from fitroom.planning.loading import residence_of
 from fitroom.planning.planner import inputs_for
 from fitroom.planning.prefill import prefill_seconds
+from fitroom.planning.speed_constants import SPEED_MODEL
 
 _NOISE_MIB = 48  # a smaller difference is not worth showing the user two figures
 _UNKNOWN_TO_THE_TOOL = ("vision", "mtp", "speculation", "draft_model", "kv_unified", "kv_pool")
@@ -48,15 +50,20 @@ def observe(
     measurement: Measurement,
 ) -> Observation | None:
     """None where the measurement says nothing about the speed model."""
-    inputs, _ = inputs_for(machine, shape, replace(options, depth=measurement.depth), capabilities)
+    mode, cpu_share = plan.options.load_mode, plan.options.moe_cache_cpu_share
+    options = replace(
+        options, depth=measurement.depth, load_mode=mode, moe_cache_cpu_share=cpu_share
+    )
+    inputs, _ = inputs_for(machine, shape, options, capabilities)
     settings, layout = placement_of(plan)
     if not 0 < measurement.decode_tps < float("inf"):
         return None
-    paged_mib = plan.missing_mib if plan.short_of == "RAM" else 0
-    decode = decode_time(inputs, settings, layout, paged_mib)
+    residence = residence_of(inputs, layout, Accountant(inputs, settings).ledger(layout))
+    residence = residence._replace(paged_mib=plan.missing_mib if plan.short_of == "RAM" else 0)
+    decode = decode_time(inputs, settings, layout, residence)
     return Observation(
         model_key=inputs.sums.key,
-        settings_key=settings_key(inputs, settings, layout),
+        settings_key=settings_key(inputs, settings, layout, decode.cache_cpu_share),
         read_bytes=inputs.sums.read_bytes,
         processor_share=decode.processor_share,
         mtp=plan.mtp_draft > 0,
@@ -64,9 +71,11 @@ def observe(
         expected_decode_tps=1 / decode.seconds,
         prefill_tps=measurement.prefill_tps,
         expected_prefill_tps=1
-        / prefill_seconds(inputs, settings, layout, inputs.options.depth, paged_mib),
+        / prefill_seconds(inputs, settings, layout, residence, inputs.options.depth),
         decode_tps_range=measurement.decode_tps_range,
         set_by_user=inputs.set_by_user,
+        expert_cache=layout.cache_mib > 0,
+        speed_model=SPEED_MODEL,
     )
 
 

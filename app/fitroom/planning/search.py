@@ -12,9 +12,11 @@ from fitroom.planning import caches
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.decode import Decode, decode_time
 from fitroom.planning.devices import gpu_groups
+from fitroom.planning.expert_cache import cache_card, is_proven_on, place_with_cache, ram_obstacle
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, processor_only
 from fitroom.planning.learning import Experience, Factors
 from fitroom.planning.ledger import Ledger, total_mib
+from fitroom.planning.loading import ram_left_mib, residence_of
 from fitroom.planning.placement import place_regardless, place_whole, place_with_overflow
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.supported import kv_obstacle, mtp_obstacle
@@ -24,10 +26,13 @@ LEAST_AGENT_CONTEXT = 65_536
 UBATCH = 512
 DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
 _SHORTER_AGENT_CONTEXTS = (98_304, LEAST_AGENT_CONTEXT, 49_152, 32_768)
-_AGENT_UBATCH = 2048
-_TURNS = {Aim.CHAT: (100, 500), Aim.AGENT: (4000, 400)}  # tokens read, and tokens written
+_LARGE_UBATCH, _LARGEST_UBATCH, _MIDDLE_UBATCH = 2048, 4096, 1024
+# The mean turn: tokens read, and tokens written. Now and then a chat's has a pasted file.
+_TURNS = {Aim.CHAT: (1500, 500), Aim.AGENT: (4000, 400)}
+_USUAL_FILL = 0.25  # of the context, at that turn
 _WORTHWHILE = 1.02  # what a departure from the plainest settings must gain
 _WORTHWHILE_MTP = 1.06  # more, because prose accepts fewer drafts than we assume
+_WORTHWHILE_CACHE = 1.12  # in the speed of answers, until it has been measured
 _CLEARLY_BETTER = 1.15  # what an estimate must gain besides, to displace a measurement
 _ANSWER_TOKENS = 1024
 
@@ -59,6 +64,7 @@ class PlanSearch:
         self._largest_first = sorted(
             self._gpu_groups, key=lambda t: -sum(gpu.free_mib for gpu in t)
         )
+        self.cache_card = cache_card(inputs)
         self._tried: dict[BufferSettings, Candidate] = {}
 
     def best(self) -> Candidate:
@@ -70,7 +76,10 @@ class PlanSearch:
         if not estimated.seen and not any(map(self._was_our_choice, measured)):
             return estimated
         winner = min(measured, key=lambda candidate: self._badness(candidate.as_measured()))
-        outdone = self._badness(estimated, _CLEARLY_BETTER) < self._badness(winner)
+        # The cache is the one that has to prove itself.
+        falls_back = winner.settings.expert_cache and not estimated.settings.expert_cache
+        handicap = 1 if falls_back else _CLEARLY_BETTER
+        outdone = self._badness(estimated, handicap) < self._badness(winner)
         return estimated if outdone and not estimated.seen else winner
 
     @cached_property
@@ -81,13 +90,28 @@ class PlanSearch:
         """
         best = self._start
         for step in self._steps_up():
-            best = min(best, self.evaluate(best.settings._replace(**step)), key=self._badness)
+            if self._is_promising(step, best.settings):
+                best = min(best, self.evaluate(best.settings._replace(**step)), key=self._badness)
         return best
 
     def evaluate(self, settings: BufferSettings) -> Candidate:
         if settings not in self._tried:
-            self._tried[settings] = min(self._layouts(settings), key=self._badness)
+            if not settings.expert_cache:
+                found = min(self._layouts(settings), key=self._badness)
+            elif not (cached := self.with_cache(settings)) or ram_obstacle(
+                self.inputs, cached.ledger
+            ):
+                found = self.evaluate(settings._replace(expert_cache=False))
+            else:
+                found = cached
+            self._tried[settings] = found
         return self._tried[settings]
+
+    def with_cache(self, settings: BufferSettings) -> Candidate | None:
+        """Whatever it asks of RAM. None where the card has no room for one."""
+        accountant = Accountant(self.inputs, settings._replace(expert_cache=True))
+        layout = self.cache_card and place_with_cache(accountant, self.cache_card)
+        return self._candidate(accountant, layout) if layout else None
 
     def verdict_at(self, context: int) -> Verdict:
         """The best that any open settings give, which is that of the smallest."""
@@ -113,12 +137,20 @@ class PlanSearch:
         found = [self._start.settings]
         for step in self._steps_up():
             found += [settings._replace(**step) for settings in found]
-        return found
+        return list(dict.fromkeys(found))
+
+    def _is_promising(self, step: dict[str, Any], so_far: BufferSettings) -> bool:
+        if "expert_cache" in step:
+            return self.cache_card is not None and is_proven_on(self.cache_card)
+        # Which other size is worth a try depends on how the large one did.
+        follows = {_LARGEST_UBATCH: _LARGE_UBATCH, _MIDDLE_UBATCH: UBATCH}
+        return follows.get(step.get("ubatch", 0), so_far.ubatch) == so_far.ubatch
 
     def _was_our_choice(self, measured: Candidate) -> bool:
         """A user who measures settings of their own has not chosen them for every other plan."""
         then = measured.seen.set_by_user if measured.seen else ()
-        return set(then) <= set(self.inputs.set_by_user)
+        tried_the_cache = {"moe_cache_mib"} if measured.settings.expert_cache else set()
+        return set(then) <= {*self.inputs.set_by_user, *tried_the_cache}
 
     def _context(self) -> int:
         inputs, wanted = self.inputs, self.wanted_context()
@@ -142,11 +174,19 @@ class PlanSearch:
         return min(ubatch, self.inputs.options.batch or ubatch)
 
     def _steps_up(self) -> Iterator[dict[str, Any]]:
-        options, layout = self.inputs.options, self._start.layout
-        if not options.ubatch and options.aim is Aim.AGENT and layout.gpus and layout.uses_ram:
-            yield {"ubatch": self._within_batch(_AGENT_UBATCH)}
+        inputs, options, layout = self.inputs, self.inputs.options, self._start.layout
+        # A larger buffer pushes weights into RAM, which a chat's prompts are not worth filling.
+        affords = options.aim is Aim.AGENT or ram_left_mib(inputs, self._start.ledger) > 0
+        sends_weights = not options.ubatch and layout.gpus and layout.uses_ram and affords
+        if sends_weights:
+            yield {"ubatch": self._within_batch(_LARGE_UBATCH)}
         if options.mtp is None and not mtp_obstacle(self.inputs):
             yield {"draft_tokens": DRAFT_TOKENS}
+        refused = inputs.sums.key in inputs.calibration.cache_refused
+        if self.cache_card and layout.gpus and layout.experts_in_ram and not refused:
+            yield {"expert_cache": True}
+        for ubatch in (_LARGEST_UBATCH, _MIDDLE_UBATCH) if sends_weights else ():
+            yield {"ubatch": self._within_batch(ubatch)}
         if not options.kv:
             yield {"kv": "f16"}
 
@@ -170,12 +210,13 @@ class PlanSearch:
     def _candidate(self, accountant: Accountant, layout: Layout) -> Candidate:
         inputs, settings = self.inputs, accountant.settings
         ledger = accountant.ledger(layout)
-        paged_mib = max(-ledger.spare_ram_mib, 0)
-        decode = decode_time(inputs, settings, layout, paged_mib)
-        prefill = prefill_seconds(inputs, settings, layout, inputs.options.depth, paged_mib)
-        factors = self.experience.factors(decode.processor_share, settings.draft_tokens > 0)
+        residence = residence_of(inputs, layout, ledger)
+        decode = decode_time(inputs, settings, layout, residence)
+        prefill = prefill_seconds(inputs, settings, layout, residence, inputs.options.depth)
+        drafts, caches_experts = settings.draft_tokens > 0, layout.cache_mib > 0
+        factors = self.experience.factors(decode.processor_share, drafts, caches_experts)
         speeds = factors.decode / decode.seconds, factors.prefill / prefill
-        seen = self.experience.exact(settings, layout)
+        seen = self.experience.exact(settings, layout, decode.cache_cpu_share)
         return Candidate(settings, layout, ledger, decode, factors, *speeds, seen)
 
     def _badness(self, candidate: Candidate, handicap: float = 1) -> tuple[int, bool, float]:
@@ -185,7 +226,13 @@ class PlanSearch:
         if self.crowds(candidate):
             return ledger.verdict.rank, True, sum(map(total_mib, ledger.gpus))
         read, written = _TURNS[self.inputs.options.aim]
-        turn_seconds = read / candidate.prefill_tps + written / candidate.decode_tps
+        deeper = max(settings.context * _USUAL_FILL - self.inputs.options.depth, 0)
+        slowing = 1 + deeper * candidate.decode.seconds_per_depth / candidate.decode.seconds
+        token_seconds = slowing / candidate.decode_tps
+        if settings.expert_cache and not self.experience.of_the_cache:
+            token_seconds *= _WORTHWHILE_CACHE
+        turn_seconds = read / candidate.prefill_tps + written * token_seconds
         departures = (settings.kv != "f16") + (settings.ubatch != UBATCH)
+        departures += settings.ubatch > _LARGE_UBATCH
         doubt = handicap * (_WORTHWHILE_MTP if settings.draft_tokens else 1)
         return ledger.verdict.rank, False, turn_seconds * _WORTHWHILE**departures * doubt

@@ -32,6 +32,11 @@ _NEEDS: tuple[tuple[tuple[str, ...], Callable[[PlanInputs], object], str], ...] 
         lambda i: i.options.split_mode != "tensor",
         "it does not work with the split mode tensor",
     ),
+    (
+        ("moe_cache_cpu_share",),
+        lambda i: i.sums.is_mixture and i.options.moe_cache_mib != 0,
+        "there is no expert cache",
+    ),
     (("n_cpu_ffn",), lambda i: i.sums.has_dense_ffn, "this model has experts instead"),
     (("swa_full",), lambda i: i.sums.window, "this model has no sliding window"),
     (("main_gpu",), lambda i: i.options.split_mode == "none", "only the split mode none uses it"),

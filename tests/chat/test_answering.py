@@ -88,3 +88,9 @@ def test_roles_alternate_after_a_question_without_an_answer():
     assert wire_messages("", branch, sees=False) == [
         {"role": "user", "content": "One\n\nTwo\n\nThree"}
     ]
+
+
+def test_the_servers_own_flags_beat_the_advice_in_automatic():
+    advice = catalogue()[0].models[0].sampling
+    sampling = sampling_for(Options(thinking=False), advice, replace(advice[0][1], top_k=7))
+    assert sampling == replace(dict(advice)["direct"], top_k=7)

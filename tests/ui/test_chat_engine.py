@@ -153,6 +153,7 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     chatter.user.waits(lambda: chatter.runtime.answers.problems.value and not chatter.busy)
     chatter.user.waits(lambda: chatter.last and not chatter.page.chat.draft_attachments)
     chatter.user.presses("Load it and restart")
+    chatter.has_keyboard()
     with_image = chatter.waits_for_answer(2)
     assert chatter.runtime.server.state.value.launch.plan.vision
     chatter.user.presses("New chat")

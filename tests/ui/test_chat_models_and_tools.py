@@ -68,7 +68,7 @@ def test_two_models_are_compared_in_one_chat_and_each_chat_keeps_its_own(
 
 
 def test_a_call_is_approved_another_denied_and_a_third_cut_off(start, weather, workspace, chats):
-    chatter = start(limit=12, context=16384)
+    chatter = start(limit=12, context=4096)
     user = chatter.user
     chatter.clicks("Tools")
     dialog = chatter.dialog()

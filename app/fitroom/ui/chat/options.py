@@ -108,7 +108,8 @@ class ChatOptionsPanel(QFrame):
         values = vars(options) | asdict(sampling or of_server or ENGINE_DEFAULTS)
         for key, box in self._numbers.items():
             if not box.hasFocus():
-                box.setValue(box.minimum() if values[key] is None else values[key])
+                value = box.minimum() if values[key] is None else values[key]
+                box.setValue(min(max(value, box.minimum()), box.maximum()))
         values["stop"] = "\n".join(text.replace("\n", "\\n") for text in options.stop)
         for key, edit in self._texts.items():
             if not edit.hasFocus() and edit.toPlainText() != values[key]:

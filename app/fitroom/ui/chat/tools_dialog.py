@@ -63,6 +63,8 @@ class ToolsDialog(QDialog):
 
     def _show_servers(self, descriptions: dict[str, str]) -> None:
         clear(self._list)
+        for removed in self._chosen - descriptions.keys():
+            self._choose(removed, False)
         self._adding.set_open(not descriptions)
         for name, description in descriptions.items():
             self._list.addWidget(self._card(name, description))
@@ -115,5 +117,4 @@ class ToolsDialog(QDialog):
         self._show_servers(descriptions)
 
     def _remove(self, name: str) -> None:
-        self._choose(name, False)
         self._job.start(lambda _: self._tools.remove(name), self._show_servers)

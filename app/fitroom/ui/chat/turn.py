@@ -1,7 +1,6 @@
 """One message on the screen: a question in a bubble, or an answer with its thinking and figures."""
 
 import math
-from functools import partial
 
 from PySide6.QtCore import QEvent, QPoint, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import QColor, QFontMetricsF, QPainter, QPaintEvent, QTextCursor
@@ -12,13 +11,10 @@ from fitroom.chat.conversation import Ending, Message, ModelChoice, Role, Turn
 from fitroom.chat.wording import counted, thinking_title, waiting_line
 from fitroom.ui.chat.calls import CallView
 from fitroom.ui.chat.chips import Chips
-from fitroom.ui.chat.compare import Comparison
 from fitroom.ui.chat.message_box import MessageBox
-from fitroom.ui.chat.model_picker import ModelPicker
 from fitroom.ui.chat.text.body import Body
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.turn_footer import TurnFooter
-from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE, colours
 from fitroom.ui.kit.widgets import (
     STRETCH,
@@ -274,38 +270,16 @@ class TurnView(QWidget):
             chips.show_files(turn.message.attachments)
 
     def _show_footer(self, turn: Turn, is_last: bool, busy: bool) -> None:
-        footer = TurnFooter(turn, is_last, busy)
+        footer = TurnFooter(turn, is_last, busy, self._runtime, self._typesetter)
         footer.editing.connect(self.edit)
         footer.answering.connect(self._answer)
         footer.switching.connect(self._switch)
-        footer.comparing.connect(partial(self._compare, turn))
-        footer.choosing_model.connect(self._choose_model)
-        footer.forking.connect(partial(self._answers.controller.fork, turn.message.id))
-        footer.deleting.connect(self._delete)
         self._footer.addWidget(footer)
 
-    def _answer(self, message_id: int, model: ModelChoice | None = None) -> None:
+    def _answer(self, message_id: int, model: ModelChoice | None) -> None:
         self._answers.answer(message_id, model)
         self.left.emit()
         self.acted.emit()
-
-    def _choose_model(self, under: QWidget) -> None:
-        answer = partial(self._answer, self.message.parent_id or 0)
-        ModelPicker(under, self._runtime, answer).show()
-
-    def _compare(self, turn: Turn) -> None:
-        by_id, keep = self._answers.controller.opened.value.chat.by_id, self._answers.show_version
-        if all(each in by_id for each in turn.versions):
-            question = by_id.get(turn.message.parent_id or 0)
-            title, versions = (
-                question.content if question else "",
-                [by_id[n] for n in turn.versions],
-            )
-            Comparison(self, title, versions, turn.message, keep, self._typesetter).open()
-
-    def _delete(self) -> None:
-        delete = partial(self._answers.delete_message, self.message.id)
-        confirm(self, "Delete this message for good? Those after it stay.", "Delete", delete)
 
     def _switch(self, message_id: int) -> None:
         self.unfolding.emit()

@@ -7,38 +7,44 @@ from PySide6.QtWidgets import QPushButton, QWidget
 
 from fitroom.chat.conversation import Role, Turn
 from fitroom.chat.wording import ending_note, stats_line
+from fitroom.ui.chat.compare import Comparison
 from fitroom.ui.chat.menus import new_menu
+from fitroom.ui.chat.model_picker import ModelPicker
+from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.kit import terms
+from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.icons import copy_button, icon_button
 from fitroom.ui.kit.theme import GAP, SMALL
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row
+from fitroom.workflows.runtime import Runtime
 
 
 class TurnFooter(QWidget):
     editing = Signal()
-    answering = Signal(int)  # the question to answer again, or the answer to go on with
+    answering = Signal(int, object)  # the question or the answer to go on from, and any model
     switching = Signal(int)  # to this version
-    comparing = Signal()
-    choosing_model = Signal(QWidget)  # for a new answer, under this button
-    forking = Signal()
-    deleting = Signal()
 
-    def __init__(self, turn: Turn, is_last: bool, busy: bool) -> None:
+    def __init__(
+        self, turn: Turn, is_last: bool, busy: bool, runtime: Runtime, typesetter: Typesetter
+    ) -> None:
         super().__init__()
+        self._turn, self._runtime, self._typesetter = turn, runtime, typesetter
         message, layout = turn.message, column(spacing=SMALL)
         asks = message.role is Role.USER
         if note := ending_note(message):
             layout.addLayout(ending := row(label(note, "warning"), STRETCH))
             if is_last and not busy:
-                ending.insertWidget(1, button("Continue", partial(self.answering.emit, message.id)))
+                ending.insertWidget(
+                    1, button("Continue", partial(self.answering.emit, message.id, None))
+                )
         actions = [
             icon_button("edit", "Edit", self.editing.emit, "Edit, and keep this version too")
         ]
         if not asks and turn.is_reply:
-            again = partial(self.answering.emit, message.parent_id)
+            again = partial(self.answering.emit, message.parent_id, None)
             actions.append(icon_button("again", "Regenerate", again, "Write another answer"))
         tip = "Fork, delete" if asks else "Regenerate with another model, fork, delete"
-        self._more = icon_button("more", "Message actions", lambda: self._show_menu(turn), tip)
+        self._more = icon_button("more", "Message actions", self._show_menu, tip)
         actions.append(self._more)
         for action in actions:
             action.setEnabled(not busy)
@@ -55,13 +61,32 @@ class TurnFooter(QWidget):
         layout.addLayout(line)
         self.setLayout(layout)
 
-    def _show_menu(self, turn: Turn) -> None:
-        menu = new_menu(self)
-        if turn.message.role is Role.ASSISTANT and turn.is_reply:
-            menu.addAction("Regenerate with…", lambda: self.choosing_model.emit(self._more))
-        menu.addAction("Fork to a new chat", self.forking.emit)
-        menu.addAction("Delete this message…", self.deleting.emit)
+    def _show_menu(self) -> None:
+        menu, message, answers = new_menu(self), self._turn.message, self._runtime.answers
+        if message.role is Role.ASSISTANT and self._turn.is_reply:
+            menu.addAction("Regenerate with…", self._pick_model)
+        menu.addAction("Fork to a new chat", partial(answers.controller.fork, message.id))
+        delete = partial(answers.delete_message, message.id)
+        question = "Delete this message for good? Those after it stay."
+        menu.addAction("Delete this message…", partial(confirm, self, question, "Delete", delete))
         menu.popup(self._more.mapToGlobal(QPoint(0, self._more.height())))
+
+    def _pick_model(self) -> None:
+        answer = partial(self.answering.emit, self._turn.message.parent_id)
+        ModelPicker(self._more, self._runtime, answer).show()
+
+    def _compare(self) -> None:
+        turn, answers = self._turn, self._runtime.answers
+        by_id = answers.controller.opened.value.chat.by_id
+        if all(each in by_id for each in turn.versions):  # or else another chat is being opened
+            question, versions = (
+                by_id.get(turn.message.parent_id or 0),
+                map(by_id.__getitem__, turn.versions),
+            )
+            title = question.content if question else ""
+            Comparison(
+                self, title, list(versions), turn.message, answers.show_version, self._typesetter
+            ).open()
 
     def _versions(self, turn: Turn, busy: bool) -> list[QWidget]:
         versions = turn.versions
@@ -74,7 +99,7 @@ class TurnFooter(QWidget):
             widget.setEnabled(0 <= to < len(versions) and not busy)
             return widget
 
-        compare = icon_button("compare", "Compare", self.comparing.emit, "Compare side by side")
+        compare = icon_button("compare", "Compare", self._compare, "Compare side by side")
         compare.setEnabled(not busy)
         return [
             arrow("left", "Previous version", at - 1),

@@ -70,6 +70,7 @@ class ModelAccess:
         )
 
     def load(self, choice: ModelChoice, task: Task) -> None:
+        self.note_opening()  # the chat's own choice is now the latest word
         with self.using(choice, task):
             pass
 

@@ -12,7 +12,7 @@ from fitroom.launch.pool import Pool
 from fitroom.launch.resolve import plan_launch, resolve, this_hardware
 from fitroom.library.collection import list_library
 from fitroom.profiles import store
-from fitroom.profiles.profile import Origin
+from fitroom.profiles.profile import AUTOMATIC, Origin
 from fitroom.workflows.chatting.model_access import ModelAccess
 
 
@@ -42,16 +42,14 @@ def list_models(
         model = models[entry.model.ref] = entry.model
         choice = ModelChoice(model.ref, model_title(model.name, model.quant), None, engine)
         own = store.offered(profiles, Origin.of(model, hardware)) if hardware else []
-        if not any(profile.is_default for profile in own):
-            rows.append(ModelRow(choice))
-        for profile in sorted(own, key=lambda profile: not profile.is_default):
-            rows.append(ModelRow(replace(choice, profile=profile.name), profile.name))
+        plain = ModelRow(replace(choice, profile=AUTOMATIC if own else None))
+        named = [ModelRow(replace(choice, profile=each.name), each.name) for each in own]
+        default = [row for row, each in zip(named, own, strict=True) if each.is_default]
+        rows += dict.fromkeys([*default, plain, *named])
     if running and launch:
-        same = [
-            row for row in rows if row.choice.ref == running.ref and access.is_running(row.choice)
-        ]
-        named = [row for row in same if row.choice.profile == running.profile]
-        now = (named or same or [ModelRow(running, running.profile or "Automatic")])[0]
+        same = (row for row in rows if row.choice.ref == running.ref)
+        alike = (row for row in same if running.profile in (None, row.choice.profile))
+        now = next(alike, ModelRow(running, running.profile or "Automatic"))
         words = (verdict_words(launch.plan), speed_words(launch.plan))
         rows = [ModelRow(running, now.profile, *words, True), *(r for r in rows if r is not now)]
     show(tuple(rows))

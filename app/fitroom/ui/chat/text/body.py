@@ -95,9 +95,11 @@ class Body(QTextBrowser):
 
     def set_width(self, width: int) -> None:
         if width != self.maximumWidth():
+            self.document().setLayoutEnabled(False)  # or each of these would lay it all out
             self.setFixedWidth(width)
             self._writer.set_width(width)
             self.document().setTextWidth(width)
+            self.document().setLayoutEnabled(True)
             self._fit()
             self._decor.reflow()
 

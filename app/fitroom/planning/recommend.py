@@ -25,6 +25,7 @@ _DRIFT = "Below four bits for each weight, answers can drift or loop."
 _SPEED_PER_DIVERGENCE = 25  # 0.004 of KL divergence is worth a tenth of the speed
 _AMPLE_TPS = 60  # beyond this, speed counts for half
 _SPARE_BESIDE_CACHE_MIB = 7168  # what the planner asks for, and 4 GiB for other programs
+_CACHE_AT_RISK = 0.15  # of the speed: with less, some launches will have to do without the cache
 _SWAPPING_MIB = 1024
 _DESKTOP_MIB = 1536  # of VRAM: more than this is another program's
 
@@ -68,7 +69,8 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     if not fitting:
         return _least_bad(rated, running)
     sound = [row for row in fitting if not row.quality.warning]
-    roomy = [row for row in sound if _leaves_room(row.plan)]
+    # One that fills RAM to the brim would start to swap as soon as a browser was opened.
+    roomy = [row for row in sound if row.plan.options.cache_ram_mib]
     best = max(roomy or sound or fitting, key=_merit)
     fastest = max(fitting, key=lambda row: (row.tps, row.quality.bits_per_weight))
     finest = max(fitting, key=lambda row: (row.quality.bits_per_weight, row.tps))
@@ -85,12 +87,6 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     return Picks(best.ref, fastest.ref, finest.ref, reason)
 
 
-def _leaves_room(plan: Plan) -> bool:
-    """Or else, as soon as a browser was opened, it would swap or lose its expert cache."""
-    keeps_cache = not plan.options.moe_cache_mib or plan.ram_spare_mib >= _SPARE_BESIDE_CACHE_MIB
-    return bool(plan.options.cache_ram_mib) and keeps_cache
-
-
 def _least_bad(rated: list[_Row], running: list[_Row]) -> Picks:
     if not rated:
         return Picks()
@@ -104,6 +100,8 @@ def _least_bad(rated: list[_Row], running: list[_Row]) -> Picks:
 
 def _merit(row: _Row) -> float:
     speed = math.log(row.tps) - math.log(max(row.tps / _AMPLE_TPS, 1)) / 2
+    if row.plan.options.moe_cache_mib and row.plan.ram_spare_mib < _SPARE_BESIDE_CACHE_MIB:
+        speed -= _CACHE_AT_RISK
     # Every row goes by this curve, drawn through Qwen3.6-35B-A3B's published divergences, so that
     # a row with a figure of its own is not set against one with a guess.
     divergence = 0.04 * 2 ** (-1.75 * (row.quality.bits_per_weight - 3.85))

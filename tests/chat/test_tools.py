@@ -42,7 +42,7 @@ def called(toolbox, name, arguments, cancel=None):
 @pytest.mark.parametrize(
     "text",
     [
-        '{"mcpServers": {"a": {"command": "uvx", "args": ["b c"], "env": {"KEY": "secret"}}}}',
+        '```\n{"mcpServers": {"a": {"command": "uvx", "args": ["b c"], "env": {"KEY": ""}}}}\n```',
         '\ufeff"a": {"Command": "uvx", "args": ["b c",], // why\r\n "env": {"KEY": 1}},',
         '{"mcp": {"servers": {"a": {"command": "uvx", "args": ["b c"], "env": {"KEY": ""}},'
         '"off": {"url": "https://example.com", "disabled": true}}}}',

@@ -100,7 +100,7 @@ def _texts_of(path: Path) -> list[str]:
 def _chats_in(text: str) -> list[Conversation]:
     if not text:
         raise ValueError("it is empty")
-    is_lines = re.match(r'\{\s*"type":\s*"session"', text)
+    is_lines = re.match(r"\{.*\}\s*\n\s*\{", text)
     records: Any = msgspec.json.Decoder().decode_lines(text) if is_lines else None
     if records is None and text.startswith("{"):
         export = msgspec.json.decode(text, type=_Export, strict=False)

@@ -51,7 +51,7 @@ def _of_lm_studio(chat: Fields) -> Conversation:
     prompts = [each["value"] for each in settings if each["key"] == "llm.prediction.systemPrompt"]
     system_prompt = next(filter(None, prompts), chat.get("systemPrompt") or "")
     messages: list[Message] = []
-    leaf_id, began = None, chat["createdAt"] / 1000
+    leaf_id, began = None, _seconds(chat["createdAt"])
     for turn in chat["messages"]:
         ids = []
         for version in turn["versions"]:
@@ -66,7 +66,7 @@ def _of_lm_studio(chat: Fields) -> Conversation:
                 ids.append(message.id)
         if ids:
             leaf_id = ids[min(turn.get("currentlySelected", 0), len(ids) - 1)]
-    ended = (chat.get("assistantLastMessagedAt") or chat["createdAt"]) / 1000
+    ended = _seconds(chat.get("assistantLastMessagedAt")) or began
     return Conversation(
         title=chat.get("name") or "",
         pinned=bool(chat.get("pinned")),
@@ -103,7 +103,7 @@ def _of_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
     """Its entries are a tree. A tool's result, and what follows it, join the answer that called."""
     children: defaultdict[object, list[Fields]] = defaultdict(list)
     known = {entry["id"] for entry in entries}
-    for entry in sorted(entries, key=lambda entry: entry.get("timestamp") or 0):
+    for entry in sorted(entries, key=lambda entry: _seconds(entry.get("timestamp"))):
         children[entry.get("parent") if entry.get("parent") in known else None].append(entry)
     messages: dict[int, Message] = {}
     ids: dict[object, int | None] = {None: None}  # of the message that each entry became part of
@@ -119,7 +119,7 @@ def _of_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
             role = Role.USER if entry["role"] == "user" else Role.ASSISTANT
             goes_on = parent.get("role") == "tool" and entry is children[parent["id"]][0]
             if not (above and goes_on and role is Role.ASSISTANT):
-                made_at = (entry.get("timestamp") or 0) / 1000
+                made_at = _seconds(entry.get("timestamp"))
                 above = Message(len(messages) + 1, ids[entry["id"]], role, "", created_at=made_at)
             messages[above.id], ids[entry["id"]] = _with_entry(above, entry), above.id
     return Conversation(
@@ -129,7 +129,7 @@ def _of_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
         messages=tuple(messages.values()),
         leaf_id=ids.get(chat.get("currNode")),
         created_at=min((message.created_at for message in messages.values()), default=0),
-        updated_at=(chat.get("lastModified") or 0) / 1000,
+        updated_at=_seconds(chat.get("lastModified")),
     )
 
 
@@ -166,6 +166,10 @@ def _attachment(extra: Fields) -> Attachment:
         return Attachment(name, "text/plain", text.encode(), estimate_tokens(text))
     kind, _, data = extra.get("base64Url", "").removeprefix("data:").partition(";base64,")
     return Attachment(name, kind, base64.b64decode(data)) if kind in _PICTURES else _missing(name)
+
+
+def _seconds(milliseconds: Any) -> float:
+    return float(milliseconds or 0) / 1000
 
 
 def _missing(name: str) -> Attachment:

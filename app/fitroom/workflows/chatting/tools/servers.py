@@ -66,6 +66,7 @@ def read_servers(text: str) -> list[ToolServer]:
     """From a whole file, or from the part of one that a server's instructions show."""
     if len(text) > MAX_JSON_CHARS:
         raise _refused(f"it is longer than {MAX_JSON_CHARS:,} characters")
+    text = re.sub(r"(?m)^\ufeff?[ \t]*```.*", "", text)  # copied with its Markdown fence
     text = _COMMENT_OR_LAST_COMMA.sub(r"\1", text).strip("\ufeff \t\r\n,")
     try:
         found = msgspec.json.decode(text if text[:1] != '"' else f"{{{text}}}", type=dict[str, Any])
@@ -91,6 +92,7 @@ def _server(name: str, entry: object) -> ToolServer:
     try:
         named = {**fields, "name": " ".join(name.split())[:64], "url": url}
         server = msgspec.convert(named, ToolServer, strict=False)
+        server = replace(server, command=server.command.strip(), url=server.url.strip())
         address = urlsplit(server.url)
     except ValueError as error:
         raise _refused(f"in “{name}”: {str(error).replace('`$.', '`')}") from error

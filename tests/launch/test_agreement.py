@@ -40,7 +40,7 @@ RAW_FLAGS = (
     *("-ctk f16", "-ctk q8_0 -ctv q4_0", "-ngl -1", "-ncmoe 1", "-cmoe", "-nkvo", "-ub 256"),
     *("-ot exps=CPU", "-ot ffn_up_exps=CPU", "-dev none", "-sm row", "--no-mmap", "-fa off"),
     *("--spec-type ngram-mod --draft-max 64", "--spec-type none", "--spec-draft-n-max 5"),
-    *("--temp 0.1", "--temperature 0.2", "--no-jinja", "-lv 3", "--no-op-offload", "--port 1"),
+    *("--temp 0.1", "--temperature 0.2", "--no-jinja", "-lv 3", "--no-op-offload", "--no-host", "--port 1"),
 )
 flags = st.lists(st.sampled_from(RAW_FLAGS), max_size=4).map(lambda f: tuple(" ".join(f).split()))
 options = st.fixed_dictionaries(

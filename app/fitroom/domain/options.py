@@ -200,6 +200,11 @@ class LaunchOptions:
         "card. High suits a slow link, and at 1 the cache never changes.",
         flags=("--moe-cache-cpu-share",), depends_on="computer", step_down="speed",
         tuner_values=(0.0, 0.5, 0.95), suggestions=("0", "0.5", "0.8", "0.95"), advanced=True)
+    op_offload: bool | None = option(
+        "Prompts on the GPU", Switch(),
+        "Off reads prompts on the processor where the weights are in RAM. That frees a little GPU "
+        "memory, and is much slower.",
+        flags=("--op-offload",), off_flags=("--no-op-offload",), advanced=True)
     engine_fit: bool | None = option(
         "Engine's own fit", OnOff(),
         "Leaves the placement to llama.cpp, which makes the plan's figures a guess.",

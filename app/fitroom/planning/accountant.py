@@ -116,7 +116,7 @@ class Accountant:
         parts: Parts = {WEIGHTS: weights, KV: 0, STATE: 0, COMPUTE: compute}
         parts[SCRATCH] = self._buffers.scratch(gpu, in_step)
         if self._mtp:
-            stages = layout.draft_experts_in_ram and index == _first_local(layout)
+            stages = layout.draft_experts_in_ram and self._stages(layout, index)
             staged_bytes = stages * inputs.sums.draft.expert_bytes // _MATRICES_OF_EXPERTS
             role = GpuRole(role.first, role.outputs, staged_bytes, pipelined=role.pipelined)
             parts[MTP] = self._mtp.for_mtp_experts(role)
@@ -201,8 +201,12 @@ class Accountant:
             for gpu in filter(keeps_upload_buffer, layout.gpus)
         )
 
+    def _stages(self, layout: Layout, index: int) -> bool:
+        """Whether weights in RAM visit this GPU for a prompt."""
+        return index == _first_local(layout) and self.inputs.options.op_offload is not False
+
     def _role(self, layout: Layout, index: int) -> GpuRole:
-        sums, stages = self.inputs.sums, index == _first_local(layout)
+        sums, stages = self.inputs.sums, self._stages(layout, index)
         in_step = splits_tensors(self.inputs, layout.gpus)
         several = len(layout.gpus) > 1 and not in_step and not any(map(is_worker, layout.gpus))
         staged_bytes = sums.staged_bytes[layout.experts_in_ram]

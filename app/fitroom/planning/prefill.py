@@ -42,7 +42,7 @@ def prefill_seconds(
     touched = 1 - (1 - sums.expert_share) ** (ubatch / _ALIKE_TOKENS)
     needed_bytes = in_ram.dense_bytes + in_ram.expert_bytes * touched * known.experts_in_use
     helper = next((gpu for gpu in layout.gpus if not is_worker(gpu)), None)
-    if helper:  # it fetches the weights in RAM once for each micro-batch
+    if helper and inputs.options.op_offload is not False:  # it fetches them for each micro-batch
         seconds += _on_gpu(inputs, known, helper, in_ram, ubatch, depth)
         upload = upload_bytes_per_s(inputs, helper, residence.pinned, known)
         seconds += needed_bytes / upload / ubatch

@@ -87,7 +87,7 @@ _PASSED_ON = """
 # We cannot tell what these take. The plan says so, and the engine's own accounting checks it.
 # A flag that is in no list is treated in the same way.
 _UNCOUNTED = """
-    --no-host -lzm,--lazy-mode=TEXT --op-offload,--no-op-offload --override-kv=TEXT
+    --no-host -lzm,--lazy-mode=TEXT --override-kv=TEXT
     -bs,--backend-sampling --lora=PATH --lora-scaled=PATH --control-vector=PATH
     --control-vector-scaled=PATH --embedding,--embeddings --rerank,--reranking --pooling=TEXT
     -mmu,--mmproj-url=TEXT -mmdev,--mmproj-device=TEXT --image-min-tokens=N --image-max-tokens=N

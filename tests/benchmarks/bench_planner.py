@@ -9,7 +9,14 @@ from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan
 from fitroom.planning.recommend import recommend
-from tests.benchmarks import cuda_loads, published_memory, real_loads, speed_fit, try_on_accuracy
+from tests.benchmarks import (
+    cache_loads,
+    cuda_loads,
+    published_memory,
+    real_loads,
+    speed_fit,
+    try_on_accuracy,
+)
 from tests.rig.planning import card, machine
 
 ROWS = 25
@@ -48,6 +55,7 @@ def measure(folder, only=None):
         "loads": real_loads.measure_loads,
         "cuda": cuda_loads.measure,
         "cuda-held-out": lambda: cuda_loads.measure(cuda_loads.HELD_OUT),
+        "cache": cache_loads.measure,
         "headline": real_loads.measure_headline,
         "memory": published_memory.measure,
         "speed": speed_fit.measure,

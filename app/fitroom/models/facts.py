@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fitroom.domain.errors import FitroomError
+from fitroom.models.gguf.families import ASSISTANT
 from fitroom.models.gguf.header import Header, Landmarks, read_header
 from fitroom.models.gguf.purpose import purpose_of
 from fitroom.models.names import Role, comparable_name
 
-VERSION = 1  # of what is read here: older records are read again
+VERSION = 2  # of what is read here: older records are read again
 _NAME_KEYS = ("general.name", "general.base_model.0.name")
 _OTHER_TYPES = ("adapter", "imatrix")
 _OLLAMA_ARCHITECTURES = ("gptoss", "mllama")
@@ -21,7 +22,7 @@ class Facts:
     name: str = ""
     likenesses: tuple[str, ...] = ()  # of its own name and its base model's
     width: int = 0  # of the text model's embeddings, which a projector must produce
-    blocks: int = 0  # without the MTP blocks
+    blocks: int = 0  # without the MTP blocks; 0 for a head that does not say which model's
     has_mtp: bool = False
     quant: str = ""  # the type of most of its bytes
     ollama_only: bool = False
@@ -52,6 +53,10 @@ def facts_of(header: Header) -> Facts:
         kind = text("clip.projector_type") or text("clip.vision.projector_type")
         width = number("clip.vision.projection_dim") or number("clip.audio.projection_dim")
         return Facts("projector", kind, name, likenesses, width)
+    if architecture.endswith(ASSISTANT) and (
+        width := number(f"{architecture}.embedding_length_out")
+    ):
+        return Facts("mtp_head", architecture.removesuffix(ASSISTANT), name, likenesses, width)
     tensors = {tensor.name for tensor in header.tensors}
     split = number("split.count") > 1
     if (
@@ -59,7 +64,7 @@ def facts_of(header: Header) -> Facts:
         or purpose_of(header) == "drafting"
         or not (split or (tensors and architecture))
     ):
-        return Facts("other", architecture, name)
+        return Facts("other", architecture, name, width=number(f"{architecture}.embedding_length"))
     mtp_blocks = number(f"{architecture}.nextn_predict_layers")
     # A shard's head may lie in another shard, so there the setting has to be believed.
     has_mtp = mtp_blocks > 0 and (split or any(".nextn." in tensor for tensor in tensors))

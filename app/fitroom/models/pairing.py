@@ -78,8 +78,11 @@ class _Names:
 
 def _keys(role: Role, file: KnownFile, relations: list[tuple[str, str]]) -> Iterator[Hashable]:
     facts = file.facts
-    dimensions = (facts.architecture, facts.blocks) if role == "mtp_head" else ()
-    for place, relation in product((None, (file.folder, file.title)), relations):
+    kinds: list[Hashable] = [()]
+    if role == "mtp_head":
+        depths = (facts.blocks,) if facts.role == role else (facts.blocks, 0)
+        kinds = [(facts.architecture, blocks) for blocks in depths]
+    for dimensions, place, relation in product(kinds, (None, (file.folder, file.title)), relations):
         yield role, facts.width, dimensions, place, relation
 
 

@@ -3,9 +3,9 @@
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
 from fitroom.planning import caches
-from fitroom.planning.compute import Buffers, GpuRole, projector_compute_bytes
+from fitroom.planning.compute import Buffers, GpuRole, dflash_compute_bytes, projector_compute_bytes
 from fitroom.planning.devices import is_worker, keeps_upload_buffer
-from fitroom.planning.drafting import draft_gpu, draft_launch, speculation_of
+from fitroom.planning.drafting import DFLASH, draft_gpu, draft_launch, speculation_of
 from fitroom.planning.inputs import (
     BufferSettings,
     Layout,
@@ -238,7 +238,12 @@ class Accountant:
         inputs, settings, layout = draft_launch(self.inputs, self.settings, gpu)
         ledger = Accountant(inputs, settings).ledger(layout)
         on_gpu = sum(sum(parts.values()) - parts[DRIVER] for parts in ledger.gpus)
-        return on_gpu, sum(ledger.ram.values()) - ledger.ram[PROGRAM]
+        in_ram = sum(ledger.ram.values()) - ledger.ram[PROGRAM]
+        if inputs.shape.architecture != DFLASH:
+            return on_gpu, in_ram
+        buffer = dflash_compute_bytes(inputs.shape, settings.ubatch, self.settings.ubatch)
+        more = max(buffer - next(iter(ledger.gpus), ledger.ram)[COMPUTE], 0)
+        return (on_gpu + more, in_ram) if gpu else (on_gpu, in_ram + more)
 
     def _projector_index(self, layout: Layout) -> int | None:
         return None if self.inputs.options.projector_offload is False else _first_local(layout)

@@ -70,7 +70,9 @@ def main_cache(inputs: PlanInputs, settings: BufferSettings) -> KvCache:
 
 def mtp_cache(inputs: PlanInputs, settings: BufferSettings) -> KvCache:
     """In a recent build it is f16, whatever the type of the main one."""
-    options = inputs.options
+    options, head = inputs.options, inputs.sums.draft
+    if not head.full_values + head.window_values:  # Gemma 4's head attends to the model's own
+        return main_cache(inputs, settings)
     keys, values = ("f16", "f16") if is_recent(inputs.capabilities) else kv_types(options, settings)
     return _cache(inputs, settings, (options.draft_kv_k or keys, options.draft_kv_v or values))
 

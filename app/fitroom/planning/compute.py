@@ -7,6 +7,7 @@ b9222, and off published logs; `./run benchmarks planner` states what error rema
 from typing import NamedTuple
 
 from fitroom.domain.machine import Gpu
+from fitroom.domain.shape import Shape
 from fitroom.domain.units import GIB, MIB
 from fitroom.planning.caches import CUDA_KERNELS, KvCache
 from fitroom.planning.inputs import PlanInputs, is_recent
@@ -16,6 +17,7 @@ _Q8_1 = 36 / 32  # CUDA quantises a matrix's input to this, in a scratch pool th
 _LEAST_SCRATCH_BYTES = 4 * MIB
 _ALL_REDUCE_BYTES = 34 * MIB
 _VULKAN_BLOCK_BYTES = GIB  # a larger tensor gets an allocation of its own, and shares nothing
+_DFLASH_FEATURE_LAYERS = 5
 _PIPELINE_COPIES = 4  # of a graph's inputs, so that several cards can work on one prompt
 
 # Copies of the residual stream that are kept beside the peak.
@@ -162,6 +164,12 @@ class Buffers:
         if gpu and gpu.backend == "vulkan" and self._logits > _VULKAN_BLOCK_BYTES:
             return layers + self._logits
         return max(layers, self._logits + _RESIDUALS_WITH_LOGITS * self._residual)
+
+
+def dflash_compute_bytes(draft: Shape, ubatch: int, model_ubatch: int) -> int:
+    """It keeps a whole micro-batch's logits twice, and the model keeps some layers' answers."""
+    features = _DFLASH_FEATURE_LAYERS * draft.embedding_length * model_ubatch
+    return _F32 * (2 * ubatch * draft.vocab_size + features)
 
 
 def projector_compute_bytes(projector_bytes: int) -> float:

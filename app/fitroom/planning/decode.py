@@ -86,7 +86,8 @@ def decode_time(
     last = gpus[-1] if gpus else cpu
     tail = seconds(last, sums.output)
     if drafts:  # each runs the MTP block and the output matrix
-        tail += drafts * (seconds(last, sums.draft, 1) + seconds(last, sums.output, 1))
+        own_output = sums.draft_output_bytes / max(sums.output.dense_bytes, 1) or 1
+        tail += drafts * (seconds(last, sums.draft, 1) + own_output * seconds(last, sums.output, 1))
         per_depth += drafts * sums.draft.full_values * _F16 / known.kv_efficiency / last.bytes_per_s
     step = on_gpus + per_depth * depth + on_cpu + tail
     written = sum(DRAFT_CHANCE**position for position in range(tokens))

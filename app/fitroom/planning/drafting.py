@@ -9,6 +9,8 @@ from fitroom.planning.devices import is_worker
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, processor_only
 from fitroom.planning.sums import sums_of
 
+DFLASH = "dflash"  # its architecture
+
 
 def speculation_of(options: LaunchOptions) -> tuple[Speculation, ...]:
     """In the order in which the engine asks them for a draft."""

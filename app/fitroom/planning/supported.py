@@ -8,11 +8,13 @@ from fitroom.domain.options import OPTIONS, WHOLE_CONTEXT, LaunchOptions
 from fitroom.domain.speculation import METHODS
 from fitroom.planning import caches, supported_devices
 from fitroom.planning.devices import usable_gpus
+from fitroom.planning.drafting import DFLASH
 from fitroom.planning.inputs import Change, PlanInputs, is_recent
 
 LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 _STRETCHES_CONTEXT = ("--rope-scaling", "--rope-scale", "--override-kv")
 _MOST_VOCABULARY_DIFFERENCE = 128  # past this, the engine runs without the draft model
+_DFLASH_UBATCH = 128  # its buffer takes 2 MiB for each token, with a large vocabulary
 _ADVANCED = tuple(option for option in OPTIONS.values() if option.advanced and option.flags)
 _DRAFT_PLACEMENT = ("draft_tokens", "draft_gpu_layers", "draft_n_cpu_moe", "draft_devices")
 _DRAFT_BUFFERS = ("draft_kv_k", "draft_kv_v", "draft_ubatch")
@@ -148,6 +150,9 @@ def _of_the_draft(inputs: PlanInputs) -> Iterator[Change]:
     if draft is None:
         yield _dropped("draft_model", True, "its header was not read")
         return
+    has_own_ubatch = inputs.capabilities.offers("--spec-draft-n-ubatch")
+    if draft.architecture == DFLASH and has_own_ubatch and not options.draft_ubatch:
+        yield "draft_ubatch", _DFLASH_UBATCH, ""
     differs = abs(draft.vocab_size - inputs.shape.vocab_size) > _MOST_VOCABULARY_DIFFERENCE
     if differs and "draft-simple" in options.speculation:
         yield _dropped("draft_model", True, "its vocabulary is not this model's")
@@ -161,7 +166,9 @@ def _of_speculation(inputs: PlanInputs) -> Iterator[Change]:
     kept = options.speculation
     for method in map(METHODS.__getitem__, options.speculation):
         if method.drafts_from == "file":
-            cause = "" if options.draft_model else "it needs a draft model"
+            cause = (
+                "" if options.draft_model else "it needs a draft model, and none was named or found"
+            )
         else:
             cause = "" if inputs.capabilities.offers("--spec-type") else "this engine is too old"
         if cause:

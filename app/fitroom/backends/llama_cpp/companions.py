@@ -1,4 +1,4 @@
-"""A projector or a draft model that the user names by its file."""
+"""A projector or a draft model that the user names, by its file or by its method."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +9,11 @@ from fitroom.domain.model import Model, ModelFile
 from fitroom.domain.server import PlanContext
 from fitroom.domain.speculation import METHODS
 from fitroom.domain.task import Task
-from fitroom.models.facts import read_facts
+from fitroom.models.facts import Facts, read_facts
 from fitroom.storage.files import full_path
 
 _METHOD_BY_ARCHITECTURE = {"dflash": "draft-dflash", "eagle3": "draft-eagle3"}
+_MOST_LOOKED_AT = 32  # files in a folder, the smallest first
 
 
 def with_shape(snapshot: Snapshot, context: PlanContext, task: Task) -> PlanContext:
@@ -21,9 +22,12 @@ def with_shape(snapshot: Snapshot, context: PlanContext, task: Task) -> PlanCont
     if options.projector:
         model = replace(model, projector=_file(snapshot, options.projector))
         options = replace(options, vision=True)
+    if not options.draft_model and options.speculation and model.path:
+        beside = _drafter_beside(snapshot, model.path, options.speculation)
+        options = replace(options, draft_model=beside)
     if options.draft_model:
         file = _file(snapshot, options.draft_model)
-        facts = snapshot.remember(("facts", file), lambda: read_facts(Path(file.name)))
+        facts = _facts(snapshot, Path(file.name))
         if facts.role == "mtp_head":
             model = replace(model, mtp_head=file)
             mtp = options.draft_tokens if options.mtp is None else options.mtp
@@ -38,6 +42,25 @@ def with_shape(snapshot: Snapshot, context: PlanContext, task: Task) -> PlanCont
     if draft:  # the same object each time, since the planner keeps its sums by identity
         shape = snapshot.remember((id(shape), id(draft)), lambda: replace(shape, draft=draft))
     return replace(context, model=model, options=options, shape=shape)
+
+
+def _drafter_beside(snapshot: Snapshot, model: Path, methods: tuple[str, ...]) -> str | None:
+    """A file in the model's folder that is for one of these methods, and as wide as the model."""
+    wanted = [name for name, method in _METHOD_BY_ARCHITECTURE.items() if method in methods]
+
+    def look() -> str | None:
+        width = _facts(snapshot, model).width
+        files = (path for path in model.parent.glob("*.[gG][gG][uU][fF]") if path.is_file())
+        for path in sorted(files, key=lambda path: path.stat().st_size)[:_MOST_LOOKED_AT]:
+            if (facts := _facts(snapshot, path)).architecture in wanted and facts.width == width:
+                return str(path)
+        return None
+
+    return snapshot.remember(("drafter", model, methods), look) if wanted else None
+
+
+def _facts(snapshot: Snapshot, path: Path) -> Facts:
+    return snapshot.remember(("facts", path), lambda: read_facts(path))
 
 
 def _file(snapshot: Snapshot, name: str) -> ModelFile:

@@ -41,7 +41,7 @@ _GROUPS = {
     "gemma2": Family(window_period=2, window=4096),
     "gemma3": Family(window_period=6),
     "gemma3n": Family(window_period=5, layers_with_kv=20),
-    "gemma4 mimo2 step35": Family(window_period=0),  # their files list the layers
+    "dflash gemma4 mimo2 step35": Family(window_period=0),  # their files list the layers
     "gpt-oss": Family(window_period=2),
     "afmoe cohere2 exaone4 exaone-moe mellum muse-glimmer olmo2": Family(window_period=4),
     "cohere2moe laguna": Family(window_period=4, full_attention_first=True),
@@ -57,9 +57,11 @@ _GROUPS = {
 }
 FAMILIES = {name: family for names, family in _GROUPS.items() for name in names.split()}
 
+# Ends the name of an MTP head's own architecture, after that of the model that it drafts for.
+ASSISTANT = "-assistant"
 _LATER_HEADS = """
-    bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 glm-dsa glm4moe glm5-next hy_v3 mimo2
-    nemotron_h_moe qwen3next qwen4exp step35
+    bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 gemma4 glm-dsa glm4moe glm5-next hy_v3
+    mimo2 nemotron_h_moe qwen3next qwen4exp step35
 """
 # The oldest build that is known to draft with each architecture's MTP head; 0 is any with MTP.
 MTP_BUILDS = {"qwen35": 0, "qwen35moe": 0} | dict.fromkeys(_LATER_HEADS.split(), 11_669)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.shape import Shape, Tensor
+from fitroom.domain.shape import Layer, Shape, Tensor
 from fitroom.models.gguf.cursor import damaged
-from fitroom.models.gguf.families import FAMILIES, MTP_BUILDS, Family
+from fitroom.models.gguf.families import ASSISTANT, FAMILIES, MTP_BUILDS, Family
 from fitroom.models.gguf.fields import Fields
 from fitroom.models.gguf.header import MAX_KEPT_ITEMS, Header, Skipped
 from fitroom.models.gguf.layers import head_length, layer_of
@@ -35,12 +35,17 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
     count = _layer_count(first, fields, tensors)
     trunk = tuple(tensor for tensor in tensors if _block(tensor) < count)
     head = tuple(tensor for tensor in tensors if _block(tensor) >= count)
+    assisted = False
     if not head and len(headers) > shard_count:
-        head = _separate_head(headers[shard_count], architecture, count)
+        assisted = _text(headers[shard_count], "general.architecture") == architecture + ASSISTANT
+        read_head = _assistant if assisted else _separate_head
+        head = read_head(headers[shard_count], architecture, count)
     if architecture not in MTP_BUILDS or not any(".nextn." in tensor.name for tensor in head):
         head = ()  # the engine does not load blocks that it cannot draft with
     blocks = count + len({_block(tensor) for tensor in head})
     layers = tuple(layer_of(fields, family, index, count) for index in range(blocks))
+    if assisted:  # it attends to the model's own KV cache
+        layers = layers[:count] + (Layer(),) * (blocks - count)
     return Shape(
         architecture=architecture,
         name=_text(first, "general.name"),
@@ -122,6 +127,21 @@ def _separate_head(header: Header, architecture: str, layer_count: int) -> tuple
         for tensor in header.tensors
         if not 0 <= _block(tensor) < layer_count
     )
+
+
+def _assistant(header: Header, architecture: str, layer_count: int) -> tuple[Tensor, ...]:
+    """Its blocks are numbered on from the model's, and its embeddings are its output matrix too."""
+    fields = Fields(header, architecture + ASSISTANT)
+    blocks = min(fields.number("block_count"), MAX_KEPT_ITEMS)
+    tensors = [tensor for tensor in header.tensors if _block(tensor) < blocks]
+    tensors += [replace(t, name="output.weight") for t in tensors if t.name == "token_embd.weight"]
+
+    def renamed(tensor: Tensor) -> str:
+        if (block := _block(tensor)) < 0:
+            return f"blk.{layer_count}.draft.{tensor.name}"
+        return _BLOCK.sub(f"blk.{layer_count + block}.", tensor.name, count=1)
+
+    return tuple(replace(tensor, name=renamed(tensor)) for tensor in tensors)
 
 
 def _vocab_size(header: Header, fields: Fields) -> int:

@@ -3,6 +3,10 @@
 Their tensors are those that the engine's source asks for, and their sizes are like the real ones'.
 """
 
+import os
+
+import numpy as np
+
 from tests.rig import standin
 from tests.rig.gguf_files import write_gguf
 
@@ -24,7 +28,15 @@ def _write(path, architecture, name, vocab, settings, tensors):
         "tokenizer.ggml.add_bos_token": False,
     }
     rows = [(f"{n}.weight", dims, "Q8_0" if dims[1:] else "F32") for n, dims in tensors.items()]
-    return write_gguf(path, architecture, metadata, rows)
+    if "rope_freqs" not in tensors:
+        return write_gguf(path, architecture, metadata, rows)
+    # The engine divides by these, so they cannot be a hole. They go last, where they can be found.
+    rows.sort(key=lambda row: row[0] == "rope_freqs.weight")
+    ones = np.ones(tensors["rope_freqs"], np.float32).tobytes()
+    with write_gguf(path, architecture, metadata, rows).open("r+b") as file:
+        file.seek(-len(ones), os.SEEK_END)
+        file.write(ones)
+    return path
 
 
 def _block(number, width, inner, heads, length, kv_heads, norms):

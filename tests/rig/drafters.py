@@ -60,6 +60,8 @@ def _gemma(windowed, width, inner, vocab, own_kv):
         "attention.head_count": HEADS,
         "attention.head_count_kv": kv_heads,
         "attention.sliding_window": 1024,
+        "rope.dimension_count": FULL_LENGTH,
+        "rope.dimension_count_swa": WINDOWED_LENGTH,
         "attention.sliding_window_pattern": windowed,
         "attention.shared_kv_layers": 0 if own_kv else len(windowed),
     }

@@ -1,14 +1,17 @@
 import math
+import re
 from dataclasses import replace
 
 import pytest
 
 from fitroom.domain.model import Model, ModelFile
 from fitroom.models.catalogue import catalogue
-from fitroom.models.geometry import approximate_shape
+from fitroom.models.geometry import approximate_shape, geometries
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
-from tests.rig import standin
+from tests.catalogue.summaries import summary_of_file
+from tests.rig import architectures, standin
+from tests.rig.gguf_files import write_gguf
 
 
 def listed(geometry, size_bytes, mtp=False):
@@ -46,7 +49,8 @@ def test_the_starter_is_approximated_as_its_header_describes_it(starter):
 
 def test_every_catalogue_model_has_a_shape_of_its_size():
     for model in (model for repository in catalogue() for model in repository.models):
-        shape = approximate_shape(model)
+        if (shape := approximate_shape(model)) is None:
+            continue
         total_bytes = sum(tensor.size_bytes for tensor in shape.tensors)
         assert total_bytes == pytest.approx(model.size_bytes, rel=0.03), model.ref
         assert 1.4 < 8 * total_bytes / weights(shape) < 16.1, model.ref
@@ -55,3 +59,32 @@ def test_every_catalogue_model_has_a_shape_of_its_size():
 def test_there_is_none_without_a_geometry_or_a_size():
     assert approximate_shape(listed(None, 10**9)) is None
     assert approximate_shape(listed("9B", None)) is None
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma-4-26B-A4B", "gemma-4-12B", "gemma-4-E4B", "gpt-oss-20b", "GLM-4.7-Flash"]
+)
+def test_the_engine_takes_a_summary_for_a_model_and_gives_it_our_cache(
+    name, tmp_path, llama_server
+):
+    geometry = geometries()[name]
+    settings = {key: list(v) if isinstance(v, tuple) else v for key, v in geometry.settings.items()}
+    settings["attention.layer_norm_rms_epsilon"] = 1e-5
+    metadata = {f"{geometry.architecture}.{key}": value for key, value in settings.items()}
+    rows = [
+        (tensor, dims, "F32" if len(dims) == 1 or tensor.endswith("bias") else "Q4_0")
+        for tensor, dims in geometry.tensors(len(geometry.blocks))
+    ]
+    metadata["tokenizer.ggml.model"] = "none"
+    path = write_gguf(tmp_path / "hollow.gguf", geometry.architecture, metadata, rows)
+    log = architectures.engine_log(llama_server, path)
+    assert "compute buffer size" in log, log[-1500:]
+    logged_mib = sum(map(float, re.findall(r"llama_kv_cache: size = +([\d.]+) MiB", log)))
+    ours = 0
+    for layer in approximate_shape(listed(name, path.stat().st_size)).layers:
+        cells = layer.window + architectures.UBATCH if layer.window else architectures.CONTEXT
+        ours += (layer.key_values + layer.value_values) * math.ceil(cells / 256) * 256 * 2
+    assert ours / 2**20 == pytest.approx(logged_mib, abs=0.1)
+    summary = summary_of_file(path)
+    assert summary["blocks"] == list(geometry.blocks)
+    assert summary["kinds"] == [{k: list(d) for k, d in kind.items()} for kind in geometry.kinds]

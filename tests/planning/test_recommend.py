@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -33,6 +34,18 @@ def test_a_3060_is_offered_a_four_bit_quant_between_the_fastest_and_the_finest()
 def test_the_expert_cache_makes_a_finer_quant_cheap_where_ram_is_ample():
     assert picks_on(machine(card(), ram_gib=64)).best.startswith(("UD-Q5", "UD-Q6"))
     assert picks_on(machine(card(), ram_gib=32, taken_gib=8)).best.startswith("UD-Q4")
+
+
+def test_the_star_is_set_against_its_neighbours_in_a_short_list():
+    computer = machine(card())
+    picks = recommend(
+        [(MODELS[q], shape, plan(computer, shape, LaunchOptions())) for q, shape in SHAPES.items()]
+    )
+    assert 3 <= len(picks.shortlist) <= 4
+    place = picks.shortlist.index(picks.best)
+    smaller, larger = (picks.shortlist[place + step].split(":")[1] for step in (-1, 1))
+    assert re.search(rf"{smaller} is [\d.]+ GB smaller and .*, with [\d.]+ bits", picks.reason)
+    assert re.search(rf"{larger} is [\d.]+ GB larger and \d+% slower", picks.reason)
 
 
 def test_a_larger_machine_is_offered_a_finer_quant():

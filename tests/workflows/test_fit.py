@@ -109,10 +109,10 @@ def test_a_hub_that_limits_requests_is_left_alone_and_rows_stay_approximate(work
     assert "is limiting requests" in opened.notes[-1]
 
 
-def test_a_small_machine_is_offered_a_dense_model_that_fits(workspace, hub):
+def test_a_small_machine_is_offered_another_model_that_fits(workspace, hub):
     laptop = replace(RTX_3060, ram_mib=12_288, ram_free_mib=9000, gpus=())
     table = fit_table(fitting(workspace, HEADLINE, laptop, online=False), {}, Task())
     assert not any(row.plan.verdict.in_memory for row in table.rows)
-    assert table.smaller.row.model.geometry == "9B"
+    assert table.smaller.row.model.geometry in ("9B", "gemma-4-12B")
     assert table.smaller.row.plan.verdict is Verdict.CPU
     assert table.smaller.row.quality.bits_per_weight >= 4

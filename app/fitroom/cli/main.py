@@ -19,6 +19,7 @@ from fitroom.storage.workspace import Workspace
 # Each is the `command` of the module of that name, imported only when it is needed.
 COMMANDS = {
     "scan": "scan",
+    "suggest": "suggest",
     "fit": "fit",
     "plan": "plan",
     "try": "try_on",

@@ -3,10 +3,13 @@
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import partial
+from statistics import median
+from typing import ClassVar, Literal
 
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError, explain
@@ -19,6 +22,13 @@ from fitroom.models.model_store import ModelStore
 from fitroom.storage.workspace import Workspace
 
 _log = logging.getLogger(__name__)
+_TELLING_BYTES = 100_000_000  # a smaller download says little of the connection
+
+
+@dataclass(frozen=True)
+class DownloadHistory:
+    SECTION: ClassVar[str] = "download_history"
+    bytes_per_second: float = 0  # of the last large download
 
 
 @dataclass(frozen=True)
@@ -36,18 +46,20 @@ class QueueState:
     finished: tuple[str, ...] = ()  # refs completed since the app began, the latest last
 
 
+_Follower = tuple[Task, Callable[[Model | FitroomError], None]]
+
+
 @dataclass
 class _Entry:
     shown: Download
     cancel: Cancel = field(default_factory=Cancel)
     thread: threading.Thread | None = None
-    followers: list[tuple[Task, Callable[[Model | FitroomError], None]]] = field(
-        default_factory=list
-    )
+    handed_over: frozenset[Cancel] = frozenset()  # followers whose leaving does not pause it
+    followers: list[_Follower] = field(default_factory=list)
 
 
 class DownloadQueue:
-    """Only `resume_saved` may be called on the UI thread: the others touch the disk."""
+    """Only `resume_saved` and `carry_on` may be called on the UI thread: others touch the disk."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.state = Feed(QueueState())
@@ -106,7 +118,7 @@ class DownloadQueue:
                 if entry.thread is None:
                     self._start(entry)
                 self._publish()
-                stop = entry.cancel.request
+                stop = partial(self._leave, entry, entry.cancel, (task, outcomes.put))
             try:
                 with task.cancel.calling(stop):
                     outcome = outcomes.get()
@@ -118,6 +130,18 @@ class DownloadQueue:
             elif not was_stopping or task.cancel.requested:
                 raise outcome
         return model
+
+    def carry_on(self) -> None:
+        """Whatever is being fetched goes on in the queue, even if its task is now cancelled."""
+        for entry in list(self._entries.values()):
+            entry.handed_over = frozenset(task.cancel for task, _ in list(entry.followers))
+
+    def _leave(self, entry: _Entry, download: Cancel, follower: _Follower) -> None:
+        task, finish = follower
+        if task.cancel in entry.handed_over:
+            finish(Cancelled())
+        else:
+            download.request()
 
     def pause(self, ref: str) -> None:
         """Return once it has stopped."""
@@ -191,7 +215,11 @@ class DownloadQueue:
         entry.thread.start()
 
     def _run(self, entry: _Entry) -> None:
+        speeds: deque[float] = deque(maxlen=1000)
+
         def report(progress: Progress) -> None:
+            if progress.bytes_per_second and progress.step.startswith("Downloading"):
+                speeds.append(progress.bytes_per_second)
             with self._lock:
                 entry.shown = replace(entry.shown, progress=progress)
                 self._publish()
@@ -210,6 +238,9 @@ class DownloadQueue:
             if not isinstance(error, FitroomError):
                 _log.exception("A download failed")
             outcome = explain(error)
+        if speeds and model.size_bytes > _TELLING_BYTES:
+            with suppress(FitroomError, OSError):
+                self._workspace.settings.update(DownloadHistory, bytes_per_second=median(speeds))
         with self._lock:
             entry.thread = None
             if isinstance(outcome, Model):

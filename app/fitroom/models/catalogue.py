@@ -15,8 +15,14 @@ HUB_URL = "https://huggingface.co"
 
 
 @dataclass(frozen=True)
-class _Family:
-    geometry: str
+class ModelFamily:
+    """One model, whoever has published its quants."""
+
+    title: str
+    geometry: str | None = None  # without one, it is planned once its header has been read
+    good_at: str = ""  # only a family that has this is suggested
+    scores: dict[str, float] = field(default_factory=dict)  # published percentages, by test
+    scores_source: str = ""
     sampling: str | None = None
     licence: str | None = None
     kl_mean: dict[str, float] = field(default_factory=dict)
@@ -35,7 +41,7 @@ class _Entry:
 @dataclass(frozen=True)
 class _Data:
     sampling: dict[str, dict[str, Sampling]]
-    families: dict[str, _Family]
+    families: dict[str, ModelFamily]
     repositories: tuple[_Entry, ...]
 
 
@@ -50,6 +56,22 @@ def catalogue() -> tuple[Repository, ...]:
     listings = (catalogue_listing(entry.repo) for entry in _data().repositories)
     described = (describe(listing) for listing in listings if listing)
     return (*(repository for repository in described if repository.models), STARTER)
+
+
+@functools.cache
+def catalogue_models() -> tuple[tuple[ModelFamily, tuple[Repository, ...]], ...]:
+    """Each model with the repositories that publish it, the best source first."""
+    sources: dict[str | None, list[Repository]] = {}
+    for repository in catalogue():
+        sources.setdefault(family_of(repository.ref), []).append(repository)
+    return tuple(
+        (_data().families[name] if name else ModelFamily(STARTER.title), tuple(repositories))
+        for name, repositories in sources.items()
+    )
+
+
+def family_called(name: str) -> ModelFamily | None:
+    return _data().families.get(family_of(name) or "")
 
 
 def _entry(repo: str) -> _Entry | None:

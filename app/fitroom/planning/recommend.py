@@ -26,6 +26,7 @@ _SPEED_PER_DIVERGENCE = 25  # 0.004 of KL divergence is worth a tenth of the spe
 _AMPLE_TPS = 60  # beyond this, speed counts for half
 _SPARE_BESIDE_CACHE_MIB = 7168  # what the planner asks for, and 4 GiB for other programs
 _CACHE_AT_RISK = 0.15  # of the speed: with less, some launches will have to do without the cache
+_CLEAR_STEP = 1.1  # quants that are closer in size are not worth telling apart
 _SWAPPING_MIB = 1024
 _DESKTOP_MIB = 1536  # of VRAM: more than this is another program's
 
@@ -45,6 +46,7 @@ class Picks:
     fastest: str | None = None
     finest: str | None = None
     reason: str = ""
+    shortlist: tuple[str, ...] = ()  # the few that are worth choosing between
 
 
 class _Row(NamedTuple):
@@ -52,6 +54,8 @@ class _Row(NamedTuple):
     plan: Plan
     quality: Quality
     tps: float
+    quant: str
+    size_bytes: int
 
 
 def quality(model: Model, shape: Shape) -> Quality:
@@ -63,7 +67,10 @@ def quality(model: Model, shape: Shape) -> Quality:
 
 
 def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
-    rated = [_Row(m.ref, plan, quality(m, shape), plan.decode_tps or 0) for m, shape, plan in rows]
+    rated = [
+        _Row(m.ref, plan, quality(m, shape), plan.decode_tps or 0, m.quant, m.size_bytes)
+        for m, shape, plan in rows
+    ]
     running = [row for row in rated if row.plan.verdict is not Verdict.NO and row.tps]
     fitting = [row for row in running if row.plan.verdict.in_memory]
     if not fitting:
@@ -83,8 +90,41 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     elif best is finest:
         reason = "The highest quality that fits, and smaller quants gain little speed."
     else:
-        reason = "The best balance: finer quants cost more speed than they add in quality."
-    return Picks(best.ref, fastest.ref, finest.ref, reason)
+        reason = "The best balance of speed and quality."
+    smaller, larger = _neighbours(best, fitting)
+    against = [_compared(row, best) for row in (smaller, larger) if row]
+    shortlist = dict.fromkeys(row.ref for row in (fastest, smaller, best, larger) if row)
+    return Picks(best.ref, fastest.ref, finest.ref, " ".join((reason, *against)), tuple(shortlist))
+
+
+def _neighbours(best: _Row, fitting: list[_Row]) -> tuple[_Row | None, _Row | None]:
+    """The nearest clearly smaller quant, and the nearest clearly larger, that nothing beats."""
+    unbeaten = [row for row in fitting if not any(_beats(other, row) for other in fitting)]
+    unbeaten.sort(key=lambda row: row.size_bytes)
+    smaller = (row for row in reversed(unbeaten) if row.size_bytes * _CLEAR_STEP < best.size_bytes)
+    larger = (row for row in unbeaten if row.size_bytes > best.size_bytes * _CLEAR_STEP)
+    return next(smaller, None), next(larger, None)
+
+
+def _beats(one: _Row, other: _Row) -> bool:
+    """On size, speed and quality alike."""
+    ours, theirs = one.quality, other.quality
+    if ours.kl_mean and theirs.kl_mean:
+        as_good = ours.kl_mean <= theirs.kl_mean
+    else:
+        as_good = ours.bits_per_weight >= theirs.bits_per_weight
+    return as_good and one.size_bytes < other.size_bytes and one.tps >= other.tps
+
+
+def _compared(row: _Row, best: _Row) -> str:
+    gain = row.tps / best.tps - 1
+    speed = (
+        f"{abs(gain):.0%} {'faster' if gain > 0 else 'slower'}" if abs(gain) >= 0.01 else "as fast"
+    )
+    size = units.file_size(abs(row.size_bytes - best.size_bytes))
+    size += " larger" if row.size_bytes > best.size_bytes else " smaller"
+    bits = f"{row.quality.bits_per_weight:.1f} bits instead of {best.quality.bits_per_weight:.1f}"
+    return f"{row.quant} is {size} and {speed}, with {bits}."
 
 
 def _least_bad(rated: list[_Row], running: list[_Row]) -> Picks:

@@ -3,7 +3,6 @@
 `open_fitting` reads the headers and the snapshot keeps the rest, so the table can follow a slider.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
@@ -24,9 +23,9 @@ from fitroom.launch.resolve import engine_for, plan_launch, resolve
 from fitroom.library.find import list_quants
 from fitroom.library.shapes import UNREACHABLE, can_be_read, exact_shape, known_shape
 from fitroom.measuring.hollow_folder import sweep
-from fitroom.models.catalogue import catalogue
-from fitroom.models.geometry import approximate_shape
-from fitroom.planning.recommend import Picks, Quality, quality, recommend
+from fitroom.models.catalogue import catalogue_models
+from fitroom.models.geometry import approximate_bits, approximate_shape
+from fitroom.planning.recommend import FLOOR_BITS, Picks, Quality, quality, recommend
 from fitroom.profiles.profile import AUTOMATIC
 from fitroom.storage.workspace import Workspace
 
@@ -41,7 +40,6 @@ class FitInputs:
     machine: Machine  # as the usual engine sees it
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # by model ref; or else a problem
     problems: Mapping[str, FitroomError] = field(default_factory=dict)  # by model ref
-    dense_models: tuple[tuple[Repository, Model, Shape], ...] = ()  # the catalogue's
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -68,6 +66,10 @@ class FitRow:
         return self.launch.plan if self.launch else None
 
     @property
+    def tps(self) -> float:
+        return (self.plan and self.plan.decode_tps) or 0
+
+    @property
     def shape(self) -> Shape | None:
         return self.launch.shape if self.launch else None
 
@@ -82,7 +84,7 @@ class Smaller:
 class FitTable:
     rows: tuple[FitRow, ...]
     picks: Picks
-    smaller: Smaller | None = None  # a dense model that fits, when nothing here does
+    smaller: Smaller | None = None  # another model that fits, when nothing here does
 
 
 def open_fitting(
@@ -99,7 +101,7 @@ def open_fitting(
     repository = list_quants(workspace, source, task, online=online)
     options = LaunchOptions(engine=given.get("engine"), rpc=given.get("rpc", ()))
     machine = snapshot.machine(engine_for(snapshot, options, task), task)
-    fitting = FitInputs(repository, snapshot, machine, dense_models=_dense_models())
+    fitting = FitInputs(repository, snapshot, machine)
     for model in repository.models:
         task.cancel.check()
         fitting = _learn(fitting, model, _attempt(known_shape, workspace, model))
@@ -143,39 +145,40 @@ def _row(
         return FitRow(model, problem=problem.message if problem else _UNREAD)
     if shape.purpose == "drafting":
         return FitRow(model, problem="This is a draft model, which runs only beside another.")
-    fitting.snapshot.add_shape(model, shape)
+    return plan_row(fitting.snapshot, model, shape, given, task)
+
+
+def plan_row(
+    snapshot: Snapshot, model: Model, shape: Shape, given: GivenOptions, task: Task
+) -> FitRow:
+    snapshot.add_shape(model, shape)
     request = Request(model.ref, given)
     try:
-        launch = plan_launch(resolve(fitting.snapshot, request, task, model))
+        launch = plan_launch(resolve(snapshot, request, task, model))
     except FitroomError as error:
         # Unless its profile is the cause, this raises again: every row would have that problem.
-        resolve(fitting.snapshot, replace(request, profile=AUTOMATIC), task, model)
+        resolve(snapshot, replace(request, profile=AUTOMATIC), task, model)
         task.cancel.check()
         return FitRow(model, problem=f"Its default profile cannot be used. {error.message}")
     return FitRow(model, launch, quality(model, shape))
 
 
+def best_row(rows: Sequence[FitRow]) -> FitRow | None:
+    """The one that would get the ★."""
+    best = recommend([(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan])
+    return next((row for row in rows if row.model.ref == best.best), None)
+
+
 def _smaller(fitting: FitInputs, given: GivenOptions, task: Task) -> Smaller | None:
-    for repository, model, shape in fitting.dense_models:
-        row = _row(fitting, model, shape, given, task)
-        if row.plan and row.plan.verdict.in_memory:
-            return Smaller(repository, row)
+    """The highest-scored model that fits, in its smallest quant that needs no warning."""
+    suggested = [pair for pair in catalogue_models() if pair[0].good_at]
+    for _, (repository, *_) in sorted(suggested, key=lambda pair: -sum(pair[0].scores.values())):
+        sound = (m for m in repository.models if (approximate_bits(m) or 0) >= FLOOR_BITS)
+        if (model := next(sound, None)) and (shape := approximate_shape(model)):
+            row = plan_row(fitting.snapshot, model, shape, given, task)
+            if row.plan and row.plan.verdict.in_memory:
+                return Smaller(repository, row)
     return None
-
-
-@functools.cache
-def _dense_models() -> tuple[tuple[Repository, Model, Shape], ...]:
-    """For each size of dense model, the smallest quant that needs no warning; the largest first."""
-    listed = [(repository, model) for repository in catalogue() for model in repository.models]
-    found, settled = [], {"starter"}  # which is only for checking that everything works
-    for repository, model in sorted(listed, key=lambda pair: pair[1].size_bytes):
-        if not model.geometry or model.geometry in settled:
-            continue
-        shape = approximate_shape(model)
-        if shape and (shape.expert_count or not quality(model, shape).warning):
-            settled.add(model.geometry)
-            found.append((repository, model, shape))
-    return tuple(entry for entry in reversed(found) if not entry[2].expert_count)
 
 
 def _unread(fitting: FitInputs) -> list[Model]:

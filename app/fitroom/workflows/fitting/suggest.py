@@ -1,0 +1,146 @@
+"""What to run on this machine: about three models, each the best at something."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fitroom.backends.snapshot import Snapshot
+from fitroom.domain import units
+from fitroom.domain.machine import Machine
+from fitroom.domain.options import Aim, GivenOptions, LaunchOptions
+from fitroom.domain.task import Task
+from fitroom.launch.resolve import engine_for
+from fitroom.library.downloads import DownloadHistory
+from fitroom.models.catalogue import ModelFamily, family_called
+from fitroom.workflows.fitting.candidates import Candidate, candidates
+from fitroom.workflows.fitting.fit import FitRow
+
+WELL_TPS = 8  # faster than most people read
+_USABLE_TPS = 4
+_GOOD_SHARE = 0.9  # of the all-rounder's score
+_CLEARLY_FASTER = 1.15
+_QUICK_TPS = 20
+_CARDS = 3
+_USUAL_BYTES_PER_SECOND = 12_500_000
+# The published test that ranks models for each aim, and what it is a test of.
+TESTS = {Aim.CHAT: ("GPQA Diamond", "science"), Aim.AGENT: ("LiveCodeBench v6", "coding")}
+NOTHING_FITS = "No model of the catalogue fits in the memory that is free. Close other programs."
+
+
+class PickRole(StrEnum):
+    ALL_ROUNDER = "all-rounder"
+    FASTEST = "fastest"
+    MOST_CAPABLE = "most-capable"
+    SMALL = "small"
+    ON_DISK = "on-disk"
+
+
+_HEADINGS = {
+    PickRole.ALL_ROUNDER: "Best for most people",
+    PickRole.FASTEST: "Faster",
+    PickRole.MOST_CAPABLE: "Most capable",
+    PickRole.SMALL: "Smaller download",
+    PickRole.ON_DISK: "Already on this computer",
+}
+
+
+@dataclass(frozen=True)
+class Pick:
+    role: PickRole
+    family: ModelFamily
+    row: FitRow
+    why: str
+
+    @property
+    def heading(self) -> str:
+        return _HEADINGS[self.role]
+
+
+@dataclass(frozen=True)
+class Suggestions:
+    machine: Machine
+    aim: Aim
+    picks: tuple[Pick, ...]  # those on disk first
+    bytes_per_second: float  # of the last download, or 0
+
+    def score(self, pick: Pick) -> float | None:
+        return pick.family.scores.get(TESTS[self.aim][0])
+
+    def download_words(self, pick: Pick) -> str:
+        size_bytes = pick.row.model.size_bytes
+        if pick.row.model.path:
+            return f"{units.file_size(size_bytes)}, on this computer"
+        seconds = size_bytes / (self.bytes_per_second or _USUAL_BYTES_PER_SECOND)
+        return f"{units.file_size(size_bytes)}, about {units.duration(max(seconds, 1))}"
+
+    @property
+    def small_print(self) -> str:
+        test, subject = TESTS[self.aim]
+        rate = self.bytes_per_second or _USUAL_BYTES_PER_SECOND
+        basis = "as in your last download" if self.bytes_per_second else "until you have made one"
+        return (
+            f"Scores are from the model cards, for {test}, a {subject} test. "
+            f"~ marks an estimate. Downloads are timed at {rate * 8 / 1e6:.0f} Mbit/s, {basis}."
+        )
+
+
+def suggest(snapshot: Snapshot, given: GivenOptions, task: Task) -> Suggestions:
+    aim = given.get("aim", Aim.CHAT)
+    machine = snapshot.machine(engine_for(snapshot, LaunchOptions(), task), task)
+    found, on_disk = candidates(snapshot, machine, given, task)
+    picks = list(_picks(found, TESTS[aim][0]))
+    if on_disk and all(pick.row.model.path != on_disk[0].model.path for pick in picks):
+        name = on_disk[0].model.name
+        family = family_called(name) or ModelFamily(name)
+        picks.insert(0, Pick(PickRole.ON_DISK, family, on_disk[0], "It needs no download."))
+    picks.sort(key=lambda pick: not pick.row.model.path)
+    history = snapshot.workspace.settings.read(DownloadHistory)
+    return Suggestions(machine, aim, tuple(picks), max(history.bytes_per_second, 0))
+
+
+def _picks(found: list[Candidate], test: str) -> Iterator[Pick]:
+    def score(family: ModelFamily) -> float:
+        return family.scores.get(test, 0)
+
+    def running_at(tps: float) -> list[tuple[ModelFamily, FitRow]]:
+        """The highest score first. Without one, the catalogue's order holds."""
+        ranked = sorted(found, key=lambda candidate: -score(candidate.family))
+        return [(each.family, row) for each in ranked if (row := each.best_at(tps))]
+
+    # Models that score above the headline model are much slower, so they get a card of their own.
+    well = [pair for pair in running_at(WELL_TPS) if score(pair[0]) <= score(found[0].family)]
+    why = "The best mix of speed and ability on this computer."
+    if not well:
+        well = sorted(running_at(0), key=lambda pair: -pair[1].tps)[:1]
+        why = "Every model is slow on this computer. This one is the fastest."
+    if not well:
+        return
+    (family, best), *others = well
+    picks = [Pick(PickRole.ALL_ROUNDER, family, best, why)]
+
+    faster = [pair for pair in others if pair[1].tps > best.tps * _CLEARLY_FASTER]
+    good = [pair for pair in faster if score(pair[0]) >= score(family) * _GOOD_SHARE > 0]
+    # A much weaker model is worth its speed only where the all-rounder is not quick.
+    if choice := good or faster[: int(best.tps < _QUICK_TPS)]:
+        theirs, row = max(choice, key=lambda pair: pair[1].tps)
+        cost = "a little less capable" if good else "less capable"
+        why = f"{row.tps / best.tps:.1f} times as fast as {family.title}, and {cost}."
+        picks.append(Pick(PickRole.FASTEST, theirs, row, why))
+
+    for theirs, row in running_at(_USABLE_TPS)[:1]:
+        if score(theirs) > score(family):
+            row = next(
+                pair[1] for pair in (*running_at(WELL_TPS), (theirs, row)) if pair[0] is theirs
+            )
+            slower = f", but is {1 - row.tps / best.tps:.0%} slower" * (row.tps < best.tps * 0.95)
+            why = f"It scores higher than {family.title}{slower}."
+            picks.append(Pick(PickRole.MOST_CAPABLE, theirs, row, why))
+
+    taken = [pick.family for pick in picks]
+    smallest = min(pick.row.model.size_bytes for pick in picks)
+    for theirs, row in others:
+        if len(picks) < _CARDS and theirs not in taken and row.model.size_bytes < smallest / 2:
+            why = "A much smaller download, which leaves more memory for other programs."
+            picks.append(Pick(PickRole.SMALL, theirs, row, why))
+            break
+    yield from picks

@@ -68,7 +68,7 @@ def read_command(text: str, capabilities: Capabilities, model_name: str = "") ->
     notes: list[str] = []
     for flag in found.flags:
         try:
-            flags += _translated(_checked(flag), renamed, notes)
+            flags += _harmless(_translated(_checked(flag), renamed, notes))
         except ValueError as error:
             notes.append(f"{flag.name} was left out: {error}.")
     options, _, refused = read_valid_flags(LaunchOptions(raw_flags=words_of(flags)))
@@ -116,14 +116,24 @@ def _checked(flag: Flag) -> Flag:
         raise ValueError(f"the text does not say what {variable_name(unknown)} is")
     if kinds == () and flag.value and flags_for(flag.key, flag.value) == [flag]:
         raise ValueError("it is either on or off")
-    if not kinds or flag.key in OPTION_FLAGS:
+    if not kinds or flag.key in OPTION_FLAGS or flag_kinds.grants_access(flag.key):
         return flag
     if len(flag.values) != len(kinds):
         raise ValueError("its value is missing")
-    check = {"N": _number, "JSON": _json, "PATH": _path, "OUTPUT": _output}.get(kinds[0], str)
+    check = {"N": _number, "JSON": _json, "PATH": _path}.get(kinds[0], str)
     if flag.key in flag_kinds.COMMA_LISTS:
         return Flag(flag.name, (",".join(map(check, flag.values[0].split(","))),))
     return Flag(flag.name, tuple(map(check, flag.values)))
+
+
+def _harmless(flags: list[Flag]) -> list[Flag]:
+    """A paste comes from a stranger, and is saved without the approval that an import asks for."""
+    if any(flag_kinds.grants_access(flag.key) for flag in flags):
+        raise ValueError(
+            "it gives access to programs, files or other computers. If you trust it, add it to "
+            "the profile's extra flags"
+        )
+    return flags
 
 
 def _number(text: str) -> str:
@@ -146,7 +156,7 @@ def _json(text: str) -> str:
 def _is_here(path: str) -> bool:
     # Looking for a file on another computer would send it the user's Windows login.
     is_remote = re.match(r"[\\/]{2}", path)
-    return bool(path) and not is_remote and os.path.exists(full_path(path))  # noqa: PTH110
+    return bool(path) and not is_remote and os.path.isfile(full_path(path))  # noqa: PTH113
 
 
 def _file_name(path: str) -> str:
@@ -158,12 +168,6 @@ def _path(text: str) -> str:
     if not _is_here(path):
         raise ValueError(f"{_file_name(path)} is not on this computer")
     return f"{full_path(path)}{text.removeprefix(path)}"
-
-
-def _output(text: str) -> str:
-    if not _is_here(re.sub(r"[^\\/]*$", "", text) or "."):
-        raise ValueError(f"the folder of {_file_name(text)} is not on this computer")
-    return str(full_path(text))
 
 
 def _translated(flag: Flag, renamed: dict[str, str], notes: list[str]) -> list[Flag]:
@@ -219,7 +223,7 @@ def _with_local_gpus(
 ) -> LaunchOptions:
     if capabilities.gpus is None:
         return options
-    here = "|".join(("none|CPU.*|RPC.*", *(re.escape(gpu.id) for gpu in capabilities.gpus)))
+    here = "|".join(("none|CPU.*", *(re.escape(gpu.id) for gpu in capabilities.gpus)))
     for key in ("devices", "draft_devices", "override_tensor"):
         devices = (item.rpartition("=")[2] for item in getattr(options, key))
         if missing := [d for d in devices if not (re.fullmatch(here, d) or d.endswith("_Host"))]:

@@ -2,7 +2,7 @@
 
 The first kind are launch options: those of domain/options.py, and the forms that raw_flags.py
 reads. Commas join the spellings of one flag, and of its opposite. Each = stands before a value:
-a number (N), TEXT, JSON, a PATH that must exist, or an OUTPUT that the engine creates.
+a number (N), TEXT, JSON, or a PATH that must exist.
 """
 
 from collections.abc import Iterable
@@ -32,8 +32,8 @@ _PASSED_ON = """
     --rope-scaling=TEXT --rope-scale=N --rope-freq-base=N --rope-freq-scale=N --yarn-orig-ctx=N
     --yarn-ext-factor=N --yarn-attn-factor=N --yarn-beta-slow=N --yarn-beta-fast=N
 
-    --log-disable --log-file=OUTPUT --log-jsonl,--no-log-jsonl --log-colors=TEXT
-    --log-prompts-dir=OUTPUT -v,--verbose,--log-verbose -lv,--verbosity,--log-verbosity=N
+    --log-disable --log-file=TEXT --log-jsonl,--no-log-jsonl --log-colors=TEXT
+    --log-prompts-dir=TEXT -v,--verbose,--log-verbose -lv,--verbosity,--log-verbosity=N
     --log-prefix,--no-log-prefix --log-timestamps,--no-log-timestamps
 
     -n,--predict,--n-predict=N --keep=N --samplers=TEXT -s,--seed=N
@@ -94,7 +94,7 @@ _UNCOUNTED = """
     --mtmd-batch-max-tokens=N --spec-default --spec-draft-hf,-hfd,-hfrd,--hf-repo-draft=TEXT
     -cd,--ctx-size-draft=N --spec-draft-override-tensor,-otd,--override-tensor-draft=TEXT
     --spec-draft-backend-sampling,--no-spec-draft-backend-sampling -lcs,--lookup-cache-static=PATH
-    -lcd,--lookup-cache-dynamic=OUTPUT -mv,--model-vocoder=PATH -hfv,-hfrv,--hf-repo-v=TEXT
+    -lcd,--lookup-cache-dynamic=TEXT -mv,--model-vocoder=PATH -hfv,-hfrv,--hf-repo-v=TEXT
     -hffv,--hf-file-v=TEXT
 """
 # These would load another model than the one that was planned, and are left out.
@@ -109,6 +109,13 @@ COMMA_LISTS = (
     *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--override-kv"),
     *("--override-tensor", "--spec-draft-override-tensor"),
 )
+# With these a server runs programs, hands out or writes over files, or lets others in.
+_GRANTING_ACCESS = """
+    --tools --tools-runtime --agent --mcp-servers-config --mcp-servers-json --ui-mcp-proxy
+    --video-ffmpeg-dir --path --media-path --ui-config-file --models-dir --models-preset
+    --slot-save-path --log-file --log-prompts-dir --lookup-cache-dynamic --rpc --reuse-port
+    --cors-origins --cors-methods --cors-headers --cors-credentials
+"""
 _REPEATED = ("-l", "-r", "--dry-sequence-breaker")  # the engine takes several in no other way
 
 
@@ -139,6 +146,11 @@ _KNOWN = _entries(
 def spellings(name: str) -> tuple[str, ...]:
     """Of this flag and of its opposite."""
     return _KNOWN[name][0] if name in _KNOWN else (name,)
+
+
+def grants_access(name: str) -> bool:
+    is_listed = not set(spellings(name)).isdisjoint(_GRANTING_ACCESS.split())
+    return is_listed and not name.startswith(("--no-", "-no-"))
 
 
 def value_kinds(name: str) -> tuple[str, ...] | None:

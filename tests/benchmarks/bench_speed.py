@@ -1,6 +1,7 @@
 """Fitroom's plan and its tuned settings against the engine's defaults, a blog's and Ollama.
 
-Parts: starter, mid (decode speed), prompts (mid with random weights) and search (synthetic).
+Parts: starter, mid (decode speed), rewrite (the starter copies a file, with and without n-gram
+drafting), prompts (mid with random weights) and search (synthetic).
 
 A shared machine's speed wanders by a tenth within seconds, which is twice the margin to be judged.
 So all contestants stay loaded and take many short turns. With the starter the defaults run twice,
@@ -21,8 +22,9 @@ from functools import partial
 import requests
 
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import chosen, describe
+from fitroom.domain.options import Aim, chosen, describe
 from fitroom.domain.server import Endpoint
+from fitroom.domain.speculation import NGRAM
 from fitroom.domain.task import Task
 from fitroom.engines.ports import free_port
 from fitroom.launch.request import Request
@@ -41,6 +43,9 @@ from tests.rig.surfaces import Surface
 ROUNDS, TURNS = 5, 8
 DECODING = Method(tokens=32, warmup_tokens=32, prompt_tokens=32)
 READING = Method(tokens=2, warmup_tokens=2, prompt_tokens=256, random_vocab=SHAPES["mid"].vocab)
+REWRITING = Method(tokens=160, warmup_tokens=16, prompt_tokens=320, code_edit=True)
+REWRITE_TURNS, REWRITE_MINUTES = 2, 1
+NGRAMS = ("--spec-type", NGRAM)
 MODELS = ("starter", "mid")
 BLOG = ("-ngl", "99", "-c", "32768", "--spec-type", "draft-mtp", "--spec-draft-n-max", "6")
 SLOW, FAST = "sse3", "vectorised"
@@ -117,7 +122,8 @@ def _line_up(stack, contestants, method):
 def _round(stopwatches, method, number):
     """Every contestant's runs. A turn gives them all the same prompt, in a new order."""
     runs = {name: [] for name in stopwatches}
-    for turn in range(number * TURNS, (number + 1) * TURNS):
+    turns = range(number * TURNS, (number + 1) * TURNS)
+    for turn in turns[1::2][:REWRITE_TURNS] if method.code_edit else turns:  # odd ones are edits
         for name in random.Random(turn).sample(list(runs), len(runs)):
             runs[name].append(stopwatches[name].run(method, turn))
     return runs
@@ -160,21 +166,21 @@ def _install_engines():
         subprocess.run(command, check=True, capture_output=True)
 
 
-def _tuned(runtime, model):
+def _tuned(runtime, model, given, minutes=DEFAULT_MINUTES):
     began = time.monotonic()
-    tuned = tune(runtime.pool, Request(str(model)), Task())
+    tuned = tune(runtime.pool, Request(str(model), given), Task(), minutes)
     report = {
-        "budget_s": DEFAULT_MINUTES * 60,
+        "budget_s": minutes * 60,
         "took_s": round(time.monotonic() - began, 1),
         "engine": tuned.launch.engine.name,
-        "saved": describe(chosen(tuned.profile.options)),
+        "saved": tuned.profile and describe(chosen(tuned.profile.options)),
         "said": " ".join(tuned.words),
         "trials": [
             {"trial": trial.summary, "s": round(trial.seconds, 1)} for trial in tuned.trials
         ],
     }
     print(report, file=sys.stderr, flush=True)
-    return report, prepare_launch(runtime.workspace, str(model), {}, Task())
+    return report, prepare_launch(runtime.workspace, str(model), given, Task())
 
 
 def _contestants(folder, workspace, model, automatic, tuned):
@@ -192,7 +198,7 @@ def _model(folder, runtime, name, wanted):
     workspace = runtime.workspace
     plan = partial(prepare_launch, workspace, task=Task())
     automatic = plan(model, {"engine": FAST}, profile=AUTOMATIC)  # before any measurement
-    report, tuned = _tuned(runtime, model)
+    report, tuned = _tuned(runtime, model, {})
     results = {"automatic_plan": str(settings_of(automatic)), "tuning": report}
     if name in wanted:
         contestants = _contestants(folder, workspace, model, automatic, tuned)
@@ -210,6 +216,21 @@ def _model(folder, runtime, name, wanted):
     return results
 
 
+def _rewrite(runtime):
+    """Tuned for agents, against the engine's defaults with n-gram drafting and without."""
+    model, workspace = assets.starter(), runtime.workspace
+    given = {"engine": FAST, "aim": Aim.AGENT}
+    automatic = prepare_launch(workspace, model, given, Task(), AUTOMATIC)
+    report, tuned = _tuned(runtime, model, given, REWRITE_MINUTES)
+    contestants = {
+        "automatic": partial(_ours, workspace, automatic),
+        "tuned": partial(_ours, workspace, tuned),
+        "defaults": partial(_bare, model),
+        "defaults with n-grams": partial(_bare, model, *NGRAMS),
+    }
+    return {"tuning": report, "decode": _race(contestants, REWRITING, "decode_tps")}
+
+
 def _search(seeds):
     shares = []
     for surface in map(Surface, seeds):
@@ -223,14 +244,16 @@ def _search(seeds):
 
 
 def measure(folder, only):
-    wanted = set(only.split(",")) if only else {"starter", "mid", "prompts", "search"}
+    wanted = set(only.split(",")) if only else {"starter", "rewrite", "mid", "prompts", "search"}
     results = {}
     if "search" in wanted:
         results["search"] = {"tested": _search(range(20)), "unseen": _search(range(5000, 5100))}
     models = [name for name in MODELS if name in wanted or (name == "mid" and "prompts" in wanted)]
-    if models:
+    if models or "rewrite" in wanted:
         _install_engines()
     with closing(Runtime(Workspace.default())) as runtime:
         for name in models:
             results[name] = _model(folder, runtime, name, wanted)
+        if "rewrite" in wanted:
+            results["rewrite"] = _rewrite(runtime)
     return results

@@ -48,14 +48,16 @@ def test_wrong_usage(arguments, isolated):
     assert run_command(arguments) == 2
 
 
-def test_what_tune_saves_is_what_plan_then_uses(fitroom, llama_server, tiny):
+def test_tune_saves_a_profile_only_with_a_gain_and_plan_then_uses_it(fitroom, llama_server, tiny):
     flags = ("--engine", llama_server, "--ctx", 1024, "--json", "--", "-t", 1)
     tuned = fitroom("tune", tiny, "--minutes", 0.12, *flags).json
     assert tuned["before"]["decode_tps"] > 0 and tuned["after"]["decode_tps"] > 0
     assert tuned["trials"][0]["label"] == "As it is" and tuned["plan"]["context"] == 1024
-    assert fitroom("plan", tiny, "--json").json["argv"] == tuned["plan"]["argv"]
-    (saved,) = fitroom("profile", "--json").json["profiles"]
-    assert (saved["name"], saved["default"], saved["stale"]) == ("Tuned for chat", True, False)
+    profiles = fitroom("profile", "--json").json["profiles"]
+    saved = [(each["name"], each["default"], each["stale"]) for each in profiles]
+    assert saved == [("Tuned for chat", True, False)] * tuned["changed"]
+    if saved:
+        assert fitroom("plan", tiny, "--json").json["argv"] == tuned["plan"]["argv"]
 
 
 def test_a_profile_s_life(profile, tiny):

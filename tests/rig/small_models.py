@@ -42,8 +42,8 @@ def head_file(path, name="Pebble", width=64):
     return write_gguf(path, ARCHITECTURE, _settings(name, width, True), tensors)
 
 
-def drafter_file(path, architecture="dflash"):
-    settings = {f"{architecture}.block_count": 1, f"{architecture}.embedding_length": 64}
+def drafter_file(path, architecture="dflash", width=64):
+    settings = {f"{architecture}.block_count": 1, f"{architecture}.embedding_length": width}
     return write_gguf(path, architecture, settings, [("blk.0.ffn_up.weight", (64, 64), "Q8_0")])
 
 

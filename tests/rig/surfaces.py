@@ -1,8 +1,8 @@
 """Synthetic machines for the tuner's search: a true speed, a planner that is wrong, and noise.
 
 The ranges follow published results for Qwen3.6-35B-A3B. The planner knows the cost of experts in
-RAM and the typical MTP gain. It does not know this machine's acceptance, cache hit rate, best
-thread count, memory spills or crashes.
+RAM and the typical MTP gain. It does not know this machine's acceptance, cache hit rate, best CPU
+share and thread count, memory spills or crashes.
 """
 
 import itertools
@@ -21,13 +21,14 @@ VALUES = {
     "mtp": (0, 1, 2, 3, 4, 5, 6),
     "mtp_p_min": (0.0, 0.5, 0.75),
     "n_cpu_moe": (0, 2, 5),  # layers more than the planner's
-    "moe_cache_mib": (0, 2000, 4000, 6000),
-    "ubatch": (256, 512, 1024, 2048),
+    "moe_cache_mib": (0, 0.6, 1.0),  # of its room
+    "moe_cache_cpu_share": (0.0, 0.5, 0.95),
+    "speculation": ((), ("ngram-mod",)),
     "kv": ("f16", "q8_0"),
     "threads": (4, 5, 6, 12),
     "load_mode": ("mmap", "none"),
 }
-PLANNED = {"mtp_p_min": 0.0, "ubatch": 512, "threads": 6}
+PLANNED = {"mtp_p_min": 0.0, "threads": 6}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Physics:
     draft_cost: float = 0.42  # of checking one more token, as a share of a plain step
     cache_gain: float = 1.0  # at its largest size
     cached_draft_cost: float = 0.42  # experts in the cache make a draft cheaper to check
+    cpu_share_gain: float = 1.0  # of a cache whose misses the processor computes
+    ngram_gain: float = 1.0
     threshold_gain: float = 0.0
     thread_gains: tuple = (0.93, 0.97, 1.0, 0.9)
     kv_gain: float = 1.0
@@ -46,13 +49,15 @@ class Physics:
     def speed(self, s):
         if self.crashes and s[self.crashes[0]] == self.crashes[1]:
             return None
-        cached = math.sqrt(s["moe_cache_mib"] / 6000)
+        cached = math.sqrt(s["moe_cache_mib"])
         cost = self.draft_cost + (self.cached_draft_cost - self.draft_cost) * cached
         tokens = sum(self.acceptance**n for n in range(s["mtp"] + 1))
         speed = 40 * tokens / (1 + cost * s["mtp"]) * self.cache_gain**cached
         speed *= 1 + self.threshold_gain * s["mtp_p_min"] * min(s["mtp"], 3) / 3
-        displaced = s["n_cpu_moe"] + (s["ubatch"] - 512) / 400 - (s["kv"] == "q8_0") * 0.7
-        speed *= 0.977**displaced * (1 if s["n_cpu_moe"] else self.spill)
+        speed *= self.cpu_share_gain ** (s["moe_cache_cpu_share"] * cached)
+        speed *= self.ngram_gain if s["speculation"] else 1
+        displaced = s["n_cpu_moe"] - (s["kv"] == "q8_0") * 0.7
+        speed *= 0.977**displaced * (1 if s["n_cpu_moe"] or 0 < cached < 1 else self.spill)
         speed *= self.thread_gains[VALUES["threads"].index(s["threads"])]
         speed *= self.kv_gain if s["kv"] == "q8_0" else 1
         return speed * (self.copy_gain if s["load_mode"] == "none" else 1)
@@ -69,7 +74,7 @@ def _physics(kind, chance):
         thread_gains=(between(0.88, 1), between(0.95, 1.03), 1.0, between(0.8, 1.02)),
         kv_gain=between(0.96, 1.0),
         copy_gain=between(0.98, 1.03),
-        crashes=chance.choice([(), (), ("load_mode", "none"), ("mtp", 6), ("ubatch", 2048)]),
+        crashes=chance.choice([(), (), ("load_mode", "none"), ("mtp", 6), ("moe_cache_mib", 1.0)]),
     )
     cheap, dear = between(0.15, 0.3), between(0.85, 1.2)
     changes = {
@@ -84,7 +89,8 @@ def _physics(kind, chance):
         "cache wins": {"cache_gain": between(1.2, 2.0)},
         "spills": {"spill": between(0.55, 0.75)},
     }
-    return replace(usual, **changes[kind])
+    newer = {"cpu_share_gain": between(0.85, 1.2), "ngram_gain": between(0.95, 1.01)}
+    return replace(usual, **changes[kind], **newer)
 
 
 class Surface:
@@ -107,7 +113,7 @@ class Surface:
 
     def fits(self, point):
         s = self.settings(point)
-        return s["moe_cache_mib"] + s["ubatch"] + 200 * s["mtp"] <= 7500
+        return not (s["moe_cache_mib"] and s["n_cpu_moe"])
 
     def speed(self, point):
         return self.truth.speed(self.settings(point))

@@ -2,12 +2,15 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from PySide6.QtCore import QPoint
 from PySide6.QtGui import QGuiApplication
-from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QPlainTextEdit
+from PySide6.QtWidgets import QAbstractButton, QDialog, QFileDialog, QLineEdit, QPlainTextEdit
 
 from fitroom.cli.main import run_command
 from fitroom.domain.options import LaunchOptions
 from fitroom.profiles.store import all_profiles, save
+from fitroom.ui.kit.dialogs import QuestionDialog
+from fitroom.workflows.tuning.speed_check import SpeedNotice
 
 
 @pytest.fixture
@@ -71,6 +74,22 @@ def test_the_kept_settings_stand_out_and_not_a_luckier_trial(page):
     ]
     page.tuner._show_outcome(SimpleNamespace(words=["Won"], trials=trials, launch=trials[3].launch))
     assert [datum.is_faint for datum in page.tuner.chart.data] == [True, False, True, False]
+
+
+def test_a_speed_notice_moves_nothing_and_offers_its_duel(user, window):
+    window.show_page("chat")
+    user.waits(lambda: "speed_check" in window.runtime._services and window.strip.gauges)
+    controls = [each for each in window.findChildren(QAbstractButton) if each.isVisible()]
+    places = [each.mapTo(window, QPoint()) for each in controls]
+    notice = SpeedNotice("duel_offered", "Only a test can tell.", None, duel_s=100)
+    window.runtime.speed_check.notice.publish(notice)
+    user.waits(lambda: user.buttons("Find the faster plan (2 min)"))
+    assert [each.mapTo(window, QPoint()) for each in controls] == places
+    user.presses("Find the faster plan (2 min)")
+    user.waits(lambda: user.buttons("Compare them now"))
+    user.reads("Timing both plans takes about 2 min.")
+    user.presses("Cancel", window.findChild(QuestionDialog))
+    user.waits(lambda: not (window.launching or window.strip.speed_notice.isVisible()))
 
 
 def test_an_earlier_tuning_is_told_again(page, user, window):

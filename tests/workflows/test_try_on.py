@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fitroom.backends import snapshot
+from fitroom.backends.llama_cpp.calibration import load_calibration
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
@@ -14,7 +15,7 @@ from fitroom.launch.server_settings import keep_port
 from fitroom.measuring.timing import Method
 from fitroom.workflows.fitting.fit import fit_table, open_fitting
 from fitroom.workflows.fitting.try_on import try_on
-from tests.fixtures.serving import resumed, small_options
+from tests.fixtures.serving import SMALL_CARD, resumed, small_options
 from tests.rig import standin
 from tests.rig.quants import publish, write_quants
 
@@ -63,6 +64,21 @@ def test_mtp_runs_at_an_assumed_rate_and_says_so(runtime, published, options, en
     assert trial.launch.plan.mtp_draft == 2
     assert trial.measurement.acceptance is None
     assert "assumes the published rate" in trial.measurement.notes[-1]
+
+
+def test_with_the_expert_cache_it_measures_the_needs_and_estimates_the_gain(
+    runtime, published, options, cards, cuda_server, monkeypatch
+):
+    cards(SMALL_CARD)
+    monkeypatch.setenv("SIMGPU_PINNED_MIB", "1")
+    cache = {"engine": str(cuda_server), "n_cpu_moe": 999, "moe_cache_mib": 8, "load_mode": "none"}
+    trial = try_on(runtime.pool, Request(REF, options | cache), Task(), method=QUICK)
+    assert trial.launch.plan.options.moe_cache_mib and not trial.timed_plan.options.moe_cache_mib
+    *_, gain, pinning = trial.measurement.notes
+    assert "With it, the estimate is" in gain and "would not pin" in pinning
+    known = load_calibration(runtime.workspace, trial.launch.machine, trial.launch.engine)
+    assert known.pinning_fails and [seen.expert_cache for seen in known.observations] == [False]
+    assert not leftovers(runtime.workspace)
 
 
 def test_shards_and_a_projector_are_hollowed_too(

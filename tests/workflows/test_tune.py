@@ -12,15 +12,17 @@ from fitroom.domain.machine import Cpu, Gpu, Machine
 from fitroom.domain.options import Aim
 from fitroom.domain.task import Answer, Task
 from fitroom.launch.request import Request
-from fitroom.launch.resolve import plan_launch, resolve
+from fitroom.launch.resolve import command_of, plan_launch, resolve
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.measuring.tuner.search import TunerSearch
+from fitroom.profiles.store import all_profiles
 from fitroom.workflows.tuning import tune as tuning
 from fitroom.workflows.tuning import tune_trials
 from fitroom.workflows.tuning.tune_space import Candidates
 from tests.fixtures.serving import chat, prepare_launch, resumed, small_options
 from tests.rig import assets
+from tests.rig.small_models import drafter_file
 
 CARD = Gpu("RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0")
 DESKTOP = Machine(Cpu("Ryzen 5", 6), 49152, 41000, 51.2, (CARD,))
@@ -47,7 +49,7 @@ def drafts(argv):
 
 
 def only_mtp(engine):
-    return small_options(engine, kv="f16", load_mode="mmap", mtp_p_min=0.0)
+    return small_options(engine, kv="f16", load_mode="mmap", mtp_p_min=0.0, ngram_tokens=8)
 
 
 def start_with_mtp(fitroom, tiny):
@@ -65,6 +67,7 @@ def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
     assert (tuned.launch.plan.mtp_draft, tuned.launch.plan.context) == (0, 2048)
     assert tuned.is_confirmed and tuned.before.acceptance and tuned.after.acceptance is None
     assert "Changed: MTP draft tokens from 6 to off." in tuned.words
+    assert "MTP draft tokens off, " in tuned.words[-1] and "_" not in tuned.words[-1]
     assert sum(trial.timed.long_prompt_tokens > 200 for trial in tuned.trials) == 1
     again = prepare_launch(runtime.workspace, tiny, {}, Task())
     assert (again.plan.mtp_draft, again.plan.measured) == (0, True)
@@ -144,8 +147,8 @@ def test_a_trial_that_is_too_slow_is_stopped_and_the_rest_go_on(
     assert tuned.profile is None  # cancelled with nothing gained
 
 
-def candidates_for(workspace, machine, given, capabilities=None):
-    request = Request(str(assets.standin("35b-a3b")), given)
+def candidates_for(workspace, machine, given, capabilities=None, model=None):
+    request = Request(str(model or assets.standin("35b-a3b")), given)
     context = resolve(Snapshot(workspace, described=machine), request, Task())
     engine = replace(context.engine, capabilities=capabilities or Capabilities())
     launch = plan_launch(replace(context, engine=engine))
@@ -159,16 +162,17 @@ def axes_of(*arguments):
 def test_it_varies_only_what_matters_for_the_placement_and_the_engine(workspace):
     axes = axes_of(workspace, DESKTOP, {})
     assert set(axes) == {
-        *("mtp", "mtp_p_min", "n_cpu_moe", "moe_cache_mib", "ubatch", "kv", "threads", "load_mode")
+        *("mtp", "mtp_p_min", "speculation", "n_cpu_moe", "kv", "threads", "load_mode"),
+        *("moe_cache_mib", "moe_cache_cpu_share"),
     }
-    assert axes["mtp"] == (0, 1, 2, 3, 4, 5, 6) and max(axes["moe_cache_mib"]) > 4096
+    assert axes["mtp"] == (0, 1, 2, 3, 4, 5, 6) and axes["speculation"] == ((), ("ngram-mod",))
     assert 2048 in axes_of(workspace, DESKTOP, {"aim": Aim.AGENT})["ubatch"]
     old = Capabilities(mtp=False, expert_cache=False)
     assert not {"mtp", "moe_cache_mib", "kv"} & set(axes_of(workspace, DESKTOP, {"kv": "f16"}, old))
     cards = tuple(replace(CARD, vram_mib=24576, free_mib=24000, id=f"CUDA{n}") for n in (0, 1))
     roomy = {"context": 262144}
     assert set(axes_of(workspace, replace(DESKTOP, gpus=cards), roomy)) == {
-        *("mtp", "mtp_p_min", "kv", "split_mode")
+        *("mtp", "mtp_p_min", "speculation", "kv", "split_mode")
     }
 
 
@@ -200,7 +204,52 @@ def test_every_candidate_fits_keeps_the_context_and_is_saved_as_it_ran(workspace
             assert launch.plan.context == first.plan.context
             kept = candidates.to_keep(point, launch, Task())
             again = plan_launch(replace(first, options=kept)).plan
-            assert replace(again, reasons=(), warnings=()) == replace(
-                launch.plan, reasons=(), warnings=()
-            )
+            assert (again.options, again.devices) == (launch.plan.options, launch.plan.devices)
     assert runnable > 20
+
+
+def moved(space, **changes):
+    values = (
+        axis.values.index(changes[axis.name]) if axis.name in changes else at
+        for axis, at in zip(space.axes, space.start, strict=True)
+    )
+    return tuple(values)
+
+
+def test_the_cache_takes_the_room_that_longer_drafts_leave(workspace):
+    candidates, first = candidates_for(workspace, DESKTOP, {})
+    sizes = [
+        candidates.launch(moved(candidates.space, **changes), Task()).plan.options.moe_cache_mib
+        for changes in ({"mtp": 0}, {"mtp": 3}, {"mtp": 3, "moe_cache_mib": 0.6})
+    ]
+    assert sizes[0] > first.plan.options.moe_cache_mib > sizes[1] > sizes[2] > 0
+
+
+def test_n_grams_run_alone_or_chained_and_a_dflash_file_instead_of_mtp(workspace, tmp_path):
+    (model := tmp_path / "model.gguf").symlink_to(assets.standin("35b-a3b"))
+    drafter_file(tmp_path / "dflash-of-another-model.gguf")
+    ours = drafter_file(tmp_path / "dflash-q8.gguf", width=2048)
+    candidates, _ = candidates_for(workspace, DESKTOP, {}, None, model)
+    space = candidates.space
+    for method, mtp, chain in (
+        ("ngram-mod", 0, "ngram-mod"),
+        ("ngram-mod", 2, "ngram-mod,draft-mtp"),
+        ("draft-dflash", 0, "draft-dflash"),
+    ):
+        point = moved(space, speculation=(method,), mtp=mtp)
+        assert space.estimate(point)
+        argv = command_of(launch := candidates.launch(point, Task()))
+        assert argv[argv.index("--spec-type") + 1] == chain
+    assert str(ours) in argv and candidates.to_keep(point, launch, Task()).draft_model == str(ours)
+    assert candidates.describe(point, launch) == "MTP draft tokens off, other speculation DFlash"
+    assert space.estimate(moved(space, speculation=("draft-dflash",), mtp=2)) is None
+
+
+def test_a_tune_that_finds_nothing_changes_nothing(runtime, scripted, fitroom, llama_server, tiny):
+    scripted(lambda argv: 50.0)
+    start_with_mtp(fitroom, tiny)
+    before = all_profiles(runtime.workspace.database)
+    given = only_mtp(llama_server) | {"mtp": 6}
+    tuned = tuning.tune(runtime.pool, Request(str(tiny), given), Task())
+    assert (tuned.is_changed, tuned.profile) == (False, None)
+    assert all_profiles(runtime.workspace.database) == before

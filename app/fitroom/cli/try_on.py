@@ -47,4 +47,4 @@ def command(
     if as_json:
         print_json(measurement_json(trial.measurement))
     else:
-        print_measurement(trial.measurement, trial.launch.plan)
+        print_measurement(trial.measurement, trial.timed_plan)

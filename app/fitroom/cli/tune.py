@@ -29,6 +29,7 @@ from fitroom.workflows.tuning.tune_trials import Trial
     show_default=True,
     help="The time budget.",
 )
+@click.option("--duel", is_flag=True, help="Time only the plans with and without the expert cache.")
 @profile_option
 @json_option
 @yes_option
@@ -39,6 +40,7 @@ def command(
     model: str,
     given: GivenOptions,
     minutes: float,
+    duel: bool,
     profile: str | None,
     as_json: bool,
     yes: bool,
@@ -54,6 +56,7 @@ def command(
             task,
             minutes,
             lambda t: task.tell(f"  {t.summary}"),
+            duel,
         )
     if as_json:
         print_json(_tuned_json(tuned))

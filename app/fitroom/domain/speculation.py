@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-MTP = "draft-mtp"
+MTP, NGRAM, DFLASH = "draft-mtp", "ngram-mod", "draft-dflash"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class SpeculationMethod:
 
 _DRAFT_LENGTH = "--spec-draft-n-max"
 _METHODS = (
-    SpeculationMethod("ngram-mod", "N-gram drafting", "text", "--spec-ngram-mod-n-max", 64),
+    SpeculationMethod(NGRAM, "N-gram drafting", "text", "--spec-ngram-mod-n-max", 64),
     SpeculationMethod("ngram-simple", "N-gram drafting", "text", "--spec-ngram-simple-size-m", 48),
     SpeculationMethod("ngram-map-k", "N-gram drafting", "text", "--spec-ngram-map-k-size-m", 48),
     SpeculationMethod(
@@ -32,7 +32,7 @@ _METHODS = (
     SpeculationMethod(MTP, "MTP", "head", _DRAFT_LENGTH, 3),
     SpeculationMethod("draft-simple", "The draft model", "file", _DRAFT_LENGTH, 3),
     SpeculationMethod("draft-eagle3", "EAGLE-3", "file", _DRAFT_LENGTH, 3),
-    SpeculationMethod("draft-dflash", "DFlash", "file", _DRAFT_LENGTH, 3),
+    SpeculationMethod(DFLASH, "DFlash", "file", _DRAFT_LENGTH, 3),
     SpeculationMethod("draft-dspark", "DSpark", "file", _DRAFT_LENGTH, 3),
 )
 METHODS = {method.name: method for method in _METHODS}

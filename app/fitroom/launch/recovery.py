@@ -92,6 +92,15 @@ def without_cache(workspace: Workspace, launch: Launch, task: Task, freed: FreeM
     return _planned_with(snapshot, launch, _NO_CACHE, task)
 
 
+def remember_failure(workspace: Workspace, launch: Launch, failure: FitroomError) -> None:
+    """Where pinned RAM or the expert cache failed, later plans do without."""
+    safer = _safer_options(launch, failure)
+    if safer is _MAPPED:
+        record_pinning_failure(workspace, launch)
+    elif safer and launch.options.moe_cache_mib is None:  # a size of the user's says little
+        refuse_cache(workspace, launch)
+
+
 def _safer_options(launch: Launch, failure: FitroomError) -> dict[str, Any]:
     decided = launch.plan.options
     if failure.code == "pinning_failed" and decided.load_mode != "mmap":
@@ -105,10 +114,7 @@ def _without_what_failed(
 ) -> tuple[Launch, str]:
     (key,) = safer
     is_set = getattr(launch.options, key) is not None
-    if safer is _MAPPED:
-        record_pinning_failure(snapshot.workspace, launch)
-    elif not is_set:  # a size of the user's says nothing about the planner's
-        refuse_cache(snapshot.workspace, launch)
+    remember_failure(snapshot.workspace, launch, failure)
     other = _planned_with(snapshot, launch, safer, task)
     changed = changes(launch.plan, other.plan)
     if is_set and key not in launch.inherited:

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fitroom.backends.registry import backend_of
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import STEP_DOWN, chosen
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
 from fitroom.engines.interface import ServeOptions, StartedEngine
 from fitroom.engines.ports import free_port
+from fitroom.launch.recovery import remember_failure
 from fitroom.launch.server_settings import new_key
 from fitroom.storage.workspace import Workspace
 
@@ -33,5 +36,9 @@ def temporary_server(
             if failure := engine.failure(task):
                 raise failure from error
             raise
+    except FitroomError as failure:
+        if chosen(launch.options).keys().isdisjoint(STEP_DOWN["speed"]):  # so not a tuner's trial
+            remember_failure(workspace, launch, failure)
+        raise
     finally:
         engine.stop()

@@ -12,6 +12,11 @@ REQUESTS = (
     "Write a long letter that persuades a town council to keep its library open on Sundays.",
     "Write a JavaScript class for a priority queue, then use it in a complete path finder.",
 )
+# Never timed, so that the expert cache has not just seen the very answer that it is judged by.
+WARMING_REQUESTS = (
+    "Describe at length a day in a busy market town, and the people who work there.",
+    "Write a complete Go program that serves a to-do list over HTTP.",
+)
 _WORDS = {
     "who": "the ferryman/a young surveyor/her neighbour/the night nurse/an old printer/the judge/"
     "a travelling cook/the station master/his apprentice/a beekeeper/the harbour pilot",
@@ -36,19 +41,43 @@ _FUNCTIONS = (
     "const {verb} = (items) => items.map((item) => item.{name} * {number}).filter(Boolean);",
     "SELECT {name}, COUNT(*) FROM {verb}_log WHERE age < {number} GROUP BY {name};",
 )
+_PYTHON = (
+    '''def {verb}_{name}(rows, limit={number}):
+    """Keep the rows in which {who} {did} {what}."""
+    kept = [row for row in rows if row.{name} < limit]
+    return sorted(kept, key=lambda row: row.{name})''',
+    """def {verb}_each_{name}(path):
+    # Written {when}, after {who} {did} {what}.
+    with open(path, encoding="utf-8") as file:
+        for line in file:
+            yield len(line.split()) * {number}""",
+    """def {name}_after_{verb}(table, key):
+    if key not in table:
+        raise KeyError("{who} {did} {what}")
+    return table[key] + {number}""",
+)
+_EDIT = "Rename `limit` to `most` in this file. Answer with the whole file, and nothing else."
+
+
+def _fill(chance: random.Random, templates: tuple[str, ...]) -> str:
+    words = {slot: chance.choice(options.split("/")) for slot, options in _WORDS.items()}
+    return chance.choice(templates).format(**words, number=chance.randrange(2, 500))
 
 
 def _paragraphs(seed: int) -> Iterator[str]:
     chance = random.Random(seed)
-    choices = {slot: words.split("/") for slot, words in _WORDS.items()}
-
-    def fill(templates: tuple[str, ...]) -> str:
-        words = {slot: chance.choice(options) for slot, options in choices.items()}
-        return chance.choice(templates).format(**words, number=chance.randrange(2, 500))
-
     while True:
-        yield " ".join(fill(_SENTENCES).capitalize() for _ in range(3))
-        yield fill(_FUNCTIONS)
+        yield " ".join(_fill(chance, _SENTENCES).capitalize() for _ in range(3))
+        yield _fill(chance, _FUNCTIONS)
+
+
+def code_edit(number: int, characters: int) -> str:
+    """An agent's usual work: its answer mostly copies the prompt, which n-gram drafting can use."""
+    chance = random.Random(number)
+    source = _fill(chance, _PYTHON[:1])
+    while len(longer := f"{source}\n\n\n{_fill(chance, _PYTHON)}") < characters - len(_EDIT):
+        source = longer
+    return f"```python\n{source}\n```\n\n{_EDIT}"
 
 
 def filler(characters: int, seed: int) -> str:

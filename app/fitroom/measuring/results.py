@@ -83,7 +83,7 @@ def settings_of(launch: Launch) -> dict[str, Any]:
         "mtp_p_min": plan.mtp_draft,
         "n_cpu_moe": plan.devices and decided.n_cpu_moe,
         "gpu_layers": plan.devices,
-        "moe_cache_mib": decided.moe_cache_mib,
+        **dict.fromkeys(("moe_cache_mib", "moe_cache_cpu_share"), decided.moe_cache_mib),
         "split_mode": len(plan.devices) > 1,
     }
     return {key: value for key, value in chosen(decided).items() if matters.get(key)}

@@ -4,7 +4,7 @@ import random
 import secrets
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from fitroom.chat.client import ChatRequest, posted, stream_chat
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.measurement import Measurement, Timings
+from fitroom.domain.plan import Plan
 from fitroom.domain.server import Endpoint
 from fitroom.domain.task import Progress, Task
 from fitroom.measuring import prompts
@@ -21,6 +22,7 @@ from fitroom.measuring.peaks import Peaks, Served, watching_memory
 
 T = TypeVar("T")
 MIN_CONTEXT = 256
+CACHE_WARMUP_TOKENS = 300  # written ones: a prompt passes the expert cache by
 _USUAL_CHARACTERS_PER_TOKEN = 3.5
 _SAMPLE_CHARACTERS = 400
 _FILL = 0.9  # of the context: a text's length in tokens is known only once it has been sent
@@ -38,6 +40,12 @@ class Method:
     prompt_tokens: int = 512  # read afresh in every run
     depth: int = 0  # tokens in the context before the prompt; read once
     random_vocab: int | None = None  # send random ids below this instead of text; llama.cpp only
+    cache_warmup_tokens: int = 0  # of prose and code, to fill an expert cache
+    code_edit: bool = False  # the code runs rewrite a file that is in the prompt
+
+    def warmed_for(self, plan: Plan) -> "Method":
+        has_cache = bool(plan.options.moe_cache_mib) and not self.random_vocab
+        return replace(self, cache_warmup_tokens=CACHE_WARMUP_TOKENS * has_cache)
 
     def deepest(self, context: int) -> int:
         """The greatest depth that leaves room for the prompt and the answer."""
@@ -60,13 +68,14 @@ class Method:
         tokens = min(self.tokens, max(room - self.prompt_tokens, room // 3))
         prompt_tokens = min(self.prompt_tokens, room - tokens)
         warmup_tokens = min(self.warmup_tokens, tokens)
-        return Method(
-            tokens, warmup_tokens, self.runs, prompt_tokens, self.depth, self.random_vocab
+        return replace(
+            self, tokens=tokens, warmup_tokens=warmup_tokens, prompt_tokens=prompt_tokens
         )
 
     def __str__(self) -> str:
+        warmup_tokens = self.warmup_tokens + self.cache_warmup_tokens
         return (
-            f"{self.tokens} tokens after a {self.warmup_tokens}-token warm-up, median of "
+            f"{self.tokens} tokens after a {warmup_tokens}-token warm-up, median of "
             f"{self.runs}, prompts of about {self.prompt_tokens} tokens"
         )
 
@@ -87,6 +96,9 @@ class Stopwatch:
             return
         sample = min(_SAMPLE_CHARACTERS, method.prompt_tokens * 2, (self._context or 9999) // 3)
         self._chat("Warming up", prompts.prompt(-1, sample), max(method.warmup_tokens, 1), seed=0)
+        if tokens := method.cache_warmup_tokens // len(prompts.WARMING_REQUESTS):
+            for request in prompts.WARMING_REQUESTS:
+                self._chat("Warming up the expert cache", request, tokens, seed=0)
 
     def descend(self, method: Method) -> None:
         """Have the engine read the text that comes before each prompt, and keep it."""
@@ -105,7 +117,8 @@ class Stopwatch:
             return self._noise(method, method.tokens, method.depth + method.prompt_tokens, number)
         characters = int(method.prompt_tokens * self._characters_per_token)
         mark = f"Note {number}{self._salt}. " if self._salt else ""
-        return self._chat(step, mark + prompts.prompt(number, characters), method.tokens, number)
+        prompt = prompts.code_edit if method.code_edit and number % 2 else prompts.prompt
+        return self._chat(step, mark + prompt(number, characters), method.tokens, number)
 
     def _chat(self, step: str, text: str, tokens: int, seed: int) -> Timings:
         extra = dict(_EXTRAS.get(self._endpoint.dialect, {}))

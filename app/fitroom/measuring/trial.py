@@ -16,6 +16,8 @@ from fitroom.measuring.timing import Method, Stopwatch, summarise
 
 _AGENT_TURN = (4096, 256)  # tokens read and written: a file or a tool's output, and a short reply
 _DECODING_SHARE = 1 / 150  # of the budget, for one run
+# N-gram drafting starts only once some dozens of tokens have been copied.
+_ANSWER_TOKENS = {Aim.CHAT: (32, 128), Aim.AGENT: (96, 256)}
 _PROMPT_SHARES = {Aim.CHAT: 1 / 1000, Aim.AGENT: 1 / 60}
 _PROMPT_TOKENS = {Aim.CHAT: (32, 256), Aim.AGENT: (256, 4096)}
 _LONG_PROMPT_TOKENS = (512, 16_384)
@@ -42,7 +44,7 @@ def score(aim: Aim, decode_tps: float | None, prefill_tps: float | None) -> floa
 
 def _scatter(aim: Aim, runs: tuple[Timings, ...]) -> float | None:
     if any(run.draft_tokens for run in runs):
-        return None  # with MTP, prose and code differ for a reason
+        return None  # with drafts, prose and code differ for a reason
     scores = (score(aim, run.decode_tps, run.prefill_tps) for run in runs)
     logs = [math.log(each) for each in scores if each]
     return statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else None
@@ -54,11 +56,11 @@ def _between(value: float, limits: tuple[int, int]) -> int:
 
 def trial_method(aim: Aim, plan: Plan, budget_s: float) -> Method:
     """One prose and one code prompt, sized by the expected speed to suit the budget."""
-    tokens = _between((plan.decode_tps or 0) * budget_s * _DECODING_SHARE, (32, 128))
-    prompt_tokens = (plan.prefill_tps or 0) * budget_s * _PROMPT_SHARES[aim]
-    return Method(tokens, tokens // 4, 2, _between(prompt_tokens, _PROMPT_TOKENS[aim])).within(
-        plan.context
-    )
+    tokens = _between((plan.decode_tps or 0) * budget_s * _DECODING_SHARE, _ANSWER_TOKENS[aim])
+    affordable = (plan.prefill_tps or 0) * budget_s * _PROMPT_SHARES[aim]
+    prompt_tokens = _between(affordable, _PROMPT_TOKENS[aim])
+    method = Method(tokens, tokens // 4, 2, prompt_tokens, code_edit=aim is Aim.AGENT)
+    return method.within(plan.context)
 
 
 def long_prompt_tokens(plan: Plan, prefill_tps: float, seconds: float) -> int:

@@ -103,9 +103,10 @@ class StatusStrip(QFrame):
         self._alerts = button("", lambda: shell.show_page("server"), "link", "Open the Server page")
         self._alerts.setProperty("tone", "warning")
         self.downloads = button("", lambda: shell.show_page("library"), "link", "Open the Library")
+        self.speed_notice = button("", lambda: None, "link")
         self.gauges: dict[str, Gauge] = {}
         self._memory = row(spacing=WIDE)
-        live = (self.speed, self._spark, self.mtp, self._alerts, self.downloads)
+        live = (self.speed, self._spark, self.mtp, self._alerts, self.downloads, self.speed_notice)
         layout = row(row(self._mark, self.state), *live, STRETCH, self._memory, spacing=WIDE)
         layout.setContentsMargins(WIDE + SMALL, SMALL, MARGIN, SMALL)
         self.setLayout(layout)
@@ -114,7 +115,10 @@ class StatusStrip(QFrame):
             widget.hide()
 
     def start(self) -> None:
+        from fitroom.ui.tune.speed_link import show_speed_notices
+
         runtime = self._shell.runtime
+        show_speed_notices(self.speed_notice, self._shell)
         watch(runtime.server.state, self, self._show_server)
         watch(runtime.gauges.state, self, self._show_gauges)
         watch(runtime.downloads.state, self, self._show_downloads)

@@ -164,6 +164,7 @@ class MainWindow(QWidget):
 
         def work(_: Task) -> None:
             runtime.gauges.start()
+            runtime.speed_check.start()
             runtime.downloads.resume_saved()
 
         def done(_: None) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fitroom.library.downloads import DownloadQueue
     from fitroom.workflows.chatting.answers import Answers
     from fitroom.workflows.serving.gauges import Gauges
+    from fitroom.workflows.tuning.speed_check import SpeedCheck
 
 
 class _Service(Protocol):
@@ -22,7 +23,7 @@ class _Service(Protocol):
 
 S = TypeVar("S", bound=_Service)
 # An answer is saved before its server goes, and the gauges stop asking a server that is leaving.
-_CLOSING_ORDER = ("answers", "downloads", "gauges", "pool")
+_CLOSING_ORDER = ("answers", "downloads", "gauges", "speed_check", "pool")
 
 
 class Runtime:
@@ -51,6 +52,12 @@ class Runtime:
         from fitroom.workflows.serving.gauges import Gauges
 
         return self._service("gauges", lambda: Gauges(self.server))
+
+    @property
+    def speed_check(self) -> "SpeedCheck":
+        from fitroom.workflows.tuning.speed_check import SpeedCheck
+
+        return self._service("speed_check", lambda: SpeedCheck(self.pool))
 
     @property
     def downloads(self) -> "DownloadQueue":

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Protocol
 
 from fitroom.measuring.tuner.belief import LOAD_NOISE, Point
 from fitroom.measuring.tuner.choices import SMALLEST_GAIN, finalist, most_promising, worth_repeating
@@ -54,15 +55,25 @@ class Finding:
     noise: float = 0.0  # the gain that it had to exceed
 
 
-class TunerSearch:
+class Searching(Protocol):
     """Ask for `next_load`, carry it out, `record` its score, and read the `finding` at any time."""
 
+    exhausted: bool  # it stopped for want of ideas, and not of time
+
+    def next_load(self, loads_left: float, start_cost: float) -> Load | None: ...
+
+    def record(self, load: Load, score: float | None, scatter: float | None = None) -> None: ...
+
+    def finding(self) -> Finding: ...
+
+
+class TunerSearch:
     def __init__(self, space: Space) -> None:
         self._start, self._seen = space.start, TrialScores(space)
         self._challenger: Point | None = None
         self._duel: list[float] = []  # the start's score, the challenger's, the start's…
         self._endured: set[Point] = set()
-        self.exhausted = False  # it stopped for want of ideas, and not of time
+        self.exhausted = False
 
     def next_load(self, loads_left: float, start_cost: float = 1.0) -> Load | None:
         """`start_cost` is how many usual loads one of the starting settings takes."""

@@ -8,6 +8,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem, QWidget
 
 from fitroom.domain import units
+from fitroom.domain.option_words import settings_words
 from fitroom.measuring.exports import HEADERS, machine_text, table_row, vram_mib
 from fitroom.measuring.results import Result, Study
 from fitroom.ui.kit import terms
@@ -95,7 +96,7 @@ class ResultsView(QWidget):
         self.table.clear()
         for name, result in zip(labels, results, strict=True):
             item = QTreeWidgetItem(self.table, [name, *table_row(result)[1:]])
-            item.setToolTip(0, tooltip(f"{name}\n{result.settings_text}"))
+            item.setToolTip(0, tooltip(f"{name}\n{settings_words(result.settings)}"))
         rows = self.table.sizeHintForRow(0) * len(results)
         self.table.setFixedHeight(self.table.header().sizeHint().height() + rows + 8)
         self._describe()
@@ -107,7 +108,7 @@ class ResultsView(QWidget):
             whose = "" if result.label == result.engine else f"{result.label}: "
             lines = (
                 f"{whose}{result.engine} on {machine_text(result.machine)}.",
-                f"{result.settings_text}." if result.settings else "",
+                f"Settings: {settings_words(result.settings)}." if result.settings else "",
                 f"{result.method}.",
                 *result.measurement.notes,
             )

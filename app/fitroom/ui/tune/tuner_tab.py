@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from PySide6.QtWidgets import QWidget
 
 from fitroom.domain.feed import Feed
-from fitroom.domain.options import Aim, LaunchOptions, chosen
+from fitroom.domain.options import Aim, GivenOptions, LaunchOptions, chosen
 from fitroom.domain.task import Task
 from fitroom.launch.request import Request
 from fitroom.ui.kit import terms
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from fitroom.workflows.tuning.tune_trials import Trial
 
 _ABOUT = (
-    "No rule can tell whether drafting ahead (MTP), the expert cache or another engine build is "
-    "faster on this computer, so Fitroom tries them. Close other heavy programs first."
+    "No rule can tell whether drafting ahead (MTP, n-grams), the expert cache or another engine "
+    "build is faster on this computer, so Fitroom tries them. Close other heavy programs first."
 )
 _STEPS = {
     "1. Try": "Settings that fit are loaded and timed, the most promising first. The quant and "
@@ -41,7 +41,7 @@ _STEPS = {
     "2. Check": "The leader takes turns with today's settings. It must win by more than the "
     "noise, and survive a long prompt.",
     "3. Keep": "The winner becomes this model's default on this computer, as a profile that you "
-    "can edit. Cancel keeps the best so far.",
+    "can edit. If nothing is faster, nothing changes.",
 }
 _AIMS = (("Chat: fast answers", Aim.CHAT.value), ("Agents: long prompts", Aim.AGENT.value))
 _SCORES = {
@@ -61,13 +61,14 @@ class TunerTab(QWidget):
         self._context = context
         self._ref = ""
         self._engine: str | None = None
+        self._given: GivenOptions = {}  # what was asked for, where no profile has kept it
         self._kept: Trial | None = None  # once tuning ends; until then the fastest stands out
         self._trials: Feed[tuple[Trial, ...]] = Feed(())
         self.aim, self.minutes = Picker("Aim", _AIMS), number("Time budget", 5, 1, 240, " min")
         self.start = button("Find the fastest settings", self._tune, "primary")
         controls = row(label("For"), self.aim, label("within"), self.minutes, STRETCH, self.start)
         self._headline, self._words = label(role="heading", wrap=True), label(wrap=True)
-        run = button("Run with these settings", lambda: context.shell.run(self._ref, {}))
+        run = button("Run with these settings", lambda: context.shell.run(self._ref, self._given))
         outcome = row(column(self._headline, self._words, spacing=SMALL), run, spacing=WIDE)
         outcome.setStretch(0, 1)
         self._outcome = card(outcome)
@@ -83,7 +84,7 @@ class TunerTab(QWidget):
         watch(self._trials, self, self._show_trials)
 
     def show_model(self, ref: str, engine: str | None) -> None:
-        self._ref, self._engine, self._kept = ref, engine, None
+        self._ref, self._engine, self._kept, self._given = ref, engine, None, {}
         self._outcome.hide()
         self._trials.publish(())
 
@@ -111,6 +112,7 @@ class TunerTab(QWidget):
             return tune(runtime.pool, Request(ref, given), task, minutes, add)
 
         self.show_model(ref, self._engine)
+        self._given = given
         self._context.measure(work, self._show_outcome)
 
     def _show_outcome(self, tuned: "Tuned") -> None:

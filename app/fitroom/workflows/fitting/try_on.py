@@ -1,22 +1,22 @@
 """Measure a model without downloading it, by running the real engine on a hollow copy."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fitroom.backends.llama_cpp.calibration import record_measurement
+from fitroom.backends.llama_cpp.calibration import record_measurement, record_pinning_failure
 from fitroom.backends.registry import backend_for
 from fitroom.domain import units
 from fitroom.domain.engine import Traits
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.measurement import Measurement
 from fitroom.domain.model import Model, ModelFile
-from fitroom.domain.plan import Verdict
+from fitroom.domain.plan import Plan, Verdict
 from fitroom.domain.server import Launch
-from fitroom.domain.shape import Shape
 from fitroom.domain.task import Progress, Task
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
-from fitroom.launch.resolve import resolve_choices
+from fitroom.launch.resolve import plan_launch, resolve_choices
 from fitroom.launch.temporary_server import temporary_server
 from fitroom.library.pull import pull
 from fitroom.library.shapes import can_be_read, model_files, open_file
@@ -31,12 +31,14 @@ from fitroom.transfer.disk import writing_to
 
 METHOD = Method(tokens=96, warmup_tokens=16, runs=3, prompt_tokens=512)
 _HOLLOW_NOTE = "Measured on a hollow copy: the model's real shape, without its weights."
+_UNPINNED_NOTE = "This computer would not pin the RAM for the cache, so later plans map the file."
 
 
 @dataclass(frozen=True)
 class TryOnResult:
     launch: Launch  # as it would be with the real files
     measurement: Measurement
+    timed_plan: Plan  # whose decode speed it has: the launch's, less any expert cache
 
 
 def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) -> TryOnResult:
@@ -56,11 +58,33 @@ def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) ->
         with pool.exclusive_use(task) as alone:
             launch = pool.plan(fetched, task)  # for the memory that has really been freed
             _refuse_swapping(launch)
-            measurement = _measure(workspace, launch, shape, folder, method, task)
-    launch = replace(launch, model=model)
+            timed, needs = launch, None
+            if launch.plan.options.moe_cache_mib:
+                # Noise has no popular experts, so the cache would seem to lose.
+                brief = replace(method, tokens=8, warmup_tokens=2)
+                needs = _measure(workspace, launch, None, brief, task)
+                timed = plan_launch(launch, context=launch.plan.context, moe_cache_mib=0)
+            measurement = _measure(workspace, timed, folder, method, task)
     if alone:
-        record_measurement(workspace, launch, measurement)
-    return TryOnResult(launch, measurement)
+        record_measurement(workspace, timed, measurement)
+    if needs:
+        measurement = _with_cache(measurement, needs, timed.plan, launch.plan)
+    return TryOnResult(replace(launch, model=model), measurement, timed.plan)
+
+
+def _with_cache(static: Measurement, needs: Measurement, timed: Plan, cached: Plan) -> Measurement:
+    """Memory and prompts as they are with the cache, and the decode speed that is sure."""
+    gain = (cached.decode_tps or 1) / (timed.decode_tps or 1)
+    note = (
+        "The plan has an expert cache. Its memory was measured, and so was its prompt speed, which "
+        "shows how fast the link to the GPU is. Its gain depends on real weights, so the speed of "
+        "answers was measured without it. With it, the estimate is "
+        f"{units.speed(static.decode_tps * gain)}."
+    )
+    notes = tuple(dict.fromkeys((*static.notes, note, *needs.notes)))
+    return replace(
+        needs, notes=notes, decode_tps=static.decode_tps, decode_tps_range=static.decode_tps_range
+    )
 
 
 def _require_tunable(traits: Traits) -> None:
@@ -123,8 +147,9 @@ def _refuse_swapping(launch: Launch) -> None:
 
 
 def _measure(
-    workspace: Workspace, launch: Launch, shape: Shape, folder: Path, method: Method, task: Task
+    workspace: Workspace, launch: Launch, folder: Path | None, method: Method, task: Task
 ) -> Measurement:
+    """The files in `folder` are deleted once they are loaded."""
     # A hollow head is sure of nothing, so any threshold would stop it from drafting.
     drafting = tuple(replace(each, threshold=0.0) for each in launch.plan.speculation)
     hollow = replace(launch, plan=replace(launch.plan, speculation=drafting))
@@ -136,10 +161,17 @@ def _measure(
         method,
         prompt_tokens=prompt_tokens,
         depth=launch.options.depth,
-        random_vocab=shape.vocab_size,
+        random_vocab=launch.known_shape.vocab_size,
     )
     method.within(launch.plan.context)  # refuses now what it would refuse after the load
-    with temporary_server(workspace, hollow, task, draft_flags(launch)) as server, unlinked(folder):
+    with (
+        temporary_server(workspace, hollow, task, draft_flags(launch)) as server,
+        unlinked(folder) if folder else nullcontext(),
+    ):
         measurement = measure(server, method, task, launch.plan.context)
-    measurement = replace(measurement, notes=(_HOLLOW_NOTE, *measurement.notes))
+        notes = (_HOLLOW_NOTE, *measurement.notes)
+        if launch.plan.needs_pinning and server.activity().pinned is False:
+            record_pinning_failure(workspace, launch)
+            notes += (_UNPINNED_NOTE,)
+    measurement = replace(measurement, notes=notes)
     return with_assumed_drafts(measurement, launch)

@@ -106,8 +106,10 @@ def teach_planner(
     """Give the planner the figures that stand for real use."""
     if not launch.engine.traits.tunable:
         return
-    if method.random_vocab and launch.plan.mtp_draft:
-        return  # drafts of noise are refused, unlike those of text
+    if method.random_vocab and (launch.plan.mtp_draft or launch.plan.options.moe_cache_mib):
+        return  # unlike text, noise has no drafts that are accepted and no popular experts
+    if method.code_edit and launch.plan.options.speculation:
+        return  # what n-grams gain on a copied file says nothing about other answers
     if method.prompt_tokens < _TELLING_PROMPT_TOKENS:
         measurement = replace(measurement, prefill_tps=None)
     record_measurement(workspace, launch, measurement)
@@ -164,6 +166,7 @@ def _methods(request: BenchmarkRequest, launch: Launch) -> list[Method]:
         if not launch.engine.traits.tunable:
             raise FitroomError("unsupported_engine", "Only llama.cpp can be sent random tokens.")
         method = replace(method, random_vocab=launch.known_shape.vocab_size)
+    method = method.warmed_for(launch.plan)
     depths: Sequence[int] = (method.depth,)
     if request.study is Study.DEPTH:
         if not (request.depths or context):

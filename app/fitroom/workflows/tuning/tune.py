@@ -11,7 +11,8 @@ from fitroom.domain.cancel import Cancel
 from fitroom.domain.engine import Traits
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.measurement import Measurement
-from fitroom.domain.options import Aim, LaunchOptions, chosen, describe
+from fitroom.domain.option_words import settings_words
+from fitroom.domain.options import Aim, LaunchOptions, chosen
 from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
 from fitroom.launch.pool import Pool
@@ -19,10 +20,12 @@ from fitroom.launch.request import Request
 from fitroom.measuring.results import Study, save_result
 from fitroom.measuring.trial import trial_method
 from fitroom.measuring.tuner.belief import Point
-from fitroom.measuring.tuner.search import SearchOutcome, TunerSearch
+from fitroom.measuring.tuner.duel import Duel
+from fitroom.measuring.tuner.search import Searching, SearchOutcome, TunerSearch
 from fitroom.profiles.profile import Profile
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.tuning.bench import result_of, teach_planner
+from fitroom.workflows.tuning.duel_plans import duel_method, duel_seconds, duel_settings
 from fitroom.workflows.tuning.profile_book import create, free_name, open_target, profiles_of
 from fitroom.workflows.tuning.tune_space import Candidates
 from fitroom.workflows.tuning.tune_trials import OutOfTime, Trial, Trials
@@ -38,7 +41,7 @@ class Tuned:
     before: Measurement | None  # None where the starting settings could not run
     after: Measurement
     launch: Launch
-    profile: Profile | None  # None where it was cancelled with nothing to keep
+    profile: Profile | None  # None where nothing better was found
     words: tuple[str, ...]  # the first is the headline
     trials: tuple[Trial, ...]
     is_changed: bool
@@ -53,8 +56,12 @@ def tune(
     task: Task,
     minutes: float = DEFAULT_MINUTES,
     on_trial: Callable[[Trial], object] = lambda trial: None,
+    duel: bool = False,
 ) -> Tuned:
-    """The budget starts once engine and model are here. Cancelling keeps the best so far."""
+    """The budget starts once engine and model are here. Cancelling keeps the best so far.
+
+    A `duel` times only the two or three plans that could win, and takes as long as they do.
+    """
     workspace = pool.workspace
     if not 0 < minutes <= MAX_MINUTES:
         message = f"Tuning takes more than 0 and at most {MAX_MINUTES} minutes, not {minutes:g}."
@@ -65,10 +72,16 @@ def tune(
         launch = pool.plan(fetched, task)
         _require_tunable(launch.engine.traits)  # a profile may have chosen it
         began, budget_s = time.monotonic(), minutes * 60
-        method = trial_method(launch.options.aim, launch.plan, budget_s)
-        candidates = Candidates(workspace, launch, request, method, task)
-        search = TunerSearch(candidates.space)
-        trials = Trials(workspace, candidates, method, began, budget_s, task)
+        search: Searching
+        if duel:
+            method, budget_s = duel_method(launch), duel_seconds(launch)
+            candidates = Candidates(workspace, launch, request, method, task, duel_settings(launch))
+            search = Duel(candidates.space)
+        else:
+            method = trial_method(launch.options.aim, launch.plan, budget_s)
+            candidates = Candidates(workspace, launch, request, method, task)
+            search = TunerSearch(candidates.space)
+        trials = Trials(workspace, candidates, method, began, budget_s, task, may_overrun=duel)
         with suppress(Cancelled, OutOfTime):
             while load := search.next_load(trials.loads_left(), trials.start_cost()):
                 trial = trials.run(load)
@@ -87,7 +100,7 @@ def _require_tunable(traits: Traits) -> None:
 
 
 def _conclude(
-    pool: Pool, candidates: Candidates, search: TunerSearch, trials: Trials, alone: bool, task: Task
+    pool: Pool, candidates: Candidates, search: Searching, trials: Trials, alone: bool, task: Task
 ) -> Tuned:
     start, finding, cancelled = candidates.space.start, search.finding(), task.cancel.requested
     before = trials.pooled(start)
@@ -107,11 +120,13 @@ def _conclude(
     finishing = replace(task, cancel=Cancel())  # the result is kept even after Cancel
     _keep_results(pool.workspace, trials, start, point, alone)
     saved = None
-    if accepted or not cancelled:
+    if accepted:
         options = candidates.to_keep(point, launch, finishing)
         saved = _save(pool, launch, options, " ".join(outcome), finishing)
-        kept = describe(chosen(saved.options))
+        kept = settings_words(chosen(saved.options))
         words.append(f"Saved as “{saved.name}”, this model's default on this computer: {kept}.")
+    else:
+        words.append("Your settings are unchanged.")
     return Tuned(
         before=before,
         after=after,
@@ -129,14 +144,18 @@ def _conclude(
 def _keep_results(
     workspace: Workspace, trials: Trials, start: Point, kept: Point, alone: bool
 ) -> None:
-    run, method = uuid.uuid4().hex, trials.method
+    run = uuid.uuid4().hex
+    # One load of a loser is too little to plan by, but without it the planner's guess could undo
+    # what was seen of the expert cache.
+    taught = {start, kept, trials.best_placed_otherwise(kept)}
     for point, trial in {trial.load.point: trial for trial in trials.done}.items():
         if measurement := trials.pooled(point):
             label = "Before tuning" if point == start and kept != start else trial.label
             label += " (kept)" * (point == kept)
+            method = trials.method.warmed_for(trial.launch.plan)
             result = result_of(trial.launch, run, Study.TUNE, label, method, measurement)
             save_result(workspace.database, result)
-            if alone and point in (start, kept):  # one load of a loser is too little to plan by
+            if alone and point in taught:
                 teach_planner(workspace, trial.launch, method, measurement)
 
 

@@ -65,11 +65,13 @@ class Trials:
         began: float,
         budget_s: float,
         task: Task,
+        may_overrun: bool = False,
     ) -> None:
         self.done: list[Trial] = []
         self._workspace, self._candidates, self.method = workspace, candidates, method
         self._began, self._budget_s, self._task = began, budget_s, task
         self._deadline = began + budget_s * (1 - _CLOSING_SHARE) - _CLOSING_S
+        self._may_overrun = may_overrun
 
     @property
     def elapsed_s(self) -> float:
@@ -87,6 +89,16 @@ class Trials:
         last = timed[-1].measurement
         pooled = summarise([run for each in timed for run in each.runs])
         return replace(pooled, devices=last.devices, ram_used_mib=last.ram_used_mib)
+
+    def best_placed_otherwise(self, point: Point) -> Point | None:
+        """The fastest without the expert cache if this point has it, and else with it."""
+        has_cache = bool(self.latest(point).launch.plan.options.moe_cache_mib)
+        scores = {
+            trial.load.point: trial.timed.score
+            for trial in self.done
+            if trial.timed and bool(trial.launch.plan.options.moe_cache_mib) != has_cache
+        }
+        return max(scores, key=scores.__getitem__, default=None)
 
     def seconds_per_load(self) -> float:
         good = [trial.seconds for trial in self.done if trial.timed]
@@ -123,7 +135,9 @@ class Trials:
         long_prompt = self._long_prompt(launch) if load.purpose.has_long_prompt else 0
         timed = failure = None
         # The first trial always finishes: without it there would be nothing to report.
-        time_left = self._deadline - time.monotonic() if self.done else None
+        time_left = (
+            self._deadline - time.monotonic() if self.done and not self._may_overrun else None
+        )
         try:
             with (
                 _limited(self._quiet(load, label), time_left, OutOfTime()) as task,
@@ -131,8 +145,9 @@ class Trials:
             ):
                 loaded = time.monotonic()
                 aim, context = launch.options.aim, launch.plan.context
-                with _limited(task, *self._time_limit(load)) as task:
-                    timed = run_trial(server, aim, self.method, context, long_prompt, task)
+                method = self.method.warmed_for(launch.plan)
+                with _limited(task, *self._time_limit(load, method)) as task:
+                    timed = run_trial(server, aim, method, context, long_prompt, task)
         except Cancelled:
             raise
         except FitroomError as error:
@@ -156,11 +171,12 @@ class Trials:
         seconds = min(self._budget_s * _LONG_PROMPT_SHARE, spare_s / _MARGIN)
         return long_prompt_tokens(launch.plan, speed or 0, seconds)
 
-    def _time_limit(self, load: Load) -> tuple[float | None, Exception]:
+    def _time_limit(self, load: Load, method: Method) -> tuple[float | None, Exception]:
         usual = [trial.running_s for trial in self.done if trial.timed]
         if load.purpose is not Purpose.EXPLORE or not usual:
             return None, OutOfTime()
-        seconds = statistics.median(usual) * _SLOW_FACTOR + _SLOW_SLACK_S
+        longer = 1 + method.cache_warmup_tokens / (method.runs * method.tokens)
+        seconds = statistics.median(usual) * longer * _SLOW_FACTOR + _SLOW_SLACK_S
         message = f"It was so slow that it was stopped after {units.duration(seconds)}."
         return seconds, FitroomError("too_slow", message)
 

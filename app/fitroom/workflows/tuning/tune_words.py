@@ -4,8 +4,9 @@ import math
 
 from fitroom.domain import units
 from fitroom.domain.measurement import Measurement
+from fitroom.domain.option_words import value_words
 from fitroom.domain.options import OPTIONS, Aim
-from fitroom.measuring.tuner.search import Finding, SearchOutcome, TunerSearch
+from fitroom.measuring.tuner.search import Finding, Searching, SearchOutcome
 from fitroom.workflows.tuning.tune_space import Candidates, launch_values
 from fitroom.workflows.tuning.tune_trials import Trials
 
@@ -26,7 +27,7 @@ def gain_words(
     is_agent, speed = old.options.aim is Aim.AGENT, units.speed(after.decode_tps)
     was, now = launch_values(old), launch_values(new)
     changes = "; ".join(
-        f"{setting.title} from {setting.show(was[key])} to {setting.show(now[key])}"
+        f"{setting.title} from {value_words(key, was[key])} to {value_words(key, now[key])}"
         for key, setting in OPTIONS.items()
         if key in candidates.changed(finding.point) or (key == "n_cpu_moe" and was[key] != now[key])
     )
@@ -40,14 +41,14 @@ def gain_words(
     return [f"{finding.gain:.0%} {what}: {gained}.", f"Changed: {changes}."]
 
 
-def no_gain_words(search: TunerSearch, trials: Trials, kept: Measurement) -> str:
+def no_gain_words(search: Searching, trials: Trials, kept: Measurement) -> str:
     speed = units.speed(kept.decode_tps)
     if _is_thorough(search, trials) and search.finding().gain < _CLOSE_ENOUGH:
         return f"Already the best: nothing clearly beat {speed}."
     return f"Nothing has clearly beaten {speed} so far."
 
 
-def remarks(search: TunerSearch, trials: Trials, cancelled: bool) -> list[str]:
+def remarks(search: Searching, trials: Trials, cancelled: bool) -> list[str]:
     said = _of_the_leader(search.finding(), trials, cancelled)
     if failed := sum(1 for trial in trials.done if trial.failure):
         said.append(f"{failed} of {len(trials.done)} trials failed, or were too slow to finish.")
@@ -72,12 +73,12 @@ def _of_the_leader(finding: Finding, trials: Trials, cancelled: bool) -> list[st
     if finding.ending is SearchOutcome.UNCONFIRMED:
         lead = f"“{label}” looked {finding.gain:.0%} faster, but there was no time to check it."
         return [lead, "Tune again with more minutes."]
-    close = f"{finding.gain:.1%} faster, within the noise of {finding.noise:.1%}"
+    close = f"{finding.gain:.1%} faster, where two runs can differ by {finding.noise:.1%}"
     said = [f"The closest was “{label}”: {close}."]
     if finding.gain >= _CLOSE_ENOUGH:
         said.append("The runs varied a lot. Close other programs, and tune again.")
     return said
 
 
-def _is_thorough(search: TunerSearch, trials: Trials) -> bool:
+def _is_thorough(search: Searching, trials: Trials) -> bool:
     return search.exhausted or len(trials.done) >= _ENOUGH_LOADS

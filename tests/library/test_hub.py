@@ -162,3 +162,12 @@ def test_a_listing_that_hangs_can_be_cancelled(workspace, monkeypatch):
         with pytest.raises(Cancelled):
             list_quants(workspace, REPO, task)
         released.set()
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "CURL_CA_BUNDLE"])
+def test_a_variable_that_names_no_certificate_file_stops_no_listing(
+    fitroom, publish, tmp_path, variable
+):
+    publish(REPO, "Pebble-Q4_0.gguf")
+    stale = {"REQUESTS_CA_BUNDLE": "", variable: str(tmp_path / "uninstalled" / "cacert.pem")}
+    assert REPO in fitroom("models", "search", "Pebble", env=stale).stdout

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import certifi
 import pytest
 
 from fitroom.domain.cancel import Cancel
@@ -15,6 +16,7 @@ from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.task import Task
 from fitroom.transfer import disk, http
 from fitroom.transfer.download import Source, download
+from fitroom.transfer.http import certificate_bundle
 from fitroom.transfer.pace import SpeedCap
 from fitroom.transfer.partial import Partial
 from fitroom.transfer.retry import RetryPolicy
@@ -274,3 +276,12 @@ def test_the_cap_holds_a_download_back(source, target):
     cancel = Clockless()
     download(source, target, Task(cancel), SpeedCap(lambda: 4000))
     assert cancel.waited_s == pytest.approx(len(CONTENT) / 4000, rel=0.2)
+
+
+def test_a_variable_that_names_no_certificate_file_is_passed_over(monkeypatch, tmp_path):
+    (own := tmp_path / "own.pem").touch()
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "uninstalled.pem"))
+    monkeypatch.setenv("CURL_CA_BUNDLE", str(own))
+    assert certificate_bundle() == str(own)
+    own.unlink()
+    assert certificate_bundle() == certifi.where()

@@ -6,7 +6,6 @@ such failures are raised, so that our retries can show their wait and be cancell
 
 import functools
 import logging
-import os
 import re
 import ssl
 from collections.abc import Callable
@@ -17,13 +16,13 @@ from typing import TypeVar
 
 import httpx2
 import socksio
+import truststore
 from huggingface_hub import constants, get_token, set_client_factory
-from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import FitroomError
 from fitroom.storage.files import read_text
-from fitroom.transfer.http import is_loopback, proxy_for
+from fitroom.transfer.http import certificate_bundle, is_loopback, proxy_for
 from fitroom.transfer.retry import RetryPolicy, check_not_busy, host_of, network_failure, untrusted
 from fitroom.transfer.sockets import aside
 
@@ -70,9 +69,9 @@ class _Transport(httpx2.BaseTransport):
         request.extensions["timeout"] = timeout.as_dict()
         # Looked up each time, because people switch a proxy on while the window is open.
         host, proxy = host_of(url), None if is_loopback(url) else proxy_for(url)
-        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        trusted = _certificates(certificate_bundle())
         try:
-            with httpx2.HTTPTransport(_certificates(bundle), proxy=proxy) as transport:
+            with httpx2.HTTPTransport(trusted, proxy=proxy) as transport:
                 return _read_whole(transport.handle_request(request), request)
         except httpx2.ReadTimeout as error:
             raise network_failure("stalled", host) from error
@@ -87,10 +86,11 @@ class _Transport(httpx2.BaseTransport):
 
 
 @functools.cache
-def _certificates(bundle: str | None) -> ssl.SSLContext:
-    """Those that downloads trust: the system's, requests' own, and any that a variable names."""
-    context, place = httpx2.create_ssl_context(), bundle or DEFAULT_CA_BUNDLE_PATH
-    context.load_verify_locations(**{"capath" if Path(place).is_dir() else "cafile": place})
+def _certificates(bundle: str) -> ssl.SSLContext:
+    """Those that downloads trust. httpx2's own choice fails if SSL_CERT_FILE names no file."""
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    is_folder = Path(bundle).is_dir()
+    context.load_verify_locations(None if is_folder else bundle, bundle if is_folder else None)
     return context
 
 

@@ -1,6 +1,7 @@
 """HTTP sessions that a cancel token can interrupt."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -47,11 +48,18 @@ def proxy_for(url: str) -> str | None:
     raise FitroomError("bad_proxy", message)
 
 
+def certificate_bundle() -> str:
+    """What is trusted besides the system's store. A removed program often leaves its variable."""
+    named = (os.environ.get(name, "") for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
+    return next(filter(os.path.exists, named), requests.utils.DEFAULT_CA_BUNDLE_PATH)
+
+
 class _Session(requests.Session):
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         if self.trust_env:
             proxy = proxy_for(request.url or "")
             options["proxies"] = {"all": proxy} if proxy else {}
+            options["verify"] = certificate_bundle()
         return super().send(request, **options)
 
     def rebuild_auth(

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from fitroom.backends.llama_cpp import install, preflight, probe
+from fitroom.backends.llama_cpp.builds import Build, BuildSource, record_build
 from fitroom.backends.llama_cpp.host import Host
 from fitroom.backends.llama_cpp.releases import fetch_release
 from fitroom.domain.errors import FitroomError, Fix
@@ -92,3 +93,14 @@ def test_the_search_stops_at_the_first_build_and_keeps_its_download(
         failure = failure_of_install(workspace)
         assert failure.code == code and remedy in failure.message
         assert [name[:6] for name in github.downloads] == ["llama-", "cudart"]
+
+
+def test_a_build_that_has_lost_a_library_of_its_own_is_fetched_again(
+    workspace, system32, github, monkeypatch
+):
+    server = workspace.engines / "b12774-cuda-13.4" / "llama-server.exe"
+    record_build(workspace, Build(server.parent.name, str(server), BuildSource.RELEASE))
+    server.touch()
+    monkeypatch.setattr(probe, "run_tool", exits_with(0xC0000135))
+    failure_of_install(workspace)
+    assert [name[:6] for name in github.downloads] == ["llama-", "cudart"]

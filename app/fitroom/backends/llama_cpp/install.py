@@ -17,6 +17,7 @@ from fitroom.backends.llama_cpp.builds import (
     probe_build,
     record_build,
 )
+from fitroom.backends.llama_cpp.causes import NO_RUNTIME
 from fitroom.backends.llama_cpp.host import Host
 from fitroom.backends.llama_cpp.preflight import check_computer
 from fitroom.backends.llama_cpp.probe import DOES_NOT_WORK
@@ -185,7 +186,8 @@ def _working(workspace: Workspace, name: str, task: Task) -> Engine | None:
             try:
                 return check_build(workspace, build, task)
             except FitroomError as error:
-                if error.code not in _UNUSABLE:
+                # Windows does not say which library is missing, and it may be the build's own.
+                if error.code not in (*_UNUSABLE, NO_RUNTIME.code):
                     raise
     return None
 

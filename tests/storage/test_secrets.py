@@ -1,4 +1,5 @@
 import logging
+import shutil
 
 import keyring
 import pytest
@@ -53,6 +54,17 @@ def test_a_keyring_that_is_out_of_reach_once_changes_no_key(usual, ring, trouble
     assert read_preferences(usual)["key"] == ""
     ring.trouble = None
     assert api_key(usual) == api_key(Workspace(usual.home)) == key
+
+
+def test_a_copy_of_the_folder_never_changes_the_originals_secrets(usual, tmp_path):
+    key = api_key(usual)
+    usual.secrets.set("hub_token", "the-token")
+    copy = Workspace(shutil.copytree(usual.home, tmp_path / "copy"))
+    assert api_key(copy) == key
+    copy.secrets.set("api_key", "another-key")
+    copy.secrets.set("hub_token", None)
+    assert (api_key(copy), copy.secrets.get("hub_token")) == ("another-key", None)
+    assert (api_key(usual), usual.secrets.get("hub_token")) == (key, "the-token")
 
 
 def test_the_first_releases_key_outlasts_a_locked_or_missing_keyring(usual, ring):

@@ -68,9 +68,10 @@ class Secrets:
             self._set(name, value, self._in_file(name))
 
     def _set(self, name: str, value: str | None, stored: _Stored) -> None:
-        was_in_keyring = stored.pop(name, "") is None
+        # A copy of the usual folder only reads the keyring, or it would change the original's keys.
+        was_in_keyring = stored.pop(name, "") is None and self._use_keyring
         stored.pop(_STAND_IN.format(name), None)
-        taken = (self._use_keyring or was_in_keyring) and _to_keyring(name, value)
+        taken = self._use_keyring and _to_keyring(name, value)
         if value:
             stored[name] = None if taken else value
         elif was_in_keyring and not taken:

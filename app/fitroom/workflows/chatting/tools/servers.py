@@ -133,14 +133,19 @@ class SavedServers:
         return msgspec.json.decode(stored, type=ToolServer)
 
     def add(self, servers: Sequence[ToolServer]) -> None:
-        names = tuple(dict.fromkeys([*self.names(), *(server.name for server in servers)]))
-        if len(names) > MAX_SERVERS:
-            raise FitroomError("bad_tools", f"The limit is {MAX_SERVERS} tool servers.")
+        def added(now: _ServerNames) -> dict[str, object]:
+            names = tuple(dict.fromkeys([*now.servers, *(server.name for server in servers)]))
+            if len(names) > MAX_SERVERS:
+                raise FitroomError("bad_tools", f"The limit is {MAX_SERVERS} tool servers.")
+            return {"servers": names}
+
+        added(self._workspace.settings.read(_ServerNames))  # so that a refused one stores no secret
         for server in servers:
             self._workspace.secrets.set(f"mcp:{server.name}", msgspec.json.encode(server).decode())
-        self._workspace.settings.update(_ServerNames, servers=names)
+        self._workspace.settings.change(_ServerNames, added)
 
     def remove(self, name: str) -> None:
-        names = tuple(other for other in self.names() if other != name)
-        self._workspace.settings.update(_ServerNames, servers=names)
+        self._workspace.settings.change(
+            _ServerNames, lambda now: {"servers": tuple(n for n in now.servers if n != name)}
+        )
         self._workspace.secrets.set(f"mcp:{name}", None)

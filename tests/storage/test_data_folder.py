@@ -15,10 +15,12 @@ import pytest
 from fitroom.domain.task import Task
 from fitroom.library.collection import list_library
 from fitroom.storage.workspace import FolderSettings, Workspace
+from fitroom.workflows.chatting.tools.servers import SavedServers, ToolServer
 from tests.rig.small_models import model_file
 
 REPO = "Maker/Pebble-GGUF"
 REF = f"{REPO}:Q4_0"
+RELEASED_STORE = Path(__file__).parents[1] / "released" / "data" / "fitroom.db"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs ulimit and modes")
 
 
@@ -38,8 +40,18 @@ def as_first_released(home):
                     f"UPDATE known_files SET {column} = ? WHERE {column} = ?", (full, old)
                 )
         store.execute("UPDATE known_files SET facts = json_remove(facts, '$.version', '$.embeds')")
-        for column in ("encoding", "original"):
-            store.execute(f"ALTER TABLE attachments DROP COLUMN {column}")
+        store.execute("ATTACH ? AS old", [str(shutil.copy(RELEASED_STORE, home.parent))])
+        for (table,) in store.execute(
+            "SELECT name FROM sqlite_master WHERE type = 'table'"
+        ).fetchall():
+            now, then = (
+                {row[1] for row in store.execute(f"PRAGMA {schema}.table_info({table})")}
+                for schema in ("main", "old")
+            )
+            for column in now - then if then else ():
+                store.execute(f"ALTER TABLE main.{table} DROP COLUMN {column}")
+            if not then:
+                store.execute(f"DROP TABLE main.{table}")
         store.execute("PRAGMA user_version = 4")
     settings = (home / "settings.json").read_text(encoding="utf-8")
     full = json.dumps(str(home))[1:-1]
@@ -66,6 +78,16 @@ def test_a_moved_or_copied_folder_stands_on_its_own(
     assert other.models_folder() == other.home / (models or "models")
     fitroom("models", "delete", REF, "--yes", env={"FITROOM_HOME": str(other.home)})
     assert (entry.path.exists(), path.exists()) == (False, carry is shutil.copytree)
+
+
+def test_released_settings_that_were_opened_here_follow_a_later_copy(
+    fitroom, workspace, pulled, tmp_path
+):
+    workspace.settings.update(FolderSettings, models=str(workspace.home / "models"))
+    as_first_released(workspace.home)
+    fitroom("models")
+    other = Workspace(shutil.copytree(workspace.home, tmp_path / "other"))
+    assert other.models_folder() == other.home / "models"
 
 
 def test_a_released_folder_copied_without_its_models_owns_none(workspace, pulled, tmp_path):
@@ -123,6 +145,13 @@ def test_changes_made_at_once_are_all_kept(fitroom, tmp_path):
     assert all(f"{key} = {value}" in exported for key, value in values.items())
 
 
+def test_tool_servers_added_at_once_are_all_kept(workspace):
+    saved, names = SavedServers(workspace), "abcdef"
+    with ThreadPoolExecutor(6) as together:
+        list(together.map(lambda name: saved.add([ToolServer(name, "program")]), names))
+    assert sorted(saved.names()) == list(names)
+
+
 def test_a_token_in_a_released_profile_is_wiped_and_the_folder_closed(
     fitroom, workspace, pulled, tmp_path
 ):
@@ -137,10 +166,14 @@ def test_a_token_in_a_released_profile_is_wiped_and_the_folder_closed(
         store.execute(
             "INSERT INTO results VALUES (1, 'm', json_object('raw_flags', json(?)))", [flags]
         )
+    settings = workspace.home / "settings.json"
+    settings.write_text(f'{{"last_run": {{"wishes": {{"raw_flags": {flags}}}}}}}', encoding="utf-8")
     workspace.home.chmod(0o755)
     fitroom("profile", "export", REF, "old", tmp_path / "old.toml")
     assert b"--no-warmup" in (tmp_path / "old.toml").read_bytes()
-    for file in (tmp_path / "old.toml", workspace.database.path):
+    backups = list(workspace.home.glob("backups/*"))
+    assert any(b"--no-warmup" in backup.read_bytes() for backup in backups)
+    for file in (tmp_path / "old.toml", workspace.database.path, settings, *backups):
         assert b"hush" not in file.read_bytes()
     assert os.name != "posix" or workspace.home.stat().st_mode & 0o077 == 0
 

@@ -65,7 +65,7 @@ def run_command(arguments: list[str]) -> int:
         arguments = with_folders_mended(arguments)
     ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     workspace = Workspace.default()
-    workspace.make_private()
+    workspace.prepare()
     start_log(workspace.logs)
     try:
         sweep(workspace)  # what a killed try-on left

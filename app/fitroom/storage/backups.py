@@ -8,11 +8,12 @@ import re
 import sqlite3
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fitroom.storage.files import replace_file
+from fitroom.storage.migrations import wipe_secrets
 
 GENERATIONS = 2
 _UNSEEN = "unseen"  # stays in a set-aside folder until the user has chosen what to do
@@ -107,6 +108,14 @@ class Backups:
         finally:
             draft.unlink(missing_ok=True)
         return True
+
+    def wipe_secrets(self) -> None:
+        for file in filter(Path.exists, self._files):
+            with suppress(OSError, sqlite3.DatabaseError):  # it is then gone when they roll over
+                made = file.stat()
+                with closing(sqlite3.connect(file)) as backup:
+                    wipe_secrets(backup)
+                os.utime(file, ns=(made.st_atime_ns, made.st_mtime_ns))
 
     def set_aside(self) -> Path:
         """Move the store away with its backups, which a new store's would otherwise replace."""

@@ -26,7 +26,7 @@ from fitroom.storage.backups import (
 )
 from fitroom.storage.files import is_full
 from fitroom.storage.locks import locked
-from fitroom.storage.migrations import latest_version, migrate, version_of
+from fitroom.storage.migrations import FIRST_WITHOUT_SECRETS, latest_version, migrate, version_of
 
 QUICK_BACKUP_BYTES = 64_000_000  # a store this small is copied without anybody noticing the wait
 _SMALLEST_STORE_BYTES = 512
@@ -243,10 +243,12 @@ class Database:
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute("PRAGMA secure_delete = ON")
-            if self._backup_is_due(version_of(connection)):
+            if self._backup_is_due(version := version_of(connection)):
                 with suppress(OSError, sqlite3.OperationalError):  # no room: the store still opens
                     self._backups.add(connection)
             migrate(connection)
+            if version < FIRST_WITHOUT_SECRETS:
+                self._backups.wipe_secrets()
         except BaseException:
             connection.close()
             raise

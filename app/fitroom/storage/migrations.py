@@ -7,6 +7,8 @@ from pathlib import Path
 from fitroom.storage.redaction import without_secret_flags
 from fitroom.storage.resources import resource
 
+_FIRST_WITH_PROFILES, FIRST_WITHOUT_SECRETS = 4, 5  # formats
+
 
 def scripts() -> dict[int, Path]:
     return {int(path.name[:3]): path for path in sorted(resource("migrations").glob("*.sql"))}
@@ -32,6 +34,16 @@ def migrate(connection: sqlite3.Connection) -> None:
                 connection.executescript(
                     f"BEGIN IMMEDIATE;\n{sql}\n;PRAGMA user_version = {number}; COMMIT;"
                 )
+
+
+def wipe_secrets(connection: sqlite3.Connection) -> None:
+    """Do to an old backup what format 5 did to the store, and leave its format as it is."""
+    if _FIRST_WITH_PROFILES <= version_of(connection) < FIRST_WITHOUT_SECRETS:
+        connection.create_function("without_secret_flags", 1, _without_secret_flags)
+        connection.executescript(
+            "UPDATE profiles SET body = without_secret_flags(body);"
+            "UPDATE results SET body = without_secret_flags(body); VACUUM;"
+        )
 
 
 def _without_secret_flags(body: str) -> str:

@@ -62,6 +62,15 @@ class SettingsFile:
         with locked(self._path.with_suffix(".lock")):
             self._save(to_stored(self._load(), former_home))
 
+    def upgrade(self) -> None:
+        """Rewrite a file that holds a secret, or a full path that lies inside the data folder."""
+        stored = self._load()
+        if stored and self._portable(stored) != read_json(self._path):
+            self.adopt_paths(self._path.parent)
+
+    def _portable(self, stored: dict[str, dict[str, Any]]) -> Any:
+        return without_secret_flags(to_stored(stored, self._path.parent))
+
     def _load(self) -> dict[str, dict[str, Any]]:
         if not self._path.exists():
             return {}
@@ -73,8 +82,7 @@ class SettingsFile:
         return loaded
 
     def _save(self, stored: dict[str, dict[str, Any]]) -> None:
-        portable = without_secret_flags(to_stored(stored, self._path.parent))
-        text = json.dumps(portable, indent=2, ensure_ascii=False)
+        text = json.dumps(self._portable(stored), indent=2, ensure_ascii=False)
         # A file's name need not be Unicode, and this turns its stray bytes into JSON escapes.
         write_atomically(self._path, text.encode(errors="backslashreplace"))
 

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import platformdirs
 
+from fitroom.domain.errors import FitroomError
 from fitroom.storage.database import Database
 from fitroom.storage.files import full_path
 from fitroom.storage.secrets import Secrets
@@ -40,7 +41,7 @@ class Workspace:
             )  # all data in one folder, secrets too
         return cls(platformdirs.user_data_path("fitroom", appauthor=False), use_keyring=True)
 
-    def make_private(self) -> None:
+    def prepare(self) -> None:
         """Make the folder, and close it to other users. On Windows the user's profile does that."""
         with suppress(OSError):  # the first real write reports the cause
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -48,6 +49,8 @@ class Workspace:
             is_everyones = mode & stat.S_ISVTX  # as /tmp is
             if os.name == "posix" and mode & 0o077 and not is_everyones:
                 self.home.chmod(stat.S_IMODE(mode) & ~0o077)
+        with suppress(OSError, FitroomError):  # as does the first real read
+            self.settings.upgrade()
 
     def models_folder(self) -> Path:
         chosen = self.settings.read(FolderSettings).models

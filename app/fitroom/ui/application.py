@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 def run_application(refuse: Callable[[str], int]) -> int:
     workspace = Workspace.default()
-    workspace.make_private()
+    workspace.prepare()
     start_log(workspace.logs)
     _log_qt_messages(refuse)
     app = QApplication(["fitroom"])

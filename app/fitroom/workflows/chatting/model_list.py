@@ -35,7 +35,8 @@ def list_models(
     engine = running.engine if running and launch and launch.engine.traits.tunable else None
     profiles = store.all_profiles(pool.workspace.database)
     hardware = this_hardware(snapshot, task) if profiles else None
-    rows, models = [], {}
+    rows: list[ModelRow] = []
+    models = {}
     for entry in list_library(pool.workspace, task).entries:
         if entry.status != "ready":
             continue

@@ -9,6 +9,7 @@ from fitroom.backends.flags import SERVER_FLAGS
 from fitroom.backends.llama_cpp.flag_kinds import (
     OTHER_MODEL,
     PASSED_ON,
+    PRINTS,
     UNCOUNTED,
     spellings,
     value_kinds,
@@ -17,7 +18,7 @@ from fitroom.backends.llama_cpp.flag_names import flag_of_variable
 from fitroom.backends.llama_cpp.printouts import read_options
 from fitroom.backends.llama_cpp.raw_flags import OPTION_FLAGS
 
-LISTS = (OPTION_FLAGS, PASSED_ON, UNCOUNTED, OTHER_MODEL, SERVER_FLAGS)
+LISTS = (OPTION_FLAGS, PASSED_ON, UNCOUNTED, OTHER_MODEL, PRINTS, SERVER_FLAGS)
 
 
 @pytest.fixture(scope="module", params=["llama_server", "b9222", "b8646"])

@@ -67,6 +67,24 @@ def test_a_wrong_value_is_refused_by_its_flag(flags):
         read(flags)
 
 
+@pytest.mark.parametrize(
+    ("flags", "tokens", "note"),
+    [
+        ("ngram-mod --list-devices", None, "--list-devices was left out"),
+        ("ngram-mod --spec-ngram-simple-size-m 8", None, "its n-gram method is not chosen"),
+        (
+            "ngram-mod,ngram-simple --spec-ngram-mod-n-max 64 --spec-ngram-simple-size-m 8",
+            8,
+            "share one length",
+        ),
+    ],
+)
+def test_a_flag_that_cannot_count_is_named(flags, tokens, note):
+    options, (said,) = read_flags(LaunchOptions(raw_flags=("--spec-type", *flags.split())))
+    assert (options.ngram_tokens, options.raw_flags) == (tokens, ())
+    assert note in said
+
+
 def test_a_raw_flag_wins_over_the_option():
     assert read("-ncmoe 9", n_cpu_moe=3).n_cpu_moe == 9
     assert read("--spec-type none", draft_model="d.gguf").draft_model is None

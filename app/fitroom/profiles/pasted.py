@@ -71,7 +71,8 @@ def read_command(text: str, capabilities: Capabilities, model_name: str = "") ->
             flags += _harmless(_translated(_checked(flag), renamed, notes))
         except ValueError as error:
             notes.append(f"{flag.name} was left out: {error}.")
-    options, _, refused = read_valid_flags(LaunchOptions(raw_flags=words_of(flags)))
+    options, left_out, refused = read_valid_flags(LaunchOptions(raw_flags=words_of(flags)))
+    notes += left_out
     notes += (f"{flag.name} was left out: {cause}." for flag, cause in refused)
     options = _with_local_gpus(_with_local_files(options, notes), capabilities, notes)
     options = _with_offered_flags(options, capabilities, notes)

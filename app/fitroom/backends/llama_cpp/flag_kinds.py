@@ -18,7 +18,7 @@ _OPTION_FORMS = """
     --direct-io,-dio,--no-direct-io,-ndio --spec-type=TEXT --spec-draft-p-min,--draft-p-min=N
     --spec-draft-n-max,--draft-max,--draft,--draft-n=N
 """
-# With these the engine prints something and starts no server.
+# With these the engine prints something and starts no server, so they are left out.
 _PRINTS = "-h,--help,--usage --version --license -cl,--cache-list --completion-bash --list-devices"
 # These cannot move memory or placement, and are passed on.
 _PASSED_ON = """
@@ -129,7 +129,7 @@ def _entries(*lists: str) -> dict[str, tuple[tuple[str, ...], tuple[str, ...]]]:
     }
 
 
-PRINTS, PASSED_ON = frozenset(_entries(_PRINTS)), frozenset(_entries(_PRINTS, _PASSED_ON))
+PRINTS, PASSED_ON = frozenset(_entries(_PRINTS)), frozenset(_entries(_PASSED_ON))
 UNCOUNTED, OTHER_MODEL = frozenset(_entries(_UNCOUNTED)), frozenset(_entries(_OTHER_MODEL))
 _KNOWN = _entries(
     *(f"{name}=TEXT" for name in SERVER_FLAGS),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fitroom.backends.flags import Flag, group_flags, without_server_flags, words_of
-from fitroom.backends.llama_cpp.flag_kinds import OTHER_MODEL, each_once, spellings
+from fitroom.backends.llama_cpp.flag_kinds import OTHER_MODEL, PRINTS, each_once, spellings
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.option_types import OneOf, OnOff
 from fitroom.domain.options import (
@@ -33,6 +33,10 @@ _NGRAM_LENGTHS = tuple(
     m.length_flag for m in METHODS.values() if m.drafts_from == "text" and m.length_flag
 )
 _SLOT_CONTEXT = "--kv-unified-per-slot"
+_LEFT_OUT = {
+    "the plan is for the model that you chose": OTHER_MODEL,
+    "it prints something, and starts no server": PRINTS,
+}
 OPTION_FLAGS = frozenset(
     (
         *(flag for option in OPTIONS.values() for flag in option.flags + option.off_flags),
@@ -62,10 +66,8 @@ def read_valid_flags(
     """As `read_flags`, but it skips a flag with a wrong value, and gives it with the cause."""
     words, notes = without_server_flags(options.raw_flags)
     reader = _FlagReader(words)
-    notes += tuple(
-        f"The flag {flag.name} was left out: the plan is for the model that you chose."
-        for flag in reader.remove(*OTHER_MODEL)
-    )
+    for cause, names in _LEFT_OUT.items():
+        reader.leave_out(cause, *names)
     _read_loading(reader)
     _read_margins(reader)
     overrides = reader.remove(*OPTIONS["override_tensor"].flags)
@@ -77,7 +79,8 @@ def read_valid_flags(
     _read_context(reader, options)
     _read_speculation(reader, options)
     read = overlay(options, reader.found)
-    return replace(read, raw_flags=words_of(each_once(reader.flags))), notes, reader.refused
+    read = replace(read, raw_flags=words_of(each_once(reader.flags)))
+    return read, (*notes, *reader.notes), reader.refused
 
 
 class _FlagReader:
@@ -87,11 +90,15 @@ class _FlagReader:
         self.flags = group_flags(words)
         self.found: dict[str, Any] = {}
         self.refused: list[tuple[Flag, str]] = []
+        self.notes: list[str] = []
 
     def remove(self, *names: str) -> list[Flag]:
         removed = [flag for flag in self.flags if flag.key in names]
         self.flags = [flag for flag in self.flags if flag.key not in names]
         return removed
+
+    def leave_out(self, cause: str, *names: str) -> None:
+        self.notes += (f"The flag {f.name} was left out: {cause}." for f in self.remove(*names))
 
     def switches(self, *names: str) -> list[str]:
         removed = self.remove(*names)
@@ -222,5 +229,15 @@ def _read_speculation(reader: _FlagReader, below: LaunchOptions) -> None:
     else:
         length = LENGTH_OPTIONS["text" if sources and not merged.mtp else "head"]
     reader.take(OPTIONS[length], *_DRAFT_LENGTH)
-    reader.take(OPTIONS["ngram_tokens"], *_NGRAM_LENGTHS)
+    _read_ngram_length(reader, merged)
     reader.take(OPTIONS["mtp_p_min"], *_DRAFT_THRESHOLD)
+
+
+def _read_ngram_length(reader: _FlagReader, merged: LaunchOptions) -> None:
+    """The engine has a flag for each method, and we have one length for all of them."""
+    if used := {METHODS[name].length_flag for name in merged.speculation}:
+        reader.leave_out("its n-gram method is not chosen", *set(_NGRAM_LENGTHS) - used)
+    given = {flag.key: flag.values for flag in reader.flags if flag.key in _NGRAM_LENGTHS}
+    if len(set(given.values())) > 1:
+        reader.notes.append("The n-gram methods share one length, so the last one given is used.")
+    reader.take(OPTIONS["ngram_tokens"], *_NGRAM_LENGTHS)

@@ -152,6 +152,44 @@ def test_a_tensor_split_gives_each_card_a_slice_of_everything():
     assert made.devices[0].parts_mib == made.devices[1].parts_mib
 
 
+def test_a_tensor_split_says_where_it_cannot_be_trusted_or_loaded():
+    assert not planned(TWO_CARDS, split_mode="tensor", tensor_split=(1, 1)).warnings
+    uneven = planned(TWO_CARDS, split_mode="tensor", tensor_split=(3, 2))
+    assert "With uneven shares" in uneven.warnings[0]
+    made = planned(TWO_CARDS, split_mode="tensor", flash_attention=False)
+    assert made.options.split_mode != "tensor"
+    assert "needs flash attention" in made.warnings[0]
+    old = planned(TWO_CARDS, engine=LIKE_B9222, split_mode="tensor", kv="q8_0")
+    assert (old.options.split_mode, old.options.kv) == ("tensor", "f16")
+
+
+@pytest.mark.parametrize(
+    ("flags", "stretched"),
+    [
+        ("--rope-scaling yarn", True),
+        ("--rope_scale 2", True),
+        ("--rope-freq-scale 0.5", True),
+        ("--override-kv qwen35.context_length=int:500000", True),
+        ("--rope-scaling none", False),
+        ("--override-kv tokenizer.ggml.add_bos_token=bool:false", False),
+    ],
+)
+def test_only_flags_that_stretch_the_context_lift_the_models_limit(flags, stretched):
+    made = planned(context=500_000, raw_flags=tuple(flags.split()))
+    assert made.context == (500_000 if stretched else DENSE.context_length)
+
+
+def test_a_shared_cache_may_be_larger_than_the_models_context():
+    made = planned(context=600_000, slots=4, kv_unified=True)
+    assert (made.context, made.options.kv_pool) == (DENSE.context_length, 600_000)
+
+
+def test_quantised_keys_alone_need_no_flash_attention():
+    made = planned(kv_k="q8_0", flash_attention=False)
+    assert (made.options.kv_k, made.options.kv_v) == ("q8_0", "f16")
+    assert not [warning for warning in made.warnings if "dropped" in warning]
+
+
 def test_what_is_set_for_ram_is_obeyed():
     made = planned(cache_ram_mib=300, checkpoints=1, repack=False)
     assert (made.options.cache_ram_mib, made.options.checkpoints) == (300, 1)

@@ -1,5 +1,6 @@
 """Drops the options that the engine, the file or the machine cannot meet, and says why."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from fitroom.planning.drafting import DFLASH
 from fitroom.planning.inputs import Change, PlanInputs, is_recent
 
 LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
-_STRETCHES_CONTEXT = ("--rope-scaling", "--rope-scale", "--override-kv")
+_STRETCHES_CONTEXT = re.compile(r"--rope[-_](scaling (?!none)|(freq[-_])?scale )|\.context_length=")
 _MOST_VOCABULARY_DIFFERENCE = 128  # past this, the engine runs without the draft model
 _DFLASH_UBATCH = 128  # its buffer takes 2 MiB for each token, with a large vocabulary
 _ADVANCED = tuple(option for option in OPTIONS.values() if option.advanced and option.flags)
@@ -102,6 +103,12 @@ def kv_obstacle(inputs: PlanInputs, of_values: bool = True, of_draft: bool = Fal
         return f"this model's attention heads are not a multiple of {caches.QUANT_BLOCK} wide"
     if of_values and inputs.options.flash_attention is False:
         return "quantised values need flash attention"
+    if (
+        inputs.options.split_mode == "tensor"
+        and not is_recent(inputs.capabilities)
+        and len(usable_gpus(inputs.machine, inputs.options)) > 1
+    ):
+        return "this engine cannot quantise it with the split mode tensor, and a newer build can"
     return None
 
 
@@ -129,7 +136,7 @@ def _of_the_engine(inputs: PlanInputs) -> Iterator[Change]:
 
 def _of_the_file(inputs: PlanInputs) -> Iterator[Change]:
     options, shape = inputs.options, inputs.shape
-    stretched = any(flag in options.raw_flags for flag in _STRETCHES_CONTEXT)
+    stretched = _STRETCHES_CONTEXT.search(" ".join(options.raw_flags))
     if options.context == WHOLE_CONTEXT:
         sharing = 1 if options.kv_unified or options.kv_pool else options.slots or 1
         yield "context", shape.context_length // sharing or None, ""
@@ -137,6 +144,8 @@ def _of_the_file(inputs: PlanInputs) -> Iterator[Change]:
         longest = units.tokens(shape.context_length)
         warning = f"The context is cut to {longest} tokens, the most that this model supports."
         yield "context", shape.context_length, warning
+        if options.kv_unified and (options.slots or 1) > 1 and not options.kv_pool:
+            yield "kv_pool", options.context, ""  # the slots together can still fill it
     if options.kv_pool == WHOLE_CONTEXT:
         yield "kv_pool", shape.context_length or None, ""
     if options.vision and not shape.projector_bytes:
@@ -207,6 +216,8 @@ def _of_cache_types(inputs: PlanInputs) -> Iterator[Change]:
     if given := options.kv or options.kv_k or options.kv_v:
         keys, key_warning = usable(options.kv_k or given, False, False)
         values, value_warning = usable(options.kv_v or given, True, False)
+        if not (options.kv or options.kv_v):  # nobody asked for that type of the values
+            value_warning = ""
         if key_warning or value_warning or options.kv_k or options.kv_v:
             yield "kv", keys, key_warning
             yield "kv_k", None if keys == values else keys, ""

@@ -42,6 +42,8 @@ def splits(inputs: PlanInputs) -> Iterator[Change]:
             None,
             "The row split is dropped: the engine cannot load a model with it.",
         )
+    if options.split_mode == "tensor" and options.flash_attention is False:
+        yield "split_mode", None, "The split mode tensor is dropped: it needs flash attention."
     if options.main_gpu is not None and options.main_gpu >= len(gpus):
         cause = f"they are counted from 0, and the engine has {len(gpus)}"
         yield "main_gpu", None, f"The main GPU {options.main_gpu} is dropped: {cause}."

@@ -8,7 +8,7 @@ from fitroom.domain.options import Aim
 from fitroom.domain.plan import Plan, Verdict
 from fitroom.planning import caches
 from fitroom.planning.devices import known_gbps
-from fitroom.planning.inputs import PlanInputs
+from fitroom.planning.inputs import PlanInputs, slices, splits_tensors
 from fitroom.planning.ram_use import RamUse
 from fitroom.planning.search import LEAST_AGENT_CONTEXT, Candidate
 
@@ -90,6 +90,11 @@ def _doubts(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
         yield "The engine's own fit is off: it cannot work beside a placement that you set."
     elif inputs.options.engine_fit:
         yield "The engine places the model by itself, so it may not match these figures."
+    if splits_tensors(inputs, chosen.layout.gpus) and len(set(slices(inputs, chosen.layout))) > 1:
+        yield (
+            "With uneven shares, the split mode tensor rounds each layer to whole attention heads, "
+            "so a GPU may need several hundred MiB more than shown."
+        )
     if unknown := [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, inputs.machine)]:
         names = gpu_names(unknown, inputs.machine)
         yield f"The memory bandwidth of {names} is unknown, so the speed is a rough guess."

@@ -50,7 +50,7 @@ _Follower = tuple[Task, Callable[[Model | FitroomError], None]]
 
 
 @dataclass
-class _Entry:
+class _QueuedDownload:
     shown: Download
     cancel: Cancel = field(default_factory=Cancel)
     thread: threading.Thread | None = None
@@ -65,7 +65,7 @@ class DownloadQueue:
         self.state = Feed(QueueState())
         self._workspace = workspace
         self._cap = pull.speed_cap(workspace)
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _QueuedDownload] = {}
         self._finished: tuple[str, ...] = ()
         self._lock = threading.RLock()
         self._closed = False
@@ -91,7 +91,7 @@ class DownloadQueue:
             self._entries = {r: e for r, e in self._entries.items() if e.thread or r in saved}
             for ref, unfinished in saved.items():
                 if ref not in self._entries or not self._entries[ref].thread:
-                    self._entries[ref] = _Entry(_shown(model_store, unfinished))
+                    self._entries[ref] = _QueuedDownload(_shown(model_store, unfinished))
             self._advance()
 
     def add(self, model: Model, vision: bool = False, task: Task | None = None) -> None:
@@ -136,7 +136,7 @@ class DownloadQueue:
         for entry in list(self._entries.values()):
             entry.handed_over = frozenset(task.cancel for task, _ in list(entry.followers))
 
-    def _leave(self, entry: _Entry, download: Cancel, follower: _Follower) -> None:
+    def _leave(self, entry: _QueuedDownload, download: Cancel, follower: _Follower) -> None:
         task, finish = follower
         if task.cancel in entry.handed_over:
             finish(Cancelled())
@@ -183,15 +183,17 @@ class DownloadQueue:
         for _, thread in running:
             thread.join(5)  # a connection attempt cannot be interrupted, and loses nothing
 
-    def _enqueue(self, model: Model, vision: bool) -> _Entry:
+    def _enqueue(self, model: Model, vision: bool) -> _QueuedDownload:
         entry = self._entries.get(model.ref)
         if entry is None or entry.thread is None:
             wanted = UnfinishedPull(model, vision or bool(entry and entry.shown.vision), "queued")
             pull.save_unfinished(self._workspace, wanted)
-            entry = self._entries[model.ref] = _Entry(_shown(ModelStore(self._workspace), wanted))
+            entry = self._entries[model.ref] = _QueuedDownload(
+                _shown(ModelStore(self._workspace), wanted)
+            )
         return entry
 
-    def _settle(self, entry: _Entry, state: SavedState, reason: str = "") -> None:
+    def _settle(self, entry: _QueuedDownload, state: SavedState, reason: str = "") -> None:
         unfinished = UnfinishedPull(entry.shown.model, entry.shown.vision, state, reason)
         pull.save_unfinished(self._workspace, unfinished)
         entry.shown = replace(entry.shown, state=state, reason=reason)
@@ -205,7 +207,7 @@ class DownloadQueue:
             self._start(waiting[0])
         self._publish()
 
-    def _start(self, entry: _Entry) -> None:
+    def _start(self, entry: _QueuedDownload) -> None:
         entry.cancel = Cancel()
         starting = replace(entry.shown.progress, step="Starting")
         entry.shown = replace(entry.shown, state="running", progress=starting)
@@ -214,7 +216,7 @@ class DownloadQueue:
         )
         entry.thread.start()
 
-    def _run(self, entry: _Entry) -> None:
+    def _run(self, entry: _QueuedDownload) -> None:
         speeds: deque[float] = deque(maxlen=1000)
 
         def report(progress: Progress) -> None:

@@ -17,7 +17,7 @@ _HALF = 2  # bytes
 
 
 @dataclass(frozen=True)
-class _Text:
+class _TextConfig:
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: int
@@ -90,7 +90,7 @@ def catalogued_checkpoints() -> dict[str, Checkpoint]:
 
 def _checkpoint(ref: str, fields: Mapping[str, Any], size_bytes: int) -> Checkpoint:
     config = msgspec.convert(fields, _Config, strict=False)
-    text = msgspec.convert(config.text_config or fields, _Text, strict=False)
+    text = msgspec.convert(config.text_config or fields, _TextConfig, strict=False)
     numbers = [value for value in vars(text).values() if isinstance(value, int)]
     needed = (text.hidden_size, text.num_hidden_layers, text.num_attention_heads)
     if min(*needed, text.max_position_embeddings) < 1 or min(numbers) < 0:
@@ -128,7 +128,7 @@ def _checkpoint(ref: str, fields: Mapping[str, Any], size_bytes: int) -> Checkpo
     )
 
 
-def _attention_layers(text: _Text) -> int:
+def _attention_layers(text: _TextConfig) -> int:
     """A sliding-window layer counts in full, which errs on the safe side."""
     if text.layer_types:
         recurrent = sum(kind in ("linear_attention", "mamba") for kind in text.layer_types)
@@ -136,7 +136,7 @@ def _attention_layers(text: _Text) -> int:
     return text.num_hidden_layers // (text.full_attention_interval or 1)
 
 
-def _state_bytes(text: _Text) -> int:
+def _state_bytes(text: _TextConfig) -> int:
     keys = text.linear_num_key_heads * text.linear_key_head_dim
     values = text.linear_num_value_heads * text.linear_value_head_dim
     convolution = max(text.linear_conv_kernel_dim - 1, 0) * (2 * keys + values) * _HALF

@@ -1,4 +1,4 @@
-"""Finds the layout that keeps the most on a team of GPUs.
+"""Finds the layout that keeps the most on a group of GPUs.
 
 A model leaves the GPUs in one fixed order: expert tensors from the first layer on, since a token
 reads few of them, and then whole layers. So the search is for the first step of that order at

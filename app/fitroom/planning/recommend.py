@@ -49,7 +49,7 @@ class Picks:
     shortlist: tuple[str, ...] = ()  # the few that are worth choosing between
 
 
-class _Row(NamedTuple):
+class _RatedPlan(NamedTuple):
     ref: str
     plan: Plan
     quality: Quality
@@ -68,7 +68,7 @@ def quality(model: Model, shape: Shape) -> Quality:
 
 def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     rated = [
-        _Row(m.ref, plan, quality(m, shape), plan.decode_tps or 0, m.quant, m.size_bytes)
+        _RatedPlan(m.ref, plan, quality(m, shape), plan.decode_tps or 0, m.quant, m.size_bytes)
         for m, shape, plan in rows
     ]
     running = [row for row in rated if row.plan.verdict is not Verdict.NO and row.tps]
@@ -97,7 +97,9 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     return Picks(best.ref, fastest.ref, finest.ref, " ".join((reason, *against)), tuple(shortlist))
 
 
-def _neighbours(best: _Row, fitting: list[_Row]) -> tuple[_Row | None, _Row | None]:
+def _neighbours(
+    best: _RatedPlan, fitting: list[_RatedPlan]
+) -> tuple[_RatedPlan | None, _RatedPlan | None]:
     """The nearest clearly smaller quant, and the nearest clearly larger, that nothing beats."""
     unbeaten = [row for row in fitting if not any(_beats(other, row) for other in fitting)]
     unbeaten.sort(key=lambda row: row.size_bytes)
@@ -106,7 +108,7 @@ def _neighbours(best: _Row, fitting: list[_Row]) -> tuple[_Row | None, _Row | No
     return next(smaller, None), next(larger, None)
 
 
-def _beats(one: _Row, other: _Row) -> bool:
+def _beats(one: _RatedPlan, other: _RatedPlan) -> bool:
     """On size, speed and quality alike."""
     ours, theirs = one.quality, other.quality
     if ours.kl_mean and theirs.kl_mean:
@@ -116,7 +118,7 @@ def _beats(one: _Row, other: _Row) -> bool:
     return as_good and one.size_bytes < other.size_bytes and one.tps >= other.tps
 
 
-def _compared(row: _Row, best: _Row) -> str:
+def _compared(row: _RatedPlan, best: _RatedPlan) -> str:
     gain = row.tps / best.tps - 1
     speed = (
         f"{abs(gain):.0%} {'faster' if gain > 0 else 'slower'}" if abs(gain) >= 0.01 else "as fast"
@@ -127,7 +129,7 @@ def _compared(row: _Row, best: _Row) -> str:
     return f"{row.quant} is {size} and {speed}, with {bits}."
 
 
-def _least_bad(rated: list[_Row], running: list[_Row]) -> Picks:
+def _least_bad(rated: list[_RatedPlan], running: list[_RatedPlan]) -> Picks:
     if not rated:
         return Picks()
     nearest = min(running or rated, key=lambda row: row.plan.missing_mib)
@@ -138,7 +140,7 @@ def _least_bad(rated: list[_Row], running: list[_Row]) -> Picks:
     return Picks(nearest.ref, reason=f"No quant fits in memory. This one {need}, and will be slow.")
 
 
-def _merit(row: _Row) -> float:
+def _merit(row: _RatedPlan) -> float:
     speed = math.log(row.tps) - math.log(max(row.tps / _AMPLE_TPS, 1)) / 2
     if row.plan.options.moe_cache_mib and row.plan.ram_spare_mib < _SPARE_BESIDE_CACHE_MIB:
         speed -= _CACHE_AT_RISK

@@ -52,7 +52,7 @@ def read_profile(text: str, source: str) -> ProfileFile:
     """`source` is what an error calls the text, such as its file's name."""
     # What copying from a forum leaves behind. The lines keep their numbers.
     text = re.sub(r"(?m)^```\w*$", "", text.replace("\u00a0", " "))
-    return _Reader(text, source).read()
+    return _ProfileReader(text, source).read()
 
 
 def setting_key(word: str) -> str:
@@ -85,7 +85,7 @@ def _plain(word: str) -> str:
     return word.strip().lstrip("-").lower().replace("-", "_")
 
 
-class _Reader:
+class _ProfileReader:
     def __init__(self, text: str, source: str) -> None:
         self._text, self._source = text, source
         self._lines = text.split("\n")

@@ -113,7 +113,7 @@ def retry(
     waiting: Callable[[str], None],
     gained: Callable[[], int] = lambda: 0,
 ) -> T:
-    """Call `attempt` until it returns. Patience is renewed whenever `gained` reaches a new high."""
+    """Call `attempt` until it returns. The count restarts at each new high of `gained`."""
     failures, best, answered = 0, gained(), False
     while True:
         try:

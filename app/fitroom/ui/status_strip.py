@@ -13,7 +13,7 @@ from fitroom.domain.machine_words import short_name
 from fitroom.domain.readings import GpuReading, Readings
 from fitroom.domain.server import Phase, ServerState
 from fitroom.ui.kit import terms
-from fitroom.ui.kit.memory_bar import BAR_HEIGHT, Pool, paint_pool
+from fitroom.ui.kit.memory_bar import BAR_HEIGHT, MemoryPool, paint_pool
 from fitroom.ui.kit.sparkline import Sparkline
 from fitroom.ui.kit.theme import GAP, MARGIN, SMALL, WIDE
 from fitroom.ui.kit.watch import watch
@@ -48,7 +48,7 @@ def _hold_size(figure: QLabel, longest: str) -> None:
 class _Bar(QWidget):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.pool = Pool("", 1, 0, 0)
+        self.pool = MemoryPool("", 1, 0, 0)
         self.setFixedSize(width, BAR_HEIGHT)
 
     def paintEvent(self, event: QPaintEvent) -> None:
@@ -74,7 +74,7 @@ class Gauge(QWidget):
             self.setAccessibleDescription(text)
             meaning = "" if is_ram else f"\n\n{terms.VRAM}"
             self.setToolTip(tooltip(f"{self._whose}: {text} in use.{meaning}"))
-            self._bar.pool = Pool("", total_mib, 0, used_mib or 0, is_ram)
+            self._bar.pool = MemoryPool("", total_mib, 0, used_mib or 0, is_ram)
             self._bar.update()
 
 

@@ -35,7 +35,7 @@ class _Refused(Exception):
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Member:
     name: str
     size_bytes: int
     executable: bool
@@ -89,7 +89,7 @@ def _keep_inside(folder: Path, path: Path) -> None:
         raise _Refused(f"the link “{path.name[:100]}” leads outside the engine's folder")
 
 
-def _write(entry: _Entry, path: Path, cancel: Cancel) -> None:
+def _write(entry: _Member, path: Path, cancel: Cancel) -> None:
     source = entry.open()
     if source is None:
         raise _Refused(f"“{entry.name[:100]}” is not a file")
@@ -101,7 +101,7 @@ def _write(entry: _Entry, path: Path, cancel: Cancel) -> None:
     path.chmod(0o755 if entry.executable else 0o644)
 
 
-def _tar_entries(archive: Path) -> Iterator[_Entry | None]:
+def _tar_entries(archive: Path) -> Iterator[_Member | None]:
     """None stands for a folder, which is made when something is put in it."""
     with tarfile.open(archive) as tar:
         sizes: dict[str, int] = {}
@@ -109,11 +109,13 @@ def _tar_entries(archive: Path) -> Iterator[_Entry | None]:
             sizes[member.name] = sizes.get(member.linkname, 0) if member.islnk() else member.size
             link = member.linkname if member.issym() else None
             opener = partial(tar.extractfile, member)
-            entry = _Entry(member.name, sizes[member.name], bool(member.mode & 0o100), link, opener)
+            entry = _Member(
+                member.name, sizes[member.name], bool(member.mode & 0o100), link, opener
+            )
             yield None if member.isdir() else entry
 
 
-def _zip_entries(archive: Path) -> Iterator[_Entry | None]:
+def _zip_entries(archive: Path) -> Iterator[_Member | None]:
     with zipfile.ZipFile(archive) as bundle:
         for member in bundle.infolist():
             mode = member.external_attr >> 16
@@ -122,5 +124,5 @@ def _zip_entries(archive: Path) -> Iterator[_Entry | None]:
                 link = bundle.read(member).decode(errors="replace")
             executable = bool(mode & 0o100) or not mode  # one made on Windows has no modes
             opener = partial(bundle.open, member)
-            entry = _Entry(member.filename, member.file_size, executable, link, opener)
+            entry = _Member(member.filename, member.file_size, executable, link, opener)
             yield None if member.is_dir() else entry

@@ -7,7 +7,7 @@ from typing import ClassVar
 from urllib.parse import urlsplit
 
 from fitroom.backends.names import is_address
-from fitroom.backends.remote.server import Connection, api_address, connect
+from fitroom.backends.remote.server import RemoteInfo, api_address, connect
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Progress, Task
 from fitroom.storage.workspace import Workspace
@@ -43,7 +43,7 @@ def checked_key(key: str) -> str:
     return key
 
 
-def connect_to(address: str, key: str, task: Task) -> Connection:
+def connect_to(address: str, key: str, task: Task) -> RemoteInfo:
     task.report(Progress(f"Connecting to {urlsplit(address).netloc}"))
     try:
         return connect(address, key, task.cancel)

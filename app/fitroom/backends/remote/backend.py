@@ -6,7 +6,7 @@ from dataclasses import replace
 from fitroom.backends.base import COMMON_OPTIONS, Backend, KnownEngine
 from fitroom.backends.names import is_address
 from fitroom.backends.remote.addresses import address_of, connect_to, key_for, saved_addresses
-from fitroom.backends.remote.server import Connection, RemoteModel, RemoteServer, endpoint_at
+from fitroom.backends.remote.server import RemoteInfo, RemoteModel, RemoteServer, endpoint_at
 from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.engine import Capabilities, Engine, Traits
 from fitroom.domain.model import Model
@@ -65,7 +65,7 @@ class Remote(Backend):
 
     def plan(self, context: PlanContext) -> Plan:
         connection, asked = context.facts, context.options.context
-        assert isinstance(connection, Connection)
+        assert isinstance(connection, RemoteInfo)
         asked = None if asked == WHOLE_CONTEXT else asked
         served, remark = _choose(connection.models, context.model.ref)
         warnings = list(filter(None, (leaves_computer(connection.address), remark)))
@@ -96,7 +96,7 @@ class Remote(Backend):
         return RemoteServer(endpoint, serving.log)
 
 
-def _connect(workspace: Workspace, engine: str, task: Task) -> Connection:
+def _connect(workspace: Workspace, engine: str, task: Task) -> RemoteInfo:
     address = address_of(workspace, engine)
     return connect_to(address, key_for(workspace, address), task)
 

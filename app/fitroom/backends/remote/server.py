@@ -48,7 +48,7 @@ class _Properties:
 
 
 @dataclass(frozen=True)
-class Connection:
+class RemoteInfo:
     address: str  # where it answered
     models: tuple[RemoteModel, ...] = ()
     dialect: str = "openai"
@@ -82,7 +82,7 @@ def endpoint_at(address: str, key: str, model: str, dialect: str) -> Endpoint:
     return Endpoint(address.removesuffix(path), key, model, dialect, path)
 
 
-def connect(address: str, key: str, cancel: Cancel) -> Connection:
+def connect(address: str, key: str, cancel: Cancel) -> RemoteInfo:
     """Ask what it serves, which also tests the key. No text of the user's is sent."""
     api = JsonApi(address, "The server", key)
     root = replace(api, url=address.removesuffix("/v1"))
@@ -92,14 +92,14 @@ def connect(address: str, key: str, cancel: Cancel) -> Connection:
         if error.code != "not_found":
             raise
         try:  # some servers have no version in their routes
-            return Connection(root.url, _models(root, cancel))
+            return RemoteInfo(root.url, _models(root, cancel))
         except FitroomError as error:
             if error.code in _FINAL:
                 raise
-        return Connection(address)  # and some keep no list
+        return RemoteInfo(address)  # and some keep no list
     dialect = _DIALECTS.get(models[0].owned_by or "", "openai") if models else "openai"
     if dialect != "llama.cpp":
-        return Connection(address, models, dialect)
+        return RemoteInfo(address, models, dialect)
     # Its list may need no key, and gives the model's longest context, not the one in use.
     try:
         properties = root.get("/props", _Properties, cancel)
@@ -109,7 +109,7 @@ def connect(address: str, key: str, cancel: Cancel) -> Connection:
         properties = _Properties()
     context = properties.default_generation_settings.n_ctx
     models = tuple(replace(model, context_length=context) for model in models)
-    return Connection(address, models, dialect, properties.modalities.get("vision"))
+    return RemoteInfo(address, models, dialect, properties.modalities.get("vision"))
 
 
 def _models(api: JsonApi, cancel: Cancel) -> tuple[RemoteModel, ...]:

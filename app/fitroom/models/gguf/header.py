@@ -98,7 +98,7 @@ def parse_header(source: ByteSource, landmarks: Landmarks | None = None) -> Head
     except FitroomError as error:
         if not parser.jumped or error.code not in ("bad_gguf", "truncated_gguf"):
             raise
-        parser = _Parser(source, {})  # the jump may have landed on a likeness
+        parser = _Parser(source, {})  # the jump may have landed on similar bytes
         header = parser.parse()
     if source.size_bytes is not None and source.size_bytes < header.size_bytes:
         have, need = source.size_bytes, header.size_bytes

@@ -18,7 +18,7 @@ _ROW_HEIGHT = 34
 
 
 @dataclass(frozen=True)
-class Pool:
+class MemoryPool:
     name: str
     total_mib: int
     others_mib: int  # held by other programs
@@ -36,7 +36,7 @@ class Pool:
         return f"{'⚠ ' * self.overfull}takes {units.memory(self.ours_mib)} of {free}"
 
 
-def pools(plan: Plan, machine: Machine) -> list[Pool]:
+def pools(plan: Plan, machine: Machine) -> list[MemoryPool]:
     uses = {use.id: use for use in plan.devices}
     found = []
     for gpu in machine.gpus:
@@ -44,19 +44,19 @@ def pools(plan: Plan, machine: Machine) -> list[Pool]:
         if use or not gpu.unified:
             held, parts = (use.used_mib, use.parts_mib) if use else (0, ())
             others = gpu.vram_mib - gpu.free_mib
-            found.append(Pool(short_name(gpu.name), gpu.vram_mib, others, held, False, parts))
+            found.append(MemoryPool(short_name(gpu.name), gpu.vram_mib, others, held, False, parts))
     others = machine.ram_mib - machine.ram_free_mib
     return [
         *found,
-        Pool("RAM", machine.ram_mib, others, plan.ram_used_mib, True, plan.ram_parts_mib),
+        MemoryPool("RAM", machine.ram_mib, others, plan.ram_used_mib, True, plan.ram_parts_mib),
     ]
 
 
-def describe(shown: list[Pool]) -> str:
+def describe(shown: list[MemoryPool]) -> str:
     return "\n".join(f"{pool.name}: {pool.figures}" for pool in shown)
 
 
-def paint_pool(painter: QPainter, area: QRectF, pool: Pool) -> None:
+def paint_pool(painter: QPainter, area: QRectF, pool: MemoryPool) -> None:
     """Other programs' share in grey, and then ours."""
     palette = colours()
     outline = QPainterPath()
@@ -75,7 +75,7 @@ def paint_pool(painter: QPainter, area: QRectF, pool: Pool) -> None:
 class MemoryBar(QWidget):
     def __init__(self) -> None:
         super().__init__()
-        self._pools: list[Pool] = []
+        self._pools: list[MemoryPool] = []
         self.setAccessibleName("Memory")
 
     def show_plan(self, plan: Plan, machine: Machine) -> None:

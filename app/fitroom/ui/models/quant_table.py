@@ -28,7 +28,7 @@ from fitroom.domain.machine import Machine
 from fitroom.domain.plan import Verdict
 from fitroom.domain.plan_words import range_words, speed_words, verdict_words
 from fitroom.ui.kit import terms
-from fitroom.ui.kit.memory_bar import BAR_HEIGHT, Pool, describe, paint_pool, pools
+from fitroom.ui.kit.memory_bar import BAR_HEIGHT, MemoryPool, describe, paint_pool, pools
 from fitroom.ui.kit.theme import GAP, SMALL, colours
 from fitroom.ui.kit.widgets import button, panel, row, tooltip
 
@@ -77,7 +77,7 @@ class _Cell(QStyledItemDelegate):
         if index.column() == QUANT and option.state & QStyle.StateFlag.State_Selected:
             edge = option.rect.adjusted(0, 0, _MARKER - option.rect.width(), 0)
             painter.fillRect(edge, QColor(colours().accent))  # for eyes that miss the tint
-        shown: list[Pool] = (index.column() == FIT and index.data(_POOLS)) or []
+        shown: list[MemoryPool] = (index.column() == FIT and index.data(_POOLS)) or []
         area = QRectF(option.rect).adjusted(GAP + 1, 0, -GAP, -GAP + 1)
         for place, pool in enumerate(shown):
             width = (area.width() + SMALL) / len(shown)

@@ -21,7 +21,7 @@ from fitroom.ui.tune.profiles_tab import ProfilesTab
 from fitroom.ui.tune.tuner_tab import TunerTab
 
 if TYPE_CHECKING:
-    from fitroom.workflows.tuning.tune_choices import Choices, ModelChoice
+    from fitroom.workflows.tuning.tune_choices import Choices, TunableModel
 
 _MAX_NOTICES = 4
 
@@ -30,8 +30,8 @@ class TunePage(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
         self._shell = shell
-        self._choices: dict[str, ModelChoice] = {}
-        self._shown: ModelChoice | None = None
+        self._choices: dict[str, TunableModel] = {}
+        self._shown: TunableModel | None = None
         self._notices: list[str] = []
         self.banner = Banner()
         self._listing, self._job = Job(self, self.banner.fail), Job(self, self.banner.fail)

@@ -11,7 +11,7 @@ from fitroom.library.collection import list_library
 
 
 @dataclass(frozen=True)
-class ModelChoice:
+class TunableModel:
     title: str
     ref: str
     engine: str | None = None  # where the ref is another engine's own name for a model
@@ -19,7 +19,7 @@ class ModelChoice:
 
 @dataclass(frozen=True)
 class Choices:
-    models: tuple[ModelChoice, ...]  # the one that runs, or ran last, comes first
+    models: tuple[TunableModel, ...]  # the one that runs, or ran last, comes first
     engines: tuple[str, ...]
 
 
@@ -28,11 +28,11 @@ def tune_choices(pool: Pool, task: Task) -> Choices:
     if launch := pool.server.state.value.launch:
         model, is_ours = launch.model, launch.engine.traits.tunable
         engine = None if is_ours or model.path else launch.options.engine
-        models[model.ref] = ModelChoice(f"{model.name} {model.quant}".strip(), model.ref, engine)
+        models[model.ref] = TunableModel(f"{model.name} {model.quant}".strip(), model.ref, engine)
     last = last_request(workspace)
     ready = [entry for entry in list_library(workspace, task).entries if entry.status == "ready"]
     for entry in sorted(ready, key=lambda entry: not last or entry.model.ref != last.ref):
-        models.setdefault(entry.model.ref, ModelChoice(entry.title, entry.model.ref))
+        models.setdefault(entry.model.ref, TunableModel(entry.title, entry.model.ref))
     if last and not launch and last.ref not in models and Path(last.ref).is_file():
-        models = {last.ref: ModelChoice(Path(last.ref).stem, last.ref)} | models
+        models = {last.ref: TunableModel(Path(last.ref).stem, last.ref)} | models
     return Choices(tuple(models.values()), tuple(e.name for e in known_engines(workspace, task)))

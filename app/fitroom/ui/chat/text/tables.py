@@ -106,13 +106,13 @@ def _extend(most: list[list[int]], row: list[int]) -> None:
     most.append(list(map(max, most[-1], row)) if most else row)
 
 
-def _shared_out(room: int, needs: list[int], wishes: list[int]) -> list[int]:
-    """In proportion to the wishes, but no column gets less than it needs."""
+def _shared_out(room: int, needs: list[int], wanted: list[int]) -> list[int]:
+    """In proportion to what each wants, but no column gets less than it needs."""
     widths, sharing = list(needs), set(range(len(needs)))
     while sharing:
-        scale = room / sum(wishes[column] for column in sharing)
-        if not (short := {c for c in sharing if wishes[c] * scale < needs[c]}):
-            return [int(wishes[c] * scale) if c in sharing else px for c, px in enumerate(widths)]
+        scale = room / sum(wanted[column] for column in sharing)
+        if not (short := {c for c in sharing if wanted[c] * scale < needs[c]}):
+            return [int(wanted[c] * scale) if c in sharing else px for c, px in enumerate(widths)]
         room -= sum(needs[column] for column in short)
         sharing -= short
     return widths

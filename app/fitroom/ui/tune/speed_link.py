@@ -11,7 +11,7 @@ from fitroom.workflows.tuning.duel import duel_length, offer_duel, offer_words
 from fitroom.workflows.tuning.speed_check import SpeedNotice
 
 _TITLES = {
-    "cache_slower": "⚠ The expert cache is slower",
+    "cache_slower": "The expert cache is slower",
     "cache_off": "Expert cache turned off",
     "duel_offered": "Find the faster plan ({})",
 }

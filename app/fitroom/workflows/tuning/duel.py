@@ -21,7 +21,7 @@ def offer_words(notice: SpeedNotice) -> str:
 def offer_duel(pool: Pool, notice: SpeedNotice, task: Task) -> None:
     from fitroom.workflows.tuning.tune import tune  # the window imports this module as it opens
 
-    text = f"{offer_words(notice)} Until then, chats wait and connected programs get no answer."
+    text = f"{offer_words(notice)} Meanwhile, chats wait and connected programs get no answer."
     task.ask(Question(notice.code, text, (Choice("duel", "Compare them now"),)))
     while (activity := pool.server.activity()) and activity.requests:
         task.report(Progress("Waiting for the answer to finish"))

@@ -118,10 +118,13 @@ def test_on_a_full_disk_models_are_listed_and_deleted(pulled):
     assert not pulled.exists()
 
 
-@pytest.mark.parametrize("kept_bytes", [1, 5000])
+@pytest.mark.parametrize("kept_bytes", [1, 5000, None])
 def test_a_damaged_store_is_reported_until_it_is_restored(fitroom, workspace, pulled, kept_bytes):
     fitroom("profile", "create", REF, "long", "--ctx", "8192")
-    os.truncate(workspace.database.path, kept_bytes)
+    if kept_bytes is None:
+        workspace.database.path.unlink()
+    else:
+        os.truncate(workspace.database.path, kept_bytes)
     for _ in range(2):
         assert fitroom("profile", "list").stderr.count("`fitroom data restore`") == 1
     fitroom("profile", "create", pulled, "since")
@@ -166,6 +169,10 @@ def test_a_token_in_a_released_profile_is_wiped_and_the_folder_closed(
         store.execute(
             "INSERT INTO results VALUES (1, 'm', json_object('raw_flags', json(?)))", [flags]
         )
+        store.execute("PRAGMA secure_delete = OFF")
+        store.execute("INSERT INTO profiles VALUES (99, ?)", [flags * 500])
+        store.commit()
+        store.execute("DELETE FROM profiles WHERE id = 99")
     settings = workspace.home / "settings.json"
     settings.write_text(f'{{"last_run": {{"wishes": {{"raw_flags": {flags}}}}}}}', encoding="utf-8")
     workspace.home.chmod(0o755)

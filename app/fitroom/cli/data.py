@@ -38,8 +38,8 @@ def watching_the_store(workspace: Workspace, quiet: bool) -> Iterator[None]:
 
 def _damage_words(damaged: SetAside) -> str:
     what = (
-        "The store of chats, profiles and results was damaged, so a new one was begun. "
-        f"The old one is in {damaged.folder}."
+        "The store of chats, profiles and results was damaged or lost, so a new one was begun. "
+        f"What is left of the old one is in {damaged.folder}."
     )
     if damaged.backup_time is None:
         return f"{what} It has no sound backup. `fitroom data dismiss` ends this notice."
@@ -51,7 +51,7 @@ def _damage_words(damaged: SetAside) -> str:
 
 
 def _checked(workspace: Workspace) -> SetAside | None:
-    if workspace.database.path.exists():
+    if workspace.database.was_begun():
         workspace.database.check()
     return workspace.database.set_aside()
 

@@ -98,7 +98,7 @@ def save_result(database: Database, result: Result) -> Result:
 
 def stored_results(database: Database, model: str | None = None) -> list[Result]:
     """The latest results, oldest first: all, or each run in which the model took part."""
-    if not database.path.exists():
+    if not database.was_begun():
         return []
     query = """
         SELECT id, body FROM results WHERE :model IS NULL OR json_extract(body, '$.run') IN

@@ -21,7 +21,7 @@ _OPTIONS_KEY = "wishes"  # part of the stored format
 
 def all_profiles(database: Database) -> list[Profile]:
     # Planning must work, and leave nothing behind, in a data folder that has no store yet.
-    if not database.path.exists():
+    if not database.was_begun():
         return []
     with database.reading() as connection:
         return _read(connection, database.path.parent)

@@ -122,7 +122,8 @@ class Backups:
         self._damaged.mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=self._damaged, prefix=time.strftime("%Y%m%d-%H%M%S-")))
         try:
-            self._store.rename(folder / self._store.name)
+            with suppress(FileNotFoundError):
+                self._store.rename(folder / self._store.name)
         except OSError:
             folder.rmdir()
             raise

@@ -133,6 +133,10 @@ class Database:
         if not self.connection().no_room and not is_sound(self.path):
             self._give_up(self._inode())
 
+    def was_begun(self) -> bool:
+        """Whether there is anything to read, or to restore."""
+        return self.path.exists() or self._backups.age_s() is not None
+
     def is_small(self) -> bool:
         return self.path.exists() and self.path.stat().st_size <= QUICK_BACKUP_BYTES
 
@@ -226,7 +230,7 @@ class Database:
     def _is_usable(self) -> bool:
         if not self.path.exists():
             self._condemned.unlink(missing_ok=True)
-            return True
+            return not self.was_begun()  # a new store's backups would replace the lost one's
         if (size := self.path.stat().st_size) < _SMALLEST_STORE_BYTES:  # SQLite may take it for new
             return size == 0 and self._backups.age_s() is None
         with closing(read_only(self.path)) as connection:
@@ -247,8 +251,10 @@ class Database:
                 with suppress(OSError, sqlite3.OperationalError):  # no room: the store still opens
                     self._backups.add(connection)
             migrate(connection)
-            if version < FIRST_WITHOUT_SECRETS:
+            if 0 < version < FIRST_WITHOUT_SECRETS:
                 self._backups.wipe_secrets()
+                with suppress(sqlite3.OperationalError):
+                    connection.execute("VACUUM")  # deleted profiles stayed in its free pages
         except BaseException:
             connection.close()
             raise

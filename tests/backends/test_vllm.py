@@ -25,7 +25,7 @@ from fitroom.planning.vllm import plan_vllm
 from fitroom.workflows.engines.vllm_cluster import plan_cluster
 from tests.backends.test_contract import answer
 from tests.fixtures.other_engines import FP8
-from tests.fixtures.serving import planned, prepare_launch, until
+from tests.fixtures.serving import planned, post, prepare_launch, until
 from tests.rig.holes import extend
 from tests.rig.vllm_double import parser
 
@@ -210,7 +210,10 @@ def test_it_stays_on_loopback_hides_its_key_and_reports_its_drafts(runtime, vllm
     shared = Overrides(port=0, settings={"host": "0.0.0.0"})
     state = runtime.pool.run(Request(FP8, VLLM), Task(), shared)
     environment = psutil.Process(state.pid).environ()
-    assert flags(state.argv).host == "127.0.0.1" and "not shared" in state.notices[-1]
+    assert flags(state.argv).host == "127.0.0.1"
+    assert (
+        post(state.endpoint.url, None, "/invocations", {}).status_code == 401
+    )  # vLLM's needs none
     assert state.endpoint.api_key not in " ".join(state.argv)
     assert (environment["CUDA_VISIBLE_DEVICES"], environment["VLLM_NO_USAGE_STATS"]) == ("0,1", "1")
     assert environment["HF_HUB_DISABLE_IMPLICIT_TOKEN"] == "1"

@@ -1,12 +1,13 @@
 """Does a day of use leak anything? The real window and engine, with the tiny stand-in.
 
-`--only` takes cycles, kills, app-kills, clients (with idle after it) or idle; `quick` is every
-part at a twentieth of its size.
+`--only` takes cycles, kills, app-kills, swaps, clients (with idle after it) or idle; `quick` is
+every part at a twentieth of its size.
 """
 
 import gc
 import json
 import os
+import random
 import signal
 import statistics
 import subprocess
@@ -32,10 +33,11 @@ from fitroom.storage.workspace import Workspace
 from fitroom.ui.application import open_main_window
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.workflows.runtime import Runtime
+from tests.fixtures.gateway import ALPHA, BETA, call, fill_library
 from tests.fixtures.serving import chat, is_gone, small_options, until
 from tests.rig import assets
 
-SIZES = {"cycles": 100, "kills": 20, "app-kills": 20, "clients": 600, "idle": 40}
+SIZES = {"cycles": 100, "kills": 20, "app-kills": 20, "swaps": 120, "clients": 600, "idle": 40}
 CLIENTS = 4
 PROMPTS_OF_EACH = 5
 ME = psutil.Process()
@@ -75,7 +77,7 @@ class Soak:
 
     def holdings(self):
         """What the app holds once its server has stopped."""
-        self.server.stop()
+        self.runtime.pool.stop()
         until(lambda: all(thread.name != "fitroom-job" for thread in threading.enumerate()))
         gc.collect()  # a finished thread's database connection is closed by the collector
         return {"threads": threading.active_count(), "descriptors": ME.num_fds(), "mib": mib(ME)}
@@ -85,7 +87,7 @@ class Soak:
         for _ in range(count):
             began = time.monotonic()
             chat(self.start().endpoint, 2)
-            self.server.stop()
+            self.runtime.pool.stop()
             seconds.append(time.monotonic() - began)
             memory.append(mib(ME))
         return {
@@ -118,7 +120,7 @@ class Soak:
         other.settings.update(ServerSettings, start_last_model=True)
         seconds = []
         for number in range(count):
-            serve = ["serve", self.model, "--engine", self.options.engine, "--ctx", "2048"]
+            serve = ["serve", self.model, "--engine", self.options["engine"], "--ctx", "2048"]
             app = psutil.Popen(
                 [sys.executable, "-m", "fitroom", *(serve if number % 2 else ())],
                 env=os.environ | {"FITROOM_HOME": str(other.home)},
@@ -139,15 +141,37 @@ class Soak:
             self.pids |= family
         return {"count": count, "slowest_engine_gone_s": round(max(seconds), 2)}
 
+    def swaps(self, seconds):
+        """Clients name two models, while one is unloaded, replaced or killed every few seconds."""
+        pool, chance = self.runtime.pool, random.Random(0)
+        paths = fill_library(pool.workspace, self.model)
+        for path in paths:  # so that each comes back with these options
+            endpoint = pool.run(Request(str(path), self.options), Task()).endpoint
+        done = dict.fromkeys(("unloads", "replacements", "kills"), 0)
+        with load_on(endpoint, seconds, (ALPHA, BETA)) as load:
+            while load.poll() is None:
+                kind = list(done)[sum(done.values()) % len(done)]
+                # One that has just started is left alone: three deaths in a row are not restarted.
+                tried = [each for each in pool.roster.residents if has_answered(each.keeper)]
+                if tried:
+                    victim = chance.choice(tried)
+                    if kind == "unloads":
+                        pool.unload(pool.roster.id_of(victim))
+                    elif kind == "replacements":
+                        pool.run(Request(str(chance.choice(paths)), self.options), Task())
+                    else:
+                        os.kill(victim.keeper.state.value.pid, signal.SIGKILL)
+                    done[kind] += 1
+                self.pids |= {child.pid for child in ME.children()}
+                with suppress(subprocess.TimeoutExpired):
+                    load.wait(2)
+            return {"seconds": seconds, **done, **json.loads(load.stdout.read())}
+
     def clients(self, seconds):
         state = self.start()
         engine, endpoint = psutil.Process(state.pid), state.endpoint
-        order = json.dumps([endpoint.url, endpoint.api_key, seconds])
         memory = []
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-m", __name__], **pipes) as load:
-            load.stdin.write(order)
-            load.stdin.close()
+        with load_on(endpoint, seconds, ("fitroom",)) as load:
             while load.poll() is None:
                 memory.append((mib(ME), mib(engine)))
                 with suppress(subprocess.TimeoutExpired):
@@ -171,6 +195,18 @@ class Soak:
         share = (time.process_time() - used_s) / (time.monotonic() - began)
         assert self.server.state.value.phase is Phase.READY
         return {"seconds": seconds, "percent_of_a_core": round(100 * share, 2), "app_mib": mib(ME)}
+
+
+def load_on(endpoint, seconds, models):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    load = subprocess.Popen([sys.executable, "-m", __name__], **pipes)
+    load.stdin.write(json.dumps([endpoint.url, endpoint.api_key, seconds, models]))
+    load.stdin.close()
+    return load
+
+
+def has_answered(keeper):
+    return keeper.private and (activity := keeper.activity()) and activity.answered
 
 
 def engine_of(app):
@@ -208,23 +244,28 @@ def measure(folder, only):
         app.quit()
 
 
-def run_clients(url, key, seconds):
+def run_clients(url, key, seconds, models):
     """Runs in a process of its own, so that it is not counted as the app's."""
     endpoint, deadline = Endpoint(url, key, "fitroom"), time.monotonic() + seconds
 
     def client(number):
-        answered = failed = 0
+        outcomes = []
         while time.monotonic() < deadline:
-            try:
-                chat(endpoint, 64, f"Question {answered % PROMPTS_OF_EACH} of client {number}")
-                answered += 1
-            except (AssertionError, OSError):
-                failed += 1
-        return answered, failed
+            text = f"Question {len(outcomes) % PROMPTS_OF_EACH} of client {number}"
+            body = {"model": models[number % len(models)], "max_tokens": 64, "stream": number > 1}
+            body["messages"] = [{"role": "user", "content": text}]
+            outcome = "lost"
+            with suppress(OSError):
+                reply = call(endpoint, "POST", "/v1/chat/completions", json=body, stream=True)
+                if reply.ok:
+                    outcome = "cut_in_mid_answer"
+                    outcome = "answered" if b"finish_reason" in reply.content else "lost"
+            outcomes.append(outcome)
+        return outcomes
 
     with ThreadPoolExecutor(CLIENTS) as pool:
-        answered, failed = map(sum, zip(*pool.map(client, range(CLIENTS)), strict=True))
-    return {"answered": answered, "failed": failed}
+        outcomes = [each for some in pool.map(client, range(CLIENTS)) for each in some]
+    return {kind: outcomes.count(kind) for kind in ("answered", "cut_in_mid_answer", "lost")}
 
 
 if __name__ == "__main__":

@@ -3,17 +3,23 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import anthropic
 import openai
 import pytest
+import yaml
 
 from fitroom.backends.llama_cpp.template import corrected
 from fitroom.domain.options import Aim
 from fitroom.domain.task import Task
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.launch.server import Overrides
 from fitroom.launch.temporary_server import temporary_server
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.snippets import CLIENTS, Target
+from fitroom.workflows.serving.clients import Target
+from fitroom.workflows.serving.snippets import CLIENTS
 from tests.fixtures.serving import chat, post, prepare_launch, small_options
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -46,15 +52,15 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launch(home, tiny, llama_server):
+def state(home, tiny, llama_server):
     options = {"aim": Aim.AGENT, "engine": str(llama_server), "threads": 1}
-    return prepare_launch(home, str(tiny), options, Task())
+    with closing(Pool(home)) as pool:
+        yield pool.run(Request(str(tiny), options), Task(), Overrides(port=0))
 
 
-@pytest.fixture(scope="module")
-def endpoint(home, launch):
-    with temporary_server(home, launch, Task()) as server:
-        yield server.endpoint
+@pytest.fixture
+def endpoint(state):
+    return state.endpoint
 
 
 def assert_rendered_in_place(endpoint):
@@ -66,8 +72,8 @@ def assert_rendered_in_place(endpoint):
     assert prompt.count("FIRST") == 1
 
 
-def test_the_agent_aim_plans_for_128k(launch):
-    assert launch.plan.context == 131_072
+def test_the_agent_aim_plans_for_128k(state):
+    assert state.launch.plan.context == 131_072
 
 
 def test_the_openai_client_streams_a_tool_call_and_its_result(endpoint):
@@ -164,4 +170,5 @@ def test_the_curl_and_python_snippets_run_as_pasted(endpoint):
         assert "Counting: w1" in done.stdout, done.stderr
     options = json.loads(snippets["OpenCode"])["provider"]["fitroom"]["options"]
     assert options == {"baseURL": endpoint.api_url, "apiKey": endpoint.api_key}
+    assert yaml.safe_load(snippets["Continue"]).keys() == {"name", "version", "schema", "models"}
     assert all(endpoint.url in text and endpoint.api_key in text for text in snippets.values())

@@ -40,7 +40,15 @@ RAW_FLAGS = (
     *("-ctk f16", "-ctk q8_0 -ctv q4_0", "-ngl -1", "-ncmoe 1", "-cmoe", "-nkvo", "-ub 256"),
     *("-ot exps=CPU", "-ot ffn_up_exps=CPU", "-dev none", "-sm row", "--no-mmap", "-fa off"),
     *("--spec-type ngram-mod --draft-max 64", "--spec-type none", "--spec-draft-n-max 5"),
-    *("--temp 0.1", "--temperature 0.2", "--no-jinja", "-lv 3", "--no-op-offload", "--no-host", "--port 1"),
+    *(
+        "--temp 0.1",
+        "--temperature 0.2",
+        "--no-jinja",
+        "-lv 3",
+        "--no-op-offload",
+        "--no-host",
+        "--port 1",
+    ),
 )
 flags = st.lists(st.sampled_from(RAW_FLAGS), max_size=4).map(lambda f: tuple(" ".join(f).split()))
 options = st.fixed_dictionaries(
@@ -79,7 +87,7 @@ def test_every_screen_shows_the_launch(pool, cuda_server, tiny, cards, monkeypat
         assert row.plan == planned.launch.plan == edited.launch.plan == launch.plan
         assert command_of(row.launch) == planned.argv == edited.argv
 
-        argv, _ = server_command(launch, ServeOptions(8080, "key"), None)
+        argv = server_command(launch, ServeOptions(8080, "key"), None)
         started, shown = group_flags(argv[1:]), group_flags(planned.argv[1:])
         assert started[-len(shown) :] == shown  # after the flags of the address and the log
         assert max(Counter(spellings(flag.key)[0] for flag in started).values()) == 1

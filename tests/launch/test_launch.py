@@ -169,7 +169,7 @@ def test_an_engine_that_dies_under_its_user_is_the_error(workspace, launch):
 
 
 def test_the_command_adapts_to_an_engine_that_has_dropped_flags_and_logs_nothing(workspace, launch):
-    dropped = {"--cors-origins", "--cache-ram", "--log-verbosity"}
+    dropped = {"--log-prefix", "--cache-ram", "--log-verbosity"}
     capabilities = launch.engine.capabilities
     fewer = replace(capabilities, flags=capabilities.flags - dropped)
     launch = replace(launch, engine=replace(launch.engine, capabilities=fewer))

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -65,7 +66,7 @@ def test_it_restarts_after_a_crash_and_stays_off_after_three_in_a_row(keeper, la
             until(lambda: keeper.activity().answered)
         os.kill(state.pid, signal.SIGSEGV if crash else signal.SIGKILL)
         state = restarted(keeper, state)
-        assert state.endpoint == first.endpoint
+        assert state.endpoint.api_key == first.endpoint.api_key
     os.kill(state.pid, signal.SIGKILL)
     state = restarted(keeper, state)
     assert state.phase is Phase.FAILED
@@ -108,33 +109,31 @@ def test_it_sleeps_under_the_gauges_which_spawn_nothing_and_a_request_wakes_it(
     runtime.gauges.start()
     state = run(settings={"sleep_seconds": 1})
     until(lambda: runtime.gauges.state.value.history)
-    spawned = []
+    spawned, spawn = [], subprocess.Popen.__init__
     monkeypatch.setattr(
         "subprocess.Popen.__init__", lambda *arguments, **_: spawned.append(arguments)
     )
     until(lambda: runtime.server.state.value.phase is Phase.SLEEPING)
     sampled = runtime.gauges.state.value
     until(lambda: runtime.gauges.state.value is not sampled)
-    assert runtime.server.activity().sleeping
-    assert not spawned
+    assert is_gone(state.pid) and not spawned
+    monkeypatch.setattr("subprocess.Popen.__init__", spawn)
     chat(state.endpoint)
     until(lambda: runtime.server.state.value.phase is Phase.READY)
 
 
-def test_out_of_memory_on_a_request_steps_down_for_this_run_only(run, runtime, cards):
+def test_out_of_memory_on_waking_steps_down_for_this_run_only(run, runtime, cards):
     card = cards(SMALL_CARD) / "0.1"
     keep_port(runtime.workspace, free_port())
     healthy = run(settings={"sleep_seconds": 1}, raw_flags=NO_WARMUP)
     assert healthy.launch.plan.devices
     until(lambda: runtime.server.state.value.phase is Phase.SLEEPING)
     card.write_text(str(2047 << 20))  # a game, while the engine sleeps
-    with pytest.raises((AssertionError, OSError)):
-        chat(healthy.endpoint)
-    state = restarted(runtime.server, healthy)
-    assert "ran out of memory. Another program has taken 1.4 GiB" in state.notices[-1]
+    chat(healthy.endpoint)
+    state = runtime.server.state.value
+    assert "Another program has taken 1.4 GiB" in state.notices[-1]
     assert state.launch.plan.context == healthy.launch.plan.context
     assert state.endpoint == healthy.endpoint
-    chat(state.endpoint)
     assert margin_mib(runtime.workspace, state.launch) == 0
     card.write_text(str(600 << 20))
     assert apply_fix(runtime.pool, Fix.RETRY, Task()).launch.plan.devices
@@ -188,16 +187,16 @@ def test_a_port_that_nobody_was_given_moves_by_itself(run, workspace, taken_port
     ("settings", "code"),
     [({"host": "no\0host"}, "bad_host"), ({"port": 70000}, "bad_settings")],
 )
-def test_a_bad_address_is_refused(keeper, launch, settings, code):
+def test_a_bad_address_is_refused(pool, settings, code):
     with pytest.raises(FitroomError) as caught:
-        keeper.start(launch, Task(), Overrides(settings=settings))
+        pool.listen(Overrides(settings=settings), Task())
     assert caught.value.code == code
 
 
-def test_a_key_that_the_engine_would_split_is_refused(keeper, launch, workspace):
+def test_a_key_that_a_snippet_could_not_carry_is_refused(pool, workspace):
     workspace.secrets.set("api_key", "a,very-long-key")
     with pytest.raises(FitroomError, match="key must be"):
-        keeper.start(launch, Task(), ANY_PORT)
+        pool.listen(ANY_PORT, Task())
 
 
 def test_a_kill_is_put_down_to_ram_only_when_the_plan_no_longer_fits(workspace, launch):

@@ -19,6 +19,7 @@ from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
 from fitroom.workflows.serving.fixes import apply_fix
+from tests.fixtures.gateway import EMBEDDER, loaded, send
 from tests.fixtures.serving import chat, is_gone, small_options, until
 
 
@@ -139,6 +140,23 @@ def test_a_flood_in_the_log_stays_bounded_and_plain(page, user, runtime):
     assert page.log.lines.blockCount() == MAX_LINES
     page.log.search.setText("first")
     assert page.log.lines.toPlainText() == "<b>first</b>"
+
+
+def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool, shelf):
+    endpoint = run(shelf[0]).endpoint
+    show_tab(page, "Models and requests")
+    assert send(endpoint, "/v1/embeddings", model=EMBEDDER, input="a").ok
+    assert not send(endpoint, "/v1/embeddings", input="a").ok
+    models, requests = page.traffic.models, page.traffic.requests
+    user.waits(lambda: models.topLevelItemCount() == requests.topLevelItemCount() == 2)
+    assert "no embeddings" in requests.topLevelItem(0).text(7)
+    user.presses("Pin")
+    user.waits(lambda: "pinned" in models.topLevelItem(0).text(1))
+    user.presses("Unload")
+    user.reads("Loads models on request")
+    assert loaded(pool).keys() == {EMBEDDER}
+    user.presses("Stop")
+    user.waits(lambda: not (loaded(pool) or pool.port.is_open))
 
 
 def test_options_are_saved_and_sharing_needs_a_second_yes(page, user, workspace, qtbot):

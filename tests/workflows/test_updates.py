@@ -8,12 +8,10 @@ import pytest
 from fitroom.backends.llama_cpp import updates
 from fitroom.backends.llama_cpp.builds import CHECKED_BUILD
 from fitroom.backends.llama_cpp.newer_build import faster_if_updated
-from fitroom.backends.llama_cpp.server_command import server_command
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Activity
 from fitroom.domain.task import Task
-from fitroom.engines.interface import ServeOptions
 from fitroom.hardware.machine import load_machine
 from fitroom.launch.resolve import plan_launch
 from fitroom.workflows.engines import staying_current
@@ -76,18 +74,10 @@ def test_a_model_that_cannot_be_loaded_is_not_downloaded(workspace, releases, pu
     assert not list(workspace.models_folder().rglob("flint*"))
 
 
-def test_a_newer_build_answers_and_is_not_told_to_refuse_other_host_names(run, newer, llama_server):
+def test_a_newer_build_answers(run, newer, llama_server):
     wrapper = newer(llama_server)
     assert chat(run(engine=wrapper).endpoint)["choices"]
-    flags = recorded_calls(wrapper)[-1]
-    assert flags[flags.index("--cors-origins") + 1] == "http://localhost"
-
-
-def test_only_one_browser_origin_is_passed(workspace):
-    serving = ServeOptions(1, "key", browser_origins="https://a.test, https://b.test")
-    argv, notices = server_command(on_build(workspace, build=11669), serving, None)
-    assert argv[argv.index("--cors-origins") + 1] == "https://a.test"
-    assert "only https://a.test" in notices[0]
+    assert "--port" in recorded_calls(wrapper)[-1]
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ _LAUNCH_OPTIONS: tuple[Callable[[_Command], _Command], ...] = (
 )
 
 
-def launch_options(command: _Command) -> _Command:
+def launch_options(command: _Command, takes_flags: bool = True) -> _Command:
     """Gather those that were typed into `given`. Put it below the command's own arguments."""
 
     @functools.wraps(command)
@@ -118,6 +118,6 @@ def launch_options(command: _Command) -> _Command:
         command(*arguments, given=given, **parameters)
 
     decorated: _Command = with_given
-    for add in reversed(_LAUNCH_OPTIONS):
+    for add in reversed(_LAUNCH_OPTIONS if takes_flags else _LAUNCH_OPTIONS[:-1]):
         decorated = add(decorated)
     return decorated

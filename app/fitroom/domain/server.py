@@ -95,3 +95,32 @@ class Activity:
     draft_accepted: int = 0
     on_gpu: bool | None = None  # whether any of the model is there; None where it does not say
     pinned: bool | None = None  # whether the weights in RAM are pinned, for fast transfers
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    id: str
+    phase: Phase
+    launch: Launch
+    pid: int | None = None
+    argv: tuple[str, ...] = ()
+    is_current: bool = False
+    pinned: bool = False  # it makes way for no other, and does not sleep
+    requests: int = 0  # being answered now
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestRecord:
+    """One request to the server, without any of its text."""
+
+    at: float
+    client: str
+    route: str
+    model: str
+    status: int
+    seconds: float
+    read_tokens: int | None = None
+    reused_tokens: int | None = None
+    written_tokens: int | None = None
+    decode_tps: float | None = None
+    error: str = ""

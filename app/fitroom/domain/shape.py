@@ -44,4 +44,5 @@ class Shape:
     mtp_build: int = 0  # the oldest engine build known to draft with this head
     block_count: int | None = None  # the main file's own, by which the engine deals out layers
     purpose: Purpose = "chat"
+    pooling_type: int = 0  # of an embedding model, by GGUF's numbers
     draft: "Shape | None" = None  # of a draft model that is loaded beside it

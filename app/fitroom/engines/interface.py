@@ -1,6 +1,8 @@
 """What every kind of engine is told when it starts, and what it offers once it has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from fitroom.domain.errors import FitroomError
@@ -9,6 +11,7 @@ from fitroom.domain.server import Activity, Endpoint
 from fitroom.domain.task import Task
 from fitroom.engines.log import EngineLog
 
+CURRENT_MODEL = "fitroom"  # the name under which the current model answers
 LOOPBACK = "127.0.0.1"
 EVERY_ADDRESS = "0.0.0.0"
 _REACHED_AT = {EVERY_ADDRESS: LOOPBACK, "::": "::1"}
@@ -33,13 +36,21 @@ class HangLimits:
 
 
 @dataclass(frozen=True)
+class PromptFolder:
+    """Where an engine may keep the prompts that it has read, from one start to the next."""
+
+    path: Path
+    limit_bytes: Callable[[], int]  # asked at each saving: the user may have switched that off
+
+
+@dataclass(frozen=True)
 class ServeOptions:
     port: int
     api_key: str = field(repr=False)
     host: str = LOOPBACK
-    alias: str = "fitroom"
-    sleep_seconds: int = 0  # 0 stays awake
-    browser_origins: str = "localhost"
+    alias: str = CURRENT_MODEL
+    sleep_seconds: int = 0  # for an engine with its own address; the pool puts the others to sleep
+    prompts: PromptFolder | None = None
     extra_flags: tuple[str, ...] = ()
     can_step_down: bool = True  # so a start that is not going as planned may be given up
     log: EngineLog = field(default_factory=EngineLog)  # one log can span several starts

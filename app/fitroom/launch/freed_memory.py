@@ -31,6 +31,14 @@ def without_server(machine: Machine, state: ServerState, held: Sequence[DeviceHe
     return replace(machine, gpus=tuple(gpus), ram_free_mib=ram_free_mib)
 
 
+def with_ram_kept(machine: Machine, state: ServerState) -> Machine:
+    """For a model that stays: the system offers its mapped weights, and they are not to be had."""
+    if state.launch is None or state.pid is None:
+        return machine
+    offered_mib = max(state.launch.plan.ram_used_mib - _unavailable_mib(state.pid), 0)
+    return replace(machine, ram_free_mib=max(machine.ram_free_mib - offered_mib, 0))
+
+
 def _unavailable_mib(pid: int) -> int:
     """The part of a process's RAM that the system does not already count as available."""
     try:

@@ -46,7 +46,7 @@ def fetch_missing(
     usual = None if context.options.engine else engine.name
     if backend.must_download(context.model):  # before gigabytes are fetched in vain
         snapshot = Snapshot(workspace, free_memory, usual_engine=usual)
-        _require_fit(plan_launch(resolve(snapshot, request, quiet, context.model)))
+        require_fit(plan_launch(resolve(snapshot, request, quiet, context.model)))
     model = backend.fetch(workspace, context, task, download)
     return Fetched(request, model, usual, engine.traits.runs_here)
 
@@ -61,7 +61,7 @@ def plan_fetched(
     snapshot = Snapshot(workspace, free_memory, usual_engine=fetched.usual_engine)
     context = resolve(snapshot, fetched.request, task, fetched.model)
     launch = confirmed_launch(workspace, context, task)
-    _require_fit(launch)
+    require_fit(launch)
     launch = replace(launch, update_advice=backend_of(launch.engine).update_advice(launch))
     for warning in dict.fromkeys(filter(None, (*launch.plan.warnings, launch.update_advice))):
         task.tell(warning)
@@ -70,7 +70,7 @@ def plan_fetched(
     return launch
 
 
-def _require_fit(launch: Launch) -> None:
+def require_fit(launch: Launch) -> None:
     """What the user has set by hand is tried all the same: they may know better."""
     plan, model = launch.plan, launch.model
     by_hand = chosen(launch.options).keys() - launch.inherited

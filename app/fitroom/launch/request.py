@@ -1,6 +1,7 @@
 """What the user asked to run, before any planning, and the last one that ran."""
 
 import logging
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ import msgspec
 from fitroom.backends.flags import without_server_flags
 from fitroom.domain.options import OPTIONS, GivenOptions, LaunchOptions, chosen
 from fitroom.launch.server_settings import ServerSettings
+from fitroom.storage.files import full_path
 from fitroom.storage.workspace import Workspace
 
 _log = logging.getLogger(__name__)
@@ -31,6 +33,14 @@ class Request:
     def engine(self) -> str | None:
         """The one that it names itself. Its profile may name another."""
         return {**self.options, **self.amendments}.get("engine")
+
+    def from_anywhere(self, ref: str) -> "Request":
+        """For a process whose working folder is another."""
+        options = dict(self.options)
+        for key in options.keys() & {"engine", "projector", "draft_model"}:
+            if options[key] and os.path.exists(options[key]):  # noqa: PTH110  (it never raises)
+                options[key] = str(full_path(options[key]))
+        return replace(self, ref=ref, options=options)
 
     def amended(self, **changes: Any) -> "Request":
         return replace(self, amendments={**self.amendments, **changes})
@@ -78,6 +88,11 @@ def remember_run(workspace: Workspace, request: Request) -> None:
         _log.warning("The last model was not saved: %s", error)
 
 
-def _typed(stored: dict[str, Any]) -> GivenOptions:
+def with_typed_options(request: Request) -> Request:
+    """For one that has come through JSON."""
+    return replace(request, options=_typed(request.options), amendments=_typed(request.amendments))
+
+
+def _typed(stored: GivenOptions) -> GivenOptions:
     options = msgspec.convert(stored, LaunchOptions)
     return {key: getattr(options, key) for key in stored.keys() & OPTIONS.keys()}

@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from fitroom.backends.registry import backend_of
@@ -13,16 +13,18 @@ from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError, Fix, explain
 from fitroom.domain.feed import Feed
 from fitroom.domain.measurement import DeviceHeld, Timings
-from fitroom.domain.server import Activity, Launch, Phase, ServerState
+from fitroom.domain.server import Activity, Endpoint, Launch, Phase, ServerState
 from fitroom.domain.task import Answer, Progress, Question, Task, answer_unattended
-from fitroom.engines.interface import HangLimits, ServeOptions, StartedEngine, http_url
+from fitroom.engines.interface import CURRENT_MODEL, HangLimits, ServeOptions, StartedEngine
 from fitroom.engines.log import EngineLog
-from fitroom.engines.ports import network_addresses
+from fitroom.engines.ports import free_port, is_free
 from fitroom.launch.leases import Lease
+from fitroom.launch.public_port import PublicPort
 from fitroom.launch.recovery import step_down
-from fitroom.launch.server_port import PortClaim
-from fitroom.launch.server_settings import SHARING_WARNING, ServerSettings, api_key
+from fitroom.launch.server_settings import Overrides, new_key, prompt_folder
 from fitroom.storage.workspace import Workspace
+
+__all__ = ["Overrides", "ServerKeeper"]
 
 _WATCH_S = 0.25
 _MAX_CRASHES = 3  # the count is reset after one answer, or after _STEADY_S
@@ -33,22 +35,19 @@ _TRANSIENT = {Fix.RETRY, Fix.REPLAN, None}  # a failure with any other remedy wo
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Overrides:
-    """Options for one run, which are not saved."""
-
-    port: int | None = None  # 0 is any free one
-    settings: Mapping[str, Any] = field(default_factory=dict)  # fields of ServerSettings
-    consent: bool = False  # a step-down may change pinned values when nobody is there to ask
-
-
 class ServerKeeper:
     def __init__(
-        self, workspace: Workspace, hang_limits: HangLimits | None = None, back_off_s: float = 0.5
+        self,
+        workspace: Workspace,
+        hang_limits: HangLimits | None = None,
+        back_off_s: float = 0.5,
+        port: PublicPort | None = None,
     ) -> None:
         self.state = Feed(ServerState())
         self.timings: Feed[Timings | None] = Feed(None)
         self.log = EngineLog()
+        self.port = port  # without one, clients talk to the engine itself
+        self.private: Endpoint | None = None  # the engine's own, while it can answer
         self._workspace = workspace
         self._hang_limits, self._back_off_s = hang_limits or HangLimits(), back_off_s
         self._turn = threading.RLock()  # held to start or stop; in between, the watcher writes
@@ -58,7 +57,7 @@ class ServerKeeper:
         self._overrides = Overrides()
         self._serving: ServeOptions | None = None
         self._lease: Lease | None = None
-        self._claim = PortClaim(workspace)
+        self._mirrored: Activity | None = None  # while the state is another Fitroom's
         self._closed = False
 
     def start(
@@ -67,21 +66,24 @@ class ServerKeeper:
         task: Task,
         overrides: Overrides | None = None,
         lease: Lease | None = None,
+        model_id: str | None = None,
     ) -> ServerState:
         """Replace whatever runs. Return once it is ready, or raise the diagnosis.
 
-        The lease is closed when the engine has gone for good.
+        The lease is closed when the engine has gone for good. `model_id` is for a model that a
+        request named, which leaves the public port as it is.
         """
         self._interrupt_starts()
         with self._starting_for(task):
-            self._wind_up()
-            self._overrides, self._lease = overrides or Overrides(), lease
-            return self._start(launch, task)
+            self._stop_engine()
+            self._overrides, self._lease, self._mirrored = overrides or Overrides(), lease, None
+            return self._start(launch, task, model_id=model_id)
 
     def stop(self) -> None:
         self._interrupt_starts()
         with self._turn:
-            self._wind_up()
+            self._stop_engine()
+            self._mirrored = None
             self.state.publish(ServerState())
 
     def close(self) -> None:
@@ -91,6 +93,41 @@ class ServerKeeper:
     @property
     def takes_memory(self) -> bool:
         return self._lease is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.state.value.phase is Phase.PAUSED and not self.is_mirror
+
+    @property
+    def is_mirror(self) -> bool:
+        return self._mirrored is not None
+
+    @property
+    def needs_waking(self) -> bool:
+        return self.state.value.phase is Phase.SLEEPING and not (self._engine or self.is_mirror)
+
+    def mirror(self, state: ServerState, activity: Activity | None) -> None:
+        """Show another Fitroom's server, unless we have one. Without an activity, it has gone."""
+        if self._turn.acquire(blocking=False):
+            if self.is_mirror or self.state.value.phase is Phase.STOPPED:
+                was_mirror, self._mirrored = self.is_mirror, activity
+                if state != self.state.value or was_mirror != self.is_mirror:
+                    self.state.publish(state)
+            self._turn.release()
+
+    def sleep(self) -> None:
+        """Free its memory until `wake`. It keeps its lease, and its address."""
+        with self._turn:
+            awake = self.state.value
+            if awake.phase is Phase.READY:
+                self._stop_watcher()
+                self._drop_engine()
+                self.state.publish(replace(awake, phase=Phase.SLEEPING, pid=None))
+
+    def wake(self, task: Task) -> None:
+        with self._starting_for(task):
+            if self.needs_waking and (launch := self.state.value.launch):
+                self._keep_up(launch, replace(task, tell=self._telling(task)), self._serving)
 
     def pause(self) -> None:
         """Free its memory, but keep its launch and its port."""
@@ -115,12 +152,11 @@ class ServerKeeper:
         if self.state.value.phase not in (Phase.STOPPING, Phase.PAUSED):
             return  # without waiting for a load to end
         with self._turn:
-            if self.state.value.phase is Phase.PAUSED:
-                self._wind_up()
+            if self.is_paused:
                 self.state.publish(ServerState())
 
     def activity(self) -> Activity | None:
-        return engine.activity() if (engine := self._engine) else None
+        return engine.activity() if (engine := self._engine) else self._mirrored
 
     def held(self) -> tuple[DeviceHeld, ...]:
         return engine.held() if (engine := self._engine) else ()
@@ -142,13 +178,21 @@ class ServerKeeper:
             cancel.request()
 
     def _start(
-        self, launch: Launch, task: Task, serving: ServeOptions | None = None
+        self,
+        launch: Launch,
+        task: Task,
+        serving: ServeOptions | None = None,
+        model_id: str | None = None,
     ) -> ServerState:
         self.timings.publish(None)
         self.state.publish(ServerState(Phase.STARTING, launch))
-        task = replace(task, tell=self._telling(task))
+        return self._keep_up(launch, replace(task, tell=self._telling(task)), serving, model_id)
+
+    def _keep_up(
+        self, launch: Launch, task: Task, serving: ServeOptions | None, model_id: str | None = None
+    ) -> ServerState:
         try:
-            self._serving = serving = serving or self._serve_options(launch, task)
+            self._serving = serving = serving or self._serve_options(launch, task, model_id)
             self._bring_up(launch, serving, task)
         except BaseException as error:
             self._give_up(error)
@@ -161,27 +205,23 @@ class ServerKeeper:
         thread.start()
         return ready
 
-    def _serve_options(self, launch: Launch, task: Task) -> ServeOptions:
-        if launch.engine.traits.has_own_address:
+    def _serve_options(self, launch: Launch, task: Task, model_id: str | None) -> ServeOptions:
+        has_own_address = launch.engine.traits.has_own_address
+        if self.port and model_id is None:
+            if has_own_address:
+                self.port.open_for_control()
+            else:
+                self.port.open(self._overrides, task)
+        if has_own_address:
             return ServeOptions(0, "", log=self.log, hang_limits=self._hang_limits)
-        settings = replace(
-            self._workspace.settings.read(ServerSettings), **self._overrides.settings
-        )
-        serving = ServeOptions(
-            self._claim.claim(settings, self._overrides.port, task),
-            api_key(self._workspace),
-            settings.host,
-            sleep_seconds=max(settings.sleep_seconds, 0),
-            browser_origins=settings.browser_origins,
+        return ServeOptions(
+            free_port(),
+            new_key(),
+            alias=model_id or CURRENT_MODEL,
+            prompts=prompt_folder(self._workspace, self._overrides),
             log=self.log,
             hang_limits=self._hang_limits,
         )
-        if settings.is_shared:
-            urls = [http_url(host, serving.port) for host in network_addresses(serving.host)]
-            task.tell(
-                f"{SHARING_WARNING} Other computers use {' or '.join(urls) or 'its address'}."
-            )
-        return serving
 
     def _bring_up(self, launch: Launch, serving: ServeOptions, task: Task) -> None:
         """Start the engine, stepping down while it runs out of memory."""
@@ -206,6 +246,8 @@ class ServerKeeper:
 
         loading = replace(task, report=report)
         task.cancel.check()
+        if serving.port and not is_free(serving.port):  # it was given away while we did not hold it
+            serving = replace(serving, port=free_port())
         self._engine = engine = backend_of(launch.engine).start(
             self._workspace, launch, serving, loading
         )
@@ -213,7 +255,11 @@ class ServerKeeper:
         for notice in engine.notices:
             task.tell(notice)
         engine.wait_until_ready(loading)
-        self._change(phase=Phase.READY, endpoint=engine.endpoint, pid=engine.pid, progress=None)
+        endpoint = engine.endpoint
+        if not launch.engine.traits.has_own_address:
+            self.private = endpoint
+            endpoint = self.port.in_front_of(endpoint) if self.port else endpoint
+        self._change(phase=Phase.READY, endpoint=endpoint, pid=engine.pid, progress=None)
 
     def _watch(self, serving: ServeOptions, cancel: Cancel) -> None:
         ask = _consent if self._overrides.consent else answer_unattended
@@ -246,7 +292,7 @@ class ServerKeeper:
             crashes += 1
             _log.warning("%s\n%s", failure.message, failure.detail)
             progress = Progress("Starting the engine again")
-            restarts = self.state.value.restarts + 1
+            restarts, self.private = self.state.value.restarts + 1, None
             self._change(
                 phase=Phase.STARTING, endpoint=None, pid=None, progress=progress, restarts=restarts
             )
@@ -274,7 +320,6 @@ class ServerKeeper:
     def _give_up(self, error: BaseException) -> None:
         self._drop_engine()
         self._end_lease()
-        self._claim.release()
         if isinstance(error, Cancelled) or not isinstance(error, Exception):
             self.state.publish(ServerState())
             return
@@ -285,16 +330,15 @@ class ServerKeeper:
         )
         self._change(phase=Phase.FAILED, failure=failure, endpoint=None, pid=None, progress=None)
 
-    def _wind_up(self) -> None:
-        self._stop_engine()
-        self._claim.release()
-
-    def _stop_engine(self) -> None:
+    def _stop_watcher(self) -> None:
         if self._watcher:
             thread, cancel = self._watcher
             cancel.request()
             thread.join()
             self._watcher = None
+
+    def _stop_engine(self) -> None:
+        self._stop_watcher()
         if self._engine:
             self._change(phase=Phase.STOPPING, endpoint=None, progress=None)
             self._drop_engine()
@@ -306,6 +350,7 @@ class ServerKeeper:
             lease.close()
 
     def _drop_engine(self) -> None:
+        self.private = None
         if self._engine:
             self._engine.stop()
             self._engine = None

@@ -1,4 +1,4 @@
-"""Chooses the server's port, and keeps other Fitrooms off it while its engine restarts."""
+"""Chooses the server's port, and tells another Fitroom's from another program's."""
 
 from contextlib import ExitStack
 

@@ -2,13 +2,16 @@
 
 import re
 import secrets
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
+from fitroom.backends.llama_cpp.saved_prompts import trim
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Endpoint
-from fitroom.engines.interface import LOOPBACK
+from fitroom.engines.interface import LOOPBACK, PromptFolder
 from fitroom.storage.workspace import Workspace
 
 DEFAULT_PORT = 8460
@@ -17,7 +20,7 @@ SHARING_WARNING = (
     "The server is open to your network. Every request needs the key, but nothing is encrypted: "
     "share it only on a network that you trust."
 )
-# llama.cpp splits keys at commas, and the snippets put the key into shells and JSON.
+# The snippets put the key into shells and JSON.
 _USABLE_KEY = re.compile(r"[A-Za-z0-9._~+/=-]{8,256}")
 
 
@@ -31,6 +34,7 @@ class ServerSettings:
     browser_origins: str = "localhost"
     start_last_model: bool = False
     keep_in_tray: bool = False
+    saved_prompts_gib: float = 8  # 0 saves none
 
     @property
     def port_is_fixed(self) -> bool:
@@ -39,6 +43,32 @@ class ServerSettings:
     @property
     def is_shared(self) -> bool:
         return not (self.host.startswith("127.") or self.host.lower() in ("localhost", "::1"))
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Options for one run, which are not saved."""
+
+    port: int | None = None  # 0 is any free one
+    settings: Mapping[str, Any] = field(default_factory=dict)  # fields of ServerSettings
+    consent: bool = False  # a step-down may change pinned values when nobody is there to ask
+
+    def over_saved(self, workspace: Workspace) -> ServerSettings:
+        return replace(workspace.settings.read(ServerSettings), **self.settings)
+
+
+def prompts_path(workspace: Workspace) -> Path:
+    return workspace.cache / "prompts"
+
+
+def prompt_folder(workspace: Workspace, overrides: Overrides) -> PromptFolder | None:
+    def limit_bytes() -> int:
+        return int(min(max(overrides.over_saved(workspace).saved_prompts_gib, 0), 2**20) * 2**30)
+
+    if limit_bytes():
+        return PromptFolder(prompts_path(workspace), limit_bytes)
+    trim(prompts_path(workspace))
+    return None
 
 
 def check_key(key: str) -> str:

@@ -51,7 +51,7 @@ class Runtime:
     def gauges(self) -> "Gauges":
         from fitroom.workflows.serving.gauges import Gauges
 
-        return self._service("gauges", lambda: Gauges(self.server))
+        return self._service("gauges", lambda: Gauges(self.server, self.pool.alerts))
 
     @property
     def speed_check(self) -> "SpeedCheck":

@@ -10,6 +10,7 @@ from fitroom.backends.llama_cpp.builds import known_builds
 from fitroom.backends.llama_cpp.calibration import load_calibration, record_corrections
 from fitroom.backends.llama_cpp.command import model_arguments
 from fitroom.backends.llama_cpp.companions import with_shape
+from fitroom.backends.llama_cpp.embedding import for_embedding
 from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
 from fitroom.backends.llama_cpp.newer_build import faster_if_updated, too_old
 from fitroom.backends.llama_cpp.selection import current_engine, ensure_engine
@@ -91,7 +92,7 @@ class LlamaCpp(Backend):
             ("calibration", engine.server),
             lambda: load_calibration(snapshot.workspace, machine, engine),
         )
-        return replace(with_shape(snapshot, context, task), calibration=calibration)
+        return replace(for_embedding(with_shape(snapshot, context, task)), calibration=calibration)
 
     def plan(self, context: PlanContext) -> Plan:
         plan = planner.plan(*_planner_inputs(context))

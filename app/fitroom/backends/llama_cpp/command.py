@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fitroom.backends.flags import Flag, group_flags, words_of
+from fitroom.backends.llama_cpp.embedding import is_reranker
 from fitroom.backends.llama_cpp.flag_kinds import each_once, spellings
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.model import Model, ModelFile
@@ -77,6 +78,8 @@ def _other_flags(launch: Launch) -> Iterator[Flag]:
     plan, options = launch.plan, launch.plan.options
     if not launch.engine.capabilities.offers("--load-mode"):
         yield from map(Flag, _OLD_LOAD_FLAGS.get(options.load_mode or "", ()))
+    if (shape := launch.shape) and shape.purpose == "embedding":
+        yield Flag("--reranking" if is_reranker(shape) else "--embeddings")
     if options.kv_pool:
         yield Flag("--kv-unified-per-slot", (str(plan.context),))
     capabilities = launch.engine.capabilities

@@ -9,6 +9,7 @@ from fitroom.backends.llama_cpp.causes import PINNING_FAILED
 from fitroom.backends.llama_cpp.diagnosis import diagnose, failure_of
 from fitroom.backends.llama_cpp.log_reader import LogReader
 from fitroom.backends.llama_cpp.paths import with_openable_paths
+from fitroom.backends.llama_cpp.saved_prompts import SavedPrompts
 from fitroom.backends.llama_cpp.server_command import server_command
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.measurement import DeviceHeld
@@ -21,6 +22,7 @@ from fitroom.transfer.http import session
 
 _POLL_S = 0.02
 _PROGRESS_S = 0.25
+_WIND_DOWN_S = 2  # it notices within a second that a client has gone
 
 
 class LlamaServer:
@@ -29,7 +31,10 @@ class LlamaServer:
         gpus = reversed(launch.engine.capabilities.gpus or ())
         self._reader = LogReader({gpu.name: gpu.id for gpu in gpus if gpu.backend == "rpc"})
         self.endpoint = Endpoint(serving.url, serving.api_key, serving.alias)
-        self.argv, self.notices = server_command(launch, serving, template)
+        self.argv = server_command(launch, serving, template)
+        self.notices: tuple[str, ...] = ()
+        self._prompts = serving.prompts and SavedPrompts(serving.prompts, launch, self.endpoint)
+        self._is_sound = False  # only then is its state worth saving
         self.log = serving.log
         self.log.hide(serving.api_key)
         self._process = SupervisedProcess(
@@ -53,7 +58,7 @@ class LlamaServer:
             is_ready = ours and (look or self._reader.listening) and self._get("/health", task)
             self._require_pinning()
             if is_ready:
-                return
+                break
             if look:
                 looked_at = time.monotonic()
                 ours = ours or self._process.listens_on(self._serving.port)
@@ -66,9 +71,12 @@ class LlamaServer:
             ):
                 raise failure
             task.cancel.sleep(_POLL_S)
+        if self._prompts:
+            self._prompts.restore(task)
+        self._is_sound = True
 
     def failure(self, task: Task) -> FitroomError | None:
-        return (
+        failure = (
             self._exit()
             or self._reader.failure
             or self._watchdog.check(
@@ -77,6 +85,8 @@ class LlamaServer:
                 answers=lambda: self._answers(task),
             )
         )
+        self._is_sound &= failure is None
+        return failure
 
     def activity(self) -> Activity:
         return self._reader.activity
@@ -85,7 +95,19 @@ class LlamaServer:
         return self._reader.held
 
     def stop(self) -> None:
-        self._process.stop()
+        try:
+            was_sound, self._is_sound = self._is_sound, False
+            if was_sound and self._prompts and self._has_idle_prompt():
+                self._prompts.save()
+        finally:
+            self._process.stop()
+
+    def _has_idle_prompt(self) -> bool:
+        deadline = time.monotonic() + _WIND_DOWN_S
+        while self.activity().requests and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        activity = self.activity()
+        return activity.context_tokens is not None and not activity.requests
 
     def _require_pinning(self) -> None:
         """It is known before the weights are read, so starting again costs little."""

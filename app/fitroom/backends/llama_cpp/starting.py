@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fitroom.backends.llama_cpp.paths import can_open
+from fitroom.backends.llama_cpp.saved_prompts import usable_folder
 from fitroom.backends.llama_cpp.server import LlamaServer
 from fitroom.backends.llama_cpp.template import write_corrected
 from fitroom.domain import units
@@ -28,6 +29,7 @@ def start_server(
     model = launch.model
     if model.path is None:
         raise FitroomError("missing_file", f"{model.name} is not on this computer.", Fix.RETRY)
+    serving = replace(serving, prompts=usable_folder(serving.prompts, launch))
     try:
         header = read_header(model.path)
     except FitroomError:  # the engine is the judge of what it can load

@@ -46,8 +46,6 @@ class VllmServer:
         for secret in (serving.api_key, hub_env.get("HF_TOKEN", "")):
             self.log.hide(secret)
         self.notices: tuple[str, ...] = ()
-        if serving.host != LOOPBACK:
-            self.notices = ("Some of vLLM's routes ignore the API key, so it is not shared.",)
         self._activity, self._looked_at = Activity(), 0.0
         self._loaded_percent: int | None = None
         self._spawn(command)

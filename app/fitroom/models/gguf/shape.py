@@ -62,6 +62,7 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
         projector_bytes=projector_bytes,
         block_count=fields.number("block_count") or count,
         purpose=purpose_of(first),
+        pooling_type=fields.number("pooling_type"),
         mtp_build=MTP_BUILDS.get(architecture, 0),
         modelled=architecture in FAMILIES and any(x.key_values or x.state_bytes for x in layers),
     )

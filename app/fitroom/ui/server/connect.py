@@ -17,6 +17,7 @@ from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import WIDE
 from fitroom.ui.kit.widgets import (
     STRETCH,
+    button,
     code_font,
     code_view,
     column,
@@ -25,10 +26,10 @@ from fitroom.ui.kit.widgets import (
     row,
     set_role,
 )
-from fitroom.workflows.serving.snippets import CLIENTS, Target
+from fitroom.workflows.serving.clients import NO_KEY, Agent, Target
+from fitroom.workflows.serving.snippets import CLIENTS
 
 _HIDDEN_KEY = "********"
-_NO_KEY = "not-needed"  # many clients refuse an empty one
 _EMPTY = "Run a model to get its address, its key, and what to paste into your editor or agent."
 _OTHER_ENGINE = (
     "Clients talk to this engine directly. Claude Code works only if it has Anthropic's routes."
@@ -43,11 +44,15 @@ _FACTS = {
 
 class ConnectPanel(QWidget):
     def __init__(
-        self, given: Callable[[Endpoint], object], plan_for_agents: Callable[[], object]
+        self,
+        given: Callable[[Endpoint], object],
+        plan_for_agents: Callable[[], object],
+        launch: Callable[[Agent], object],
     ) -> None:
         """`given` hears that the address has been copied, and so must not move."""
         super().__init__()
         self._given, self._plan_for_agents = given, plan_for_agents
+        self._launch = launch
         self._target: Target | None = None
         self._empty = EmptyState("server", "Nothing to connect to yet", _EMPTY)
         self._advice = Banner(dismissible=False)
@@ -61,7 +66,9 @@ class ConnectPanel(QWidget):
         self._where, self.snippet = label(role="muted", wrap=True), code_view("Snippet")
         copy = copy_button("Copy snippet", self._snippet_to_copy, "Copy snippet")
         set_role(copy, "")
-        above = row(self._where, copy)
+        tip = "Opens it in a terminal, in a folder that you choose. Its own settings are kept."
+        self._start = button("Launch…", self._launch_chosen, "primary", tip)
+        above = row(self._where, copy, self._start)
         above.setStretch(0, 1)
         clients = row(self.clients, column(above, self.snippet), spacing=WIDE)
         self._body = panel(column(self._advice, self._facts(), clients, spacing=WIDE))
@@ -82,8 +89,9 @@ class ConnectPanel(QWidget):
     def show_state(self, state: ServerState) -> None:
         self._target = None
         if state.endpoint and state.launch:
-            endpoint = replace(state.endpoint, api_key=state.endpoint.api_key or _NO_KEY)
-            self._target = Target(endpoint, state.launch.plan.context, sys.platform == "win32")
+            endpoint = replace(state.endpoint, api_key=state.endpoint.api_key or NO_KEY)
+            plan = state.launch.plan
+            self._target = Target(endpoint, plan.context, sys.platform == "win32", plan.vision)
             for name, value in self._values.items():
                 value.setText(getattr(self._on_screen().endpoint, name))
             self._show_snippet()
@@ -93,9 +101,11 @@ class ConnectPanel(QWidget):
 
     def _advise(self, launch: Launch) -> None:
         self._advice.hide()
-        if not launch.engine.traits.tunable:
+        if launch.engine.traits.has_own_address:
             self._advice.say(_OTHER_ENGINE)
-        elif (context := launch.plan.context) < LEAST_AGENT_CONTEXT:
+        elif (
+            launch.engine.traits.tunable and (context := launch.plan.context) < LEAST_AGENT_CONTEXT
+        ):
             has, need = units.tokens(context), units.tokens(LEAST_AGENT_CONTEXT)
             text = f"This run has {has} tokens of context. Coding agents need {need} or more."
             if launch.options.aim is Aim.AGENT and launch.options.context is None:
@@ -106,7 +116,7 @@ class ConnectPanel(QWidget):
     def _on_screen(self) -> Target:
         """The key stays off the screen, which may be shared or photographed."""
         assert self._target
-        if self._target.endpoint.api_key == _NO_KEY:
+        if self._target.endpoint.api_key == NO_KEY:
             return self._target
         return replace(self._target, endpoint=replace(self._target.endpoint, api_key=_HIDDEN_KEY))
 
@@ -117,6 +127,11 @@ class ConnectPanel(QWidget):
             hidden = "" if shown is self._target else " The copy has the real key."
             self._where.setText(client.where + hidden)
             self.snippet.setPlainText(client.snippet(shown))
+            self._start.setVisible(client.agent is not None)
+
+    def _launch_chosen(self) -> None:
+        if agent := CLIENTS[self.clients.currentRow()].agent:
+            self._launch(agent)
 
     def _snippet_to_copy(self) -> str:
         return CLIENTS[self.clients.currentRow()].snippet(self._give())

@@ -54,8 +54,10 @@ class Head(QFrame):
         layout.setStretch(0, 1)
         self.setLayout(layout)
 
-    def show_state(self, state: ServerState, last: Request | None) -> None:
+    def show_state(self, state: ServerState, last: Request | None, is_listening: bool) -> None:
         words, role = _PHASES[state.phase]
+        if is_listening and state.phase is Phase.STOPPED:
+            words = "◐ Loads models on request"
         self._phase.setText(words)
         set_role(self._phase, role)
         if launch := state.launch:
@@ -69,7 +71,8 @@ class Head(QFrame):
         idle = state.phase in (Phase.STOPPED, Phase.FAILED)
         self._choose.setVisible(idle)
         set_role(self._choose, "" if last else "primary")
-        self._stop.setVisible(state.endpoint is not None or state.phase is Phase.PAUSED)
+        has_model = state.endpoint is not None or state.phase is Phase.PAUSED
+        self._stop.setVisible(has_model or (idle and is_listening))
         self._start.setText("Start" if idle else "Restart")
         self._start.setVisible(last is not None and (idle or state.endpoint is not None))
         set_role(self._start, "primary" if state.phase is Phase.STOPPED else "")

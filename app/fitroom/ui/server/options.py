@@ -7,11 +7,14 @@ from typing import Any
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QCheckBox, QLayout, QSpinBox, QSystemTrayIcon, QWidget
 
+from fitroom.backends.llama_cpp.saved_prompts import saved_bytes, trim
+from fitroom.domain import units
 from fitroom.engines.interface import EVERY_ADDRESS, LOOPBACK
 from fitroom.launch.server_settings import (
     MAX_SLEEP_SECONDS,
     SHARING_WARNING,
     ServerSettings,
+    prompts_path,
 )
 from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.job import Job
@@ -43,6 +46,10 @@ class ServerOptionsPanel(QWidget):
         self.minutes = QSpinBox(suffix=" min", minimum=1, maximum=MAX_SLEEP_SECONDS // 60)
         self.minutes.setAccessibleName("Minutes until it sleeps")
         self.minutes.setValue(_USUAL_SLEEP_MINUTES)
+        self.prompts = QCheckBox("Keep long prompts on disk")
+        self.prompts.clicked.connect(self._keep_prompts)
+        self._clear = button("Delete them", self._delete_prompts, "link")
+        self._prompts_job = Job(self, shell.show_error)
         self.start_last = QCheckBox("Start the last model when Fitroom opens")
         self.tray = QCheckBox("Keep running in the tray when the window is closed")
         self.share = QCheckBox("Share with my local network")
@@ -56,7 +63,11 @@ class ServerOptionsPanel(QWidget):
         options = (
             (
                 row(self.sleep, self.minutes, STRETCH),
-                "llama.cpp frees its memory for other work, and loads again on the next request.",
+                "The model frees its memory for other work, and loads again on the next request.",
+            ),
+            (
+                row(self.prompts, self._clear, STRETCH),
+                "A conversation then need not be read again after a sleep, a swap or a restart.",
             ),
             (self.start_last, "Your editor then finds it without your pressing Run."),
             (self.tray, "Quit from the tray's menu." if has_tray else "This desktop has no tray."),
@@ -71,6 +82,21 @@ class ServerOptionsPanel(QWidget):
         if not self._job.busy:
             settings = self._shell.runtime.workspace.settings
             self._job.start(lambda _: settings.read(ServerSettings), self._show)
+        folder = prompts_path(self._shell.runtime.workspace)
+        self._prompts_job.start(lambda _: saved_bytes(folder), self._show_prompts)
+
+    def _show_prompts(self, size_bytes: int) -> None:
+        self._clear.setText(f"Delete them ({units.file_size(size_bytes)})")
+        self._clear.setEnabled(size_bytes > 0)
+
+    def _keep_prompts(self, wanted: bool) -> None:
+        self._save_for_next_start(saved_prompts_gib=ServerSettings().saved_prompts_gib * wanted)
+        if not wanted:
+            self._delete_prompts()
+
+    def _delete_prompts(self) -> None:
+        folder = prompts_path(self._shell.runtime.workspace)
+        self._prompts_job.start(lambda _: trim(folder), self._show_prompts)
 
     def _show(self, settings: ServerSettings) -> None:
         self._unsaved = {}
@@ -79,6 +105,7 @@ class ServerOptionsPanel(QWidget):
             self.minutes.setValue(round(min(settings.sleep_seconds, MAX_SLEEP_SECONDS) / 60))
         self._saved_minutes = self.minutes.value() if settings.sleep_seconds > 0 else 0
         self.minutes.setEnabled(settings.sleep_seconds > 0)
+        self.prompts.setChecked(settings.saved_prompts_gib > 0)
         self.start_last.setChecked(settings.start_last_model)
         self.tray.setChecked(settings.keep_in_tray)
         self.share.setChecked(settings.is_shared)

@@ -1,6 +1,7 @@
 """The Server page: what runs, how well, and how to reach it."""
 
 from functools import partial
+from pathlib import Path
 
 from PySide6.QtWidgets import QWidget
 
@@ -10,6 +11,7 @@ from fitroom.domain.server import Endpoint, ServerState
 from fitroom.domain.task import Task
 from fitroom.launch.request import Request, last_request
 from fitroom.launch.server_settings import note_address_given
+from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
@@ -22,7 +24,9 @@ from fitroom.ui.server.connect import ConnectPanel
 from fitroom.ui.server.head import Head
 from fitroom.ui.server.log_view import LogView
 from fitroom.ui.server.options import ServerOptionsPanel
+from fitroom.ui.server.traffic import TrafficPanel
 from fitroom.ui.shell import Shell
+from fitroom.workflows.serving.clients import Agent
 
 _NO_PLAN = "Run a model to see where its memory goes, and the reason for each setting."
 
@@ -39,12 +43,16 @@ class ServerPage(QWidget):
         self._progress = ProgressPanel(self._stop)
         self._failure, self._notices, self._alerts = Banner(dismissible=False), Banner(), column()
         self.charts, self.log = Charts(self._runtime), LogView(self._runtime.server.log)
-        self.connect_panel = ConnectPanel(self._keep_address, self._restart_for_agents)
+        self.connect_panel = ConnectPanel(
+            self._keep_address, self._restart_for_agents, self._launch_agent
+        )
+        self.traffic = TrafficPanel(shell)
         self.options, self._plan = ServerOptionsPanel(shell, self._restart), PlanView()
         self._no_plan = EmptyState("server", "No plan yet", _NO_PLAN)
         self._planned = scrolling(column(self._plan, STRETCH))
         pages = {
             "Activity": self.charts,
+            "Models and requests": self.traffic,
             "Connect": self.connect_panel,
             "Plan": panel(column(self._no_plan, self._planned)),
             "Log": self.log,
@@ -73,7 +81,7 @@ class ServerPage(QWidget):
 
     def _show(self, state: ServerState) -> None:
         before, self._state = self._state, state
-        self._head.show_state(state, self._request)
+        self._head.show_state(state, self._request, self._runtime.pool.is_listening)
         self._progress.show_progress(None if self._shell.launching else state.progress)
         if state.failure is None:
             self._failure.hide()
@@ -127,8 +135,19 @@ class ServerPage(QWidget):
 
         self._shell.launch(work)
 
+    def _launch_agent(self, agent: Agent) -> None:
+        def work(folder: Path, task: Task) -> None:
+            from fitroom.workflows.serving.agents import find_program
+            from fitroom.workflows.serving.terminal import run_in_terminal
+
+            find_program(agent)  # here, where the reason can be read
+            run_in_terminal(self._runtime.workspace, ("launch", agent.command), folder)
+
+        title = f"The folder for {agent.name} to work in"
+        pick_path(self, title, "folder", lambda folder: self._job.start(partial(work, folder)))
+
     def _stop(self) -> None:
-        self._job.start(lambda _: self._runtime.server.stop())
+        self._job.start(lambda _: self._runtime.pool.stop())
 
     def _keep_address(self, endpoint: Endpoint) -> None:
         self._job.start(lambda _: note_address_given(self._runtime.workspace, endpoint))

@@ -33,7 +33,9 @@ class Presence(QObject):
 
     def _read(self, task: Task) -> tuple[ServerSettings, Request | None]:
         workspace = self._shell.runtime.workspace
-        return workspace.settings.read(ServerSettings), request_at_start(workspace)
+        is_running = self._shell.runtime.pool.use_any_server()
+        last = None if is_running else request_at_start(workspace)
+        return workspace.settings.read(ServerSettings), last
 
     def _begin(self, saved: tuple[ServerSettings, Request | None]) -> None:
         settings, last = saved
@@ -52,10 +54,10 @@ class Presence(QObject):
             self.tray.setVisible(stays)
 
     def _make_tray(self) -> QSystemTrayIcon:
-        server = self._shell.runtime.server
+        pool = self._shell.runtime.pool
         menu = QMenu(self._window)
         menu.addAction("Open Fitroom", lambda: bring_forward(self._window))
-        menu.addAction("Stop the server", lambda: self._job.start(lambda _: server.stop()))
+        menu.addAction("Stop the server", lambda: self._job.start(lambda _: pool.stop()))
         menu.addAction("Quit", QApplication.quit)
         tray = QSystemTrayIcon(self._window.windowIcon(), self, toolTip="Fitroom")
         tray.setContextMenu(menu)

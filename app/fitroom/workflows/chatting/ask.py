@@ -1,18 +1,21 @@
-"""One question and its answer, on a server that lives only for that."""
+"""One question and its answer, on the running server or on one that lives only for that."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 from fitroom.chat.calling import MAX_ROUNDS, Tools, round_messages, shown_arguments
 from fitroom.chat.client import ChatRequest, Delta, Written, stream_chat
-from fitroom.chat.conversation import CallState, ToolCall
+from fitroom.chat.conversation import Attachment, CallState, Message, Role, ToolCall
 from fitroom.chat.loops import LoopWatch
+from fitroom.chat.prompt import wire_messages
 from fitroom.chat.refusals import ContextFull
 from fitroom.chat.wording import call_title
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.server import Endpoint
+from fitroom.domain.server import Endpoint, Launch
 from fitroom.domain.task import Choice, Question, Task
+from fitroom.engines.interface import StartedEngine
+from fitroom.launch.any_server import served_already
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.launch.temporary_server import temporary_server
@@ -36,6 +39,7 @@ class Query:
     temperature: float | None = None
     max_tokens: int | None = None
     tool_servers: Sequence[ToolServer] = ()
+    attachments: tuple[Attachment, ...] = ()
 
 
 def ask(
@@ -45,25 +49,19 @@ def ask(
     task: Task,
     on_delta: Callable[[Delta], object] = lambda delta: None,
 ) -> Written:
-    fetched = pool.fetch(request, task)
     servers = {server.name: server for server in query.tool_servers}
-    with (
-        closing(Toolbox(servers.__getitem__)) as toolbox,
-        pool.shared_use(fetched, task),
-        temporary_server(pool.workspace, launch := pool.plan(fetched, task), task) as server,
-    ):
+    with closing(Toolbox(servers.__getitem__)) as toolbox, ExitStack() as stack:
+        endpoint, launch, server = _model_for(pool, request, task, stack)
         try:
             for each in query.tool_servers:
                 task.tell(f"{each.name}: {each.description}")
             tools = Tools(toolbox.tools(servers, task), _approver(task))
             asked = replace(_request(request.ref, query), tools=[t.wire for t in tools.offered])
-            written = _with_tools(
-                server.endpoint, asked, tools, launch.plan.context, task, on_delta
-            )
+            written = _with_tools(endpoint, asked, tools, launch.plan.context, task, on_delta)
         except ContextFull as error:
             message = f"{error.message} Shorten the prompt, or raise --ctx."
             raise FitroomError(error.code, message) from error
-    if server.endpoint.dialect == "vllm":  # its drafts are in its counters, and not in the stream
+    if server and endpoint.dialect == "vllm":  # its drafts are in its counters, not in the stream
         counts = server.activity()
         drafts = {"draft_tokens": counts.draft_tokens, "draft_accepted": counts.draft_accepted}
         written.timings = replace(written.timings, **drafts)
@@ -74,10 +72,26 @@ def ask(
     return written
 
 
+def _model_for(
+    pool: Pool, request: Request, task: Task, stack: ExitStack
+) -> tuple[Endpoint, Launch, StartedEngine | None]:
+    served = served_already(pool.workspace, request, task.cancel)
+    if served is None:
+        fetched = pool.fetch(request, task)
+        in_full = replace(request, ref=fetched.model.ref)  # a model has many short names
+        if (served := served_already(pool.workspace, in_full, task.cancel)) is None:
+            stack.enter_context(pool.shared_use(fetched, task))
+            launch = pool.plan(fetched, task)
+            server = stack.enter_context(temporary_server(pool.workspace, launch, task))
+            return server.endpoint, launch, server
+    assert served.endpoint
+    return served.endpoint, served.loaded.launch, None
+
+
 def _request(ref: str, query: Query) -> ChatRequest:
-    turns = (("system", query.system), ("user", query.prompt))
+    question = Message(0, None, Role.USER, query.prompt, attachments=query.attachments)
     request = ChatRequest(
-        [{"role": role, "content": text} for role, text in turns if text],
+        wire_messages(query.system, [question], sees=True),
         thinking=query.thinking,
         max_tokens=query.max_tokens,
     )

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -39,9 +40,11 @@ class _Run:
 
 
 class Gauges:
-    def __init__(self, server: ServerKeeper) -> None:
+    def __init__(
+        self, server: ServerKeeper, pool_alerts: Callable[[], tuple[Alert, ...]] = tuple
+    ) -> None:
         self.state = Feed(GaugeState())
-        self._server = server
+        self._server, self._pool_alerts = server, pool_alerts
         self._cards: tuple[Gpu, ...] | None = None  # those that can be seen without an engine
         self._gpus: tuple[Gpu, ...] | None = None  # those of the latest plan
         self._run = _Run()
@@ -174,4 +177,5 @@ class Gauges:
             any(s.decode_tps and gpu.throttled for s in recent for gpu in s.readings.gpus),
             unlisted[0].name if unlisted else None,
         )
-        return tuple(alert for alert in alerts(symptoms) if alert.code not in self._run.dismissed)
+        found = (*alerts(symptoms), *self._pool_alerts())
+        return tuple(alert for alert in found if alert.code not in self._run.dismissed)

@@ -6,17 +6,9 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fitroom.domain.server import Endpoint
+from fitroom.workflows.serving.clients import AGENTS, Agent, Setup, Target, opencode_config
 
-_MAX_OUTPUT_TOKENS = 32_768
 _POWERSHELL_QUOTES = re.compile("['\u2018-\u201b]")  # it takes the curly ones for quotes too
-
-
-@dataclass(frozen=True)
-class Target:
-    endpoint: Endpoint
-    context: int
-    powershell: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,18 +16,21 @@ class Client:
     name: str
     where: str
     snippet: Callable[[Target], str]
+    agent: Agent | None = None  # if Fitroom can start it
 
 
-def _quoted(target: Target, text: str) -> str:
-    if not target.powershell:
-        return shlex.quote(text)
-    return "'" + _POWERSHELL_QUOTES.sub(r"\g<0>\g<0>", text) + "'"
+def in_shell(setup: Setup, powershell: bool) -> str:
+    if not powershell:
+        env = [f"export {k}={shlex.quote(v)}" if v else f"unset {k}" for k, v in setup.env.items()]
+        files = [f"echo {shlex.quote(t)} > {shlex.quote(path)}" for path, t in setup.files.items()]
+        return "\n".join([*env, *files, shlex.join(setup.argv)])
 
+    def quoted(text: str) -> str:
+        return "'" + _POWERSHELL_QUOTES.sub(r"\g<0>\g<0>", text) + "'"
 
-def _in_shell(target: Target, variables: dict[str, str], command: str) -> str:
-    form = "$env:{} = {}" if target.powershell else "export {}={}"
-    lines = [form.format(name, _quoted(target, value)) for name, value in variables.items()]
-    return "\n".join([*lines, command])
+    env = [f"$env:{name} = {quoted(value)}" for name, value in setup.env.items()]
+    files = [f"Set-Content -LiteralPath {quoted(p)} {quoted(t)}" for p, t in setup.files.items()]
+    return "\n".join([*env, *files, " ".join([setup.argv[0], *map(quoted, setup.argv[1:])])])
 
 
 def _curl(target: Target) -> str:
@@ -65,61 +60,45 @@ def _openai(target: Target) -> str:
     )
 
 
-def _claude_code(target: Target) -> str:
-    endpoint = target.endpoint
-    variables = {
-        "ANTHROPIC_BASE_URL": endpoint.url,
-        "ANTHROPIC_AUTH_TOKEN": endpoint.api_key,
-        "ANTHROPIC_MODEL": endpoint.model,
-        "ANTHROPIC_DEFAULT_HAIKU_MODEL": endpoint.model,
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
-        # That header changes the start of every prompt, which defeats the prompt cache.
-        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
-    }
-    return _in_shell(target, variables, "claude")
-
-
-def _opencode(target: Target) -> str:
-    endpoint = target.endpoint
-    limit = {"context": target.context, "output": min(target.context // 4, _MAX_OUTPUT_TOKENS)}
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "name": "Fitroom",
-        "options": {"baseURL": endpoint.api_url, "apiKey": endpoint.api_key},
-        "models": {endpoint.model: {"limit": limit}},
-    }
-    config = {"model": f"fitroom/{endpoint.model}", "provider": {"fitroom": provider}}
-    return json.dumps(config, indent=2)
-
-
 def _continue(target: Target) -> str:
     endpoint = target.endpoint
     return (
+        "name: Fitroom\n"
+        "version: 1.0.0\n"
+        "schema: v1\n"
         "models:\n"
         "  - name: Fitroom\n"
         "    provider: openai\n"
         f"    model: {json.dumps(endpoint.model)}\n"
         f"    apiBase: {json.dumps(endpoint.api_url)}\n"
         f"    apiKey: {json.dumps(endpoint.api_key)}\n"
-        "    capabilities: [tool_use]\n"
+        f"    capabilities: [tool_use{', image_input' * target.vision}]\n"
         "    defaultCompletionOptions:\n"
         f"      contextLength: {target.context}"
     )
 
 
-def _aider(target: Target) -> str:
-    endpoint = target.endpoint
-    variables = {"OPENAI_API_BASE": endpoint.api_url, "OPENAI_API_KEY": endpoint.api_key}
-    return _in_shell(
-        target, variables, f"aider --model {_quoted(target, f'openai/{endpoint.model}')}"
+def _pasted(agent: Agent) -> Client:
+    return Client(
+        agent.name,
+        f"Run `fitroom launch {agent.command}` in your project's folder, or paste this there.",
+        lambda target: in_shell(agent.setup(target), target.powershell),
+        agent,
     )
 
 
 CLIENTS = (
     Client("curl", "Paste into a terminal.", _curl),
     Client("OpenAI SDK", "Run with Python, after: pip install openai", _openai),
-    Client("Claude Code", "Paste into a terminal, in your project's folder.", _claude_code),
-    Client("OpenCode", "Add to ~/.config/opencode/opencode.json.", _opencode),
-    Client("Continue", "Add to ~/.continue/config.yaml.", _continue),
-    Client("Aider", "Paste into a terminal, in your project's folder.", _aider),
+    _pasted(AGENTS["claude"]),
+    _pasted(AGENTS["codex"]),
+    Client(
+        "OpenCode",
+        "Run `fitroom launch opencode`, or add this to ~/.config/opencode/opencode.json.",
+        lambda target: json.dumps(opencode_config(target), indent=2),
+        AGENTS["opencode"],
+    ),
+    _pasted(AGENTS["aider"]),
+    _pasted(AGENTS["qwen"]),
+    Client("Continue", "Save as ~/.continue/config.yaml, or add its model to yours.", _continue),
 )

@@ -1,0 +1,69 @@
+"""What `ask` reads beside its prompt: files, and standard input."""
+
+import os
+import stat
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from fitroom.chat.attachments import MAX_ATTACHMENTS, document, encoding_name, read_file
+from fitroom.chat.conversation import Attachment
+from fitroom.domain import units
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.task import Task
+from fitroom.storage.files import full_path
+
+MAX_INPUT_BYTES = 16_000_000
+_IMAGES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF89a": "image/gif"}
+
+
+def standard_input() -> bytes:
+    raw = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b""
+    if len(raw) > MAX_INPUT_BYTES:
+        limit = units.file_size(MAX_INPUT_BYTES)
+        raise FitroomError("too_large", f"The input is larger than the limit of {limit}.")
+    return raw
+
+
+def attachments(names: Sequence[str], task: Task) -> tuple[Attachment, ...]:
+    if len(names) > MAX_ATTACHMENTS:
+        raise click.UsageError(f"Attach at most {MAX_ATTACHMENTS} files.")
+    return tuple(_attachment(name, task) for name in names)
+
+
+def is_input_waiting() -> bool:
+    """It reads nothing: in a script's loop, the input is the loop's own."""
+    with suppress(OSError):
+        facts = os.fstat(0)
+        if stat.S_ISREG(facts.st_mode):
+            return facts.st_size > os.lseek(0, 0, os.SEEK_CUR)
+        return not os.isatty(0) and _waiting_bytes() > 0
+    return False
+
+
+def _attachment(given: str, task: Task) -> Attachment:
+    name = "input" if given == "-" else Path(given).name
+    raw = standard_input() if given == "-" else read_file(full_path(given))
+    for signature, media_type in _IMAGES.items():
+        if raw.startswith(signature):
+            return Attachment(name, media_type, raw)
+    file = document(name, raw, task)
+    if file.encoding:
+        task.tell(f"{file.name} was read as {encoding_name(file.encoding)}.")
+    return file
+
+
+def _waiting_bytes() -> int:
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        return int(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(0))[-2])
+    else:  # noqa: RET505  (mypy needs the branch)
+        import fcntl
+        import termios
+
+        return int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder)

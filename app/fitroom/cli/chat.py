@@ -1,0 +1,121 @@
+"""`fitroom chat [MODEL]`"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+import click
+
+from fitroom.chat.client import ChatRequest, Written, stream_chat
+from fitroom.chat.refusals import ContextFull
+from fitroom.chat.request import Json
+from fitroom.cli.answer_text import Printer, answer_json, figures, spelt
+from fitroom.cli.console import print_json, terminal_task
+from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
+from fitroom.domain.errors import Cancelled, FitroomError
+from fitroom.domain.options import GivenOptions
+from fitroom.domain.server import Endpoint
+from fitroom.launch.any_server import have_served, usual_request
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.storage.files import decode_text
+from fitroom.storage.workspace import Workspace
+
+_HELP = 'Put several lines between two """. /clear forgets the conversation, and /exit ends it.'
+_FENCE = '"""'
+
+
+@click.command("chat")
+@click.argument("model", required=False)
+@launch_options
+@click.option("--system", metavar="TEXT", default="", help="A system prompt.")
+@click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
+@click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most in one answer.")
+@profile_option
+@yes_option
+@json_option
+@click.pass_obj
+def command(
+    workspace: Workspace,
+    model: str | None,
+    given: GivenOptions,
+    system: str,
+    thinking: bool | None,
+    max_tokens: int | None,
+    profile: str | None,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Talk with MODEL, or with the current model or the last one. Nothing is saved.
+
+    Each line is a message. Ctrl-C stops an answer.
+    """
+    with closing(Pool(workspace)) as pool:
+        with terminal_task(yes) as task:
+            model = model or (usual_request(pool).ref if given or profile else None)
+            served = have_served(pool, Request(model, given, profile) if model else None, task)
+            task.tell(f"Chatting with {served.loaded.id}. {_HELP}")
+        assert served.endpoint
+        opening: list[Json] = [{"role": "system", "content": spelt(system)}] if system else []
+        history = opening
+        for text in _messages():
+            if text == "/clear":
+                history = opening
+                continue
+            asked = [*history, {"role": "user", "content": text}]
+            request = ChatRequest(asked, thinking=thinking, max_tokens=max_tokens)
+            if written := _answer(served.endpoint, request, as_json):
+                answer = {"content": written.content, "reasoning_content": written.reasoning}
+                if served.endpoint.dialect != "llama.cpp":
+                    del answer["reasoning_content"]
+                history = [*asked, {"role": "assistant", **answer}]
+
+
+def _messages() -> Iterator[str]:
+    lines = _lines()
+    for line in lines:
+        if line.strip() == _FENCE:
+            line = "\n".join(iter(lambda: next(lines, _FENCE), _FENCE))
+        if line.strip().lower() in ("/exit", "/quit", "/bye"):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (decode_text(line).rstrip("\r\n") for line in sys.stdin.buffer)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives input() its editing keys and its history)
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield spelt(input("> "))
+    click.echo(err=True)
+
+
+def _answer(endpoint: Endpoint, request: ChatRequest, as_json: bool) -> Written | None:
+    """None if there is nothing to keep. In a terminal, the conversation goes on after an error."""
+    written = Written()
+    with terminal_task() as task:
+        printer = Printer(task, quiet=as_json)
+        try:
+            with closing(stream_chat(endpoint, request, task.cancel)) as deltas:
+                for delta in deltas:
+                    written.add(delta)
+                    printer.show(delta)
+        except FitroomError as error:
+            if not sys.stdin.isatty():
+                raise
+            if not isinstance(error, Cancelled):
+                printer.tell(
+                    error.message + " /clear starts again." * isinstance(error, ContextFull)
+                )
+            return written if written.content else None
+        finally:
+            printer.end_line()
+        if written.timings.decode_tps:
+            task.tell(figures(written))
+    if as_json:
+        print_json(answer_json(written))
+    return written

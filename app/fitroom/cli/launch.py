@@ -1,0 +1,72 @@
+"""`fitroom launch CLIENT [-- ARGS]`"""
+
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import click
+
+from fitroom.cli.console import print_json, terminal_task
+from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
+from fitroom.domain.options import GivenOptions
+from fitroom.launch.any_server import served_already, usual_request
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.storage.workspace import Workspace
+from fitroom.workflows.serving.agents import environment_for, find_program, prepare
+from fitroom.workflows.serving.clients import AGENTS, Setup
+from fitroom.workflows.serving.snippets import in_shell
+
+
+@click.command("launch")
+@click.argument("client", type=click.Choice(list(AGENTS), case_sensitive=False))
+@click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
+@click.option("--model", metavar="MODEL", help="Without it, the current model or the last one.")
+@click.option("--print", "only_print", is_flag=True, help="Show the set-up, and start nothing.")
+@partial(launch_options, takes_flags=False)
+@profile_option
+@yes_option
+@json_option
+@click.pass_obj
+def command(
+    workspace: Workspace,
+    client: str,
+    arguments: tuple[str, ...],
+    model: str | None,
+    only_print: bool,
+    given: GivenOptions,
+    profile: str | None,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Start a coding agent that is connected to Fitroom.
+
+    It starts the model for agents if need be, and leaves the agent's own settings alone. ARGS go to
+    the agent.
+    """
+    agent = AGENTS[client]
+    program = agent.command if only_print else find_program(agent)
+    with closing(Pool(workspace)) as pool:
+        with terminal_task(yes) as task:
+            if model is None and (given or profile):
+                current = served_already(workspace, None, task.cancel)
+                model = current.loaded.launch.model.ref if current else usual_request(pool).ref
+            request = Request(model, given, profile) if model else None
+            setup = prepare(pool, agent, request, task, start=not only_print)
+        setup = replace(setup, argv=(program, *setup.argv[1:], *arguments))
+        if not only_print:
+            click.get_current_context().exit(_run(setup))
+    if as_json:
+        print_json(setup)
+    else:
+        click.echo(in_shell(setup, powershell=sys.platform == "win32"))
+
+
+def _run(setup: Setup) -> int:
+    with subprocess.Popen(setup.argv, env=environment_for(setup)) as agent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the agent's, and reaches it too
+        signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
+    return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode

@@ -1,0 +1,89 @@
+"""Finds a model on this data folder's server, whoever started it, or has it started."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fitroom.domain.cancel import Cancel
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.options import OPTIONS
+from fitroom.domain.task import Progress, Task
+from fitroom.launch.control import RunningServer, ServedModel
+from fitroom.launch.controlled import status_of
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.storage.workspace import Workspace
+
+
+def served_already(
+    workspace: Workspace, request: Request | None, cancel: Cancel
+) -> ServedModel | None:
+    """The model with the options that are asked for. Without a request, the current one."""
+    if (server := RunningServer.find(workspace)) is None:
+        return None
+    try:
+        status = server.status(cancel)
+    except FitroomError:  # it is stopping, or of another version
+        cancel.check()
+        return None
+    usable = (each for each in status.models if each.endpoint)
+    return next(
+        (m for m in usable if (_satisfies(m, request) if request else m.loaded.is_current)), None
+    )
+
+
+def have_served(pool: Pool, request: Request | None, task: Task) -> ServedModel:
+    """If no server is running, `pool` becomes it, until it is closed."""
+    if served := served_already(pool.workspace, request, task.cancel):
+        return served
+    server = RunningServer.find(pool.workspace)
+    if server and not (request and (request.options or request.amendments or request.profile)):
+        task.report(Progress("Loading the model"))
+        # It may fit beside the current one. What is not in the library has to be fetched first.
+        if model_id := server.load(request.ref if request else None, task.cancel):
+            request = Request(model_id)
+            if served := served_already(pool.workspace, request, task.cancel):
+                return served
+    is_elsewhere = pool.use_any_server()
+    pool.run(request or usual_request(pool), task)
+    served = served_already(pool.workspace, None, task.cancel) if is_elsewhere else None
+    if served := served or status_of(pool).current:
+        return served
+    raise FitroomError("stopped", "The server has been stopped.")
+
+
+def id_on_server(workspace: Workspace, name: str, cancel: Cancel) -> str:
+    """A path, for one, may mean something else in the server's own folder."""
+    served = served_already(workspace, Request(name), cancel)
+    return served.loaded.id if served else name
+
+
+def usual_request(pool: Pool) -> Request:
+    return pool.last_request() or Request(pool.names.default().model.ref)
+
+
+def _satisfies(served: ServedModel, request: Request) -> bool:
+    launch, started = served.loaded.launch, served.request or Request("")
+    names = (served.loaded.id, launch.model.ref, started.ref)
+    is_same = request.ref.casefold() in (name.casefold() for name in names) or _is_same_file(
+        request.ref, launch.model.path
+    )
+    if not is_same or (request.profile and request.profile != started.profile):
+        return False
+    if launch.engine.traits.has_own_address and not request.engine:
+        return False  # a prompt leaves this computer only where that is asked for
+    given = {**request.options, **request.amendments}
+    if engine := given.pop("engine", None):
+        named = engine in (launch.engine.name, launch.options.engine)
+        if not (named or _is_same_file(engine, next(iter(launch.engine.server), None))):
+            return False
+    return all(
+        value in (getattr(launch.options, key), getattr(launch.plan.options, key))
+        for key, value in given.items()
+        if key in OPTIONS
+    )
+
+
+def _is_same_file(text: str, other: Path | str | None) -> bool:
+    with suppress(OSError, ValueError):
+        return other is not None and Path(text).samefile(other)
+    return False

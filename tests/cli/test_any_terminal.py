@@ -1,0 +1,119 @@
+"""The commands that use a server which another process started."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fitroom.domain.server import Endpoint, Phase
+from fitroom.domain.task import Task
+from fitroom.launch.request import Request
+from tests.fixtures.gateway import ALPHA, BETA, loaded, send
+from tests.fixtures.serving import chat, is_gone, small_options, until
+from tests.rig import assets
+
+AGENT = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(3)"
+
+
+def piped(text, *arguments):
+    command = [sys.executable, "-m", "fitroom", *map(str, arguments)]
+    done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def small_flags(llama_server):
+    return ("--engine", llama_server, "--ctx", "2K", "--threads", 1)
+
+
+def test_serve_without_a_model_and_ps_logs_and_stop(serve, fitroom, shelf, small_flags):
+    served = serve(*small_flags, "--port", 0)
+    ready = served.next("ready")
+    endpoint = Endpoint(ready["url"], ready["api_key"], ALPHA)
+    assert send(endpoint, model=ALPHA).ok and send(endpoint, model=BETA).ok
+    assert served.next("loaded")["model"] == BETA
+    listed = fitroom("ps", "--json").json
+    alpha, beta = listed["models"]
+    assert (listed["url"], alpha["id"], alpha["state"]) == (ready["url"], ALPHA, "ready")
+    assert alpha["plan"]["context"] == 2048
+    assert "Beta-Q4_K_M.gguf" in fitroom("logs", "beta").stdout
+    assert fitroom("stop", shelf[1], "--json").json["unloaded"] == BETA
+    assert is_gone(beta["pid"]) and not is_gone(alpha["pid"])
+    assert fitroom("stop", "--json").json["stopped"] and is_gone(alpha["pid"])
+    served.next("stopped")
+    assert served.process.wait() == 0
+    assert fitroom("ps", "--json").json == {"url": None, "models": []}
+
+
+def test_ask_and_chat_use_the_running_model_and_ask_reads_a_pipe_only_if_told(run, pool, tiny):
+    run()
+    note, short = "a note " * 50, ("--max-tokens", 8, "--json")
+    ignored = piped(note, "ask", tiny, "Summarise this", "--ctx", "2K", *short)
+    assert "--file -" in ignored.stderr and json.loads(ignored.stdout)["prompt_tokens"] < 100
+    attached = piped(note, "ask", tiny, "Summarise this", "--file", "-", *short)
+    assert "--file -" not in attached.stderr and json.loads(attached.stdout)["prompt_tokens"] > 350
+    talk = piped('One\n"""\nTwo\nlines\n"""\n/clear\nOne\n/exit\nNever\n', "chat", *short)
+    first, second, third = (json.loads(line)["prompt_tokens"] for line in talk.stdout.splitlines())
+    assert first == third < second
+    until(lambda: len(pool.port.recent.value) == 5)
+
+
+def test_ask_with_other_options_runs_a_copy_of_its_own(run, pool, fitroom, tiny, small_flags):
+    run()
+    assert fitroom("ask", tiny, "Hi", *small_flags, "--ctx", "1K", "--max-tokens", 2, "--json").json
+    assert not pool.port.recent.value
+
+
+def test_serve_gives_the_warning_that_the_window_does(serve, small_flags):
+    served = serve(assets.standin("tiny", "--accept", "0"), *small_flags, "--mtp", 2, "--port", 0)
+    ready = served.next("ready")
+    chat(Endpoint(ready["url"], ready["api_key"], "fitroom"), 110)
+    while (warning := served.next("warning"))["code"] != "drafts_rejected":
+        pass  # a busy computer gets another first
+    assert "accepts only" in warning["message"]
+
+
+def test_the_window_uses_changes_and_stops_a_server_that_it_did_not_start(
+    serve, pool, shelf, small_flags, llama_server
+):
+    served = serve(shelf[0], *small_flags, "--port", 0)
+    ready = served.next("ready")
+    assert pool.use_any_server()
+    state = pool.server.state.value
+    assert (state.pid, state.endpoint.url) == (ready["pid"], ready["url"])
+    chat(state.endpoint)
+    until(lambda: pool.port.recent.value and "listening" in pool.server.log.text)
+    state = pool.run(Request(str(shelf[1]), small_options(llama_server)), Task())
+    assert state.pid == served.next("ready")["pid"] and not pool.port.is_open
+    pool.pin(BETA, True)
+    until(lambda: loaded(pool)[BETA].pinned)
+    pool.stop()
+    assert served.process.wait() == 0 and pool.server.state.value.phase is Phase.STOPPED
+
+
+def test_launch_restarts_the_model_for_agents_and_leaves_the_users_settings_alone(
+    run, pool, fitroom, tmp_path
+):
+    run(context=None)
+    assert "npm install" in fitroom("launch", "qwen", status=1, env={"PATH": ""}).stderr
+    shown = fitroom("launch", "qwen", "--print", "--json")
+    (path, content), *_ = shown.json["files"].items()
+    assert json.loads(content)["model"]["generationConfig"]["contextWindowSize"] == 32_768
+    assert shown.json["env"]["QWEN_CODE_SYSTEM_SETTINGS_PATH"] == path
+    assert "Qwen Code needs about 48K" in shown.stderr
+
+    (script := tmp_path / "agent.py").write_text(AGENT)
+    (tmp_path / "claude.cmd").write_text(f'@"{sys.executable}" "{script}" %*')
+    if sys.platform != "win32":
+        (tmp_path / "claude").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{script}" "$@"')
+        (tmp_path / "claude").chmod(0o700)
+    outside = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "ANTHROPIC_API_KEY": "mine"}
+    arguments, env = fitroom("launch", "claude", "--", "a b", "-p", status=3, env=outside).json
+    assert arguments == ["a b", "-p"] and "ANTHROPIC_API_KEY" not in env
+    assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(pool.server.state.value.launch.plan.context)
+    assert pool.server.state.value.launch.plan.context == 131_072
+    chat(Endpoint(env["ANTHROPIC_BASE_URL"], env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_MODEL"]))
+    assert not (tmp_path / "user").exists()

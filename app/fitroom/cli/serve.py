@@ -26,6 +26,7 @@ from fitroom.launch.server_settings import (
 )
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.serving.gauges import Gauges
+from fitroom.workflows.tuning.speed_check import SpeedCheck
 
 _POLL_S = 0.2
 _EVENTS = {
@@ -201,12 +202,18 @@ def _follow(
 ) -> None:
     """Until `fitroom stop`, or until the model that was asked for cannot be kept running."""
     own = state.launch and state.launch.model.ref
-    with closing(Gauges(pool.server, pool.alerts)) as gauges:
+    with (
+        closing(Gauges(pool.server, pool.alerts)) as gauges,
+        closing(SpeedCheck(pool)) as speed_check,
+    ):
         gauges.start()
+        speed_check.start()
         while pool.port.is_open:
             task.cancel.check()
             events.others(pool)
             events.warn((*gauges.state.value.warnings, *pool.alerts()))
+            if (notice := speed_check.notice.value) and notice.code != "duel_offered":
+                events.warn((Alert(notice.code, notice.text),))
             try:
                 latest = states.get(timeout=_POLL_S)
             except queue.Empty:

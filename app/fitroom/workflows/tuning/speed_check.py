@@ -88,7 +88,8 @@ class SpeedCheck:
             if (notice := self.notice.value) and notice.launch is not state.launch:
                 self.notice.publish(None)
         watched, launch = self._watched, state.launch
-        if not (launch and activity and launch.engine.traits.tunable):
+        is_ours = not self._pool.server.is_mirror  # another Fitroom checks its own
+        if not (launch and activity and launch.engine.traits.tunable and is_ours):
             return
         if state.pid != watched.pid or activity.sleeping:
             watched.pid, watched.answers = state.pid, {}

@@ -27,7 +27,7 @@ _MOST_ON_DISK = 8  # that are planned
 
 
 @dataclass(frozen=True)
-class Candidate:
+class FittingFamily:
     family: ModelFamily
     rows: tuple[FitRow, ...]  # all fit in memory
 
@@ -39,7 +39,7 @@ class Candidate:
 
 def candidates(
     snapshot: Snapshot, machine: Machine, given: GivenOptions, task: Task
-) -> tuple[list[Candidate], list[FitRow]]:
+) -> tuple[list[FittingFamily], list[FitRow]]:
     """The catalogue's, the headline model first; and what is on disk, the last one run first."""
     workspace, quiet = snapshot.workspace, Task(task.cancel)
     choices = ModelChoices() if snapshot.described else workspace.settings.read(ModelChoices)
@@ -67,7 +67,7 @@ def candidates(
                 *here,
                 *(row for row in fitting(sound) if row.quality and not row.quality.warning),
             )
-            found.append(Candidate(family, rows))
+            found.append(FittingFamily(family, rows))
     return found, on_disk
 
 

@@ -12,7 +12,7 @@ from fitroom.domain.task import Task
 from fitroom.launch.resolve import engine_for
 from fitroom.library.downloads import DownloadHistory
 from fitroom.models.catalogue import ModelFamily, family_called
-from fitroom.workflows.fitting.candidates import Candidate, candidates
+from fitroom.workflows.fitting.candidates import FittingFamily, candidates
 from fitroom.workflows.fitting.fit import FitRow
 
 WELL_TPS = 8  # faster than most people read
@@ -98,7 +98,7 @@ def suggest(snapshot: Snapshot, given: GivenOptions, task: Task) -> Suggestions:
     return Suggestions(machine, aim, tuple(picks), max(history.bytes_per_second, 0))
 
 
-def _picks(found: list[Candidate], test: str) -> Iterator[Pick]:
+def _picks(found: list[FittingFamily], test: str) -> Iterator[Pick]:
     def score(family: ModelFamily) -> float:
         return family.scores.get(test, 0)
 

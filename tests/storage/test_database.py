@@ -1,3 +1,4 @@
+import errno
 import shutil
 import sqlite3
 import subprocess
@@ -114,6 +115,22 @@ def test_a_store_that_cannot_be_moved_now_is_set_aside_at_the_next_start(path, m
             Database(path).back_up()
     assert titles(Database(path)) == []
     assert Database(path).set_aside().backup is not None
+
+
+def test_a_restore_that_fails_or_is_repeated_changes_nothing(path, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path.write_bytes(b"spoilt")
+    ChatStore(database := Database(path)).add_chats([conversation("since")])
+    damaged = database.set_aside()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("fitroom.storage.database.add_rows_of", no_room)
+        database.restore(damaged)
+    assert titles(database) == ["since"]
+    database.restore(damaged)
+    with pytest.raises(FitroomError, match="already restored"):
+        Database(path).restore(damaged)
 
 
 def test_a_damaged_backup_gives_way_to_the_one_before(path):

@@ -142,5 +142,8 @@ class Backups:
         backup = next(filter(is_sound, (folder / file.name for file in self._files)), None)
         return SetAside(folder, backup, backup.stat().st_mtime if backup else None)
 
+    def is_unseen(self, damaged: SetAside) -> bool:
+        return (damaged.folder / _UNSEEN).exists()
+
     def mark_seen(self, damaged: SetAside) -> None:
         (damaged.folder / _UNSEEN).unlink(missing_ok=True)

@@ -161,13 +161,18 @@ class Database:
             self.reading() as connection,
             locked(self._lock_path),
             closing(read_only(damaged.backup)) as backup,
+            closing(sqlite3.connect("", isolation_level=None)) as merged,  # a temporary file
         ):
+            if not self._backups.is_unseen(damaged):
+                message = "Another Fitroom has already restored or dismissed this backup."
+                raise FitroomError("not_damaged", message)
             self._refuse_newer(version_of(backup))
             copy_store(connection, since := damaged.folder / "before-restoring.db")
-            backup.backup(connection)
-            migrate(connection)
-            add_rows_of(since, connection)
-        self._backups.mark_seen(damaged)
+            backup.backup(merged)
+            migrate(merged)
+            add_rows_of(since, merged)
+            merged.backup(connection)  # the only change, so a failure before it loses nothing
+            self._backups.mark_seen(damaged)
 
     def start_afresh(self, damaged: SetAside) -> None:
         self._backups.mark_seen(damaged)

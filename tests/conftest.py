@@ -10,7 +10,7 @@ if windows := os.environ.get("WINDIR"):  # offscreen, Qt finds no font there by 
     os.environ.setdefault("QT_QPA_FONTDIR", str(Path(windows, "Fonts")))
 if sys.platform == "win32":
     # There os.kill() kills, whatever the number. mypy keeps the app from using this name.
-    signal.SIGKILL = signal.SIGTERM
+    signal.SIGKILL = 9
 settings.register_profile("suite", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("suite")
 

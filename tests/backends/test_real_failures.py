@@ -13,6 +13,7 @@ from fitroom.launch.request import Request
 from fitroom.launch.server_settings import keep_port
 from fitroom.workflows.serving.fixes import apply_fix
 from tests.fixtures.serving import small_options
+from tests.fixtures.windows import needs_the_whole_log
 from tests.rig.releases import starting
 
 
@@ -52,6 +53,7 @@ def test_the_log_shows_whether_ram_was_pinned(
     assert diagnose([*weights, "CUDA error: out of memory"], -6).code == code
 
 
+@needs_the_whole_log
 def test_a_projector_is_not_a_model(llama_server, tiny):
     assert diagnose(*log_of(llama_server, tiny.with_name("mmproj.gguf"))).code == "not_a_model"
 

@@ -8,6 +8,7 @@ from fitroom.domain.server import Endpoint, Phase
 from fitroom.engines.ports import free_port
 from fitroom.launch.server_settings import keep_port
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, until
+from tests.fixtures.windows import needs_signals
 
 
 @pytest.fixture
@@ -48,6 +49,7 @@ def test_the_engine_is_gone_within_two_seconds_of_the_app_being_killed(serve_tin
     assert time.monotonic() - killed_at < 2
 
 
+@needs_signals
 def test_two_fitrooms_do_each_other_no_harm_and_ctrl_c_stops_one(serve_tiny, run, runtime, fitroom):
     keep_port(runtime.workspace, port := free_port())
     windows = run(port=None)

@@ -21,6 +21,7 @@ from fitroom.storage.workspace import Workspace
 from fitroom.workflows.serving.clients import Target
 from fitroom.workflows.serving.snippets import CLIENTS
 from tests.fixtures.serving import chat, post, prepare_launch, small_options
+from tests.fixtures.windows import needs_a_shell
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
@@ -163,6 +164,7 @@ def test_a_web_page_gets_nothing_without_the_key(endpoint, route):
     assert reply.headers.get("Access-Control-Allow-Origin") not in ("*", "https://example.com")
 
 
+@needs_a_shell
 def test_the_curl_and_python_snippets_run_as_pasted(endpoint):
     snippets = {client.name: client.snippet(Target(endpoint, 131_072)) for client in CLIENTS}
     for name, interpreter in (("curl", "sh"), ("OpenAI SDK", sys.executable)):

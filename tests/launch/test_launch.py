@@ -19,6 +19,7 @@ from fitroom.launch.request import Request, last_request
 from fitroom.launch.temporary_server import temporary_server
 from tests.fixtures.engines import CUDA_CONTEXT_MIB
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
+from tests.fixtures.windows import needs_signals
 
 
 @pytest.fixture
@@ -158,6 +159,7 @@ def test_a_port_taken_at_the_last_moment_is_never_spoken_to(launch):
     assert (caught.value.code, caught.value.fix) == ("port_taken", Fix.OTHER_PORT)
 
 
+@needs_signals
 def test_an_engine_that_dies_under_its_user_is_the_error(workspace, launch):
     with (
         pytest.raises(FitroomError, match="was killed") as caught,

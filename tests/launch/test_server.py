@@ -8,6 +8,7 @@ import threading
 from contextlib import closing
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from fitroom.backends.llama_cpp.calibration import load_calibration
@@ -23,6 +24,7 @@ from fitroom.launch.server import Overrides, ServerKeeper
 from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.workflows.serving.fixes import apply_fix
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
+from tests.fixtures.windows import needs_a_shell
 
 ANY_PORT = Overrides(port=0)
 NO_WARMUP = ("--no-warmup",)  # on a simulated card, computing anything takes minutes
@@ -75,13 +77,14 @@ def test_it_restarts_after_a_crash_and_stays_off_after_three_in_a_row(keeper, la
 
 def test_a_hung_engine_is_replaced(keeper, launch):
     hung = keeper.start(launch, Task(), ANY_PORT)
-    os.kill(hung.pid, signal.SIGSTOP)
+    psutil.Process(hung.pid).suspend()
     state = restarted(keeper, hung)
     assert "has hung" in state.notices[-1]
     assert is_gone(hung.pid)
     chat(state.endpoint)
 
 
+@needs_a_shell
 def test_a_slow_load_is_waited_for_with_progress_and_can_be_stopped(keeper, launch, tmp_path):
     gate = tmp_path / "gate"
     os.mkfifo(gate)

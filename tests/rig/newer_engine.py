@@ -5,7 +5,10 @@ runs the real engine without the new flags, so they change neither its memory no
 """
 
 import shlex
+import sys
 from pathlib import Path
+
+import pytest
 
 NEWER_BUILD = 12774
 _PROGRAMS = ("llama-server", "llama-fit-params")
@@ -33,6 +36,8 @@ exec "$real" "${kept[@]}"
 
 def wrappers(server, build=NEWER_BUILD):
     """The scripts by name, as `tests.rig.releases.packed` takes them."""
+    if sys.platform == "win32":
+        pytest.skip("a shell script stands in for the program, and Windows runs none")
     script = _SCRIPT.replace("@BUILD@", str(build))
     real = {name: shlex.quote(str(Path(server).with_name(name))) for name in _PROGRAMS}
     return {name: script.replace("@REAL@", path) for name, path in real.items()}

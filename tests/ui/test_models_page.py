@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from PySide6.QtCore import Qt
 
@@ -127,7 +129,7 @@ def test_a_file_that_is_no_model_says_so(page, user, qtbot, tmp_path):
 
 
 def test_try_on_replaces_the_estimate(hub, tiny, llama_server, page, user, qtbot, monkeypatch):
-    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
+    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=os.pathsep)
     hub.add("someone/Sparrow-GGUF", "Sparrow-Q4_K_M.gguf", tiny)
     look_up(page, qtbot, "someone/Sparrow-GGUF")
     user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])

@@ -21,6 +21,7 @@ from fitroom.ui.single_instance import SingleInstance
 from fitroom.workflows.serving.fixes import apply_fix
 from tests.fixtures.gateway import EMBEDDER, loaded, send
 from tests.fixtures.serving import chat, is_gone, small_options, until
+from tests.fixtures.windows import needs_signals
 
 
 @pytest.fixture
@@ -202,6 +203,7 @@ def test_a_second_launch_raises_the_first_window(workspace, qtbot):
     first.release()
 
 
+@needs_signals
 def test_sigterm_closes_the_window_and_its_engine(workspace, tiny, llama_server):
     keep_port(workspace, free_port())
     remember_run(workspace, Request(str(tiny), small_options(llama_server)))

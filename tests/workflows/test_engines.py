@@ -75,8 +75,8 @@ def test_a_first_run_installs_the_newest_stable_build_once(workspace, releases, 
     assert first == second == ensure_engine(workspace, ANY, task)
     assert (first.name, first.capabilities.vectorised) == ("b12774-cpu", True)
     assert releases.archives == [f"llama-b12774-bin-{assets.RELEASE_ENDING}"]
-    assert Path(first.server[0]).with_name("libllama.so.0").is_symlink()
-    assert not list(workspace.cache.rglob("*.tar.gz"))
+    assert not assets.DEBIAN or Path(first.server[0]).with_name("libllama.so.0").is_symlink()
+    assert not list(workspace.cache.rglob(f"*{assets.RELEASE_ENDING}"))
 
 
 @pytest.mark.parametrize(

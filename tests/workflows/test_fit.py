@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 
 import pytest
@@ -74,7 +75,7 @@ def test_a_row_is_planned_for_the_engine_that_its_profile_names(pool, tiny, b864
 def test_a_profile_whose_worker_is_away_spoils_only_its_own_row(
     pool, tiny, llama_server, nowhere, monkeypatch
 ):
-    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
+    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=os.pathsep)
     row = row_with_profile(pool, tiny, LaunchOptions(rpc=(nowhere.removeprefix("http://"),)))
     assert "Its default profile cannot be used" in row.problem
     assert "cannot be reached" in row.problem

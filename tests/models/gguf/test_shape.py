@@ -7,6 +7,7 @@ from fitroom.domain.errors import FitroomError
 from fitroom.domain.units import GIB, MIB
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
+from tests.fixtures.windows import needs_the_whole_log
 from tests.rig import architectures, standin
 from tests.rig.gguf_files import write_gguf
 
@@ -28,6 +29,7 @@ def model(path, architecture="qwen35", blocks=range(4), extra=(), **settings):
 
 
 @pytest.mark.parametrize("architecture", architectures.SETTINGS)
+@needs_the_whole_log
 def test_caches_and_states_are_what_the_engine_allocates(tmp_path, llama_server, architecture):
     path = architectures.write_model(tmp_path / "model.gguf", architecture)
     log = architectures.engine_log(llama_server, path)

@@ -16,6 +16,7 @@ PRIOR = Constants(
     cuda_efficiency=0.9,
     other_efficiency=0.85,
     ram_efficiency=0.6,
+    laptop_factor=0.8,
     kv_efficiency=0.55,
     layer_us=50,
     metal_layer_us=120,
@@ -44,8 +45,8 @@ PRIOR_SPREADS = {
     "ram_efficiency": 0.15,
     "link_efficiency": 0.05,
     "experts_in_use": 0.08,
-    "hit_exponent": 0.15,
-    "cpu_share_lag": 0.2,
+    "hit_exponent": 0.05,  # these two were measured directly
+    "cpu_share_lag": 0.1,
 }
 # How far a row is from its series, and a series from the model, as logarithms.
 ROW_SPREAD, SERIES_SPREAD, ROUGH_SERIES_SPREAD = 0.07, 0.1, 0.3

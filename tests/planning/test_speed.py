@@ -65,7 +65,7 @@ def test_a_narrow_link_slows_prompts_and_not_answers():
 def test_the_range_widens_with_what_is_not_known():
     plain = width(plan(RTX_3060, Q4_K_M, replace(STATIC, mtp=0)))
     on_gpu = width(plan(machine(card(32768)), Q4_K_M, replace(STATIC, mtp=2)))
-    assert plain < on_gpu < width(plan(RTX_3060, Q4_K_M, replace(STATIC, mtp=2)))
+    assert max(plain, on_gpu) < width(plan(RTX_3060, Q4_K_M, replace(STATIC, mtp=2)))
     unknown = plan(machine(card(gbps=None), ram_gbps=None), Q4_K_M, replace(STATIC, mtp=0))
     assert width(unknown) > plain
     assert "bandwidth" in unknown.warnings[0]

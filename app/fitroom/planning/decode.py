@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fitroom.domain.machine import Gpu
 from fitroom.domain.units import MIB
 from fitroom.planning.caches import CUDA_KERNELS, attends_in_ram, is_quantised, main_cache
-from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_worker, ram_gbps
+from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_for_laptops, is_worker, ram_gbps
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, gpu_shares, ram_share
 from fitroom.planning.link import upload_bytes_per_s
 from fitroom.planning.loading import Residence
@@ -193,8 +193,10 @@ def _paging_seconds(sums: Sums, in_ram: Share, tokens: int, missing_mib: int) ->
 
 def _processor(inputs: PlanInputs, known: Constants) -> _Device:
     cores = min(inputs.threads, max(inputs.machine.cpu.cores, 1))
-    rate = ram_gbps(inputs.machine) * known.ram_efficiency * 1e9
-    weight_s = 1 / (cores * _CORE_WEIGHTS_PER_S[inputs.capabilities.vectorised])
+    in_laptop = any(is_for_laptops(gpu.name) for gpu in inputs.machine.gpus)
+    pace = known.laptop_factor if in_laptop else 1
+    rate = ram_gbps(inputs.machine) * known.ram_efficiency * pace * 1e9
+    weight_s = 1 / (pace * cores * _CORE_WEIGHTS_PER_S[inputs.capabilities.vectorised])
     return _Device(rate, _CPU_LAYER_S, weight_s, known.cpu_verify_share, verify_rereads=True)
 
 

@@ -120,6 +120,11 @@ def has_matrix_units(name: str) -> bool:
     return not re.search(_NO_MATRIX_UNITS, name, re.I)
 
 
+@functools.lru_cache(maxsize=256)
+def is_for_laptops(name: str) -> bool:
+    return bool(re.search("Laptop|Mobile|Max-Q", name, re.I))
+
+
 def ram_gbps(machine: Machine) -> float:
     shared = (gpu.gbps for gpu in machine.gpus if gpu.unified and gpu.gbps)
     return machine.ram_gbps or next(shared, DEFAULT_RAM_GBPS)

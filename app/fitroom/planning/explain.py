@@ -13,6 +13,8 @@ from fitroom.planning.drafting import draft_gpu
 from fitroom.planning.expert_cache import is_proven_on, ram_obstacle
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.link import link_of
+from fitroom.planning.loading import residence_of
+from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.ram_use import RamUse
 from fitroom.planning.search import DRAFT_TOKENS, UBATCH, Candidate, PlanSearch
 from fitroom.planning.sums import CPU
@@ -143,12 +145,10 @@ def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
 
 
 def _why_cache(search: PlanSearch, chosen: Candidate) -> str:
-    static = search.evaluate(chosen.settings._replace(expert_cache=False)).as_measured()
-    if chosen.seen and static.seen:
-        return f": {_both_measured(chosen, static)}"
-    if chosen.seen or chosen.decode_tps <= static.decode_tps:
-        return f", {_AS_MEASURED}"
-    gain = _gain(chosen.decode_tps, static.decode_tps)
+    if chosen.seen:
+        static = search.evaluate(chosen.settings._replace(expert_cache=False))
+        return f": {_both_measured(chosen, static)}" if static.seen else f", {_AS_MEASURED}"
+    gain = _gain(search.cache_gain, 1)
     return f", which should make answers about {gain} faster once it has warmed up"
 
 
@@ -240,8 +240,10 @@ def _ubatch(search: PlanSearch, chosen: Candidate) -> str:
         return f"{start}, because the batch is no larger."
     if chosen.settings.ubatch == UBATCH:
         return f"{start}, which keeps the compute buffer small."
-    small = search.evaluate(chosen.settings._replace(ubatch=UBATCH))
-    gain = _gain(chosen.prefill_tps, small.prefill_tps)
+    inputs, small = search.inputs, chosen.settings._replace(ubatch=UBATCH)
+    residence = residence_of(inputs, chosen.layout, chosen.ledger)
+    small_s = prefill_seconds(inputs, small, chosen.layout, residence, inputs.options.depth)
+    gain = _gain(chosen.prefill_tps, chosen.factors.prefill / small_s)
     return f"{start}, about {gain} faster, because weights in RAM travel to the GPU less often."
 
 

@@ -4,7 +4,7 @@ import functools
 import re
 
 from fitroom.domain.machine import Gpu
-from fitroom.planning.devices import ram_gbps
+from fitroom.planning.devices import is_for_laptops, ram_gbps
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.speed_constants import Constants
 
@@ -13,7 +13,7 @@ _LANE_BYTES_PER_S = 0.985e9  # of PCIe 3. Each generation doubles it.
 _PCIE_3_CARDS = r"GTX|RTX 20\d\d|Tesla|Quadro|Titan|\bRX [45]\d0\b|Vega"
 _NARROW_CARDS = (
     (r"\bRX 6[45]00", 4),
-    (r"Laptop|Mobile|Max-Q|RTX (3050|4060|50[56]0)|\bRX (55|66|76)\d\d|\b(A3\d0|B5\d0)\b", 8),
+    (r"RTX (3050|4060|50[56]0)|\bRX (55|66|76)\d\d|\b(A3\d0|B5\d0)\b", 8),
 )
 
 
@@ -26,7 +26,9 @@ def link_of(gpu: Gpu) -> tuple[int, int]:
 @functools.lru_cache(maxsize=256)
 def _usual_link(name: str) -> tuple[int, int]:
     narrow = (lanes for pattern, lanes in _NARROW_CARDS if re.search(pattern, name, re.I))
-    return 3 if re.search(_PCIE_3_CARDS, name, re.I) else 4, next(narrow, 16)
+    return 3 if re.search(_PCIE_3_CARDS, name, re.I) else 4, next(
+        narrow, 8 if is_for_laptops(name) else 16
+    )
 
 
 def upload_bytes_per_s(inputs: PlanInputs, gpu: Gpu, pinned: bool, known: Constants) -> float:

@@ -37,7 +37,7 @@ _LEAST_BATCH = 2048
 _SPREADS = {
     "model": 0.20,
     "mtp": 0.14,  # its gain depends on the text
-    "mtp with weights in RAM": 0.15,
+    "weights in RAM": 0.22,  # processors of one rating differ more than cards do
     "unknown bandwidth": 0.30,
     "expert cache": 0.25,  # its hit rate depends on the model and the text
     "disk": 0.90,
@@ -242,7 +242,7 @@ def _spread(inputs: PlanInputs, chosen: Candidate) -> float:
     applies = {
         "model": True,
         "mtp": drafting,
-        "mtp with weights in RAM": drafting and layout.uses_ram,
+        "weights in RAM": layout.uses_ram,
         "unknown bandwidth": bool(unknown) or (layout.uses_ram and not inputs.machine.ram_gbps),
         "expert cache": layout.cache_mib > 0,
         "disk": chosen.ledger.spare_ram_mib < 0,

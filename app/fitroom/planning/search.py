@@ -29,6 +29,7 @@ _SHORTER_AGENT_CONTEXTS = (98_304, LEAST_AGENT_CONTEXT, 49_152, 32_768)
 _LARGE_UBATCH, _LARGEST_UBATCH, _MIDDLE_UBATCH = 2048, 4096, 1024
 # The mean turn: tokens read, and tokens written. Now and then a chat's has a pasted file.
 _TURNS = {Aim.CHAT: (1500, 500), Aim.AGENT: (4000, 400)}
+_LONG_WAIT = 0.2  # for its prompt, over the time of its answer
 _USUAL_FILL = 0.25  # of the context, at that turn
 _WORTHWHILE = 1.02  # what a departure from the plainest settings must gain
 _WORTHWHILE_MTP = 1.06  # more, because prose accepts fewer drafts than we assume
@@ -65,6 +66,7 @@ class PlanSearch:
             self._gpu_groups, key=lambda t: -sum(gpu.free_mib for gpu in t)
         )
         self.cache_card = cache_card(inputs)
+        self.cache_gain = 1.0  # as it was estimated when the cache was tried
         self._tried: dict[BufferSettings, Candidate] = {}
 
     def best(self) -> Candidate:
@@ -90,8 +92,11 @@ class PlanSearch:
         """
         best = self._start
         for step in self._steps_up():
-            if self._is_promising(step, best.settings):
-                best = min(best, self.evaluate(best.settings._replace(**step)), key=self._badness)
+            if self._is_promising(step, best):
+                tried = self.evaluate(best.settings._replace(**step))
+                if tried.settings.expert_cache and not best.settings.expert_cache:
+                    self.cache_gain = tried.decode_tps / best.decode_tps
+                best = min(best, tried, key=self._badness)
         return best
 
     def evaluate(self, settings: BufferSettings) -> Candidate:
@@ -139,12 +144,15 @@ class PlanSearch:
             found += [settings._replace(**step) for settings in found]
         return list(dict.fromkeys(found))
 
-    def _is_promising(self, step: dict[str, Any], so_far: BufferSettings) -> bool:
+    def _is_promising(self, step: dict[str, Any], so_far: Candidate) -> bool:
         if "expert_cache" in step:
             return self.cache_card is not None and is_proven_on(self.cache_card)
         # Which other size is worth a try depends on how the large one did.
-        follows = {_LARGEST_UBATCH: _LARGE_UBATCH, _MIDDLE_UBATCH: UBATCH}
-        return follows.get(step.get("ubatch", 0), so_far.ubatch) == so_far.ubatch
+        if step.get("ubatch") == _LARGEST_UBATCH:
+            read, written = _TURNS[self.inputs.options.aim]
+            waits = read / so_far.prefill_tps > _LONG_WAIT * written / so_far.decode_tps
+            return waits and so_far.settings.ubatch == _LARGE_UBATCH
+        return step.get("ubatch") != _MIDDLE_UBATCH or so_far.settings.ubatch == UBATCH
 
     def _was_our_choice(self, measured: Candidate) -> bool:
         """A user who measures settings of their own has not chosen them for every other plan."""

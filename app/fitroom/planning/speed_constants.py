@@ -11,6 +11,7 @@ class Constants:
     cuda_efficiency: float  # of the rated bandwidth, when reading weights
     other_efficiency: float
     ram_efficiency: float
+    laptop_factor: float  # what a processor keeps up while it shares its cooling with a card
     kv_efficiency: float  # of that again, when reading the KV cache
     layer_us: float  # launching one layer's kernels on a GPU
     metal_layer_us: float
@@ -36,25 +37,26 @@ class Constants:
 FITTED = Constants(
     cuda_efficiency=0.9,
     other_efficiency=0.842,
-    ram_efficiency=0.621,
-    kv_efficiency=0.665,
-    layer_us=48.4,
-    metal_layer_us=141,
-    expert_layer_factor=1.62,
-    old_build_factor=1.63,
-    handover_us=110,
-    cuda_weight_flops=18.6,
-    other_weight_flops=25.2,
-    gpu_verify_share=0.364,
-    metal_verify_share=0.748,
-    cpu_verify_share=0.385,
-    kv_unpack_flops=28.6,
-    link_efficiency=0.808,
-    copy_efficiency=0.217,
-    hit_exponent=0.156,
-    cpu_share_lag=1.29,
-    experts_in_use=0.867,
-    tile_tokens=51.7,
-    activation_passes=11.5,
-    without_matrix_units=0.385,
+    ram_efficiency=0.635,
+    laptop_factor=0.752,
+    kv_efficiency=0.667,
+    layer_us=48.2,
+    metal_layer_us=140,
+    expert_layer_factor=1.63,
+    old_build_factor=1.64,
+    handover_us=112,
+    cuda_weight_flops=18.8,
+    other_weight_flops=25.4,
+    gpu_verify_share=0.357,
+    metal_verify_share=0.746,
+    cpu_verify_share=0.391,
+    kv_unpack_flops=28.3,
+    link_efficiency=0.79,
+    copy_efficiency=0.215,
+    hit_exponent=0.16,
+    cpu_share_lag=1.25,
+    experts_in_use=0.862,
+    tile_tokens=51.3,
+    activation_passes=11.4,
+    without_matrix_units=0.384,
 )

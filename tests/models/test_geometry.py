@@ -10,6 +10,7 @@ from fitroom.models.geometry import approximate_shape, geometries
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
 from tests.catalogue.summaries import summary_of_file
+from tests.fixtures.windows import needs_the_whole_log
 from tests.rig import architectures, standin
 from tests.rig.gguf_files import write_gguf
 
@@ -64,6 +65,7 @@ def test_there_is_none_without_a_geometry_or_a_size():
 @pytest.mark.parametrize(
     "name", ["gemma-4-26B-A4B", "gemma-4-12B", "gemma-4-E4B", "gpt-oss-20b", "GLM-4.7-Flash"]
 )
+@needs_the_whole_log
 def test_the_engine_takes_a_summary_for_a_model_and_gives_it_our_cache(
     name, tmp_path, llama_server
 ):

@@ -27,7 +27,13 @@ class Cause:
     windows_errors: tuple[int, ...] = ()  # with which Windows refuses to start the program
 
 
-_PINNING_FAILED = (
+_PORT_TAKEN = Cause(
+    "port_taken",
+    "The server's port is taken by another program, or reserved by the system.",
+    Fix.OTHER_PORT,
+    ("couldn't bind HTTP server socket",),
+)
+PINNING_FAILED = (
     "The system could not pin (lock) enough RAM for fast transfers to the GPU. "
     "A plan that maps the file needs none."
 )
@@ -129,12 +135,7 @@ CAUSES = (
         "This model reads its whole input at once, so it needs a larger micro-batch.",
         "requires n_ubatch >= n_tokens",
     ),
-    Cause(
-        "port_taken",
-        "The server's port is taken by another program, or reserved by the system.",
-        Fix.OTHER_PORT,
-        ("couldn't bind HTTP server socket",),
-    ),
+    PORT_TAKEN,
     Cause(
         "worker_mismatch",
         "A worker runs a different build of llama.cpp. Both ends must run the same one.",

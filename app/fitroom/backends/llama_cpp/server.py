@@ -5,7 +5,7 @@ from pathlib import Path
 
 import requests
 
-from fitroom.backends.llama_cpp.causes import PINNING_FAILED
+from fitroom.backends.llama_cpp.causes import PINNING_FAILED, PORT_TAKEN
 from fitroom.backends.llama_cpp.diagnosis import diagnose, failure_of
 from fitroom.backends.llama_cpp.log_reader import LogReader
 from fitroom.backends.llama_cpp.paths import with_openable_paths
@@ -16,6 +16,7 @@ from fitroom.domain.measurement import DeviceHeld
 from fitroom.domain.server import Activity, Endpoint, Launch
 from fitroom.domain.task import Progress, Task
 from fitroom.engines.interface import ServeOptions
+from fitroom.engines.ports import is_free
 from fitroom.engines.supervised import SupervisedProcess
 from fitroom.engines.watchdog import Watchdog
 from fitroom.transfer.http import session
@@ -121,9 +122,16 @@ class LlamaServer:
             return None
         expert_cache = bool(self._launch.plan.options.moe_cache_mib)
         failure = diagnose(self._process.lines(), status, expert_cache)
+        # On Windows the engine can exit before it has written why.
+        unexplained = failure.code == "engine_crashed" and status == 1
+        if unexplained and not self._reader.listening and not self._port_is_free():
+            return failure_of(PORT_TAKEN)
         if failure.fix is Fix.DROP_FLAGS and not self._launch.options.raw_flags:
             failure.fix = Fix.UPDATE_ENGINE  # the flag was one of ours
         return failure
+
+    def _port_is_free(self) -> bool:
+        return is_free(self._serving.port, self._serving.host)
 
     def _answers(self, task: Task) -> bool:
         if self.activity().requests:  # older builds log nothing as they write; it is awake anyway

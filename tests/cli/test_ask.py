@@ -30,6 +30,7 @@ def test_a_prompt_from_a_pipe_and_an_answer_that_cannot_steer_the_terminal(scrip
         [*command, "--system", "Brief"], input="北京".encode("utf-16"), capture_output=True
     )
     assert done.stdout.strip() == b"[2Jclear"
+    assert b"The prompt was read as UTF-16." in done.stderr
     assert [message["content"] for message in scripted.requests[0]["messages"]] == ["Brief", "北京"]
 
 

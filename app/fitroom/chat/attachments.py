@@ -12,7 +12,7 @@ from fitroom.chat.word import is_word, word_text
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Progress, Task
-from fitroom.storage.files import decode_text, encoding_of
+from fitroom.storage.files import UTF_8_NAMES, decode_text, encoding_of
 
 MAX_FILE_BYTES = 100_000_000
 MAX_TEXT_BYTES = 8_000_000  # two million tokens or so: more than any context
@@ -70,7 +70,7 @@ def document(name: str, raw: bytes, task: Task) -> Attachment:
         raise refused(name, "it is not text, a PDF, a .docx or an image. Save it as one of those")
     if len(raw) > MAX_TEXT_BYTES:
         raise _too_large(name, MAX_TEXT_BYTES)
-    if (encoding := encoding_of(raw)) in ("ascii", "utf-8", "utf-8-sig"):
+    if (encoding := encoding_of(raw)) in UTF_8_NAMES:
         return text_attachment(name, decode_text(raw, encoding))
     return read_as(name, raw, encoding)
 

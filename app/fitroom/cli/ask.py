@@ -7,13 +7,13 @@ from pathlib import Path
 import click
 
 from fitroom.cli.answer_text import Printer, answer_json, figures, spelt
-from fitroom.cli.ask_input import attachments, is_input_waiting, standard_input
+from fitroom.cli.ask_input import attachments, is_input_waiting, piped_prompt
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.domain.options import GivenOptions
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
-from fitroom.storage.files import decode_text, read_text
+from fitroom.storage.files import read_text
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.chatting.ask import Query, ask
 from fitroom.workflows.chatting.tools.servers import read_servers
@@ -68,7 +68,7 @@ def command(
     """
     if (readers := (prompt, *files).count("-")) > 1:
         raise click.UsageError("Standard input can be read only once, so give - only once.")
-    prompt = decode_text(standard_input()) if prompt == "-" else spelt(prompt)
+    prompt = piped_prompt() if prompt == "-" else spelt(prompt)
     if not prompt.strip():
         raise click.UsageError("The prompt is empty.")
     servers = read_servers(read_text(tools)) if tools else ()

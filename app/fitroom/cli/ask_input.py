@@ -14,13 +14,20 @@ from fitroom.chat.conversation import Attachment
 from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Task
-from fitroom.storage.files import full_path
+from fitroom.storage.files import UTF_8_NAMES, decode_text, encoding_of, full_path
 
 MAX_INPUT_BYTES = 16_000_000
 _IMAGES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF89a": "image/gif"}
 
 
-def standard_input() -> bytes:
+def piped_prompt() -> str:
+    encoding = encoding_of(raw := _standard_input())
+    if encoding not in UTF_8_NAMES:
+        click.echo(f"The prompt was read as {encoding_name(encoding)}.", err=True)
+    return decode_text(raw, encoding)
+
+
+def _standard_input() -> bytes:
     raw = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b""
     if len(raw) > MAX_INPUT_BYTES:
         limit = units.file_size(MAX_INPUT_BYTES)
@@ -46,7 +53,7 @@ def is_input_waiting() -> bool:
 
 def _attachment(given: str, task: Task) -> Attachment:
     name = "input" if given == "-" else Path(given).name
-    raw = standard_input() if given == "-" else read_file(full_path(given))
+    raw = _standard_input() if given == "-" else read_file(full_path(given))
     for signature, media_type in _IMAGES.items():
         if raw.startswith(signature):
             return Attachment(name, media_type, raw)

@@ -17,6 +17,7 @@ from fitroom.domain.errors import FitroomError
 
 T = TypeVar("T")
 MAX_TEXT_BYTES = 1_000_000
+UTF_8_NAMES = ("ascii", "utf-8", "utf-8-sig")  # that `encoding_of` may give it
 _PROBE_BYTES = 128 * 1024
 _WAITS_FOR_A_READER_S = (0.01, 0.05, 0.2, 1, 2, 4)
 _WAITS_FOR_A_RENAME_S = (0.01, 0.05, 0.2)

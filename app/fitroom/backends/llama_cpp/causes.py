@@ -27,13 +27,13 @@ class Cause:
     windows_errors: tuple[int, ...] = ()  # with which Windows refuses to start the program
 
 
-_PORT_TAKEN = Cause(
+PORT_TAKEN = Cause(
     "port_taken",
     "The server's port is taken by another program, or reserved by the system.",
     Fix.OTHER_PORT,
     ("couldn't bind HTTP server socket",),
 )
-PINNING_FAILED = (
+_PINNING_FAILED = (
     "The system could not pin (lock) enough RAM for fast transfers to the GPU. "
     "A plan that maps the file needs none."
 )

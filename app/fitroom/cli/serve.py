@@ -26,7 +26,8 @@ from fitroom.launch.server_settings import (
 )
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.serving.gauges import Gauges
-from fitroom.workflows.tuning.speed_check import SpeedCheck
+from fitroom.workflows.tuning.duel import offer_words
+from fitroom.workflows.tuning.speed_check import SpeedCheck, SpeedNotice
 
 _POLL_S = 0.2
 _EVENTS = {
@@ -55,6 +56,7 @@ class _Events:
     def __init__(self, as_json: bool, task: Task) -> None:
         self._as_json, self._task = as_json, task
         self._warned: set[str] = set()
+        self._speed_notice: SpeedNotice | None = None
         self._others: set[str] = set()  # the models beside the current one
         self._has_shown_address = False
 
@@ -105,6 +107,16 @@ class _Events:
             self.say("unloaded", f"Unloaded {model}.", model=model)
         for model in sorted(self._others - before):
             self.say("loaded", f"Loaded {model}.", model=model)
+
+    def speed(self, notice: SpeedNotice | None) -> None:
+        before, self._speed_notice = self._speed_notice, notice
+        if notice is None or notice is before:
+            return
+        text = notice.text
+        if notice.duel_s:
+            how = f"Run `fitroom tune {notice.launch.model.ref} --duel` with the same options."
+            text = f"{offer_words(notice)} {how}"
+        self.say("notice" if notice.code == "duel_offered" else "warning", text, code=notice.code)
 
     def warn(self, alerts: tuple[Alert, ...]) -> None:
         """Each kind once: its figures change with every answer."""
@@ -212,8 +224,7 @@ def _follow(
             task.cancel.check()
             events.others(pool)
             events.warn((*gauges.state.value.warnings, *pool.alerts()))
-            if (notice := speed_check.notice.value) and notice.code != "duel_offered":
-                events.warn((Alert(notice.code, notice.text),))
+            events.speed(speed_check.notice.value)
             try:
                 latest = states.get(timeout=_POLL_S)
             except queue.Empty:

@@ -65,7 +65,7 @@ LOADS = (
     ("recent", (), "mid", {"mtp": 0}),
     ("b9222", (), "mid", {"mtp": 2}),
 )
-HEADLINE = ("recent", ("3060",), "35b", {"context": 32 * K, "mtp": 2, "ubatch": 512})
+HEADLINE = ("recent", ("3060",), "35b", {"context": 32 * K, "mtp": 2, "ubatch": 512, "kv": "q8_0"})
 
 
 @contextmanager

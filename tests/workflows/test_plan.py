@@ -83,7 +83,7 @@ def test_where_the_engine_counts_more_the_plan_is_corrected_for_every_screen(
     )
     launch = with_fit_params(on_a_small_card, script)
     confirmed = confirmed_launch(workspace, launch, TASK).plan
-    assert confirmed.devices[0].weights_mib < launch.plan.devices[0].weights_mib
+    assert confirmed.options.moe_cache_mib < launch.plan.options.moe_cache_mib
     assert confirmed.devices[0].used_mib <= launch.machine.gpus[0].free_mib - 512
     assert unconfirmed().plan == confirmed
 

@@ -1,6 +1,6 @@
 """Where every byte of a launch goes, how fast it should run, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from fitroom.domain.options import LaunchOptions
@@ -51,7 +51,7 @@ class Plan:
     ram_used_mib: int = 0
     ram_parts_mib: tuple[tuple[str, int], ...] = ()
     ram_growth_mib: int = 0  # what the prompt cache and checkpoints can add during use
-    ram_spare_mib: int = 0  # what is still free once it has loaded
+    ram_spare_mib: int = field(default=0, compare=False)  # once loaded; it is never twice the same
     missing_mib: int = 0  # how much more memory would keep it off the disk
     short_of: str = "RAM"  # where it is missing: RAM, or a GPU's name
     decode_tps: float | None = None

@@ -109,6 +109,10 @@ def _gain(faster_tps: float, slower_tps: float) -> str:
     return f"{faster_tps / slower_tps - 1:.0%}"
 
 
+def _should_gain(choice: str, faster_tps: float, slower_tps: float) -> str:
+    return f"{choice}, which should make answers about {_gain(faster_tps, slower_tps)} faster."
+
+
 def _mtp(search: PlanSearch, chosen: Candidate) -> str:
     inputs, drafts = search.inputs, chosen.settings.draft_tokens
     if obstacle := mtp_obstacle(inputs):
@@ -116,14 +120,15 @@ def _mtp(search: PlanSearch, chosen: Candidate) -> str:
     choice = f"MTP drafts {units.count(drafts, 'token')} ahead" if drafts else "MTP is off"
     if inputs.options.mtp is not None:
         return f"{choice}, as asked."
+    if drafts and not chosen.seen:
+        return _should_gain(choice, search.gains["draft_tokens"], 1)
     other = search.evaluate(chosen.settings._replace(draft_tokens=0 if drafts else DRAFT_TOKENS))
     if chosen.seen and other.seen:
         return f"{choice}: {_both_measured(*((chosen, other) if drafts else (other, chosen)))}."
     if drafts != search.best_by_estimates.settings.draft_tokens:
         return f"{choice}, {_AS_MEASURED}."
     if drafts:
-        gain = _gain(chosen.decode_tps, other.decode_tps)
-        return f"{choice}, which should make answers about {gain} faster."
+        return _should_gain(choice, chosen.decode_tps, other.decode_tps)
     if other.ledger.verdict is Verdict.SPLIT and chosen.ledger.verdict is Verdict.GPU:
         return "MTP is off: the memory that it takes would push part of the model off the GPU."
     if not other.ledger.verdict.in_memory or search.crowds(other):
@@ -148,7 +153,7 @@ def _why_cache(search: PlanSearch, chosen: Candidate) -> str:
     if chosen.seen:
         static = search.evaluate(chosen.settings._replace(expert_cache=False))
         return f": {_both_measured(chosen, static)}" if static.seen else f", {_AS_MEASURED}"
-    gain = _gain(search.cache_gain, 1)
+    gain = _gain(search.gains.get("expert_cache", 1), 1)
     return f", which should make answers about {gain} faster once it has warmed up"
 
 

@@ -1,6 +1,7 @@
 """The values that planning passes around: the question, one set of settings, one placement."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -26,29 +27,29 @@ class PlanInputs:
     capabilities: Capabilities
     calibration: Calibration
 
-    @property
+    @cached_property
     def reserve_mib(self) -> int:
         usual = WINDOWS_RESERVE_MIB if self.machine.system == "windows" else RESERVE_MIB
         wanted = self.options.reserve_mib
         return (usual if wanted is None else wanted) + self.calibration.margin_mib
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return self.options.threads or max(self.machine.cpu.cores, 1)
 
-    @property
+    @cached_property
     def pinned(self) -> bool:
         """The user has had a say in where the layers go."""
         options = self.options
         given = (options.n_cpu_moe, options.gpu_layers, options.tensor_split)
         return given != (None, None, None) or bool(self.required_gpus)
 
-    @property
+    @cached_property
     def required_gpus(self) -> set[str]:
         """Those that the user has put tensors on."""
         return self.sums.overridden.keys() - {CPU}
 
-    @property
+    @cached_property
     def set_by_user(self) -> tuple[str, ...]:
         """Those of the settings that the search would otherwise choose between."""
         names = ("kv", "mtp", "ubatch", "moe_cache_mib")

@@ -66,7 +66,7 @@ class PlanSearch:
             self._gpu_groups, key=lambda t: -sum(gpu.free_mib for gpu in t)
         )
         self.cache_card = cache_card(inputs)
-        self.cache_gain = 1.0  # as it was estimated when the cache was tried
+        self.gains: dict[str, float] = {}  # in the speed of answers, by the step that was tried
         self._tried: dict[BufferSettings, Candidate] = {}
 
     def best(self) -> Candidate:
@@ -94,15 +94,15 @@ class PlanSearch:
         for step in self._steps_up():
             if self._is_promising(step, best):
                 tried = self.evaluate(best.settings._replace(**step))
-                if tried.settings.expert_cache and not best.settings.expert_cache:
-                    self.cache_gain = tried.decode_tps / best.decode_tps
+                self.gains |= dict.fromkeys(step, tried.decode_tps / best.decode_tps)
                 best = min(best, tried, key=self._badness)
         return best
 
     def evaluate(self, settings: BufferSettings) -> Candidate:
         if settings not in self._tried:
             if not settings.expert_cache:
-                found = min(self._layouts(settings), key=self._badness)
+                first, *others = self._layouts(settings)
+                found = min(first, *others, key=self._badness) if others else first
             elif not (cached := self.with_cache(settings)) or ram_obstacle(
                 self.inputs, cached.ledger
             ):

@@ -114,9 +114,9 @@ def test_broken_accounting_does_not_stop_a_plan(workspace, on_a_small_card, scri
 def test_what_is_learnt_stays_with_its_machine_and_its_engine(
     workspace, on_a_small_card, unconfirmed
 ):
-    launch = on_a_small_card
+    launch = unconfirmed(moe_cache_mib=0)
     record_measurement(workspace, launch, Measurement(12.5, 99.0, 80.0))
-    measured = unconfirmed().plan
+    measured = unconfirmed(moe_cache_mib=0).plan
     assert (measured.measured, measured.decode_tps, measured.prefill_tps) == (True, 12.5, 99.0)
     other_engine = replace(launch.engine, server=("another",))
     assert not load_calibration(workspace, launch.machine, other_engine).observations

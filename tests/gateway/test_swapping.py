@@ -52,6 +52,10 @@ def test_the_official_clients_swap_two_models_and_use_a_third_on_a_small_card(
             until(lambda: pool.roster.main.holds)
             assert loaded(pool)[BETA].phase is Phase.READY and not waiting.done()
         assert waiting.result().model == ALPHA
+        with closing(pool.roster.queue(ALPHA)), closing(pool.roster.queue(BETA)) as hanging_up:
+            until(lambda: pool.roster.main.holds)
+            hanging_up.granted.cancel()
+            until(lambda: not pool.roster.main.holds)
         for name in (BETA, ALPHA):
             second.messages.create(model=name, **one_token)
         assert f"{ALPHA} and {BETA}" in pool.alerts()[0].text

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
 from fitroom.workflows.serving.fixes import apply_fix
+from fitroom.workflows.serving.snippets import CLIENTS
 from tests.fixtures.gateway import EMBEDDER, loaded, send
 from tests.fixtures.serving import chat, is_gone, small_options, until
 from tests.fixtures.windows import needs_signals
@@ -151,6 +153,7 @@ def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool
     models, requests = page.traffic.models, page.traffic.requests
     user.waits(lambda: models.topLevelItemCount() == requests.topLevelItemCount() == 2)
     assert "no embeddings" in requests.topLevelItem(0).text(7)
+    user.reads("1 more loaded")
     user.presses("Pin")
     user.waits(lambda: "pinned" in models.topLevelItem(0).text(1))
     user.presses("Unload")
@@ -158,6 +161,22 @@ def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool
     assert loaded(pool).keys() == {EMBEDDER}
     user.presses("Stop")
     user.waits(lambda: not (loaded(pool) or pool.port.is_open))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the system opens the terminal")
+def test_launch_opens_a_terminal_in_the_chosen_folder(page, user, run, tmp_path, monkeypatch):
+    (programs := tmp_path / "bin").mkdir()
+    for name, line in (("x-terminal-emulator", '"$2"'), ("aider", 'echo "$@" > started')):
+        (programs / name).write_text(f"#!/bin/sh\n{line}\n")
+        (programs / name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{programs}:{os.environ['PATH']}")
+    monkeypatch.setattr("fitroom.ui.server.page.pick_path", lambda *given: given[3](project))
+    (project := tmp_path / "it's $HOME").mkdir()
+    run()
+    show_tab(page, "Connect")
+    page.connect_panel.clients.setCurrentRow([client.name for client in CLIENTS].index("Aider"))
+    user.presses("Launch…")
+    user.waits(lambda: "--model openai/" in "".join(map(Path.read_text, project.iterdir())))
 
 
 def test_options_are_saved_and_sharing_needs_a_second_yes(page, user, workspace, qtbot):

@@ -14,7 +14,7 @@ from fitroom.domain.gauges import Alert
 from fitroom.domain.machine import Machine
 from fitroom.domain.plan import Plan
 from fitroom.domain.server import Launch, Phase
-from fitroom.domain.task import Task
+from fitroom.domain.task import Progress, Task
 from fitroom.launch.leases import Leases
 from fitroom.launch.making_room import is_helper, machine_after, no_room, who_must_leave
 from fitroom.launch.model_names import ModelNames, NamedModel
@@ -94,11 +94,11 @@ class Loader:
             if failure and time.monotonic() - failed_at < _RETRY_AFTER_S:
                 ticket.refuse(failure)
             else:
-                self._bring(named, task, as_default=ticket.model_id is None)
+                self._bring(named, ticket, task)
         except Exception as error:
             if not isinstance(error, FitroomError):
                 _log.exception("A model could not be loaded")
-            if not (isinstance(error, Cancelled) and self._suspensions):
+            if not (isinstance(error, Cancelled) and (self._suspensions or ticket.granted.done())):
                 self._refuse(ticket, model_id, explain(error))
         self._roster.update()
 
@@ -127,7 +127,11 @@ class Loader:
             if other.model_id == ticket.model_id:
                 other.refuse(failure)
 
-    def _bring(self, named: NamedModel, task: Task, as_default: bool) -> None:
+    def _bring(self, named: NamedModel, ticket: Ticket, task: Task) -> None:
+        def check_still_wanted(progress: Progress) -> None:
+            if ticket.granted.done():  # its client has hung up, so nothing need make way
+                raise Cancelled
+
         roster, asleep = self._roster, self._roster.find(named.id)
         others = [each for each in roster.residents if each.holds_memory]
         if asleep and all(other.loaded_at < asleep.loaded_at for other in others):
@@ -140,8 +144,10 @@ class Loader:
             unused = stack.enter_context(ExitStack())
             unused.callback(lease.close)
             leaving = self._leaving_for(fetched, task)
-            place = asleep or self._place_for(named, leaving, as_default)
-            stack.enter_context(roster.drained([*leaving, place], task))
+            place = asleep or self._place_for(named, leaving, as_default=ticket.model_id is None)
+            stack.enter_context(
+                roster.drained([*leaving, place], Task(task.cancel, check_still_wanted))
+            )
             is_main = place is roster.main
             stack.enter_context(self._as_current(fetched.request) if is_main else nullcontext())
             if leaving:

@@ -20,6 +20,7 @@ from fitroom.launch.request import Request, last_request
 from fitroom.library.collection import list_library
 from fitroom.library.find_local import local_model
 from fitroom.storage.files import read_json, write_atomically
+from fitroom.storage.home_paths import from_stored, to_stored
 from fitroom.storage.workspace import Workspace
 
 _UNKNOWN_FOR_S = 30  # agents send a name of their own with every request
@@ -67,7 +68,8 @@ class ModelNames:
         self._assign([entry.model for entry in entries])
         named = (NamedModel(self.id_of(e.model), e.model, e.embeds) for e in entries)
         self._library = {each.id: each for each in named}
-        return sorted((self._library | self._ran).values(), key=lambda each: each.id)
+        ran = {id: each for id, each in self._ran.items() if not _is_deleted(each.model)}
+        return sorted((self._library | ran).values(), key=lambda each: each.id)
 
     def find(self, name: str) -> NamedModel | None:
         """By its id, its ref, or its name where that has one quant."""
@@ -135,9 +137,10 @@ class ModelNames:
         if all(model.ref in self._ids for model in models):
             return
         with self._lock:
-            path, stored = self._workspace.home / "model-ids.json", {}
+            path, stored = (home := self._workspace.home) / "model-ids.json", {}
             with suppress(OSError, ValueError, FitroomError):
-                stored = msgspec.convert(read_json(path), dict[str, str])
+                refs = msgspec.convert(from_stored(read_json(path), home), dict[str, str])
+                stored = {ref: id for id, ref in refs.items()}
             ids = {ref: id for ref, id in stored.items() if not _is_gone(ref)} | self._ids
             taken = set(ids.values())
             for model in (model for model in models if model.ref not in ids):
@@ -148,7 +151,8 @@ class ModelNames:
             self._ids = ids
             with suppress(OSError, ValueError):
                 if ids != stored:
-                    write_atomically(path, msgspec.json.encode(ids))
+                    refs = {id: ref for ref, id in ids.items()}
+                    write_atomically(path, msgspec.json.encode(to_stored(refs, home)))
 
 
 def _plain_id(model: Model) -> str:
@@ -156,6 +160,10 @@ def _plain_id(model: Model) -> str:
         re.sub(r"[^\w.]+", "-", text.casefold()).strip("-") for text in (model.name, model.quant)
     )
     return ":".join(filter(None, parts)) or "model"
+
+
+def _is_deleted(model: Model) -> bool:
+    return model.path is not None and not model.path.exists()
 
 
 def _is_gone(ref: str) -> bool:

@@ -120,6 +120,11 @@ class StatusStrip(QFrame):
         runtime = self._shell.runtime
         show_speed_notices(self.speed_notice, self._shell)
         watch(runtime.server.state, self, self._show_server)
+        watch(
+            runtime.pool.roster.loaded,
+            self,
+            lambda _: self._show_server(runtime.server.state.value),
+        )
         watch(runtime.gauges.state, self, self._show_gauges)
         watch(runtime.downloads.state, self, self._show_downloads)
 
@@ -133,6 +138,10 @@ class StatusStrip(QFrame):
 
             model = server.launch.model
             words = f"{model_title(model.name[:32], model.quant[:20])} · {server.phase}"
+        loaded = self._shell.runtime.pool.roster.loaded.value
+        if (others := len(loaded) - (server.phase not in (Phase.STOPPED, Phase.FAILED))) > 0:
+            beside = f"{words} · {others} more" if server.launch else units.count(others, "model")
+            words = f"{beside} loaded"
         self.state.setText(words)
 
     def _show_downloads(self, queue: "QueueState") -> None:

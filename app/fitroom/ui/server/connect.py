@@ -103,12 +103,13 @@ class ConnectPanel(QWidget):
         self._advice.hide()
         if launch.engine.traits.has_own_address:
             self._advice.say(_OTHER_ENGINE)
-        elif (
-            launch.engine.traits.tunable and (context := launch.plan.context) < LEAST_AGENT_CONTEXT
-        ):
-            has, need = units.tokens(context), units.tokens(LEAST_AGENT_CONTEXT)
+        elif launch.engine.traits.tunable and launch.plan.context < LEAST_AGENT_CONTEXT:
+            has, need = units.tokens(launch.plan.context), units.tokens(LEAST_AGENT_CONTEXT)
             text = f"This run has {has} tokens of context. Coding agents need {need} or more."
-            if launch.options.aim is Aim.AGENT and launch.options.context is None:
+            if launch.known_shape.context_length < LEAST_AGENT_CONTEXT:
+                most = units.tokens(launch.known_shape.context_length)
+                self._advice.say(f"{text} This model holds at most {most}, so choose another.")
+            elif launch.options.aim is Aim.AGENT and launch.options.context is None:
                 self._advice.say(f"{text} That takes another model, or a smaller quant.")
             else:
                 self._advice.say(text, {"Restart for agents": self._plan_for_agents})

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QCheckBox, QLayout, QSpinBox, QSystemTrayIcon, QWi
 
 from fitroom.backends.llama_cpp.saved_prompts import saved_bytes, trim
 from fitroom.domain import units
+from fitroom.domain.server import Phase, ServerState
 from fitroom.engines.interface import EVERY_ADDRESS, LOOPBACK
 from fitroom.launch.server_settings import (
     MAX_SLEEP_SECONDS,
@@ -20,6 +21,7 @@ from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import SMALL, WIDE
+from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import STRETCH, Item, button, card, column, label, row
 from fitroom.ui.server.presence import follow_settings
 from fitroom.ui.shell import Shell
@@ -76,7 +78,12 @@ class ServerOptionsPanel(QWidget):
         rows = (_explained(box, why) for box, why in options)
         settings = button("Open Settings", lambda: shell.show_page("settings"), "link")
         elsewhere = row(label("The port and the key are in Settings.", "muted"), settings, STRETCH)
-        self.setLayout(column(self._pending, card(column(*rows, spacing=WIDE)), elsewhere, STRETCH))
+        self.setLayout(column(card(column(*rows, spacing=WIDE)), elsewhere, self._pending, STRETCH))
+        watch(shell.runtime.server.state, self, self._hear_of_start)
+
+    def _hear_of_start(self, state: ServerState) -> None:
+        if state.phase in (Phase.STARTING, Phase.STOPPED) and not state.restarts:
+            self._pending.hide()
 
     def showEvent(self, event: QShowEvent) -> None:
         if not self._job.busy:

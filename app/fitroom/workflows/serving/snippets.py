@@ -81,7 +81,7 @@ def _continue(target: Target) -> str:
 def _pasted(agent: Agent) -> Client:
     return Client(
         agent.name,
-        f"Run `fitroom launch {agent.command}` in your project's folder, or paste this there.",
+        f"In your project's folder, run “fitroom launch {agent.command}”, or paste this.",
         lambda target: in_shell(agent.setup(target), target.powershell),
         agent,
     )
@@ -94,7 +94,7 @@ CLIENTS = (
     _pasted(AGENTS["codex"]),
     Client(
         "OpenCode",
-        "Run `fitroom launch opencode`, or add this to ~/.config/opencode/opencode.json.",
+        "Run “fitroom launch opencode”, or add this to ~/.config/opencode/opencode.json.",
         lambda target: json.dumps(opencode_config(target), indent=2),
         AGENTS["opencode"],
     ),

@@ -220,10 +220,8 @@ def _rewrite(runtime):
     """Tuned for agents, against the engine's defaults with n-gram drafting and without."""
     model, workspace = assets.starter(), runtime.workspace
     given = {"engine": FAST, "aim": Aim.AGENT}
-    automatic = prepare_launch(workspace, model, given, Task(), AUTOMATIC)
     report, tuned = _tuned(runtime, model, given, REWRITE_MINUTES)
     contestants = {
-        "automatic": partial(_ours, workspace, automatic),
         "tuned": partial(_ours, workspace, tuned),
         "defaults": partial(_bare, model),
         "defaults with n-grams": partial(_bare, model, *NGRAMS),
@@ -247,7 +245,7 @@ def measure(folder, only):
     wanted = set(only.split(",")) if only else {"starter", "rewrite", "mid", "prompts", "search"}
     results = {}
     if "search" in wanted:
-        results["search"] = {"tested": _search(range(20)), "unseen": _search(range(5000, 5100))}
+        results["search"] = {"tested": _search(range(20)), "unseen": _search(range(6000, 6100))}
     models = [name for name in MODELS if name in wanted or (name == "mid" and "prompts" in wanted)]
     if models or "rewrite" in wanted:
         _install_engines()

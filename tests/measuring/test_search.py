@@ -42,6 +42,12 @@ def test_some_surfaces_need_the_cache_and_mtp_together(seed):
     assert surface.optimum(moe_cache_mib=0) < 0.9 * best
 
 
+def test_a_value_that_has_crashed_twice_is_not_tried_again():
+    _, made = Surface(5024).tune(12)  # its largest cache crashes
+    place = [axis.name for axis in Surface(5024).axes].index("moe_cache_mib")
+    assert sum(load.point[place] == 2 for load in made) == 2
+
+
 def test_a_winner_takes_turns_with_the_incumbent_and_reads_a_long_prompt():
     finding, made = run(mtp_loses)
     assert finding.ending is SearchOutcome.WON

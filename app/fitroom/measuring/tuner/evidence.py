@@ -88,6 +88,8 @@ class TrialScores:
                 for place, value in enumerate(failed)
                 if all(good[place] != value for good in self.scores)
             ]
-            if unproven and all(point[place] == failed[place] for place in unproven):
+            shared = [place for place in unproven if point[place] == failed[place]]
+            failed_twice = any(sum(f[at] == point[at] for f in self.failed) > 1 for at in shared)
+            if failed_twice or (unproven and shared == unproven):
                 return False
         return True

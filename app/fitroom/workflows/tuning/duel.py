@@ -3,11 +3,9 @@
 import math
 from dataclasses import replace
 
-from fitroom.domain.task import Answer, Choice, Progress, Question, Task
+from fitroom.domain.task import Answer, Choice, Question, Task
 from fitroom.launch.pool import Pool
 from fitroom.workflows.tuning.speed_check import SpeedNotice
-
-_POLL_S = 0.2
 
 
 def duel_length(notice: SpeedNotice) -> str:
@@ -21,11 +19,8 @@ def offer_words(notice: SpeedNotice) -> str:
 def offer_duel(pool: Pool, notice: SpeedNotice, task: Task) -> None:
     from fitroom.workflows.tuning.tune import tune  # the window imports this module as it opens
 
-    text = f"{offer_words(notice)} Meanwhile, chats wait and connected programs get no answer."
+    text = f"{offer_words(notice)} Meanwhile, chats and connected programs wait."
     task.ask(Question(notice.code, text, (Choice("duel", "Compare them now"),)))
-    while (activity := pool.server.activity()) and activity.requests:
-        task.report(Progress("Waiting for the answer to finish"))
-        task.cancel.sleep(_POLL_S)
     if (request := pool.started) is None:
         return
 

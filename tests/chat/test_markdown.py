@@ -94,12 +94,20 @@ def test_however_long_the_text_only_a_bounded_tail_is_parsed(start, unit):
         "[bank](https://bank.example@example.com/)",
         "It costs $5 and $10, or $5-$10, in $HOME/$USER or ${A}${B}.",
         "[1]: notes",
+        "Joe's ($$), Ann's ($$), and others from $$-$$$, $$ or $$$.",
+        "x**y and a**b",
+        r"C:\Users\Ann Lee\.ssh, %USERPROFILE%\.cache, .\.venv, ..\..\a or D:\$Recycle.Bin\*.txt",
     ],
 )
 def test_html_images_odd_links_and_prices_stay_text(text):
     spans = spans_of(text)
     assert "".join(span.text for span in spans) == text
     assert not any(span.link or span.style for span in spans)
+
+
+def test_a_sentence_straight_after_a_table_is_not_a_row():
+    text = "| a | b |\n|---|---|\n| 1 | 2 |\nSo b is larger."
+    assert (streamed(text, 3)[-1].kind, blocks_of(text)[-1].kind) == (BlockKind.TEXT,) * 2
 
 
 def test_web_addresses_are_links():

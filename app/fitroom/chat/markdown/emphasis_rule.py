@@ -7,6 +7,7 @@ from markdown_it.rules_inline import StateInline, emphasis, strikethrough
 
 _LITERAL = re.compile(
     r"(?<=[0-9A-Za-z])\*(?=[0-9A-Za-z])|(?<=[0-9a-z])\*\*(?=[0-9])|\b__[a-z]+(_[a-z]+)*__\b"
+    r"|(?<=\b[a-z])\*\*(?=[a-z]\b)"
 )
 
 

@@ -24,14 +24,19 @@ _INLINE = re.compile(
 _LATEX_MARKS = re.compile(r"[\\^_{]")
 _PROSE = re.compile(r"[\w,.;)] +[^\W\d]{2,},? +[\w(]|[\u0400-\u1fff\u2e80-\uffff]")
 _TWO_PRICES = re.compile(r"\$\d[^$]*(?<![A-Za-z\\])[A-Z]{1,3}\$\s?\d")  # $20, or R$ 110
+_NO_SYMBOLS = re.compile(r"\W*|(?=.*\s)(?=.*[^\W\d]{2})[^=+<>]*")  # between two of $$ or $$$
 
 
 def formula_at(text: str, start: int, end: int) -> re.Match[str] | None:
     match = _INLINE.match(text, start, end)
-    if match is None or match.lastgroup not in ("tight", "spaced"):
+    if match is None or match.lastgroup not in ("tight", "spaced", "display"):
         return match
-    before = text[start - 1 : start]
-    is_prose = (before.isascii() and before.isalnum()) or _PROSE.search(match.group())
+    before, after = text[start - 1 : start], text[match.end() : match.end() + 1]
+    if match.lastgroup == "display":
+        is_rating = _NO_SYMBOLS.fullmatch(match["display"]) or "$" in (before, after)
+        return None if is_rating and not _LATEX_MARKS.search(match.group()) else match
+    is_joined = before == "$" or (before.isascii() and before.isalnum())
+    is_prose = is_joined or _PROSE.search(match.group())
     if is_prose and not _LATEX_MARKS.search(match.group()):
         return None
     return None if _TWO_PRICES.match(text, start, end) else match

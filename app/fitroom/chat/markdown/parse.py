@@ -13,6 +13,7 @@ from fitroom.chat.markdown.emphasis_rule import emphasis_rule
 from fitroom.chat.markdown.fence_rule import fence_rule
 from fitroom.chat.markdown.inline import LINE_BREAK, cell_spans, is_web_link, spans_of
 from fitroom.chat.markdown.math_rules import math_rules
+from fitroom.chat.markdown.path_rule import path_rule
 from fitroom.chat.markdown.syntax import Lexers, code_lines
 from fitroom.chat.markdown.table_rule import table_rule
 
@@ -37,6 +38,7 @@ def _parser() -> MarkdownIt:
     rules.at("fence", fence_rule, {"alt": ["paragraph", "blockquote", "list"]})
     rules.before("table", "too_deep", _too_deep)
     parser.inline.ruler.before("strikethrough", "joined_emphasis", emphasis_rule)
+    parser.inline.ruler.before("escape", "path", path_rule)
     # A definition would change text that is already on the screen, far above it.
     parser.disable("reference")
     parser.validateLink = is_web_link  # type: ignore[method-assign, assignment]

@@ -28,7 +28,8 @@ def table_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     _push_row(state, start, aligns)
     number, enders = start + 2, state.md.block.ruler.getRules("blockquote")
     while number < end and line_text(state, number) and state.sCount[number] >= state.blkIndent:
-        if any(ender(state, number, end, True) for ender in enders):
+        is_prose = head.startswith("|") and "|" not in line_text(state, number)
+        if is_prose or any(ender(state, number, end, True) for ender in enders):
             break
         _push_row(state, number, aligns)
         number += 1

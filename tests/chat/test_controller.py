@@ -29,3 +29,13 @@ def test_a_prompt_for_new_chats_reaches_the_one_that_was_made_before(chats, cont
     controller.open_new()
     controller.close()
     assert controller.opened.value.chat.options.system_prompt == "Be brief."
+
+
+@pytest.mark.parametrize(("at", "left_out"), [(1, 0), (5, 4)])
+def test_a_fork_from_what_was_left_out_is_sent_whole(chats, controller, at, left_out):
+    [chat_id] = chats.add_chats([conversation(*"abcdef", left_out=4)])
+    controller.open(chat_id)
+    controller.fork(chats.load(chat_id).messages[at].id)
+    controller.close()
+    fork = controller.opened.value.chat
+    assert (len(fork.messages), fork.left_out) == (at + 1, left_out)

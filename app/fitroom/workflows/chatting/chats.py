@@ -94,11 +94,12 @@ class ChatController:
 
         def step() -> None:
             chat, now = self.opened.value.chat, time.time()
+            branch = chat.branch_to(message_id)
             copy = Conversation(
                 title=f"{chat.title} (fork)",
                 options=chat.options,
-                messages=tuple(chat.branch_to(message_id)),
-                left_out=chat.left_out,
+                messages=tuple(branch),
+                left_out=chat.left_out if chat.left_out < len(branch) else 0,
                 created_at=now,
                 updated_at=now,
                 folder=chat.folder,

@@ -9,15 +9,18 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from fitroom.chat.answering import write_answer
 from fitroom.chat.calling import MAX_ROUNDS, Tool, Tools, shown_arguments
 from fitroom.chat.conversation import CallState, Ending, Message, Role, ToolCall
 from fitroom.chat.target import ChatTarget
+from fitroom.cli.console import terminal_task
 from fitroom.domain.cancel import Cancel
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.server import Endpoint
 from fitroom.domain.task import Task
+from fitroom.workflows.chatting.ask import _approver
 from fitroom.workflows.chatting.tools import connection, transports
 from fitroom.workflows.chatting.tools.servers import read_servers
 from fitroom.workflows.chatting.tools.toolbox import Toolbox
@@ -44,6 +47,7 @@ def called(toolbox, name, arguments, cancel=None):
     [
         '```\n{"mcpServers": {"a": {"command": "uvx", "args": ["b c"], "env": {"KEY": ""}}}}\n```',
         '\ufeff"a": {"Command": "uvx", "args": ["b c",], // why\r\n "env": {"KEY": 1}},',
+        '{"a": {"command": "uvx", ' + "/" * 200 + '\n"args": ["b c"], "env": {"KEY": ""}}}',
         '{"mcp": {"servers": {"a": {"command": "uvx", "args": ["b c"], "env": {"KEY": ""}},'
         '"off": {"url": "https://example.com", "disabled": true}}}}',
     ],
@@ -67,6 +71,22 @@ def test_servers_are_read_as_their_instructions_give_them(text):
 def test_a_bad_set_up_is_refused_with_its_cause(text, cause):
     with pytest.raises(FitroomError, match=cause):
         read_servers(text)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"url": "https://example.com/mcp?profile=a&apiKey=sunshine"},
+        {"url": "https://example.com/s/sunshine-0123-4567-89ab/mcp"},
+        {"command": "npx", "args": ["server-postgres", "postgresql://me:sunshine@localhost/db"]},
+        {"command": "npx", "args": ["server", "--access-token", "sunshine"]},
+        {"command": "npx", "args": ["mcp-remote", "--header", "Authorization: Bearer sunshine"]},
+    ],
+)
+def test_a_key_in_an_address_or_an_argument_is_not_repeated(entry):
+    [server] = read_servers(json.dumps({"a": entry}))
+    said = server.without_secrets(server.description)
+    assert ("sunshine" in said, entry.get("args", ["example.com"])[0] in said) == (False, True)
 
 
 def test_a_server_that_fails_floods_or_hangs_fails_only_that_call(weather, monkeypatch):
@@ -185,3 +205,12 @@ def test_ask_runs_nothing_unapproved(fitroom, scripted, weather, tmp_path, flags
     )
     assert len(weather.pids) == (state == "done")
     assert all(map(is_gone, weather.pids))
+
+
+@pytest.mark.parametrize(("typed", "allowed"), [("\n", False), ("1\n", True)])
+def test_in_a_terminal_enter_alone_allows_no_call(monkeypatch, typed, allowed):
+    with CliRunner().isolation(typed):
+        for stream in (sys.stdin, sys.stderr):
+            monkeypatch.setattr(stream, "isatty", lambda: True)
+        with terminal_task() as task:
+            assert _approver(task)(ToolCall("1", "get_weather", PARIS)) is allowed

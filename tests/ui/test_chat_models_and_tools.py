@@ -13,7 +13,9 @@ from fitroom.domain.task import Task
 from fitroom.library.collection import add_paths
 from fitroom.ui.chat.compare import Comparison
 from fitroom.ui.chat.model_picker import ModelPicker
+from fitroom.workflows.chatting.tools.servers import read_servers
 from tests.fixtures.serving import is_gone
+from tests.rig.chat_server import calls, says
 from tests.ui.test_chat_engine import start  # noqa: F401
 from tests.ui.test_chat_page import opens
 
@@ -120,6 +122,23 @@ def test_a_call_is_approved_another_denied_and_a_third_cut_off(start, weather, w
     assert {message["role"] for message in exported["messages"]} == {"user", "assistant"}
     assert exported["messages"][1]["calls"][0]["result"] == "Sunny in Paris."
     assert not exported["options"]["tool_servers"]
+
+
+def test_a_new_chat_is_not_allowed_what_an_emptied_one_was(scripted_chatter, scripted, weather):
+    chatter, answers = scripted_chatter, scripted_chatter.runtime.answers
+    answers.tools.add(read_servers(weather.json))
+    answers.controller.change_options(tool_servers=("weather",))
+    for approval in ("Allow in this chat", "Deny"):
+        scripted.replies += [calls(("get_weather", '{"city": "Paris"}')), says("Fine.")]
+        chatter.sends("How is the weather?")
+        chatter.user.reads("asks to call get_weather")
+        chatter.user.presses(approval)
+        chatter.waits_for_answer(2)
+        for message in chatter.page.chat.messages:
+            answers.delete_message(message.id)
+        chatter.user.waits(lambda: not chatter.page.chat.messages)
+        chatter.page.new_chat()
+    assert len(weather.pids) == 1
 
 
 def test_options_and_the_meter_show_the_engines_own_figures(start):

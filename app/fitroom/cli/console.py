@@ -118,7 +118,9 @@ class _Terminal:
         for number, label in enumerate([*(c.label for c in question.choices), "Cancel"], 1):
             self.tell(f"  {number}. {label}")
         allowed = click.IntRange(1, len(question.choices) + 1)
-        number = click.prompt("Choose", default=1, type=allowed, err=True)
+        keys = [choice.key for choice in question.choices]
+        default = keys.index(question.on_enter) + 1 if question.on_enter else 1
+        number = click.prompt("Choose", default=default, type=allowed, err=True)
         if number > len(question.choices):
             raise Cancelled
         choice = question.choices[number - 1]

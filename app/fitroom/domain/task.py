@@ -52,6 +52,7 @@ class Question:
     text: str
     choices: tuple[Choice, ...]  # `--yes` takes the first
     unattended: str | None = None  # the choice taken when nobody can be asked; otherwise it fails
+    on_enter: str | None = None  # the choice that a bare Enter takes in a terminal; else the first
 
 
 @dataclass(frozen=True)

@@ -108,8 +108,13 @@ def read_json(path: Path, **options: Any) -> Any:
     raw = _read_bytes(path, MAX_TEXT_BYTES)
     with suppress(json.JSONDecodeError, UnicodeError):
         return json.loads(raw, **options)  # every start reads some, and chardet takes 0.1 s to load
-    text = _STRING_OR_LAST_COMMA.sub(r"\1", _STRING_OR_COMMENT.sub(r"\1", decode_text(raw)))
+    text = strict_json(decode_text(raw))
     return json.loads(text if text.strip() else "{}", **options)
+
+
+def strict_json(text: str) -> str:
+    """Without its // comments and trailing commas."""
+    return _STRING_OR_LAST_COMMA.sub(r"\1", _STRING_OR_COMMENT.sub(r"\1", text))
 
 
 def full_path(path: str | Path) -> Path:

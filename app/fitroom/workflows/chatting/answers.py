@@ -67,6 +67,7 @@ class Answers:
                 chat = self._idle_chat()
                 if not chat.messages:
                     self._apply_default_preset()
+                    self.tools.approvals.forget_chat(chat.id)  # an emptied chat is the next new one
                 parent_id = chat.last.id if chat.last else None
                 question = Message(
                     0, parent_id, Role.USER, text, attachments=chat.draft_attachments
@@ -144,6 +145,7 @@ class Answers:
             self.stop(chat_id)
         self.controller.do(self._wait_for_answers)
         self.controller.do(lambda: self.problems.publish({}))
+        self.controller.do(partial(self.tools.approvals.forget_chat, None))  # their ids are reused
         self.controller.restore_backup()
 
     def close(self) -> None:

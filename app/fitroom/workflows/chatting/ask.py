@@ -54,7 +54,7 @@ def ask(
         endpoint, launch, server = _model_for(pool, request, task, stack)
         try:
             for each in query.tool_servers:
-                task.tell(f"{each.name}: {each.description}")
+                task.tell(f"{each.name}: {each.without_secrets(each.description)}")
             tools = Tools(toolbox.tools(servers, task), _approver(task))
             asked = replace(_request(request.ref, query), tools=[t.wire for t in tools.offered])
             written = _with_tools(endpoint, asked, tools, launch.plan.context, task, on_delta)
@@ -110,7 +110,9 @@ def _approver(task: Task) -> Callable[[ToolCall], bool]:
         text = (
             f"The model asks to call {call.name}, of {call.server}, with {shown_arguments(call, 0)}"
         )
-        key = task.ask(Question("tool_call", text, (_ONCE, _ALWAYS, _DENY), _DENY.key)).key
+        # An Enter that was pressed while the model wrote must not allow a call that nobody saw.
+        question = Question("tool_call", text, (_ONCE, _ALWAYS, _DENY), _DENY.key, _DENY.key)
+        key = task.ask(question).key
         always.update([call.name] * (key == _ALWAYS.key))
         return key != _DENY.key
 

@@ -47,6 +47,10 @@ class Approvals:
     def forget(self, server: str) -> None:
         self._allowed -= {key for key in list(self._allowed) if key[1] == server}
 
+    def forget_chat(self, chat_id: int | None) -> None:
+        """None is every chat."""
+        self._allowed -= {key for key in list(self._allowed) if chat_id in (None, key[0])}
+
     def _publish(self, chat_id: int, call: ToolCall | None) -> None:
         with self._lock:
             others = {key: each for key, each in self.waiting.value.items() if key != chat_id}

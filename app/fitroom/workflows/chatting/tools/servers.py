@@ -11,12 +11,18 @@ import msgspec
 
 from fitroom.domain.errors import FitroomError
 from fitroom.profiles.shell import join_flags
+from fitroom.storage.files import strict_json
 from fitroom.storage.workspace import Workspace
 
 MAX_SERVERS = 50
 MAX_JSON_CHARS = 200_000
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)\}")
-_COMMENT_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|//.*|,(?=\s*(?://.*\s*)*[}\]])')
+_KEY = re.compile(r"(?<![\w-])(?=(?:[A-Za-z_-]*\d){3})[\w-]{20,}", re.ASCII)
+_AFTER_ITS_NAME = re.compile(
+    r"""(?:(?:key|token|secret|password)["']?[ =:]+["']?|Bearer |://[^/\s:@]*:(?=[^/\s]*@))"""
+    r"""([^\s&@"']+)""",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,11 @@ class ToolServer:
         )
 
     def without_secrets(self, text: str) -> str:
+        """A server's errors quote its address and arguments, and are stored and exported."""
         headers = (value.rpartition(" ")[2] for value in self.headers.values())
-        for value in (*self.variables.values(), *headers):
+        words = " ".join([self.url, *self.args])
+        keys = (*_KEY.findall(words), *_AFTER_ITS_NAME.findall(words))
+        for value in sorted((*self.variables.values(), *headers, *keys), key=len, reverse=True):
             text = text.replace(value, "…") if len(value) >= 8 else text
         return text
 
@@ -67,7 +76,7 @@ def read_servers(text: str) -> list[ToolServer]:
     if len(text) > MAX_JSON_CHARS:
         raise _refused(f"it is longer than {MAX_JSON_CHARS:,} characters")
     text = re.sub(r"(?m)^\ufeff?[ \t]*```.*", "", text)  # copied with its Markdown fence
-    text = _COMMENT_OR_LAST_COMMA.sub(r"\1", text).strip("\ufeff \t\r\n,")
+    text = strict_json(text).strip("\ufeff \t\r\n,")
     try:
         found = msgspec.json.decode(text if text[:1] != '"' else f"{{{text}}}", type=dict[str, Any])
     except (ValueError, RecursionError) as error:

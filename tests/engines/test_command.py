@@ -44,7 +44,7 @@ def values(*given, **named):
 def test_nothing_that_costs_memory_is_left_to_the_engines_defaults():
     flags = values(LaunchOptions(slots=2, context=8192, mtp=2, n_cpu_moe=30, vision=True))
     wanted = {"--fit": "off", "--device": "CUDA0", "--n-gpu-layers": "42", "--n-cpu-moe": "30"}
-    wanted |= {"--ctx-size": "16384", "--parallel": "2", "--threads": "6", "--ubatch-size": "512"}
+    wanted |= {"--ctx-size": "16384", "--parallel": "2", "--threads": "6", "--ubatch-size": "2048"}
     wanted |= {"--spec-draft-n-max": "2", "--spec-draft-p-min": "0", "--mmproj": "mmproj.gguf"}
     wanted |= {"--model": "b.gguf", "--temp": "1", "--min-p": "0", "--presence-penalty": "1.5"}
     assert {flag: flags[flag] for flag in wanted} == wanted

@@ -1,4 +1,4 @@
-"""Time to first paint beside an empty Qt window's, and the memory of the idle app."""
+"""Time to first paint beside an empty Qt window's, then to the picks; and the idle memory."""
 
 import statistics
 import subprocess
@@ -31,6 +31,14 @@ wake = MainWindow._wake
 MainWindow._wake = lambda window: (print(flush=True), wake(window))
 main()
 """
+# A second line follows once the cards are there.
+WITH_PICKS = OURS.replace(
+    "main()",
+    """from fitroom.ui.models.picks import PicksView
+show = PicksView._show
+PicksView._show = lambda view, found: (show(view, found), print(flush=True))
+main()""",
+)
 
 
 @contextmanager
@@ -49,6 +57,14 @@ def first_paint_ms(script):
         return milliseconds
 
 
+def picks_ms():
+    """From the first paint."""
+    with painted(WITH_PICKS) as (process, _):
+        began = time.perf_counter()
+        assert process.stdout.readline(), "there were no picks"
+        return (time.perf_counter() - began) * 1000
+
+
 def idle_mib(script=OURS):
     """Resident memory once the scan is over and the Models page is full."""
     with painted(script) as (process, _):
@@ -58,12 +74,16 @@ def idle_mib(script=OURS):
 
 def measure(folder, only):
     with virtual_display():
+        first_picks = picks_ms()  # from an empty data folder, so it includes the RAM probe
         idle = idle_mib()
+        picks = statistics.median(picks_ms() for _ in range(RUNS))
         pairs = [(first_paint_ms(EMPTY), first_paint_ms(OURS)) for _ in range(RUNS)]
     empty, ours = map(statistics.median, zip(*pairs, strict=True))
     return {
         "ratio": round(ours / empty, 2),
         "first_paint_ms": round(ours),
         "empty_window_ms": round(empty),
+        "picks_ms": round(picks),
+        "first_picks_ms": round(first_picks),
         "idle_mib": idle,
     }

@@ -11,8 +11,9 @@ def test_a_newcomer_presses_run_and_chats(hub, releases, tiny, window, user, qtb
     hub.add(REPO, "Tiny-Q4_K_M.gguf", tiny)
     assert not workspace.engines.exists()
     window.show_page("models")
-    page = window.page("models")
+    page = window.page("models").browser
     user.reads("New here?")
+    window.show_page("models", "table")
     qtbot.keyClicks(page.sources.words, f"{hub.url}/{REPO}/tree/main")
     qtbot.keyClick(page.sources.words, Qt.Key.Key_Return)
     user.waits(lambda: page.view and page.view.row.model.ref == f"{REPO}:Q4_K_M")
@@ -45,7 +46,7 @@ def test_the_vram_gauge_shows_what_the_engine_holds(cards, tiny, cuda_server, us
     window = user.window
     window.show_source(str(tiny))
     user.reads("Fits on the GPU")
-    user.presses("Run", window.page("models").details)
+    user.presses("Run", window.page("models").browser.details)
     user.waits(lambda: window.page_name == "chat")
     server = window.runtime.server.state.value
     assert server.restarts == 0

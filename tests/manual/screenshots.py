@@ -11,7 +11,6 @@ from pathlib import Path
 from PySide6.QtCore import Qt
 
 from fitroom.launch.server_settings import ServerSettings
-from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import application, apply_theme
 from fitroom.ui.models.about import AboutPanel
 from tests.rig import assets
@@ -29,14 +28,15 @@ def save(driver, name):
 
 def take_models(driver):
     page = driver.window.page("models")
-    driver.wait_for(lambda: page.view)
-    for banner in page.findChildren(Banner):
-        banner.hide()
+    driver.wait_for(lambda: page.picks.found)
     choice = page.hardware.choice
     choice.activated.emit(choice.findText("RTX 3060", Qt.MatchFlag.MatchStartsWith))
-    driver.wait_for(lambda: page.view.fitting.machine.gpus and not page.reader.job.busy)
-    page.findChild(AboutPanel).forget_notes()  # that the hub cannot be reached
+    driver.wait_for(lambda: page.picks.found.machine.gpus)
     save(driver, "models")
+    page.show_tab("table")
+    driver.wait_for(lambda: page.browser.view and not page.browser.reader.job.busy)
+    page.findChild(AboutPanel).forget_notes()  # that the hub cannot be reached
+    save(driver, "quants")
 
 
 def take_chat(driver, starter):

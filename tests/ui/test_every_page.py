@@ -57,13 +57,14 @@ def tab_through(qtbot):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_a_page_fits_a_small_screen_and_works_from_the_keyboard(window, user, qtbot, name):
+    window.resize(800, 720)
     window.show_page(name)
     window.activateWindow()
     page = window.page(name)
-    user.waits(lambda: window.isActiveWindow() and (name != "models" or page.view))
+    user.waits(lambda: window.isActiveWindow() and (name != "models" or page.picks.found))
     user.waits(lambda: not any(job.busy for job in window.findChildren(Job)))
     needed = window.minimumSizeHint()
-    assert needed.width() <= 1280
+    assert needed.width() <= 800
     assert needed.height() <= 640  # 720 less a title bar and a task bar
     labelled = {label.buddy() for label in page.findChildren(QLabel)}
     controls = [w for kind in (*INPUTS, QAbstractButton) for w in page.findChildren(kind)]

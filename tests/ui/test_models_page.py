@@ -18,8 +18,8 @@ from tests.rig.hub import Fault
 
 @pytest.fixture
 def page(window, user):
-    window.show_page("models")
-    page = window.page("models")
+    window.show_page("models", "table")
+    page = window.page("models").browser
     user.waits(lambda: page.view)
     return page
 
@@ -29,8 +29,8 @@ def cells(page, column):
 
 
 def plan_for(page, words):
-    index = page.hardware.choice.findText(words, Qt.MatchFlag.MatchStartsWith)
-    page.hardware.choice.activated.emit(index)
+    choice = page.window().page("models").hardware.choice
+    choice.activated.emit(choice.findText(words, Qt.MatchFlag.MatchStartsWith))
 
 
 def look_up(page, qtbot, text):
@@ -41,7 +41,7 @@ def look_up(page, qtbot, text):
 def test_the_catalogue_fills_the_page_offline(page, user):
     plan_for(page, "RTX 3060")
     user.reads("11.4 GiB of 12 GiB free")
-    assert page.sources.choice.currentText() == "Qwen3.6-35B-A3B (MTP)"
+    assert page.sources.choice.currentText() == "Qwen3.6 35B-A3B"
     assert len(cells(page, QUANT)) == 22
     (best,) = [text for text in cells(page, QUANT) if "★" in text]
     assert page.details.title.text().split()[0] == best.split()[0]
@@ -49,11 +49,23 @@ def test_the_catalogue_fills_the_page_offline(page, user):
     assert "more RAM" in cells(page, FIT)[-1]
     assert cells(page, SPEED)[0].startswith("~")
     assert not page.details.run.isEnabled()
+    assert 3 <= sum(not page.table.isRowHidden(row) for row in range(22)) <= 4
+    user.presses("Show all 22 quants")
+    assert not any(map(page.table.isRowHidden, range(22)))
     cell = page.table.item(page.table.currentRow(), QUALITY)
     assert cell.data(Qt.ItemDataRole.AccessibleTextRole) == "Quality: good"
     user.presses("▸ What these words mean")
     for meaning in (terms.MTP, terms.KV_CACHE, terms.EXPERTS):
         user.reads(meaning)
+
+
+def test_a_model_is_one_entry_whose_publisher_can_be_changed(page, user):
+    models, publisher = page.sources.choice, page.sources.publisher
+    assert sum("Qwen3.6 35B" in models.itemText(n) for n in range(models.count())) == 1
+    publisher.setCurrentIndex(publisher.findText("bartowski"))
+    publisher.activated.emit(publisher.currentIndex())
+    user.waits(lambda: page.view and page.view.row.model.ref.startswith("bartowski/"))
+    assert models.currentText() == "Qwen3.6 35B-A3B"
 
 
 def test_the_slider_and_the_aim_replan_every_row(page, user, qtbot):
@@ -62,21 +74,21 @@ def test_the_slider_and_the_aim_replan_every_row(page, user, qtbot):
     assert page.view.row.plan.verdict is Verdict.GPU
     qtbot.keyClick(page.option_bar.slider, Qt.Key.Key_Home)
     user.waits(lambda: {row.plan.context for row in page.view.table.rows} == {2048})
-    qtbot.keyClick(page.option_bar.aims[Aim.CHAT], Qt.Key.Key_Right)
+    qtbot.keyClick(page.option_bar.aims.buttons[Aim.CHAT], Qt.Key.Key_Right)
     user.waits(lambda: page.view.row.plan.context == 131072)
     user.reads("128K")
 
 
 def test_a_small_machine_is_offered_a_smaller_model(page, user):
     plan_for(page, "Other hardware")
-    dialog = page.findChild(MachineDialog)
+    dialog = user.window.findChild(MachineDialog)
     dialog.figures["vram"].setValue(6)
     dialog.figures["ram"].setValue(6)
     user.presses("Plan for it", dialog)
     user.reads("No quant of this model fits")
     smaller = page.view.table.smaller.repository
     user.presses(f"Show {smaller.title}")
-    user.waits(lambda: page.view.fitting.repository.ref == smaller.ref)
+    user.waits(lambda: page.view and page.view.fitting.repository.ref == smaller.ref)
     assert page.view.row.plan.verdict.in_memory
 
 
@@ -84,12 +96,14 @@ def test_search_leads_to_a_table_from_real_headers(hub, tiny, page, user, qtbot,
     hub.add("someone/Sparrow-GGUF", "Sparrow-Q4_K_M.gguf", tiny)
     look_up(page, qtbot, "sparrow")
     user.waits(page.sources.results.isVisible)
-    page.sources.results.actions()[0].trigger()
+    (found,) = page.sources.results.actions()
+    user.waits(lambda: "Fits in RAM · ~" in found.text())
+    found.trigger()
     page.sources.results.close()
     user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])
     assert hub.bytes_served < tiny.stat().st_size / 4
     ran = []
-    monkeypatch.setattr(user.window, "run", lambda ref, _: ran.append(ref))
+    monkeypatch.setattr(user.window, "run_remembered", lambda ref, *_, **__: ran.append(ref))
     qtbot.keyClick(page.table, Qt.Key.Key_Return)
     assert ran == ["someone/Sparrow-GGUF:Q4_K_M"]
 
@@ -102,9 +116,9 @@ def test_unticking_images_beats_a_profile_that_has_them(
     settings = ["--vision", "--ctx", "2K", "--threads", "1", "--default"]
     assert run_command(["profile", "create", str(tiny), "Sees", *settings]) == 0
     window.show_source(str(tiny))
-    page = window.page("models")
+    page = window.page("models").browser
     images = page.option_bar.images
-    user.waits(lambda: images.isChecked() and page.view.row.plan.vision)
+    user.waits(lambda: page.view and images.isChecked() and page.view.row.plan.vision)
     qtbot.keyClick(images, Qt.Key.Key_Space)
     user.waits(lambda: not page.view.row.plan.vision)
     assert not images.isChecked()
@@ -119,7 +133,7 @@ def test_an_unknown_repository_keeps_the_table(hub, page, user, qtbot):
     look_up(page, qtbot, "nobody/nothing")
     user.waits(page.banner.isVisible)
     assert "nobody/nothing" in page.banner.text.text()
-    assert len(cells(page, QUANT)) == 22
+    user.waits(lambda: len(cells(page, QUANT)) == 22)
 
 
 def test_a_file_that_is_no_model_says_so(page, user, qtbot, tmp_path):
@@ -157,13 +171,13 @@ def test_a_list_from_memory_says_so_until_the_hub_answers(hub, publish, page, us
 
 def test_the_page_recovers_from_bad_settings_and_a_lost_file(window, user, workspace, tmp_path):
     workspace.settings.update(BrowseSettings, source=["not a source"])
-    window.show_page("models")
+    window.show_page("models", "table")
     user.reads("Correct the file")
     (workspace.home / "settings.json").unlink()
     workspace.settings.update(BrowseSettings, source=str(tmp_path / "gone.gguf"))
     user.presses("Try again", window.page("models"))
     user.reads("gone.gguf")
-    user.waits(lambda: len(cells(window.page("models"), QUANT)) == 22)
+    user.waits(lambda: len(cells(window.page("models").browser, QUANT)) == 22)
     assert "gone.gguf" in user.text()
 
 

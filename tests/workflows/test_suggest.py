@@ -8,7 +8,7 @@ from fitroom.domain.task import Task
 from fitroom.hardware.machine_file import machine_from
 from fitroom.library.collection import add_paths
 from fitroom.models.catalogue import catalogue_models
-from fitroom.workflows.fitting.choices import ModelChoices, remember_choices
+from fitroom.workflows.fitting.choices import RememberedChoices, remember_choices
 from fitroom.workflows.fitting.suggest import WELL_TPS, PickRole, suggest
 from tests.rig.small_models import model_file
 
@@ -97,7 +97,7 @@ def test_every_score_names_its_source():
 
 def test_a_context_is_remembered_for_a_repository_until_the_aim_changes(workspace):
     remember_choices(workspace, "Maker/Pebble:Q4_0", {"aim": Aim.AGENT, "context": 98_304})
-    choices = workspace.settings.read(ModelChoices)
+    choices = workspace.settings.read(RememberedChoices)
     assert choices.under("maker/pebble:Q8_0", {}) == {"aim": Aim.AGENT, "context": 98_304}
     assert choices.under("Maker/Pebble:Q4_0", {"aim": Aim.CHAT}) == {"aim": Aim.CHAT}
     assert choices.under("Maker/Other:Q4_0", {}) == {}

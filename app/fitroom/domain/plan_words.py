@@ -27,6 +27,12 @@ def speed_words(plan: Plan) -> str:
     return "~" * (not plan.measured) + units.speed(plan.decode_tps)
 
 
+def pace_words(tps: float) -> str:
+    """How a speed feels. People read about 5 tokens a second."""
+    paces = ((40, "Very fast"), (20, "Fast"), (8, "Fast enough"), (0, "Slow"))
+    return next(words for least, words in paces if tps >= least)
+
+
 def range_words(plan: Plan) -> str:
     return basis_words(plan) if speed_words(plan) else ""
 

@@ -23,7 +23,7 @@ from fitroom.domain.feed import Feed
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.kit.job import finish_jobs
-from fitroom.ui.kit.theme import application, apply_theme
+from fitroom.ui.kit.theme import application, apply_text_size, apply_theme, px
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.preferences import WindowSettings
 from fitroom.ui.single_instance import SingleInstance
@@ -67,6 +67,7 @@ def open_main_window(runtime: Runtime) -> MainWindow:
     except FitroomError:  # the first page to read the settings says what is wrong with them
         saved = WindowSettings()
     apply_theme(application(), saved.theme)
+    apply_text_size(application(), saved.text_percent)
     window = MainWindow(runtime)
     window.restoreGeometry(QByteArray.fromHex(saved.geometry.encode()))
     try:
@@ -85,7 +86,9 @@ def remember_window(window: MainWindow) -> None:
         window.runtime.workspace.settings,
     )
     with suppress(FitroomError, OSError):  # not worth an error on the way out
-        settings.update(WindowSettings, page=window.page_name, geometry=geometry)
+        settings.update(
+            WindowSettings, page=window.page_name, geometry=geometry, text_percent=px(100)
+        )
 
 
 def _bring_forward(window: MainWindow) -> None:

@@ -8,5 +8,6 @@ from typing import ClassVar
 class WindowSettings:
     SECTION: ClassVar[str] = "window"
     theme: str = "system"  # or light, dark
+    text_percent: int = 100
     page: str = "models"
     geometry: str = ""  # as Qt saves it, in hexadecimal

@@ -25,6 +25,9 @@ class Shell(Protocol):
     def run(self, ref: str, given: GivenOptions, profile: str | None = None) -> None:
         """Install, download and launch as needed, with progress and Cancel; then open Chat."""
 
+    def run_remembered(self, ref: str, given: GivenOptions, replacing: bool = False) -> None:
+        """Run it with `given` over, or `replacing`, the last choices for this model. Keep these."""
+
     def launch(
         self, work: Callable[[Task], object], done: Callable[[], object] | None = None
     ) -> None:

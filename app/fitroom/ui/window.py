@@ -7,27 +7,42 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PySide6.QtCore import QSize, QTimer
-from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeySequence, QPaintEvent, QShortcut
+from PySide6.QtCore import QEvent, QSize, QTimer
+from PySide6.QtGui import (
+    QCloseEvent,
+    QDragEnterEvent,
+    QDropEvent,
+    QKeySequence,
+    QPaintEvent,
+    QResizeEvent,
+    QShortcut,
+    QShowEvent,
+)
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
 from fitroom.ui.engines.updates import WeeklyCheck
-from fitroom.ui.kit.dialogs import open_folder
+from fitroom.ui.kit.dialogs import confirm, open_folder
 from fitroom.ui.kit.icons import icon
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
-from fitroom.ui.kit.theme import MARGIN, WIDE
+from fitroom.ui.kit.theme import MARGIN, WIDE, application, px
 from fitroom.ui.kit.widgets import column, row
 from fitroom.ui.sidebar import Sidebar
 from fitroom.ui.status_strip import StatusStrip
+from fitroom.ui.text_size import TextSize
 from fitroom.workflows.runtime import Runtime
 
 # The page `name` is the class `NamePage` in ui/name/page.py, made when it is first shown.
 PAGES = ("models", "chat", "server", "tune", "library", "engines", "settings")
 _MAX_NOTICES = 4
+_ROOM_FOR_SIDEBAR = 1100  # in a narrower window it shows only icons
+_QUITTING = (
+    "A model is still downloading. If you quit, nothing is lost: "
+    "the download continues the next time you open Fitroom."
+)
 _FIRST_SIZE = QSize(1280, 720)
 _FRAME = QSize(0, 32)  # a title bar, whose real height is unknown until the window is shown
 
@@ -37,7 +52,8 @@ class MainWindow(QWidget):
         super().__init__()
         self.runtime = runtime
         self.page_name = ""
-        self.painted = False
+        self.painted = self._awake = self._may_close = False
+        self._text_size = TextSize(self)
         self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
         self._error: FitroomError | None = None  # while the banner shows one
         self._after_launch: Callable[[], object] | None = None
@@ -100,11 +116,27 @@ class MainWindow(QWidget):
 
         self.launch(work, partial(self.show_page, "chat"))
 
+    def run_remembered(self, ref: str, given: GivenOptions, replacing: bool = False) -> None:
+        def work(task: Task) -> None:
+            from fitroom.launch.request import Request
+            from fitroom.workflows.fitting.choices import RememberedChoices, remember_choices
+
+            workspace = self.runtime.workspace
+            options = (
+                given if replacing else workspace.settings.read(RememberedChoices).under(ref, given)
+            )
+            remember_choices(workspace, ref, options)
+            self.runtime.pool.run(Request(ref, options), task)
+
+        self.launch(work, partial(self.show_page, "chat"))
+
     def launch(
         self, work: Callable[[Task], object], done: Callable[[], object] | None = None
     ) -> None:
         self.banner.hide()
         self._after_launch = done
+        if self._launch.busy:  # this launch takes the other's place, but not its download's
+            self.runtime.downloads.carry_on()
         self._launch.start(work, lambda _: done and done(), "Getting ready")
 
     def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
@@ -153,6 +185,27 @@ class MainWindow(QWidget):
             if shown.issuperset([self._error.message] if self._error else self._notices):
                 self.banner.hide()
 
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._sidebar.set_narrow(self.width() < px(_ROOM_FOR_SIDEBAR))
+
+    def changeEvent(self, event: QEvent) -> None:
+        if event.type() == QEvent.Type.StyleChange and self.isVisible():  # another text size
+            self._sidebar.set_narrow(self.width() < px(_ROOM_FOR_SIDEBAR))
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self.windowHandle().installEventFilter(self._text_size)
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        def leave() -> None:
+            self._may_close = True
+            self.close()
+
+        quits = application().quitOnLastWindowClosed() and not application().isSavingSession()
+        queued = self.runtime.downloads.state.value.downloads if self._awake else ()
+        if quits and not self._may_close and any(each.state == "running" for each in queued):
+            event.ignore()
+            confirm(self, _QUITTING, "Quit", leave)
+
     def paintEvent(self, event: QPaintEvent) -> None:
         if not self.painted:
             self.painted = True
@@ -170,6 +223,7 @@ class MainWindow(QWidget):
         def done(_: None) -> None:
             from fitroom.ui.server.presence import attach
 
+            self._awake = True
             self.strip.start()
             attach(self)
 

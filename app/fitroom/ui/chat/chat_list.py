@@ -39,7 +39,7 @@ from PySide6.QtWidgets import (
 from fitroom.chat.conversation import Summary
 from fitroom.chat.markdown.direction import isolated
 from fitroom.ui.kit.icons import icon
-from fitroom.ui.kit.theme import GAP, SMALL, colours
+from fitroom.ui.kit.theme import GAP, SMALL, colours, px
 from fitroom.ui.kit.widgets import tooltip
 
 Index = QModelIndex | QPersistentModelIndex
@@ -110,7 +110,7 @@ class _Rows(QStyledItemDelegate):
         width = box.width() - 2 * GAP - (16 if chat.pinned else 0)
         title, small = QFont(option.font), QFont(option.font)
         title.setWeight(QFont.Weight.DemiBold if selected else QFont.Weight.Normal)
-        small.setPixelSize(12)
+        small.setPixelSize(px(12))
         second = self._model.second_line(chat)
         for text, font, colour, y in (
             (chat.title, title, theme.text, 19),

@@ -11,7 +11,6 @@ from fitroom.chat.attachments import text_attachment
 from fitroom.chat.conversation import Attachment
 from fitroom.domain.task import Task
 from fitroom.ui.chat.images import from_file, from_image
-from fitroom.ui.chat.text.formats import TEXT_PX
 from fitroom.workflows.chatting.chat_files import Source
 
 LONGEST_PASTE_CHARS = 20_000  # more becomes an attachment, whose cost is counted
@@ -44,9 +43,7 @@ class MessageBox(QPlainTextEdit):
         super().__init__(tabChangesFocus=True)
         self.setProperty("role", "bare")
         self.setAccessibleName(name)
-        font = self.font()
-        font.setPixelSize(TEXT_PX)
-        self.setFont(font)
+        self.ensurePolished()  # the theme gives its text size
         self._takes_files, self._min_lines = takes_files, min_lines
         self._composing = False
         self.document().documentLayout().documentSizeChanged.connect(self._fit)

@@ -14,7 +14,7 @@ from fitroom.chat.finding import Hit
 from fitroom.ui.chat.text.highlights import highlight
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.turn import TurnView
-from fitroom.ui.kit.theme import GAP, WIDE, colours
+from fitroom.ui.kit.theme import GAP, WIDE, colours, px
 from fitroom.ui.kit.widgets import button
 from fitroom.workflows.runtime import Runtime
 
@@ -37,7 +37,7 @@ class Transcript(QAbstractScrollArea):
         self.verticalScrollBar().setSingleStep(24)
         self.following = True  # it keeps to the end as the text grows
         self.thrifty = False  # the engine needs every core
-        self._runtime, self._theme = runtime, colours()
+        self._runtime, self._theme, self._text_percent = runtime, colours(), px(100)
         self._typesetter = typesetter = Typesetter()
         self.destroyed.connect(lambda: typesetter.close())
         self._turns: tuple[Turn, ...] = ()
@@ -259,8 +259,9 @@ class Transcript(QAbstractScrollArea):
         self._arrange()
 
     def changeEvent(self, event: QEvent) -> None:
-        if event.type() == QEvent.Type.PaletteChange and colours() is not self._theme:
-            self._theme = colours()
+        restyled = event.type() in (QEvent.Type.PaletteChange, QEvent.Type.StyleChange)
+        if restyled and (colours(), px(100)) != (self._theme, self._text_percent):
+            self._theme, self._text_percent = colours(), px(100)
             for index in list(self._views):
                 self._drop(index)
             self._arrange()

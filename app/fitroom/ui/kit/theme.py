@@ -1,5 +1,6 @@
 """The colours, type scale and spacing of the whole window, in light and dark."""
 
+import re
 from dataclasses import asdict, dataclass
 from string import Template
 from typing import cast
@@ -11,6 +12,9 @@ from PySide6.QtWidgets import QApplication
 from fitroom.storage.resources import resource
 
 SMALL, GAP, WIDE, MARGIN = 4, 8, 14, 20  # every distance between widgets is one of these
+TEXT_PERCENTS = (80, 90, 100, 110, 125, 150, 175, 200)
+_TEXT_PX = 13
+_text = {"percent": 100}  # not a property of the app, which is slow to read for each word
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,18 @@ def colours() -> Colours:
     return DARK if QGuiApplication.palette().window().color().lightness() < 128 else LIGHT
 
 
+def px(size: float) -> int:
+    """A size of text, or of what holds text, at the text size that the user has chosen."""
+    return round(size * _text["percent"] / 100)
+
+
+def apply_text_size(app: QApplication, percent: int) -> None:
+    percent = min(max(percent, TEXT_PERCENTS[0]), TEXT_PERCENTS[-1])
+    if percent != px(100):
+        _text["percent"] = percent
+        _dress(app)
+
+
 def apply_theme(app: QApplication, name: str) -> None:
     """Use the theme called light or dark; any other name follows the system."""
     if app.property("theme") is None:
@@ -104,18 +120,19 @@ def apply_theme(app: QApplication, name: str) -> None:
 def _dress(app: QApplication) -> None:
     scheme = _SCHEMES.get(app.property("theme"), app.styleHints().colorScheme())
     wanted = DARK if scheme == Qt.ColorScheme.Dark else LIGHT
-    if app.styleSheet() and wanted == colours():
+    if app.styleSheet() and wanted == colours() and app.font().pixelSize() == px(_TEXT_PX):
         return
     values = asdict(wanted)
     palette = QPalette(QColor(wanted.surface), QColor(wanted.window))
     for role, colour in _ROLES.items():
         palette.setColor(QPalette.ColorRole[role], QColor(values[colour]))
+    font = app.font()
     if not app.styleSheet():
         app.setStyle("Fusion")
-        font = app.font()
         font.setFamilies(["Segoe UI", ".AppleSystemUIFont", "Inter", "Noto Sans", font.family()])
-        font.setPixelSize(13)
-        app.setFont(font)
+    font.setPixelSize(px(_TEXT_PX))
+    app.setFont(font)
     app.setPalette(palette)
-    sheet = Template(resource("themes", "window.qss").read_text(encoding="utf-8"))
+    rules = resource("themes", "window.qss").read_text(encoding="utf-8")
+    sheet = Template(re.sub(r"(?<=font-size: )\d+", lambda size: str(px(int(size[0]))), rules))
     app.setStyleSheet(sheet.substitute(values, icons=resource("icons").as_posix()))

@@ -9,6 +9,7 @@ from PySide6.QtGui import (
     QFontDatabase,
     QGuiApplication,
     QHelpEvent,
+    QMouseEvent,
     QPainter,
     QPaintEvent,
 )
@@ -21,13 +22,14 @@ from PySide6.QtWidgets import (
     QPlainTextEdit,
     QPushButton,
     QScrollArea,
+    QSizePolicy,
     QTabWidget,
     QToolTip,
     QVBoxLayout,
     QWidget,
 )
 
-from fitroom.ui.kit.theme import GAP, SMALL, WIDE
+from fitroom.ui.kit.theme import GAP, SMALL, WIDE, px
 
 STRETCH = None
 Item = QWidget | QLayout | None
@@ -91,8 +93,18 @@ def show_text(widget: QLabel, text: str) -> None:
     widget.setVisible(bool(text))
 
 
+class _Button(QPushButton):
+    def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
+        """A double click is one press, whichever button has come under the pointer meanwhile.
+
+        Buttons without words, such as arrows, are meant to be pressed in quick succession.
+        """
+        if not self.text():
+            super().mouseDoubleClickEvent(event)
+
+
 def button(text: str, action: Callable[[], object], role: str = "", tip: str = "") -> QPushButton:
-    widget = QPushButton(text.replace("&", "&&"))
+    widget = _Button(text.replace("&", "&&"))
     widget.setProperty("role", role)
     widget.setToolTip(tooltip(tip))
     widget.setAccessibleDescription(tip)
@@ -109,7 +121,7 @@ def copy_text(text: str) -> None:
 def code_font() -> QFont:
     font = QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont)
     font.setFamilies(["Cascadia Mono", "Consolas", "Menlo", "DejaVu Sans Mono", font.family()])
-    font.setPixelSize(12)
+    font.setPixelSize(px(12))
     return font
 
 
@@ -117,6 +129,7 @@ def code_view(name: str) -> QPlainTextEdit:
     """Read-only text in a fixed font. `name` is what a screen reader calls it."""
     view = QPlainTextEdit(readOnly=True)
     view.setAccessibleName(name)
+    view.setProperty("role", "code")
     view.setFont(code_font())
     return view
 
@@ -163,7 +176,8 @@ def rule() -> QFrame:
 def page_header(title: str, *items: Item) -> QFrame:
     """A page's title, at the same height on every page, with its own controls after it."""
     header = panel(row(label(title, "title"), *(items or (STRETCH,)), spacing=WIDE))
-    header.setFixedHeight(_HEADER_HEIGHT)
+    header.setMinimumHeight(_HEADER_HEIGHT)
+    header.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
     return header
 
 

@@ -64,6 +64,7 @@ class LibraryPage(QWidget):
         self._listing.progressed.connect(self._show_reading)
         self.downloads, self.table = DownloadList(self._command), ModelTable()
         self._lay_out()
+        watch(shell.runtime.server.state, self, self.table.show_running)
         watch(self._queue.state, self, self._show_queue)
 
     def _lay_out(self) -> None:
@@ -80,7 +81,7 @@ class LibraryPage(QWidget):
         body = panel(column(self._empty, self._models))
         layout = column(
             page_header("Library", STRETCH, self._reading, adding),
-            *(self.banner, self._notes, self._progress, self.downloads, body, self._folders),
+            *(body, self.downloads, self._folders, self._notes, self.banner, self._progress),
             spacing=WIDE,
         )
         layout.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
@@ -92,7 +93,7 @@ class LibraryPage(QWidget):
     def _models_panel(self) -> QWidget:
         self._filter = QLineEdit(placeholderText="Filter", clearButtonEnabled=True)
         self._filter.setAccessibleName("Filter the models")
-        self._filter.setFixedWidth(220)
+        self._filter.setMaximumWidth(220)
         self._filter.textChanged.connect(self.table.show_only)
         self._filter.textChanged.connect(self._show_selection)
         self._detail = label(wrap=True)
@@ -112,10 +113,8 @@ class LibraryPage(QWidget):
         self.table.delete_asked.connect(self._delete.click)
         self.table.currentItemChanged.connect(self._show_selection)
         actions = row(self._run, self._fit, self._verify, self._open, self._delete)
-        below = row(self._detail, actions, spacing=WIDE)
-        below.setStretch(0, 1)
-        heading = row(label("On this computer", "heading"), STRETCH, self._filter)
-        return panel(column(heading, self.table, below))
+        # Above the table, where no notice can move them.
+        return panel(column(row(actions, STRETCH, self._filter), self.table, self._detail))
 
     def showEvent(self, event: QShowEvent) -> None:
         super().showEvent(event)
@@ -205,7 +204,7 @@ class LibraryPage(QWidget):
         self._action.start(work, done)
 
     def _run_entry(self, entry: LibraryEntry) -> None:
-        self._shell.run(entry.model.ref, {})
+        self._shell.run_remembered(entry.model.ref, {})
 
     def _verify_entry(self, entry: LibraryEntry) -> None:
         self._act(lambda task: library.verdict(entry, library.verify(self._workspace, entry, task)))

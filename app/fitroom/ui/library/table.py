@@ -1,14 +1,17 @@
 """The table of models on this computer."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtGui import QKeyEvent
+from PySide6.QtGui import QKeyEvent, QResizeEvent
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
 from fitroom.domain import units
+from fitroom.domain.server import Phase, ServerState
 from fitroom.library.collection import LibraryEntry
 from fitroom.ui.kit import terms
+from fitroom.ui.kit.theme import px
 from fitroom.ui.kit.widgets import tooltip
 
 _COLUMNS = {
@@ -20,7 +23,8 @@ _COLUMNS = {
     "Found in": "Files stay where they are. Only Fitroom's own can be deleted from here.",
     "Status": "Verified: its sha256 has been compared with the published one.",
 }
-_SIZE = list(_COLUMNS).index("Size")
+_SIZE, _FOUND_IN = map(list(_COLUMNS).index, ("Size", "Found in"))
+_ROOM_FOR_ALL = 800
 _WIDTHS = (0, 130, 84, 110, 116, 130)
 _STATUSES = {
     "ready": "Ready",
@@ -39,7 +43,6 @@ class _Item(QTreeWidgetItem):
             ("Images", entry.sees_images),
             ("Embedding", entry.embeds),
         )
-        verified = entry.status == "ready" and entry.verified
         super().__init__(
             [
                 entry.model.name,
@@ -47,12 +50,18 @@ class _Item(QTreeWidgetItem):
                 units.file_size(entry.size_bytes),
                 ", ".join(word for word, has in extras if has),
                 entry.owner,
-                "Verified" if verified else _STATUSES[entry.status],
             ]
         )
         self.entry = entry
         self.setToolTip(0, tooltip(str(entry.path)))
         self.setToolTip(len(_COLUMNS) - 1, tooltip(entry.problem))
+
+    def show_status(self, running: Path | None) -> None:
+        entry = self.entry
+        words = (
+            "Verified" if entry.status == "ready" and entry.verified else _STATUSES[entry.status]
+        )
+        self.setText(len(_COLUMNS) - 1, "● Running" if entry.path == running else words)
 
     def __lt__(self, other: QTreeWidgetItem) -> bool:
         tree = self.treeWidget()
@@ -70,14 +79,14 @@ class ModelTable(QTreeWidget):
         super().__init__()
         self._items: list[_Item] = []
         self._words: list[str] = []
+        self._running: Path | None = None
         self.setAccessibleName("Models on this computer")
         self.setRootIsDecorated(False)
         self.setUniformRowHeights(True)
         self.setTextElideMode(Qt.TextElideMode.ElideMiddle)
         self.setHeaderLabels(list(_COLUMNS))
-        for column, (tip, width) in enumerate(zip(_COLUMNS.values(), _WIDTHS, strict=True)):
+        for column, tip in enumerate(_COLUMNS.values()):
             self.headerItem().setToolTip(column, tooltip(tip))
-            self.setColumnWidth(column, width)
         self.header().setStretchLastSection(False)
         self.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
         self.header().setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
@@ -108,6 +117,8 @@ class ModelTable(QTreeWidget):
         if list(entries) != self.entries:
             self.clear()
             self._items = [_Item(entry) for entry in entries]
+            for item in self._items:
+                item.show_status(self._running)
             self.setSortingEnabled(False)  # or Qt inserts them in reverse
             self.addTopLevelItems(self._items)
             self.setSortingEnabled(True)
@@ -116,6 +127,20 @@ class ModelTable(QTreeWidget):
             if select and item.entry.path == select.path:
                 self.setCurrentItem(item)
         self.show_only(" ".join(self._words))
+
+    def show_running(self, server: ServerState) -> None:
+        running = (
+            server.launch.model.path if server.launch and server.phase is Phase.READY else None
+        )
+        before, self._running = self._running, running
+        for item in self._items if before != running else ():
+            item.show_status(running)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        for column, width in enumerate(_WIDTHS[1:], 1):
+            self.setColumnWidth(column, px(width))
+        self.setColumnHidden(_FOUND_IN, self.width() < px(_ROOM_FOR_ALL))
+        super().resizeEvent(event)
 
     def show_only(self, words: str) -> None:
         self._words = words.casefold().split()

@@ -27,8 +27,7 @@ class AboutPanel(QWidget):
         for line in lines:
             line.setStretch(0, 1)
         self.setLayout(column(*lines, spacing=SMALL))
-        self._card.hide()
-        self.forget_notes()
+        self.forget()
 
     def show_repository(self, repository: Repository) -> None:
         licence = f"Licence: {repository.licence}." if repository.licence else ""
@@ -42,6 +41,11 @@ class AboutPanel(QWidget):
         show_text(self._notes, "\n".join(f"⚠ {note}" for note in notes))
         complete = fitting.repository.live and not fitting.problems
         self._again.setVisible(bool(fitting.notes) and not complete)
+
+    def forget(self) -> None:
+        self._summary.clear()
+        self._card.hide()
+        self.forget_notes()
 
     def forget_notes(self) -> None:
         self._notes.hide()

@@ -42,7 +42,6 @@ class QuantDetails(QFrame):
     def __init__(self) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self.setFixedWidth(332)
         self._ref = ""
         self.title = label(role="heading", wrap=True, tip=terms.QUANT)
         self._kind = label(role="caption", wrap=True, tip=terms.QUANT)
@@ -76,9 +75,9 @@ class QuantDetails(QFrame):
             )
         )
         content.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        buttons = row(self.try_on, self._download, self.run, margin=WIDE)
-        buttons.setStretch(2, 1)
-        self.setLayout(column(content, rule(), buttons, spacing=0))
+        buttons = row(self.run, self.try_on, self._download, margin=WIDE)
+        buttons.setStretch(0, 1)
+        self.setLayout(column(buttons, rule(), content, spacing=0))  # a notice below moves none
 
     def show_row(
         self, fit: "FitRow", details: "RowDetails | None", machine: Machine, why: str, real: bool
@@ -87,8 +86,8 @@ class QuantDetails(QFrame):
         self._ref = model.ref
         self.title.setText(f"{model.quant} · {units.file_size(model.size_bytes)}")
         bits = quality.bits_per_weight if quality else None
-        show_text(self._kind, f"A copy of the model at {bits:.1f} bits a weight" if bits else "")
-        show_text(self._why, why)
+        show_text(self._kind, f"Compressed to {bits:.1f} bits for each weight" if bits else "")
+        show_text(self._why, why.replace(". ", ".\n"))
         show_text(self._speed, speed_words(plan) if plan else "")
         show_text(self._range, range_words(plan) if plan else "")
         show_text(self._wait, prompt_wait_words(plan) if plan else fit.problem)
@@ -114,4 +113,4 @@ def _facts(fit: "FitRow", details: "RowDetails | None") -> Iterator[Pair]:
     if fit.quality:
         yield "Quality", fit.quality.label.capitalize(), terms.QUALITY
     if fit.model.kl_mean:
-        yield "Drift", f"{fit.model.kl_mean:.3f} KL divergence, published", terms.KL_DIVERGENCE
+        yield "Difference", f"{fit.model.kl_mean:.3f} KL divergence, published", terms.KL_DIVERGENCE

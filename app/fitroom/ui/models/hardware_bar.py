@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QComboBox, QDialog, QFormLayout, QSpinBox, QWidget
 
 from fitroom.domain.machine import Gpu, Machine
 from fitroom.domain.machine_words import cpu_facts, gpu_facts, ram_facts, short_name
-from fitroom.ui.kit.theme import GAP, MARGIN, WIDE
-from fitroom.ui.kit.widgets import STRETCH, ElidedLabel, button, clear, column, label, row, tooltip
+from fitroom.ui.kit.theme import GAP, MARGIN, WIDE, px
+from fitroom.ui.kit.widgets import STRETCH, ElidedLabel, button, column, label, panel, row, tooltip
 
+_ROOM_FOR_PROCESSOR = 800
 _CUSTOM = "Other hardware…"
 # The label, the range, the first value and the unit of each figure of a described machine.
 _FIGURES = {
@@ -28,11 +30,16 @@ class HardwareBar(QWidget):
 
     def __init__(self) -> None:
         super().__init__()
-        self._facts = row(label("Looking at this computer…", "muted"), spacing=MARGIN)
+        self._lines = [(ElidedLabel("strong"), ElidedLabel("caption")) for _ in range(3)]
+        self._parts = [panel(column(*lines, spacing=0)) for lines in self._lines]
+        self._facts = row(*self._parts, spacing=MARGIN)
         self.choice = QComboBox()
         self.choice.setAccessibleName("Plan for")
         self.choice.addItems(["This computer", _CUSTOM])
-        self.choice.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToContents)
+        self.choice.setSizeAdjustPolicy(
+            QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
+        )
+        self.choice.setMinimumContentsLength(10)
         self.choice.activated.connect(self._choose)
         self._index = 0
         self._facts.setContentsMargins(WIDE, 0, 0, 0)
@@ -41,6 +48,7 @@ class HardwareBar(QWidget):
     def offer(self, presets: dict[str, tuple[str, Machine]]) -> None:
         for title, machine in presets.values():
             self.choice.insertItem(self.choice.count() - 1, title, machine)
+        self.choice.view().setMinimumWidth(self.choice.view().sizeHintForColumn(0) + MARGIN)
 
     def show_machine(self, machine: Machine) -> None:
         cards = [gpu for gpu in machine.gpus if not gpu.unified] or list(machine.gpus)
@@ -50,13 +58,15 @@ class HardwareBar(QWidget):
             (short_name(machine.cpu.name), cpu_facts(machine), machine.cpu.name),
             ("RAM", ram_facts(machine), "GB/s is how fast it is read, which sets a model's speed."),
         )
-        clear(self._facts)
-        for name, figures, tip in facts:
-            lines = ElidedLabel("strong"), ElidedLabel("caption")
+        for lines, (name, figures, tip) in zip(self._lines, facts, strict=True):
             for line, text in zip(lines, (name, figures), strict=True):
                 line.setText(text)
                 line.setToolTip(tooltip(tip))
-            self._facts.addLayout(column(*lines, spacing=0))
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        is_roomy = self.width() > px(_ROOM_FOR_PROCESSOR)
+        self._parts[1].setVisible(is_roomy)
+        self.choice.setMinimumContentsLength(20 if is_roomy else 10)
 
     def _choose(self, index: int) -> None:
         if self.choice.itemText(index) == _CUSTOM:

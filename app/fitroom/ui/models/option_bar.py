@@ -1,5 +1,6 @@
 """What the user wants of the model: its aim, its context, and whether it sees images."""
 
+from collections.abc import Callable
 from functools import partial
 
 from PySide6.QtCore import QSignalBlocker, Qt, Signal
@@ -10,14 +11,31 @@ from fitroom.domain.options import Aim, GivenOptions
 from fitroom.domain.plan import Plan
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.one_of import one_of
-from fitroom.ui.kit.theme import MARGIN, SMALL
+from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import button, label, row, tooltip
 
 CONTEXTS = tuple(k * 1024 for k in (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256))
 _AIMS = {
-    Aim.CHAT: "32K of context, and the fastest answers.",
-    Aim.AGENT: "For coding agents: 128K of context where it fits, and fast long prompts.",
+    Aim.CHAT: ("Chat", "32K of context, and the fastest answers."),
+    Aim.AGENT: ("Coding agent", "128K of context where it fits, and fast long prompts."),
 }
+
+
+class AimButtons(QWidget):
+    def __init__(self, chosen: Callable[[Aim], object]) -> None:
+        super().__init__()
+        self.buttons = {
+            aim: button(title, partial(chosen, aim), tip=meaning)
+            for aim, (title, meaning) in _AIMS.items()
+        }
+        for aim, choice in self.buttons.items():
+            choice.setAccessibleName(f"Plan for {aim}")
+        one_of(self, self.buttons.values())
+        self.setLayout(row(*self.buttons.values(), spacing=SMALL))
+        self.show_aim(Aim.CHAT)
+
+    def show_aim(self, aim: Aim) -> None:
+        self.buttons[aim].setChecked(True)
 
 
 class OptionBar(QWidget):
@@ -28,29 +46,21 @@ class OptionBar(QWidget):
         self._aim: Aim | None = None
         self._context: int | None = None
         self._vision: bool | None = None
-        self.aims = {
-            aim: button(aim.title(), partial(self._aim_at, aim), tip=meaning)
-            for aim, meaning in _AIMS.items()
-        }
-        for aim, choice in self.aims.items():
-            choice.setAccessibleName(f"Plan for {aim}")
-        one_of(self, self.aims.values())
-        self.aims[Aim.CHAT].setChecked(True)
+        self.aims = AimButtons(self._aim_at)
         self.slider = QSlider(Qt.Orientation.Horizontal)
         self.slider.setMaximum(len(CONTEXTS) - 1)
         self.slider.setPageStep(1)
         self.slider.setAccessibleName("Context")
         self.slider.setToolTip(tooltip(terms.CONTEXT))
         self.slider.setAccessibleDescription(terms.CONTEXT)
-        self.slider.setFixedWidth(170)
+        self.slider.setMaximumWidth(170)
         self.slider.valueChanged.connect(self._slide)
         self._length = label(role="strong")
         self._length.setMinimumWidth(44)
         self.images = QCheckBox("Images")
         self.images.toggled.connect(self._tick)
         context = row(label("Context", "muted", tip=terms.CONTEXT), self.slider, self._length)
-        aims = row(*self.aims.values(), spacing=SMALL)
-        self.setLayout(row(aims, context, self.images, spacing=MARGIN))
+        self.setLayout(row(self.aims, context, self.images, spacing=WIDE))
 
     @property
     def given(self) -> GivenOptions:
@@ -63,12 +73,12 @@ class OptionBar(QWidget):
         """Follow the plan until the user changes a control, and stop where the model does."""
         with QSignalBlocker(self.slider):
             self.slider.setMaximum(max(sum(size <= longest for size in CONTEXTS) - 1, 0))
-            if self._context is None or self._context > longest:
-                self.slider.setValue(sum(size <= plan.context for size in CONTEXTS) - 1)
-                self._length.setText(units.tokens(plan.context))
+            context = self._context if 0 < (self._context or 0) <= longest else None
+            self.slider.setValue(sum(size <= (context or plan.context) for size in CONTEXTS) - 1)
+            self._length.setText(units.tokens(context or plan.context))
         with QSignalBlocker(self.images):
             self.images.setChecked(plan.vision if self._vision is None else self._vision)
-        self.aims[self._aim or plan.options.aim].setChecked(True)
+        self.aims.show_aim(self._aim or plan.options.aim)
         self.images.setEnabled(can_see)
         words = (
             "Also load the projector, a second file that lets it see."
@@ -77,8 +87,11 @@ class OptionBar(QWidget):
         )
         self.images.setToolTip(tooltip(words))
 
-    def forget_context(self) -> None:
-        self._context = None
+    def restore(self, given: GivenOptions) -> None:
+        """What was chosen for the model that is about to be shown."""
+        self._aim, self._context = given.get("aim"), given.get("context")
+        self._vision = given.get("vision")
+        self.images.setEnabled(True)  # until the model is known, or `given` would drop the tick
 
     def _aim_at(self, aim: Aim) -> None:
         self._aim, self._context = aim, None

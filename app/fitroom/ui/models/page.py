@@ -1,115 +1,74 @@
-"""The Models page: a machine, a model, the user's options, and what each quant would do."""
+"""The Models page: a machine, and either the models that suit it or every quant of one model."""
 
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import QEvent, Qt, QTimer
+from PySide6.QtCore import QEvent, QTimer
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain import units
 from fitroom.domain.errors import FitroomError
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.task import Progress, Task
-from fitroom.ui.engines.updates import update_engine
+from fitroom.domain.machine import Machine
+from fitroom.domain.task import Task
 from fitroom.ui.kit.job import Job
-from fitroom.ui.kit.notices import Banner, ProgressPanel
-from fitroom.ui.kit.theme import MARGIN, WIDE
-from fitroom.ui.kit.watch import watch
-from fitroom.ui.kit.widgets import ElidedLabel, column, page_header, panel, row
-from fitroom.ui.models.about import AboutPanel
-from fitroom.ui.models.details import QuantDetails
+from fitroom.ui.kit.notices import Banner
+from fitroom.ui.kit.theme import GAP, MARGIN
+from fitroom.ui.kit.widgets import column, page_header, tabs
+from fitroom.ui.models.browser import ModelBrowser
 from fitroom.ui.models.hardware_bar import HardwareBar
-from fitroom.ui.models.option_bar import OptionBar
-from fitroom.ui.models.quant_table import QuantTable
-from fitroom.ui.models.reader import Reader
-from fitroom.ui.models.source_bar import SourceBar
+from fitroom.ui.models.picks import PicksView
+from fitroom.ui.models.states import ModelStates
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.browse import Opening, View
-    from fitroom.workflows.fitting.fit import FitInputs
-
-_STARTER = "New here? Before a big download, a tiny model shows in a minute that everything works."
+    from fitroom.workflows.fitting.browse import Opening
 
 
 class ModelsPage(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
         self._shell = shell
-        self.view: View | None = None
         self._opening: Opening | None = None
-        self._picked = ""  # by the user; until then the selection follows the recommendation
-        self._trying = ""
-        self.banner, self._advice, self._starter = Banner(), Banner(), Banner()
-        self.reader = Reader(self, shell.runtime, self._fail)
-        self._planner, self._queuer = Job(self, self.banner.fail), Job(self, self.banner.fail)
-        self._opener, self._trial = Job(self, self._fail_to_open), Job(self, self._misfit)
-        self.hardware, self.option_bar = HardwareBar(), OptionBar()
-        self.sources = SourceBar(shell.runtime.workspace)
-        self.table, self.details = QuantTable(), QuantDetails()
-        self._about, self._status = AboutPanel(self.reader.refresh), ElidedLabel("caption")
-        self._lay_out()
-        self._connect()
-
-    def _lay_out(self) -> None:
-        trying = ProgressPanel(self._trial.cancel)
-        self._trial.progressed.connect(trying.show_progress)
-        self._status.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-        options = row(self.option_bar, self._status)
-        options.setStretch(1, 1)
-        left = column(options, self.table, self._about)
-        left.setStretch(1, 1)
-        both = row(panel(left), self.details, spacing=WIDE)
-        both.setStretch(0, 1)
-        middle = panel(both)
-        layout = column(
-            page_header("Models", self.hardware),
-            *(self._starter, self.sources, self.banner, self._advice, middle, trying),
-            spacing=WIDE,
-        )
-        layout.setStretchFactor(middle, 1)
+        self._what_if: Machine | None = None
+        self._tab_is_chosen = False
+        self._banner, self._states = Banner(dismissible=False), ModelStates(self, shell.runtime)
+        self._opener, self._saver = Job(self, self._fail), Job(self, shell.show_error)
+        self.hardware = HardwareBar()
+        self.picks, self.browser = PicksView(shell, self._states), ModelBrowser(shell, self._states)
+        self._tabs = tabs("Models", {"Suggested": self.picks, "All models": self.browser})
+        header = page_header("Models", self.hardware)
+        layout = column(header, self._tabs, self._banner, spacing=GAP)
         layout.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
         self.setLayout(layout)
-        self.details.hide()
+        self.hardware.changed.connect(self._plan_for)
+        self._tabs.currentChanged.connect(self._change_tab)
+        self.picks.aimed.connect(self._save)
+        self.picks.quants_asked.connect(self._show_quants)
+        self._states.downloaded.connect(self._refresh)
+        for part in (self.picks, self.browser):
+            part.shown.connect(self._show_machine)
 
-    def _connect(self) -> None:
-        self.hardware.changed.connect(self.reader.plan_for)
-        self._trial.told.connect(self._shell.show_notice)
-        self.reader.job.told.connect(self._shell.show_notice)
-        self.sources.chosen.connect(self.open_source)
-        self.sources.failed.connect(self.banner.fail)
-        self.option_bar.changed.connect(self._replan)
-        self.table.picked.connect(self._pick)
-        for part in (self.table, self.details):
-            part.run_asked.connect(self._run)
-            part.try_on_asked.connect(self._try_on)
-        self.details.download_asked.connect(self._download)
-        self.details.update_asked.connect(partial(update_engine, self._shell, self.reader.refresh))
-        for job in (self.reader.job, self._queuer):
-            job.progressed.connect(self._show_reading)
-        self.reader.finished.connect(self._about.show_notes)
-        watch(self.reader.fitting, self, lambda _: self._replan())
+    def show_tab(self, name: str) -> None:
+        """`picks` or `table`."""
+        self._tab_is_chosen = True
+        self._tabs.setCurrentWidget(self.browser if name == "table" else self.picks)
+
+    def open_source(self, source: str) -> None:
+        self.browser.open_source(source)
+        self.show_tab("table")
 
     def showEvent(self, event: QShowEvent) -> None:
         # Free memory, downloads and profiles change while another page is open.
         if self._opening is None:
             QTimer.singleShot(0, self, self._open)
-        elif not self.reader.job.busy:
-            self.reader.refresh()
+        self._refresh()
 
     def event(self, event: QEvent) -> bool:
         # The user may have been away closing whatever held the memory.
-        if event.type() == QEvent.Type.WindowActivate and self.view and not self.reader.job.busy:
-            self.reader.refresh()
+        if event.type() == QEvent.Type.WindowActivate and not self.picks.job.busy:
+            self._refresh()
         return super().event(event)
-
-    def open_source(self, source: str) -> None:
-        self._picked = ""
-        self.banner.hide()
-        self._about.forget_notes()
-        self.option_bar.forget_context()
-        self.reader.open(source)
 
     def _open(self) -> None:
         def work(_: Task) -> "Opening":
@@ -119,121 +78,55 @@ class ModelsPage(QWidget):
 
         self._opener.start(work, self._begin)
 
-    def _fail_to_open(self, error: FitroomError) -> None:
-        self.banner.fail(error, {"Try again": self._open})
-        self.table.say_while_empty("Nothing can be planned yet.")
+    def _fail(self, error: FitroomError) -> None:
+        self._banner.fail(error, {"Try again": self._open})
 
     def _begin(self, opening: "Opening") -> None:
+        self._banner.hide()
+        if opening.saved.tab == "table" and not self._tab_is_chosen:
+            self.show_tab("table")
         self._opening = opening
         self.hardware.offer(opening.presets)
-        self.sources.offer(opening.catalogue)
-        if opening.newcomer:
-            self._starter.say(_STARTER, {"Run the starter model": self._run_starter})
-        if not self.reader.source:
-            self.open_source(opening.source)
+        self.browser.offer(opening)
+        self.picks.aim = self.picks.aim or opening.saved.aim
+        self._refresh()
 
-    def _fail(self, error: FitroomError) -> None:
-        """The page goes back to the model that it showed, or else to the catalogue's first."""
-        failed = self.reader.source
-        self.banner.fail(error, {"Try again": partial(self.open_source, failed)})
-        self.table.say_while_empty("Choose a model above.")
-        if self.view:
-            self.reader.source = self.view.fitting.repository.ref
-            self.sources.show_repository(self.view.fitting.repository)
-        elif self._opening and failed != (first := self._opening.catalogue[0].ref):
-            self.reader.open(first)
+    def _refresh(self) -> None:
+        if self._opening is None or not self.isVisible():
+            return
+        if self._tabs.currentWidget() is self.picks:
+            self.picks.refresh(self._what_if)
+        else:
+            self.browser.refresh(self._what_if)
 
-    def _show_reading(self, progress: Progress | None) -> None:
-        done = f" {progress.fraction:.0%}" if progress and progress.fraction else ""
-        self._status.setText(f"{progress.step}…{done}" if progress else "")
+    def _plan_for(self, what_if: Machine | None) -> None:
+        self._what_if = what_if
+        self._refresh()
 
-    def _pick(self, ref: str) -> None:
-        self._picked = ref
-        self._replan()
+    def _change_tab(self) -> None:
+        self._tab_is_chosen = True
+        self._refresh()
+        if self._opening:
+            self._save()
 
-    def _replan(self) -> None:
-        fitting, options, picked = self.reader.fitting.value, self.option_bar.given, self._picked
-        if fitting is not None:
-            # Loaded already, by the job that made the fitting.
-            from fitroom.workflows.fitting.browse import view_of
+    def _save(self, *_: object) -> None:
+        tab = "picks" if self._tabs.currentWidget() is self.picks else "table"
+        update = partial(self._shell.runtime.workspace.settings.update, tab=tab, aim=self.picks.aim)
 
-            self._planner.start(partial(view_of, fitting, options, picked), self._show)
+        def work(_: Task) -> None:
+            from fitroom.workflows.fitting.browse import BrowseSettings
 
-    def _show(self, view: "View") -> None:
-        before, self.view = self.view, view
-        fitting, real = view.fitting, self.reader.what_if is None
-        if before is None or before.fitting is not fitting:
-            self._show_surroundings(fitting)
-        self.table.show_table(view, real)
-        self.details.setVisible(view.row is not None)
-        if (fit := view.row) is not None:
-            machine = fit.launch.machine if fit.launch else fitting.machine
-            self.details.show_row(fit, view.details, machine, view.why, real)
-            if fit.plan and fit.shape:
-                can_see = fit.model.projector is not None
-                self.option_bar.show_model(fit.plan, fit.shape.context_length, can_see)
-        self._advice.setVisible(view.table.smaller is not None)
-        if smaller := view.table.smaller:
-            title = smaller.repository.title
-            actions = {
-                f"Show {title}": partial(self.open_source, smaller.repository.ref),
-                "Use a remote server": partial(self._shell.show_page, "engines", "remote"),
-            }
-            self._advice.say(f"No quant of this model fits in memory here. {title} does.", actions)
+            with suppress(OSError):
+                update(BrowseSettings)
 
-    def _show_surroundings(self, fitting: "FitInputs") -> None:
-        self.hardware.show_machine(fitting.machine)
-        self.sources.show_repository(fitting.repository)
-        self._about.show_repository(fitting.repository)
-        if self._shell.runtime.server.state.value.endpoint:
-            self._starter.hide()
+        self._saver.start(work)
 
-    def _run(self, ref: str) -> None:
-        self._starter.hide()
-        self._pick(ref)
-        self._shell.run(ref, self.option_bar.given)
+    def _show_quants(self, ref: str) -> None:
+        self.browser.open_source(ref, self.picks.given)
+        self.show_tab("table")
 
-    def _run_starter(self) -> None:
-        self._starter.hide()
-        self._shell.run("starter", {})
-
-    def _download(self, ref: str) -> None:
-        runtime, vision = self._shell.runtime, self.option_bar.images.isChecked()
-
-        def work(task: Task) -> str:
-            from fitroom.library.find import find_model
-
-            model = find_model(runtime.workspace, ref, task)
-            runtime.downloads.add(model, vision, task)
-            return f"{model.name} {model.quant} is in the download queue."
-
-        library = {"Open Library": partial(self._shell.show_page, "library")}
-        if not self._queuer.busy:
-            self.banner.hide()
-            self._queuer.start(work, lambda words: self.banner.say(words, library), "Queuing it")
-
-    def _try_on(self, ref: str) -> None:
-        options = self.option_bar.given
-
-        def work(task: Task) -> Measurement:
-            from fitroom.launch.request import Request
-            from fitroom.workflows.fitting.try_on import try_on
-
-            return try_on(self._shell.runtime.pool, Request(ref, options), task).measurement
-
-        if not self._trial.busy:
-            self._trying = ref
-            self._pick(ref)
-            self.banner.hide()
-            self._trial.start(work, self._tried, "Getting ready to try it on")
-
-    def _misfit(self, error: FitroomError) -> None:
-        self.banner.fail(error, {"Try again": partial(self._try_on, self._trying)})
-
-    def _tried(self, result: Measurement) -> None:
-        words = [f"Measured on this computer: {units.speed(result.decode_tps)}"]
-        if result.prefill_tps:
-            words.append(f"prompts at {units.speed(result.prefill_tps)}")
-        words += [f"{units.memory(held.used_mib)} on {held.id}" for held in result.devices]
-        self.banner.say(" ".join([", ".join(words) + ".", *result.notes]))
-        self.reader.refresh()
+    def _show_machine(self, machine: Machine) -> None:
+        self.hardware.show_machine(machine)
+        self._states.start()
+        is_new = self._opening and self._opening.newcomer and not self._shell.runtime.pool.latest
+        self.picks.starter.setVisible(bool(is_new))

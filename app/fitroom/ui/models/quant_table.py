@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import (
+    QEvent,
     QModelIndex,
     QPersistentModelIndex,
     QRectF,
@@ -29,8 +30,9 @@ from fitroom.domain.plan import Verdict
 from fitroom.domain.plan_words import range_words, speed_words, verdict_words
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.memory_bar import BAR_HEIGHT, MemoryPool, describe, paint_pool, pools
-from fitroom.ui.kit.theme import GAP, SMALL, colours
+from fitroom.ui.kit.theme import GAP, SMALL, colours, px
 from fitroom.ui.kit.widgets import button, panel, row, tooltip
+from fitroom.ui.models.states import ModelStates
 
 if TYPE_CHECKING:
     from fitroom.workflows.fitting.browse import View
@@ -38,20 +40,23 @@ if TYPE_CHECKING:
 
 # The title and the explanation of each column, and the longest text that it makes room for.
 _COLUMNS = (
-    ("Quant", terms.QUANT, "UD-IQ2_XXS"),
-    ("Size", "The download. ✓ marks one that is on this computer.", "88.8 GB ✓"),
-    ("Quality", terms.QUALITY, "●●●●"),
+    ("Quant", terms.QUANT, "Downloading 88%"),
+    ("Size", "The download.", "88.8 GB"),
+    ("Quality", terms.QUALITY, "88.8 bits"),
     ("Fit", "Bars for each GPU, then RAM. Grey is other programs. ≈ marks an approximation.", ""),
-    ("Speed", terms.SPEED, "~1888 tok/s"),
+    ("Speed", terms.SPEED, "~188 tok/s"),
     ("", "", "Try on     Run"),
 )
 QUANT, SIZE, QUALITY, FIT, SPEED, ACTIONS = range(len(_COLUMNS))
 _POOLS = Qt.ItemDataRole.UserRole
-_ROW_HEIGHT = 38
+_BITS, _STATE = _POOLS + 1, _POOLS + 2
+_FULL_BAR_BITS = (1.5, 8.5)
+_FEW_ROWS = 5  # are never folded
+_ROW_HEIGHT = 42
 _MARKER = 3
 _PADDING = 20  # what the theme puts around a cell's text
 _LONGEST_QUANT = 220
-_ROOM_FOR_ACTIONS = 680  # in a narrower table, only the details have the buttons
+_ROOM_FOR = {ACTIONS: 680, FIT: 500}  # in a narrower table, only the details have these
 
 
 class _Cell(QStyledItemDelegate):
@@ -63,9 +68,11 @@ class _Cell(QStyledItemDelegate):
         super().initStyleOption(option, index)
         if not index.data(_POOLS):
             option.palette.setColor(QPalette.ColorRole.Text, QColor(colours().muted))
-        elif index.column() == FIT:
+        elif index.column() in (FIT, QUALITY):
             option.displayAlignment = Qt.AlignmentFlag.AlignTop | Qt.AlignmentFlag.AlignLeft
-            option.font.setPixelSize(12)
+            option.font.setPixelSize(px(12))
+        if index.column() == QUANT and index.data(_STATE):
+            option.displayAlignment = Qt.AlignmentFlag.AlignTop | Qt.AlignmentFlag.AlignLeft
 
     def paint(
         self,
@@ -79,6 +86,17 @@ class _Cell(QStyledItemDelegate):
             painter.fillRect(edge, QColor(colours().accent))  # for eyes that miss the tint
         shown: list[MemoryPool] = (index.column() == FIT and index.data(_POOLS)) or []
         area = QRectF(option.rect).adjusted(GAP + 1, 0, -GAP, -GAP + 1)
+        if index.column() == QUALITY and index.data(_POOLS):
+            least, most = _FULL_BAR_BITS
+            share = min(max((index.data(_BITS) - least) / (most - least), 0), 1)
+            shown = [MemoryPool("", 1000, 0, round(share * 1000))]
+        if index.column() == QUANT and (state := index.data(_STATE)):
+            painter.save()
+            option.font.setPixelSize(px(11))
+            painter.setFont(option.font)
+            painter.setPen(QColor(colours().good))
+            painter.drawText(area.adjusted(0, 0, 0, SMALL), Qt.AlignmentFlag.AlignBottom, state)
+            painter.restore()
         for place, pool in enumerate(shown):
             width = (area.width() + SMALL) / len(shown)
             left, height = area.left() + place * width, BAR_HEIGHT - 2
@@ -90,8 +108,11 @@ class QuantTable(QTableWidget):
     run_asked = Signal(str)
     try_on_asked = Signal(str)
 
-    def __init__(self) -> None:
+    def __init__(self, states: ModelStates) -> None:
         super().__init__(0, len(_COLUMNS))
+        self.shows_all = self.can_fold = False
+        self._states = states
+        self._view: View | None = None
         self._refs: list[str] = []
         self._empty = "Seeing what fits…"
         self._buttons: list[tuple[QPushButton, QPushButton]] = []
@@ -105,19 +126,18 @@ class QuantTable(QTableWidget):
         self.setVerticalScrollMode(self.ScrollMode.ScrollPerPixel)
         self.setItemDelegate(_Cell(self))
         self.verticalHeader().hide()
-        self.verticalHeader().setDefaultSectionSize(_ROW_HEIGHT)
         header = self.horizontalHeader()
         header.setDefaultAlignment(Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter)
         header.setHighlightSections(False)
-        for place, (title, meaning, longest) in enumerate(_COLUMNS):
+        for place, (title, meaning, _) in enumerate(_COLUMNS):
             self.setHorizontalHeaderItem(place, item := QTableWidgetItem(title))
             item.setToolTip(tooltip(meaning))
-            self.setColumnWidth(place, self._room_for(longest))
-        header.setSectionResizeMode(FIT, QHeaderView.ResizeMode.Stretch)
+        states.changed.connect(self._show_states)
         self.itemSelectionChanged.connect(self._tell_picked)
 
     def show_table(self, view: "View", real: bool) -> None:
         """`real` is False for a machine that is only described, where nothing can be run."""
+        self._view = view
         with QSignalBlocker(self):
             if (refs := [row.model.ref for row in view.table.rows]) != self._refs:
                 self._lay_out(refs)
@@ -127,13 +147,17 @@ class QuantTable(QTableWidget):
                 fits = bool(fit.plan and fit.plan.verdict is not Verdict.NO)
                 for action in self._buttons[place]:
                     action.setEnabled(real and fits)
+            self._show_states()
+            self._size_columns()
             if view.row and self.currentRow() != (place := refs.index(view.row.model.ref)):
                 self.setCurrentCell(place, QUANT)
                 # Once the page has made room for everything that came with this view.
                 QTimer.singleShot(0, self, self._centre)
 
-    def say_while_empty(self, words: str) -> None:
-        self._empty = words
+    def show_nothing(self, words: str) -> None:
+        self._empty, self._view = words, None
+        with QSignalBlocker(self):
+            self._lay_out([])
         self.viewport().update()
 
     def paintEvent(self, event: QPaintEvent) -> None:
@@ -144,8 +168,41 @@ class QuantTable(QTableWidget):
                 painter.drawText(self.viewport().rect(), Qt.AlignmentFlag.AlignCenter, self._empty)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        self.setColumnHidden(ACTIONS, self.width() < _ROOM_FOR_ACTIONS)
+        self._size_columns()
         super().resizeEvent(event)
+
+    def changeEvent(self, event: QEvent) -> None:
+        super().changeEvent(event)
+        if event.type() == QEvent.Type.FontChange and self.rowCount():
+            self._size_columns()
+
+    def _size_columns(self) -> None:
+        header = self.horizontalHeader()
+        self.verticalHeader().setDefaultSectionSize(px(_ROW_HEIGHT))
+        for place, room in _ROOM_FOR.items():
+            self.setColumnHidden(place, self.width() < px(room))
+        stretched = QUANT if self.isColumnHidden(FIT) else FIT
+        names = (item.text() for n in range(self.rowCount()) if (item := self.item(n, QUANT)))
+        for place, (_, _, longest) in enumerate(_COLUMNS):
+            room = max(map(self._room_for, (longest, *(names if place == QUANT else ()))))
+            mode = QHeaderView.ResizeMode
+            header.setSectionResizeMode(place, mode.Stretch if place == stretched else mode.Fixed)
+            if place != stretched:
+                self.setColumnWidth(place, min(room, px(_LONGEST_QUANT)))
+
+    def _show_states(self) -> None:
+        """A row stays in view if it is worth choosing, is selected, or is on its way here."""
+        if (view := self._view) is None:
+            return
+        shortlist = view.table.picks.shortlist
+        self.can_fold = bool(shortlist) and len(view.table.rows) > _FEW_ROWS
+        for place, fit in enumerate(view.table.rows):
+            state = self._states.words(fit.model)
+            stays = state or fit is view.row or fit.model.ref in shortlist
+            self.setRowHidden(place, self.can_fold and not self.shows_all and not stays)
+            if item := self.item(place, QUANT):
+                item.setData(_STATE, state)
+                item.setData(Qt.ItemDataRole.AccessibleDescriptionRole, state)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter) and self.currentRow() >= 0:
@@ -155,8 +212,7 @@ class QuantTable(QTableWidget):
 
     def _centre(self) -> None:
         self.updateGeometries()  # the scroll bar may not know of the new rows yet
-        rows_above = self.viewport().height() // _ROW_HEIGHT // 2
-        self.verticalScrollBar().setValue((self.currentRow() - rows_above) * _ROW_HEIGHT)
+        self.scrollTo(self.currentIndex(), self.ScrollHint.PositionAtCenter)
 
     def _room_for(self, text: str) -> int:
         return self.fontMetrics().horizontalAdvance(text) + _PADDING
@@ -165,7 +221,6 @@ class QuantTable(QTableWidget):
         self._refs, self._buttons = refs, []
         self.setRowCount(0)
         self.setRowCount(len(refs))
-        self.setColumnWidth(QUANT, self._room_for(_COLUMNS[QUANT][2]))
         for place, ref in enumerate(refs):
             for cell in range(len(_COLUMNS)):
                 self.setItem(place, cell, QTableWidgetItem())
@@ -179,17 +234,17 @@ class QuantTable(QTableWidget):
 
     def _fill(self, place: int, fit: "FitRow", machine: Machine, tag: str) -> None:
         model, plan, quality = fit.model, fit.plan, fit.quality
-        name = model.quant + ("  ★" if tag == "recommended" else tag and f" · {tag}")
+        name = model.quant + ("  ★" * (tag == "recommended"))
         size = units.file_size(model.size_bytes)
         shown = pools(plan, machine) if plan and plan.verdict is not Verdict.NO else []
         fit_words = "≈ " * plan.approximate + verdict_words(plan) if plan else fit.problem
-        dots, grade = (("●" * quality.level).ljust(4, "○"), quality.label) if quality else ("", "")
+        bits, grade = (quality.bits_per_weight, quality.label) if quality else (0, "")
         speed = speed_words(plan) if plan else ""
         # What each cell shows, and the same in words, for its tooltip and for a screen reader.
         cells = {
             QUANT: (name, f"{model.quant}, {tag}" if tag else model.quant),
-            SIZE: (f"{size} ✓", f"{size}, on this computer") if model.path else (size, size),
-            QUALITY: (dots, grade and f"Quality: {grade}"),
+            SIZE: (size, size),
+            QUALITY: (grade and f"{bits:.1f} bits", grade and f"Quality: {grade}"),
             FIT: (fit_words, f"{fit_words}\n{describe(shown)}".strip()),
             SPEED: (speed, speed and plan and f"{speed}, {range_words(plan)}".strip(", ")),
         }
@@ -199,8 +254,7 @@ class QuantTable(QTableWidget):
                 item.setToolTip(tooltip(words or ""))
                 item.setData(Qt.ItemDataRole.AccessibleTextRole, words)
                 item.setData(_POOLS, shown)
-        room = min(self._room_for(name), _LONGEST_QUANT)
-        self.setColumnWidth(QUANT, max(room, self.columnWidth(QUANT)))
+                item.setData(_BITS, bits)
 
     def _tell_picked(self) -> None:
         if 0 <= self.currentRow() < len(self._refs):

@@ -1,7 +1,7 @@
 """Reads a source against a machine in the background, and reads it again when things change."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from PySide6.QtCore import QObject, Signal
 from PySide6.QtWidgets import QWidget
@@ -14,7 +14,14 @@ from fitroom.ui.kit.job import Job
 from fitroom.workflows.runtime import Runtime
 
 if TYPE_CHECKING:
+    from fitroom.workflows.fitting.choices import RememberedChoices
     from fitroom.workflows.fitting.fit import FitInputs
+
+
+class Reading(NamedTuple):
+    source: str
+    fitting: "FitInputs"
+    choices: "RememberedChoices"
 
 
 class Reader(QObject):
@@ -26,17 +33,14 @@ class Reader(QObject):
         super().__init__(page)
         self.source = ""
         self.what_if: Machine | None = None
-        self.fitting: Feed[FitInputs | None] = Feed(None)  # grows as the headers arrive
+        self.reading: Feed[Reading | None] = Feed(None)  # grows as the headers arrive
         self.job = Job(page, on_failure)
         self._runtime = runtime
         self._needs_hub = False
 
     def open(self, source: str) -> None:
         self.source, self._needs_hub = source, True
-        self.refresh()
-
-    def plan_for(self, what_if: Machine | None) -> None:
-        self.what_if = what_if
+        self.reading.publish(None)
         self.refresh()
 
     def refresh(self) -> None:
@@ -45,10 +49,13 @@ class Reader(QObject):
 
         def work(task: Task) -> None:
             from fitroom.workflows.fitting.browse import browse
+            from fitroom.workflows.fitting.choices import RememberedChoices
+
+            choices = self._runtime.workspace.settings.read(RememberedChoices)
 
             def publish(fitting: "FitInputs") -> None:
                 task.cancel.check()
-                self.fitting.publish(fitting)
+                self.reading.publish(Reading(source, fitting, choices))
                 if what_if is None:
                     self._runtime.gauges.show_gpus(fitting.machine.gpus)
 
@@ -58,7 +65,8 @@ class Reader(QObject):
             self.job.start(work, self._finish, "Looking" if online else "")
 
     def _finish(self, _: None) -> None:
-        if fitting := self.fitting.value:
+        if reading := self.reading.value:
+            fitting = reading.fitting
             if fitting.repository.live and not fitting.problems:
                 self._needs_hub = False
             self.finished.emit(fitting)

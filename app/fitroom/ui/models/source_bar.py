@@ -1,50 +1,81 @@
 """Which model the table shows: one from the catalogue, the hub or this computer."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QComboBox, QLineEdit, QMenu, QWidget
 
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.feed import Feed
 from fitroom.domain.model import Repository
 from fitroom.domain.task import Task
-from fitroom.storage.workspace import Workspace
 from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.job import Job
-from fitroom.ui.kit.widgets import button, row
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.kit.widgets import button, row, tooltip
+from fitroom.ui.models.reader import Reader
+from fitroom.workflows.runtime import Runtime
+
+if TYPE_CHECKING:
+    from fitroom.models.catalogue import ModelFamily
+
+_MOST_GLANCES = 8  # each costs a listing and a header
+_PUBLISHER = "Who made these quants of the model. The first is the one that Fitroom suggests."
+
+
+def _combo(name: str, characters: int) -> QComboBox:
+    box = QComboBox(maxVisibleItems=24, minimumContentsLength=characters)
+    box.setAccessibleName(name)
+    box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+    return box
 
 
 class SourceBar(QWidget):
     chosen = Signal(str)
     failed = Signal(object)
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, runtime: Runtime, reader: Reader) -> None:
         super().__init__()
-        self._workspace = workspace
-        self._search = Job(self, self._fail)
-        self.choice = QComboBox(maxVisibleItems=24, minimumContentsLength=32)
-        self.choice.setAccessibleName("Model")
-        self.choice.setSizeAdjustPolicy(
-            QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
-        )
-        self.choice.activated.connect(lambda: self.chosen.emit(self.choice.currentData()))
+        self._runtime, self._workspace, self._reader = runtime, runtime.workspace, reader
+        self._search, self._glancing = Job(self, self._fail), Job(self, self._fail)
+        self._glances: Feed[dict[str, str]] = Feed({})
+        self._sources: dict[str, Sequence[Repository]] = {}  # of each one's model
+        self.choice, self.publisher = _combo("Model", 13), _combo("Publisher", 9)
+        self.publisher.setToolTip(tooltip(_PUBLISHER))
+        for box in (self.choice, self.publisher):
+            box.activated.connect(lambda _, box=box: self.chosen.emit(box.currentData()))
         self.words = QLineEdit(clearButtonEnabled=True, maxLength=2000)
-        self.words.setPlaceholderText("Search Hugging Face, or paste a repository or its address")
+        self.words.setPlaceholderText("Search Hugging Face, or paste an address")
         self.words.setAccessibleName("Search Hugging Face")
         self.words.returnPressed.connect(self._look_up)
         self._go = button("Search", self._look_up)
         self.results = QMenu(self)
-        self.setLayout(row(self.choice, self.words, self._go, button("Open file…", self._pick)))
+        self.results.aboutToHide.connect(self._glancing.cancel)
+        watch(self._glances, self, self._show_glances)
+        opening = button("Open file…", self._pick)
+        self.setLayout(row(self.choice, self.publisher, self.words, self._go, opening))
 
-    def offer(self, repositories: Sequence[Repository]) -> None:
-        for repository in repositories:
-            if self.choice.findData(repository.ref) < 0:
-                self.choice.addItem(repository.title, repository.ref)
+    def offer(self, models: Sequence[tuple["ModelFamily", Sequence[Repository]]]) -> None:
+        for place, (family, sources) in enumerate(models):
+            self._sources |= {source.ref: sources for source in sources}
+            if self.choice.findData(sources[0].ref) < 0:
+                self.choice.insertItem(place, family.title, sources[0].ref)
 
     def show_repository(self, repository: Repository) -> None:
-        self.offer([repository])
-        self.choice.setCurrentIndex(self.choice.findData(repository.ref))
+        sources = self._sources.get(repository.ref, [repository])
+        if self.choice.findData(sources[0].ref) < 0:
+            self.choice.addItem(repository.title, repository.ref)
+        self.choice.setCurrentIndex(self.choice.findData(sources[0].ref))
+        if self.publisher.currentData() != repository.ref:
+            self.publisher.clear()
+            for source in sources:
+                owner = source.ref.partition("/")[0] * bool(source.card_url) or "This computer"
+                self.publisher.addItem(owner + ", MTP" * ("MTP" in source.ref), source.ref)
+            self.publisher.setCurrentIndex(self.publisher.findData(repository.ref))
+        self.publisher.setEnabled(len(sources) > 1)
 
     def _pick(self) -> None:
         kinds = "GGUF models (*.gguf);;All files (*)"
@@ -71,11 +102,28 @@ class SourceBar(QWidget):
         self.results.clear()
         for ref in found:
             action = self.results.addAction(ref.replace("&", "&&"))
+            action.setData(ref)
             action.triggered.connect(lambda _=False, ref=ref: self.chosen.emit(ref))
         if not found:
             self.results.addAction("No GGUF repository matches that.").setEnabled(False)
         self.results.setMinimumWidth(self.words.width())
         self.results.popup(self.words.mapToGlobal(self.words.rect().bottomLeft()))
+        self._glancing.start(partial(self._glance, found[:_MOST_GLANCES]))
+
+    def _glance(self, refs: Sequence[str], task: Task) -> None:
+        from fitroom.workflows.fitting.glance import glance
+
+        snapshot, glances = self._runtime.pool.snapshot(self._reader.what_if), {}
+        for ref in refs:
+            with suppress(FitroomError):  # opening the repository says what is wrong
+                glances[ref] = glance(snapshot, ref, {}, task)
+            task.cancel.check()
+            self._glances.publish(dict(glances))
+
+    def _show_glances(self, glances: dict[str, str]) -> None:
+        for action in self.results.actions():
+            if words := glances.get(action.data()):
+                action.setText(f"{action.data()}\t{words}".replace("&", "&&"))
 
     def _fail(self, error: FitroomError) -> None:
         self._go.setText("Search")

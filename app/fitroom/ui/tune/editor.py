@@ -3,7 +3,7 @@
 from functools import partial
 
 from PySide6.QtCore import QTimer, Signal
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QBoxLayout, QWidget
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.options import LaunchOptions
@@ -12,7 +12,7 @@ from fitroom.profiles.shell import write_command
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.plan_view import PlanView
-from fitroom.ui.kit.theme import WIDE
+from fitroom.ui.kit.theme import WIDE, px
 from fitroom.ui.kit.widgets import STRETCH, button, card, column, copy_text, label, row, show_text
 from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.option_form import OptionForm
@@ -20,7 +20,7 @@ from fitroom.workflows.tuning.profile_book import ProfileTarget
 from fitroom.workflows.tuning.profile_preview import ProfilePreview, preview
 
 _TYPING_MS = 120
-_PLAN_WIDTH = 300
+_FORM_WIDTH, _PLAN_WIDTH = 480, 300
 
 
 class Editor(QWidget):
@@ -47,10 +47,17 @@ class Editor(QWidget):
             for shell, text in (("sh", "Copy for shell"), ("powershell", "Copy for PowerShell"))
         )
         plan = card(self._problem, self.speed, self._details, row(*copies, STRETCH), self._view)
-        plan.setFixedWidth(_PLAN_WIDTH)
-        both = row(column(self.form, STRETCH), column(plan, STRETCH), spacing=WIDE)
+        self._plan_card = plan
+        self._both = both = row(column(self.form, STRETCH), column(plan, STRETCH), spacing=WIDE)
         both.setStretch(0, 1)
         self.setLayout(both)
+
+    def fit_into(self, width: int) -> None:
+        """The plan stands beside the form where there is room, and otherwise below it."""
+        beside = width >= px(_FORM_WIDTH + _PLAN_WIDTH)
+        ways = QBoxLayout.Direction
+        self._both.setDirection(ways.LeftToRight if beside else ways.TopToBottom)
+        self._plan_card.setFixedWidth(px(_PLAN_WIDTH) if beside else width)
 
     def show_options(self, target: ProfileTarget, options: LaunchOptions) -> None:
         self._target, self.options = target, options

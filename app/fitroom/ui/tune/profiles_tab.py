@@ -1,10 +1,12 @@
 """A model's profiles: the list, what can be done to one, and the editor."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtWidgets import QListWidget, QWidget
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QListWidget, QSizePolicy, QWidget
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.options import LaunchOptions, chosen
@@ -17,6 +19,7 @@ from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row, s
 from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.editor import Editor
 from fitroom.ui.tune.inputs import ask_text
+from fitroom.workflows.fitting.choices import remember_choices
 from fitroom.workflows.tuning import profile_book as book
 from fitroom.workflows.tuning import profile_exchange as exchange
 from fitroom.workflows.tuning.profile_book import ListedProfile, ProfileTarget
@@ -52,16 +55,23 @@ class ProfilesTab(QWidget):
             button("Paste a command…", self._paste),
             button("Import…", lambda: pick_path(self, "Import", "file", self._import, kinds=_TOML)),
         )
-        side = panel(column(self.list, *makers, spacing=SMALL))
-        side.setFixedWidth(180)
+        actions = self._make_actions()
+        duplicate, rename, export, delete = self._of_a_profile
+        managing = (row(duplicate, rename, spacing=0), row(export, delete, spacing=0))
+        self._side = side = panel(column(*makers, *managing, self.list, spacing=SMALL))
+        side.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Preferred)
+        self.list.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Expanding)
         self._about, self._absent = label(role="muted", wrap=True), label(role="muted", wrap=True)
         inner = scrolling(column(self._about, self.editor, STRETCH))
-        self._body = panel(row(side, column(self._make_actions(), inner), spacing=WIDE))
+        self._body = panel(row(side, column(actions, inner), spacing=WIDE))
         layout = column(self._absent, self._body)
         layout.setStretchFactor(self._body, 1)
         layout.addStretch(0)
         self.setLayout(layout)
         self._body.hide()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self.editor.fit_into(self.width() - self._side.sizeHint().width() - 2 * WIDE)
 
     def _make_actions(self) -> QWidget:
         self._of_a_profile = [
@@ -76,8 +86,9 @@ class ProfilesTab(QWidget):
             button("Save", self._keep, "primary"),
         )
         self._run = button("Run", self._launch)
-        last = (self._default, self._revert, self._save, self._run)
-        return panel(row(*self._of_a_profile, STRETCH, *last, spacing=SMALL))
+        return panel(
+            row(self._run, self._save, self._revert, STRETCH, self._default, spacing=SMALL)
+        )
 
     def show_model(self, ref: str, engine: str | None) -> None:
         if ref != self._ref:
@@ -226,14 +237,24 @@ class ProfilesTab(QWidget):
 
     def _set_default(self) -> None:
         listed = self._selected()
-        self._act(lambda target, task: book.set_default(target, listed, task))
+        ref = self._ref
+
+        def action(target: ProfileTarget, task: Task) -> Profile | None:
+            remember_choices(self._workspace, ref, {})  # or they would win over the new default
+            return book.set_default(target, listed, task)
+
+        self._act(action)
 
     def _export(self) -> None:
-        if listed := self._selected():
+        listed, options = self._selected(), self.editor.options
+        if listed and options:
+            # Unedited, it keeps the placement for its own hardware, which the form leaves out.
+            edited = options != listed.options
+            profile = replace(listed.profile, options=options) if edited else listed.profile
 
             def write(path: Path) -> None:
                 self._acting.start(
-                    lambda _: exchange.export_file(listed.profile, path),
+                    lambda _: exchange.export_file(profile, path),
                     lambda _: self._context.banner.say(f"Wrote {path}."),
                 )
 

@@ -9,11 +9,11 @@ from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine import Machine
 from fitroom.domain.model import Repository
-from fitroom.domain.options import GivenOptions
+from fitroom.domain.options import Aim, GivenOptions
 from fitroom.domain.task import Task
 from fitroom.hardware.machine_file import presets
 from fitroom.launch.request import last_request
-from fitroom.models.catalogue import catalogue, mtp_advice
+from fitroom.models.catalogue import ModelFamily, catalogue, catalogue_models, mtp_advice
 from fitroom.planning.recommend import Picks
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.fitting.fit import FitInputs, FitRow, FitTable, fit_table, open_fitting
@@ -30,11 +30,14 @@ _WHY = {
 class BrowseSettings:
     SECTION: ClassVar[str] = "browse"
     source: str = ""  # what the page showed last
+    tab: str = "picks"  # or table
+    aim: Aim | None = None  # of the picks
 
 
 @dataclass(frozen=True)
 class Opening:
-    catalogue: tuple[Repository, ...]
+    models: tuple[tuple[ModelFamily, tuple[Repository, ...]], ...]
+    saved: BrowseSettings
     presets: dict[str, tuple[str, Machine]]
     source: str
     newcomer: bool  # has never run a model
@@ -59,8 +62,14 @@ class View:
 
 
 def opening(workspace: Workspace) -> Opening:
-    source = workspace.settings.read(BrowseSettings).source or catalogue()[0].ref
-    return Opening(catalogue(), presets(), source, last_request(workspace) is None)
+    saved = workspace.settings.read(BrowseSettings)
+    source = saved.source or catalogue()[0].ref
+    return Opening(catalogue_models(), saved, presets(), source, last_request(workspace) is None)
+
+
+def first_ref(fitting: FitInputs) -> str:
+    repository = fitting.repository
+    return repository.chosen or next((model.ref for model in repository.models), repository.ref)
 
 
 def browse(

@@ -19,7 +19,7 @@ from fitroom.models.catalogue import ModelFamily, catalogue_models, family_calle
 from fitroom.models.geometry import approximate_bits
 from fitroom.models.starter import STARTER
 from fitroom.planning.recommend import FLOOR_BITS
-from fitroom.workflows.fitting.choices import ModelChoices
+from fitroom.workflows.fitting.choices import RememberedChoices
 from fitroom.workflows.fitting.fit import FitRow, best_row, plan_row
 
 _MOST_BITS = 7.0  # more costs speed and memory, and adds nothing that can be noticed
@@ -42,7 +42,9 @@ def candidates(
 ) -> tuple[list[FittingFamily], list[FitRow]]:
     """The catalogue's, the headline model first; and what is on disk, the last one run first."""
     workspace, quiet = snapshot.workspace, Task(task.cancel)
-    choices = ModelChoices() if snapshot.described else workspace.settings.read(ModelChoices)
+    choices = (
+        RememberedChoices() if snapshot.described else workspace.settings.read(RememberedChoices)
+    )
     memory_bytes = (machine.ram_mib + sum(gpu.vram_mib for gpu in machine.gpus)) * MIB
 
     def fitting(models: list[Model]) -> Iterator[FitRow]:

@@ -20,7 +20,7 @@ class _Chosen:
 
 
 @dataclass(frozen=True)
-class ModelChoices:
+class RememberedChoices:
     SECTION: ClassVar[str] = "model_choices"
     models: list[_Chosen] = field(default_factory=list)  # the latest last
 
@@ -36,12 +36,12 @@ def remember_choices(workspace: Workspace, ref: str, given: GivenOptions) -> Non
     """With nothing `given`, the model is left to its profile again."""
     chosen = _Chosen(_key(ref), given.get("aim"), given.get("context"), given.get("vision"))
 
-    def changes(before: ModelChoices) -> dict[str, object]:
+    def changes(before: RememberedChoices) -> dict[str, object]:
         others = [each for each in before.models if each.model != chosen.model]
         return {"models": [*others[-_MOST_MODELS:], *[chosen] * (chosen != _Chosen(chosen.model))]}
 
     with suppress(OSError):  # a full disk does not stop a run
-        workspace.settings.change(ModelChoices, changes)
+        workspace.settings.change(RememberedChoices, changes)
 
 
 def _key(ref: str) -> str:

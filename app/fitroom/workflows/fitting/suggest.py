@@ -36,7 +36,7 @@ class PickRole(StrEnum):
 
 
 _HEADINGS = {
-    PickRole.ALL_ROUNDER: "Best for most people",
+    PickRole.ALL_ROUNDER: "Best for most tasks",
     PickRole.FASTEST: "Faster",
     PickRole.MOST_CAPABLE: "Most capable",
     PickRole.SMALL: "Smaller download",
@@ -77,10 +77,10 @@ class Suggestions:
     def small_print(self) -> str:
         test, subject = TESTS[self.aim]
         rate = self.bytes_per_second or _USUAL_BYTES_PER_SECOND
-        basis = "as in your last download" if self.bytes_per_second else "until you have made one"
+        basis = ", as in your last download" * bool(self.bytes_per_second)
         return (
-            f"Scores are from the model cards, for {test}, a {subject} test. "
-            f"~ marks an estimate. Downloads are timed at {rate * 8 / 1e6:.0f} Mbit/s, {basis}."
+            f"Test scores are published by the model makers, for {test} (a {subject} test). "
+            f"~ marks an estimate. Download times assume {rate * 8 / 1e6:.0f} Mbit/s{basis}."
         )
 
 
@@ -132,7 +132,9 @@ def _picks(found: list[FittingFamily], test: str) -> Iterator[Pick]:
             row = next(
                 pair[1] for pair in (*running_at(WELL_TPS), (theirs, row)) if pair[0] is theirs
             )
-            slower = f", but is {1 - row.tps / best.tps:.0%} slower" * (row.tps < best.tps * 0.95)
+            slower = f", but takes {best.tps / row.tps:.1f} times as long to write" * (
+                row.tps < best.tps * 0.9
+            )
             why = f"It scores higher than {family.title}{slower}."
             picks.append(Pick(PickRole.MOST_CAPABLE, theirs, row, why))
 

@@ -24,7 +24,7 @@ from fitroom.ui.chat.text.decor import CODE_TITLE_PX, Decor
 from fitroom.ui.chat.text.formats import TEXT_PX
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.text.writer import BlockWriter
-from fitroom.ui.kit.theme import colours
+from fitroom.ui.kit.theme import colours, px
 
 _SLICE_S = 0.008
 _BLOCKS_AT_ONCE = 10
@@ -49,7 +49,7 @@ class Body(QTextBrowser):
         keyboard = Qt.TextInteractionFlag.TextSelectableByKeyboard
         self.setTextInteractionFlags(Qt.TextInteractionFlag.TextBrowserInteraction | keyboard)
         font = self.font()
-        font.setPixelSize(TEXT_PX)
+        font.setPixelSize(px(TEXT_PX))
         self.setFont(font)
         self.document().setDefaultFont(font)
         self.document().setDocumentMargin(0)

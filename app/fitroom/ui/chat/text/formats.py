@@ -16,7 +16,7 @@ from PySide6.QtGui import (
 )
 
 from fitroom.chat.markdown.blocks import CODE_KINDS, Block, BlockKind, Style
-from fitroom.ui.kit.theme import DARK, Colours
+from fitroom.ui.kit.theme import DARK, Colours, px
 from fitroom.ui.kit.widgets import code_font
 
 TEXT_PX, CODE_PX = 14, 13
@@ -91,9 +91,15 @@ def cell_text_format(align: str, mirrored: bool) -> QTextBlockFormat:
     return look
 
 
-@lru_cache(maxsize=256)
 def span_format(
     theme: Colours, kind: BlockKind, level: int, style: Style, syntax: str, muted: bool
+) -> QTextCharFormat:
+    return _span_format(theme, kind, level, style, syntax, muted, px(100))
+
+
+@lru_cache(maxsize=256)
+def _span_format(
+    theme: Colours, kind: BlockKind, level: int, style: Style, syntax: str, muted: bool, _size: int
 ) -> QTextCharFormat:
     look = QTextCharFormat()
     colour = theme.muted if muted or kind is BlockKind.CODE_START else theme.text
@@ -102,12 +108,12 @@ def span_format(
     look.setForeground(QColor(colour))
     if kind in CODE_KINDS or style & (Style.CODE | Style.MATH):
         look.setFontFamilies(code_font().families())
-        look.setProperty(QTextFormat.Property.FontPixelSize, CODE_PX)
+        look.setProperty(QTextFormat.Property.FontPixelSize, px(CODE_PX))
     if style & Style.CODE:
         look.setBackground(QColor(theme.raised))
     sizes = {BlockKind.CODE_START: 12, BlockKind.CODE_END: 4, BlockKind.RULE: 4}
     if size := sizes.get(kind) or _HEADING_PX.get(level):
-        look.setProperty(QTextFormat.Property.FontPixelSize, size)
+        look.setProperty(QTextFormat.Property.FontPixelSize, px(size))
     if style & Style.BOLD or kind in (BlockKind.HEADING, BlockKind.TABLE_HEAD):
         look.setFontWeight(QFont.Weight.DemiBold)
     look.setFontItalic(bool(style & Style.ITALIC))

@@ -22,7 +22,7 @@ from fitroom.chat.markdown.direction import block_direction
 from fitroom.ui.chat.text import formats
 from fitroom.ui.chat.text.tables import Table
 from fitroom.ui.chat.text.typesetter import Line, Picture, Typesetter
-from fitroom.ui.kit.theme import colours
+from fitroom.ui.kit.theme import colours, px
 from fitroom.ui.kit.widgets import tooltip
 
 LATEX = QTextFormat.Property.UserProperty.value + 1  # of a formula's image: its source
@@ -55,7 +55,7 @@ class BlockWriter:
         self._tables: list[Table] = []
         font = QFontMetricsF(document.defaultFont())
         colour = self._theme.muted if muted else self._theme.text
-        self._line = Line(_MATH_PX, colour, font.descent(), font.xHeight(), ratio)
+        self._line = Line(_MATH_PX * px(100) / 100, colour, font.descent(), font.xHeight(), ratio)
 
     def write(self, wanted: Sequence[Block], first: int) -> None:
         """Blocks before `first` are known to match."""

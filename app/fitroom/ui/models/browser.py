@@ -1,0 +1,227 @@
+"""One model's quants against the machine, with the user's options."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QWidget
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.machine import Machine
+from fitroom.domain.options import GivenOptions
+from fitroom.domain.task import Progress, Task
+from fitroom.ui.engines.updates import update_engine
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner, ProgressPanel
+from fitroom.ui.kit.theme import WIDE, px
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.kit.widgets import ElidedLabel, button, column, panel, row
+from fitroom.ui.models.about import AboutPanel
+from fitroom.ui.models.details import QuantDetails
+from fitroom.ui.models.option_bar import OptionBar
+from fitroom.ui.models.quant_table import QuantTable
+from fitroom.ui.models.reader import Reader, Reading
+from fitroom.ui.models.source_bar import SourceBar
+from fitroom.ui.models.states import ModelStates
+from fitroom.ui.shell import Shell
+
+if TYPE_CHECKING:
+    from fitroom.workflows.fitting.browse import Opening, View
+
+
+class ModelBrowser(QWidget):
+    shown = Signal(object)  # the Machine that the table is for
+
+    def __init__(self, shell: Shell, states: ModelStates) -> None:
+        super().__init__()
+        self._shell = shell
+        self.view: View | None = None
+        self._opening: Opening | None = None
+        self._picked = ""  # by the user; until then the selection follows the recommendation
+        self._trying = self._last_shown = ""
+        self._asked: GivenOptions | None = None  # until the model's remembered choices are read
+        self.banner, self._advice = Banner(), Banner()
+        self.reader = Reader(self, shell.runtime, self._fail)
+        self._planner, self._queuer = Job(self, self.banner.fail), Job(self, self.banner.fail)
+        self._trial = Job(self, self._misfit)
+        self.option_bar, self.sources = OptionBar(), SourceBar(shell.runtime, self.reader)
+        self.table, self.details = QuantTable(states), QuantDetails()
+        self._fold = button("", self._toggle_rows, "fold")
+        self._about, self._status = AboutPanel(self.reader.refresh), ElidedLabel("caption")
+        self._lay_out()
+        self._connect()
+
+    def _lay_out(self) -> None:
+        trying = ProgressPanel(self._trial.cancel)
+        self._trial.progressed.connect(trying.show_progress)
+        self._status.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+        options = row(self.option_bar, self._status, self._fold)
+        options.setStretch(1, 1)
+        left = column(self.table, self._about)
+        left.setStretch(0, 1)
+        both = row(panel(left), self.details, spacing=WIDE)
+        both.setStretch(0, 1)
+        middle = panel(both)
+        # Notices come last, so that they move no control.
+        layout = column(self.sources, options, middle, self.banner, self._advice, trying)
+        layout.setStretchFactor(middle, 1)
+        self.setLayout(layout)
+        self.details.hide()
+        self._fold.hide()
+
+    def _connect(self) -> None:
+        self._trial.told.connect(self._shell.show_notice)
+        self.reader.job.told.connect(self._shell.show_notice)
+        self.sources.chosen.connect(self.open_source)
+        self.sources.failed.connect(self.banner.fail)
+        self.option_bar.changed.connect(self._replan)
+        self.table.picked.connect(self._pick)
+        for part in (self.table, self.details):
+            part.run_asked.connect(self._run)
+            part.try_on_asked.connect(self._try_on)
+        self.details.download_asked.connect(self._download)
+        self.details.update_asked.connect(partial(update_engine, self._shell, self.reader.refresh))
+        for job in (self.reader.job, self._queuer):
+            job.progressed.connect(self._show_reading)
+        self.reader.finished.connect(self._about.show_notes)
+        watch(self.reader.reading, self, lambda _: self._replan())
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self.details.setFixedWidth(min(max(self.width() * 3 // 10, px(290)), px(440)))
+
+    def offer(self, opening: "Opening") -> None:
+        self._opening = opening
+        self.sources.offer(opening.models)
+
+    def refresh(self, what_if: Machine | None) -> None:
+        is_other, self.reader.what_if = what_if is not self.reader.what_if, what_if
+        if not self.reader.source and self._opening:
+            self.open_source(self._opening.source)
+        elif is_other or not self.reader.job.busy:
+            self.reader.refresh()
+
+    def open_source(self, source: str, given: GivenOptions | None = None) -> None:
+        self.banner.hide()
+        self._switch_to(source, given or {})
+
+    def _switch_to(self, source: str, given: GivenOptions) -> None:
+        """Nothing of the previous model stays on screen, where it could be run by mistake."""
+        self.view, self._picked, self._asked = None, "", given
+        self.table.show_nothing("Seeing what fits…")
+        for part in (self.details, self._advice, self._fold):
+            part.hide()
+        self._about.forget()
+        self.reader.open(source)
+
+    def _fail(self, error: FitroomError) -> None:
+        """The page goes back to the model that it showed, or else to the catalogue's first."""
+        failed = self.reader.source
+        self.banner.fail(error, {"Try again": partial(self.open_source, failed)})
+        first = self._opening.models[0][1][0].ref if self._opening else ""
+        if self.view is None:
+            self.table.show_nothing("Choose a model above.")
+            before, self._last_shown = self._last_shown or first, ""
+            if before and before != failed:
+                self._switch_to(before, {})
+
+    def _toggle_rows(self) -> None:
+        self.table.shows_all = not self.table.shows_all
+        if self.view:
+            self._show_rows(self.view)
+
+    def _show_reading(self, progress: Progress | None) -> None:
+        done = f" {progress.fraction:.0%}" if progress and progress.fraction else ""
+        self._status.setText(f"{progress.step}…{done}" if progress else "")
+
+    def _pick(self, ref: str) -> None:
+        self._picked = ref
+        self._replan()
+
+    def _replan(self) -> None:
+        reading, picked = self.reader.reading.value, self._picked
+        if reading is None or reading.source != self.reader.source:
+            return
+        # Loaded already, by the job that made the reading.
+        from fitroom.workflows.fitting.browse import first_ref, view_of
+
+        if self._asked is not None:
+            self.option_bar.restore(reading.choices.under(first_ref(reading.fitting), self._asked))
+            self._asked = None
+        work = partial(view_of, reading.fitting, self.option_bar.given, picked)
+        self._planner.start(work, partial(self._show, reading))
+
+    def _show_rows(self, view: "View") -> None:
+        self.table.show_table(view, self.reader.what_if is None)
+        everything = f"Show all {len(view.table.rows)} quants"
+        self._fold.setText("Show the best quants" if self.table.shows_all else everything)
+        self._fold.setVisible(self.table.can_fold)
+
+    def _show(self, reading: Reading, view: "View") -> None:
+        if reading.source != self.reader.source:
+            return
+        before, self.view, self._last_shown = self.view, view, reading.source
+        fitting, real = view.fitting, self.reader.what_if is None
+        if before is None or before.fitting is not fitting:
+            self.sources.show_repository(fitting.repository)
+            self._about.show_repository(fitting.repository)
+            self.shown.emit(fitting.machine)
+        self._show_rows(view)
+        self.details.setVisible(view.row is not None)
+        if (fit := view.row) is not None:
+            machine = fit.launch.machine if fit.launch else fitting.machine
+            self.details.show_row(fit, view.details, machine, view.why, real)
+            if fit.plan and fit.shape:
+                can_see = fit.model.projector is not None
+                self.option_bar.show_model(fit.plan, fit.shape.context_length, can_see)
+        self._advice.setVisible(view.table.smaller is not None)
+        if smaller := view.table.smaller:
+            title = smaller.repository.title
+            actions = {
+                f"Show {title}": partial(self.open_source, smaller.repository.ref),
+                "Use a remote server": partial(self._shell.show_page, "engines", "remote"),
+            }
+            self._advice.say(f"No quant of this model fits in memory here. {title} does.", actions)
+
+    def _run(self, ref: str) -> None:
+        self._pick(ref)
+        self._shell.run_remembered(ref, self.option_bar.given, replacing=True)
+
+    def _download(self, ref: str) -> None:
+        runtime, vision = self._shell.runtime, self.option_bar.images.isChecked()
+
+        def work(task: Task) -> str:
+            from fitroom.library.find import find_model
+
+            model = find_model(runtime.workspace, ref, task)
+            runtime.downloads.add(model, vision, task)
+            return f"{model.name} {model.quant} is in the download queue."
+
+        library = {"Open Library": partial(self._shell.show_page, "library")}
+        if not self._queuer.busy:
+            self.banner.hide()
+            self._queuer.start(work, lambda words: self.banner.say(words, library), "Queuing it")
+
+    def _try_on(self, ref: str) -> None:
+        options = self.option_bar.given
+
+        def work(task: Task) -> str:
+            from fitroom.launch.request import Request
+            from fitroom.workflows.fitting.try_on import try_on
+            from fitroom.workflows.fitting.try_on_words import try_on_verdict
+
+            result = try_on(self._shell.runtime.pool, Request(ref, options), task)
+            return try_on_verdict(result.launch.plan, result.measurement)
+
+        if not self._trial.busy:
+            self._trying = ref
+            self._pick(ref)
+            self.banner.hide()
+            self._trial.start(work, self._tried, "Getting ready to try it on")
+
+    def _misfit(self, error: FitroomError) -> None:
+        self.banner.fail(error, {"Try again": partial(self._try_on, self._trying)})
+
+    def _tried(self, verdict: str) -> None:
+        self.banner.say(verdict)
+        self.reader.refresh()

@@ -1,0 +1,84 @@
+"""One suggested model: what it is, what it would cost, and Run."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from PySide6.QtWidgets import QFrame
+
+from fitroom.domain.options import Aim
+from fitroom.domain.plan_words import (
+    pace_words,
+    prompt_wait_words,
+    range_words,
+    speed_words,
+    verdict_words,
+)
+from fitroom.ui.kit import terms
+from fitroom.ui.kit.theme import WIDE
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    ElidedLabel,
+    button,
+    column,
+    label,
+    row,
+    rule,
+    set_role,
+    show_text,
+    tooltip,
+)
+
+if TYPE_CHECKING:
+    from fitroom.workflows.fitting.suggest import Pick, Suggestions
+
+
+class PickCard(QFrame):
+    def __init__(self, run: Callable[[str], object], show_quants: Callable[[str], object]) -> None:
+        super().__init__()
+        self.ref = ""
+        self._heading, self.title = label(role="accent", wrap=True), label(role="title", wrap=True)
+        self._good_at, self._why = label(wrap=True), label(role="muted", wrap=True)
+        names = ("Speed", "Download", "Memory", "Test score")
+        self._facts = {name: (label(name, "caption"), label("", "strong", True)) for name in names}
+        self._wait, self._quant = label(role="caption", wrap=True), ElidedLabel("caption")
+        self.state = label(role="good")
+        self.run = button("Run", lambda: run(self.ref))
+        more = button("Details", lambda: show_quants(self.ref), tip="Its other sizes, and options.")
+        buttons = row(self.run, more)
+        buttons.setStretch(0, 1)
+        facts = (column(*pair, spacing=0) for pair in self._facts.values())
+        self.setLayout(
+            column(
+                column(self._heading, self.title, spacing=0),
+                *(self._good_at, self._why, STRETCH, rule(), *facts, self._wait),
+                row(self._quant, STRETCH, self.state),
+                buttons,
+                margin=WIDE,
+            )
+        )
+
+    def show_pick(self, pick: "Pick", found: "Suggestions", is_first: bool, real: bool) -> None:
+        plan, model, score = pick.row.plan, pick.row.model, found.score(pick)
+        assert plan is not None
+        self.ref = model.ref
+        set_role(self, "chosen-card" if is_first else "card")
+        set_role(self.run, "primary" if is_first else "")
+        self._heading.setText(pick.heading)
+        self.title.setText(pick.family.title)
+        show_text(self._good_at, pick.family.good_at)
+        self._why.setText(pick.why)
+        show_text(self._wait, prompt_wait_words(plan) * (found.aim is Aim.AGENT))
+        values = (
+            f"{pace_words(pick.row.tps)}: {speed_words(plan)}",
+            found.download_words(pick),
+            verdict_words(plan),
+            f"{score:.0f}%" if score else "Not known",
+        )
+        tips = (f"{range_words(plan)}\n{terms.SPEED}", "", terms.VRAM, pick.family.scores_source)
+        for (_, value), text, tip in zip(self._facts.values(), values, tips, strict=True):
+            value.setText(text)
+            value.setToolTip(tooltip(tip))
+        self._quant.setText(f"Quant {model.quant}")
+        self._quant.setToolTip(tooltip(terms.QUANT))
+        self.run.setAccessibleName(f"Run {pick.family.title}")
+        self.run.setEnabled(real)

@@ -1,0 +1,138 @@
+"""The first screen: about three models that suit this computer."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QGridLayout, QWidget
+
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.machine import Machine
+from fitroom.domain.options import Aim, GivenOptions
+from fitroom.domain.task import Task
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner
+from fitroom.ui.kit.theme import MARGIN, WIDE, px
+from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row, scrolling, show_text
+from fitroom.ui.models.option_bar import AimButtons
+from fitroom.ui.models.pick_card import PickCard
+from fitroom.ui.models.states import ModelStates
+from fitroom.ui.shell import Shell
+
+if TYPE_CHECKING:
+    from fitroom.workflows.fitting.suggest import Suggestions
+
+_CARD_PX = (205, 440)  # the least width of a card, and the most
+_STARTER = "New here? Check in a minute that everything works:"
+_DESCRIBED = "These are for other hardware. Choose “This computer” to run one."
+
+
+class PicksView(QWidget):
+    shown = Signal(object)  # the Machine that they are for
+    aimed = Signal(object)
+    quants_asked = Signal(str)
+
+    def __init__(self, shell: Shell, states: ModelStates) -> None:
+        super().__init__()
+        self._shell, self._states = shell, states
+        self.found: Suggestions | None = None
+        self.aim: Aim | None = None  # until it is chosen, each model's profile decides
+        self.cards: list[PickCard] = []
+        self.job, self._banner = Job(self, self._fail), Banner(dismissible=False)
+        self.aims = AimButtons(self._aim_at)
+        self._what_if: Machine | None = None
+        self._grid = QGridLayout()
+        self._grid.setSpacing(WIDE)
+        self._waiting = label("Finding the best models for this computer…", "muted", wrap=True)
+        self._small_print = label(role="caption", wrap=True)
+        starter = button("Run the starter model", partial(shell.run, "starter", {}), "link")
+        self.starter = panel(row(label(_STARTER, "muted"), starter, STRETCH))
+        self._content = panel(
+            column(
+                row(label("Best models for", "heading"), self.aims, STRETCH, spacing=WIDE),
+                *(
+                    self._waiting,
+                    self._grid,
+                    self.starter,
+                    self._small_print,
+                    self._banner,
+                    STRETCH,
+                ),
+                spacing=WIDE,
+            )
+        )
+        across = row(STRETCH, self._content, STRETCH, spacing=0)
+        across.setStretch(1, 1000)
+        area = scrolling(across)
+        area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setLayout(column(area))
+        self.starter.hide()
+        states.changed.connect(self._show_states)
+
+    @property
+    def given(self) -> GivenOptions:
+        return {"aim": self.aim} if self.aim else {}
+
+    def refresh(self, what_if: Machine | None) -> None:
+        self._what_if, runtime, given = what_if, self._shell.runtime, self.given
+        self.aims.show_aim(self.aim or Aim.CHAT)
+
+        def work(task: Task) -> "Suggestions":
+            from fitroom.workflows.fitting.suggest import suggest
+
+            found = suggest(runtime.pool.snapshot(what_if), given, task)
+            if what_if is None:
+                runtime.gauges.show_gpus(found.machine.gpus)
+            return found
+
+        self.job.start(work, self._show)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._arrange()
+
+    def _aim_at(self, aim: Aim) -> None:
+        self.aim = aim
+        self.aimed.emit(aim)
+        self.refresh(self._what_if)
+
+    def _fail(self, error: FitroomError) -> None:
+        self._waiting.hide()
+        self._banner.fail(error, {"Try again": lambda: self.refresh(self._what_if)})
+
+    def _show(self, found: "Suggestions") -> None:
+        from fitroom.workflows.fitting.suggest import NOTHING_FITS  # loaded already, by the job
+
+        self.found, real = found, self._what_if is None
+        notes = (_DESCRIBED * (not real), *found.machine.notes, found.small_print)
+        self._banner.hide()
+        show_text(self._waiting, "" if found.picks else NOTHING_FITS)
+        self._small_print.setText("\n".join(filter(None, notes)))
+        while len(self.cards) > len(found.picks):
+            self.cards[-1].hide()
+            self.cards.pop().deleteLater()
+        while len(self.cards) < len(found.picks):
+            self.cards.append(PickCard(self._run, self.quants_asked.emit))
+        for card, pick in zip(self.cards, found.picks, strict=True):
+            card.show_pick(pick, found, card is self.cards[0], real)
+        self._arrange()
+        self._show_states()
+        self.shown.emit(found.machine)
+
+    def _arrange(self) -> None:
+        count, (least, most) = max(len(self.cards), 1), map(px, _CARD_PX)
+        room = max((self.width() + WIDE - MARGIN) // (least + WIDE), 1)
+        across = count if count <= room else min(room, 2)
+        self._content.setContentsMargins(0, WIDE * (self.height() > px(700)) * 2, 0, 0)
+        self._content.setMaximumWidth(most * max(count, 2))
+        for place, card in enumerate(self.cards):
+            self._grid.addWidget(card, place // across, place % across)
+        for place in range(self._grid.columnCount()):
+            self._grid.setColumnStretch(place, int(place < across))
+
+    def _show_states(self) -> None:
+        for card, pick in zip(self.cards, self.found.picks if self.found else (), strict=True):
+            card.state.setText(self._states.words(pick.row.model))
+
+    def _run(self, ref: str) -> None:
+        self._shell.run_remembered(ref, self.given)

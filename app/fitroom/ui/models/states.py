@@ -1,0 +1,60 @@
+"""What is happening to each model now: running, downloading, half downloaded or on disk."""
+
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import QObject, Signal
+
+from fitroom.domain.model import Model
+from fitroom.domain.server import Phase, ServerState
+from fitroom.ui.kit.watch import watch
+from fitroom.workflows.runtime import Runtime
+
+if TYPE_CHECKING:
+    from fitroom.library.downloads import QueueState
+
+_DOWNLOADS = {"running": "Downloading", "queued": "Waiting", "paused": "Paused", "failed": "Failed"}
+_SERVING = {Phase.READY: "Running", Phase.STARTING: "Loading"}
+
+
+class ModelStates(QObject):
+    changed = Signal()
+    downloaded = Signal()
+
+    def __init__(self, parent: QObject, runtime: Runtime) -> None:
+        super().__init__(parent)
+        self._runtime, self._started = runtime, False
+        self._downloads: dict[str, str] = {}
+        self._serving: dict[str, str] = {}
+        self._finished: tuple[str, ...] | None = None
+
+    def start(self) -> None:
+        """Not before the first plan, because the services take time to import."""
+        if not self._started:
+            self._started = True
+            watch(self._runtime.downloads.state, self, self._hear_queue)
+            watch(self._runtime.server.state, self, self._hear_server)
+
+    def activity(self, model: Model) -> str:
+        return self._serving.get(model.ref) or self._downloads.get(model.ref, "")
+
+    def words(self, model: Model) -> str:
+        return self.activity(model) or "On disk" * bool(model.path)
+
+    def _hear_queue(self, queue: "QueueState") -> None:
+        now = {
+            each.model.ref: f"{_DOWNLOADS[each.state]} {each.progress.fraction or 0:.0%}"
+            for each in queue.downloads
+        }
+        before, self._finished = self._finished, queue.finished
+        if now != self._downloads:
+            self._downloads = now
+            self.changed.emit()
+        if before not in (None, queue.finished):
+            self.downloaded.emit()
+
+    def _hear_server(self, server: ServerState) -> None:
+        words = _SERVING.get(server.phase)
+        now = {server.launch.model.ref: words} if server.launch and words else {}
+        if now != self._serving:
+            self._serving = now
+            self.changed.emit()

@@ -72,7 +72,7 @@ def test_a_dropped_file_is_selected_run_and_forgotten(
     pulled, page, user, window, tmp_path, monkeypatch
 ):
     ran = []
-    monkeypatch.setattr(window, "run", lambda ref, _: ran.append(ref))
+    monkeypatch.setattr(window, "run_remembered", lambda ref, _: ran.append(ref))
     path = model_file(tmp_path / "Zed & co-Q8_0.gguf")
     page.add_paths([path])
     user.reads(path.name)

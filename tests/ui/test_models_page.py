@@ -3,12 +3,15 @@ import os
 import pytest
 from PySide6.QtCore import Qt
 
+from fitroom.backends.llama_cpp.measured import measured_speeds
 from fitroom.cli.main import run_command
 from fitroom.domain.options import Aim
 from fitroom.domain.plan import Verdict
 from fitroom.engines.ports import free_port
+from fitroom.hardware import other_load
 from fitroom.launch.request import last_request
 from fitroom.launch.server_settings import keep_port
+from fitroom.measuring.conditions import IGNORE_LOAD
 from fitroom.ui.kit import terms
 from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED
@@ -142,16 +145,32 @@ def test_a_file_that_is_no_model_says_so(page, user, qtbot, tmp_path):
     user.reads("not a GGUF")
 
 
-def test_try_on_replaces_the_estimate(hub, tiny, llama_server, page, user, qtbot, monkeypatch):
+def test_try_on_replaces_the_estimate_only_if_undisturbed_and_until_it_is_forgotten(
+    hub, tiny, llama_server, page, user, qtbot, monkeypatch
+):
     monkeypatch.setenv("PATH", str(llama_server.parent), prepend=os.pathsep)
     hub.add("someone/Sparrow-GGUF", "Sparrow-Q4_K_M.gguf", tiny)
     look_up(page, qtbot, "someone/Sparrow-GGUF")
     user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])
     assert cells(page, SPEED)[0].startswith("~")
+    with monkeypatch.context() as unplugged:
+        unplugged.delenv(IGNORE_LOAD)
+        unplugged.setattr(other_load, "is_on_battery", lambda: True)
+        user.presses("Try on", page.table)
+        user.window.show_page("library")
+        user.presses("◐ Measuring")
+        user.reads("Measured on this computer")
+        user.reads("on battery power, so Fitroom will not plan with")
+    assert not measured_speeds(user.window.runtime.workspace)
     user.presses("Try on", page.table)
-    user.reads("Measured on this computer")
     user.reads("measured here")
     assert cells(page, SPEED)[0][0].isdigit()
+    user.presses("Measured speeds…")
+    listed = user.dialog().list
+    user.waits(listed.topLevelItemCount)
+    assert listed.topLevelItem(0).text(0) == "Sparrow Q4_K_M"
+    user.presses("Forget")
+    user.waits(lambda: cells(page, SPEED)[0].startswith("~"))
 
 
 def test_a_list_from_memory_says_so_until_the_hub_answers(hub, publish, page, user, qtbot, hurried):

@@ -10,6 +10,7 @@ from fitroom.cli.main import run_command
 from fitroom.domain.options import LaunchOptions
 from fitroom.profiles.store import all_profiles, save
 from fitroom.ui.kit.dialogs import QuestionDialog
+from fitroom.workflows.tuning.profile_exchange import read_file
 from fitroom.workflows.tuning.speed_check import SpeedNotice
 
 
@@ -176,3 +177,16 @@ def test_profiles_are_pasted_renamed_exported_and_imported(page, user, window, t
     user.presses("Delete…")
     user.presses("Delete")
     user.waits(lambda: len(saved(window)) == 2)
+
+
+def test_export_writes_what_is_on_screen(page, user, tmp_path):
+    page.tabs.setCurrentWidget(page.profiles)
+    editor = page.profiles.editor
+    user.waits(lambda: editor.options and editor.options.context == 1024)
+    editor.form.show_options(replace(editor.options, context=3072))
+    editor.form.edited.emit()
+    user.presses("Export…")
+    pick(user, tmp_path / "profile.toml")
+    user.reads("Wrote")
+    assert read_file(tmp_path / "profile.toml").options.context == 3072
+    assert saved(user.window)["Small"].options.context == 1024

@@ -41,6 +41,7 @@ def command(
     Fetches only the header, about 10 MB, and runs the engine on a hollow file of the same shape.
     """
     from fitroom.workflows.fitting.try_on import try_on
+    from fitroom.workflows.fitting.try_on_words import try_on_verdict
 
     with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
         trial = try_on(pool, Request(model, given, profile), task)
@@ -48,3 +49,4 @@ def command(
         print_json(measurement_json(trial.measurement))
     else:
         print_measurement(trial.measurement, trial.timed_plan)
+        click.echo(try_on_verdict(trial))

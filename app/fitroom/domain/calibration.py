@@ -20,6 +20,8 @@ class Observation:
     set_by_user: tuple[str, ...] = ()  # the settings that the planner was not left to choose
     expert_cache: bool = False
     speed_model: int = 1  # the version that gave the expected speeds
+    design: str = ""  # the same for every quant of a model
+    title: str = ""  # of the model, for the user
 
 
 @dataclass(frozen=True)

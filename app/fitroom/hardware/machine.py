@@ -18,6 +18,10 @@ from fitroom.hardware.scan import scan_hardware
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 
+_ROUGH = (
+    "The RAM was measured while the computer was busy or on battery, so speeds are rough. "
+    "It will be measured again in a few minutes."
+)
 _BANDWIDTH_LASTS_SECONDS = {True: 7 * 24 * 3600, False: 600}  # by whether it was undisturbed
 
 
@@ -27,9 +31,11 @@ def scan(
     """`measure` probes the RAM even if a recent figure is remembered."""
     machine = scan_hardware(engine.capabilities.gpus if engine else None)
     task.cancel.check()
+    ram_gbps, is_sure = _ram_gbps(workspace, machine, task, measure)
     return replace(
         machine,
-        ram_gbps=_ram_gbps(workspace, machine, task, measure),
+        ram_gbps=ram_gbps,
+        notes=machine.notes + (_ROUGH,) * (not is_sure),
         disk_free_mib=_disk_free_mib(workspace.models_folder()),
     )
 
@@ -44,24 +50,30 @@ def load_machine(file_or_preset: Path | str) -> Machine:
     raise FitroomError("bad_machine_file", message)
 
 
-def _ram_gbps(workspace: Workspace, machine: Machine, task: Task, measure: bool) -> float:
-    """The best recent reading: other work can only lower one, and plans should not flicker."""
+def _ram_gbps(
+    workspace: Workspace, machine: Machine, task: Task, measure: bool
+) -> tuple[float, bool]:
+    """The best recent reading: other work can only lower one, and plans should not flicker.
+
+    And whether it was undisturbed.
+    """
     path = workspace.cache / "bandwidth.json"
     hardware = f"{machine.cpu.name} {machine.cpu.cores} {round(machine.ram_mib / 1024)}"
-    best, until = 0.0, 0.0
+    best, until, marks = 0.0, 0.0, []
     with suppress(OSError, ValueError, TypeError, KeyError):
-        best, until = map(float, json.loads(path.read_bytes())[hardware])
+        best, until, *marks = map(float, json.loads(path.read_bytes())[hardware])
     if until < time.time():
         best = 0.0
     if best and not measure:
-        return best
+        return best, all(marks)
     task.report(Progress("Measuring the speed of the memory"))
     reading, undisturbed = measure_ram_gbps(machine.cpu.cores, machine.ram_free_mib)
-    if reading > best:
+    if (undisturbed, reading) > (bool(best) and all(marks), best):
         until = time.time() + _BANDWIDTH_LASTS_SECONDS[undisturbed]
         with suppress(OSError):  # a full disk does not stop a scan
-            write_atomically(path, json.dumps({hardware: (reading, until)}).encode())
-    return max(reading, best)
+            write_atomically(path, json.dumps({hardware: (reading, until, undisturbed)}).encode())
+        return reading, undisturbed
+    return best, all(marks)
 
 
 def _disk_free_mib(folder: Path) -> int | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fitroom.domain.calibration import Observation
 from fitroom.domain.options import OPTIONS
+from fitroom.domain.shape import Shape
 from fitroom.planning.identity import digest
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 from fitroom.planning.speed_constants import SPEED_MODEL
@@ -13,6 +14,7 @@ from fitroom.planning.speed_constants import SPEED_MODEL
 _MOST_CONSULTED = 8
 _DEPTH_STEP = 2048  # measurements this close in depth are of the same thing
 _OTHER_MTP_WEIGHT = 0.1
+_MOST_FROM_ANOTHER = 1.3  # what each other model that was measured may change this one's speed by
 _SHARE_SCALE = 0.15
 _CACHE_STEP_MIB = 512  # expert caches this close in size are the same
 _CPU_SHARE = "moe_cache_cpu_share"
@@ -23,6 +25,10 @@ class Factors(NamedTuple):
     decode: float = 1.0
     prefill: float = 1.0
     trust: float = 0.0  # 1 where a model like this one was measured in a placement like this one
+
+
+def design_of(shape: Shape) -> str:
+    return f"{shape.architecture} {len(shape.layers)} {shape.embedding_length}"
 
 
 def settings_key(
@@ -89,7 +95,11 @@ class Experience:
             decode.append((weight, seen.decode_tps / seen.expected_decode_tps))
             if seen.prefill_tps and seen.expected_prefill_tps and seen.speed_model == SPEED_MODEL:
                 prefill.append((weight, seen.prefill_tps / seen.expected_prefill_tps))
-        return Factors(_mean(decode) ** trust, _mean(prefill) ** trust, trust)
+        designs = {seen.design for _, seen in rated}
+        is_known = self.own or design_of(self._inputs.shape) in designs
+        most = math.inf if is_known else _MOST_FROM_ANOTHER ** len(designs)
+        writing, reading = (min(max(_mean(r) ** trust, 1 / most), most) for r in (decode, prefill))
+        return Factors(writing, reading, trust)
 
 
 def _mean(ratios: Sequence[tuple[float, float]]) -> float:

@@ -20,7 +20,7 @@ from fitroom.planning.inputs import (
     PlanInputs,
     is_recent,
 )
-from fitroom.planning.learning import settings_key
+from fitroom.planning.learning import design_of, settings_key
 from fitroom.planning.ledger import COMPUTE, DRIVER, SCRATCH
 from fitroom.planning.loading import residence_of
 from fitroom.planning.planner import inputs_for
@@ -63,6 +63,7 @@ def observe(
     decode = decode_time(inputs, settings, layout, residence)
     return Observation(
         model_key=inputs.sums.key,
+        design=design_of(shape),
         settings_key=settings_key(inputs, settings, layout, decode.cache_cpu_share),
         read_bytes=inputs.sums.read_bytes,
         processor_share=decode.processor_share,

@@ -6,6 +6,7 @@ from typing import Protocol
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
+from fitroom.ui.kit.job import Job
 from fitroom.workflows.runtime import Runtime
 
 
@@ -32,6 +33,9 @@ class Shell(Protocol):
         self, work: Callable[[Task], object], done: Callable[[], object] | None = None
     ) -> None:
         """Do work that starts a server. Its progress, notices and failure show on every page."""
+
+    def follow_measurement(self, job: Job, page: str) -> None:
+        """While the job is busy, every page says so, with a link to this one."""
 
     def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
         """Open Settings, or run the latest model again with this remedy."""

@@ -107,12 +107,18 @@ class StatusStrip(QFrame):
         self.gauges: dict[str, Gauge] = {}
         self._memory = row(spacing=WIDE)
         live = (self.speed, self._spark, self.mtp, self._alerts, self.downloads, self.speed_notice)
-        layout = row(row(self._mark, self.state), *live, STRETCH, self._memory, spacing=WIDE)
+        self._links = row()
+        layout = row(
+            row(self._mark, self.state), *live, self._links, STRETCH, self._memory, spacing=WIDE
+        )
         layout.setContentsMargins(WIDE + SMALL, SMALL, MARGIN, SMALL)
         self.setLayout(layout)
         self.setFixedHeight(_HEIGHT + 2 * GAP)
         for widget in live:
             widget.hide()
+
+    def add_link(self, link: QWidget) -> None:
+        self._links.addWidget(link)
 
     def start(self) -> None:
         from fitroom.ui.tune.speed_link import show_speed_notices

@@ -29,7 +29,7 @@ from fitroom.ui.kit.icons import icon
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
 from fitroom.ui.kit.theme import MARGIN, WIDE, application, px
-from fitroom.ui.kit.widgets import column, row
+from fitroom.ui.kit.widgets import button, column, row
 from fitroom.ui.sidebar import Sidebar
 from fitroom.ui.status_strip import StatusStrip
 from fitroom.ui.text_size import TextSize
@@ -43,6 +43,7 @@ _QUITTING = (
     "A model is still downloading. If you quit, nothing is lost: "
     "the download continues the next time you open Fitroom."
 )
+_MEASURING = "Leave the computer idle until it ends. Click to see the progress."
 _FIRST_SIZE = QSize(1280, 720)
 _FRAME = QSize(0, 32)  # a title bar, whose real height is unknown until the window is shown
 
@@ -57,13 +58,15 @@ class MainWindow(QWidget):
         self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
         self._error: FitroomError | None = None  # while the banner shows one
         self._after_launch: Callable[[], object] | None = None
+        self._told: set[str] = set()  # by the latest launch
+        self._known: set[str] = set()  # from launches that succeeded
         self._pages: dict[str, QWidget] = {}
-        self._sidebar, self._stack = Sidebar(PAGES, self.show_page), QStackedWidget()
+        self._sidebar, self._stack = Sidebar(PAGES, self._leave_for), QStackedWidget()
         self.banner, self.strip = Banner(), StatusStrip(self)
         self._launch = Job(self, self._launch_failed)
         self.progress = ProgressPanel(self._launch.cancel)
         self._launch.progressed.connect(self.progress.show_progress)
-        self._launch.told.connect(self.show_notice)
+        self._launch.told.connect(self._hear_launch)
         updates = Banner()
         self.weekly_check = WeeklyCheck(self, updates)
         news = column(updates, self.banner, self.progress)
@@ -74,7 +77,7 @@ class MainWindow(QWidget):
         self.setLayout(column(row(self._sidebar, body, spacing=0), self.strip, spacing=0))
         self.setAcceptDrops(True)
         QShortcut(QKeySequence("Ctrl+N"), self, lambda: self._open("chat").new_chat())
-        QShortcut(QKeySequence("Ctrl+K"), self, lambda: self._open("chat").sidebar.begin_search())
+        QShortcut(QKeySequence("Ctrl+K"), self, lambda: self._open("chat").search_chats())
         self.setWindowTitle("Fitroom")
         self.setWindowIcon(icon("fitroom"))
         self.resize(_FIRST_SIZE.boundedTo(self.screen().availableSize() - _FRAME))
@@ -96,6 +99,12 @@ class MainWindow(QWidget):
         if tab:
             page.show_tab(tab)
         self._avoid_repeating()
+
+    def _leave_for(self, name: str) -> None:
+        """A notice does not follow the user from page to page."""
+        if self._error is None and not self.launching:
+            self.banner.hide()
+        self.show_page(name)
 
     def show_source(self, source: str) -> None:
         self._open("models").open_source(source)
@@ -137,7 +146,25 @@ class MainWindow(QWidget):
         self._after_launch = done
         if self._launch.busy:  # this launch takes the other's place, but not its download's
             self.runtime.downloads.carry_on()
-        self._launch.start(work, lambda _: done and done(), "Getting ready")
+        self._told.clear()
+        self._launch.start(work, lambda _: self._launched(done), "Getting ready")
+
+    def _hear_launch(self, notice: str) -> None:
+        self._told.add(notice)
+        if notice not in self._known:
+            self.show_notice(notice)
+
+    def _launched(self, done: Callable[[], object] | None) -> None:
+        """What was said of a plan or a profile is not said again: the plan still shows it."""
+        self._known |= self._told - set(self.runtime.server.state.value.notices)
+        if done:
+            done()
+
+    def follow_measurement(self, job: Job, page: str) -> None:
+        link = button("◐ Measuring", partial(self.show_page, page), "link", _MEASURING)
+        self.strip.add_link(link)
+        link.hide()
+        job.progressed.connect(lambda _: link.setVisible(job.busy))
 
     def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
         def work(task: Task) -> None:

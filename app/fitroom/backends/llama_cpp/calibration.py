@@ -53,6 +53,7 @@ def record_measurement(workspace: Workspace, launch: Launch, measurement: Measur
     machine, engine, shape = launch.machine, launch.engine, launch.known_shape
     seen = observe(machine, shape, launch.options, engine.capabilities, launch.plan, measurement)
     if seen:
+        seen = replace(seen, title=f"{launch.model.name} {launch.model.quant}")
         subject = f"{seen.model_key} {seen.settings_key}"
         _StoredRows(workspace, machine, engine).write("observation", subject, seen)
 

@@ -38,10 +38,23 @@ def with_shape(snapshot: Snapshot, context: PlanContext, task: Task) -> PlanCont
             if not any(METHODS[name].drafts_from == "file" for name in methods):
                 methods += (_METHOD_BY_ARCHITECTURE.get(facts.architecture, "draft-simple"),)
             options = replace(options, draft_model=file.name, speculation=methods)
+    if options.vision and not options.projector and (borrowed := _borrowed_projector(model)):
+        warning = (
+            f"Images are read with {borrowed}, from another folder. It has the right shape, "
+            "but may have been made for another model."
+        )
+        context = replace(context, warnings=(*context.warnings, warning))
     shape = snapshot.shape(model, task)
     if draft:  # the same object each time, since the planner keeps its sums by identity
         shape = snapshot.remember((id(shape), id(draft)), lambda: replace(shape, draft=draft))
     return replace(context, model=model, options=options, shape=shape)
+
+
+def _borrowed_projector(model: Model) -> Path | None:
+    file = model.projector
+    if not (file and file.path and model.path) or file.repo:
+        return None
+    return None if model.path.is_relative_to(file.path.parent) else file.path
 
 
 def _drafter_beside(snapshot: Snapshot, model: Path, methods: tuple[str, ...]) -> str | None:

@@ -9,6 +9,7 @@ from PySide6.QtGui import (
     QDropEvent,
     QKeyEvent,
     QKeySequence,
+    QResizeEvent,
     QShortcut,
     QShowEvent,
 )
@@ -42,8 +43,9 @@ from fitroom.ui.chat.tab_order import order_tabs
 from fitroom.ui.chat.tools_dialog import ToolsDialog
 from fitroom.ui.chat.transcript import COLUMN_PX, GUTTER_PX, Transcript
 from fitroom.ui.chat.welcome import Welcome
+from fitroom.ui.kit.icons import icon_button
 from fitroom.ui.kit.job import Job
-from fitroom.ui.kit.theme import MARGIN
+from fitroom.ui.kit.theme import MARGIN, px
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import (
     STRETCH,
@@ -59,6 +61,7 @@ from fitroom.workflows.chatting.chats import Opened
 from fitroom.workflows.chatting.privacy import privacy_notice
 
 _METER_EVERY_S = 2.0
+_ROOM_FOR_BOTH_PX = 1000
 _REVEALED_PX = 40
 
 
@@ -74,7 +77,7 @@ class ChatPage(QWidget):
         self._target: ChatTarget | None = None
         self._looping = self._was_busy = False
         self._meter_at, self._privacy = 0.0, ""
-        self._unsent_count = 0
+        self._unsent_count, self._wants_chats = 0, True
         self.sidebar = ChatSidebar(shell, self.new_chat)
         self.transcript = Transcript(shell.runtime)
         self.header = ChatHeader(shell, self._toggle_options, self._show_menu)
@@ -148,7 +151,8 @@ class ChatPage(QWidget):
         self._rule = rule()
         self._caution = label(role="warning", wrap=True)
         parts = (self.sidebar.progress, self._attaching, self._advice, self._approval)
-        top = panel(column(self.header, self._notice, self.find_bar, self._rule))
+        chats = icon_button("panel", "Show or hide the list of chats", self._toggle_chats)
+        top = panel(column(row(chats, self.header), self._notice, self.find_bar, self._rule))
         bottom = panel(column(*parts, self._caution, self.composer))
         middle = column(_centred(top), self._stack, _centred(bottom), spacing=0)
         middle.setStretch(1, 1)
@@ -287,6 +291,23 @@ class ChatPage(QWidget):
 
     def _toggle_options(self) -> None:
         self._options.setVisible(self._options.isHidden())
+        self._make_room()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._make_room()
+
+    def search_chats(self) -> None:
+        self._toggle_chats(True)
+        self.sidebar.begin_search()
+
+    def _toggle_chats(self, wanted: bool | None = None) -> None:
+        self._wants_chats = self.sidebar.isHidden() if wanted is None else wanted
+        self.sidebar.setVisible(self._wants_chats)
+
+    def _make_room(self) -> None:
+        """In a narrow window, the options take the place of the list of chats."""
+        is_crowded = not self._options.isHidden() and self.width() < px(_ROOM_FOR_BOTH_PX)
+        self.sidebar.setVisible(self._wants_chats and not is_crowded)
 
     def _show_menu(self) -> None:
         chat, more = self.chat, self.header.more

@@ -72,6 +72,8 @@ class ModelBrowser(QWidget):
 
     def _connect(self) -> None:
         self._trial.told.connect(self._shell.show_notice)
+        self._shell.follow_measurement(self._trial, "models")
+        self.details.measured_asked.connect(self._show_measured)
         self.reader.job.told.connect(self._shell.show_notice)
         self.sources.chosen.connect(self.open_source)
         self.sources.failed.connect(self.banner.fail)
@@ -124,6 +126,11 @@ class ModelBrowser(QWidget):
             before, self._last_shown = self._last_shown or first, ""
             if before and before != failed:
                 self._switch_to(before, {})
+
+    def _show_measured(self) -> None:
+        from fitroom.ui.models.measured import MeasuredDialog
+
+        MeasuredDialog(self, self._shell, self.reader.refresh).open()
 
     def _toggle_rows(self) -> None:
         self.table.shows_all = not self.table.shows_all
@@ -211,7 +218,7 @@ class ModelBrowser(QWidget):
             from fitroom.workflows.fitting.try_on_words import try_on_verdict
 
             result = try_on(self._shell.runtime.pool, Request(ref, options), task)
-            return try_on_verdict(result.launch.plan, result.measurement)
+            return try_on_verdict(result)
 
         if not self._trial.busy:
             self._trying = ref

@@ -38,6 +38,7 @@ class QuantDetails(QFrame):
     try_on_asked = Signal(str)
     download_asked = Signal(str)
     update_asked = Signal()
+    measured_asked = Signal()
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,10 +65,11 @@ class QuantDetails(QFrame):
         speed = row(self._speed, self._range, STRETCH)
         self._range.setAlignment(Qt.AlignmentFlag.AlignBottom)
         self._range.setContentsMargins(0, 0, 0, 2)  # onto the figure's baseline
+        measured = button("Measured speeds…", self.measured_asked.emit, "fold")
         content = scrolling(
             column(
                 column(self.title, self._kind, self._why, spacing=SMALL),
-                column(speed, self._wait, spacing=0),
+                column(speed, self._wait, row(measured, STRETCH), spacing=0),
                 column(self._facts, self._small_print, self._advice, self._update),
                 *(self._plan, STRETCH),
                 spacing=WIDE,

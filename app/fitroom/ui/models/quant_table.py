@@ -154,6 +154,9 @@ class QuantTable(QTableWidget):
                 # Once the page has made room for everything that came with this view.
                 QTimer.singleShot(0, self, self._centre)
 
+    def state_of(self, place: int) -> str:
+        return (item.data(_STATE) or "") if (item := self.item(place, QUANT)) else ""
+
     def show_nothing(self, words: str) -> None:
         self._empty, self._view = words, None
         with QSignalBlocker(self):

@@ -29,7 +29,7 @@ class LogView(QWidget):
         self.command.setPlaceholderText("The command appears here once a model runs.")
         self.search = QLineEdit(placeholderText="Search the log", clearButtonEnabled=True)
         self.search.setAccessibleName("Search the log")
-        self.search.setMinimumWidth(280)
+        self.search.setMinimumWidth(160)
         self.search.textChanged.connect(self._start_over)
         QShortcut(QKeySequence.StandardKey.Find, self).activated.connect(self.search.setFocus)
         self.lines = code_view("Engine log")

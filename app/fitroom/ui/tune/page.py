@@ -38,6 +38,7 @@ class TunePage(QWidget):
         self.progress = ProgressPanel(self._job.cancel)
         self._job.progressed.connect(self._show_progress)
         self._job.told.connect(self._tell)
+        shell.follow_measurement(self._job, "tune")
         context = TuneContext(shell, self.banner, self._measure)
         self.tuner, self.bench, self.profiles = (
             TunerTab(context),

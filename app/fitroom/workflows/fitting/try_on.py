@@ -20,6 +20,7 @@ from fitroom.launch.resolve import plan_launch, resolve_choices
 from fitroom.launch.temporary_server import temporary_server
 from fitroom.library.pull import pull
 from fitroom.library.shapes import can_be_read, model_files, open_file
+from fitroom.measuring.conditions import watched_conditions
 from fitroom.measuring.hollow import Hollow, fill, write_hollow
 from fitroom.measuring.hollow_disk import require_holes
 from fitroom.measuring.hollow_drafts import draft_flags, with_assumed_drafts
@@ -55,7 +56,7 @@ def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) ->
         _refuse_swapping(launch)
         shape = launch.known_shape
         fill(copier.weights, bool(shape.expert_count), bool(shape.mtp_layers), task)
-        with pool.exclusive_use(task) as alone:
+        with pool.exclusive_use(task) as alone, watched_conditions(task) as conditions:
             launch = pool.plan(fetched, task)  # for the memory that has really been freed
             _refuse_swapping(launch)
             timed, needs = launch, None
@@ -65,7 +66,7 @@ def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) ->
                 needs = _measure(workspace, launch, None, brief, task)
                 timed = plan_launch(launch, context=launch.plan.context, moe_cache_mib=0)
             measurement = _measure(workspace, timed, folder, method, task)
-    if alone:
+    if alone and conditions.deserve_trust():
         record_measurement(workspace, timed, measurement)
     if needs:
         measurement = _with_cache(measurement, needs, timed.plan, launch.plan)

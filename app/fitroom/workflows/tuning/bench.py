@@ -18,6 +18,7 @@ from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch
 from fitroom.launch.temporary_server import temporary_server
 from fitroom.library.find import find_model, list_quants
+from fitroom.measuring.conditions import Conditions, watched_conditions
 from fitroom.measuring.results import Prediction, Result, Study, now, save_result, settings_of
 from fitroom.measuring.timing import Method, measure_each
 from fitroom.models.names import comparable_name
@@ -56,7 +57,10 @@ def benchmark(
     contestants, results = _contestants(pool, asked, task), []
     ready = _fetch_each(pool, contestants, task)
     is_local = any(fetched.takes_memory for _, fetched in ready)
-    with pool.exclusive_use(task) if is_local else nullcontext(True) as alone:
+    with (
+        pool.exclusive_use(task) if is_local else nullcontext(True) as alone,
+        watched_conditions(task) if is_local else nullcontext(Conditions(task)) as conditions,
+    ):
         for contestant, fetched in ready:
             label = contestant.label
             try:
@@ -64,7 +68,7 @@ def benchmark(
                 label = label or engine_label(launch.engine) * (len(contestants) > 1)
                 labelled = _prefixed(task, label) if len(contestants) > 1 else task
                 for result in _results(workspace, asked, label, launch, run, labelled):
-                    if alone:
+                    if alone and launch.engine.traits.tunable and conditions.deserve_trust():
                         teach_planner(workspace, launch, result.method, result.measurement)
                     results.append(save_result(workspace.database, result))
                     on_result(results[-1])

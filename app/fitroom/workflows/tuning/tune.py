@@ -17,6 +17,7 @@ from fitroom.domain.server import Launch
 from fitroom.domain.task import Task
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
+from fitroom.measuring.conditions import watched_conditions
 from fitroom.measuring.results import Study, save_result
 from fitroom.measuring.trial import trial_method
 from fitroom.measuring.tuner.belief import Point
@@ -68,7 +69,7 @@ def tune(
         raise FitroomError("usage", message)
     _require_tunable(backend_for(workspace, request.engine).traits)
     fetched = pool.fetch(request, task)
-    with pool.exclusive_use(task) as alone:
+    with pool.exclusive_use(task) as alone, watched_conditions(task) as conditions:
         launch = pool.plan(fetched, task)
         _require_tunable(launch.engine.traits)  # a profile may have chosen it
         began, budget_s = time.monotonic(), minutes * 60
@@ -90,7 +91,7 @@ def tune(
                 else:
                     search.record(load, None)
                 on_trial(trial)
-        return _conclude(pool, candidates, search, trials, alone, task)
+        return _conclude(pool, candidates, search, trials, alone, conditions.disturbance(), task)
 
 
 def _require_tunable(traits: Traits) -> None:
@@ -100,13 +101,20 @@ def _require_tunable(traits: Traits) -> None:
 
 
 def _conclude(
-    pool: Pool, candidates: Candidates, search: Searching, trials: Trials, alone: bool, task: Task
+    pool: Pool,
+    candidates: Candidates,
+    search: Searching,
+    trials: Trials,
+    alone: bool,
+    disturbance: str,
+    task: Task,
 ) -> Tuned:
     start, finding, cancelled = candidates.space.start, search.finding(), task.cancel.requested
     before = trials.pooled(start)
     accepted = finding.ending is SearchOutcome.WON or (
         finding.ending is SearchOutcome.UNCONFIRMED and (cancelled or before is None)
     )
+    accepted &= not disturbance or before is None  # then only the finding runs at all
     point = finding.point if accepted else start
     if (after := trials.pooled(point)) is None:
         task.cancel.check()
@@ -117,8 +125,10 @@ def _conclude(
     else:
         outcome = [no_gain_words(search, trials, after)]
     words = outcome + remarks(search, trials, cancelled)
+    if disturbance:
+        words = [f"{disturbance}, so these speeds cannot be trusted.", *outcome * accepted]
     finishing = replace(task, cancel=Cancel())  # the result is kept even after Cancel
-    _keep_results(pool.workspace, trials, start, point, alone)
+    _keep_results(pool.workspace, trials, start, point, alone and not disturbance)
     saved = None
     if accepted:
         options = candidates.to_keep(point, launch, finishing)

@@ -1,0 +1,80 @@
+"""Notices what would spoil a measurement: other programs at work, or a laptop on battery."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from fitroom.domain.machine import Gpu
+from fitroom.hardware.readings import read_hardware
+
+_SAMPLE_S = 0.3
+_BUSY_SHARE = 0.2  # of all the cores; a desktop at rest stays well below it
+_LEAST_BUSY_CORES = 0.6
+_BUSY_SAMPLES = 1 / 3  # a short burst is no matter, and nor is the end of one of our own processes
+_BUSY_GPU_PERCENT = 30
+ON_BATTERY = "This computer is on battery power"
+PROCESSOR_BUSY = "Other programs are using the processor"
+GPU_BUSY = "Another program is using the graphics card"
+
+
+def is_on_battery() -> bool:
+    with suppress(AttributeError, NotImplementedError, OSError, RuntimeError):
+        battery = psutil.sensors_battery()
+        return battery is not None and battery.power_plugged is False
+    return False
+
+
+def is_gpu_busy(gpus: Sequence[Gpu]) -> bool:
+    """Ask while our engine is idle: a driver does not say whose work it is."""
+    readings = read_hardware(gpus).gpus
+    return any((gpu.load_percent or 0) > _BUSY_GPU_PERCENT for gpu in readings)
+
+
+class OtherLoad:
+    """Samples the processor time of everything but this process and its children."""
+
+    def __init__(self) -> None:
+        self._busy: list[bool] = []
+        self._stop, self._sampled = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="fitroom-load", daemon=True)
+
+    def __enter__(self) -> "OtherLoad":
+        """It returns after the first sample."""
+        self._thread.start()
+        self._sampled.wait(10)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    @property
+    def is_busy(self) -> bool:
+        return sum(self._busy) > len(self._busy) * _BUSY_SAMPLES
+
+    def _watch(self) -> None:
+        limit = max((psutil.cpu_count() or 1) * _BUSY_SHARE, _LEAST_BUSY_CORES)
+        then, total, ours = time.monotonic(), _total_seconds(), _own_seconds()
+        while not self._stop.wait(_SAMPLE_S):
+            now, new_total, new_ours = time.monotonic(), _total_seconds(), _own_seconds()
+            own = sum(seconds - ours.get(pid, 0) for pid, seconds in new_ours.items())
+            self._busy.append((new_total - total - own) / (now - then) > limit)
+            self._sampled.set()
+            then, total, ours = now, new_total, new_ours
+
+
+def _total_seconds() -> float:
+    times = psutil.cpu_times()
+    return float(times.user + times.system + getattr(times, "nice", 0))
+
+
+def _own_seconds() -> dict[int, float]:
+    seconds, this = {}, psutil.Process()
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds[process.pid] = times.user + times.system
+    return seconds

@@ -7,7 +7,8 @@ import pytest
 
 from fitroom.domain.task import Task
 from fitroom.hardware import other_load
-from fitroom.measuring.conditions import IGNORE_LOAD, watched_conditions
+from fitroom.hardware.other_load import IGNORE_LOAD
+from fitroom.measuring.conditions import watched_conditions
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from fitroom.domain.options import Aim
 from fitroom.domain.plan import Verdict
 from fitroom.engines.ports import free_port
 from fitroom.hardware import other_load
+from fitroom.hardware.other_load import IGNORE_LOAD
 from fitroom.launch.request import last_request
 from fitroom.launch.server_settings import keep_port
-from fitroom.measuring.conditions import IGNORE_LOAD
 from fitroom.ui.kit import terms
 from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED

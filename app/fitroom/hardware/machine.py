@@ -14,6 +14,7 @@ from fitroom.domain.task import Progress, Task
 from fitroom.domain.units import MIB
 from fitroom.hardware.bandwidth import measure_ram_gbps
 from fitroom.hardware.machine_file import presets, read_machine
+from fitroom.hardware.other_load import is_load_ignored
 from fitroom.hardware.scan import scan_hardware
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
@@ -35,7 +36,7 @@ def scan(
     return replace(
         machine,
         ram_gbps=ram_gbps,
-        notes=machine.notes + (_ROUGH,) * (not is_sure),
+        notes=machine.notes + (_ROUGH,) * (not is_sure and not is_load_ignored()),
         disk_free_mib=_disk_free_mib(workspace.models_folder()),
     )
 

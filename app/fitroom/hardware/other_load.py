@@ -1,5 +1,6 @@
 """Notices what would spoil a measurement: other programs at work, or a laptop on battery."""
 
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -15,9 +16,14 @@ _BUSY_SHARE = 0.2  # of all the cores; a desktop at rest stays well below it
 _LEAST_BUSY_CORES = 0.6
 _BUSY_SAMPLES = 1 / 3  # a short burst is no matter, and nor is the end of one of our own processes
 _BUSY_GPU_PERCENT = 30
+IGNORE_LOAD = "FITROOM_IGNORE_LOAD"  # for a computer that is never idle
 ON_BATTERY = "This computer is on battery power"
 PROCESSOR_BUSY = "Other programs are using the processor"
 GPU_BUSY = "Another program is using the graphics card"
+
+
+def is_load_ignored() -> bool:
+    return bool(os.environ.get(IGNORE_LOAD))
 
 
 def is_on_battery() -> bool:

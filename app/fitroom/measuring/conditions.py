@@ -1,6 +1,5 @@
 """Whether a measurement deserves trust. Only one that does may change later plans."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,8 +7,6 @@ from fitroom.domain.task import Task
 from fitroom.hardware import other_load
 from fitroom.hardware.other_load import GPU_BUSY, ON_BATTERY, PROCESSOR_BUSY, OtherLoad
 from fitroom.hardware.scan import scan_hardware
-
-IGNORE_LOAD = "FITROOM_IGNORE_LOAD"  # for a computer that is never idle
 
 
 class Conditions:
@@ -36,7 +33,7 @@ class Conditions:
 @contextmanager
 def watched_conditions(task: Task) -> Iterator[Conditions]:
     """Enter it before the engine starts."""
-    if os.environ.get(IGNORE_LOAD):
+    if other_load.is_load_ignored():
         yield Conditions(task)
         return
     gpus = scan_hardware(None).gpus

@@ -1,6 +1,7 @@
 """The first screen: about three models that suit this computer."""
 
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Qt, Signal
@@ -116,6 +117,11 @@ class PicksView(QWidget):
         for card, pick in zip(self.cards, found.picks, strict=True):
             card.show_pick(pick, found, card is self.cards[0], real)
         self._arrange()
+        for card in self.cards:
+            card.show()
+        stops = (action for card in self.cards for action in (card.run, card.more))
+        for before, after in pairwise((self.aims.buttons[Aim.AGENT], *stops)):
+            self.setTabOrder(before, after)
         self._show_states()
         self.shown.emit(found.machine)
 

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 from PySide6.QtCore import Qt
@@ -12,9 +13,11 @@ from fitroom.hardware import other_load
 from fitroom.hardware.other_load import IGNORE_LOAD
 from fitroom.launch.request import last_request
 from fitroom.launch.server_settings import keep_port
+from fitroom.measuring.timing import Method
 from fitroom.ui.kit import terms
 from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED
+from fitroom.workflows.fitting import try_on
 from fitroom.workflows.fitting.browse import BrowseSettings
 from tests.rig.hub import Fault
 
@@ -153,6 +156,8 @@ def test_try_on_replaces_the_estimate_only_if_undisturbed_and_until_it_is_forgot
     look_up(page, qtbot, "someone/Sparrow-GGUF")
     user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])
     assert cells(page, SPEED)[0].startswith("~")
+    brief = Method(tokens=8, warmup_tokens=2, runs=1, prompt_tokens=16)
+    monkeypatch.setattr(try_on, "try_on", partial(try_on.try_on, method=brief))
     with monkeypatch.context() as unplugged:
         unplugged.delenv(IGNORE_LOAD)
         unplugged.setattr(other_load, "is_on_battery", lambda: True)

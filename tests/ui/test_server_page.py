@@ -7,19 +7,20 @@ from pathlib import Path
 
 import psutil
 import pytest
-from PySide6.QtCore import Qt
+from PySide6.QtCore import QPoint, Qt
 from PySide6.QtWidgets import QApplication, QSystemTrayIcon
 
-from fitroom.domain.errors import Fix
+from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
 from fitroom.engines.log import MAX_LINES
 from fitroom.engines.ports import free_port
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import ServerSettings, keep_port
+from fitroom.ui.server.options import ServerOptionsPanel
 from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
-from fitroom.workflows.serving.fixes import apply_fix
+from fitroom.workflows.serving.fixes import apply_fix, restart_for_agents
 from fitroom.workflows.serving.snippets import CLIENTS
 from tests.fixtures.gateway import EMBEDDER, loaded, send
 from tests.fixtures.serving import chat, is_gone, small_options, until
@@ -241,3 +242,32 @@ def test_sigterm_closes_the_window_and_its_engine(workspace, tiny, llama_server)
         app.terminate()
     assert app.wait(30) == 0
     assert is_gone(engine.pid)
+
+
+def test_a_model_too_short_for_agents_says_so_first_and_options_hold_still(
+    page, user, window, runtime, starter, llama_server, qtbot
+):
+    def start():
+        window.launch(lambda task: runtime.pool.run(request, task))
+        user.waits(lambda: not window.launching)
+
+    request = Request(str(starter), small_options(llama_server))
+    start()
+    pid = runtime.server.state.value.pid
+    show_tab(page, "Connect")
+    user.reads("This model holds at most 8K")
+    assert not user.buttons("Restart for agents")
+    with pytest.raises(FitroomError, match="not restarted"):
+        restart_for_agents(runtime.pool, Task())
+    assert runtime.server.state.value.pid == pid
+
+    show_tab(page, "Options")
+    options = page.findChild(ServerOptionsPanel)
+    user.waits(lambda: not options.minutes.isEnabled())
+    place = options.share.mapTo(window, QPoint())
+    qtbot.keyClick(options.sleep, Qt.Key.Key_Space)
+    user.reads("from the next start")
+    QApplication.processEvents()
+    assert options.share.mapTo(window, QPoint()) == place
+    runtime.server.stop()
+    user.waits(lambda: "from the next start" not in user.text())

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel
 from fitroom.domain.options import Aim
 from fitroom.domain.task import Task
 from fitroom.launch.pool import Pool
-from fitroom.library.collection import add_paths
+from fitroom.library.collection import add_paths, list_library
 from fitroom.library.find import find_model
 from fitroom.ui.application import open_main_window, remember_window
 from fitroom.ui.kit.job import finish_jobs
@@ -185,6 +185,7 @@ def test_a_projector_from_another_folder_is_named(window, user, qtbot, tmp_path,
     path = model_file(tmp_path / "ours" / "Ash-Q4_0.gguf", "Ash")
     projector = projector_file(tmp_path / folder / "mmproj-F16.gguf", name="")
     add_paths(window.runtime.workspace, {path.parent, projector.parent}, Task())
+    list_library(window.runtime.workspace, Task())
     browser = table_of(user, path)
     qtbot.keyClick(browser.option_bar.images, Qt.Key.Key_Space)
     user.waits(lambda: browser.view.row.plan.vision)

@@ -7,6 +7,7 @@ from PySide6.QtCore import QPoint, QRect, Qt, Signal
 from PySide6.QtGui import (
     QDragEnterEvent,
     QDropEvent,
+    QFocusEvent,
     QKeyEvent,
     QKeySequence,
     QResizeEvent,
@@ -120,7 +121,7 @@ class ChatPage(QWidget):
 
     def _connect_keyboard(self) -> None:
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
-        self.setFocusProxy(box := self.composer.box)
+        box = self.composer.box
         KeyboardKeeper(self, box)
         for done in (self.transcript.left, self.sidebar.list.left, box.offered):
             done.connect(self._take_keyboard)
@@ -290,11 +291,16 @@ class ChatPage(QWidget):
         self.composer.box.setFocus()
 
     def _toggle_options(self) -> None:
-        self._options.setVisible(self._options.isHidden())
-        self._make_room()
+        opens = self._options.isHidden()
+        self._options.hide()
+        self._make_room(opens)  # first, or the window would grow to hold both
+        self._options.setVisible(opens)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        self._make_room()
+        self._make_room(not self._options.isHidden())
+
+    def focusInEvent(self, event: QFocusEvent) -> None:
+        self.composer.box.setFocus()  # a focus proxy would make Tab skip all that is before it
 
     def search_chats(self) -> None:
         self._toggle_chats(True)
@@ -304,9 +310,9 @@ class ChatPage(QWidget):
         self._wants_chats = self.sidebar.isHidden() if wanted is None else wanted
         self.sidebar.setVisible(self._wants_chats)
 
-    def _make_room(self) -> None:
+    def _make_room(self, for_options: bool) -> None:
         """In a narrow window, the options take the place of the list of chats."""
-        is_crowded = not self._options.isHidden() and self.width() < px(_ROOM_FOR_BOTH_PX)
+        is_crowded = for_options and self.width() < px(_ROOM_FOR_BOTH_PX)
         self.sidebar.setVisible(self._wants_chats and not is_crowded)
 
     def _show_menu(self) -> None:

@@ -47,7 +47,7 @@ class ModelBrowser(QWidget):
         self._trial = Job(self, self._misfit)
         self.option_bar, self.sources = OptionBar(), SourceBar(shell.runtime, self.reader)
         self.table, self.details = QuantTable(states), QuantDetails()
-        self._fold = button("", self._toggle_rows, "fold")
+        self._fold = button("Show all quants", self._toggle_rows, "fold")
         self._about, self._status = AboutPanel(self.reader.refresh), ElidedLabel("caption")
         self._lay_out()
         self._connect()

@@ -26,7 +26,8 @@ class MeasuredDialog(QDialog):
         self._workspace, self._changed = shell.runtime.workspace, changed
         self._speeds: list[MeasuredSpeed] = []
         self._job, self._about = Job(self, shell.show_error), label(role="muted", wrap=True)
-        self.list = QTreeWidget(rootIsDecorated=False)
+        self.list = QTreeWidget()
+        self.list.setRootIsDecorated(False)
         self.list.setAccessibleName("Measured speeds")
         self.list.setHeaderLabels(["Model", "Measured", "Expected", "Date"])
         self.list.header().setStretchLastSection(False)

@@ -43,9 +43,7 @@ class PickCard(QFrame):
         self._wait, self._quant = label(role="caption", wrap=True), ElidedLabel("caption")
         self.state = label(role="good")
         self.run = button("Run", lambda: run(self.ref))
-        self.more = more = button(
-            "Details", lambda: show_quants(self.ref), tip="Its other sizes, and options."
-        )
+        self.more = more = button("Details", lambda: show_quants(self.ref), tip="Sizes and options")
         buttons = row(self.run, more)
         buttons.setStretch(0, 1)
         facts = (column(*pair, spacing=0) for pair in self._facts.values())

@@ -6,6 +6,7 @@ from functools import partial
 
 from fitroom.backends.base import COMMON_OPTIONS
 from fitroom.backends.llama_cpp.updates import install_recommended, update_engine
+from fitroom.domain import units
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.gauges import Alert
 from fitroom.domain.options import Aim
@@ -15,8 +16,10 @@ from fitroom.engines.ports import free_port
 from fitroom.launch.pool import Pool
 from fitroom.launch.recovery import step_down
 from fitroom.launch.request import Request
+from fitroom.launch.resolve import plan_launch, resolve
 from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.library.collection import prepare_download_again
+from fitroom.planning.search import LEAST_AGENT_CONTEXT
 from fitroom.profiles.profile import AUTOMATIC
 
 _SHORTAGES = {
@@ -44,7 +47,15 @@ def apply_fix(
 
 
 def restart_for_agents(pool: Pool, task: Task) -> ServerState:
-    return pool.run(_required(pool.last_request()).amended(aim=Aim.AGENT, context=None), task)
+    request = _required(pool.last_request()).amended(aim=Aim.AGENT, context=None)
+    plan = plan_launch(resolve(pool.snapshot(), request, Task(task.cancel))).plan
+    if plan.context < LEAST_AGENT_CONTEXT:
+        message = (
+            f"The model was not restarted: it can have only {units.tokens(plan.context)} tokens of "
+            f"context here, and coding agents need {units.tokens(LEAST_AGENT_CONTEXT)} or more."
+        )
+        raise FitroomError("context_too_short", message)
+    return pool.run(request, task)
 
 
 def _required(request: Request | None) -> Request:

@@ -5,6 +5,7 @@ the user restores the backup. A store from a newer version is never written to. 
 disk it can still be read.
 """
 
+import gc
 import logging
 import sqlite3
 import threading
@@ -293,6 +294,7 @@ class Database:
         return FitroomError("store_damaged", message)
 
     def _move_away(self) -> None:
+        gc.collect()  # a dropped connection refers to itself, and so stays open until now
         try:
             folder = self._backups.set_aside()
         except PermissionError as error:  # Windows moves no file that is open

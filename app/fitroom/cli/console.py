@@ -24,8 +24,11 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = {True: 0.1, False: 5.0}  # on a terminal, and in a log
 
 
-class _Output(io.FileIO):
+class _Redirected(io.FileIO):
     """A file or a pipe. When its reader has gone, that is raised once, and the rest is dropped."""
+
+    def isatty(self) -> bool:
+        return False
 
     def write(self, content: Any) -> int:
         try:
@@ -38,15 +41,24 @@ class _Output(io.FileIO):
             raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
 
 
+def _is_null_device(stream: io.TextIOWrapper) -> bool:
+    """Windows calls NUL a terminal, though nobody is there to answer a question."""
+    raw = getattr(stream.buffer, "raw", stream.buffer)  # a console's is of another class
+    return sys.platform == "win32" and stream.isatty() and isinstance(raw, io.FileIO)
+
+
 def prepare_streams() -> None:
     """A legacy code page cannot spell every answer, so files and pipes get UTF-8."""
+    if sys.__stdin__ and sys.stdin is sys.__stdin__ and _is_null_device(sys.__stdin__):
+        nothing = io.BufferedReader(_Redirected(sys.stdin.fileno(), closefd=False))
+        sys.stdin = io.TextIOWrapper(nothing, "utf-8")
     for name, stream in (("stdout", sys.__stdout__), ("stderr", sys.__stderr__)):
         if stream is None or stream is not getattr(sys, name):
             continue
-        if stream.isatty():
+        if stream.isatty() and not _is_null_device(stream):
             stream.reconfigure(errors="replace")
         else:
-            output = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+            output = io.BufferedWriter(_Redirected(stream.fileno(), "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(output, "utf-8", "replace", line_buffering=True))
 
 

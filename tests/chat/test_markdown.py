@@ -19,6 +19,7 @@ PIECES = [
     "- one\n- two\n  - nested\n  - again\n\n  more of two\n- three",
     "1. first\n\n   ```python\n" + "   x = 1\n" * 10 + "   ```\n2. second",
     "```python\ndef f():\n    '''doc\n" + "    string\n" * 9 + "    '''\n\n    return 1\n```",
+    "First.\nThen run: ```sh\n" + "ls\n" * 9 + "```\n- Or: ```sh\n" + "pwd\n" * 9 + "```",
     "~~~\n```\nplain\n~~~",
     "| a | b |\n|---|--:|\n| 1 | 2 |\n| 3 | $y$ |\n| 5 | 6 |",
     "> quoted\n>\n> - item\n> - item",
@@ -108,6 +109,15 @@ def test_html_images_odd_links_and_prices_stay_text(text):
 def test_a_sentence_straight_after_a_table_is_not_a_row():
     text = "| a | b |\n|---|---|\n| 1 | 2 |\nSo b is larger."
     assert (streamed(text, 3)[-1].kind, blocks_of(text)[-1].kind) == (BlockKind.TEXT,) * 2
+
+
+def test_a_fence_may_open_at_the_end_of_a_sentence():
+    blocks = blocks_of("Run `this`: ```sh\nls\n```\nAfter")
+    assert [(block.kind, block.text) for block in blocks[::2]] == [
+        (BlockKind.TEXT, "Run this:"),
+        (BlockKind.CODE, "ls"),
+        (BlockKind.TEXT, "After"),
+    ]
 
 
 def test_web_addresses_are_links():

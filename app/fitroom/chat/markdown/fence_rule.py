@@ -5,6 +5,7 @@ import re
 from markdown_it.rules_block import StateBlock
 
 FENCE = re.compile(r"(`{3,}(?=[^`]*$)|~{3,})\s*(.*)")
+_AFTER_WORDS = re.compile(r"((?:\*\*)?[^\W\d_](?:(?!```).)*[:：](?:\*\*)?) *(```[\w+#-]+)")
 _HOLD_FENCES = ("markdown", "md")
 
 
@@ -14,10 +15,17 @@ def line_text(state: StateBlock, number: int) -> str:
 
 def fence_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """The token's `meta` has, for each line of code, the earlier ones that its reading needs."""
-    if state.is_code_block(start) or not (opening := FENCE.fullmatch(line_text(state, start))):
+    text = line_text(state, start)
+    lead = _AFTER_WORDS.fullmatch(text) if "```" in text else None  # as in Run this: ```sh
+    if state.is_code_block(start) or not (opening := FENCE.fullmatch(lead[2] if lead else text)):
         return False
     if silent:
         return True
+    if lead:
+        state.push("paragraph_open", "p", 1).map = [start, start + 1]
+        words = state.push("inline", "", 0)
+        words.content, words.children = lead[1], []
+        state.push("paragraph_close", "p", -1)
     (marks, info), indent = opening.groups(), state.sCount[start]
     inner: list[int] = []  # the fences that are open inside a Markdown example
     needs: dict[int, tuple[int, ...]] = {}

@@ -5,14 +5,17 @@ import shutil
 
 import psutil
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QCheckBox
+from PySide6.QtWidgets import QCheckBox, QPlainTextEdit
 
-from fitroom.chat.conversation import CallState, Ending
+from fitroom.chat.conversation import CallState, Ending, ToolCall
 from fitroom.chat.exchange import to_json, to_markdown
 from fitroom.domain.task import Task
 from fitroom.library.collection import add_paths
+from fitroom.ui.chat.calls import ApprovalBar
 from fitroom.ui.chat.compare import Comparison
 from fitroom.ui.chat.model_picker import ModelPicker
+from fitroom.ui.chat.transcript import COLUMN_PX
+from fitroom.workflows.chatting.tools.approvals import Approvals
 from fitroom.workflows.chatting.tools.servers import read_servers
 from tests.fixtures.serving import is_gone
 from tests.rig.chat_server import calls, says
@@ -139,6 +142,16 @@ def test_a_new_chat_is_not_allowed_what_an_emptied_one_was(scripted_chatter, scr
         chatter.user.waits(lambda: not chatter.page.chat.messages)
         chatter.page.new_chat()
     assert len(weather.pids) == 1
+
+
+def test_a_long_argument_is_in_view_when_it_is_approved(qtbot):
+    approvals = Approvals()
+    approvals.waiting.publish({1: ToolCall("1", "run", json.dumps({"line": "echo hello; " * 30}))})
+    qtbot.addWidget(bar := ApprovalBar(approvals))
+    bar.setFixedWidth(COLUMN_PX)
+    bar.show_chat(1)
+    bar.grab()
+    assert bar.findChild(QPlainTextEdit).verticalScrollBar().maximum() == 0
 
 
 def test_options_and_the_meter_show_the_engines_own_figures(start):

@@ -12,12 +12,13 @@ from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, code_view, column, label, row, show_text
 from fitroom.workflows.chatting.tools.approvals import Approval, Approvals
 
-_LINE_PX, _MOST_LINES = 17, 12
+_LINE_PX, _LINE_CHARS, _MOST_LINES = 17, 70, 12
 _DOUBLE_CLICK_MS = 400  # the second click of one must not approve the next call
 
 
 def _height_for(text: str) -> int:
-    return min(text.count("\n") + 1 + len(text) // 200, _MOST_LINES) * _LINE_PX + WIDE + GAP
+    lines = sum(1 + len(line) // _LINE_CHARS for line in text.split("\n"))
+    return min(lines, _MOST_LINES) * _LINE_PX + WIDE + GAP
 
 
 class CallView(QWidget):

@@ -10,6 +10,7 @@ from PySide6.QtGui import QFont, QTextCursor
 
 from fitroom.ui.chat.text import typesetter
 from fitroom.ui.chat.text.body import Body
+from fitroom.ui.chat.text.decor import Decor
 from fitroom.ui.chat.text.tables import ROWS_A_PART
 from tests.ui.test_chat_text import body_of, copy_buttons  # noqa: F401
 
@@ -145,6 +146,14 @@ def test_a_long_table_is_laid_out_in_small_parts(body_of):
     body = body_of("|n|w|\n|-|-|\n" + "\n".join(rows).replace("\t", "|"))
     assert max(table.rows() for table in body.document().rootFrame().childFrames()) == ROWS_A_PART
     assert copied(body).split("\n") == ["n\tw", *rows]
+
+
+def test_a_new_formula_measures_only_the_code_below_it(body_of, qtbot, monkeypatch):
+    body, measured = body_of(text := "```\nx\n```\n" * 10 + "\nSo\n\n"), set()
+    monkeypatch.setattr(Decor, "_place_button", lambda _, shape: measured.add(shape.first))
+    body.show_text(text + "$$\\frac{10}{7}$$\n\n```\ny\n```\n")
+    qtbot.waitUntil(lambda: body.caught_up, timeout=30_000)
+    assert 1 <= len(measured) <= 2  # the last of the ten may have grown
 
 
 def test_text_does_not_wait_for_its_formulas(qtbot, monkeypatch):

@@ -267,7 +267,8 @@ class ChatController:
 
     def _open(self, chat_id: int, message_id: int | None = None) -> None:
         chat = self.store.load(chat_id)
-        if message_id and all(turn.message.id != message_id for turn in chat.turns):
+        shown = {turn.message.id for turn in chat.turns}  # also spares the UI thread that work
+        if message_id and message_id not in shown:
             chat = replace(chat, leaf_id=message_id)
             self.store.set_leaf(chat_id, message_id)
         self.opened.publish(Opened(chat, self.opened.value.visit + 1, message_id))

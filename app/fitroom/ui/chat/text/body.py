@@ -116,9 +116,9 @@ class Body(QTextBrowser):
                 count = len(self._writer.blocks) + _BLOCKS_AT_ONCE
                 self._write(self._unwritten, count)
                 self._unwritten = count if count < len(self._stream.blocks) else None
-            if self.has_all_text and self._writer.draw_formulas(deadline):
+            if self.has_all_text and (drawn := self._writer.draw_formulas(deadline)) is not None:
                 self._fit()
-                self._decor.reflow()
+                self._decor.reflow(drawn)
             if self.caught_up:
                 self._later.stop()
             else:

@@ -56,8 +56,9 @@ class Decor:
         for shape in boxes.values():
             self._place_button(shape)
 
-    def reflow(self) -> None:
-        for shape in self._shapes:
+    def reflow(self, first: int = 0) -> None:
+        """The blocks from `first` on may have moved."""
+        for shape in self._shapes[bisect_left(self._shapes, first, key=lambda shape: shape.last) :]:
             shape.rect = None
             if shape.kind == "code":
                 self._place_button(shape)
@@ -107,11 +108,12 @@ class Decor:
         if (button := self._buttons.get(shape.first)) is None:
             button = copy_button("Copy code", partial(self._code, shape.first), "Copy")
             button.setParent(self._view.viewport())
-            button.show()
+            button.adjustSize()
             self._buttons[shape.first] = button
         corner = self._rect(shape).topRight().toPoint()
         corner.setX(corner.x() - self._view.horizontalScrollBar().value())
         button.move(corner.x() - button.width() - 5, corner.y() + 4)
+        button.show()  # only now, or it may stay lit by a pointer that is over the corner
 
     def _code(self, start: int) -> str:
         lines = takewhile(

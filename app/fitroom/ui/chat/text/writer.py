@@ -98,27 +98,27 @@ class BlockWriter:
             table.lay_out(width)
         self._cursor.endEditBlock()
 
-    def draw_formulas(self, deadline: float) -> bool:
-        """Put the pictures that are ready in place of their source. Return whether any was."""
-        cursor, count = QTextCursor(self._document), len(self.undrawn)
-        for at in reversed(range(count)):
-            formula = self.undrawn[at]
+    def draw_formulas(self, deadline: float) -> int | None:
+        """Put pictures in place of their source, from the last, as they are made.
+
+        Return the first block that has changed.
+        """
+        cursor, changed = QTextCursor(self._document), None
+        while self.undrawn:
             try:
-                picture = self._picture(formula.span)
+                picture = self._picture(self.undrawn[-1].span)
             except NotReady:
-                continue
-            del self.undrawn[at]
+                break
+            formula = self.undrawn.pop()
             if picture is not None:
                 cursor.setPosition(formula.start)
                 cursor.setPosition(formula.start + formula.length, cursor.MoveMode.KeepAnchor)
                 cursor.insertImage(self._image_format(picture, _source(formula.span)))
-                shrunk = formula.length - 1
+                shrunk, changed = formula.length - 1, formula.block
                 self.ends[formula.block :] = [end - shrunk for end in self.ends[formula.block :]]
-                for later in self.undrawn[at:]:
-                    later.start -= shrunk
             if time.perf_counter() > deadline:
                 break
-        return len(self.undrawn) < count
+        return changed
 
     def _direction(self, block: Block, index: int) -> bool:
         return block_direction(block, index > 0 and self.mirrored[index - 1])

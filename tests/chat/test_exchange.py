@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +73,16 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "chat.json").write_text(text)
     with pytest.raises(FitroomError, match=cause):
         read_export(tmp_path / "chat.json")
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], part[key]) for key in part)
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_an_export_of_the_first_release_comes_back_with_every_key():
+    path = Path(__file__).parent / "samples" / "export-1.json"
+    assert holds(json.loads(to_json(read_export(path))), json.loads(path.read_bytes()))

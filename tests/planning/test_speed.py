@@ -82,6 +82,13 @@ def test_a_measurement_replaces_its_own_estimate_and_moves_the_others():
         assert width(after) < width(before)
 
 
+def test_one_measurement_cannot_halve_another_model():
+    learnt = Calibration((having_measured(shape("4b", 2.7), STATIC, 0.3, computer=machine()),))
+    before = plan(machine(), Q4_K_M, STATIC).decode_tps
+    after = plan(machine(), Q4_K_M, STATIC, calibration=learnt).decode_tps
+    assert after == pytest.approx(before / 1.3, rel=0.03)
+
+
 def test_a_tiny_model_teaches_nothing_about_a_large_one():
     learnt = Calibration((having_measured(shape("tiny"), STATIC, 0.2),))
     assert plan(RTX_3060, Q4_K_M, STATIC, calibration=learnt) == plan(RTX_3060, Q4_K_M, STATIC)

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import pytest
 
+from fitroom.backends.llama_cpp.measured import measured_speeds
 from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Cpu, Gpu, Machine
 from fitroom.domain.options import Aim
 from fitroom.domain.task import Answer, Task
+from fitroom.hardware.other_load import PROCESSOR_BUSY
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import command_of, plan_launch, resolve
+from fitroom.measuring.conditions import Conditions
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.measuring.tuner.search import TunerSearch
@@ -54,6 +57,18 @@ def only_mtp(engine):
 
 def start_with_mtp(fitroom, tiny):
     fitroom("profile", "create", tiny, "Blog", "--mtp", 6, "--default")
+
+
+def test_a_win_on_a_busy_computer_is_not_kept(
+    pool, scripted, llama_server, tiny, fitroom, monkeypatch
+):
+    scripted(lambda argv: 100 / (1 + drafts(argv)))
+    start_with_mtp(fitroom, tiny)
+    monkeypatch.setattr(Conditions, "disturbance", lambda _: PROCESSOR_BUSY)
+    tuned = tuning.tune(pool, Request(str(tiny), only_mtp(llama_server)), Task())
+    assert tuned.words[0].startswith(PROCESSOR_BUSY) and not tuned.is_changed
+    assert [profile.name for profile in all_profiles(pool.workspace.database)] == ["Blog"]
+    assert not measured_speeds(pool.workspace)
 
 
 def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(

@@ -29,7 +29,13 @@ def speed_words(plan: Plan) -> str:
 
 def pace_words(tps: float) -> str:
     """How a speed feels. People read about 5 tokens a second."""
-    paces = ((40, "Very fast"), (20, "Fast"), (8, "Fast enough"), (0, "Slow"))
+    paces = (
+        (40, "Very fast"),
+        (20, "Fast"),
+        (10, "Fast enough"),
+        (6, "Reading speed"),
+        (0, "Slow"),
+    )
     return next(words for least, words in paces if tps >= least)
 
 

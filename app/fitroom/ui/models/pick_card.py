@@ -36,7 +36,7 @@ class PickCard(QFrame):
     def __init__(self, run: Callable[[str], object], show_quants: Callable[[str], object]) -> None:
         super().__init__()
         self.ref = ""
-        self._heading, self.title = label(role="accent", wrap=True), label(role="title", wrap=True)
+        self._heading, self.title = label(role="accent", wrap=True), label(role="name", wrap=True)
         self._good_at, self._why = label(wrap=True), label(role="muted", wrap=True)
         names = ("Speed", "Download", "Memory", "Test score")
         self._facts = {name: (label(name, "caption"), label("", "strong", True)) for name in names}

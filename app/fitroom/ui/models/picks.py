@@ -15,7 +15,17 @@ from fitroom.domain.task import Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import MARGIN, WIDE, px
-from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row, scrolling, show_text
+from fitroom.ui.kit.widgets import (
+    STRETCH,
+    ElidedLabel,
+    button,
+    column,
+    label,
+    panel,
+    row,
+    scrolling,
+    show_text,
+)
 from fitroom.ui.models.option_bar import AimButtons
 from fitroom.ui.models.pick_card import PickCard
 from fitroom.ui.models.states import ModelStates
@@ -48,7 +58,9 @@ class PicksView(QWidget):
         self._waiting = label("Finding the best models for this computer…", "muted", wrap=True)
         self._small_print = label(role="caption", wrap=True)
         starter = button("Run the starter model", partial(shell.run, "starter", {}), "link")
-        self.starter = panel(row(label(_STARTER, "muted"), starter, STRETCH))
+        welcome = ElidedLabel("muted")
+        welcome.setText(_STARTER)
+        self.starter = panel(row(welcome, starter, STRETCH))
         self._content = panel(
             column(
                 row(label("Best models for", "heading"), self.aims, STRETCH, spacing=WIDE),

@@ -15,7 +15,7 @@ from fitroom.models.catalogue import ModelFamily, family_called
 from fitroom.workflows.fitting.candidates import FittingFamily, candidates
 from fitroom.workflows.fitting.fit import FitRow
 
-WELL_TPS = 8  # faster than most people read
+WELL_TPS = 6  # faster than most people read
 _USABLE_TPS = 4
 _GOOD_SHARE = 0.9  # of the all-rounder's score
 _CLEARLY_FASTER = 1.15

@@ -145,7 +145,7 @@ def _conclude(
         words=tuple(words),
         trials=tuple(trials.done),
         is_changed=accepted,
-        is_confirmed=finding.ending is SearchOutcome.WON,
+        is_confirmed=finding.ending is SearchOutcome.WON and not disturbance,
         was_cancelled=cancelled,
         seconds=trials.elapsed_s,
     )

@@ -16,6 +16,7 @@ def read(flags, **below):
         ("-c 65536 -np 2", LaunchOptions(context=32768, slots=2)),
         ("--ctx_size=8192 -c=4096", LaunchOptions(context=4096)),
         ("-c 0 -t -1 -ngl -1 -ts 0,0 -fa -1", LaunchOptions(context=WHOLE_CONTEXT)),
+        ("-t -2 -ub 0 -mg -1", LaunchOptions()),
         ("-c 100000 -np 4 -kvu", LaunchOptions(context=100000, slots=4, kv_unified=True)),
         ("-c 8192 -np 2 -kvu -no-kvu", LaunchOptions(context=4096, slots=2, kv_unified=False)),
         (

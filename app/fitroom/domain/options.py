@@ -143,13 +143,13 @@ class LaunchOptions:
         flags=("--moe-cache-mib",), depends_on="free memory", step_down="speed",
         suggestions=("off", "1024", "2048", "4096"))
     ubatch: int | None = option(
-        "Micro-batch", Count(1, 65_536),
+        "Micro-batch", Count(1, 65_536, engine_words={"0": None}),
         "Prompt tokens read in one step. Larger reads long prompts faster, and takes more memory.",
         flags=("--ubatch-size", "-ub"), step_down="speed",
         tuner_values=(256, 512, 1024, 2048, 4096),
         suggestions=("256", "512", "1024", "2048", "4096"))
     threads: int | None = option(
-        "Threads", Count(1, 1024, engine_words={"-1": None, "0": None}),
+        "Threads", Count(1, 1024, engine_words={"-2": None, "-1": None, "0": None}),
         "Processor threads. More than the physical cores is usually slower.",
         flags=("--threads", "-t"), depends_on="computer",
         suggestions=("2", "4", "6", "8", "12", "16"))
@@ -183,7 +183,8 @@ class LaunchOptions:
         "GPUs", _DEVICES, "The GPUs to use, by the ids that `fitroom scan` shows, or none.", (),
         flags=("--device", "-dev"), aliases=("device",), depends_on="computer", advanced=True)
     main_gpu: int | None = option(
-        "Main GPU", Count(0, 127), "The GPU that the split mode none uses, counted from 0.",
+        "Main GPU", Count(0, 127, engine_words={"-1": None}),
+        "The GPU that the split mode none uses, counted from 0.",
         flags=("--main-gpu", "-mg"), depends_on="computer", advanced=True)
     override_tensor: tuple[str, ...] = option(
         "Tensor overrides", Words('["ffn_up_exps=CPU"]', r"[^,\0]{1,2000}=[^=,\0]+"),

@@ -42,6 +42,15 @@ def test_a_3060_caches_experts_in_all_its_spare_memory(engine):
     assert (made.options.moe_cache_cpu_share is None) == (engine is NO_SHARE)
 
 
+@pytest.mark.parametrize("layers", [99, ALL_LAYERS])
+def test_asking_for_every_layer_on_the_gpu_leaves_the_cache_to_the_planner(layers):
+    made = plan(RTX_3060, Q4_K_M, LaunchOptions(gpu_layers=layers))
+    assert made.options == plan(RTX_3060, Q4_K_M, AUTOMATIC).options
+    assert made.rests_on_guess
+    static = plan(RTX_3060, Q4_K_M, replace(OFF, gpu_layers=layers))
+    assert "so that the rest fits" in static.reasons[0]
+
+
 def test_the_decided_options_give_the_same_plan_as_the_users_own():
     made = plan(RTX_3060, Q4_K_M, AUTOMATIC)
     again = plan(RTX_3060, Q4_K_M, made.options)
@@ -74,6 +83,7 @@ def test_where_the_cache_stays_off(computer, engine, cause):
         (mac(24), Q4_K_M, AUTOMATIC, CURRENT),
         (RTX_3060, Q4_K_M, AUTOMATIC, LIKE_B9222),
         (RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=30), CURRENT),
+        (RTX_3060, Q4_K_M, LaunchOptions(gpu_layers=30), CURRENT),
         (RTX_3060, Q4_K_M, LaunchOptions(engine_fit=True), CURRENT),
     ],
 )

@@ -17,7 +17,7 @@ _SPARE_RAM_MIB = 2048  # pinned RAM cannot be swapped, and earlier prompts need 
 def cache_card(inputs: PlanInputs) -> Gpu | None:
     """The card for a cache, where the choice of one is open and left to the planner."""
     options = inputs.options
-    decided = options.moe_cache_mib is not None or inputs.pinned or inputs.sums.overridden
+    decided = options.moe_cache_mib is not None or inputs.experts_pinned or inputs.sums.overridden
     if decided or options.engine_fit or options.split_mode or len(options.devices) > 1:
         return None
     offered = inputs.capabilities.expert_cache and inputs.capabilities.offers("--moe-cache-mib")

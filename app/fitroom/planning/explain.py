@@ -58,7 +58,7 @@ def _placement(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
     held = " and ".join(asked + moved)
     if chosen.settings.expert_cache:
         return f"RAM holds {held}, and {where} holds the rest and a cache of the most used ones."
-    if moved and (options.n_cpu_moe, options.gpu_layers) == (None, None):
+    if moved and options.n_cpu_moe is None and not inputs.sums.ram_layers(options.gpu_layers):
         return f"RAM holds {held}, so that the rest fits on {where}."
     return f"RAM holds {held}, as asked; the rest is on {where}."
 

@@ -40,9 +40,12 @@ class PlanInputs:
     @cached_property
     def pinned(self) -> bool:
         """The user has had a say in where the layers go."""
-        options = self.options
-        given = (options.n_cpu_moe, options.gpu_layers, options.tensor_split)
-        return given != (None, None, None) or bool(self.required_gpus)
+        return self.options.gpu_layers is not None or self.experts_pinned
+
+    @cached_property
+    def experts_pinned(self) -> bool:
+        """To ask for every layer on the GPU, as `-ngl 99` does, still leaves the experts to us."""
+        return places_experts(self.options, self.sums) or bool(self.required_gpus)
 
     @cached_property
     def required_gpus(self) -> set[str]:
@@ -95,6 +98,11 @@ class Placement(NamedTuple):
 
     settings: BufferSettings
     layout: Layout
+
+
+def places_experts(options: LaunchOptions, sums: Sums) -> bool:
+    given = (options.n_cpu_moe, options.tensor_split)
+    return given != (None, None) or sums.ram_layers(options.gpu_layers) > 0
 
 
 def processor_only(sums: Sums) -> Layout:

@@ -7,6 +7,8 @@ from fitroom.domain.server import Launch, PlanContext
 from fitroom.launch.resolve import plan_launch
 from fitroom.measuring.timing import CACHE_WARMUP_TOKENS, Method
 from fitroom.measuring.trial import trial_method
+from fitroom.planning.inputs import places_experts
+from fitroom.planning.sums import sums_of
 
 _SIZE_STEP_MIB = 16
 _USABLE_ROOM = 0.95  # the cache needs some buffers of its own
@@ -73,9 +75,10 @@ def duel_seconds(launch: Launch, load_s: float | None = None) -> float:
 def _is_open(launch: Launch) -> bool:
     """Some experts are in RAM, and what to do about that is left to the planner."""
     given, plan = launch.options, launch.plan
-    is_free = (given.moe_cache_mib, given.n_cpu_moe, given.gpu_layers) == (None, None, None)
     can_cache = launch.engine.traits.tunable and launch.engine.capabilities.expert_cache
-    return bool(is_free and can_cache and plan.devices and plan.options.n_cpu_moe)
+    if not (can_cache and plan.devices and plan.options.n_cpu_moe):
+        return False
+    return given.moe_cache_mib is None and not places_experts(given, sums_of(launch.known_shape))
 
 
 def _vram_mib(plan: Plan) -> int:

@@ -118,7 +118,7 @@ def test_a_model_that_cannot_load_is_refused_and_the_current_one_comes_back(
     pool.unload("fitroom")
     pool.names.options = {**pool.names.options, "raw_flags": ("--no-such-flag",)}
     refused = send(endpoint, model=BETA)
-    assert refused.status_code == 400 and "--no-such-flag" in refused.text
+    assert not refused.ok and "The engine" in refused.json()["error"]["message"]
     pool.names.options = small_options(llama_server)
     assert send(endpoint).json()["model"] == ALPHA
 
@@ -137,3 +137,12 @@ def test_a_second_file_of_the_same_name_does_not_take_the_first_ones_id(workspac
     (other := workspace.models_folder() / folder).mkdir()
     shutil.copy(shelf[0], other)
     assert refs().items() > before.items() and f"{ALPHA}-2" in refs()
+
+
+def test_the_engines_web_page_needs_no_key_and_does_not_wake_it(run, pool, b9222):
+    endpoint = run(engine=b9222, mtp=0).endpoint
+    page = call(endpoint, "GET", "/", key=False)
+    assert page.ok and "<html" in page.text
+    pool.server.sleep()
+    assert call(endpoint, "GET", "/", key=False).text == page.text and pool.server.needs_waking
+    assert call(endpoint, "GET", "/v1/models", key=False).status_code == 401

@@ -89,6 +89,11 @@ def test_a_slower_cache_is_taken_off_when_idle_and_not_chosen_again(runtime, ser
     assert server.state.value is before
 
     answers.now = replace(answers.now, requests=0)
+    ticket = runtime.pool.roster.queue(None)  # a request that the engine has not yet reported
+    answers.check.look()
+    assert server.state.value is before
+
+    ticket.close()
     answers.check.look()
     after, notice = server.state.value, answers.check.notice.value
     assert after.phase is Phase.READY and "--moe-cache-mib" not in after.argv

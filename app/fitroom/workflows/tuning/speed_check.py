@@ -167,6 +167,9 @@ class SpeedCheck:
         state, activity = self._pool.server.state.value, self._pool.server.activity()
         if state.launch is not launch or state.phase is not Phase.READY or self._pool.pending.value:
             return False
+        roster = self._pool.roster
+        if any(map(roster.requests, roster.residents)):  # the other models are unloaded too
+            return False
         counted = self._watched.last_work[0]
         return activity is not None and not activity.requests and activity.answered == counted
 

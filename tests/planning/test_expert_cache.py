@@ -119,6 +119,8 @@ def test_ram_that_cannot_be_pinned_is_weighed_at_its_own_speed():
     mapped = plan(RTX_3060, Q4_K_M, options, calibration=Calibration(pinning_fails=True))
     windows = plan(replace(RTX_3060, system="windows"), Q4_K_M, options)
     assert mapped.options.load_mode == "mmap"
+    # A refusal that the plan expects must not restart the engine, or be held against other models.
+    assert [each.needs_pinning for each in (pinned, mapped, windows)] == [True, False, False]
     for slower in (mapped, windows):
         assert slower.decode_tps < pinned.decode_tps
         assert slower.prefill_tps < 0.8 * pinned.prefill_tps

@@ -61,6 +61,7 @@ class Plan:
     measured: bool = False  # the speeds were measured on this machine with these settings
     # The planner chose the expert cache, and no measurement on this machine backs that.
     rests_on_guess: bool = False
+    needs_pinning: bool = False  # its speed counts on filling the expert cache from pinned RAM
     approximate: bool = False  # planned without the file's header
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -77,11 +78,6 @@ class Plan:
     @property
     def vision(self) -> bool:
         return self.options.vision
-
-    @property
-    def needs_pinning(self) -> bool:
-        """Its speed counts on the expert cache being filled from pinned RAM."""
-        return bool(self.options.moe_cache_mib) and self.options.load_mode == "none"
 
     @property
     def mtp_draft(self) -> int:

@@ -226,6 +226,7 @@ def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
         prefill_seconds(inputs, settings, layout, residence, depth)
         for depth in (inputs.options.depth, inputs.options.depth + LONG_PROMPT_TOKENS // 2)
     )
+    caches_pinned = layout.cache_mib > 0 and residence.pinned
     return replace(
         made,
         decode_tps=_rounded(decode_tps),
@@ -233,6 +234,7 @@ def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
         prefill_tps=_rounded(prefill_tps),
         prompt_wait_s=_rounded(LONG_PROMPT_TOKENS / prefill_tps * midway / start),
         measured=seen is not None,
+        needs_pinning=caches_pinned and made.options.load_mode == "none",
     )
 
 

@@ -91,7 +91,10 @@ class Loader:
             named = self._named(ticket)
             model_id = named.id
             failed_at, failure = self._failed.get(model_id, (0, None))
-            if failure and time.monotonic() - failed_at < _RETRY_AFTER_S:
+            if self._roster.find(model_id) and not self._roster.find(ticket.model_id):
+                ticket.model_id = model_id  # an embedding model, which answers only to its own name
+                self._roster.has_work.set()
+            elif failure and time.monotonic() - failed_at < _RETRY_AFTER_S:
                 ticket.refuse(failure)
             else:
                 self._bring(named, ticket, task)

@@ -246,8 +246,11 @@ class Pool:
         main, was_open = self.roster.main, self.port.is_open
         self._starting.add(task.cancel)
         try:
-            with self._loader.suspended(), self.roster.drained(self._replaced(launch), task):
-                for resident in self._replaced(launch)[1:]:
+            with (
+                self._loader.suspended(),
+                self.roster.drained(replaced := self._replaced(launch), task),
+            ):
+                for resident in replaced[1:]:
                     resident.keeper.stop()
                 main.pinned_ref = main.pinned_ref if main.is_pinned else None
                 yield

@@ -57,6 +57,7 @@ class ServerKeeper:
         self._overrides = Overrides()
         self._serving: ServeOptions | None = None
         self._lease: Lease | None = None
+        self._paused_asleep: ServerState | None = None
         self._mirrored: Activity | None = None  # while the state is another Fitroom's
         self._closed = False
 
@@ -133,6 +134,7 @@ class ServerKeeper:
         """Free its memory, but keep its launch and its port."""
         with self._turn:
             if self._lease:
+                self._paused_asleep = self.state.value if self.needs_waking else None
                 self._stop_engine()
                 if self.state.value.phase is not Phase.FAILED:
                     self.state.publish(ServerState(Phase.PAUSED, self.state.value.launch))
@@ -143,7 +145,10 @@ class ServerKeeper:
             with self._starting_for(task := Task()):
                 if (state := self.state.value).phase is Phase.PAUSED and state.launch:
                     self._lease = lease
-                    self._start(state.launch, task, self._serving)
+                    if self._paused_asleep:  # another model may have its memory by now
+                        self.state.publish(self._paused_asleep)
+                    else:
+                        self._start(state.launch, task, self._serving)
         finally:
             if self._lease is not lease:
                 lease.close()

@@ -12,7 +12,7 @@ import pytest
 
 from fitroom.backends.llama_cpp.saved_prompts import trim
 from fitroom.domain.server import Phase
-from fitroom.domain.task import Task
+from fitroom.domain.task import Answer, Task
 from fitroom.launch.model_names import ModelNames
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
@@ -121,6 +121,31 @@ def test_a_model_that_cannot_load_is_refused_and_the_current_one_comes_back(
     assert not refused.ok and "The engine" in refused.json()["error"]["message"]
     pool.names.options = small_options(llama_server)
     assert send(endpoint).json()["model"] == ALPHA
+
+
+def test_the_last_model_answers_to_other_names_though_it_embeds_and_is_loaded_already(
+    pool, shelf, llama_server
+):
+    endpoint = listen(pool, llama_server)
+    assert send(endpoint, "/v1/embeddings", model=EMBEDDER, input="a").ok
+    pool.names.current_id, pid = EMBEDDER, loaded(pool)[EMBEDDER].pid
+    assert send(endpoint, "/v1/embeddings", model="text-embedding-3-small", input="a").ok
+    assert loaded(pool)[EMBEDDER].pid == pid
+
+
+def test_a_sleeping_model_gives_only_its_own_last_reply_and_sleeps_through_a_measurement(
+    pool, shelf, llama_server
+):
+    for path in shelf[:2]:
+        pool.run(Request(str(path), small_options(llama_server)), Task(), Overrides(0))
+        if path == shelf[1]:
+            pool.server.sleep()
+        assert call(pool.port.endpoint, "GET", "/props").json()["model_path"].endswith(path.name)
+    pool.server.sleep()
+    with pool.exclusive_use(Task(ask=lambda question: Answer("stop"))):
+        until(lambda: pool.server.is_paused)
+    until(lambda: pool.server.needs_waking)
+    assert send(pool.port.endpoint).ok
 
 
 def test_no_engine_is_fetched_on_a_clients_word(pool, shelf):

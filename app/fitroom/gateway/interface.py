@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from fitroom.domain.server import Endpoint
+from fitroom.domain.server import Endpoint, Launch
 
 MAX_BODY_BYTES = 100_000_000
 MAX_REQUESTS = 256  # waiting or being answered
@@ -43,6 +43,8 @@ class Models(Protocol):
 
     def awake(self, model_id: str | None) -> Grant | None:
         """For a look that neither loads the model nor keeps it loaded."""
+
+    def launch_of(self, model_id: str | None) -> Launch | None: ...
 
     def is_loading(self) -> bool: ...
 

@@ -3,12 +3,13 @@
 import asyncio
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp import web
 
 from fitroom.domain.errors import FitroomError
+from fitroom.domain.server import Launch
 from fitroom.engines.interface import CURRENT_MODEL
 from fitroom.gateway.forward import engine_url, key_header, returned_headers
 from fitroom.gateway.interface import ListedModel, Models
@@ -18,20 +19,28 @@ _PAGE_FILES = (".html", ".js", ".css", ".ico", ".svg", ".png", ".json", ".webman
 _MAX_KEPT = 64
 
 
+class _KeptReply(NamedTuple):
+    content: bytes
+    headers: dict[str, str]
+    launch: Launch | None  # the one that it describes
+
+
 def is_page_file(request: web.Request) -> bool:
-    return request.method == "GET" and (request.path == "/" or request.path.endswith(_PAGE_FILES))
+    is_file = request.path == "/" or request.path.endswith(_PAGE_FILES)
+    return is_file and request.method in ("GET", "HEAD")
 
 
 class Looks:
     def __init__(self, models: Models, session: aiohttp.ClientSession) -> None:
         self._models, self._session = models, session
-        self._kept: dict[tuple[str | None, str], tuple[bytes, dict[str, str]]] = {}
+        self._kept: dict[tuple[str | None, str], _KeptReply] = {}
 
     async def look(
         self, request: web.Request, model_id: str | None, has_key: bool
     ) -> web.Response | None:
         """The engine's reply if it is awake, or else its last one."""
         grant, place = self._models.awake(model_id), (model_id, request.path)
+        launch = self._models.launch_of(model_id) if request.path in POLLED else None
         # Without the key it is the engine that refuses, and only llama.cpp can be trusted to.
         if grant and (has_key or grant.endpoint.dialect == "llama.cpp"):
             headers = key_header(grant.endpoint) if has_key else {}
@@ -42,11 +51,12 @@ class Looks:
                 async with self._session.get(url, headers=headers, allow_redirects=False) as reply:
                     content, returned = await reply.read(), returned_headers(reply.headers)
                 is_public = not has_key or request.path in POLLED  # to whoever may ask for it
-                if reply.status == 200 and is_public and len(self._kept) < _MAX_KEPT:
-                    self._kept[place] = content, returned
+                has_room = place in self._kept or len(self._kept) < _MAX_KEPT
+                if reply.status == 200 and is_public and has_room:
+                    self._kept[place] = _KeptReply(content, returned, launch)
                 return web.Response(body=content, status=reply.status, headers=returned)
-        if kept := self._kept.get(place):
-            return web.Response(body=kept[0], headers=kept[1])
+        if (kept := self._kept.get(place)) and launch in (None, kept.launch):
+            return web.Response(body=kept.content, headers=kept.headers)
         return None
 
     async def models(self, name: str) -> web.Response:

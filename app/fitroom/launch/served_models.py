@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fitroom.domain.server import Phase
+from fitroom.domain.server import Launch, Phase
 from fitroom.engines.interface import CURRENT_MODEL
 from fitroom.gateway.interface import Grant, ListedModel, Turn
 from fitroom.launch.model_names import ModelNames, NamedModel
@@ -24,6 +24,9 @@ class ServedModels:
         if resident and (endpoint := resident.keeper.private):
             return Grant(self._roster.id_of(resident) or "", endpoint)
         return None
+
+    def launch_of(self, model_id: str | None) -> Launch | None:
+        return resident.launch if (resident := self._roster.find(model_id)) else None
 
     def is_loading(self) -> bool:
         return self._roster.main.keeper.state.value.phase is Phase.STARTING

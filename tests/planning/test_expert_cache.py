@@ -82,8 +82,7 @@ def test_where_the_cache_stays_off(computer, engine, cause):
         (RTX_3060, DENSE, AUTOMATIC, CURRENT),
         (mac(24), Q4_K_M, AUTOMATIC, CURRENT),
         (RTX_3060, Q4_K_M, AUTOMATIC, LIKE_B9222),
-        (RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=30), CURRENT),
-        (RTX_3060, Q4_K_M, LaunchOptions(gpu_layers=30), CURRENT),
+        (RTX_3060, Q4_K_M, LaunchOptions(n_cpu_moe=30, moe_cache_mib=0), CURRENT),
         (RTX_3060, Q4_K_M, LaunchOptions(engine_fit=True), CURRENT),
     ],
 )
@@ -91,6 +90,13 @@ def test_where_the_cache_is_no_question(computer, model, options, engine):
     made = plan(computer, model, options, engine)
     assert made.options.moe_cache_mib == 0
     assert not any("expert cache" in reason for reason in made.reasons)
+
+
+@pytest.mark.parametrize("given", [{"n_cpu_moe": ALL_LAYERS}, {"gpu_layers": 30}])
+def test_a_placement_of_the_user_s_says_that_it_rules_out_the_cache(given):
+    made = plan(RTX_3060, Q4_K_M, LaunchOptions(**given))
+    assert made.options.moe_cache_mib == 0
+    assert "leave the placement automatic" in about_the_cache(made)
 
 
 def test_the_processor_takes_the_misses_that_a_narrow_link_cannot_carry():

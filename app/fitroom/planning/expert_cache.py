@@ -1,7 +1,10 @@
 """The expert cache: every expert stays in RAM, and the card keeps those that are used most."""
 
+from dataclasses import replace
+
 from fitroom.domain import units
 from fitroom.domain.machine import Gpu
+from fitroom.domain.options import without
 from fitroom.domain.units import MIB
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.devices import is_worker, usable_gpus
@@ -27,6 +30,15 @@ def cache_card(inputs: PlanInputs) -> Gpu | None:
     if any(gpu.unified or is_worker(gpu) for gpu in gpus):
         return None
     return max(gpus, key=lambda gpu: gpu.free_mib, default=None)
+
+
+def is_ruled_out_by_placement(inputs: PlanInputs) -> bool:
+    """A cache would be weighed, if the user had not placed the experts."""
+    if not inputs.experts_pinned:
+        return False
+    options = without(inputs.options, ("n_cpu_moe", "gpu_layers", "tensor_split"))
+    gpu = cache_card(replace(inputs, options=options))
+    return gpu is not None and is_proven_on(gpu)
 
 
 def is_proven_on(gpu: Gpu) -> bool:

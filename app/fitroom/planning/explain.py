@@ -10,7 +10,7 @@ from fitroom.domain.plan import Plan, Verdict
 from fitroom.planning.caches import kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, usable_gpus
 from fitroom.planning.drafting import draft_gpu
-from fitroom.planning.expert_cache import is_proven_on, ram_obstacle
+from fitroom.planning.expert_cache import is_proven_on, is_ruled_out_by_placement, ram_obstacle
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.link import link_of
 from fitroom.planning.loading import residence_of
@@ -147,6 +147,8 @@ def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
             yield f"The processor computes {share:.0%} of the cache's misses, {cause}."
     elif search.cache_card and layout.gpus and layout.experts_in_ram:
         yield f"The expert cache is off: {_why_no_cache(search, chosen, search.cache_card)}."
+    elif layout.gpus and layout.experts_in_ram and is_ruled_out_by_placement(search.inputs):
+        yield "The expert cache is off: it is tried only if you leave the placement automatic."
 
 
 def _why_cache(search: PlanSearch, chosen: Candidate) -> str:

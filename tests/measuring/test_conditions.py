@@ -7,8 +7,8 @@ import pytest
 
 from fitroom.domain.task import Task
 from fitroom.hardware import other_load
-from fitroom.hardware.other_load import IGNORE_LOAD
-from fitroom.measuring.conditions import watched_conditions
+from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
+from fitroom.measuring.conditions import Conditions, watched_conditions
 
 
 @pytest.fixture
@@ -28,6 +28,15 @@ def judged():
 
 def test_an_idle_computer_is_trusted_in_silence(idle):
     assert judged() == (True, [])
+
+
+def test_a_long_idle_start_does_not_hide_load_during_a_later_result(idle):
+    load = OtherLoad()
+    conditions, trusted = Conditions(Task(), load), []
+    for samples in ([False] * 1000, [True] * 100, [False] * 100):
+        load._busy += samples
+        trusted.append(conditions.deserve_trust())
+    assert trusted == [True, False, True]
 
 
 def test_the_work_of_our_own_engine_is_counted_as_ours():

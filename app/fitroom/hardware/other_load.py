@@ -15,6 +15,7 @@ _SAMPLE_S = 0.3
 _BUSY_SHARE = 0.2  # of all the cores; a desktop at rest stays well below it
 _LEAST_BUSY_CORES = 0.6
 _BUSY_SAMPLES = 1 / 3  # a short burst is no matter, and nor is the end of one of our own processes
+_KEPT_SAMPLES = 10  # a very short measurement has too few of its own
 _BUSY_GPU_PERCENT = 30
 IGNORE_LOAD = "FITROOM_IGNORE_LOAD"  # for a computer that is never idle
 ON_BATTERY = "This computer is on battery power"
@@ -60,6 +61,10 @@ class OtherLoad:
     @property
     def is_busy(self) -> bool:
         return sum(self._busy) > len(self._busy) * _BUSY_SAMPLES
+
+    def start_afresh(self) -> None:
+        """So that an idle past does not hide load during the next measurement."""
+        del self._busy[:-_KEPT_SAMPLES]
 
     def _watch(self) -> None:
         limit = max((psutil.cpu_count() or 1) * _BUSY_SHARE, _LEAST_BUSY_CORES)

@@ -24,9 +24,11 @@ class Conditions:
         return next((cause for cause, applies in causes.items() if applies), "")
 
     def deserve_trust(self) -> bool:
-        """If not, the user is told why."""
+        """Since it was last asked. If not, the user is told why."""
         if cause := self.disturbance():
             self._task.tell(f"{cause}, so Fitroom will not plan with the speeds that it measured.")
+        if self._load:
+            self._load.start_afresh()
         return not cause
 
 

@@ -26,6 +26,8 @@ _SPEED_PER_DIVERGENCE = 25  # 0.004 of KL divergence is worth a tenth of the spe
 _AMPLE_TPS = 60  # beyond this, speed counts for half
 _SPARE_BESIDE_CACHE_MIB = 7168  # what the planner asks for, and 4 GiB for other programs
 _CACHE_AT_RISK = 0.15  # of the speed: with less, some launches will have to do without the cache
+_SPARE_MIB = 4096  # for other programs
+_RAM_AT_RISK = 0.15  # of the speed: with less, a plan that keeps weights in RAM may start to swap
 _CLEAR_STEP = 1.1  # quants that are closer in size are not worth telling apart
 _SWAPPING_MIB = 1024
 _DESKTOP_MIB = 1536  # of VRAM: more than this is another program's
@@ -78,7 +80,7 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
     sound = [row for row in fitting if not row.quality.warning]
     # One that fills RAM to the brim would start to swap as soon as a browser was opened.
     roomy = [row for row in sound if row.plan.options.cache_ram_mib]
-    best = max(roomy or sound or fitting, key=_merit)
+    best = max(roomy or sound or fitting, key=lambda row: _merit(row) - _ram_risk(row.plan))
     fastest = max(fitting, key=lambda row: (row.tps, row.quality.bits_per_weight))
     finest = max(fitting, key=lambda row: (row.quality.bits_per_weight, row.tps))
     if not sound:
@@ -148,6 +150,12 @@ def _merit(row: _RatedPlan) -> float:
     # a row with a figure of its own is not set against one with a guess.
     divergence = 0.04 * 2 ** (-1.75 * (row.quality.bits_per_weight - 3.85))
     return speed - _SPEED_PER_DIVERGENCE * divergence
+
+
+def _ram_risk(plan: Plan) -> float:
+    """The merit of a plan with the expert cache has counted this already."""
+    is_exempt = plan.verdict is Verdict.GPU or plan.options.moe_cache_mib
+    return 0 if is_exempt or plan.ram_spare_mib >= _SPARE_MIB else _RAM_AT_RISK
 
 
 def bottlenecks(machine: Machine, plan: Plan) -> tuple[str, ...]:

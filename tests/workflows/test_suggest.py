@@ -4,10 +4,12 @@ import pytest
 
 from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.options import Aim
+from fitroom.domain.plan import Verdict
 from fitroom.domain.task import Task
+from fitroom.hardware.machine import load_machine
 from fitroom.hardware.machine_file import machine_from
 from fitroom.library.collection import add_paths
-from fitroom.models.catalogue import catalogue_models
+from fitroom.models.catalogue import catalogue_models, family_called
 from fitroom.workflows.fitting.choices import RememberedChoices, remember_choices
 from fitroom.workflows.fitting.suggest import WELL_TPS, PickRole, suggest
 from tests.rig.small_models import model_file
@@ -83,6 +85,19 @@ def test_what_is_on_disk_comes_first(workspace, tmp_path):
     add_paths(workspace, [path], Task())
     first = suggest(Snapshot(workspace), {}, Task()).picks[0]
     assert (first.role, first.row.model.path) == (PickRole.ON_DISK, path)
+
+
+def test_a_fine_tune_does_not_get_the_name_and_scores_of_its_base():
+    same = ("Qwen_Qwen3.6-35B-A3B", "Qwen3.6 35B A3B", "qwen3.6-35b-a3b-APEX-MTP")
+    assert {family_called(name).title for name in same} == {HEADLINE}
+    assert family_called("gemma-4-12b-it").title == "Gemma 4 12B"
+    assert not family_called("Qwen3.6-35B-A3B-Uncensored")
+    assert not family_called("Pirate-Qwen3.6-35B-A3B")
+
+
+def test_the_first_pick_does_not_fill_a_mac_for_a_slightly_finer_quant(workspace):
+    plan = suggested(workspace, load_machine("mac-32gb")).picks[0].row.plan
+    assert plan.verdict is Verdict.GPU and plan.ram_spare_mib > 4096
 
 
 def test_a_machine_that_nothing_fits_gets_no_pick(workspace):

@@ -12,6 +12,7 @@ from fitroom.models.starter import STARTER
 from fitroom.storage.resources import resource
 
 HUB_URL = "https://huggingface.co"
+_SAME_MODEL = "it|instruct|qat|mtp|apex|gguf"  # what publishers of quants add to a name
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,12 @@ def catalogue_models() -> tuple[tuple[ModelFamily, tuple[Repository, ...]], ...]
 
 
 def family_called(name: str) -> ModelFamily | None:
-    return _data().families.get(family_of(name) or "")
+    """Not for a fine-tune, which has its base's name and geometry but none of its scores."""
+    if (known := family_of(name)) is None:
+        return None
+    pattern = rf"(?:[^_/]+[_/])?{re.escape(known)}(?:-(?:{_SAME_MODEL}))*"
+    is_same = re.fullmatch(pattern, name.replace(" ", "-"), re.IGNORECASE)
+    return _data().families[known] if is_same else None
 
 
 def _entry(repo: str) -> _Entry | None:

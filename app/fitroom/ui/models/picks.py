@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from fitroom.workflows.fitting.suggest import Suggestions
 
 _CARD_PX = (205, 440)  # the least width of a card, and the most
-_STARTER = "New here? Check in a minute that everything works:"
+_STARTER = "New here? Try a very small model first:"
 _DESCRIBED = "These are for other hardware. Choose “This computer” to run one."
 
 

@@ -79,7 +79,7 @@ class Suggestions:
         rate = self.bytes_per_second or _USUAL_BYTES_PER_SECOND
         basis = ", as in your last download" * bool(self.bytes_per_second)
         return (
-            f"Test scores are published by the model makers, for {test} (a {subject} test). "
+            f"Test scores are published results of {test}, a {subject} test. "
             f"~ marks an estimate. Download times assume {rate * 8 / 1e6:.0f} Mbit/s{basis}."
         )
 
@@ -135,7 +135,8 @@ def _picks(found: list[FittingFamily], test: str) -> Iterator[Pick]:
             slower = f", but takes {best.tps / row.tps:.1f} times as long to write" * (
                 row.tps < best.tps * 0.9
             )
-            why = f"It scores higher than {family.title}{slower}."
+            better = "scores higher" if score(family) else "is a larger model"
+            why = f"It {better} than {family.title}{slower}."
             picks.append(Pick(PickRole.MOST_CAPABLE, theirs, row, why))
 
     taken = [pick.family for pick in picks]

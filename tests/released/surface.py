@@ -31,7 +31,6 @@ EXAMPLES = {
     "ask": ("ask", "{model}", "Hello", "--max-tokens", "8", *QUICK),
     "try": ("try", "{model}", *QUICK),
     "bench": ("bench", "{model}", "--runs", "2", "--tokens", "8", "--prompt-tokens", "16", *QUICK),
-    "tune": ("tune", "{model}", "--minutes", "0.01", *QUICK),
     "serve": ("serve", "{model}", "--port", "0", *QUICK),
     "profile create": ("profile", "create", "{model}", "p", "--ctx", "4096", "--mtp", "2"),
     "profile show": ("profile", "show", "{model}", "p"),
@@ -39,6 +38,7 @@ EXAMPLES = {
     "profile export": ("profile", "export", "{model}", "p"),
     "profile paste": ("profile", "paste", "{model}", "q", "llama-server -m x -c 4096 -t 2"),
     "profile command": ("profile", "command", "{model}"),
+    "tune": ("tune", "{model}", "--minutes", "0.01", *QUICK),
     "doctor": ("doctor",),
     "an error": ("plan", "nothing.gguf"),
 }  # fmt: skip

@@ -55,7 +55,7 @@ class Loader:
             self._roster.has_work.clear()
             with self._turn:
                 self._task = task = Task(tell=_log.info)
-                if not (self._suspensions or self._roster.is_pausing):
+                if not (self._suspensions or self._roster.is_pausing or self._is_one_returning()):
                     self._serve_first(task)
                     self._put_idle_to_sleep()
 
@@ -81,6 +81,11 @@ class Loader:
             "fit together, so their requests wait for loads. Give them one model, or pin one."
         )
         return (Alert("thrashing", text),)
+
+    def _is_one_returning(self) -> bool:
+        """From a measurement or a crash. Its memory looks free until it has."""
+        phases = (each.keeper.state.value.phase for each in self._roster.residents if each.launch)
+        return any(phase in (Phase.PAUSED, Phase.STARTING) for phase in phases)
 
     def _serve_first(self, task: Task) -> None:
         ticket = next(filter(self._needs_load, self._roster.waiting()), None)

@@ -10,14 +10,14 @@ import anthropic
 import openai
 import pytest
 
-from fitroom.backends.llama_cpp.saved_prompts import trim
+from fitroom.backends.llama_cpp.saved_prompts import trim, usable_folder
 from fitroom.domain.server import Phase
 from fitroom.domain.task import Answer, Task
 from fitroom.launch.model_names import ModelNames
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.launch.server import Overrides
-from fitroom.launch.server_settings import prompts_path
+from fitroom.launch.server_settings import prompt_folder, prompts_path
 from tests.fixtures.gateway import ALPHA, BETA, EMBEDDER, HELLO, call, listen, loaded, send
 from tests.fixtures.serving import is_gone, small_options, until
 
@@ -146,6 +146,28 @@ def test_a_sleeping_model_gives_only_its_own_last_reply_and_sleeps_through_a_mea
         until(lambda: pool.server.is_paused)
     until(lambda: pool.server.needs_waking)
     assert send(pool.port.endpoint).ok
+
+
+def test_a_model_that_a_measurement_paused_is_back_before_another_is_planned(
+    pool, shelf, llama_server
+):
+    endpoint = listen(pool, llama_server)
+    assert send(endpoint, model=ALPHA).ok
+    seen = []
+    with ThreadPoolExecutor(1) as client:
+        with pool.exclusive_use(Task(ask=lambda question: Answer("stop"))):
+            waiting = client.submit(send, endpoint, model=BETA)
+            until(lambda: pool.server.is_paused and pool.roster.waiting())
+            pool.roster.loaded.subscribe(lambda now: seen.append([each.phase for each in now]))
+        assert waiting.result().ok
+    assert {phases[0] for phases in seen if len(phases) == 2} == {Phase.READY}
+
+
+def test_no_prompt_is_saved_with_an_adapter_which_may_be_trained_again(pool, shelf, llama_server):
+    folder = prompt_folder(pool.workspace, Overrides())
+    for flags, expected in (((), folder), (("--lora", str(shelf[1])), None)):
+        request = Request(str(shelf[0]), {**small_options(llama_server), "raw_flags": flags})
+        assert usable_folder(folder, pool.plan(pool.fetch(request, Task()), Task())) is expected
 
 
 def test_no_engine_is_fetched_on_a_clients_word(pool, shelf):

@@ -24,13 +24,16 @@ _LEAST_TOKENS = 256  # a shorter prompt is soon read again, and must not displac
 _TIMEOUT_S = 120
 _SAMPLES, _SAMPLE_BYTES = 16, 65_536
 _CACHE_OPTIONS = ("kv", "kv_k", "kv_v", "kv_unified", "flash_attention", "swa_full", "raw_flags")
+# The user's own folder, and files that change the model though they may keep their names.
+_EXCLUDING_FLAGS = ("--slot-save-path", "--lora", "--control-vector")
 _log = logging.getLogger(__name__)
 
 
 def usable_folder(folder: PromptFolder | None, launch: Launch) -> PromptFolder | None:
-    own = any(flag.key == "--slot-save-path" for flag in group_flags(launch.plan.options.raw_flags))
+    flags = group_flags(launch.plan.options.raw_flags)
+    is_excluded = any(flag.key.startswith(_EXCLUDING_FLAGS) for flag in flags)
     offered = launch.engine.capabilities.offers("--slot-save-path")
-    if folder and offered and not own and launch.known_shape.purpose == "chat":
+    if folder and offered and not is_excluded and launch.known_shape.purpose == "chat":
         with suppress(OSError):
             folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             return folder if can_open(folder.path) else None

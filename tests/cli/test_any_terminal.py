@@ -106,11 +106,12 @@ def test_launch_restarts_the_model_for_agents_and_leaves_the_users_settings_alon
     assert "Qwen Code needs about 48K" in shown.stderr
 
     (script := tmp_path / "agent.py").write_text(AGENT)
-    (tmp_path / "claude.cmd").write_text(f'@"{sys.executable}" "{script}" %*')
+    (tmp_path / "claude.cmd").write_text('@"%AGENT_PYTHON%" "%~dp0agent.py" %*')
     if sys.platform != "win32":
         (tmp_path / "claude").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{script}" "$@"')
         (tmp_path / "claude").chmod(0o700)
     outside = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "ANTHROPIC_API_KEY": "mine"}
+    outside["AGENT_PYTHON"] = sys.executable  # a batch file cannot spell every path
     arguments, env = fitroom("launch", "claude", "--", "a b", "-p", status=3, env=outside).json
     assert arguments == ["a b", "-p"] and "ANTHROPIC_API_KEY" not in env
     assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(pool.server.state.value.launch.plan.context)

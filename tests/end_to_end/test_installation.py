@@ -22,7 +22,8 @@ def test_a_wheel_carries_its_resources(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     script = (
-        "from fitroom.storage.resources import resource; print(resource());"
+        "import json; from fitroom.storage.resources import resource;"
+        "print(json.dumps(str(resource())));"
         "from fitroom.__main__ import main; main()"
     )
     arguments = ["fit", "unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "--machine", "rtx-3060", "--json"]
@@ -30,7 +31,7 @@ def test_a_wheel_carries_its_resources(tmp_path):
         [sys.executable, "-c", script, *arguments], cwd=tmp_path / "site", text=True
     )
     resources, table = output.splitlines()
-    assert Path(resources).is_relative_to(tmp_path.resolve())
+    assert Path(json.loads(resources)).is_relative_to(tmp_path.resolve())
     assert sum(quant["recommended"] for quant in json.loads(table)["quants"]) == 1
 
 

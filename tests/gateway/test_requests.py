@@ -112,9 +112,9 @@ def test_what_can_never_succeed_gets_a_400_with_the_cure_in_each_dialect(endpoin
         "template refuses": send(endpoint, messages=[*HELLO, {"role": "cat", "content": "a"}]),
         "exceeds": send(endpoint, messages=[{"role": "user", "content": "a" * 3000}]),
         "nested": call(endpoint, "POST", "/completion", data='{"a":' + "[" * 100_000),
-        "parse": call(endpoint, "POST", "/v1/chat/completions", data="{"),
+        "json": call(endpoint, "POST", "/v1/chat/completions", data="{"),
     }.items():
-        assert reply.status_code == 400 and cure in reply.json()["error"]["message"]
+        assert reply.status_code == 400 and cure in reply.json()["error"]["message"].lower()
 
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(endpoint):

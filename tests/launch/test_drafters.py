@@ -37,6 +37,8 @@ def test_gemmas_head_is_paired_counted_and_used(workspace, launch, tmp_path):
     head = gemma_head_file(model.with_name("mtp-Gemma-Q8_0.gguf"))
     gemma_head_file(model.with_name("mtp-Gemma-Large-Q8_0.gguf"), width=512)
     with_it, without = launch(model, mtp=2), launch(model, mtp=0)
+    if with_it.engine.capabilities.build < with_it.shape.mtp_build:
+        pytest.skip("this engine is from before Gemma's head")
     assert str(head) in command_of(with_it) and str(head) not in command_of(without)
     added_mib = weights_mib(with_it) - weights_mib(without)
     assert added_mib == pytest.approx(head.stat().st_size / 2**20, abs=1.2)

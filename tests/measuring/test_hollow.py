@@ -44,7 +44,8 @@ def test_tokens_of_a_filled_mixture_reach_every_expert(tmp_path, tiny):
     assert not weights["blk.3.ffn_up_exps.weight"].any()
 
 
-@pytest.mark.parametrize("kind", sorted(set(QUANTS) - {"Q8_K", "Q1_0"}))  # gguf cannot unpack those
+# The gguf library cannot unpack these three.
+@pytest.mark.parametrize("kind", sorted(set(QUANTS) - {"Q8_K", "Q1_0", "Q2_0"}))
 def test_embeddings_of_any_type_are_small_finite_and_varied(kind):
     dims = (512, 16)
     tensor = Tensor("token_embd.weight", dims, kind, BY_NAME[kind].size_bytes(dims))

@@ -52,7 +52,8 @@ def test_it_shows_a_server_at_work_and_how_to_reach_it(page, user, run, runtime,
     show_tab(page, "Connect")
     page.connect_panel.clients.setCurrentRow(2)
     user.presses("Copy snippet")
-    assert f"ANTHROPIC_BASE_URL={state.endpoint.url}" in QApplication.clipboard().text()
+    copied = QApplication.clipboard().text().replace(" = '", "=")  # as PowerShell has it
+    assert f"ANTHROPIC_BASE_URL={state.endpoint.url}" in copied
     assert state.endpoint.api_key in QApplication.clipboard().text()
     assert state.endpoint.api_key not in user.text() + page.connect_panel.snippet.toPlainText()
 

@@ -85,7 +85,7 @@ def test_shards_and_a_projector_are_hollowed_too(
     runtime, hub, tiny, options, tmp_path, llama_server
 ):
     split = [llama_server.with_name("llama-gguf-split"), "--split-max-tensors", "90"]
-    subprocess.run([*split, tiny, tmp_path / "Tiny-Q4_K_M"], check=True, capture_output=True)
+    subprocess.run([*split, tiny, "Tiny-Q4_K_M"], cwd=tmp_path, check=True, capture_output=True)
     for shard in tmp_path.glob("Tiny-*.gguf"):
         hub.add(REPO, f"Q4_K_M/{shard.name}", shard)
     hub.add(REPO, "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))

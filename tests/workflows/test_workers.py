@@ -91,7 +91,8 @@ def test_a_worker_of_another_build(workspace, llama_server):
             current_engine(
                 workspace, LaunchOptions(engine=str(llama_server), rpc=(address,)), Task()
             )
-        listener.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):  # Windows refuses, and ends the wait at the close instead
+            listener.shutdown(socket.SHUT_RDWR)
     assert failure.value.code == "worker_mismatch" and "handshake failed" in failure.value.detail
 
 

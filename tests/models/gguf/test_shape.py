@@ -96,7 +96,7 @@ def test_a_separate_head_counts_as_the_mtp_block_and_is_no_model_itself(tmp_path
 
 def test_the_engines_own_shards_make_the_same_shape(tmp_path, llama_server, tiny):
     split = [llama_server.with_name("llama-gguf-split"), "--split-max-tensors", "70"]
-    subprocess.run([*split, tiny, tmp_path / "tiny"], check=True, capture_output=True)
+    subprocess.run([*split, tiny, "tiny"], cwd=tmp_path, check=True, capture_output=True)
     shards = sorted(tmp_path.glob("tiny-*.gguf"))
     assert len(shards) == 3
     assert shape(*shards) == shape(tiny)

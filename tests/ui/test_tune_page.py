@@ -147,7 +147,9 @@ def test_the_editor_follows_each_change_and_saves_it(page, user, window):
     user.presses("Save")
     wanted = LaunchOptions(mtp=16, threads=1, raw_flags=("--temp", "0.2"))
     user.waits(lambda: saved(window)["Small"].options == wanted)
-    user.waits(lambda: "--temp 0.2" in editor.findChild(QPlainTextEdit).toPlainText().replace("'", ""))
+    user.waits(
+        lambda: "--temp 0.2" in editor.findChild(QPlainTextEdit).toPlainText().replace("'", "")
+    )
     user.presses("Copy for PowerShell")
     assert QGuiApplication.clipboard().text().startswith("& '")
 

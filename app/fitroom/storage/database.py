@@ -294,6 +294,7 @@ class Database:
         return FitroomError("store_damaged", message)
 
     def _move_away(self) -> None:
+        gc.unfreeze()
         gc.collect()  # a dropped connection refers to itself, and so stays open until now
         try:
             folder = self._backups.set_aside()

@@ -1,6 +1,5 @@
 """Paces the painting of an answer, so that the window takes little from the engine."""
 
-import gc
 import time
 from collections.abc import Callable
 
@@ -9,6 +8,7 @@ from PySide6.QtWidgets import QWidget
 
 from fitroom.chat.answering import Live
 from fitroom.domain.feed import Feed
+from fitroom.ui.kit.collector import keep_collections_short
 
 _FASTEST_MS, _SLOWEST_MS = 33, 200
 # The share of one core that painting may take. An engine on every core waits at each layer for
@@ -34,12 +34,10 @@ class Frames(QObject):
     def follow(self, feed: Feed[Live] | None) -> None:
         if feed is not self._feed:
             self._feed, self._shown, self._cost_s = feed, None, 0.0
-            # A full collection walks every object in the app, which takes longer than a frame.
+            keep_collections_short(self, feed is not None)
             if feed:
-                gc.freeze()
                 self._timer.start(0)
             else:
-                gc.unfreeze()
                 self._timer.stop()
 
     def paint_now(self, tokens: int) -> None:

@@ -24,6 +24,7 @@ from fitroom.ui.chat.text.decor import CODE_TITLE_PX, Decor
 from fitroom.ui.chat.text.formats import TEXT_PX
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.text.writer import BlockWriter
+from fitroom.ui.kit.collector import keep_collections_short
 from fitroom.ui.kit.theme import colours, px
 
 _SLICE_S = 0.008
@@ -127,6 +128,7 @@ class Body(QTextBrowser):
             self._later.start(_WAIT_MS)
         finally:
             self._writing = False
+            keep_collections_short(self, self._later.isActive())
 
     def _write(self, first: int, count: int) -> None:
         blocks = self._writer.blocks

@@ -171,6 +171,7 @@ def main() -> None:
         "--installer-from", type=Path, metavar="ZIP", help="only make a Windows .zip's installer"
     )
     options = parser.parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit Windows' code page
     os.umask(0o022)  # everybody can read an installed app
     if options.installer_from:
         installer = installer_from(options.installer_from)

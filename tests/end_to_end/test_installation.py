@@ -23,7 +23,7 @@ def test_a_wheel_carries_its_resources(tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     script = (
         "import json; from fitroom.storage.resources import resource;"
-        "print(json.dumps(str(resource())));"
+        "print(json.dumps(str(resource())), flush=True);"
         "from fitroom.__main__ import main; main()"
     )
     arguments = ["fit", "unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "--machine", "rtx-3060", "--json"]

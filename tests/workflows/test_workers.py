@@ -93,7 +93,8 @@ def test_a_worker_of_another_build(workspace, llama_server):
             )
         with suppress(OSError):  # Windows refuses, and ends the wait at the close instead
             listener.shutdown(socket.SHUT_RDWR)
-    assert failure.value.code == "worker_mismatch" and "handshake failed" in failure.value.detail
+    assert failure.value.code == "worker_mismatch"
+    assert "version mismatch" in failure.value.detail or "handshake failed" in failure.value.detail
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from fitroom.domain.errors import FitroomError
 from fitroom.domain.machine_words import short_name
 from fitroom.domain.options import LaunchOptions
 from fitroom.domain.task import Task
+from fitroom.engines.running_programs import running_programs
 from fitroom.storage.workspace import Workspace
 
 ORIGINS = {
@@ -204,9 +205,7 @@ def free_name(workspace: Workspace, hint: str) -> str:
 
 
 def _refuse_if_running(folder: Path) -> None:
-    import psutil
-
-    for process in psutil.process_iter(["exe"]):
-        if process.info["exe"] and Path(process.info["exe"]).is_relative_to(folder.resolve()):
-            message = f"{folder.name} is running (process {process.pid}). Stop its server first."
+    for program in running_programs():
+        if program.executable and Path(program.executable).is_relative_to(folder.resolve()):
+            message = f"{folder.name} is running (process {program.pid}). Stop its server first."
             raise FitroomError("engine_in_use", message)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitroom.domain.task import Progress, Task
+from fitroom.models.gguf.writing import write_and_close
 
 
 def convert(sources: Mapping[str, Path], target: Path, task: Task) -> None:
@@ -24,12 +25,7 @@ def convert(sources: Mapping[str, Path], target: Path, task: Task) -> None:
     _add_tokenizer(writer, config, tokenizer, chat["chat_template"])
     with sources["model.safetensors"].open("rb") as file:
         _add_weights(writer, config, file, task)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    write_and_close(writer)
     with target.open("r+b") as written:
         os.fsync(written.fileno())
 

@@ -5,6 +5,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from fitroom.models.gguf.writing import write_and_close
+
 _WIDTH, _VOCABULARY = 64, 259
 _MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 _NORMS = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
@@ -27,9 +29,4 @@ def write_smoke_model(path: Path) -> None:
         writer.add_tensor(f"blk.0.{name}.weight", np.full((_WIDTH, _WIDTH), 0.01, np.float32))
     for name in _NORMS:
         writer.add_tensor(f"{name}.weight", np.ones(_WIDTH, np.float32))
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    write_and_close(writer)

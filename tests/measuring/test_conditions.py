@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from itertools import chain, repeat
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from fitroom.domain.readings import GpuReading, Readings
 from fitroom.domain.task import Task
 from fitroom.hardware import other_load
 from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
@@ -16,8 +18,15 @@ def idle(monkeypatch):
     """A computer on mains power whose only work is ours, however busy the real one is."""
     monkeypatch.delenv(IGNORE_LOAD)
     monkeypatch.setattr(psutil, "sensors_battery", lambda: None, raising=False)
-    monkeypatch.setattr(other_load, "is_gpu_busy", lambda _: False)
+    card_reports(monkeypatch, repeat(0))
     monkeypatch.setattr(other_load, "_total_seconds", lambda: 0.0)
+
+
+def card_reports(monkeypatch, loads):
+    def read(_):
+        return Readings(1, 0, 0, (GpuReading("CUDA0", "RTX 3060", 1, load_percent=next(loads)),))
+
+    monkeypatch.setattr(other_load, "read_hardware", read)
 
 
 def judged():
@@ -47,6 +56,26 @@ def test_the_work_of_our_own_engine_is_counted_as_ours():
         child.stdout.readline()
         during = other_load._own_seconds()
     assert sum(seconds for pid, seconds in during.items() if pid not in before) > 0.15
+
+
+def test_a_game_that_starts_during_a_measurement_is_noticed(idle, monkeypatch):
+    card_reports(monkeypatch, chain([0], repeat(80)))
+    monkeypatch.setattr(other_load, "_FADE_S", 0.1)
+    trusted, told = judged()
+    assert not trusted and len(told) == 1 and "graphics card" in told[0]
+
+
+def test_the_fading_load_of_our_own_engine_is_no_disturbance(idle, monkeypatch):
+    card_reports(monkeypatch, chain([0, 99, 60], repeat(2)))
+    assert judged() == (True, [])
+
+
+def test_load_between_two_trials_is_remembered_at_the_end(idle, monkeypatch):
+    busy = iter([False, True])
+    monkeypatch.setattr(other_load, "is_gpu_busy", lambda _: next(busy, False))
+    with watched_conditions(Task()) as conditions:
+        conditions.check()
+        assert conditions.disturbance() == other_load.GPU_BUSY
 
 
 @pytest.mark.parametrize("cause", ["processor", "graphics card", "battery"])

@@ -17,6 +17,7 @@ _LEAST_BUSY_CORES = 0.6
 _BUSY_SAMPLES = 1 / 3  # a short burst is no matter, and nor is the end of one of our own processes
 _KEPT_SAMPLES = 10  # a very short measurement has too few of its own
 _BUSY_GPU_PERCENT = 30
+_FADE_S = 2.0  # a card reports its load over as much as the last second
 IGNORE_LOAD = "FITROOM_IGNORE_LOAD"  # for a computer that is never idle
 ON_BATTERY = "This computer is on battery power"
 PROCESSOR_BUSY = "Other programs are using the processor"
@@ -35,9 +36,13 @@ def is_on_battery() -> bool:
 
 
 def is_gpu_busy(gpus: Sequence[Gpu]) -> bool:
-    """Ask while our engine is idle: a driver does not say whose work it is."""
-    readings = read_hardware(gpus).gpus
-    return any((gpu.load_percent or 0) > _BUSY_GPU_PERCENT for gpu in readings)
+    """Ask while our engine is idle: the load does not say whose it is, but ours soon fades."""
+    deadline = time.monotonic() + _FADE_S
+    while any((gpu.load_percent or 0) > _BUSY_GPU_PERCENT for gpu in read_hardware(gpus).gpus):
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(_SAMPLE_S)
+    return False
 
 
 class OtherLoad:

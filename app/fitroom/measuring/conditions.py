@@ -1,8 +1,9 @@
 """Whether a measurement deserves trust. Only one that does may change later plans."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from fitroom.domain.machine import Gpu
 from fitroom.domain.task import Task
 from fitroom.hardware import other_load
 from fitroom.hardware.other_load import GPU_BUSY, ON_BATTERY, PROCESSOR_BUSY, OtherLoad
@@ -10,17 +11,29 @@ from fitroom.hardware.scan import scan_hardware
 
 
 class Conditions:
-    def __init__(self, task: Task, load: OtherLoad | None = None, gpu_busy: bool = False) -> None:
-        self._task, self._load, self._gpu_busy = task, load, gpu_busy
-        self._on_battery = False
+    """Use it only between timings, while our engine is idle."""
+
+    def __init__(self, task: Task, load: OtherLoad | None = None, gpus: Sequence[Gpu] = ()) -> None:
+        self._task, self._load, self._gpus = task, load, gpus
+        self._on_battery = self._gpu_busy = False
+
+    def check(self) -> None:
+        """Note the state of the power supply and the cards. The processor is watched throughout."""
+        if self._load:
+            self._on_battery |= other_load.is_on_battery()
+            self._gpu_busy = self._gpu_busy or other_load.is_gpu_busy(self._gpus)
 
     def disturbance(self) -> str:
         """So far, or nothing."""
         if self._load is None:
             return ""
-        self._on_battery |= other_load.is_on_battery()
-        causes = {ON_BATTERY: self._on_battery, GPU_BUSY: self._gpu_busy}
-        causes[PROCESSOR_BUSY] = self._load.is_busy
+        processor_busy = self._load.is_busy
+        self.check()
+        causes = {
+            ON_BATTERY: self._on_battery,
+            GPU_BUSY: self._gpu_busy,
+            PROCESSOR_BUSY: processor_busy,
+        }
         return next((cause for cause, applies in causes.items() if applies), "")
 
     def deserve_trust(self) -> bool:
@@ -39,9 +52,8 @@ def watched_conditions(task: Task) -> Iterator[Conditions]:
         yield Conditions(task)
         return
     gpus = scan_hardware(None).gpus
-    was_busy = other_load.is_gpu_busy(gpus)
     with OtherLoad() as load:
-        conditions = Conditions(task, load, was_busy and other_load.is_gpu_busy(gpus))
+        conditions = Conditions(task, load, gpus)
         if cause := conditions.disturbance():
             task.tell(f"{cause}. Speeds that are measured now may be too low.")
         yield conditions

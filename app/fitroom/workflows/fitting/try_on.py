@@ -66,8 +66,8 @@ def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) ->
                 needs = _measure(workspace, launch, None, brief, task)
                 timed = plan_launch(launch, context=launch.plan.context, moe_cache_mib=0)
             measurement = _measure(workspace, timed, folder, method, task)
-    if alone and conditions.deserve_trust():
-        record_measurement(workspace, timed, measurement)
+            if alone and conditions.deserve_trust():
+                record_measurement(workspace, timed, measurement)
     if needs:
         measurement = _with_cache(measurement, needs, timed.plan, launch.plan)
     return TryOnResult(replace(launch, model=model), measurement, timed.plan)

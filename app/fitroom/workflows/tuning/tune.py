@@ -91,6 +91,7 @@ def tune(
                 else:
                     search.record(load, None)
                 on_trial(trial)
+                conditions.check()
         return _conclude(pool, candidates, search, trials, alone, conditions.disturbance(), task)
 
 

@@ -156,6 +156,10 @@ def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool
     user.waits(lambda: models.topLevelItemCount() == requests.topLevelItemCount() == 2)
     assert "no embeddings" in requests.topLevelItem(0).text(7)
     user.reads("1 more loaded")
+    user.window.show_page("library")
+    table = user.window.page("library").table
+    user.waits(lambda: len(table.findItems("● Running", Qt.MatchFlag.MatchExactly, 5)) == 2)
+    user.window.show_page("server")
     user.presses("Pin")
     user.waits(lambda: "pinned" in models.topLevelItem(0).text(1))
     user.presses("Unload")

@@ -36,6 +36,7 @@ from fitroom.ui.kit.widgets import (
 from fitroom.ui.library.downloads import Command, DownloadList
 from fitroom.ui.library.folders import Folders
 from fitroom.ui.library.table import ModelTable
+from fitroom.ui.loaded_models import watch_loaded_models
 from fitroom.ui.shell import Shell
 
 _EMPTY = (
@@ -64,7 +65,7 @@ class LibraryPage(QWidget):
         self._listing.progressed.connect(self._show_reading)
         self.downloads, self.table = DownloadList(self._command), ModelTable()
         self._lay_out()
-        watch(shell.runtime.server.state, self, self.table.show_running)
+        watch_loaded_models(shell.runtime, self, self.table.show_loaded)
         watch(self._queue.state, self, self._show_queue)
 
     def _lay_out(self) -> None:

@@ -1,6 +1,6 @@
 """The table of models on this computer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from PySide6.QtCore import Qt, Signal
@@ -8,11 +8,11 @@ from PySide6.QtGui import QKeyEvent, QResizeEvent
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
 from fitroom.domain import units
-from fitroom.domain.server import Phase, ServerState
 from fitroom.library.collection import LibraryEntry
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.theme import px
 from fitroom.ui.kit.widgets import tooltip
+from fitroom.ui.loaded_models import ModelsInUse
 
 _COLUMNS = {
     "Model": "",
@@ -56,12 +56,12 @@ class _Item(QTreeWidgetItem):
         self.setToolTip(0, tooltip(str(entry.path)))
         self.setToolTip(len(_COLUMNS) - 1, tooltip(entry.problem))
 
-    def show_status(self, running: Path | None) -> None:
+    def show_status(self, in_use: Mapping[Path | None, str]) -> None:
         entry = self.entry
         words = (
             "Verified" if entry.status == "ready" and entry.verified else _STATUSES[entry.status]
         )
-        self.setText(len(_COLUMNS) - 1, "● Running" if entry.path == running else words)
+        self.setText(len(_COLUMNS) - 1, in_use.get(entry.path, words))
 
     def __lt__(self, other: QTreeWidgetItem) -> bool:
         tree = self.treeWidget()
@@ -79,7 +79,7 @@ class ModelTable(QTreeWidget):
         super().__init__()
         self._items: list[_Item] = []
         self._words: list[str] = []
-        self._running: Path | None = None
+        self._in_use: dict[Path | None, str] = {}
         self.setAccessibleName("Models on this computer")
         self.setRootIsDecorated(False)
         self.setUniformRowHeights(True)
@@ -118,7 +118,7 @@ class ModelTable(QTreeWidget):
             self.clear()
             self._items = [_Item(entry) for entry in entries]
             for item in self._items:
-                item.show_status(self._running)
+                item.show_status(self._in_use)
             self.setSortingEnabled(False)  # or Qt inserts them in reverse
             self.addTopLevelItems(self._items)
             self.setSortingEnabled(True)
@@ -128,13 +128,10 @@ class ModelTable(QTreeWidget):
                 self.setCurrentItem(item)
         self.show_only(" ".join(self._words))
 
-    def show_running(self, server: ServerState) -> None:
-        running = (
-            server.launch.model.path if server.launch and server.phase is Phase.READY else None
-        )
-        before, self._running = self._running, running
-        for item in self._items if before != running else ():
-            item.show_status(running)
+    def show_loaded(self, loaded: ModelsInUse) -> None:
+        before, self._in_use = self._in_use, {model.path: f"● {word}" for model, word in loaded}
+        for item in self._items if before != self._in_use else ():
+            item.show_status(self._in_use)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         for column, width in enumerate(_WIDTHS[1:], 1):

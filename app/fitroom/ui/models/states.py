@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QObject, Signal
 
 from fitroom.domain.model import Model
-from fitroom.domain.server import Phase, ServerState
 from fitroom.ui.kit.watch import watch
+from fitroom.ui.loaded_models import ModelsInUse, watch_loaded_models
 from fitroom.workflows.runtime import Runtime
 
 if TYPE_CHECKING:
     from fitroom.library.downloads import QueueState
 
 _DOWNLOADS = {"running": "Downloading", "queued": "Waiting", "paused": "Paused", "failed": "Failed"}
-_SERVING = {Phase.READY: "Running", Phase.STARTING: "Loading"}
 
 
 class ModelStates(QObject):
@@ -32,7 +31,7 @@ class ModelStates(QObject):
         if not self._started:
             self._started = True
             watch(self._runtime.downloads.state, self, self._hear_queue)
-            watch(self._runtime.server.state, self, self._hear_server)
+            watch_loaded_models(self._runtime, self, self._hear_server)
 
     def activity(self, model: Model) -> str:
         return self._serving.get(model.ref) or self._downloads.get(model.ref, "")
@@ -52,9 +51,8 @@ class ModelStates(QObject):
         if before not in (None, queue.finished):
             self.downloaded.emit()
 
-    def _hear_server(self, server: ServerState) -> None:
-        words = _SERVING.get(server.phase)
-        now = {server.launch.model.ref: words} if server.launch and words else {}
+    def _hear_server(self, loaded: ModelsInUse) -> None:
+        now = {model.ref: word for model, word in loaded}
         if now != self._serving:
             self._serving = now
             self.changed.emit()

@@ -42,6 +42,7 @@ def test_the_star_is_set_against_its_neighbours_in_a_short_list():
         [(MODELS[q], shape, plan(computer, shape, LaunchOptions())) for q, shape in SHAPES.items()]
     )
     assert 3 <= len(picks.shortlist) <= 4
+    assert picks.fastest not in picks.shortlist  # it has under three bits
     place = picks.shortlist.index(picks.best)
     smaller, larger = (picks.shortlist[place + step].split(":")[1] for step in (-1, 1))
     assert re.search(rf"{smaller} is [\d.]+ GB smaller and .*, with [\d.]+ bits", picks.reason)

@@ -46,8 +46,9 @@ def suggested(workspace, machine, aim=Aim.CHAT):
     return suggest(Snapshot(workspace, described=machine), {"aim": aim}, Task())
 
 
+@pytest.mark.parametrize("aim", Aim)
 @pytest.mark.parametrize("name", MACHINES)
-def test_every_pick_fits_and_more_memory_never_gives_a_worse_first_pick(workspace, name):
+def test_every_pick_fits_and_more_memory_never_gives_a_worse_first_pick(workspace, name, aim):
     machine = MACHINES[name]
     more_ram = replace(
         machine, ram_mib=machine.ram_mib + 8192, ram_free_mib=machine.ram_free_mib + 8192
@@ -57,11 +58,14 @@ def test_every_pick_fits_and_more_memory_never_gives_a_worse_first_pick(workspac
     ]
     scores = []
     for each in dict.fromkeys((machine, more_ram, replace(more_ram, gpus=tuple(cards)))):
-        found = suggested(workspace, each)
+        found = suggested(workspace, each, aim)
         assert found.picks[0].role is PickRole.ALL_ROUNDER
-        assert 2 <= len({pick.family.title for pick in found.picks}) == len(found.picks) <= 3
+        assert len({pick.family.title for pick in found.picks}) == len(found.picks) <= 3
+        assert len(found.picks) > 1 or aim is Aim.AGENT
         for pick in found.picks:
             assert pick.row.plan.verdict.in_memory and not pick.row.quality.warning
+            if aim is Aim.AGENT and pick.role is PickRole.MOST_CAPABLE:
+                assert pick.row.tps >= 10
         scores.append(found.score(found.picks[0]) or 0)
     assert scores == sorted(scores)
 

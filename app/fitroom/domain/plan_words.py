@@ -33,7 +33,7 @@ def pace_words(tps: float) -> str:
         (40, "Very fast"),
         (20, "Fast"),
         (10, "Fast enough"),
-        (6, "Reading speed"),
+        (6, "A little slow"),
         (0, "Slow"),
     )
     return next(words for least, words in paces if tps >= least)

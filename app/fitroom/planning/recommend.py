@@ -95,7 +95,8 @@ def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
         reason = "The best balance of speed and quality."
     smaller, larger = _neighbours(best, fitting)
     against = [_compared(row, best) for row in (smaller, larger) if row]
-    shortlist = dict.fromkeys(row.ref for row in (fastest, smaller, best, larger) if row)
+    quickest = max(sound or fitting, key=lambda row: row.tps)  # the fastest of all may be unsound
+    shortlist = dict.fromkeys(row.ref for row in (quickest, smaller, best, larger) if row)
     return Picks(best.ref, fastest.ref, finest.ref, " ".join((reason, *against)), tuple(shortlist))
 
 

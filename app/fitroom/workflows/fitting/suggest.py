@@ -16,7 +16,7 @@ from fitroom.workflows.fitting.candidates import FittingFamily, candidates
 from fitroom.workflows.fitting.fit import FitRow
 
 WELL_TPS = 6  # faster than most people read
-_USABLE_TPS = 4
+_USABLE_TPS = {Aim.CHAT: 4, Aim.AGENT: 10}  # an agent writes far more than anyone reads
 _GOOD_SHARE = 0.9  # of the all-rounder's score
 _CLEARLY_FASTER = 1.15
 _QUICK_TPS = 20
@@ -88,7 +88,7 @@ def suggest(snapshot: Snapshot, given: GivenOptions, task: Task) -> Suggestions:
     aim = given.get("aim", Aim.CHAT)
     machine = snapshot.machine(engine_for(snapshot, LaunchOptions(), task), task)
     found, on_disk = candidates(snapshot, machine, given, task)
-    picks = list(_picks(found, TESTS[aim][0]))
+    picks = list(_picks(found, aim))
     if on_disk and all(pick.row.model.path != on_disk[0].model.path for pick in picks):
         name = on_disk[0].model.name
         family = family_called(name) or ModelFamily(name)
@@ -98,9 +98,9 @@ def suggest(snapshot: Snapshot, given: GivenOptions, task: Task) -> Suggestions:
     return Suggestions(machine, aim, tuple(picks), max(history.bytes_per_second, 0))
 
 
-def _picks(found: list[FittingFamily], test: str) -> Iterator[Pick]:
+def _picks(found: list[FittingFamily], aim: Aim) -> Iterator[Pick]:
     def score(family: ModelFamily) -> float:
-        return family.scores.get(test, 0)
+        return family.scores.get(TESTS[aim][0], 0)
 
     def running_at(tps: float) -> list[tuple[ModelFamily, FitRow]]:
         """The highest score first. Without one, the catalogue's order holds."""
@@ -127,11 +127,10 @@ def _picks(found: list[FittingFamily], test: str) -> Iterator[Pick]:
         why = f"{row.tps / best.tps:.1f} times as fast as {family.title}, and {cost}."
         picks.append(Pick(PickRole.FASTEST, theirs, row, why))
 
-    for theirs, row in running_at(_USABLE_TPS)[:1]:
+    for theirs, row in running_at(_USABLE_TPS[aim])[:1]:
         if score(theirs) > score(family):
-            row = next(
-                pair[1] for pair in (*running_at(WELL_TPS), (theirs, row)) if pair[0] is theirs
-            )
+            if row.tps < WELL_TPS:
+                row = next((quick for its, quick in running_at(WELL_TPS) if its is theirs), row)
             slower = f", but takes {best.tps / row.tps:.1f} times as long to write" * (
                 row.tps < best.tps * 0.9
             )

@@ -11,6 +11,7 @@ from fitroom.planning.planner import plan
 from fitroom.planning.recommend import recommend
 from tests.benchmarks import (
     cache_loads,
+    catalogue_loads,
     cuda_loads,
     published_memory,
     real_loads,
@@ -55,6 +56,7 @@ def measure(folder, only=None):
         "loads": real_loads.measure_loads,
         "cuda": cuda_loads.measure,
         "cuda-held-out": lambda: cuda_loads.measure(cuda_loads.HELD_OUT),
+        "catalogue": lambda: catalogue_loads.measure(folder),
         "cache": cache_loads.measure,
         "headline": real_loads.measure_headline,
         "memory": published_memory.measure,

@@ -75,7 +75,7 @@ def launched(engine, cards, model, options):
     with mock.patch.dict(os.environ, variables):
         if cards:
             ctypes.CDLL(str(Path(variables["VK_LAYER_PATH"]) / "libnvidia-ml.so.1"))
-        path = assets.standin(*MODELS[model])
+        path = model if isinstance(model, Path) else assets.standin(*MODELS[model])
         yield launch_of(Workspace.default(), path, engine=str(ENGINES[engine]()), **options)
 
 

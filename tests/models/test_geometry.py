@@ -12,7 +12,7 @@ from fitroom.models.gguf.shape import shape_of
 from tests.catalogue.summaries import summary_of_file
 from tests.fixtures.windows import needs_the_whole_log
 from tests.rig import architectures, standin
-from tests.rig.gguf_files import write_gguf
+from tests.rig.catalogue_models import NOT_QWEN, write_catalogue_model
 
 
 def listed(geometry, size_bytes, mtp=False):
@@ -62,23 +62,13 @@ def test_there_is_none_without_a_geometry_or_a_size():
     assert approximate_shape(listed("9B", None)) is None
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma-4-26B-A4B", "gemma-4-12B", "gemma-4-E4B", "gpt-oss-20b", "GLM-4.7-Flash"]
-)
+@pytest.mark.parametrize("name", NOT_QWEN)
 @needs_the_whole_log
 def test_the_engine_takes_a_summary_for_a_model_and_gives_it_our_cache(
     name, tmp_path, llama_server
 ):
     geometry = geometries()[name]
-    settings = {key: list(v) if isinstance(v, tuple) else v for key, v in geometry.settings.items()}
-    settings["attention.layer_norm_rms_epsilon"] = 1e-5
-    metadata = {f"{geometry.architecture}.{key}": value for key, value in settings.items()}
-    rows = [
-        (tensor, dims, "F32" if len(dims) == 1 or tensor.endswith("bias") else "Q4_0")
-        for tensor, dims in geometry.tensors(len(geometry.blocks))
-    ]
-    metadata["tokenizer.ggml.model"] = "none"
-    path = write_gguf(tmp_path / "hollow.gguf", geometry.architecture, metadata, rows)
+    path = write_catalogue_model(tmp_path, name)
     log = architectures.engine_log(llama_server, path)
     assert "compute buffer size" in log, log[-1500:]
     logged_mib = sum(map(float, re.findall(r"llama_kv_cache: size = +([\d.]+) MiB", log)))

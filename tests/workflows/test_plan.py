@@ -19,6 +19,7 @@ from fitroom.launch.request import Request
 from fitroom.launch.resolve import PlanSettings, confirmed_launch, plan_launch, resolve
 from fitroom.launch.temporary_server import temporary_server
 from tests.benchmarks.real_loads import CARD_2, card_mib, launch_of
+from tests.rig.catalogue_models import NOT_QWEN, write_catalogue_model
 from tests.rig.planning import card, machine
 
 TASK = Task()
@@ -68,6 +69,20 @@ def test_the_engines_accounting_agrees_and_leaves_the_plan_alone(workspace, on_a
     launch = on_a_small_card
     assert counted_mib(launch, TASK.cancel).keys() == {"CUDA0", "Host"}
     assert confirmed_launch(workspace, launch, TASK).plan == launch.plan
+
+
+@pytest.mark.parametrize("name", NOT_QWEN)
+def test_the_engine_counts_a_catalogue_model_as_we_do(
+    workspace, cards, cuda_server, tmp_path, name
+):
+    cards("3060")
+    path = write_catalogue_model(tmp_path, name)
+    options = {"engine": str(cuda_server), "moe_cache_mib": 0, "ubatch": 2048}
+    launch = plan_launch(resolve(Snapshot(workspace), Request(str(path), options), TASK))
+    on_card, in_ram = dict(launch.plan.devices[0].parts_mib), dict(launch.plan.ram_parts_mib)
+    counted = counted_mib(launch, TASK.cancel)
+    assert on_card["Weights"] + on_card["KV cache"] == pytest.approx(counted["CUDA0"].stored, abs=3)
+    assert in_ram["Compute buffers"] == pytest.approx(counted["Host"].compute, abs=3)
 
 
 def test_where_the_engine_counts_more_the_plan_is_corrected_for_every_screen(

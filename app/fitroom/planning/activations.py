@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from fitroom.domain.shape import Shape
 
+_LAYER_INPUTS = "per_layer_token_embd.weight"
+
 
 class Activations(NamedTuple):
     widest: int
@@ -13,6 +15,7 @@ class Activations(NamedTuple):
     mtp_feed_forward: int  # the MTP block runs alone, so no earlier layer has left holes
     before_experts: int  # while the second matrix of experts is fetched
     matrix_input: int  # the largest that any matrix is multiplied with
+    layer_inputs: int  # Gemma's E models look up an input for each layer, and keep them all
 
 
 def activations_of(shape: Shape) -> Activations:
@@ -41,4 +44,5 @@ def activations_of(shape: Shape) -> Activations:
         mtp_feed_forward=max(hidden, 2 * answers) + residuals - width,
         before_experts=2 * inner + 2 * width,
         matrix_input=max(inner, answers, queries),
+        layer_inputs=sum(t.dims[0] for t in shape.tensors if t.name == _LAYER_INPUTS),
     )

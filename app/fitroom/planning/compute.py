@@ -18,6 +18,7 @@ _LEAST_SCRATCH_BYTES = 4 * MIB
 _ALL_REDUCE_BYTES = 34 * MIB
 _VULKAN_BLOCK_BYTES = GIB  # a larger tensor gets an allocation of its own, and shares nothing
 _DFLASH_FEATURE_LAYERS = 5
+_LAYER_INPUT_COPIES = 2.25  # on a GPU: those from RAM, and their sum with a projection
 _PIPELINE_COPIES = 4  # of a graph's inputs, so that several cards can work on one prompt
 
 # Copies of the residual stream that are kept beside the peak.
@@ -67,6 +68,7 @@ class Buffers:
         self._layer_values = sums.widest_layer_values * cache.cells * cache.streams
         self._activations = self._float * self._floats.widest
         self._residual = self._float * shape.embedding_length
+        self._layer_inputs = self._float * self._floats.layer_inputs
         self._logits = _F32 * (min(outputs, tokens) if self._recent else tokens) * shape.vocab_size
 
     def on_gpu(self, gpu: Gpu, role: GpuRole) -> float:
@@ -88,6 +90,7 @@ class Buffers:
             layers = self._in_pipeline(max(peaks), "first card" if role.first else "later card")
         else:
             layers = self._with_mask(max(peaks)) if self._cache.attends_on(gpu) else max(peaks)
+        layers += _LAYER_INPUT_COPIES * self._layer_inputs
         return self._with_logits(layers, gpu) if role.outputs else layers
 
     def for_mtp(self, gpu: Gpu | None, role: GpuRole) -> float:
@@ -113,14 +116,16 @@ class Buffers:
         return size
 
     def on_processor(self) -> float:
-        return self._with_logits(self._with_mask(self._activations + _F32 * self._scores), None)
+        peak = self._activations + self._layer_inputs + _F32 * self._scores
+        return self._with_logits(self._with_mask(peak), None)
 
     def beside_gpus(self, gpu: Gpu, role: GpuRole) -> float:
         """The inputs of a graph wait in RAM."""
         if not self._recent:
             staged = _ALIVE_IN_RAM * self._activations * role.stages_layers
-            return self._mask * _F32 / _F16 + _RESIDUALS_IN_RAM * self._residual + staged
-        fetched = 0 if self._cache.attends_on(gpu) else self._layer_bytes()
+            residuals = _RESIDUALS_IN_RAM * self._residual
+            return self._mask * _F32 / _F16 + residuals + staged + self._layer_inputs
+        fetched = self._layer_inputs + (0 if self._cache.attends_on(gpu) else self._layer_bytes())
         if role.pipelined:
             residuals = _RESIDUALS_IN_RAM_PIPELINED * self._residual
             return _PIPELINE_COPIES * self._mask + residuals + fetched

@@ -65,7 +65,7 @@ def test_a_quant_that_fills_ram_to_the_brim_is_not_recommended():
 def test_below_four_bits_is_the_last_resort_and_is_warned_of():
     picks = picks_on(machine(card(8192), ram_gib=14))
     assert quality(MODELS[picks.best], SHAPES[picks.best]).bits_per_weight < 4
-    assert "drift or loop" in picks.reason
+    assert "repeat themselves" in picks.reason
 
 
 def test_where_nothing_fits_the_reason_says_what_is_missing():

@@ -1,7 +1,7 @@
 """What must hold on each page, whoever builds it."""
 
 import pytest
-from PySide6.QtCore import Qt
+from PySide6.QtCore import QPoint, Qt
 from PySide6.QtWidgets import (
     QAbstractButton,
     QAbstractItemView,
@@ -12,13 +12,19 @@ from PySide6.QtWidgets import (
     QLabel,
     QLineEdit,
     QPlainTextEdit,
+    QScrollArea,
     QSlider,
+    QTabWidget,
     QTextEdit,
 )
 
+from fitroom.domain.task import Task
+from fitroom.library.collection import add_paths
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner
 from fitroom.ui.window import PAGES
+from tests.rig.small_models import model_file
 
 INPUTS = (
     QAbstractItemView,
@@ -80,6 +86,65 @@ def test_a_page_fits_a_small_screen_and_works_from_the_keyboard(window, user, qt
     assert not unmarked
     usable = [c for c in controls if c.isVisible() and c.isEnabled() and not is_part_of_an_input(c)]
     assert not [c for c in usable if c not in reached and not is_in_a_group(c)]
+
+
+@pytest.fixture
+def each_tab(window, user, tmp_path):
+    """Shows each tab of a page in turn, 800 pixels wide, once its work is done."""
+    add_paths(window.runtime.workspace, [model_file(tmp_path / "Ash-Q4_0.gguf")], Task())
+    window.resize(800, 640)
+
+    def settle():
+        for _ in range(3):  # one piece of work starts the next
+            user.qtbot.wait(30)
+            user.waits(lambda: not any(job.busy for job in window.findChildren(Job)))
+
+    def show(name):
+        window.show_page(name)
+        settle()
+        tabs = window.page(name).findChild(QTabWidget)
+        for place in range(tabs.count() if tabs else 1):
+            if tabs:
+                tabs.setCurrentIndex(place)
+                settle()
+            yield tabs.tabText(place) if tabs else name
+
+    return show
+
+
+def places(part):
+    QApplication.processEvents()
+    controls = (w for kind in (*INPUTS, QAbstractButton) for w in part.findChildren(kind))
+    return {each: each.mapTo(part.window(), QPoint()) for each in controls if each.isVisible()}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_each_tab_fits_800_pixels_and_no_notice_moves_its_controls(window, each_tab, name):
+    for tab in each_tab(name):
+        page = window.page(name)
+        assert window.minimumSizeHint().width() <= 800, tab
+        areas = [area for area in page.findChildren(QScrollArea) if area.isVisible()]
+        assert not any(area.horizontalScrollBar().maximum() for area in areas), tab
+        fixed = page.composer if name == "chat" else page  # a transcript gives way, as to a message
+        before = places(fixed)
+        banners = [each for each in window.findChildren(Banner) if each.property("stacked")]
+        for banner in banners:
+            banner.say("Something happened.")
+        assert places(fixed) == before, tab
+        middle = window.banner.text.mapTo(window, window.banner.text.rect().center())
+        assert window.childAt(middle) is window.banner.text
+        for banner in banners:
+            banner.hide()
+        QApplication.processEvents()
+
+
+def test_a_pages_notice_stays_with_its_page(window, user):
+    window.page("library").banner.say("Moved 3 GB.")
+    shown = []
+    for name in ("library", "chat", "library"):
+        window.show_page(name)
+        shown.append("Moved 3 GB." in user.text())
+    assert shown == [True, False, True]
 
 
 def test_pages_open_from_the_keyboard(window, user, qtbot):

@@ -112,7 +112,7 @@ def test_a_dismissed_warning_leaves_the_status_strip_too(page, user, run, runtim
     launch = replace(state.launch, engine=replace(state.launch.engine, capabilities=slow))
     runtime.server.state.publish(replace(state, launch=launch))
     user.reads("vector instructions")
-    user.presses("Dismiss", page)
+    user.presses("Dismiss")
     user.waits(lambda: "vector instructions" not in user.text())
     assert not runtime.gauges.state.value.warnings
 

@@ -6,8 +6,10 @@ from PySide6.QtCore import QPoint
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QAbstractButton, QDialog, QFileDialog, QLineEdit, QPlainTextEdit
 
+from fitroom.backends.llama_cpp.measured import measured_speeds
 from fitroom.cli.main import run_command
 from fitroom.domain.options import LaunchOptions
+from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
 from fitroom.profiles.store import all_profiles, save
 from fitroom.ui.kit.dialogs import QuestionDialog
 from fitroom.workflows.tuning.profile_exchange import read_file
@@ -60,6 +62,30 @@ def test_trials_are_charted_as_they_come_and_cancel_ends_with_words(page, user):
     assert not page.tuner.chart.grab().isNull()
     user.presses("Cancel", page.progress)
     user.waits(lambda: user.buttons("Run with these settings") and page.tuner.start.isEnabled())
+
+
+def test_a_tune_that_finds_nothing_changes_nothing(page, user, window, scripted_speed):
+    scripted_speed(lambda argv: 100.0)
+    before = saved(window)
+    user.presses("Find the fastest settings")
+    user.reads("Already the best")
+    user.reads("Your settings are unchanged.")
+    assert saved(window) == before
+
+
+def test_a_win_on_a_busy_computer_is_noticed_and_not_kept(
+    page, user, window, scripted_speed, monkeypatch
+):
+    scripted_speed(lambda argv: 100.0 if "--spec-type" in argv else 50.0)
+    monkeypatch.delenv(IGNORE_LOAD)
+    monkeypatch.setattr(OtherLoad, "is_busy", True)
+    before = saved(window)
+    user.presses("Find the fastest settings")
+    user.reads("using the processor. Speeds that are measured now may be too low.")
+    user.waits(lambda: {50.0, 100.0} <= {datum.value for datum in page.tuner.chart.data})
+    user.presses("Cancel", page.progress)  # which on an idle computer keeps the best so far
+    user.reads("using the processor, so these speeds cannot be trusted.")
+    assert saved(window) == before and not measured_speeds(window.runtime.workspace)
 
 
 def test_the_kept_settings_stand_out_and_not_a_luckier_trial(page):

@@ -3,11 +3,13 @@
 import pytest
 from PySide6.QtCore import QEvent, QPoint, QPointF, Qt
 from PySide6.QtGui import QMouseEvent, QWheelEvent
-from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel
+from PySide6.QtWidgets import QApplication, QLabel
 
+from fitroom.cli.main import run_command
 from fitroom.domain.options import Aim
 from fitroom.domain.task import Task
 from fitroom.launch.pool import Pool
+from fitroom.launch.server_settings import ServerSettings
 from fitroom.library.collection import add_paths, list_library
 from fitroom.library.find import find_model
 from fitroom.ui.application import open_main_window, remember_window
@@ -58,12 +60,6 @@ def table_of(user, source, window=None):
     browser = window.page("models").browser
     user.waits(lambda: browser.view and browser.view.row.plan and not browser.reader.job.busy)
     return browser
-
-
-def places(window):
-    QApplication.processEvents()
-    shown = (b for b in window.findChildren(QAbstractButton) if b.isVisible())
-    return {b: b.mapTo(window, QPoint()) for b in shown}
 
 
 def test_the_first_click_runs_the_first_pick_for_the_chosen_aim(window, user, ran, reopen):
@@ -150,34 +146,30 @@ def test_show_fit_never_shows_the_previous_model(window, user, tmp_path):
     assert browser.view.row.model.path == other
 
 
-@pytest.mark.parametrize("name", ["models", "library", "tune"])
-def test_a_notice_moves_no_control_of_the_page(window, user, tmp_path, name):
-    path = model_file(tmp_path / "Ash-Q4_0.gguf")
-    add_paths(window.runtime.workspace, [path], Task())
-    part = table_of(user, path)
-    window.show_page(name)
-    part = part if name == "models" else window.page(name)
-    watched = {"models": "Run", "library": "Show fit"}.get(name)
-    user.waits(lambda: user.buttons(watched, part) if watched else part.tabs.isVisible())
-    controls = user.buttons(watched, part) if watched else [part.tuner.start]
-    before = places(window)
-    part.banner.say("Something happened.")
-    window.show_notice("Something else happened.")
-    after = places(window)
-    assert [after[control] for control in controls] == [before[control] for control in controls]
+def test_a_dropped_setting_is_told_once_and_stays_with_the_plan(window, user, llama_server, tiny):
+    def run_from_the_library():
+        user.presses("Library")
+        user.presses("Run", window.page("library"))
+        user.waits(lambda: window.page_name == "chat")
 
-
-def test_a_launch_says_a_thing_once_and_not_on_every_page(window, user):
-    def launch():
-        window.launch(lambda task: task.tell("A setting was dropped."))
-        user.waits(lambda: not window.launching)
-
-    launch()
-    user.reads("A setting was dropped.")
-    user.presses("Engines")
-    assert window.banner.isHidden()
-    launch()
-    assert window.banner.isHidden()
+    dropped = ("--ctx", 1024, "--set", "moe_cache_mib=100", "--default")
+    for arguments in (
+        ("engine", "add", llama_server),
+        ("models", "add", tiny),
+        ("profile", "create", tiny, "Blog", *dropped),
+    ):
+        assert run_command(list(map(str, arguments))) == 0
+    window.runtime.workspace.settings.update(ServerSettings, port=0)
+    run_from_the_library()
+    (warning,) = window.runtime.server.state.value.launch.plan.warnings
+    assert "expert cache" in warning.lower() and user.text().count(warning) == 1
+    user.presses("Settings")
+    assert warning not in user.text()
+    run_from_the_library()
+    assert warning not in user.text()
+    user.presses("Server")
+    window.page("server").tabs.setCurrentIndex(3)
+    user.reads(warning)
 
 
 @pytest.mark.parametrize("folder", ["ours", "theirs"])

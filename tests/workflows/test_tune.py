@@ -5,21 +5,17 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.backends.llama_cpp.measured import measured_speeds
 from fitroom.backends.snapshot import Snapshot
 from fitroom.domain.engine import Capabilities
 from fitroom.domain.errors import Cancelled, FitroomError
 from fitroom.domain.machine import Cpu, Gpu, Machine
 from fitroom.domain.options import Aim
 from fitroom.domain.task import Answer, Task
-from fitroom.hardware.other_load import PROCESSOR_BUSY
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import command_of, plan_launch, resolve
-from fitroom.measuring.conditions import Conditions
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.measuring.tuner.search import TunerSearch
-from fitroom.profiles.store import all_profiles
 from fitroom.workflows.tuning import tune as tuning
 from fitroom.workflows.tuning import tune_trials
 from fitroom.workflows.tuning.tune_space import Candidates
@@ -29,22 +25,6 @@ from tests.rig.small_models import drafter_file
 
 CARD = Gpu("RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0")
 DESKTOP = Machine(Cpu("Ryzen 5", 6), 49152, 41000, 51.2, (CARD,))
-
-
-@pytest.fixture
-def scripted(monkeypatch):
-    """Short trials in which `speed(argv)` replaces the clock, so that the winner is known."""
-
-    def script(speed):
-        def run_trial(server, *arguments):
-            return replace(real(server, *arguments), score=speed(server.argv), scatter=None)
-
-        monkeypatch.setattr(tune_trials, "run_trial", run_trial)
-
-    real = tune_trials.run_trial
-    monkeypatch.setattr(tuning, "trial_method", lambda *_: Method(8, 2, 2, 32))
-    monkeypatch.setattr(tune_trials, "long_prompt_tokens", lambda *_: 300)
-    return script
 
 
 def drafts(argv):
@@ -59,22 +39,10 @@ def start_with_mtp(fitroom, tiny):
     fitroom("profile", "create", tiny, "Blog", "--mtp", 6, "--default")
 
 
-def test_a_win_on_a_busy_computer_is_not_kept(
-    pool, scripted, llama_server, tiny, fitroom, monkeypatch
-):
-    scripted(lambda argv: 100 / (1 + drafts(argv)))
-    start_with_mtp(fitroom, tiny)
-    monkeypatch.setattr(Conditions, "disturbance", lambda _: PROCESSOR_BUSY)
-    tuned = tuning.tune(pool, Request(str(tiny), only_mtp(llama_server)), Task())
-    assert tuned.words[0].startswith(PROCESSOR_BUSY) and not tuned.is_changed
-    assert [profile.name for profile in all_profiles(pool.workspace.database)] == ["Blog"]
-    assert not measured_speeds(pool.workspace)
-
-
 def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
-    runtime, run, scripted, fitroom, llama_server, tiny
+    runtime, run, scripted_speed, fitroom, llama_server, tiny
 ):
-    scripted(lambda argv: 100 / (1 + drafts(argv)))
+    scripted_speed(lambda argv: 100 / (1 + drafts(argv)))
     start_with_mtp(fitroom, tiny)
     before, asked = run(), []
     task = Task(ask=lambda question: asked.append(question.code) or Answer("stop"))
@@ -97,7 +65,7 @@ def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
 
 
 def test_a_crash_is_a_result_and_cancelling_keeps_the_best_so_far(
-    runtime, scripted, fitroom, llama_server, tiny
+    runtime, scripted_speed, fitroom, llama_server, tiny
 ):
     speeds = iter([10.0, None, 20.0])
 
@@ -106,7 +74,7 @@ def test_a_crash_is_a_result_and_cancelling_keeps_the_best_so_far(
             raise FitroomError("engine_crashed", "It crashed.")
         return found
 
-    scripted(speed)
+    scripted_speed(speed)
     start_with_mtp(fitroom, tiny)
     task, seen = Task(), []
 
@@ -141,7 +109,7 @@ def test_where_nothing_runs_the_engine_s_diagnosis_is_the_error(runtime, llama_s
 
 
 def test_a_trial_that_is_too_slow_is_stopped_and_the_rest_go_on(
-    runtime, scripted, monkeypatch, llama_server, tiny
+    runtime, scripted_speed, monkeypatch, llama_server, tiny
 ):
     real, calls = tune_trials.run_trial, []
 
@@ -258,13 +226,3 @@ def test_n_grams_run_alone_or_chained_and_a_dflash_file_instead_of_mtp(workspace
     assert str(ours) in argv and candidates.to_keep(point, launch, Task()).draft_model == str(ours)
     assert candidates.describe(point, launch) == "MTP draft tokens off, other speculation DFlash"
     assert space.estimate(moved(space, speculation=("draft-dflash",), mtp=2)) is None
-
-
-def test_a_tune_that_finds_nothing_changes_nothing(runtime, scripted, fitroom, llama_server, tiny):
-    scripted(lambda argv: 50.0)
-    start_with_mtp(fitroom, tiny)
-    before = all_profiles(runtime.workspace.database)
-    given = only_mtp(llama_server) | {"mtp": 6}
-    tuned = tuning.tune(runtime.pool, Request(str(tiny), given), Task())
-    assert (tuned.is_changed, tuned.profile) == (False, None)
-    assert all_profiles(runtime.workspace.database) == before

@@ -21,5 +21,9 @@ def value_words(key: str, value: Any) -> str:
 
 def settings_words(values: GivenOptions) -> str:
     known = (key for key in values if key in OPTIONS)
-    said = (f"{OPTIONS[key].noun} {value_words(key, values[key])}" for key in known)
-    return ", ".join(said) or "all automatic"
+    return ", ".join(_setting_words(key, values[key]) for key in known) or "all automatic"
+
+
+def _setting_words(key: str, value: Any) -> str:
+    words = value_words(key, value)
+    return words if key == "speculation" and value else f"{OPTIONS[key].noun} {words}"

@@ -133,7 +133,7 @@ def _mtp(search: PlanSearch, chosen: Candidate) -> str:
         return "MTP is off: the memory that it takes would push part of the model off the GPU."
     if not other.ledger.verdict.in_memory or search.crowds(other):
         return "MTP is off: there is no memory to spare for it."
-    return "MTP is off: it would make answers little faster here, or even slower."
+    return "MTP is off: here it would gain very little speed, or lose some."
 
 
 def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
@@ -174,7 +174,7 @@ def _why_no_cache(search: PlanSearch, chosen: Candidate, gpu: Gpu) -> str:
     if cached.decode_tps < chosen.decode_tps and not cached.decode.cache_cpu_share:
         generation, lanes = link_of(gpu)
         return f"its misses would travel too slowly over the card's PCIe {generation} x{lanes} link"
-    return "it would make answers little faster here, or even slower"
+    return "here it would gain very little speed, or lose some"
 
 
 def _both_measured(with_it: Candidate, without: Candidate) -> str:
@@ -234,7 +234,7 @@ def _kv(search: PlanSearch, chosen: Candidate) -> str:
         effect = "leaves room for the model"
     else:
         effect = f"makes answers about {_gain(chosen.decode_tps, full.decode_tps)} faster"
-    return f"The KV cache is {kv}: half the size at next to no loss, which {effect}."
+    return f"The KV cache is {kv}: half the size with almost no loss, which {effect}."
 
 
 def _ubatch(search: PlanSearch, chosen: Candidate) -> str:
@@ -277,7 +277,5 @@ def _prompt_cache(inputs: PlanInputs, ram: RamUse) -> str:
         return f"Earlier prompts may take up to {units.memory(ram.cache_mib)} more RAM, as asked."
     if not ram.cache_mib:
         return "Earlier prompts are not kept in RAM, because none is left for them."
-    cause = (
-        "which is all that can be spared" if ram.capped else "so that they need not be read again"
-    )
+    cause = "which is all that can be spared" if ram.capped else "so that they are not read again"
     return f"Earlier prompts may take up to {units.memory(ram.cache_mib)} more RAM, {cause}."

@@ -21,7 +21,7 @@ _LEVELS = (  # the least bits for each weight, and what that means
     (FLOOR_BITS, "good"),
     (5.5, "near the original"),
 )
-_DRIFT = "Below four bits for each weight, answers can drift or loop."
+_DRIFT = "Below four bits for each weight, answers can lose the topic or repeat themselves."
 _SPEED_PER_DIVERGENCE = 25  # 0.004 of KL divergence is worth a tenth of the speed
 _AMPLE_TPS = 60  # beyond this, speed counts for half
 _SPARE_BESIDE_CACHE_MIB = 7168  # what the planner asks for, and 4 GiB for other programs

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from PySide6.QtWidgets import QWidget
+
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
 from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.notices import Banner
 from fitroom.workflows.runtime import Runtime
 
 
@@ -39,6 +42,9 @@ class Shell(Protocol):
 
     def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
         """Open Settings, or run the latest model again with this remedy."""
+
+    def add_banner(self, banner: Banner, owner: QWidget) -> None:
+        """Show a banner that can be dismissed with the window's own, while `owner` is in view."""
 
     def show_error(self, error: FitroomError) -> None: ...
 

@@ -28,8 +28,9 @@ from fitroom.ui.kit.dialogs import confirm, open_folder
 from fitroom.ui.kit.icons import icon
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
-from fitroom.ui.kit.theme import MARGIN, WIDE, application, px
+from fitroom.ui.kit.theme import application, px
 from fitroom.ui.kit.widgets import button, column, row
+from fitroom.ui.notice_stack import NoticeStack
 from fitroom.ui.sidebar import Sidebar
 from fitroom.ui.status_strip import StatusStrip
 from fitroom.ui.text_size import TextSize
@@ -69,12 +70,11 @@ class MainWindow(QWidget):
         self._launch.told.connect(self._hear_launch)
         updates = Banner()
         self.weekly_check = WeeklyCheck(self, updates)
-        news = column(updates, self.banner, self.progress)
-        news.setContentsMargins(MARGIN, 0, MARGIN, 0)
-        body = column(self._stack, news, spacing=WIDE)
-        body.setContentsMargins(0, 0, 0, WIDE)
-        body.setStretch(0, 1)
-        self.setLayout(column(row(self._sidebar, body, spacing=0), self.strip, spacing=0))
+        self._notice_stack = NoticeStack(self._stack, self.progress)
+        self.add_banner(updates)
+        self.add_banner(self.banner)
+        body = row(self._sidebar, self._notice_stack.layout, spacing=0)
+        self.setLayout(column(body, self.strip, spacing=0))
         self.setAcceptDrops(True)
         QShortcut(QKeySequence("Ctrl+N"), self, lambda: self._open("chat").new_chat())
         QShortcut(QKeySequence("Ctrl+K"), self, lambda: self._open("chat").search_chats())
@@ -94,6 +94,7 @@ class MainWindow(QWidget):
         if name != self.page_name and not entry.hasFocus():
             self._stack.setFocus()  # or else Qt hands it to the first tab; a page may still take it
         self._stack.setCurrentWidget(page := self.page(name))
+        self._notice_stack.move_into(getattr(page, "notice_room", None))
         entry.setChecked(True)
         self.page_name = name
         if tab:
@@ -193,6 +194,9 @@ class MainWindow(QWidget):
         self._error = error
         self.banner.fail(error, actions)
         self._avoid_repeating()
+
+    def add_banner(self, banner: Banner, owner: QWidget | None = None) -> None:
+        self._notice_stack.add(banner, owner)
 
     def show_notice(self, text: str) -> None:
         """Notices add up until they are dismissed, so that none hides the one before it."""

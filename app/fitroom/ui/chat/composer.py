@@ -49,7 +49,7 @@ class Composer(QFrame):
         self._pause = QTimer(self, singleShot=True, interval=_COUNT_AFTER_MS)
         self._pause.timeout.connect(lambda: self.paused.emit(self.box.toPlainText()))
         self.box: MessageBox = MessageBox("Message", takes_files=True, min_lines=2)
-        self.box.setPlaceholderText("Ask anything. Enter sends; Shift+Enter breaks the line.")
+        self.box.setPlaceholderText("Ask anything. Enter sends; Shift+Enter adds a line.")
         self.box.submitted.connect(self._submit)
         self.box.textChanged.connect(self._typed)
         self._chips = Chips(controller.detach, controller.read_attachment_as)

@@ -16,6 +16,7 @@ from fitroom.ui.kit.widgets import ElidedLabel, button, column, row
 from fitroom.ui.shell import Shell
 
 _MODEL_PX, _PRESET_PX = 330, 150
+_LEAST_NAME_PX = 60
 
 
 class ChatHeader(QWidget):
@@ -31,6 +32,8 @@ class ChatHeader(QWidget):
         self._options.setCheckable(True)
         self._preset = button("", self._options.click, "link", "This chat's preset")
         self._preset.setAccessibleName("Active preset")
+        for named in (self.model, self._preset):
+            named.setMinimumWidth(_LEAST_NAME_PX)  # a long name must not widen the window
         self.more = icon_button("more", "More", show_menu, "Rename, pin, export, import")
         below = row(self.model, self._note, spacing=SMALL)
         below.setStretch(1, 1)

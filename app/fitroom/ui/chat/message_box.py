@@ -32,7 +32,7 @@ def sources_in(data: QMimeData) -> list[Source]:
 
 
 class MessageBox(QPlainTextEdit):
-    """Enter submits and Shift+Enter breaks the line. It grows with its text."""
+    """Enter submits and Shift+Enter adds a line. It grows with its text."""
 
     submitted = Signal()
     escaped = Signal()

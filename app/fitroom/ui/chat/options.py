@@ -45,11 +45,17 @@ _OPTIONAL: dict[str, _Number] = {  # at its lowest, each is not set
     "max_tokens": ("Longest answer", 0, 1_000_000, 256, "In tokens, thinking included."),
     "repeat_penalty": ("Repeat penalty", 0.95, 2, 0.05, "Above 1 discourages recent words."),
     "seed": ("Seed", -1, 2**31 - 1, 1, "The same seed and question give the same answer."),
-    "thinking_budget": ("Thinking budget", 0, 1_000_000, 256, "It answers after this many tokens."),
+    "thinking_budget": (
+        "Thinking budget",
+        0,
+        1_000_000,
+        256,
+        "The most tokens that it thinks for.",
+    ),
 }
 _TEXTS = {  # name, height, example
-    "system_prompt": ("System prompt", 112, "Standing instructions, such as “Answer briefly.”"),
-    "stop": ("Stop strings", 60, "One a line. The answer ends before any of them."),
+    "system_prompt": ("System prompt", 112, "Rules for the whole chat, such as “Answer briefly.”"),
+    "stop": ("Stop strings", 60, "One on each line. The answer ends before any of them."),
     "json_schema": ("JSON schema", 96, "The answer is then JSON of this shape."),
 }
 
@@ -100,7 +106,7 @@ class ChatOptionsPanel(QFrame):
                 self._mode.addItem(SAMPLING_MODES[key][0], key)
         self._mode.setCurrentIndex(max(self._mode.findData(options.preset), 0))
         sampling = sampling_for(options, advice, of_server)
-        unadvised = "No advice is known for this model, so the server's own values hold."
+        unadvised = "No advice is known for this model, so the server's own values are used."
         self._meaning.setText(
             SAMPLING_MODES[self._mode.currentData()][1] if sampling else unadvised
         )

@@ -159,7 +159,9 @@ class ChatSidebar(QWidget):
         self._listing, folder = listing, self.folder.currentData()
         chats = tuple(chat for chat in listing.chats if not folder or chat.folder == folder)
         self.list.show_chats(chats)
-        empty = "No chat holds those words." if listing.query else "Your chats will be listed here."
+        empty = (
+            "No chat contains those words." if listing.query else "Your chats will be listed here."
+        )
         self._nothing.setText(empty)
         self._nothing.setVisible(not chats)
         self.listed.emit(listing.query)

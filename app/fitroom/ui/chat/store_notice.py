@@ -13,7 +13,8 @@ class StoreNotice(Banner):
         self._answers = answers
 
     def show_news(self, news: StoreNews) -> None:
-        damaged, afresh = news.damaged, {"Start afresh": self._answers.controller.start_afresh}
+        damaged = news.damaged
+        afresh = {"Start with no chats": self._answers.controller.start_afresh}
         if damaged is None:
             self.hide()
             if news.failure:
@@ -23,7 +24,7 @@ class StoreNotice(Banner):
         if news.failure:
             text = f"{news.failure.message}\n{text}"
         if damaged.backup_time is None:
-            self.say(f"{text} There is no sound backup of it.", afresh, "danger")
+            self.say(f"{text} There is no usable backup of it.", afresh, "danger")
         else:
             when = time.strftime("%d %b %Y, %H:%M", time.localtime(damaged.backup_time))
             actions = {"Restore the backup": self._answers.restore_backup, **afresh}

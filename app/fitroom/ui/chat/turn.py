@@ -229,7 +229,7 @@ class TurnView(QWidget):
 
     def _show_thinking(self) -> None:
         if self._toggle is None:
-            self._toggle = button("", self._unfold, "quiet", "What the model worked out first")
+            self._toggle = button("", self._unfold, "quiet", "What the model thought first")
             self._thinking.addLayout(row(self._toggle, STRETCH))
             self._thinking.setContentsMargins(0, 0, 0, SMALL)
             self._toggle.show()

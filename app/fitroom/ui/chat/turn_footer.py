@@ -67,7 +67,7 @@ class TurnFooter(QWidget):
             menu.addAction("Regenerate with…", self._pick_model)
         menu.addAction("Fork to a new chat", partial(answers.controller.fork, message.id))
         delete = partial(answers.delete_message, message.id)
-        question = "Delete this message for good? Those after it stay."
+        question = "Delete this message permanently? Later messages stay."
         menu.addAction("Delete this message…", partial(confirm, self, question, "Delete", delete))
         menu.popup(self._more.mapToGlobal(QPoint(0, self._more.height())))
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _INTRODUCTION = (
     "When a model does not fit here, chat with it elsewhere: on another Fitroom, a llama-server, "
-    "LM Studio, or a hosted provider. Any address that speaks OpenAI's protocol will do."
+    "LM Studio, or a hosted provider. Any address with an OpenAI-compatible API works."
 )
 
 
@@ -29,7 +29,7 @@ class RemoteTab(Tab):
         self._url = field("Address", "Address, such as http://192.168.1.20:8460")
         self._key = field("API key", "API key, if it needs one")
         self._key.setEchoMode(QLineEdit.EchoMode.Password)
-        self._name = field("Name", "Name (optional)")
+        self._name = field("Name", "Name")
         form = row(self._url, self._key, self._name, button("Add", self._add, "primary"))
         for place, (edit, share) in enumerate(((self._url, 3), (self._key, 2), (self._name, 1))):
             edit.returnPressed.connect(self._add)

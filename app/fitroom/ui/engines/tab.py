@@ -32,7 +32,7 @@ def model_picker(name: str) -> QComboBox:
 
 
 class Tab(QWidget):
-    """One piece of work at a time, with its progress and its outcome above the tab's controls."""
+    """One piece of work at a time, with its progress and its outcome below the tab's controls."""
 
     def __init__(self, shell: Shell, introduction: str) -> None:
         super().__init__()
@@ -47,12 +47,12 @@ class Tab(QWidget):
         self._controls = panel(self._items)
         layout = column(
             label(introduction, "muted", wrap=True),
-            self.banner,
-            self._progress,
             scrolling(column(self._controls, STRETCH)),
+            self._progress,
             spacing=WIDE,
         )
-        layout.setStretch(layout.count() - 1, 1)
+        layout.setStretch(1, 1)
+        shell.add_banner(self.banner, self)
         self.setLayout(layout)
 
     def add(self, *items: Item) -> None:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _INTRODUCTION = (
     "vLLM serves many requests at once from large cards on Linux. It takes a repository of "
-    "safetensors files, not a GGUF quant, and wants all of the model in GPU memory."
+    "safetensors files, not a GGUF quant, and needs all of the model in GPU memory."
 )
 _ON_VLLM = {"engine": "vllm"}
 
@@ -78,7 +78,7 @@ class VllmTab(Tab):
         self.read(look, lambda found: self._show(*found))
 
     def _show(self, program: Path | None, models: tuple[str, ...]) -> None:
-        absent = "vLLM is not installed. You can plan for it all the same."
+        absent = "vLLM is not installed. You can still plan for it."
         self._status.setText(f"vLLM is installed at {program}." if program else absent)
         self._run.setEnabled(program is not None)
         if not self._model.count():

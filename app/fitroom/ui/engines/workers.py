@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fitroom.launch.request import Request
 
 _INTRODUCTION = (
-    "Other computers can lend memory for a larger model. That buys room, not "
+    "Other computers can lend memory for a larger model. That adds memory, not "
     "speed: every token crosses the network. They are used only for a model run from here."
 )
 

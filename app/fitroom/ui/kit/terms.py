@@ -4,11 +4,14 @@ import re
 
 QUANT = (
     "A quant is a compressed copy of a model. A smaller one needs less memory and runs faster, "
-    "and strays further from the original."
+    "and differs more from the original."
 )
-QUALITY = "How close the answers stay to the original's. Below four bits they can drift or loop."
+QUALITY = (
+    "How close the answers stay to the original's. Below four bits they can lose the topic or "
+    "repeat themselves."
+)
 KL_DIVERGENCE = (
-    "KL divergence measures how far a quant's choice of words strays from the original's. "
+    "KL divergence measures how far a quant's choice of words differs from the original's. "
     "0 is identical, and lower is better."
 )
 CONTEXT = (
@@ -35,8 +38,8 @@ GGUF = (
 )
 SPEED = "Tokens a second. People read about 5, and above 20 feels quick. ~ marks an estimate."
 TRY_ON = (
-    "Measure the real speed and memory use on this computer, with about 10 MB of traffic and "
-    "without downloading the model."
+    "Measure the real speed and memory use on this computer, without downloading the model. "
+    "It fetches only about 10 MB."
 )
 GLOSSARY = {
     "Quant": QUANT,

@@ -63,8 +63,9 @@ class ModelBrowser(QWidget):
         both = row(panel(left), self.details, spacing=WIDE)
         both.setStretch(0, 1)
         middle = panel(both)
-        # Notices come last, so that they move no control.
-        layout = column(self.sources, options, middle, self.banner, self._advice, trying)
+        layout = column(self.sources, options, middle, trying)
+        for banner in (self.banner, self._advice):
+            self._shell.add_banner(banner, self)
         layout.setStretchFactor(middle, 1)
         self.setLayout(layout)
         self.details.hide()
@@ -161,7 +162,7 @@ class ModelBrowser(QWidget):
     def _show_rows(self, view: "View") -> None:
         self.table.show_table(view, self.reader.what_if is None)
         everything = f"Show all {len(view.table.rows)} quants"
-        self._fold.setText("Show the best quants" if self.table.shows_all else everything)
+        self._fold.setText("Show fewer" if self.table.shows_all else everything)
         self._fold.setVisible(self.table.can_fold)
 
     def _show(self, reading: Reading, view: "View") -> None:

@@ -47,7 +47,7 @@ class QuantDetails(QFrame):
         self.title = label(role="heading", wrap=True, tip=terms.QUANT)
         self._kind = label(role="caption", wrap=True, tip=terms.QUANT)
         self._why = label(role="good", wrap=True)
-        self._speed, self._range = label(role="title", tip=terms.SPEED), label(role="muted")
+        self._speed, self._range = label(role="title", tip=terms.SPEED), label("", "muted", True)
         self._wait = label(role="muted", wrap=True)
         self._facts = Pairs(WIDE)
         self._advice = label(role="warning", wrap=True)
@@ -62,7 +62,8 @@ class QuantDetails(QFrame):
         self._lay_out()
 
     def _lay_out(self) -> None:
-        speed = row(self._speed, self._range, STRETCH)
+        speed = row(self._speed, self._range)
+        speed.setStretch(1, 1)
         self._range.setAlignment(Qt.AlignmentFlag.AlignBottom)
         self._range.setContentsMargins(0, 0, 0, 2)  # onto the figure's baseline
         measured = button("Measured speeds…", self.measured_asked.emit, "fold")
@@ -79,7 +80,7 @@ class QuantDetails(QFrame):
         content.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         buttons = row(self.run, self.try_on, self._download, margin=WIDE)
         buttons.setStretch(0, 1)
-        self.setLayout(column(buttons, rule(), content, spacing=0))  # a notice below moves none
+        self.setLayout(column(buttons, rule(), content, spacing=0))
 
     def show_row(
         self, fit: "FitRow", details: "RowDetails | None", machine: Machine, why: str, real: bool

@@ -53,6 +53,7 @@ class OptionBar(QWidget):
         self.slider.setAccessibleName("Context")
         self.slider.setToolTip(tooltip(terms.CONTEXT))
         self.slider.setAccessibleDescription(terms.CONTEXT)
+        self.slider.setMinimumWidth(48)
         self.slider.setMaximumWidth(170)
         self.slider.valueChanged.connect(self._slide)
         self._length = label(role="strong")

@@ -110,7 +110,7 @@ class ConnectPanel(QWidget):
                 most = units.tokens(launch.known_shape.context_length)
                 self._advice.say(f"{text} This model holds at most {most}, so choose another.")
             elif launch.options.aim is Aim.AGENT and launch.options.context is None:
-                self._advice.say(f"{text} That takes another model, or a smaller quant.")
+                self._advice.say(f"{text} That needs another model, or a smaller quant.")
             else:
                 self._advice.say(text, {"Restart for agents": self._plan_for_agents})
 

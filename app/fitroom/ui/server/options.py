@@ -69,9 +69,9 @@ class ServerOptionsPanel(QWidget):
             ),
             (
                 row(self.prompts, self._clear, STRETCH),
-                "A conversation then need not be read again after a sleep, a swap or a restart.",
+                "After a sleep or a restart, the model does not have to read a long chat again.",
             ),
-            (self.start_last, "Your editor then finds it without your pressing Run."),
+            (self.start_last, "Your editor can then use it at once. You do not need to press Run."),
             (self.tray, "Quit from the tray's menu." if has_tray else "This desktop has no tray."),
             (self.share, "Other computers reach it at this computer's address, with the key."),
         )

@@ -18,7 +18,7 @@ from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
 from fitroom.ui.kit.plan_view import PlanView
 from fitroom.ui.kit.theme import MARGIN, WIDE
 from fitroom.ui.kit.watch import watch
-from fitroom.ui.kit.widgets import STRETCH, clear, column, page_header, panel, scrolling, tabs
+from fitroom.ui.kit.widgets import STRETCH, column, page_header, panel, scrolling, tabs
 from fitroom.ui.server.charts import Charts
 from fitroom.ui.server.connect import ConnectPanel
 from fitroom.ui.server.head import Head
@@ -41,7 +41,9 @@ class ServerPage(QWidget):
         self._job = Job(self, shell.show_error)
         self._head = Head(partial(shell.show_page, "models"), self._restart, self._stop)
         self._progress = ProgressPanel(self._stop)
-        self._failure, self._notices, self._alerts = Banner(dismissible=False), Banner(), column()
+        self._failure, self._notices = Banner(dismissible=False), Banner()
+        self._alerts: list[Banner] = []
+        shell.add_banner(self._notices, self)
         self.charts, self.log = Charts(self._runtime), LogView(self._runtime.server.log)
         self.connect_panel = ConnectPanel(
             self._keep_address, self._restart_for_agents, self._launch_agent
@@ -59,11 +61,14 @@ class ServerPage(QWidget):
             "Options": self.options,
         }
         self.tabs = tabs("Server", pages)
-        news = column(self._head, self._progress, self._failure, self._notices, self._alerts)
-        body = column(page_header("Server"), news, self.tabs, spacing=WIDE)
+        body = column(page_header("Server"), self._head, self.tabs, spacing=WIDE)
         body.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
         body.setStretchFactor(self.tabs, 1)
-        self.setLayout(column(scrolling(body)))
+        below = column(self._progress, self._failure)
+        below.setContentsMargins(MARGIN, 0, MARGIN, 0)
+        layout = column(scrolling(body), below)
+        layout.setStretch(0, 1)
+        self.setLayout(layout)
         self._show(self._runtime.server.state.value)
         watch(self._runtime.server.state, self, self._show)
         watch(self._runtime.gauges.state, self, self._show_alerts)
@@ -103,10 +108,13 @@ class ServerPage(QWidget):
     def _show_alerts(self, gauges: GaugeState) -> None:
         if gauges.warnings != self._alerts_shown:
             self._alerts_shown = gauges.warnings
-            clear(self._alerts)
-            for alert in gauges.warnings:
+            for old in self._alerts:
+                old.hide()
+                old.deleteLater()
+            self._alerts = [Banner(dismissible=False) for _ in gauges.warnings]
+            for alert, banner in zip(gauges.warnings, self._alerts, strict=True):
                 dismiss: Actions = {"Dismiss": partial(self._runtime.gauges.dismiss, alert)}
-                self._alerts.addWidget(banner := Banner(dismissible=False))
+                self._shell.add_banner(banner, self)
                 banner.say(alert.text, {**self._remedy(alert.fix, alert), **dismiss}, "warning")
 
     def _remedy(self, fix: Fix | None, alert: Alert | None = None) -> Actions:

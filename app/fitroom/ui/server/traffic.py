@@ -18,7 +18,7 @@ from fitroom.workflows.serving.wording import (
     request_cells,
 )
 
-_PIN = "A pinned model does not sleep, and does not make way for one that a program asks for."
+_PIN = "A pinned model does not sleep, and is not unloaded when a program asks for another."
 _UNLOAD = "Frees its memory once it has finished its answers. A request for it loads it again."
 _REQUESTS = "Tokens of each prompt that were read and reused, and of its answer. No text is kept."
 _MODELS_HEIGHT = 132

@@ -49,7 +49,7 @@ _SECTIONS = {
     "Server": {
         "port": FieldText("Port", "Used from the next start of a model.", short=True),
         "key": FieldText(
-            "API key", "Used from the next start. Clear it for a new one.", secret=True
+            "API key", "Used from the next start. Leave it empty to get a new key.", secret=True
         ),
         "reserve": FieldText(
             "GPU reserve",

@@ -83,10 +83,9 @@ class BenchTab(QWidget):
         self.study.currentIndexChanged.connect(
             lambda: self._against.setVisible(self.study.currentData() == Study.ENGINES)
         )
-        what = (self.study, label("on"), self.engine)
-        return card(
-            row(*what, STRETCH, self.runs, label("of"), self.tokens, self.start), self._against
-        )
+        what = row(self.study, label("on"), self.engine, STRETCH)
+        how = row(self.runs, label("of"), self.tokens, STRETCH, self.start)
+        return card(what, self._against, how)
 
     def _make_toolbar(self) -> QWidget:
         self.run, self.figure = Picker("Result"), Picker("Figure", ((m, m) for m in METRICS))
@@ -98,7 +97,8 @@ class BenchTab(QWidget):
         self._delete = button("Delete", self._ask_to_delete, "quiet")
         copy = button("Copy for a forum", self._copy, tip="Copies a Markdown table.")
         save = label("Export", "muted")
-        return panel(row(self.run, self.figure, self._delete, STRETCH, save, *exports, copy))
+        which = row(self.run, self.figure, STRETCH, self._delete)
+        return panel(column(which, row(save, *exports, STRETCH, copy)))
 
     def show_engines(self, names: Sequence[str]) -> None:
         named = [(name, name) for name in names]

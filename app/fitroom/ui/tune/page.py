@@ -59,8 +59,8 @@ class TunePage(QWidget):
         )
         self._looking = label("Looking for models…", "muted")
         head = page_header("Tune", STRETCH, self._looking, self.model)
-        parts = (head, self._empty, self.tabs, self.banner, self.progress)  # these two move nothing
-        body = column(*parts, margin=MARGIN, spacing=WIDE)
+        shell.add_banner(self.banner, self)
+        body = column(head, self._empty, self.tabs, self.progress, margin=MARGIN, spacing=WIDE)
         body.setStretchFactor(self._empty, 1)
         body.setStretchFactor(self.tabs, 1)
         body.addStretch(0)

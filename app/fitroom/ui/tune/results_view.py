@@ -22,7 +22,7 @@ _TIPS = {
     "Prompt tok/s": "Tokens of a prompt read a second.",
     "First token": "The wait between sending a prompt and the start of the answer.",
     "MTP accepted": terms.MTP,
-    "Predicted": "The decode speed that Fitroom expected before this measurement.",
+    "Predicted": "The writing speed that Fitroom expected before this measurement.",
 }
 
 

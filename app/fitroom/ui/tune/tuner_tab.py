@@ -32,14 +32,14 @@ if TYPE_CHECKING:
     from fitroom.workflows.tuning.tune_trials import Trial
 
 _ABOUT = (
-    "No rule can tell whether drafting ahead (MTP, n-grams), the expert cache or another engine "
-    "build is faster on this computer, so Fitroom tries them. Close other heavy programs first."
+    "The fastest settings differ from one computer to the next, so Fitroom tries several: "
+    "MTP, n-grams, the expert cache and other engine builds. Close other busy programs first."
 )
 _STEPS = {
     "1. Try": "Settings that fit are loaded and timed, the most promising first. The quant and "
     "the context never change.",
-    "2. Check": "The leader takes turns with today's settings. It must win by more than the "
-    "noise, and survive a long prompt.",
+    "2. Check": "The fastest settings are timed against your current ones. They must win "
+    "clearly, and also read a long prompt without failing.",
     "3. Keep": "The winner becomes this model's default on this computer, as a profile that you "
     "can edit. If nothing is faster, nothing changes.",
 }

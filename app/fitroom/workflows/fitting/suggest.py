@@ -18,6 +18,7 @@ from fitroom.workflows.fitting.fit import FitRow
 WELL_TPS = 6  # faster than most people read
 _USABLE_TPS = {Aim.CHAT: 4, Aim.AGENT: 10}  # an agent writes far more than anyone reads
 _GOOD_SHARE = 0.9  # of the all-rounder's score
+_SMALL_SHARE = 0.5  # of it too: a weaker model is not worth a card for its size alone
 _CLEARLY_FASTER = 1.15
 _QUICK_TPS = 20
 _CARDS = 3
@@ -141,7 +142,8 @@ def _picks(found: list[FittingFamily], aim: Aim) -> Iterator[Pick]:
     taken = [pick.family for pick in picks]
     smallest = min(pick.row.model.size_bytes for pick in picks)
     for theirs, row in others:
-        if len(picks) < _CARDS and theirs not in taken and row.model.size_bytes < smallest / 2:
+        is_worthy = theirs not in taken and score(theirs) >= score(family) * _SMALL_SHARE
+        if len(picks) < _CARDS and is_worthy and row.model.size_bytes < smallest / 2:
             why = "A much smaller download, which leaves more memory for other programs."
             picks.append(Pick(PickRole.SMALL, theirs, row, why))
             break

@@ -44,8 +44,8 @@ def gain_words(
 def no_gain_words(search: Searching, trials: Trials, kept: Measurement) -> str:
     speed = units.speed(kept.decode_tps)
     if _is_thorough(search, trials) and search.finding().gain < _CLOSE_ENOUGH:
-        return f"Already the best: nothing clearly beat {speed}."
-    return f"Nothing has clearly beaten {speed} so far."
+        return f"Already the best: nothing was clearly faster than {speed}."
+    return f"Nothing has been clearly faster than {speed} so far."
 
 
 def remarks(search: Searching, trials: Trials, cancelled: bool) -> list[str]:

@@ -156,8 +156,7 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     chatter.has_keyboard()
     with_image = chatter.waits_for_answer(2)
     assert chatter.runtime.server.state.value.launch.plan.vision
-    chatter.user.presses("New chat")
-    chatter.user.waits(lambda: not chatter.page.chat.turns)
+    chatter.starts_a_chat()
     chatter.runtime.answers.controller.change_options(max_tokens=8)
     without = chatter.asks("What is this?")
     assert with_image.stats.timings.prompt_tokens - without.stats.timings.prompt_tokens >= 50

@@ -38,7 +38,7 @@ def test_the_keyboard_stays_in_the_message_box(scripted_chatter, tmp_path):
     for name in ("Remove a.txt", "Copy message", "Previous version"):
         chatter.clicks(name)
         chatter.has_keyboard()
-    chatter.user.presses("New chat")
+    chatter.starts_a_chat()
     opens(chatter, "Hello")
     chatter.has_keyboard()
     for elsewhere in (chatter.page.sidebar.list, chatter.page.transcript.view(1).body):
@@ -74,12 +74,12 @@ def test_a_preset_is_saved_shown_sent_and_made_the_default(scripted, scripted_ch
     chatter.named("Seed")[0].setValue(5)
     user.waits(lambda: user.buttons("Lists (changed)"))
 
-    user.presses("New chat")
+    chatter.starts_a_chat()
     user.waits(lambda: user.buttons("Lists"))
     saves("Brief", "Be brief.", "Default for scripted")
     chatter.asks("Two")
-    user.presses("New chat")
-    user.waits(lambda: not chatter.page.chat.turns and user.buttons("Brief"))
+    chatter.starts_a_chat()
+    user.waits(lambda: user.buttons("Brief"))
     chatter.picks("Preset", "None")
     chatter.has_keyboard()
     chatter.asks("Three")
@@ -121,8 +121,7 @@ def test_find_and_search_step_through_every_hit(chatter, chats):
     chatter.has_keyboard()
     chatter.user.waits(lambda: not transcript.view(0).body.extraSelections())
 
-    chatter.user.presses("New chat")
-    chatter.user.waits(lambda: not chatter.page.chat.turns)
+    chatter.starts_a_chat()
     chatter.page.sidebar.search.setText("cafe")
     chatter.user.waits(lambda: chatter.page.sidebar.list.chats[0].message_id)
     opens(chatter, "A café")
@@ -158,11 +157,11 @@ def test_several_chats_go_into_a_folder_and_are_deleted_together(chatter, chats)
     chatter.chooses("New folder")
     chatter.names_it("Work & play")
     chatter.picks("Folder", "Work & play")
-    assert titles(chatter) == ["b", "a"]
+    chatter.user.waits(lambda: titles(chatter) == ["b", "a"])
     listed.selectAll()
     chatter.qtbot.keyClick(listed, Key.Key_Delete)
     chatter.user.reads("2 chats")
-    assert titles(chatter) == ["c"]
+    chatter.user.waits(lambda: titles(chatter) == ["c"])
     chatter.user.presses("Undo")
     chatter.user.waits(lambda: titles(chatter) == ["c", "b", "a"])
 

@@ -60,7 +60,7 @@ def test_two_models_are_compared_in_one_chat_and_each_chat_keeps_its_own(
     chatter.comes_back()
     chatter.user.reads("1 / 2")
 
-    chatter.user.presses("New chat")
+    chatter.starts_a_chat()
     chatter.clicks("Model")
     picks_model(chatter, "one")
     chatter.runtime.answers.controller.change_options(max_tokens=5)

@@ -172,8 +172,7 @@ def test_the_system_prompt_and_sampling_go_with_the_next_message(scripted, scrip
     chatter.asks("Hi")
     assert scripted.requests[0]["messages"][0] == {"role": "system", "content": "Be brief."}
     assert scripted.requests[0]["temperature"] == 0.25
-    chatter.user.presses("New chat")
-    chatter.user.waits(lambda: not chatter.page.chat.turns)
+    chatter.starts_a_chat()
     assert chatter.page.chat.options.system_prompt == "Be brief."
 
 

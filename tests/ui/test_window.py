@@ -86,7 +86,7 @@ def test_quitting_during_a_download_loses_nothing(hub, publish, runtime, qtbot):
         try:
             assert hub.stalled.wait(60)
             folder = runtime.workspace.models_folder()
-            qtbot.waitUntil(lambda: any(path.is_file() for path in folder.rglob("*")))
+            qtbot.waitUntil(lambda: 100_000 in (path.stat().st_size for path in folder.rglob("*")))
         finally:
             app.terminate()
     assert app.returncode == 0

@@ -224,5 +224,5 @@ def test_n_grams_run_alone_or_chained_and_a_dflash_file_instead_of_mtp(workspace
         argv = command_of(launch := candidates.launch(point, Task()))
         assert argv[argv.index("--spec-type") + 1] == chain
     assert str(ours) in argv and candidates.to_keep(point, launch, Task()).draft_model == str(ours)
-    assert candidates.describe(point, launch) == "MTP draft tokens off, other speculation DFlash"
+    assert candidates.describe(point, launch) == "MTP draft tokens off, DFlash"
     assert space.estimate(moved(space, speculation=("draft-dflash",), mtp=2)) is None

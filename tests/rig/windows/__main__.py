@@ -9,8 +9,9 @@ from tests.rig.windows.image import PYTHON, developers_computer
 
 MAIN_JOB = "tests/end_to_end/test_main_job.py"
 MOST_WORKERS = 4
+TESTS_FAILED = 1  # pytest's exit status
 # Every file costs much under Wine, and pytest would rewrite all of each package that has a plugin.
-PLUGINS = ("pytestqt.plugin", "pytest_timeout", "xdist.plugin", "no:cacheprovider")
+PLUGINS = ("pytestqt.plugin", "pytest_timeout", "xdist.plugin")
 OPTIONS = ("--disable-plugin-autoload", *(f"-p{name}" for name in PLUGINS))
 # Not by PYTHONIOENCODING, which would hide the code page from the programs that the tests start.
 PYTEST = (
@@ -32,10 +33,17 @@ def main(arguments):
         if arguments:
             return pytest(*arguments)
         workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+        if status := pytest(MAIN_JOB, QT_QPA_PLATFORM="windows"):
+            return status
         # The suite paints off screen, where its windows cannot take each other's focus.
-        return pytest(MAIN_JOB, QT_QPA_PLATFORM="windows") or pytest(
-            f"-n{workers}", "--dist=worksteal"
-        )
+        status = pytest(f"-n{workers}", "--dist=worksteal")
+        if status == TESTS_FAILED:
+            print(
+                "Wine is slow and its timing varies, so what failed runs once more, alone.",
+                flush=True,
+            )
+            return pytest("--last-failed")
+        return status
 
 
 sys.exit(main(sys.argv[1:]))

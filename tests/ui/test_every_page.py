@@ -18,11 +18,12 @@ from PySide6.QtWidgets import (
     QTextEdit,
 )
 
-from fitroom.domain.task import Task
+from fitroom.domain.errors import FitroomError
+from fitroom.domain.task import Progress, Task
 from fitroom.library.collection import add_paths
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.job import Job
-from fitroom.ui.kit.notices import Banner
+from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.ui.window import PAGES
 from tests.rig.small_models import model_file
 
@@ -127,15 +128,54 @@ def test_each_tab_fits_800_pixels_and_no_notice_moves_its_controls(window, each_
         assert not any(area.horizontalScrollBar().maximum() for area in areas), tab
         fixed = page.composer if name == "chat" else page  # a transcript gives way, as to a message
         before = places(fixed)
-        banners = [each for each in window.findChildren(Banner) if each.property("stacked")]
+        banners = window.banner.parent().findChildren(Banner)
         for banner in banners:
             banner.say("Something happened.")
         assert places(fixed) == before, tab
-        middle = window.banner.text.mapTo(window, window.banner.text.rect().center())
-        assert window.childAt(middle) is window.banner.text
+        assert is_uncovered(window.banner.text)
         for banner in banners:
             banner.hide()
         QApplication.processEvents()
+
+
+def is_uncovered(widget):
+    window = widget.window()
+    return window.childAt(widget.mapTo(window, widget.rect().center())) is widget
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_no_notice_covers_progress_or_a_failure_that_cannot_be_dismissed(window, each_tab, name):
+    for tab in each_tab(name):
+        panels = window.findChildren(ProgressPanel)
+        for panel in panels:
+            panel.show_progress(Progress("Working"))
+        failures = window.progress.parent().findChildren(Banner)
+        for banner in (*failures, window.banner):
+            banner.say("Something happened.\nAnd something else.")
+        window.resize(800, 900)
+        places(window)
+        shown = [panel.cancel for panel in panels] + [banner.text for banner in failures]
+        assert all(is_uncovered(each) for each in shown if each.isVisible()), tab
+
+
+def test_a_long_error_is_whole_in_a_narrow_chat(window, each_tab):
+    next(each_tab("chat"))
+    error = FitroomError("unexpected", "It went wrong in many words. " * 8, detail="a\n" * 20)
+    window.show_error(error)
+    text = window.banner.text
+    for _ in range(3):
+        places(window)
+    assert text.height() >= text.heightForWidth(text.width())
+
+
+def test_a_page_that_was_wide_when_last_seen_does_not_hold_the_window_wide(window, user):
+    window.show_page("chat")
+    user.presses("Options")
+    window.show_page("settings")
+    window.resize(800, 640)
+    window.show_page("chat")
+    user.waits(window.page("chat").sidebar.isHidden)
+    assert window.width() == 800
 
 
 def test_a_pages_notice_stays_with_its_page(window, user):

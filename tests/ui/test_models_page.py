@@ -199,7 +199,7 @@ def test_the_page_recovers_from_bad_settings_and_a_lost_file(window, user, works
     user.reads("Correct the file")
     (workspace.home / "settings.json").unlink()
     workspace.settings.update(BrowseSettings, source=str(tmp_path / "gone.gguf"))
-    user.presses("Try again", window.page("models"))
+    user.presses("Try again")
     user.reads("gone.gguf")
     user.waits(lambda: len(cells(window.page("models").browser, QUANT)) == 22)
     assert "gone.gguf" in user.text()

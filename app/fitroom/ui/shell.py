@@ -9,7 +9,7 @@ from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.options import GivenOptions
 from fitroom.domain.task import Task
 from fitroom.ui.kit.job import Job
-from fitroom.ui.kit.notices import Banner
+from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.workflows.runtime import Runtime
 
 
@@ -45,6 +45,9 @@ class Shell(Protocol):
 
     def add_banner(self, banner: Banner, owner: QWidget) -> None:
         """Show a banner that can be dismissed with the window's own, while `owner` is in view."""
+
+    def add_below(self, notice: Banner | ProgressPanel, owner: QWidget) -> None:
+        """The same for one that cannot be, or for progress. No banner ever covers it."""
 
     def show_error(self, error: FitroomError) -> None: ...
 

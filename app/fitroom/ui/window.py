@@ -30,7 +30,7 @@ from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
 from fitroom.ui.kit.theme import application, px
 from fitroom.ui.kit.widgets import button, column, row
-from fitroom.ui.notice_stack import NoticeStack
+from fitroom.ui.notice_stack import PagesWithNotices
 from fitroom.ui.sidebar import Sidebar
 from fitroom.ui.status_strip import StatusStrip
 from fitroom.ui.text_size import TextSize
@@ -39,6 +39,7 @@ from fitroom.workflows.runtime import Runtime
 # The page `name` is the class `NamePage` in ui/name/page.py, made when it is first shown.
 PAGES = ("models", "chat", "server", "tune", "library", "engines", "settings")
 _MAX_NOTICES = 4
+_LEAST_WIDTH = 760
 _ROOM_FOR_SIDEBAR = 1100  # in a narrower window it shows only icons
 _QUITTING = (
     "A model is still downloading. If you quit, nothing is lost: "
@@ -70,11 +71,11 @@ class MainWindow(QWidget):
         self._launch.told.connect(self._hear_launch)
         updates = Banner()
         self.weekly_check = WeeklyCheck(self, updates)
-        self._notice_stack = NoticeStack(self._stack, self.progress)
+        self._body = PagesWithNotices(self._stack)
         self.add_banner(updates)
         self.add_banner(self.banner)
-        body = row(self._sidebar, self._notice_stack.layout, spacing=0)
-        self.setLayout(column(body, self.strip, spacing=0))
+        self.add_below(self.progress)
+        self.setLayout(column(row(self._sidebar, self._body, spacing=0), self.strip, spacing=0))
         self.setAcceptDrops(True)
         QShortcut(QKeySequence("Ctrl+N"), self, lambda: self._open("chat").new_chat())
         QShortcut(QKeySequence("Ctrl+K"), self, lambda: self._open("chat").search_chats())
@@ -94,7 +95,7 @@ class MainWindow(QWidget):
         if name != self.page_name and not entry.hasFocus():
             self._stack.setFocus()  # or else Qt hands it to the first tab; a page may still take it
         self._stack.setCurrentWidget(page := self.page(name))
-        self._notice_stack.move_into(getattr(page, "notice_room", None))
+        self._body.move_notices(getattr(page, "notice_room", None))
         entry.setChecked(True)
         self.page_name = name
         if tab:
@@ -196,7 +197,10 @@ class MainWindow(QWidget):
         self._avoid_repeating()
 
     def add_banner(self, banner: Banner, owner: QWidget | None = None) -> None:
-        self._notice_stack.add(banner, owner)
+        self._body.floating.add(banner, owner)
+
+    def add_below(self, notice: Banner | ProgressPanel, owner: QWidget | None = None) -> None:
+        self._body.below.add(notice, owner)
 
     def show_notice(self, text: str) -> None:
         """Notices add up until they are dismissed, so that none hides the one before it."""
@@ -216,14 +220,20 @@ class MainWindow(QWidget):
             if shown.issuperset([self._error.message] if self._error else self._notices):
                 self.banner.hide()
 
+    def _limit_width(self) -> None:
+        """Not by what the pages ask for: one asks for less only once it has been made narrow."""
+        self.setMinimumWidth(min(px(_LEAST_WIDTH), self.screen().availableSize().width()))
+
     def resizeEvent(self, event: QResizeEvent) -> None:
         self._sidebar.set_narrow(self.width() < px(_ROOM_FOR_SIDEBAR))
 
     def changeEvent(self, event: QEvent) -> None:
         if event.type() == QEvent.Type.StyleChange and self.isVisible():  # another text size
+            self._limit_width()
             self._sidebar.set_narrow(self.width() < px(_ROOM_FOR_SIDEBAR))
 
     def showEvent(self, event: QShowEvent) -> None:
+        self._limit_width()
         self.windowHandle().installEventFilter(self._text_size)
 
     def closeEvent(self, event: QCloseEvent) -> None:

@@ -36,7 +36,8 @@ def main(arguments):
         if status := pytest(MAIN_JOB, QT_QPA_PLATFORM="windows"):
             return status
         # The suite paints off screen, where its windows cannot take each other's focus.
-        status = pytest(f"-n{workers}", "--dist=worksteal")
+        # A timeout kills a worker, and past its limit of those xdist would leave the rest unrun.
+        status = pytest(f"-n{workers}", "--dist=worksteal", "--max-worker-restart=10000")
         if status == TESTS_FAILED:
             print(
                 "Wine is slow and its timing varies, so what failed runs once more, alone.",

@@ -154,7 +154,7 @@ class ChatPage(QWidget):
         parts = (self.sidebar.progress, self._attaching, self._advice, self._approval)
         chats = icon_button("panel", "Show or hide the list of chats", self._toggle_chats)
         top = panel(column(row(chats, self.header), self._notice, self.find_bar, self._rule))
-        self.notice_room = column()  # for the window's notices, which would cover the composer
+        self.notice_room = column(spacing=0)  # for the window's, which would cover the composer
         bottom = panel(column(self.notice_room, *parts, self._caution, self.composer))
         middle = column(_centred(top), self._stack, _centred(bottom), spacing=0)
         middle.setStretch(1, 1)

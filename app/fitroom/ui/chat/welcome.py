@@ -27,7 +27,9 @@ class Welcome(EmptyState):
             private = f"{text}\nNothing leaves this computer."
             self._say("What shall we try?", private if stays_here else text)
         elif coming:
-            self._say("The model is loading", "Send a message now, and it will be answered first.")
+            self._say(
+                "The model is not ready yet", "Send a message now, and it will be answered first."
+            )
         elif not was_idle:
             self._show_last(None)
             self._job.start(lambda _: self._runtime.pool.last_request(), self._show_last)

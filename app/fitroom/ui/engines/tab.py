@@ -48,11 +48,11 @@ class Tab(QWidget):
         layout = column(
             label(introduction, "muted", wrap=True),
             scrolling(column(self._controls, STRETCH)),
-            self._progress,
             spacing=WIDE,
         )
         layout.setStretch(1, 1)
         shell.add_banner(self.banner, self)
+        shell.add_below(self._progress, self)
         self.setLayout(layout)
 
     def add(self, *items: Item) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 
-from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent
-from PySide6.QtWidgets import QFrame, QProgressBar
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent, QResizeEvent
+from PySide6.QtWidgets import QBoxLayout, QFrame, QProgressBar
 
 from fitroom.domain.errors import FitroomError
 from fitroom.domain.task import Progress
@@ -21,6 +22,7 @@ from fitroom.ui.kit.widgets import (
 )
 
 Actions = Mapping[str, Callable[[], object]]
+_DETAIL_LINES = 6
 _LOOKS = {"info": ("info", ""), "warning": ("warning-box", "⚠ "), "danger": ("danger-box", "⚠ ")}
 
 
@@ -32,10 +34,10 @@ class Banner(QFrame):
         self._dismissible = dismissible
         self.text = label(wrap=True)
         self._detail = code_view("Details")
-        self._detail.setMaximumHeight(96)
         self._buttons = row()
-        top = row(self.text, self._buttons, spacing=WIDE)
+        self._top = top = row(self.text, self._buttons, spacing=WIDE)
         top.setStretch(0, 1)
+        top.setAlignment(self._buttons, Qt.AlignmentFlag.AlignRight)
         layout = column(top, self._detail)
         layout.setContentsMargins(WIDE, GAP, GAP, GAP)
         self.setLayout(layout)
@@ -50,6 +52,8 @@ class Banner(QFrame):
             QAccessible.updateAccessibility(QAccessibleAnnouncementEvent(self, text))
         self.text.setText(mark + text)
         self._detail.setPlainText(detail)
+        lines = min(len(detail.splitlines()) + 2, _DETAIL_LINES)  # two for margins and wrapping
+        self._detail.setFixedHeight(lines * self._detail.fontMetrics().lineSpacing())
         self._detail.setVisible(bool(detail))
         clear(self._buttons)
         buttons = [button(name, action) for name, action in (actions or {}).items()]
@@ -58,7 +62,17 @@ class Banner(QFrame):
         for before, widget in pairwise([self._detail, *buttons]):
             self._buttons.addWidget(widget)
             self.setTabOrder(before, widget)  # or else Tab would reach it last of all
+        self._arrange()
         self.show()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """Buttons that would leave the text a narrow column go below it."""
+        is_crowded = self._buttons.sizeHint().width() > self.width() / 3
+        direction = QBoxLayout.Direction
+        self._top.setDirection(direction.TopToBottom if is_crowded else direction.LeftToRight)
 
     def fail(self, error: FitroomError, actions: Actions | None = None) -> None:
         self.say(error.message, actions, "danger", error.detail)

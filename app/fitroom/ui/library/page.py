@@ -82,13 +82,17 @@ class LibraryPage(QWidget):
         body = panel(column(self._empty, self._models))
         layout = column(
             page_header("Library", STRETCH, self._reading, adding),
-            *(body, self.downloads, self._folders, self._notes, self._progress),
+            body,
+            self.downloads,
+            self._folders,
             spacing=WIDE,
         )
         layout.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
         layout.setStretchFactor(body, 1)
         self.setLayout(layout)
         self._shell.add_banner(self.banner, self)
+        for notice in (self._notes, self._progress):
+            self._shell.add_below(notice, self)
         self._empty.hide()
         self._models.hide()
 

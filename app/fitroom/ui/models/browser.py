@@ -63,7 +63,8 @@ class ModelBrowser(QWidget):
         both = row(panel(left), self.details, spacing=WIDE)
         both.setStretch(0, 1)
         middle = panel(both)
-        layout = column(self.sources, options, middle, trying)
+        layout = column(self.sources, options, middle)
+        self._shell.add_below(trying, self)
         for banner in (self.banner, self._advice):
             self._shell.add_banner(banner, self)
         layout.setStretchFactor(middle, 1)
@@ -182,8 +183,10 @@ class ModelBrowser(QWidget):
             if fit.plan and fit.shape:
                 can_see = fit.model.projector is not None
                 self.option_bar.show_model(fit.plan, fit.shape.context_length, can_see)
-        self._advice.setVisible(view.table.smaller is not None)
-        if smaller := view.table.smaller:
+        smaller, offered = view.table.smaller, before and before.table.smaller
+        if smaller is None:
+            self._advice.hide()
+        elif not offered or offered.repository != smaller.repository:  # it may have been dismissed
             title = smaller.repository.title
             actions = {
                 f"Show {title}": partial(self.open_source, smaller.repository.ref),

@@ -44,6 +44,8 @@ class ServerPage(QWidget):
         self._failure, self._notices = Banner(dismissible=False), Banner()
         self._alerts: list[Banner] = []
         shell.add_banner(self._notices, self)
+        for notice in (self._progress, self._failure):
+            shell.add_below(notice, self)
         self.charts, self.log = Charts(self._runtime), LogView(self._runtime.server.log)
         self.connect_panel = ConnectPanel(
             self._keep_address, self._restart_for_agents, self._launch_agent
@@ -64,11 +66,7 @@ class ServerPage(QWidget):
         body = column(page_header("Server"), self._head, self.tabs, spacing=WIDE)
         body.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
         body.setStretchFactor(self.tabs, 1)
-        below = column(self._progress, self._failure)
-        below.setContentsMargins(MARGIN, 0, MARGIN, 0)
-        layout = column(scrolling(body), below)
-        layout.setStretch(0, 1)
-        self.setLayout(layout)
+        self.setLayout(column(scrolling(body)))
         self._show(self._runtime.server.state.value)
         watch(self._runtime.server.state, self, self._show)
         watch(self._runtime.gauges.state, self, self._show_alerts)

@@ -152,7 +152,7 @@ class ProfilesTab(QWidget):
         about = listed.profile.note if listed else _ABOUT_AUTOMATIC
         if listed and listed.stale:
             again = "with its placement planned again" if listed.is_borrowed else "checked again"
-            about = f"⚠ Outdated: {'; '.join(listed.stale)}. It is shown {again} for this computer."
+            about = f"⚠ Stale: {'; '.join(listed.stale)}. It is shown {again} for this computer."
         show_text(self._about, about)
         self.editor.show_options(self._target, self._drafts.get(self._draft_key(), self._saved()))
         self._show_actions()

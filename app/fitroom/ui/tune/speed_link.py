@@ -1,4 +1,4 @@
-"""The speed check's notice, as a link in the status strip: a banner would move the page."""
+"""The speed check's notice, as a link in the status strip, where it covers nothing."""
 
 from functools import partial
 

@@ -1,7 +1,6 @@
 """Finds the command, runs it, and turns any failure into one message and an exit status."""
 
 import importlib
-import logging
 import sys
 from contextlib import suppress
 
@@ -11,7 +10,7 @@ from fitroom import __version__
 from fitroom.cli.arguments_windows import with_folders_mended
 from fitroom.cli.console import prepare_streams, print_json, printable
 from fitroom.cli.data import watching_the_store
-from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.measuring.hollow_folder import sweep
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
@@ -81,9 +80,7 @@ def run_command(arguments: list[str]) -> int:
     except click.Abort:
         return _fail(Cancelled(), "--json" in ours)
     except Exception as error:
-        if not isinstance(error, FitroomError):
-            logging.getLogger(__name__).exception("A command failed")
-        return _fail(explain(error), "--json" in ours)
+        return _fail(explain_and_log(error, "A command"), "--json" in ours)
     return status or 0
 
 

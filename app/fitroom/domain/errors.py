@@ -1,6 +1,7 @@
 """Failures that a user is meant to read."""
 
 import errno
+import logging
 from enum import StrEnum
 
 
@@ -68,3 +69,10 @@ def explain(error: Exception) -> FitroomError:
         f"Fitroom met a problem that it did not expect ({type(error).__name__}: {error}). "
         "The details are in its log; `fitroom doctor` prints a report.",
     )
+
+
+def explain_and_log(error: Exception, what_failed: str) -> FitroomError:
+    """The log gets the traceback of one that was not ours."""
+    if not isinstance(error, FitroomError):
+        logging.getLogger(__name__).error("%s failed", what_failed, exc_info=error)
+    return explain(error)

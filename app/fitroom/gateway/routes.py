@@ -1,13 +1,12 @@
 """Decides what becomes of each request: refused, answered here, or passed to an engine."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 
 import aiohttp
 from aiohttp import web
 
-from fitroom.domain.errors import FitroomError, explain
+from fitroom.domain.errors import FitroomError, explain_and_log
 from fitroom.domain.server import RequestRecord
 from fitroom.gateway.access import Access
 from fitroom.gateway.errors import error_reply, status_of
@@ -18,7 +17,6 @@ from fitroom.gateway.records import Recorder
 
 _HUNG_UP = 499  # nginx's status for it
 _NO_KEY = "Invalid API Key. `fitroom serve --print-key` prints the right one."
-_log = logging.getLogger(__name__)
 
 
 class Routes:
@@ -42,9 +40,7 @@ class Routes:
             recorder.error = recorder.error or "The client hung up."
             raise
         except Exception as error:
-            if not isinstance(error, FitroomError):
-                _log.exception("A request failed")
-            failure = explain(error)
+            failure = explain_and_log(error, "A request")
             status, recorder.error = status_of(failure), failure.message
             fields = {"message": failure.message, "reason": failure.code}
             response = error_reply(request, status, fields)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 
 from fitroom.backends.snapshot import Snapshot
-from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.domain.gauges import Alert
 from fitroom.domain.machine import Machine
 from fitroom.domain.plan import Plan
@@ -104,10 +104,8 @@ class Loader:
             else:
                 self._bring(named, ticket, task)
         except Exception as error:
-            if not isinstance(error, FitroomError):
-                _log.exception("A model could not be loaded")
             if not (isinstance(error, Cancelled) and (self._suspensions or ticket.granted.done())):
-                self._refuse(ticket, model_id, explain(error))
+                self._refuse(ticket, model_id, explain_and_log(error, "Loading a model"))
         self._roster.update()
 
     def _needs_load(self, ticket: Ticket) -> bool:

@@ -12,7 +12,7 @@ from statistics import median
 from typing import ClassVar, Literal
 
 from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.domain.feed import Feed
 from fitroom.domain.model import Model
 from fitroom.domain.task import Progress, Task
@@ -237,9 +237,7 @@ class DownloadQueue:
         try:
             outcome = pull.fetch_files(self._workspace, model, task, entry.shown.vision, self._cap)
         except Exception as error:
-            if not isinstance(error, FitroomError):
-                _log.exception("A download failed")
-            outcome = explain(error)
+            outcome = explain_and_log(error, "A download")
         if speeds and model.size_bytes > _TELLING_BYTES:
             with suppress(FitroomError, OSError):
                 self._workspace.settings.update(DownloadHistory, bytes_per_second=median(speeds))

@@ -1,6 +1,5 @@
 """Runs a blocking workflow off the UI thread, and brings its news back."""
 
-import logging
 import queue
 import threading
 import time
@@ -13,7 +12,7 @@ from PySide6.QtCore import QObject, Qt, Signal
 from PySide6.QtWidgets import QWidget
 
 from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.domain.feed import Feed
 from fitroom.domain.task import Answer, Progress, Question, Task
 from fitroom.ui.kit.dialogs import QuestionDialog
@@ -77,9 +76,7 @@ class Job(QObject):
         except Cancelled:
             pass
         except Exception as error:
-            if not isinstance(error, FitroomError):
-                logging.getLogger(__name__).exception("A job failed")
-            outcome = partial(self._fail, explain(error))
+            outcome = partial(self._fail, explain_and_log(error, "A job"))
         self._post(partial(self._finish, cancel, outcome))
         del _running[threading.current_thread()]
 

@@ -1,6 +1,5 @@
 """The answers in flight. Each streams into its own chat, whichever is open."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -14,7 +13,7 @@ from fitroom.chat.prompt import turns_to_leave_out
 from fitroom.chat.refusals import ContextFull
 from fitroom.chat.target import ChatTarget
 from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError, explain
+from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.domain.feed import Feed
 from fitroom.domain.task import Progress, Task
 from fitroom.launch.pool import Pool
@@ -29,7 +28,6 @@ _FEW_TOKENS = 8  # the first may arrive in one burst, which says nothing of the 
 _READ_S = 0.001  # a token that has already arrived is read faster than this
 _GATHER_S = 0.05
 _WAITING = Progress("Waiting for the model")
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -214,9 +212,7 @@ class Answers:
         except Cancelled:
             ending = Ending.INTERRUPTED if self._closing.requested else Ending.STOPPED
         except Exception as error:
-            if not isinstance(error, FitroomError):
-                _log.exception("An answer failed")
-            failure = explain(error)
+            failure = explain_and_log(error, "An answer")
             ending = Ending.LENGTH if isinstance(error, ContextFull) else Ending.INTERRUPTED
         answer = feed.value.message
         if answer.ending is Ending.WRITING:

@@ -4,7 +4,6 @@ Every request returns at once, and one thread carries them out in order. So "the
 always the one that the user had opened when they asked.
 """
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,14 +14,12 @@ from typing import Any
 from fitroom.chat.attachments import read_as
 from fitroom.chat.conversation import Attachment, Conversation, ModelChoice, Options, Summary
 from fitroom.chat.store import ChatStore
-from fitroom.domain.errors import FitroomError, explain
+from fitroom.domain.errors import FitroomError, explain_and_log
 from fitroom.domain.feed import Feed
 from fitroom.storage.backups import SetAside
 from fitroom.storage.workspace import Workspace
 from fitroom.workflows.chatting.presets import ChatSettings
 from fitroom.workflows.chatting.serial_worker import SerialWorker, Step
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -223,9 +220,7 @@ class ChatController:
         self._list()
 
     def report(self, error: Exception) -> None:
-        if not isinstance(error, FitroomError):
-            _log.error("A chat's step failed", exc_info=error)
-        failure: FitroomError | None = explain(error)
+        failure: FitroomError | None = explain_and_log(error, "A chat's step")
         if failure and failure.code in ("store_damaged", "no_chat"):  # a new store has been begun
             with suppress(FitroomError, OSError):
                 self._begin()

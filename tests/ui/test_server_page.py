@@ -147,6 +147,20 @@ def test_a_flood_in_the_log_stays_bounded_and_plain(page, user, runtime):
     assert page.log.lines.toPlainText() == "<b>first</b>"
 
 
+def test_the_log_keeps_its_end_in_view_until_it_is_scrolled(page, user, runtime, window):
+    show_tab(page, "Log")
+    bar = page.log.lines.verticalScrollBar()
+    runtime.server.log.write("a few words " * 12 + "\n" + ("more words " * 14 + "\n") * 200)
+    user.waits(lambda: page.log.lines.blockCount() > 200)
+    window.resize(800, 640)
+    user.qtbot.wait(100)
+    assert bar.value() == bar.maximum()
+    bar.setValue(0)
+    runtime.server.log.write("last\n")
+    user.waits(lambda: page.log.lines.toPlainText().endswith("last"))
+    assert bar.value() == 0
+
+
 def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool, shelf):
     endpoint = run(shelf[0]).endpoint
     show_tab(page, "Models and requests")

@@ -36,6 +36,9 @@ class LogView(QWidget):
         self.lines.setMaximumBlockCount(MAX_LINES)
         # Wrapped, a screenful is a few thousand characters to lay out, however long its lines.
         self.lines.setWordWrapMode(QTextOption.WrapMode.WrapAtWordBoundaryOrAnywhere)
+        self._following = True
+        self.lines.verticalScrollBar().valueChanged.connect(self._note_place)
+        self.lines.verticalScrollBar().rangeChanged.connect(self._follow)
         self._timer = QTimer(self, interval=_REFRESH_MS)
         self._timer.timeout.connect(self._catch_up)
         copy_command = copy_button("Copy the command", self.command.toPlainText, "Copy")
@@ -81,10 +84,18 @@ class LogView(QWidget):
 
     def _append(self, lines: list[str]) -> None:
         """One edit, of which Qt lays out only what comes into view."""
-        bar, document = self.lines.verticalScrollBar(), self.lines.document()
-        following = bar.value() == bar.maximum()
+        document, following = self.lines.document(), self._following
         cursor = QTextCursor(document)
         cursor.movePosition(QTextCursor.MoveOperation.End)
         cursor.insertText("\n".join(lines if document.isEmpty() else ["", *lines]))
-        if following:
+        self._following = following
+        self._follow()
+
+    def _note_place(self, value: int) -> None:
+        self._following = value == self.lines.verticalScrollBar().maximum()
+
+    def _follow(self) -> None:
+        """The end stays in view, also when a failure's banner takes room from the log."""
+        if self._following:
+            bar = self.lines.verticalScrollBar()
             bar.setValue(bar.maximum())

@@ -40,8 +40,8 @@ class Field(QWidget):
         self.line = row(self.edit)
         if about.short:
             self.edit.setFixedWidth(120)
-            self.line.addWidget(self.hint, 1)
-        self.setLayout(_titled(about.title, self.line, None if about.short else self.hint))
+            self.line.addStretch()
+        self.setLayout(_titled(about.title, self.line, self.hint))
 
     def show_value(self, text: str) -> None:
         self._saved = text
@@ -80,7 +80,7 @@ class Field(QWidget):
         self.edit.setAccessibleDescription(text)
 
 
-def _titled(title: str, line: QLayout, hint: QWidget | None) -> QGridLayout:
+def _titled(title: str, line: QLayout, hint: QWidget) -> QGridLayout:
     grid = QGridLayout()
     grid.setContentsMargins(0, 0, 0, 0)
     grid.setVerticalSpacing(SMALL // 2)
@@ -88,6 +88,5 @@ def _titled(title: str, line: QLayout, hint: QWidget | None) -> QGridLayout:
     grid.setColumnStretch(1, 1)
     grid.addWidget(label(title), 0, 0)
     grid.addLayout(line, 0, 1)
-    if hint:
-        grid.addWidget(hint, 1, 1)
+    grid.addWidget(hint, 1, 1)
     return grid

@@ -13,9 +13,11 @@ from fitroom.measuring.exports import HEADERS, machine_text, table_row, vram_mib
 from fitroom.measuring.results import Result, Study
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.charts import BarChart, Datum, LineChart
+from fitroom.ui.kit.theme import SMALL, px
 from fitroom.ui.kit.widgets import card, column, label, tooltip
 
 Figure = Callable[[Result], float | None]
+_WIDEST_NAME = 320
 _TIPS = {
     "Decode tok/s": "Tokens written a second: the median of the runs.",
     "Spread": "The slowest and the fastest run.",
@@ -39,7 +41,7 @@ def _speed(tokens_per_second: float) -> str:
 
 
 METRICS = {
-    "Decode speed": Metric(
+    "Writing speed": Metric(
         _speed,
         lambda r: r.measurement.decode_tps,
         lambda r: r.predicted.decode_tps,
@@ -72,9 +74,8 @@ class ResultsView(QWidget):
         self.table.setUniformRowHeights(True)
         self.table.setTextElideMode(Qt.TextElideMode.ElideMiddle)
         self.table.setHeaderLabels(list(HEADERS))
-        self.table.header().setStretchLastSection(False)
         self.table.header().setSectionResizeMode(QHeaderView.ResizeMode.ResizeToContents)
-        self.table.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
+        self.table.header().setMaximumSectionSize(px(_WIDEST_NAME))
         for place, header in enumerate(HEADERS):
             self.table.headerItem().setToolTip(place, tooltip(_TIPS.get(header, "")))
         self.table.currentItemChanged.connect(self._describe)
@@ -98,7 +99,8 @@ class ResultsView(QWidget):
             item = QTreeWidgetItem(self.table, [name, *table_row(result)[1:]])
             item.setToolTip(0, tooltip(f"{name}\n{settings_words(result.settings)}"))
         rows = self.table.sizeHintForRow(0) * len(results)
-        self.table.setFixedHeight(self.table.header().sizeHint().height() + rows + 8)
+        around = (self.table.header(), self.table.horizontalScrollBar())
+        self.table.setFixedHeight(rows + sum(part.sizeHint().height() for part in around) + SMALL)
         self._describe()
 
     def _describe(self) -> None:

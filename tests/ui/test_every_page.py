@@ -149,7 +149,7 @@ def test_no_notice_covers_progress_or_a_failure_that_cannot_be_dismissed(window,
         panels = window.findChildren(ProgressPanel)
         for panel in panels:
             panel.show_progress(Progress("Working"))
-        failures = window.progress.parent().findChildren(Banner)
+        failures = [each for each in window.findChildren(Banner) if not each._dismissible]
         for banner in (*failures, window.banner):
             banner.say("Something happened.\nAnd something else.")
         window.resize(800, 900)
@@ -160,7 +160,7 @@ def test_no_notice_covers_progress_or_a_failure_that_cannot_be_dismissed(window,
 
 def test_a_long_error_is_whole_in_a_narrow_chat(window, each_tab):
     next(each_tab("chat"))
-    error = FitroomError("unexpected", "It went wrong in many words. " * 8, detail="a\n" * 20)
+    error = FitroomError("unexpected", "It went wrong in many words. " * 14, detail="a\n" * 20)
     window.show_error(error)
     text = window.banner.text
     for _ in range(3):

@@ -159,6 +159,9 @@ def test_the_log_keeps_its_end_in_view_until_it_is_scrolled(page, user, runtime,
     runtime.server.log.write("last\n")
     user.waits(lambda: page.log.lines.toPlainText().endswith("last"))
     assert bar.value() == 0
+    page.log.search.setText("words")
+    user.waits(lambda: page.log.lines.blockCount() > 200)
+    assert bar.value() == bar.maximum() > 0
 
 
 def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool, shelf):

@@ -39,7 +39,7 @@ from fitroom.workflows.runtime import Runtime
 # The page `name` is the class `NamePage` in ui/name/page.py, made when it is first shown.
 PAGES = ("models", "chat", "server", "tune", "library", "engines", "settings")
 _MAX_NOTICES = 4
-_LEAST_WIDTH = 760
+_LEAST_WIDTH = 760  # half of a 1080p screen that is scaled to 125% is 768
 _ROOM_FOR_SIDEBAR = 1100  # in a narrower window it shows only icons
 _QUITTING = (
     "A model is still downloading. If you quit, nothing is lost: "

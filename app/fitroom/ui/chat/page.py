@@ -55,6 +55,7 @@ from fitroom.ui.kit.widgets import (
     panel,
     row,
     rule,
+    scrolling,
     show_text,
 )
 from fitroom.ui.shell import Shell
@@ -87,6 +88,7 @@ class ChatPage(QWidget):
         self.composer = Composer(self._controller)
         self._advice, self._attaching = Advice(shell), Attaching(shell)
         self._welcome, self._notice = Welcome(shell), StoreNotice(self._answers)
+        self._welcome_area = scrolling(column(self._welcome))  # so that it gives way to a notice
         self._asking = Job(self, shell.show_error)  # whether it can think, and its sampling
         self._counting = Job(self, shell.show_error)
         self._of_server: Sampling | None = None
@@ -147,7 +149,7 @@ class ChatPage(QWidget):
 
     def _lay_out(self) -> None:
         self._stack = QStackedLayout()
-        self._stack.addWidget(self._welcome)
+        self._stack.addWidget(self._welcome_area)
         self._stack.addWidget(self.transcript)
         self._rule = rule()
         self._caution = label(role="warning", wrap=True)
@@ -176,7 +178,7 @@ class ChatPage(QWidget):
         busy = feed is not None
         self._looping &= busy
         self._rule.setVisible(bool(chat.turns))
-        self._stack.setCurrentWidget(self.transcript if chat.turns else self._welcome)
+        self._stack.setCurrentWidget(self.transcript if chat.turns else self._welcome_area)
         self.transcript.show_turns(chat.turns, busy)
         self.find_bar.show_turns(chat.turns)
         if another and opened.found_id:

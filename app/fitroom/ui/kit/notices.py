@@ -22,7 +22,7 @@ from fitroom.ui.kit.widgets import (
 )
 
 Actions = Mapping[str, Callable[[], object]]
-_DETAIL_LINES = 6
+_DETAIL_LINES, _DETAIL_COLUMNS = 6, 60
 _LOOKS = {"info": ("info", ""), "warning": ("warning-box", "⚠ "), "danger": ("danger-box", "⚠ ")}
 
 
@@ -52,7 +52,8 @@ class Banner(QFrame):
             QAccessible.updateAccessibility(QAccessibleAnnouncementEvent(self, text))
         self.text.setText(mark + text)
         self._detail.setPlainText(detail)
-        lines = min(len(detail.splitlines()) + 2, _DETAIL_LINES)  # two for margins and wrapping
+        wrapped = sum(len(line) // _DETAIL_COLUMNS + 1 for line in detail.splitlines())
+        lines = min(wrapped + 2, _DETAIL_LINES)  # two for the margins
         self._detail.setFixedHeight(lines * self._detail.fontMetrics().lineSpacing())
         self._detail.setVisible(bool(detail))
         clear(self._buttons)
@@ -61,6 +62,7 @@ class Banner(QFrame):
             buttons.append(button("Dismiss", self.hide, "quiet"))
         for before, widget in pairwise([self._detail, *buttons]):
             self._buttons.addWidget(widget)
+            widget.show()  # now, so that it is measured
             self.setTabOrder(before, widget)  # or else Tab would reach it last of all
         self._arrange()
         self.show()

@@ -51,6 +51,7 @@ class PicksView(QWidget):
         self.aim: Aim | None = None  # until it is chosen, each model's profile decides
         self.cards: list[PickCard] = []
         self.job, self._banner = Job(self, self._fail), Banner(dismissible=False)
+        shell.add_below(self._banner, self)
         self.aims = AimButtons(self._aim_at)
         self._what_if: Machine | None = None
         self._grid = QGridLayout()
@@ -64,14 +65,7 @@ class PicksView(QWidget):
         self._content = panel(
             column(
                 row(label("Best models for", "heading"), self.aims, STRETCH, spacing=WIDE),
-                *(
-                    self._waiting,
-                    self._grid,
-                    self.starter,
-                    self._small_print,
-                    self._banner,
-                    STRETCH,
-                ),
+                *(self._waiting, self._grid, self.starter, self._small_print, STRETCH),
                 spacing=WIDE,
             )
         )

@@ -67,6 +67,7 @@ class LogView(QWidget):
         self._seen = 0
         self._waiting.clear()
         self.lines.clear()
+        self._following = True
         self.lines.setPlaceholderText("No line has that." if self.search.text() else _EMPTY)
         self._catch_up()
 

@@ -20,7 +20,7 @@ class FieldText(NamedTuple):
     hint: str
     default: str = ""
     secret: bool = False
-    short: bool = False  # then the hint stands beside it
+    short: bool = False  # a narrow box, for a number
 
 
 class Field(QWidget):

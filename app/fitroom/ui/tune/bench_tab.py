@@ -77,6 +77,7 @@ class BenchTab(QWidget):
         self.rival_model.setAccessibleName("The other engine's name for the model")
         self.tokens = number("Tokens in each run", usual.tokens, 8, 8192, " tokens")
         self.runs = number("Runs", usual.runs, 1, 50, " runs")
+        self.runs.valueChanged.connect(lambda n: self.runs.setSuffix(" run" if n == 1 else " runs"))
         self.start = button("Measure", self._measure, "primary")
         self._against = panel(row(label("Against"), self.rival, self.rival_model))
         self._against.hide()

@@ -1,5 +1,6 @@
 """Time to first paint beside an empty Qt window's, then to the picks; and the idle memory."""
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 
+import fitroom
 from tests.rig.display import virtual_display
 
 RUNS = 7
@@ -73,6 +75,7 @@ def idle_mib(script=OURS):
 
 
 def measure(folder, only):
+    compileall.compile_dir(fitroom.__path__[0], quiet=1)  # as installing it does
     with virtual_display():
         first_picks = picks_ms()  # from an empty data folder, so it includes the RAM probe
         idle = idle_mib()

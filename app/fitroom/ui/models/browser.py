@@ -94,14 +94,13 @@ class ModelBrowser(QWidget):
     def resizeEvent(self, event: QResizeEvent) -> None:
         self.details.setFixedWidth(min(max(self.width() * 3 // 10, px(290)), px(440)))
 
-    def offer(self, opening: "Opening") -> None:
-        self._opening = opening
-        self.sources.offer(opening.models)
-
-    def refresh(self, what_if: Machine | None) -> None:
+    def refresh(self, opening: "Opening", what_if: Machine | None) -> None:
+        if opening is not self._opening:
+            self._opening = opening
+            self.sources.offer(opening.models)
         is_other, self.reader.what_if = what_if is not self.reader.what_if, what_if
-        if not self.reader.source and self._opening:
-            self.open_source(self._opening.source)
+        if not self.reader.source:
+            self.open_source(opening.source)
         elif is_other or not self.reader.job.busy:
             self.reader.refresh()
 

@@ -1,7 +1,7 @@
 """The Models page: a machine, and either the models that suit it or every quant of one model."""
 
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QEvent, QTimer
@@ -14,14 +14,14 @@ from fitroom.domain.task import Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import GAP, MARGIN
-from fitroom.ui.kit.widgets import column, page_header, tabs
-from fitroom.ui.models.browser import ModelBrowser
+from fitroom.ui.kit.widgets import column, page_header, panel, tabs
 from fitroom.ui.models.hardware_bar import HardwareBar
 from fitroom.ui.models.picks import PicksView
 from fitroom.ui.models.states import ModelStates
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
+    from fitroom.ui.models.browser import ModelBrowser
     from fitroom.workflows.fitting.browse import Opening
 
 
@@ -35,8 +35,10 @@ class ModelsPage(QWidget):
         self._banner, self._states = Banner(dismissible=False), ModelStates(self, shell.runtime)
         self._opener, self._saver = Job(self, self._fail), Job(self, shell.show_error)
         self.hardware = HardwareBar()
-        self.picks, self.browser = PicksView(shell, self._states), ModelBrowser(shell, self._states)
-        self._tabs = tabs("Models", {"Suggested": self.picks, "All models": self.browser})
+        self.picks, self._table_room = PicksView(shell, self._states), column()
+        self._tabs = tabs(
+            "Models", {"Suggested": self.picks, "All models": panel(self._table_room)}
+        )
         header = page_header("Models", self.hardware)
         layout = column(header, self._tabs, spacing=GAP)
         shell.add_below(self._banner, self)
@@ -47,13 +49,22 @@ class ModelsPage(QWidget):
         self.picks.aimed.connect(self._save)
         self.picks.quants_asked.connect(self._show_quants)
         self._states.downloaded.connect(self._refresh)
-        for part in (self.picks, self.browser):
-            part.shown.connect(self._show_machine)
+        self.picks.shown.connect(self._show_machine)
+
+    @cached_property
+    def browser(self) -> "ModelBrowser":
+        """Made when it is first needed, so that the window opens sooner."""
+        from fitroom.ui.models.browser import ModelBrowser
+
+        browser = ModelBrowser(self._shell, self._states)
+        browser.shown.connect(self._show_machine)
+        self._table_room.addWidget(browser)
+        return browser
 
     def show_tab(self, name: str) -> None:
         """`picks` or `table`."""
         self._tab_is_chosen = True
-        self._tabs.setCurrentWidget(self.browser if name == "table" else self.picks)
+        self._tabs.setCurrentIndex(1 if name == "table" else 0)
 
     def open_source(self, source: str) -> None:
         self.browser.open_source(source)
@@ -88,7 +99,6 @@ class ModelsPage(QWidget):
             self.show_tab("table")
         self._opening = opening
         self.hardware.offer(opening.presets)
-        self.browser.offer(opening)
         self.picks.aim = self.picks.aim or opening.saved.aim
         self._refresh()
 
@@ -98,7 +108,7 @@ class ModelsPage(QWidget):
         if self._tabs.currentWidget() is self.picks:
             self.picks.refresh(self._what_if)
         else:
-            self.browser.refresh(self._what_if)
+            self.browser.refresh(self._opening, self._what_if)
 
     def _plan_for(self, what_if: Machine | None) -> None:
         self._what_if = what_if

@@ -18,6 +18,7 @@ import psutil
 from fitroom.domain.task import Task
 from fitroom.domain.units import MIB
 from fitroom.library.collection import list_library
+from fitroom.models.index import Index
 from fitroom.storage.workspace import Workspace
 from tests.rig.holes import extend
 from tests.rig.hub import LoopbackHub
@@ -156,7 +157,14 @@ def scaling(folder):
         assert sum(e.model.projector.path.parent == e.path.parent for e in entries) == count
         return spent
 
-    def compared(small, large):
+    def first_seconds(count):
+        index = Index(workspaces[count].database)
+        index.change_files(drop=index.files())
+        return seconds(count)
+
+    def compared(timer):
+        rounds = [[timer(count) for count in workspaces] for _ in range(5)]
+        small, large = map(statistics.median, zip(*rounds, strict=True))
         return {
             "500_s": round(small, 3),
             "5000_s": round(large, 3),
@@ -164,11 +172,9 @@ def scaling(folder):
         }
 
     list_library(Workspace(folder / "no models"), Task())  # imports are not part of either
-    first = compared(*map(seconds, workspaces))
-    rounds = [[seconds(count) for count in workspaces] for _ in range(5)]
     return {
-        "first": first,
-        "cached": compared(*map(statistics.median, zip(*rounds, strict=True))),
+        "first": compared(first_seconds),
+        "cached": compared(seconds),
         "target": "a ratio of at most 12",
     }
 

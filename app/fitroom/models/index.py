@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from fitroom.domain.collector import collector_paused
 from fitroom.domain.model import Model
 from fitroom.models.facts import VERSION, Facts, read_facts
 from fitroom.models.gguf.header import Landmarks
@@ -91,6 +92,7 @@ class Index:
     def __init__(self, database: Database) -> None:
         self._database, self._home = database, database.path.parent
 
+    @collector_paused()
     def files(self) -> dict[Path, KnownFile]:
         def path_of(key: bytes) -> Path:
             return Path(from_stored(os.fsdecode(key), self._home))

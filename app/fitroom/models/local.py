@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fitroom.domain.collector import collector_paused
 from fitroom.domain.errors import FitroomError, Fix
 from fitroom.domain.model import Model, ModelFile
 from fitroom.models.catalogue import annotate
@@ -27,6 +28,7 @@ class LocalModel:
         return self.shards[0].facts.has_mtp or self.model.mtp_head is not None
 
 
+@collector_paused()
 def local_models(files: Iterable[KnownFile], others: Iterable[KnownFile] = ()) -> list[LocalModel]:
     """The models among `files`. Their companions may also be among `others`."""
     files = list(files)

@@ -29,8 +29,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
-      - run: ./run test
-      - run: ./run test --windows
+      - run: .ci/run
 
   test:
     name: Test on ${{ matrix.os }}

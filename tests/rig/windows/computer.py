@@ -28,13 +28,13 @@ def wine():
     return assets.cached(name, lambda folder: subprocess.run([script, folder], check=True))
 
 
-def _hang_up_library():
-    source = Path(__file__).with_name("hang-up.c")
+def _preloaded_library():
+    sources = sorted(Path(__file__).parent.glob("*.c"))
 
     def build(folder):
-        subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "hang-up.so", source], check=True)
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "mends.so", *sources], check=True)
 
-    return assets.cached(f"wine-hang-up-{assets.digest(source)}", build) / "hang-up.so"
+    return assets.cached(f"wine-mends-{assets.digest(*sources)}", build) / "mends.so"
 
 
 def windows_path(path):
@@ -72,7 +72,7 @@ class Computer:
             "PATH": os.defpath,
             "HOME": str(prefix),
             "USER": USER,
-            "LD_PRELOAD": str(_hang_up_library()),
+            "LD_PRELOAD": str(_preloaded_library()),
             "LC_ALL": "C.UTF-8",  # so code page 1252, which cannot spell the user's name
             "WINEPREFIX": str(prefix),
             "WINESERVER": str(self._programs / "wineserver"),

@@ -68,6 +68,7 @@ def test_a_page_fits_a_small_screen_and_works_from_the_keyboard(window, user, qt
     window.show_page(name)
     window.activateWindow()
     page = window.page(name)
+    assert name != "models" or page.browser  # which is made only when it is asked for
     user.waits(lambda: window.isActiveWindow() and (name != "models" or page.picks.found))
     user.waits(lambda: not any(job.busy for job in window.findChildren(Job)))
     needed = window.minimumSizeHint()

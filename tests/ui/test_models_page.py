@@ -15,6 +15,7 @@ from fitroom.launch.request import last_request
 from fitroom.launch.server_settings import keep_port
 from fitroom.measuring.timing import Method
 from fitroom.ui.kit import terms
+from fitroom.ui.kit.job import Job
 from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED
 from fitroom.workflows.fitting import try_on
@@ -215,3 +216,12 @@ def test_download_queues_a_quant_without_running_it(hub, publish, page, user, qt
     user.presses("Open Library")
     user.waits(lambda: user.window.page("library").table.entries)
     assert runtime.pool.latest is None
+
+
+def test_a_source_that_comes_before_the_catalogue_keeps_its_other_publishers(window, user):
+    window.show_source("mudler/Qwen3.6-35B-A3B-APEX-MTP-GGUF")
+    window.show_page("settings")
+    browser = window.page("models").browser
+    user.waits(lambda: browser.view and not any(job.busy for job in window.findChildren(Job)))
+    window.show_page("models")
+    assert browser.sources.publisher.count() > 1

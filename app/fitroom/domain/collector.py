@@ -8,8 +8,8 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For brief work that makes many lasting objects. Whoever paused it first resumes it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or a thread that resumes it just now would be undone
+        gc.disable()
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -92,13 +93,16 @@ class Index:
     def __init__(self, database: Database) -> None:
         self._database, self._home = database, database.path.parent
 
-    @collector_paused()
     def files(self) -> dict[Path, KnownFile]:
+        return self._files_of(self._database.execute("SELECT * FROM known_files"))
+
+    @collector_paused()
+    def _files_of(self, rows: Iterable[sqlite3.Row]) -> dict[Path, KnownFile]:
         def path_of(key: bytes) -> Path:
             return Path(from_stored(os.fsdecode(key), self._home))
 
         files, store_of = {}, cache(lambda owner, root: Store(owner, path_of(root)))
-        for row in self._database.execute("SELECT * FROM known_files"):
+        for row in rows:
             path = path_of(row["path"])
             with suppress(ValueError, msgspec.ValidationError):  # the next scan reads it again
                 files[path] = KnownFile(

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 class ModelBrowser(QWidget):
     shown = Signal(object)  # the Machine that the table is for
 
-    def __init__(self, shell: Shell, states: ModelStates) -> None:
-        super().__init__()
+    def __init__(self, shell: Shell, states: ModelStates, parent: QWidget | None) -> None:
+        super().__init__(parent)
         self._shell = shell
         self.view: View | None = None
         self._opening: Opening | None = None
@@ -94,13 +94,14 @@ class ModelBrowser(QWidget):
     def resizeEvent(self, event: QResizeEvent) -> None:
         self.details.setFixedWidth(min(max(self.width() * 3 // 10, px(290)), px(440)))
 
-    def refresh(self, opening: "Opening", what_if: Machine | None) -> None:
-        if opening is not self._opening:
-            self._opening = opening
-            self.sources.offer(opening.models)
+    def offer(self, opening: "Opening") -> None:
+        self._opening = opening
+        self.sources.offer(opening.models)
+
+    def refresh(self, what_if: Machine | None) -> None:
         is_other, self.reader.what_if = what_if is not self.reader.what_if, what_if
-        if not self.reader.source:
-            self.open_source(opening.source)
+        if not self.reader.source and self._opening:
+            self.open_source(self._opening.source)
         elif is_other or not self.reader.job.busy:
             self.reader.refresh()
 

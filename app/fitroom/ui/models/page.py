@@ -56,9 +56,11 @@ class ModelsPage(QWidget):
         """Made when it is first needed, so that the window opens sooner."""
         from fitroom.ui.models.browser import ModelBrowser
 
-        browser = ModelBrowser(self._shell, self._states)
+        browser = ModelBrowser(self._shell, self._states, self._table_room.parentWidget())
         browser.shown.connect(self._show_machine)
         self._table_room.addWidget(browser)
+        if self._opening:
+            browser.offer(self._opening)
         return browser
 
     def show_tab(self, name: str) -> None:
@@ -99,6 +101,8 @@ class ModelsPage(QWidget):
             self.show_tab("table")
         self._opening = opening
         self.hardware.offer(opening.presets)
+        if self._table_room.count():
+            self.browser.offer(opening)
         self.picks.aim = self.picks.aim or opening.saved.aim
         self._refresh()
 
@@ -108,7 +112,7 @@ class ModelsPage(QWidget):
         if self._tabs.currentWidget() is self.picks:
             self.picks.refresh(self._what_if)
         else:
-            self.browser.refresh(self._opening, self._what_if)
+            self.browser.refresh(self._what_if)
 
     def _plan_for(self, what_if: Machine | None) -> None:
         self._what_if = what_if

@@ -13,9 +13,10 @@ from tests.rig import assets
 
 USER = "张 三"
 # No Mono, Gecko, menu entries or crash dialogs, nor the list of drives, which doubles the cost of
-# every stat(). Microsoft's C runtimes go before Wine's.
+# every stat(). Nor the engine's AMX kernels, which crash here even if Linux is asked to allow them.
+# Microsoft's C runtimes go before Wine's.
 _LIBRARIES = (
-    "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=;"
+    "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys,ggml-cpu-sapphirerapids=;"
     "mscms,ucrtbase,msvcp140,msvcp140_1,msvcp140_2,vcruntime140,vcruntime140_1=n,b"
 )
 # Its input ends when we do, however we end. Wine's programs belong to no process group of ours.
@@ -28,13 +29,13 @@ def wine():
     return assets.cached(name, lambda folder: subprocess.run([script, folder], check=True))
 
 
-def _preloaded_library():
-    sources = sorted(Path(__file__).parent.glob("*.c"))
+def _hang_up_library():
+    source = Path(__file__).with_name("hang-up.c")
 
     def build(folder):
-        subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "mends.so", *sources], check=True)
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "hang-up.so", source], check=True)
 
-    return assets.cached(f"wine-mends-{assets.digest(*sources)}", build) / "mends.so"
+    return assets.cached(f"wine-hang-up-{assets.digest(source)}", build) / "hang-up.so"
 
 
 def windows_path(path):
@@ -72,7 +73,7 @@ class Computer:
             "PATH": os.defpath,
             "HOME": str(prefix),
             "USER": USER,
-            "LD_PRELOAD": str(_preloaded_library()),
+            "LD_PRELOAD": str(_hang_up_library()),
             "LC_ALL": "C.UTF-8",  # so code page 1252, which cannot spell the user's name
             "WINEPREFIX": str(prefix),
             "WINESERVER": str(self._programs / "wineserver"),

@@ -72,3 +72,23 @@ def test_automatic_settings_leave_out_an_unusable_option(
     assert failure.value.fix is Fix.AUTOMATIC_SETTINGS
     state = apply_fix(runtime.pool, Fix.AUTOMATIC_SETTINGS, Task())
     assert (state.phase, state.launch.plan.context) == (Phase.READY, 2048)
+
+
+def test_a_crash_with_repacked_weights_is_followed_by_a_start_without(
+    runtime, workspace, llama_server, tiny, tmp_path
+):
+    # What b11669 prints with GLM-4.7-Flash on a Xeon, which few test machines have.
+    crash = (
+        "echo 'load_tensors:          AMX model buffer size =   242.17 MiB'; "
+        "echo './src/ggml-backend.cpp:1442: GGML_ASSERT(*cur_backend_id != -1) failed'; exit 134"
+    )
+    engine = tmp_path / "llama-server"
+    engine.write_text(
+        starting(llama_server, f'case "$*" in *--no-repack*) ;; *--port*) {crash};; esac')
+    )
+    engine.chmod(0o755)
+    keep_port(workspace, free_port())
+    runtime.pool.run(Request(str(tiny), small_options(engine)), Task())
+    state = runtime.server.state.value
+    assert (state.phase, state.launch.plan.options.repack) == (Phase.READY, False)
+    assert state.notices[-1].endswith("repack weights on → off.")

@@ -141,6 +141,7 @@ def write_model(path, architecture, tensors=None):
 def engine_log(server, path):
     """Load the header alone, as `llama-server` would with one slot."""
     flags = ["-c", CONTEXT, "-ub", UBATCH, "-fa", "on", "--fit-print", "on", "-v"]
+    flags.append("--no-repack")  # with AMX, some architectures crash the engine
     command = [server.with_name("llama-fit-params"), "-m", path, *map(str, flags)]
     for _ in range(30):  # on a busy machine it can exit before its logging thread has finished
         done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")

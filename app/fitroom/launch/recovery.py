@@ -24,6 +24,7 @@ from fitroom.storage.workspace import Workspace
 _SHORT_OF = {"out_of_gpu_memory": "gpu", "mtp_failed": "gpu", "out_of_ram": "ram"}
 _NO_CACHE = {"moe_cache_mib": 0}
 _MAPPED = {"load_mode": "mmap"}
+_NO_REPACK = {"repack": False}
 _NOISE_MIB = 128  # what a desktop's use of a card moves by
 _STEP = 0.9  # after an error of our own, plan for this share of what did not fit
 _LEAST_CONTEXT = 4096
@@ -97,7 +98,7 @@ def remember_failure(workspace: Workspace, launch: Launch, failure: FitroomError
     safer = _safer_options(launch, failure)
     if safer is _MAPPED:
         record_pinning_failure(workspace, launch)
-    elif safer and launch.options.moe_cache_mib is None:  # a size of the user's says little
+    elif safer is _NO_CACHE and launch.options.moe_cache_mib is None:  # a set size says little
         refuse_cache(workspace, launch)
 
 
@@ -105,6 +106,8 @@ def _safer_options(launch: Launch, failure: FitroomError) -> dict[str, Any]:
     decided = launch.plan.options
     if failure.code == "pinning_failed" and decided.load_mode != "mmap":
         return _MAPPED
+    if failure.code == "repack_failed" and decided.repack:
+        return _NO_REPACK
     blamed = failure.code in ("pinning_failed", "expert_cache_failed")
     return _NO_CACHE if blamed and decided.moe_cache_mib else {}
 
@@ -116,11 +119,11 @@ def _without_what_failed(
     is_set = getattr(launch.options, key) is not None
     remember_failure(snapshot.workspace, launch, failure)
     other = _planned_with(snapshot, launch, safer, task)
-    changed = changes(launch.plan, other.plan)
+    changed = changes(launch.plan, other.plan, key)
     if is_set and key not in launch.inherited:
         could = f"It could run if Fitroom could change what you set ({OPTIONS[key].noun})"
         _get_consent(f"{failure.message} {could}: {changed}.", failure, task)
-    later = "" if is_set else " Later starts remember this."
+    later = "" if is_set or safer is _NO_REPACK else " Later starts remember this."
     return other, f"{failure.message} Fitroom changed the plan: {changed}.{later}"
 
 
@@ -131,9 +134,9 @@ def _planned_with(snapshot: Snapshot, launch: Launch, safer: dict[str, Any], tas
     return replace(other, options=without(launch.options, safer))
 
 
-def changes(old: Plan, new: Plan) -> str:
+def changes(old: Plan, new: Plan, *also: str) -> str:
     said = []
-    for key in _COSTING_MEMORY:
+    for key in dict.fromkeys((*_COSTING_MEMORY, *also)):
         option, before, after = OPTIONS[key], getattr(old.options, key), getattr(new.options, key)
         if before != after and key not in _TOO_FINE_TO_TELL:
             said.append(f"{option.noun} {option.show(before)} → {option.show(after)}")

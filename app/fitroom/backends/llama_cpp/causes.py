@@ -249,6 +249,13 @@ CAUSES = (
         ("failed to allocate compute", "failed to allocate buffer for (kv|rs) cache"),
         survives=True,
     ),
+    Cause(
+        "repack_failed",
+        "The engine cannot run this model with weights that are repacked for this processor.",
+        Fix.REPLAN,
+        (r"GGML_ASSERT\(\*cur_backend_id != -1\)",),
+        after="AMX model buffer size",
+    ),
     EXPERT_CACHE_FAILED,
     Cause(
         "unsupported_gpu",

@@ -49,7 +49,7 @@ def test(arguments: Sequence[str]) -> int:
         print("$", name, *options, flush=True)
         if status := subprocess.call([program(name), *options]):
             return status
-    return run_in_rig("pytest", arguments)
+    return run_in_rig("pytest", arguments or ("-n2", "--dist=worksteal"))
 
 
 def benchmarks(arguments: Sequence[str]) -> int:

@@ -61,8 +61,9 @@ def test_ask_starts_an_installed_ollama_and_gets_paris_from_the_starter(
     assert "Paris" in asked.json["content"] and asked.json["decode_tps"] > 0
     assert "will be copied" in asked.stderr
     assert "no setting for expert layers in RAM" in asked.stderr
-    left = [p for p in psutil.process_iter(["exe"]) if p.info["exe"] == str(ollama_installed)]
-    assert os.environ["FITROOM_HOME"] not in [p.environ().get("FITROOM_HOME") for p in left]
+    running = [p.info for p in psutil.process_iter(["exe", "environ"])]
+    left = [p["environ"] or {} for p in running if p["exe"] == str(ollama_installed)]
+    assert os.environ["FITROOM_HOME"] not in [environ.get("FITROOM_HOME") for environ in left]
 
 
 def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, ollama, tiny):

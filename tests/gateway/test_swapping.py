@@ -61,9 +61,11 @@ def test_the_official_clients_swap_two_models_and_use_a_third_on_a_small_card(
         assert f"{ALPHA} and {BETA}" in pool.alerts()[0].text
 
         pool.pin(ALPHA, True)
-        pinned = loaded(pool)[ALPHA]
+        pid = loaded(pool)[ALPHA].pid
         second.messages.create(model=BETA, **one_token)
-        assert loaded(pool)[ALPHA] == pinned and loaded(pool)[BETA].launch.plan.verdict == "cpu"
+        stayed = loaded(pool)[ALPHA]
+        assert (stayed.pid, stayed.phase, stayed.pinned) == (pid, Phase.READY, True)
+        assert loaded(pool)[BETA].launch.plan.verdict == "cpu"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the rig's Windows engine, b10605, reads it all again")

@@ -74,9 +74,8 @@ def test_automatic_settings_leave_out_an_unusable_option(
     assert (state.phase, state.launch.plan.context) == (Phase.READY, 2048)
 
 
-def test_a_crash_with_repacked_weights_is_followed_by_a_start_without(
-    runtime, workspace, llama_server, tiny, tmp_path
-):
+@pytest.fixture
+def crashes_with_repack(llama_server, tmp_path):
     # What b11669 prints with GLM-4.7-Flash on a Xeon, which few test machines have.
     crash = (
         "echo 'load_tensors:          AMX model buffer size =   242.17 MiB'; "
@@ -87,8 +86,20 @@ def test_a_crash_with_repacked_weights_is_followed_by_a_start_without(
         starting(llama_server, f'case "$*" in *--no-repack*) ;; *--port*) {crash};; esac')
     )
     engine.chmod(0o755)
+    return engine
+
+
+def test_a_crash_with_repacked_weights_is_followed_by_a_start_without(
+    runtime, workspace, crashes_with_repack, tiny
+):
     keep_port(workspace, free_port())
-    runtime.pool.run(Request(str(tiny), small_options(engine)), Task())
+    runtime.pool.run(Request(str(tiny), small_options(crashes_with_repack)), Task())
     state = runtime.server.state.value
     assert (state.phase, state.launch.plan.options.repack) == (Phase.READY, False)
-    assert state.notices[-1].endswith("repack weights on → off.")
+    assert state.notices[-1].endswith("repack weights on → off. Later starts remember this.")
+
+
+def test_ask_does_without_repacking_after_one_crash(fitroom, crashes_with_repack, tiny):
+    question = ("ask", tiny, "Hi", "--engine", crashes_with_repack, "--max-tokens", 4, "--json")
+    assert fitroom(*question, status=1).json["error"]["code"] == "repack_failed"
+    assert fitroom(*question).json["decode_tps"] > 0

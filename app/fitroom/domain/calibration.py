@@ -42,3 +42,4 @@ class Calibration:
     margin_mib: int = 0  # added to the reserve, because a plan of ours ran out of memory
     pinning_fails: bool = False  # so weights in RAM are mapped
     cache_refused: frozenset[str] = frozenset()  # models whose expert cache crashed or was slower
+    repack_refused: frozenset[str] = frozenset()  # models whose repacked weights crashed

@@ -8,6 +8,7 @@ from fitroom.backends.llama_cpp.calibration import (
     record_pinning_failure,
     record_shortfall,
     refuse_cache,
+    refuse_repack,
 )
 from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
 from fitroom.backends.snapshot import FreeMemory, Snapshot
@@ -94,10 +95,12 @@ def without_cache(workspace: Workspace, launch: Launch, task: Task, freed: FreeM
 
 
 def remember_failure(workspace: Workspace, launch: Launch, failure: FitroomError) -> None:
-    """Where pinned RAM or the expert cache failed, later plans do without."""
+    """Where pinned RAM, repacking or the expert cache failed, later plans do without."""
     safer = _safer_options(launch, failure)
     if safer is _MAPPED:
         record_pinning_failure(workspace, launch)
+    elif safer is _NO_REPACK:
+        refuse_repack(workspace, launch)
     elif safer is _NO_CACHE and launch.options.moe_cache_mib is None:  # a set size says little
         refuse_cache(workspace, launch)
 
@@ -123,7 +126,7 @@ def _without_what_failed(
     if is_set and key not in launch.inherited:
         could = f"It could run if Fitroom could change what you set ({OPTIONS[key].noun})"
         _get_consent(f"{failure.message} {could}: {changed}.", failure, task)
-    later = "" if is_set or safer is _NO_REPACK else " Later starts remember this."
+    later = "" if is_set else " Later starts remember this."
     return other, f"{failure.message} Fitroom changed the plan: {changed}.{later}"
 
 

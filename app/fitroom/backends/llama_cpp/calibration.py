@@ -28,6 +28,7 @@ _LIFETIME_S = {
     "shortfall": 7 * _DAY_S,
     "pinning_fails": 30 * _DAY_S,
     "cache_refused": 90 * _DAY_S,
+    "repack_refused": 90 * _DAY_S,
     "duel_offered": 365 * _DAY_S,
 }
 _MOST_OF_A_KIND = 100
@@ -45,6 +46,7 @@ def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> 
         margin_mib=max(rows.read("shortfall", int), default=0),
         pinning_fails=any(rows.read("pinning_fails", bool)),
         cache_refused=frozenset(rows.read("cache_refused", str)),
+        repack_refused=frozenset(rows.read("repack_refused", str)),
     )
 
 
@@ -82,6 +84,11 @@ def refuse_cache(workspace: Workspace, launch: Launch) -> None:
     """The planner no longer chooses the expert cache for this model. The user still can."""
     key = sums_of(launch.known_shape).key
     _StoredRows(workspace, launch.machine, launch.engine).write("cache_refused", key, key)
+
+
+def refuse_repack(workspace: Workspace, launch: Launch) -> None:
+    key = sums_of(launch.known_shape).key
+    _StoredRows(workspace, launch.machine, launch.engine).write("repack_refused", key, key)
 
 
 def claim_duel_offer(workspace: Workspace, launch: Launch) -> bool:

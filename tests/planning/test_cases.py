@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from fitroom.domain.calibration import Calibration
 from fitroom.domain.options import Aim, LaunchOptions
 from fitroom.domain.plan import Verdict
 from fitroom.planning.planner import plan
+from fitroom.planning.sums import sums_of
 from tests.rig import standin
 from tests.rig.planning import card, machine, shape
 
@@ -24,6 +26,16 @@ def part_mib(planned, name):
 def test_only_attention_layers_have_a_kv_cache():
     planned = plan(machine(card()), Q4_K_M, LaunchOptions(context=262_144, kv="f16"))
     assert part_mib(planned, "KV cache") == 5 * 1024
+
+
+def test_repacking_that_crashed_stays_off_until_the_user_asks():
+    learnt = Calibration(repack_refused=frozenset({sums_of(Q4_K_M).key}))
+    made = plan(machine(card()), Q4_K_M, STATIC, calibration=learnt)
+    assert not made.options.repack
+    assert any("not repacked" in reason for reason in made.reasons)
+    asked = plan(machine(card()), Q4_K_M, replace(STATIC, repack=True), calibration=learnt)
+    assert asked.options.repack
+    assert plan(machine(card()), DENSE, STATIC, calibration=learnt).options.repack
 
 
 def test_a_90_gb_mixture_on_64_gib_is_warned_of_and_not_refused():

@@ -37,7 +37,8 @@ def temporary_server(
                 raise failure from error
             raise
     except FitroomError as failure:
-        if chosen(launch.options).keys().isdisjoint(STEP_DOWN["speed"]):  # so not a tuner's trial
+        may_be_a_trial = not chosen(launch.options).keys().isdisjoint(STEP_DOWN["speed"])
+        if failure.code == "repack_failed" or not may_be_a_trial:  # the tuner never varies repack
             remember_failure(workspace, launch, failure)
         raise
     finally:

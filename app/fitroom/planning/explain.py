@@ -36,6 +36,7 @@ def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> t
         _ubatch(search, chosen),
         *_threads(inputs, chosen),
         _load_mode(inputs, chosen, ram),
+        *_repack(inputs),
         _prompt_cache(inputs, ram),
     )
 
@@ -267,11 +268,14 @@ def _load_mode(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> str:
         return "The file is read and not mapped, so RAM holds only the weights that run from it."
     if inputs.calibration.pinning_fails and chosen.layout.gpus and chosen.layout.uses_ram:
         return "The file is mapped, because this computer has failed to pin that much RAM."
-    if inputs.sums.key in inputs.calibration.repack_refused and inputs.options.repack is None:
-        return "The file is mapped and not repacked, because repacked weights crashed this engine."
     if chosen.layout.uses_ram and not ram.repack and inputs.options.repack is None:
         return "RAM is tight, so the file is mapped: its pages can be dropped instead of swapped."
     return "The file is mapped, which is the quickest way to load it."
+
+
+def _repack(inputs: PlanInputs) -> Iterator[str]:
+    if inputs.sums.key in inputs.calibration.repack_refused and inputs.options.repack is None:
+        yield "The weights are not repacked, because that crashed this engine with this model."
 
 
 def _prompt_cache(inputs: PlanInputs, ram: RamUse) -> str:

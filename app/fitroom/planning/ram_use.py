@@ -51,8 +51,8 @@ def ram_use(inputs: PlanInputs, chosen: Candidate) -> RamUse:
 
     mode = load_mode(inputs, chosen.layout, chosen.ledger)
     # A repacked copy is private, so it cannot be paged from the file, and a mapping adds to it.
-    affordable_copy = roomy or mode in READ_MODES
-    repack = affordable_copy and inputs.sums.key not in inputs.calibration.repack_refused
+    has_room = roomy or mode in READ_MODES
+    repack = has_room and inputs.sums.key not in inputs.calibration.repack_refused
     return RamUse(
         mode,
         repack if options.repack is None else options.repack,

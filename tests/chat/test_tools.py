@@ -140,7 +140,8 @@ def test_over_http_a_call_is_answered_stopped_and_limited(weather, monkeypatch):
                 called(toolbox, "get_weather", PARIS, cancel)
     finally:
         for process in (*server.children(), server):
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # Windows' launcher ends with its child
+                process.kill()
         server.wait()
 
 

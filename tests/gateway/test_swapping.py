@@ -60,12 +60,11 @@ def test_the_official_clients_swap_two_models_and_use_a_third_on_a_small_card(
             second.messages.create(model=name, **one_token)
         assert f"{ALPHA} and {BETA}" in pool.alerts()[0].text
 
+        until(lambda: not loaded(pool)[ALPHA].requests)  # a client has its answer a moment sooner
         pool.pin(ALPHA, True)
-        pid = loaded(pool)[ALPHA].pid
+        pinned = loaded(pool)[ALPHA]
         second.messages.create(model=BETA, **one_token)
-        stayed = loaded(pool)[ALPHA]
-        assert (stayed.pid, stayed.phase, stayed.pinned) == (pid, Phase.READY, True)
-        assert loaded(pool)[BETA].launch.plan.verdict == "cpu"
+        assert loaded(pool)[ALPHA] == pinned and loaded(pool)[BETA].launch.plan.verdict == "cpu"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the rig's Windows engine, b10605, reads it all again")

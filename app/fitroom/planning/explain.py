@@ -13,7 +13,7 @@ from fitroom.planning.drafting import draft_gpu
 from fitroom.planning.expert_cache import is_proven_on, is_ruled_out_by_placement, ram_obstacle
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.link import link_of
-from fitroom.planning.loading import ram_left_mib, residence_of
+from fitroom.planning.loading import residence_of
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.ram_use import RamUse
 from fitroom.planning.search import DRAFT_TOKENS, UBATCH, Candidate, PlanSearch
@@ -268,8 +268,7 @@ def _load_mode(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> str:
         return "The file is read and not mapped, so RAM holds only the weights that run from it."
     if inputs.calibration.pinning_fails and chosen.layout.gpus and chosen.layout.uses_ram:
         return "The file is mapped, because this computer has failed to pin that much RAM."
-    is_tight = ram_left_mib(inputs, chosen.ledger) < 0
-    if chosen.layout.uses_ram and is_tight and inputs.options.repack is None:
+    if chosen.layout.uses_ram and not ram.roomy and inputs.options.repack is None:
         return "RAM is tight, so the file is mapped: its pages can be dropped instead of swapped."
     return "The file is mapped, which is the quickest way to load it."
 

@@ -24,6 +24,7 @@ class RamUse(NamedTuple):
     growth_mib: int
     conversation_mib: int  # what remembering one full context takes
     capped: bool  # the cache is smaller than we would like
+    roomy: bool  # the weights leave RAM to spare
 
 
 def ram_use(inputs: PlanInputs, chosen: Candidate) -> RamUse:
@@ -61,4 +62,5 @@ def ram_use(inputs: PlanInputs, chosen: Candidate) -> RamUse:
         cache_mib + checkpoints_mib,
         conversation_mib,
         cache_mib < wanted_mib,
+        roomy,
     )

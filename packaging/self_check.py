@@ -52,7 +52,7 @@ def check_chat_libraries() -> None:
     import jsonschema
     import mcp
 
-    from fitroom.chat.word import word_text
+    from fitroom.chat.attachments import word_text
 
     document, file = docx.Document(), io.BytesIO()
     document.add_paragraph("Words")

@@ -15,7 +15,7 @@ import time
 from functools import partial
 
 from fitroom.chat.conversation import Conversation, Message, Role, Stats
-from fitroom.domain.measurement import Timings
+from fitroom.core.measurement import Timings
 from tests.rig.chat_server import ScriptedServer, finish, token
 from tests.rig.display import virtual_display
 
@@ -121,7 +121,7 @@ def wait_for(condition, beat=lambda: None):
 
 
 def stream(window, page):
-    from fitroom.domain.task import Task
+    from fitroom.core.task import Task
     from fitroom.launch.request import Request
 
     command = [sys.executable, "-m", __name__]
@@ -254,8 +254,8 @@ def measure(folder, only):
         from fitroom.storage.workspace import Workspace
         from fitroom.ui.kit.job import finish_jobs
         from fitroom.ui.kit.theme import apply_theme
+        from fitroom.ui.runtime import Runtime
         from fitroom.ui.window import MainWindow
-        from fitroom.workflows.runtime import Runtime
 
         app = QApplication([])
         apply_theme(app, "light")

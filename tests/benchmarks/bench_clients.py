@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import gguf
 
-from fitroom.workflows.serving.clients import AGENTS
+from fitroom.agents.setups import AGENTS
 from tests.rig import assets, standin
 
 SECRET, QUESTION = "the-note-was-read", "What does note.txt say?"

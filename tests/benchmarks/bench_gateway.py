@@ -11,7 +11,7 @@ from contextlib import closing
 
 import psutil
 
-from fitroom.domain.server import Endpoint
+from fitroom.core.server import Endpoint
 from tests.fixtures.gateway import HELLO, call, send
 from tests.fixtures.serving import Serve
 from tests.rig import assets

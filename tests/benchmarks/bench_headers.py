@@ -9,16 +9,16 @@ import struct
 import time
 import tracemalloc
 
-from fitroom.backends.snapshot import Snapshot
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
+from fitroom.engines.snapshot import Snapshot
+from fitroom.fitting.fit import fit_table, open_fitting
 from fitroom.hardware.machine import load_machine
-from fitroom.library.shapes import open_file
 from fitroom.measuring.hollow import write_hollow
 from fitroom.models.gguf import header as limits
 from fitroom.models.gguf.header import read_header
+from fitroom.models.shapes import open_file
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.fit import fit_table, open_fitting
 from tests.benchmarks import try_on_accuracy
 from tests.rig.holes import extend
 from tests.rig.hub import LoopbackHub

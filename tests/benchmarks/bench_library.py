@@ -15,10 +15,10 @@ import time
 
 import psutil
 
-from fitroom.domain.task import Task
-from fitroom.domain.units import MIB
-from fitroom.library.collection import list_library
-from fitroom.models.index import Index
+from fitroom.core.task import Task
+from fitroom.core.units import MIB
+from fitroom.models.library.collection import list_library
+from fitroom.models.library.index import Index
 from fitroom.storage.workspace import Workspace
 from tests.rig.holes import extend
 from tests.rig.hub import LoopbackHub

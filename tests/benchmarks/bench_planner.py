@@ -4,7 +4,7 @@ import statistics
 import time
 from dataclasses import replace
 
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.core.options import Aim, LaunchOptions
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan

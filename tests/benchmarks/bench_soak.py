@@ -24,15 +24,15 @@ os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 from PySide6.QtCore import QEventLoop, QTimer
 from PySide6.QtWidgets import QApplication
 
-from fitroom.domain.server import Endpoint, Phase
-from fitroom.domain.task import Task
-from fitroom.engines.ports import free_port
+from fitroom.core.server import Endpoint, Phase
+from fitroom.core.task import Task
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import ServerSettings, keep_port
+from fitroom.net.ports import free_port
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.application import open_main_window
 from fitroom.ui.kit.job import finish_jobs
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 from tests.fixtures.gateway import ALPHA, BETA, call, fill_library
 from tests.fixtures.serving import chat, is_gone, small_options, until
 from tests.rig import assets

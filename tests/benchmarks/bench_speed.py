@@ -21,20 +21,20 @@ from functools import partial
 
 import requests
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import Aim, chosen, describe
-from fitroom.domain.server import Endpoint
-from fitroom.domain.speculation import NGRAM
-from fitroom.domain.task import Task
-from fitroom.engines.ports import free_port
+from fitroom.core.errors import FitroomError
+from fitroom.core.options import Aim, chosen, describe
+from fitroom.core.server import Endpoint
+from fitroom.core.speculation import NGRAM
+from fitroom.core.task import Task
+from fitroom.launch.profiles.profile import AUTOMATIC
 from fitroom.launch.request import Request
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.measuring.private_engine import temporary_server
 from fitroom.measuring.results import settings_of
 from fitroom.measuring.timing import Method, Stopwatch, summarise
-from fitroom.profiles.profile import AUTOMATIC
+from fitroom.net.ports import free_port
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.runtime import Runtime
-from fitroom.workflows.tuning.tune import DEFAULT_MINUTES, tune
+from fitroom.tuning.tune import DEFAULT_MINUTES, tune
+from fitroom.ui.runtime import Runtime
 from tests.fixtures.serving import prepare_launch
 from tests.rig import assets
 from tests.rig.standin import SHAPES

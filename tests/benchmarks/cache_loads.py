@@ -8,10 +8,10 @@ import sys
 from dataclasses import replace
 from unittest import mock
 
-from fitroom.domain.plan import LONG_PROMPT_TOKENS
-from fitroom.domain.task import Task
+from fitroom.core.plan import LONG_PROMPT_TOKENS
+from fitroom.core.task import Task
 from fitroom.launch.resolve import confirmed_launch
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.measuring.private_engine import temporary_server
 from fitroom.storage.workspace import Workspace
 from tests.benchmarks.cuda_loads import read_prompt
 from tests.benchmarks.real_loads import card_mib, launched

@@ -8,10 +8,10 @@ import sys
 import psutil
 import requests
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
-from fitroom.domain.units import MIB
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
+from fitroom.core.units import MIB
+from fitroom.measuring.private_engine import temporary_server
 from fitroom.planning.ledger import PROGRAM
 from fitroom.storage.workspace import Workspace
 from tests.benchmarks.real_loads import CARD_2, CARD_3, CARD_6, FAST_3, MODELS, card_mib, launched

@@ -4,9 +4,9 @@ import json
 import statistics
 from pathlib import Path
 
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.units import MIB
+from fitroom.core.engine import Capabilities
+from fitroom.core.options import LaunchOptions
+from fitroom.core.units import MIB
 from fitroom.planning import caches, ledger
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.planner import inputs_for, plan

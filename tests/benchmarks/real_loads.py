@@ -12,15 +12,15 @@ from unittest import mock
 
 import psutil
 
-from fitroom.backends.llama_cpp.command import model_arguments
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import Aim
-from fitroom.domain.task import Task
-from fitroom.domain.units import MIB
-from fitroom.engines.ports import free_port
+from fitroom.core.errors import FitroomError
+from fitroom.core.options import Aim
+from fitroom.core.task import Task
+from fitroom.core.units import MIB
+from fitroom.engines.llama_cpp.command import model_arguments
 from fitroom.launch.prepare import fetch_missing, plan_fetched
 from fitroom.launch.request import Request
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.measuring.private_engine import temporary_server
+from fitroom.net.ports import free_port
 from fitroom.storage.workspace import Workspace
 from tests.rig import assets
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Cpu, Gpu, Machine
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.shape import Layer, Shape, Tensor
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Cpu, Gpu, Machine
+from fitroom.core.options import LaunchOptions
+from fitroom.core.shape import Layer, Shape, Tensor
 from fitroom.planning.decode import decode_time
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 from fitroom.planning.loading import READ_MODES, Residence

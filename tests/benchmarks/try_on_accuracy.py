@@ -11,14 +11,14 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
+from fitroom.fitting.try_on import METHOD, try_on
 from fitroom.launch.request import Request
-from fitroom.launch.temporary_server import temporary_server
-from fitroom.library.shapes import read_shape
+from fitroom.measuring.private_engine import temporary_server
 from fitroom.measuring.timing import measure as time_server
+from fitroom.models.shapes import read_shape
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.try_on import METHOD, try_on
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 from tests.fixtures.serving import prepare_launch
 from tests.rig import assets
 

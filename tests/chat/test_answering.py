@@ -6,12 +6,12 @@ from fitroom.chat.answering import write_answer
 from fitroom.chat.conversation import Attachment, Ending, Message, Options, Role
 from fitroom.chat.loops import is_looping
 from fitroom.chat.prompt import turns_to_leave_out, wire_messages
-from fitroom.chat.refusals import ContextFull
 from fitroom.chat.sampling import sampling_for
 from fitroom.chat.target import ChatTarget
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.server import Endpoint
+from fitroom.core.cancel import Cancel
+from fitroom.core.server import Endpoint
 from fitroom.models.catalogue import catalogue
+from fitroom.net.chat_api.refusals import ContextFull
 from tests.fixtures.chat import conversation
 
 

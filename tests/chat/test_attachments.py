@@ -5,8 +5,8 @@ from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from fitroom.chat.attachments import MAX_FILE_BYTES, document, read_file
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
 from tests.rig.holes import extend
 
 FRENCH = "Le café coûte 3 €, et la crème brûlée est déjà prête.\nÀ bientôt !"

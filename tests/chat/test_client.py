@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fitroom.chat import client
-from fitroom.chat.client import ChatRequest, Delta, Written, stream_chat
-from fitroom.chat.refusals import ContextFull
-from fitroom.chat.thinking import TagSplitter
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.model import Sampling
-from fitroom.domain.server import Endpoint
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.model import Sampling
+from fitroom.core.server import Endpoint
+from fitroom.net.chat_api import stream as client
+from fitroom.net.chat_api.refusals import ContextFull
+from fitroom.net.chat_api.stream import ChatRequest, Delta, Written, stream_chat
+from fitroom.net.chat_api.thinking import TagSplitter
 from tests.rig.chat_server import DONE, event, finish, says, token
 
 HELLO = [{"role": "user", "content": "Hello"}]

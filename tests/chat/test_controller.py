@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.workflows.chatting.chats import ChatController
+from fitroom.chat.chats import ChatController
 from tests.fixtures.chat import conversation
 
 

@@ -14,8 +14,8 @@ from fitroom.chat.conversation import (
     Stats,
 )
 from fitroom.chat.exchange import read_export, to_json, to_markdown
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.measurement import Timings
+from fitroom.core.errors import FitroomError
+from fitroom.core.measurement import Timings
 
 PICTURE = Attachment("a.png", "image/png", b"\x89PNG\0\xff", 12)
 STATS = Stats("Qwen", "Q4", Timings(9, decode_tps=44.8, draft_tokens=4, draft_accepted=3), 1.5)

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from fitroom.chat.exchange import read_export
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 
 CALL = {"id": "c", "type": "function", "function": {"name": "time", "arguments": "{}"}}
 NOTE = {"type": "TEXT", "name": "a.txt", "content": "note"}

@@ -12,18 +12,19 @@ import pytest
 from click.testing import CliRunner
 
 from fitroom.chat.answering import write_answer
+from fitroom.chat.ask import _approver
 from fitroom.chat.calling import MAX_ROUNDS, Tool, Tools, shown_arguments
-from fitroom.chat.conversation import CallState, Ending, Message, Role, ToolCall
+from fitroom.chat.conversation import Ending, Message, Role
 from fitroom.chat.target import ChatTarget
+from fitroom.chat.tools import connection, transports
+from fitroom.chat.tools.servers import read_servers
+from fitroom.chat.tools.toolbox import Toolbox
 from fitroom.cli.console import terminal_task
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.server import Endpoint
-from fitroom.domain.task import Task
-from fitroom.workflows.chatting.ask import _approver
-from fitroom.workflows.chatting.tools import connection, transports
-from fitroom.workflows.chatting.tools.servers import read_servers
-from fitroom.workflows.chatting.tools.toolbox import Toolbox
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.server import Endpoint
+from fitroom.core.task import Task
+from fitroom.net.chat_api.request import CallState, ToolCall
 from tests.fixtures.chat import conversation
 from tests.fixtures.serving import is_gone, until
 from tests.rig.chat_server import calls, says
@@ -147,8 +148,8 @@ def test_over_http_a_call_is_answered_stopped_and_limited(weather, monkeypatch):
 
 def test_a_busy_server_does_not_outlive_a_killed_fitroom(weather):
     script = (
-        "import sys; from fitroom.workflows.chatting.tools import connection, servers;"
-        "from fitroom.domain.cancel import Cancel;"
+        "import sys; from fitroom.chat.tools import connection, servers;"
+        "from fitroom.core.cancel import Cancel;"
         "connection.Connection(*servers.read_servers(sys.argv[1]))"
         ".call('get_weather', {'city': 'Paris'}, Cancel())"
     )

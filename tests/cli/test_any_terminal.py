@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from fitroom.domain.server import Endpoint, Phase
-from fitroom.domain.task import Task
+from fitroom.core.server import Endpoint, Phase
+from fitroom.core.task import Task
 from fitroom.launch.request import Request
 from tests.fixtures.gateway import ALPHA, BETA, loaded, send
 from tests.fixtures.serving import chat, is_gone, small_options, until

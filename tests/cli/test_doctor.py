@@ -1,9 +1,9 @@
 import os
 from pathlib import Path
 
-from fitroom.engines.ports import free_port
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import keep_port
+from fitroom.net.ports import free_port
 
 
 def test_the_report_has_the_facts_and_no_secret_or_name(fitroom, workspace, tmp_path, llama_server):

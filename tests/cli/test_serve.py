@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from fitroom.domain.server import Endpoint, Phase
-from fitroom.engines.ports import free_port
+from fitroom.core.server import Endpoint, Phase
 from fitroom.launch.server_settings import keep_port
+from fitroom.net.ports import free_port
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, until
 from tests.fixtures.windows import needs_signals
 

@@ -10,16 +10,16 @@ import openai
 import pytest
 import yaml
 
-from fitroom.backends.llama_cpp.template import corrected
-from fitroom.domain.options import Aim
-from fitroom.domain.task import Task
+from fitroom.agents.setups import Target
+from fitroom.agents.snippets import CLIENTS
+from fitroom.core.options import Aim
+from fitroom.core.task import Task
+from fitroom.engines.llama_cpp.template import corrected
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.launch.server import Overrides
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.measuring.private_engine import temporary_server
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.clients import Target
-from fitroom.workflows.serving.snippets import CLIENTS
 from tests.fixtures.serving import chat, post, prepare_launch, small_options
 from tests.fixtures.windows import needs_a_shell
 

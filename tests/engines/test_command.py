@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from fitroom.backends.llama_cpp.command import model_arguments
-from fitroom.backends.llama_cpp.identity import NOT_INSTALLED
-from fitroom.backends.llama_cpp.probe import probe
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Gpu
-from fitroom.domain.model import Model, ModelFile, Sampling
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.server import Launch
+from fitroom.core.cancel import Cancel
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Gpu
+from fitroom.core.model import Model, ModelFile, Sampling
+from fitroom.core.options import LaunchOptions
+from fitroom.core.server import Launch
+from fitroom.engines.llama_cpp.command import model_arguments
+from fitroom.engines.llama_cpp.identity import NOT_INSTALLED
+from fitroom.engines.llama_cpp.probe import probe
 from fitroom.planning.planner import plan
 from tests.rig.planning import card, machine, shape
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.hardware.machine import load_machine
 
 TEXT = """{"cpu": {"name": "Core i5 // 12400F,]", "cores": 6}, "ram_mib": 49152,

@@ -6,7 +6,7 @@ import psutil
 import pynvml
 import pytest
 
-from fitroom.domain.machine import Gpu
+from fitroom.core.machine import Gpu
 from fitroom.hardware import linux, nvidia
 from fitroom.hardware.devices import join
 from fitroom.hardware.ratings import shares_ram, with_ratings

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.backends.llama_cpp.identity import NOT_INSTALLED
-from fitroom.backends.llama_cpp.printouts import read_gpus
-from fitroom.backends.llama_cpp.selection import unseen_cards
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Gpu
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Gpu
+from fitroom.engines.llama_cpp.identity import NOT_INSTALLED
+from fitroom.engines.llama_cpp.probe import read_gpus
+from fitroom.engines.llama_cpp.selection import unseen_cards
 from fitroom.hardware import nvidia
 from fitroom.hardware.machine_file import machine_from
 from fitroom.hardware.scan import scan_hardware

@@ -8,19 +8,20 @@ from dataclasses import replace
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fitroom.backends import snapshot
-from fitroom.backends.flags import group_flags
-from fitroom.backends.llama_cpp.flag_kinds import spellings
-from fitroom.backends.llama_cpp.server_command import server_command
-from fitroom.domain.options import LaunchOptions, overlay
-from fitroom.domain.task import Task
+from fitroom.core.options import LaunchOptions, overlay
+from fitroom.core.task import Task
+from fitroom.engines import snapshot
+from fitroom.engines.flags import group_flags
 from fitroom.engines.interface import ServeOptions
+from fitroom.engines.llama_cpp.command import server_command
+from fitroom.engines.llama_cpp.flag_kinds import spellings
+from fitroom.fitting.fit import fit_table, open_fitting
+from fitroom.fitting.preview import preview
+from fitroom.launch.profiles.profile import Profile
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import command_of, saved_options
-from fitroom.profiles.profile import Profile
-from fitroom.workflows.fitting.fit import fit_table, open_fitting
-from fitroom.workflows.fitting.preview import preview
-from fitroom.workflows.tuning import profile_book, profile_preview
+from fitroom.tuning.profiles import book as profile_book
+from fitroom.tuning.profiles import book as profile_preview
 
 VALUES = {
     "context": (None, 4096, 131072),

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import requests
 
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 from fitroom.launch.resolve import command_of
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.measuring.private_engine import temporary_server
 from tests.benchmarks.real_loads import launch_of
 from tests.rig import assets
 from tests.rig.drafters import dflash_file, gemma_file, gemma_head_file

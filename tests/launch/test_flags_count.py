@@ -7,9 +7,9 @@ from itertools import pairwise
 import pytest
 import requests
 
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 from fitroom.launch.resolve import command_of
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.measuring.private_engine import temporary_server
 from tests.benchmarks.cuda_loads import read_prompt
 from tests.benchmarks.real_loads import card_mib, launch_of
 from tests.rig.architectures import write_model

@@ -10,13 +10,13 @@ import psutil
 import pytest
 import requests
 
-from fitroom.backends.llama_cpp.server import LlamaServer
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.server import Phase
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.server import Phase
+from fitroom.core.task import Task
 from fitroom.engines.interface import ServeOptions
+from fitroom.engines.llama_cpp.server import LlamaServer
 from fitroom.launch.request import Request, last_request
-from fitroom.launch.temporary_server import temporary_server
+from fitroom.measuring.private_engine import temporary_server
 from tests.fixtures.engines import CUDA_CONTEXT_MIB
 from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
 from tests.fixtures.windows import needs_signals

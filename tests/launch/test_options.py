@@ -5,14 +5,14 @@ import json
 import pytest
 
 from fitroom.cli.main import run_command
-from fitroom.domain.options import OPTIONS, LaunchOptions
-from fitroom.domain.task import Task
+from fitroom.core.options import OPTIONS, LaunchOptions
+from fitroom.core.task import Task
+from fitroom.fitting.fit import fit_table, open_fitting
+from fitroom.launch.profiles.profile import Profile
 from fitroom.launch.request import Request
 from fitroom.launch.server import Overrides
-from fitroom.profiles.profile import Profile
+from fitroom.tuning.profiles import book as profile_book
 from fitroom.ui.tune.option_form import OptionForm
-from fitroom.workflows.fitting.fit import fit_table, open_fitting
-from fitroom.workflows.tuning import profile_book
 
 REPO = "someone/Tiny-GGUF"
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from fitroom.domain.readings import GpuReading, Readings
-from fitroom.domain.task import Task
+from fitroom.core.gauges import GpuReading, Readings
+from fitroom.core.task import Task
 from fitroom.hardware import other_load
 from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
 from fitroom.measuring.conditions import Conditions, watched_conditions

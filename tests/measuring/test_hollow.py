@@ -2,13 +2,11 @@ import gguf
 import numpy as np
 import pytest
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.shape import Tensor
-from fitroom.domain.task import Task
-from fitroom.measuring import hollow_disk
-from fitroom.measuring.hollow import fill, write_hollow
-from fitroom.measuring.hollow_content import filling
-from fitroom.measuring.hollow_disk import allocated_bytes, require_holes
+from fitroom.core.errors import FitroomError
+from fitroom.core.shape import Tensor
+from fitroom.core.task import Task
+from fitroom.measuring import hollow as hollow_disk
+from fitroom.measuring.hollow import allocated_bytes, fill, filling, require_holes, write_hollow
 from fitroom.measuring.hollow_folder import hollow_folder, sweep
 from fitroom.models.gguf.header import local_source, read_header
 from fitroom.models.gguf.types import BY_NAME

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.model import Model, ModelFile
+from fitroom.core.model import Model, ModelFile
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape, geometries
 from fitroom.models.gguf.header import read_header

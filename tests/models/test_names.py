@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.model import ModelFile
-from fitroom.models.address import Address, parse_address
+from fitroom.core.errors import FitroomError
+from fitroom.core.model import ModelFile
 from fitroom.models.catalogue import catalogue, mtp_advice
 from fitroom.models.geometry import approximate_shape
-from fitroom.models.listing import FileListing, group_files, match_model
+from fitroom.models.hub.address import Address, parse_address
+from fitroom.models.hub.listing import FileListing, group_files, match_model
 from fitroom.models.names import is_safe, read_name
 
 

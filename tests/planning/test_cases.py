@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.calibration import Calibration
-from fitroom.domain.options import Aim, LaunchOptions
-from fitroom.domain.plan import Verdict
+from fitroom.core.calibration import Calibration
+from fitroom.core.options import Aim, LaunchOptions
+from fitroom.core.plan import Verdict
 from fitroom.planning.planner import plan
 from fitroom.planning.sums import sums_of
 from tests.rig import standin

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.calibration import Calibration
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.options import ALL_LAYERS, OPTIONS, LaunchOptions
+from fitroom.core.calibration import Calibration
+from fitroom.core.engine import Capabilities
+from fitroom.core.options import ALL_LAYERS, OPTIONS, LaunchOptions
 from fitroom.planning.decode import hit_rate
 from fitroom.planning.planner import plan
 from fitroom.planning.speed_constants import FITTED

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.options import Aim, LaunchOptions
-from fitroom.domain.plan import Verdict
-from fitroom.domain.shape import Layer
+from fitroom.core.engine import Capabilities
+from fitroom.core.measurement import Measurement
+from fitroom.core.options import Aim, LaunchOptions
+from fitroom.core.plan import Verdict
+from fitroom.core.shape import Layer
 from fitroom.planning.planner import plan
 from fitroom.planning.replay import observe
 from tests.planning.test_cases import DENSE, Q4_K_M, TWO_CARDS, part_mib

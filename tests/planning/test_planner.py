@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Gpu
-from fitroom.domain.options import Aim, LaunchOptions
-from fitroom.domain.plan import Verdict
-from fitroom.domain.shape import Layer
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Gpu
+from fitroom.core.options import Aim, LaunchOptions
+from fitroom.core.plan import Verdict
+from fitroom.core.shape import Layer
 from fitroom.planning.identity import machine_key
 from fitroom.planning.planner import longest_context, plan
 from tests.planning.test_cases import DENSE, Q4_K_M, STATIC, TWO_CARDS, part_mib

@@ -5,11 +5,11 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Cpu, Gpu, Machine
-from fitroom.domain.options import KV_TYPES, Aim, LaunchOptions
-from fitroom.domain.plan import Verdict
-from fitroom.domain.shape import Layer, Shape, Tensor
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Cpu, Gpu, Machine
+from fitroom.core.options import KV_TYPES, Aim, LaunchOptions
+from fitroom.core.plan import Verdict
+from fitroom.core.shape import Layer, Shape, Tensor
 from fitroom.planning.planner import inputs_for, plan
 from tests.rig.planning import LIKE_B8646, LIKE_B9222, shape
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.domain.options import LaunchOptions
+from fitroom.core.options import LaunchOptions
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan

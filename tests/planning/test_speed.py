@@ -4,10 +4,10 @@ from itertools import product
 
 import pytest
 
-from fitroom.domain.calibration import Calibration
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.options import Aim, LaunchOptions
+from fitroom.core.calibration import Calibration
+from fitroom.core.engine import Capabilities
+from fitroom.core.measurement import Measurement
+from fitroom.core.options import Aim, LaunchOptions
 from fitroom.planning.planner import plan
 from fitroom.planning.replay import observe
 from fitroom.planning.speed_constants import FITTED

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from fitroom.chat.store import ChatStore
-from fitroom.domain.options import Aim
+from fitroom.core.options import Aim
 from fitroom.launch.request import Request, last_request
-from fitroom.workflows.preferences import read_preferences
+from fitroom.ui.settings.values import read_preferences
 
 HERE = Path(__file__).parent
 MODEL = "/srv/models/tiny-Q4_K_M.gguf"  # where it was then

@@ -77,7 +77,7 @@ def conda_package(name, *specs):
 
 def release_archive():
     """This system's official archive of the checked build, or else FITROOM_RIG_RELEASE."""
-    from fitroom.backends.llama_cpp.builds import CHECKED_BUILD
+    from fitroom.engines.llama_cpp.builds import CHECKED_BUILD
 
     def build(folder):
         name = f"llama-{CHECKED_BUILD}-bin-{RELEASE_ENDING}"

@@ -7,11 +7,11 @@ from PySide6.QtCore import QEventLoop, Qt, QTimer
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QWidget
 
-from fitroom.domain.server import Phase
+from fitroom.core.server import Phase
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.application import open_main_window
 from fitroom.ui.kit.job import finish_jobs
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 
 class Driver:

@@ -1,6 +1,6 @@
 """Large files that take no room. On Windows, truncate() would write out every zero."""
 
-from fitroom.measuring.hollow_disk import extend_with_hole
+from fitroom.measuring.hollow import extend_with_hole
 
 
 def extend(path, size_bytes):

@@ -3,9 +3,9 @@
 import functools
 from dataclasses import replace
 
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Cpu, Gpu, Machine
-from fitroom.domain.shape import Layer, Shape, Tensor
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Cpu, Gpu, Machine
+from fitroom.core.shape import Layer, Shape, Tensor
 from tests.rig import standin
 
 PROJECTOR_BYTES = 899_283_584  # Qwen3.6's

@@ -10,10 +10,10 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-from fitroom.domain.options import Aim
-from fitroom.measuring.tuner.axes import axes_for
-from fitroom.measuring.tuner.search import SearchOutcome, TunerSearch
-from fitroom.measuring.tuner.space import Space
+from fitroom.core.options import Aim
+from fitroom.tuning.tuner.axes import axes_for
+from fitroom.tuning.tuner.search import SearchOutcome, TunerSearch
+from fitroom.tuning.tuner.space import Space
 
 NOISE = 0.02  # the deviation of one load's score
 KINDS = ("mtp wins", "mtp loses", "cache and mtp together", "cache wins", "spills")

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from fitroom.domain.task import Task
-from fitroom.library.collection import list_library
+from fitroom.chat.tools.servers import SavedServers, ToolServer
+from fitroom.core.task import Task
+from fitroom.models.library.collection import list_library
 from fitroom.storage.workspace import FolderSettings, Workspace
-from fitroom.workflows.chatting.tools.servers import SavedServers, ToolServer
 from tests.rig.small_models import model_file
 
 REPO = "Maker/Pebble-GGUF"

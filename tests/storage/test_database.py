@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fitroom.chat.store import ChatStore
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.storage import migrations
 from fitroom.storage.database import Database
 from tests.fixtures.chat import conversation

@@ -6,12 +6,12 @@ import pytest
 from keyring.backend import KeyringBackend
 from keyring.errors import KeyringLocked, NoKeyringError
 
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.launch.server_settings import api_key
 from fitroom.storage.app_log import _Log
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.preferences import read_preferences
+from fitroom.ui.settings.values import read_preferences
 
 
 class MemoryKeyring(KeyringBackend):

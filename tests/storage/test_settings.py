@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.storage.files import decode_text, write_atomically
 from fitroom.storage.workspace import FolderSettings

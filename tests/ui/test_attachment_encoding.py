@@ -2,7 +2,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QMenu
 
 from fitroom.chat.attachments import document, encoding_name
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 
 LOG = "服务器已启动，正在加载模型。\n" * 5
 

@@ -12,10 +12,10 @@ from PySide6.QtWidgets import QAbstractButton
 
 from fitroom.chat.conversation import Ending
 from fitroom.chat.sampling import ENGINE_DEFAULTS
-from fitroom.domain.server import Phase
-from fitroom.domain.task import Answer, Task
+from fitroom.core.server import Phase
+from fitroom.core.task import Answer, Task
+from fitroom.launch.profiles.profile import AUTOMATIC
 from fitroom.launch.request import Request, last_request, remember_run
-from fitroom.profiles.profile import AUTOMATIC
 from tests.fixtures.serving import chat, small_options, until
 from tests.ui.test_chat_page import drops
 
@@ -117,7 +117,7 @@ def test_killing_fitroom_mid_answer_keeps_the_question_and_what_was_written(
         "from PySide6.QtWidgets import QApplication\n"
         "from fitroom.storage.workspace import Workspace\n"
         "from fitroom.ui.window import MainWindow\n"
-        "from fitroom.workflows.runtime import Runtime\n"
+        "from fitroom.ui.runtime import Runtime\n"
         "app = QApplication([])\n"
         "window = MainWindow(Runtime(Workspace.default()))\n"
         "window.show_page('chat')\n"

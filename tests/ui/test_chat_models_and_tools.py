@@ -7,16 +7,17 @@ import psutil
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QCheckBox, QPlainTextEdit
 
-from fitroom.chat.conversation import CallState, Ending, ToolCall
+from fitroom.chat.conversation import Ending
 from fitroom.chat.exchange import to_json, to_markdown
-from fitroom.domain.task import Task
-from fitroom.library.collection import add_paths
+from fitroom.chat.tools.approvals import Approvals
+from fitroom.chat.tools.servers import read_servers
+from fitroom.core.task import Task
+from fitroom.models.library.collection import add_paths
+from fitroom.net.chat_api.request import CallState, ToolCall
 from fitroom.ui.chat.calls import ApprovalBar
 from fitroom.ui.chat.compare import Comparison
 from fitroom.ui.chat.model_picker import ModelPicker
 from fitroom.ui.chat.transcript import COLUMN_PX
-from fitroom.workflows.chatting.tools.approvals import Approvals
-from fitroom.workflows.chatting.tools.servers import read_servers
 from tests.fixtures.serving import is_gone
 from tests.rig.chat_server import calls, says
 from tests.ui.test_chat_engine import start  # noqa: F401

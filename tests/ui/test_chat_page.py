@@ -9,12 +9,12 @@ from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDropEvent, QInputMethodEvent
 from PySide6.QtWidgets import QApplication, QFileDialog, QMenu
 
-from fitroom.backends.ollama.backend import Ollama
+from fitroom.chat.chats import ChatController
 from fitroom.chat.conversation import Ending
-from fitroom.domain.server import Endpoint
-from fitroom.domain.task import Task
+from fitroom.core.server import Endpoint
+from fitroom.core.task import Task
+from fitroom.engines.ollama.backend import Ollama
 from fitroom.launch.request import Request
-from fitroom.workflows.chatting.chats import ChatController
 from tests.fixtures.chat import conversation
 from tests.rig.chat_server import finish, says, token
 

@@ -1,8 +1,8 @@
 import pytest
 from PySide6.QtWidgets import QLineEdit, QPlainTextEdit
 
-from fitroom.backends.llama_cpp.builds import CHECKED_BUILD
-from fitroom.domain.server import Phase
+from fitroom.core.server import Phase
+from fitroom.engines.llama_cpp.builds import CHECKED_BUILD
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.ui.kit.dialogs import QuestionDialog
 from tests.fixtures.other_engines import REMOTE_KEY

@@ -18,9 +18,9 @@ from PySide6.QtWidgets import (
     QTextEdit,
 )
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Progress, Task
-from fitroom.library.collection import add_paths
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Progress, Task
+from fitroom.models.library.collection import add_paths
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel

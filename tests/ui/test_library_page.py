@@ -2,9 +2,9 @@ import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLineEdit
 
-from fitroom.domain.task import Task
-from fitroom.library.find import find_model
-from fitroom.library.pull import pull
+from fitroom.core.task import Task
+from fitroom.models.find import find_model
+from fitroom.models.library.pull import pull
 from tests.rig.hub import Fault
 from tests.rig.small_models import flip_last_byte, model_file
 

@@ -4,22 +4,22 @@ from functools import partial
 import pytest
 from PySide6.QtCore import Qt
 
-from fitroom.backends.llama_cpp.measured import measured_speeds
 from fitroom.cli.main import run_command
-from fitroom.domain.options import Aim
-from fitroom.domain.plan import Verdict
-from fitroom.engines.ports import free_port
+from fitroom.core.options import Aim
+from fitroom.core.plan import Verdict
+from fitroom.engines.llama_cpp.measured import measured_speeds
+from fitroom.fitting import try_on
+from fitroom.fitting.browse import BrowseSettings
 from fitroom.hardware import other_load
 from fitroom.hardware.other_load import IGNORE_LOAD
 from fitroom.launch.request import last_request
 from fitroom.launch.server_settings import keep_port
 from fitroom.measuring.timing import Method
+from fitroom.net.ports import free_port
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.job import Job
 from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED
-from fitroom.workflows.fitting import try_on
-from fitroom.workflows.fitting.browse import BrowseSettings
 from tests.rig.hub import Fault
 
 

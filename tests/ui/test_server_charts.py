@@ -1,5 +1,4 @@
-from fitroom.domain.gauges import GaugeState, Sample
-from fitroom.domain.readings import GpuReading, Readings
+from fitroom.core.gauges import GaugeState, GpuReading, Readings, Sample
 from fitroom.ui.server.charts import Charts
 
 

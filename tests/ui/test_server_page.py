@@ -10,18 +10,18 @@ import pytest
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtWidgets import QApplication, QSystemTrayIcon
 
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.server import Phase
-from fitroom.domain.task import Answer, Task
-from fitroom.engines.log import MAX_LINES
-from fitroom.engines.ports import free_port
+from fitroom.agents.snippets import CLIENTS
+from fitroom.client.fixes import apply_fix, restart_for_agents
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.server import Phase
+from fitroom.core.task import Answer, Task
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import ServerSettings, keep_port
+from fitroom.net.ports import free_port
+from fitroom.process.log import MAX_LINES
 from fitroom.ui.server.options import ServerOptionsPanel
 from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
-from fitroom.workflows.serving.fixes import apply_fix, restart_for_agents
-from fitroom.workflows.serving.snippets import CLIENTS
 from tests.fixtures.gateway import EMBEDDER, loaded, send
 from tests.fixtures.serving import chat, is_gone, small_options, until
 from tests.fixtures.windows import needs_signals

@@ -3,7 +3,7 @@ from PySide6.QtCore import Qt
 
 from fitroom.ui.kit.theme import DARK, colours
 from fitroom.ui.preferences import WindowSettings
-from fitroom.workflows.preferences import read_preferences
+from fitroom.ui.settings.values import read_preferences
 
 
 @pytest.fixture

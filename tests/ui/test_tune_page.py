@@ -6,14 +6,14 @@ from PySide6.QtCore import QPoint
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QAbstractButton, QDialog, QFileDialog, QLineEdit, QPlainTextEdit
 
-from fitroom.backends.llama_cpp.measured import measured_speeds
 from fitroom.cli.main import run_command
-from fitroom.domain.options import LaunchOptions
+from fitroom.core.options import LaunchOptions
+from fitroom.engines.llama_cpp.measured import measured_speeds
 from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
-from fitroom.profiles.store import all_profiles, save
+from fitroom.launch.profiles.store import all_profiles, save
+from fitroom.service.speed_check import SpeedNotice
+from fitroom.tuning.profiles.exchange import read_file
 from fitroom.ui.kit.dialogs import QuestionDialog
-from fitroom.workflows.tuning.profile_exchange import read_file
-from fitroom.workflows.tuning.speed_check import SpeedNotice
 
 
 @pytest.fixture

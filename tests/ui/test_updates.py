@@ -1,9 +1,9 @@
 import pytest
 
-from fitroom.backends.llama_cpp.builds import known_builds
-from fitroom.backends.llama_cpp.updates import install_recommended
-from fitroom.domain.task import Task
-from fitroom.workflows.engines.update_settings import UpdateSettings
+from fitroom.core.task import Task
+from fitroom.engine_setup.update_settings import UpdateSettings
+from fitroom.engines.llama_cpp.builds import known_builds
+from fitroom.engines.llama_cpp.updates import install_recommended
 from tests.rig.newer_engine import NEWER_BUILD
 from tests.rig.small_models import flint_file
 

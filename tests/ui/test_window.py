@@ -8,9 +8,9 @@ import threading
 import pytest
 from PySide6.QtCore import QTimer
 
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.task import Task
-from fitroom.library.find import find_model
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.task import Task
+from fitroom.models.find import find_model
 from fitroom.ui.application import open_main_window, remember_window, show_unexpected_errors
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.ui.preferences import WindowSettings
@@ -67,7 +67,7 @@ def test_a_launch_that_is_tried_again_still_ends_in_chat(window, user, monkeypat
         raise FitroomError("offline", "Cannot reach the hub.", Fix.RETRY)
 
     monkeypatch.setattr("fitroom.launch.pool.Pool.fetch", fail)
-    monkeypatch.setattr("fitroom.workflows.serving.fixes.apply_fix", lambda *_: None)
+    monkeypatch.setattr("fitroom.client.fixes.apply_fix", lambda *_: None)
     window.run("starter", {})
     user.reads("Cannot reach the hub.")
     user.presses("Try again")

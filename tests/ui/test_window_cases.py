@@ -6,12 +6,12 @@ from PySide6.QtGui import QMouseEvent, QWheelEvent
 from PySide6.QtWidgets import QApplication, QLabel
 
 from fitroom.cli.main import run_command
-from fitroom.domain.options import Aim
-from fitroom.domain.task import Task
+from fitroom.core.options import Aim
+from fitroom.core.task import Task
 from fitroom.launch.pool import Pool
 from fitroom.launch.server_settings import ServerSettings
-from fitroom.library.collection import add_paths, list_library
-from fitroom.library.find import find_model
+from fitroom.models.find import find_model
+from fitroom.models.library.collection import add_paths, list_library
 from fitroom.ui.application import open_main_window, remember_window
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.ui.kit.theme import apply_text_size

@@ -1,1 +1,1 @@
-"""The streaming client and stored conversations."""
+"""Conversations: storing them, attaching files, and getting answers."""

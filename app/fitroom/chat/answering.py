@@ -6,18 +6,18 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from fitroom.chat.calling import MAX_ROUNDS, Tools, too_many_rounds
-from fitroom.chat.client import ChatRequest, Delta, Written, stream_chat
-from fitroom.chat.conversation import Conversation, Ending, Message, Stats, ToolCall, last_question
+from fitroom.chat.conversation import Conversation, Ending, Message, Stats, last_question
 from fitroom.chat.loops import LoopWatch
 from fitroom.chat.prompt import prompt_tokens, wire_messages
-from fitroom.chat.refusals import ContextFull
-from fitroom.chat.request import advanced_fields, dialect_of
-from fitroom.chat.sampling import sampling_for
+from fitroom.chat.sampling import advanced_fields, sampling_for
 from fitroom.chat.target import ChatTarget
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.measurement import Timings
-from fitroom.domain.task import Progress
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import FitroomError
+from fitroom.core.measurement import Timings
+from fitroom.core.task import Progress
+from fitroom.net.chat_api.refusals import ContextFull
+from fitroom.net.chat_api.request import ToolCall, dialect_of
+from fitroom.net.chat_api.stream import ChatRequest, Delta, Written, stream_chat
 
 _GO_ON = "Continue exactly where you stopped. Do not repeat anything."
 _LAST_TOKENS = 24  # with drafting, the engine stops a little short of the context's end
@@ -46,11 +46,13 @@ def write_answer(
         request = replace(
             _request(chat, sent, answer, target), tools=[t.wire for t in tools.offered]
         )
-        builder, delta = AnswerBuilder(answer, target, chat.left_out), Delta()
+        builder = AnswerBuilder(answer, target, chat.left_out)
+        delta = Delta()
         with closing(stream_chat(target.endpoint, request, cancel)) as deltas:
             for delta in deltas:
                 yield (live := builder.write(delta))
-        used, context = (delta.timings.prompt_tokens or 0) + delta.timings.tokens, target.context
+        used = (delta.timings.prompt_tokens or 0) + delta.timings.tokens
+        context = target.context
         if delta.finish_reason == "length" and context and used >= context - _LAST_TOKENS:
             raise ContextFull(used, context)
         if not delta.calls:
@@ -67,7 +69,9 @@ def _with_results(
         answer = replace(answer, content=answer.content.rstrip() + "\n\n")
     number = answer.calls[-1].round + 1 if answer.calls else 0
     for call in calls:
-        earlier, written, thought = answer.calls, len(answer.content), len(answer.reasoning)
+        earlier = answer.calls
+        written = len(answer.content)
+        thought = len(answer.reasoning)
         placed = replace(call, round=number, content_at=written, reasoning_at=thought)
         for state in tools.carry_out(placed, context, cancel):
             yield (answer := replace(answer, calls=(*earlier, state)))
@@ -76,7 +80,8 @@ def _with_results(
 def _request(
     chat: Conversation, sent: Sequence[Message], answer: Message, target: ChatTarget
 ) -> ChatRequest:
-    options, resume = chat.options, dialect_of(target.endpoint).resume
+    options = chat.options
+    resume = dialect_of(target.endpoint).resume
     question = sent[last_question(sent) :][:1]
     if target.lacks_projector and any(message.has_image for message in question):
         raise FitroomError("needs_vision", f"{target.model} was started without its projector.")
@@ -105,7 +110,9 @@ def _request(
 
 class AnswerBuilder:
     def __init__(self, start: Message, target: ChatTarget, left_out: int) -> None:
-        self._start, self._target, self._left_out = start, target, left_out
+        self._start = start
+        self._target = target
+        self._left_out = left_out
         self._before = start.stats or Stats()
         self._written = written = Written(*start.last_round)
         self._earlier_content = start.content.removesuffix(written.content)
@@ -115,7 +122,8 @@ class AnswerBuilder:
         self._thinking_s = self._before.thinking_s
 
     def write(self, delta: Delta) -> Live:
-        written, start = self._written, self._start
+        written = self._written
+        start = self._start
         written.add(delta)
         if delta.content or delta.reasoning or delta.was_thinking:
             now = time.monotonic()
@@ -125,7 +133,8 @@ class AnswerBuilder:
         ending = Ending.WRITING
         if delta.finish_reason is not None and not delta.calls:
             ending = Ending.LENGTH if delta.finish_reason == "length" else Ending.COMPLETE
-        target, timings = self._target, self._with_earlier_part(delta.timings)
+        target = self._target
+        timings = self._with_earlier_part(delta.timings)
         message = replace(
             start,
             content=self._earlier_content + written.content,

@@ -3,15 +3,17 @@
 import io
 import math
 import stat
+import zipfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fitroom.chat.conversation import Attachment
 from fitroom.chat.prompt import estimate_tokens
-from fitroom.chat.word import is_word, word_text
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Progress, Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Progress, Task
 from fitroom.storage.files import UTF_8_NAMES, decode_text, encoding_of
 
 MAX_FILE_BYTES = 100_000_000
@@ -70,7 +72,8 @@ def document(name: str, raw: bytes, task: Task) -> Attachment:
         raise refused(name, "it is not text, a PDF, a .docx or an image. Save it as one of those")
     if len(raw) > MAX_TEXT_BYTES:
         raise _too_large(name, MAX_TEXT_BYTES)
-    if (encoding := encoding_of(raw)) in UTF_8_NAMES:
+    encoding = encoding_of(raw)
+    if encoding in UTF_8_NAMES:
         return text_attachment(name, decode_text(raw, encoding))
     return read_as(name, raw, encoding)
 
@@ -141,3 +144,40 @@ def _pdf_text(name: str, raw: bytes, task: Task) -> str:
     if not any(pages):
         raise refused(name, "it holds no text. If it is a scan, attach its pages as images")
     return "\n\n".join(filter(None, pages))
+
+
+MAX_UNPACKED_BYTES = 200_000_000
+
+
+def is_word(raw: bytes) -> bool:
+    return raw.startswith(b"PK") and b"word/document" in raw
+
+
+def word_text(raw: bytes) -> str:
+    """A broken file raises many kinds of error."""
+    import docx
+
+    with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES // 10**6} MB")
+    return "\n\n".join(filter(str.strip, _blocks(docx.Document(io.BytesIO(raw)).element.body)))
+
+
+def _blocks(container: Any) -> Iterator[str]:
+    """From the XML, because python-docx's own text lacks tracked insertions and form fields."""
+    for element in container:
+        kind = str(element.tag).rpartition("}")[2]
+        if kind == "p":
+            yield _marker(element) + "".join(run.text for run in element.xpath(".//w:r"))
+        elif kind == "tbl":
+            rows = ((" ".join(_blocks(cell)) for cell in row.tc_lst) for row in element.tr_lst)
+            yield "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+        elif kind in ("sdt", "sdtContent"):
+            yield from _blocks(element)
+
+
+def _marker(paragraph: Any) -> str:
+    style = paragraph.style or ""
+    if style.startswith("Heading") and style[-1].isdigit():
+        return "#" * int(style[-1]) + " "
+    return "- " if style.startswith("List") or paragraph.xpath("w:pPr/w:numPr") else ""

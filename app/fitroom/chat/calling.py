@@ -6,10 +6,9 @@ from typing import Any
 
 import msgspec
 
-from fitroom.chat.conversation import CallState, ToolCall
-from fitroom.chat.request import Json
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError, Fix
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError, Fix
+from fitroom.net.chat_api.request import CallState, Json, ToolCall
 
 MAX_ROUNDS = 20  # for one answer
 MAX_RESULT_CHARS = 40_000
@@ -47,11 +46,13 @@ class Tools:
                 return
             cancel.check()
             yield replace(call, state=CallState.RUNNING)
-            state, result = CallState.DONE, tool.run(arguments, cancel) or "(No output.)"
+            state = CallState.DONE
+            result = tool.run(arguments, cancel) or "(No output.)"
         except Cancelled:
             raise
         except FitroomError as error:
-            state, result = CallState.FAILED, error.message
+            state = CallState.FAILED
+            result = error.message
         # As many characters as the context has tokens is about a quarter of it.
         if len(result) > (limit := min(MAX_RESULT_CHARS, context or MAX_RESULT_CHARS)):
             result = f"{result[:limit]}\n[Cut to {limit:,} of its {len(result):,} characters.]"

@@ -8,9 +8,9 @@ from pathlib import Path
 from fitroom.chat.attachments import MAX_TEXT_BYTES, looks_like_text, refused, text_attachment
 from fitroom.chat.conversation import Attachment
 from fitroom.chat.wording import counted
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Progress, Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Progress, Task
 from fitroom.storage.files import decode_text, read_text
 
 MAX_FILES = 2000
@@ -22,12 +22,15 @@ _NEVER = (
 
 
 def folder_attachment(folder: Path, task: Task) -> Attachment:
-    parts, skipped, size = [], [], 0
+    parts = []
+    skipped = []
+    size = 0
     for count, path in enumerate(_files(folder, task)):
         if count >= MAX_FILES or size > MAX_TEXT_BYTES:
             limit = f"{MAX_FILES:,} files or {units.file_size(MAX_TEXT_BYTES)} of text"
             raise refused(folder.name, f"it has more than {limit}. Attach a folder inside it")
-        name, raw = path.relative_to(folder).as_posix(), None
+        name = path.relative_to(folder).as_posix()
+        raw = None
         task.report(Progress(f"Reading {folder.name}"))
         with suppress(OSError):
             raw = path.read_bytes() if path.stat().st_size <= MAX_CODE_FILE_BYTES else None

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
-from fitroom.domain.measurement import Timings
-from fitroom.domain.model import Sampling
+from fitroom.core.measurement import Timings
+from fitroom.core.model import Sampling
+from fitroom.net.chat_api.request import ToolCall
 
 MAX_TITLE_CHARS = 200
 _AUTOMATIC_TITLE_CHARS = 48
@@ -49,28 +50,6 @@ class Stats:
     timings: Timings = field(default_factory=Timings)
     thinking_s: float | None = None
     left_out: int = 0  # the first messages that were not in its prompt
-
-
-class CallState(StrEnum):
-    WAITING = "waiting"  # for the user's approval
-    RUNNING = "running"
-    DONE = "done"
-    FAILED = "failed"
-    DENIED = "denied"
-    STOPPED = "stopped"
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # JSON, as the model wrote it
-    server: str = ""
-    state: CallState = CallState.STOPPED
-    result: str = ""  # what the model is told, whatever the state
-    round: int = 0  # calls that were asked for together share one
-    content_at: int = 0  # how much of the answer, and of its thinking, came before it
-    reasoning_at: int = 0
 
 
 @dataclass(frozen=True)

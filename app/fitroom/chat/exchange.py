@@ -19,10 +19,11 @@ from fitroom.chat.conversation import (
 )
 from fitroom.chat.foreign import foreign_chats
 from fitroom.chat.wording import call_title, stats_line
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.storage.files import decode_text, read_text
 
-FORMAT, VERSION = "fitroom-chats", 1
+FORMAT = "fitroom-chats"
+VERSION = 1
 MAX_IMPORT_BYTES = 500_000_000
 _MAX_COUNT = 2**31
 _MAX_TIME = 32_503_680_000  # the year 3000; Windows formats no later date
@@ -63,7 +64,8 @@ def to_markdown(chat: Conversation) -> str:
 def _markdown_of(message: Message) -> list[str]:
     parts = ["## You" if message.role is Role.USER else "## Assistant"]
     parts += [f"*Attached: {file.name}*" for file in message.attachments]
-    if thinking := message.reasoning.strip():
+    thinking = message.reasoning.strip()
+    if thinking:
         parts.append("\n".join(f"> {line}" for line in ["**Thinking**", "", *thinking.split("\n")]))
     for call in message.calls:
         text = f"{shown_arguments(call)}\n\n{call.result}".strip()

@@ -30,7 +30,8 @@ def folded(text: str) -> str:
 
 @cache
 def _folded_letter(letter: str) -> str:
-    if (beyond := ord(letter) - 0x10000) >= 0:
+    beyond = ord(letter) - 0x10000
+    if beyond >= 0:
         return chr(0xD800 + (beyond >> 10)) + chr(0xDC00 + (beyond & 0x3FF))
     base, *marks = list(unicodedata.normalize("NFD", letter))
     return base if all("\u0300" <= mark <= "\u036f" for mark in marks) else letter

@@ -8,19 +8,11 @@ from typing import Any
 
 import msgspec
 
-from fitroom.chat.conversation import (
-    Attachment,
-    CallState,
-    Conversation,
-    Message,
-    Options,
-    Role,
-    Stats,
-    ToolCall,
-)
+from fitroom.chat.conversation import Attachment, Conversation, Message, Options, Role, Stats
 from fitroom.chat.prompt import estimate_tokens
-from fitroom.chat.thinking import TagSplitter
-from fitroom.domain.measurement import Timings
+from fitroom.core.measurement import Timings
+from fitroom.net.chat_api.request import CallState, ToolCall
+from fitroom.net.chat_api.thinking import TagSplitter
 
 Fields = dict[str, Any]
 _PICTURES = ("image/png", "image/jpeg")
@@ -28,7 +20,8 @@ _PICTURES = ("image/png", "image/jpeg")
 
 def foreign_chats(records: list[Any]) -> list[Conversation]:
     """`records` are a file's JSON values. Empty if they are neither program's."""
-    chats, pages = [], []
+    chats = []
+    pages = []
     for record in records:
         if not isinstance(record, dict):
             continue
@@ -51,7 +44,8 @@ def _of_lm_studio(chat: Fields) -> Conversation:
     prompts = [each["value"] for each in settings if each["key"] == "llm.prediction.systemPrompt"]
     system_prompt = next(filter(None, prompts), chat.get("systemPrompt") or "")
     messages: list[Message] = []
-    leaf_id, began = None, _seconds(chat["createdAt"])
+    leaf_id = None
+    began = _seconds(chat["createdAt"])
     for turn in chat["messages"]:
         ids = []
         for version in turn["versions"]:
@@ -91,9 +85,11 @@ def _with_step(message: Message, step: Fields) -> Message:
             message = _with_call(message, ToolCall(call_id, part["name"], arguments))
         elif part["type"] == "toolCallResult":
             message = _with_result(message, call_id, part.get("content") or "")
-    if about := step.get("genInfo"):
+    about = step.get("genInfo")
+    if about:
         figures = about.get("stats") or {}
-        tokens, speed = figures.get("predictedTokensCount") or 0, figures.get("tokensPerSecond")
+        tokens = figures.get("predictedTokensCount") or 0
+        speed = figures.get("tokensPerSecond")
         stats = Stats(about.get("identifier") or "", timings=Timings(tokens, decode_tps=speed))
         message = replace(message, stats=stats)
     return message
@@ -121,7 +117,8 @@ def _of_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
             if not (above and goes_on and role is Role.ASSISTANT):
                 made_at = _seconds(entry.get("timestamp"))
                 above = Message(len(messages) + 1, ids[entry["id"]], role, "", created_at=made_at)
-            messages[above.id], ids[entry["id"]] = _with_entry(above, entry), above.id
+            messages[above.id] = _with_entry(above, entry)
+            ids[entry["id"]] = above.id
     return Conversation(
         title=chat.get("name") or "",
         pinned=bool(chat.get("pinned")),
@@ -154,7 +151,8 @@ def _with_entry(message: Message, entry: Fields) -> Message:
     for extra in entry.get("extra") or ():
         message = _with_file(message, _attachment(extra))
     if message.role is Role.ASSISTANT and (figures := entry.get("timings")):
-        tokens, ms = figures.get("predicted_n") or 0, figures.get("predicted_ms")
+        tokens = figures.get("predicted_n") or 0
+        ms = figures.get("predicted_ms")
         timings = Timings(tokens, decode_tps=tokens / ms * 1000 if ms else None)
         message = replace(message, stats=Stats(entry.get("model") or "", timings=timings))
     return message
@@ -162,7 +160,8 @@ def _with_entry(message: Message, entry: Fields) -> Message:
 
 def _attachment(extra: Fields) -> Attachment:
     name = extra.get("name") or "A file"
-    if text := extra.get("content"):
+    text = extra.get("content")
+    if text:
         return Attachment(name, "text/plain", text.encode(), estimate_tokens(text))
     kind, _, data = extra.get("base64Url", "").removeprefix("data:").partition(";base64,")
     return Attachment(name, kind, base64.b64decode(data)) if kind in _PICTURES else _missing(name)
@@ -179,10 +178,13 @@ def _missing(name: str) -> Attachment:
 def _with_text(message: Message, content: str, reasoning: str) -> Message:
     if message.role is Role.ASSISTANT and content.lstrip().startswith("<think>"):
         tags = TagSplitter()
-        (content, tagged, _), held = tags.feed(content), tags.finish()
-        content, reasoning = content + held[0], reasoning + tagged + held[1]
+        (content, tagged, _) = tags.feed(content)
+        held = tags.finish()
+        content = content + held[0]
+        reasoning = reasoning + tagged + held[1]
     gap = "\n\n" if message.content and content else ""
-    content, reasoning = message.content + gap + content, message.reasoning + reasoning
+    content = message.content + gap + content
+    reasoning = message.reasoning + reasoning
     return replace(message, content=content, reasoning=reasoning)
 
 
@@ -191,7 +193,8 @@ def _with_file(message: Message, file: Attachment) -> Message:
 
 
 def _with_call(message: Message, call: ToolCall) -> Message:
-    written, thought = len(message.content), len(message.reasoning)
+    written = len(message.content)
+    thought = len(message.reasoning)
     call = replace(call, round=len(message.calls), content_at=written, reasoning_at=thought)
     return replace(message, calls=(*message.calls, call))
 

@@ -9,11 +9,13 @@ def is_looping(text: str, repeats: int = 4, min_chars: int = 600) -> bool:
     """Whether `text` ends in one passage, `repeats` times over and for at least `min_chars`."""
     if len(text) < min_chars:
         return False
-    probe, end = text[-_PROBE_CHARS:], len(text) - 1
+    probe = text[-_PROBE_CHARS:]
+    end = len(text) - 1
     earliest = max(len(text) - _PROBE_CHARS - _MAX_PERIOD_CHARS, 0)
     # The last words may also occur inside the passage, so try a few of their earlier places.
     for _ in range(8):
-        if (start := text.rfind(probe, earliest, end)) < 0:
+        start = text.rfind(probe, earliest, end)
+        if start < 0:
             break
         period = len(text) - _PROBE_CHARS - start
         tail = text[-max(period * repeats, min_chars) :]
@@ -32,7 +34,8 @@ class LoopWatch:
 
     def looping(self, text: str) -> bool:
         if abs(len(text) - self._checked_chars) >= _CHECK_EVERY_CHARS:
-            self._checked_chars, self._looping = len(text), is_looping(text)
+            self._checked_chars = len(text)
+            self._looping = is_looping(text)
         return self._looping
 
     def hopeless(self, text: str) -> bool:

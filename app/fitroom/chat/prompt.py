@@ -8,7 +8,7 @@ from itertools import groupby
 
 from fitroom.chat.calling import round_messages
 from fitroom.chat.conversation import Attachment, Conversation, Message, Role, last_question
-from fitroom.chat.request import Json
+from fitroom.net.chat_api.request import Json
 
 _TEMPLATE_TOKENS = 5  # the marks that a chat template puts around a message
 _SHARE_KEPT = 0.6  # of the context, after leaving turns out, so that the chat can go on a while
@@ -20,13 +20,16 @@ def wire_messages(system_prompt: str, branch: Sequence[Message], sees: bool) -> 
     if system_prompt.strip():
         messages.append({"role": "system", "content": system_prompt})
     for message in _alternating(branch):
-        thinks, written, thought = message is branch[-1], 0, 0
+        thinks = message is branch[-1]
+        written = 0
+        thought = 0
         for _, group in groupby(message.calls, key=lambda call: call.round):
             calls = list(group)
             content = message.content[written : calls[0].content_at]
             reasoning = message.reasoning[thought : calls[0].reasoning_at] if thinks else ""
             messages += round_messages(content, reasoning, calls)
-            written, thought = calls[0].content_at, calls[0].reasoning_at
+            written = calls[0].content_at
+            thought = calls[0].reasoning_at
         content, reasoning = message.last_round
         if message.role is Role.USER:
             messages.append({"role": "user", "content": _content(message, sees)})
@@ -54,7 +57,8 @@ def _alternating(branch: Sequence[Message]) -> list[Message]:
                 replace(c, round=-1 - c.round, content_at=c.content_at + shift)
                 for c in message.calls
             )
-            files, calls = earlier.attachments + message.attachments, (*earlier.calls, *later)
+            files = earlier.attachments + message.attachments
+            calls = (*earlier.calls, *later)
             message = replace(message, content=text, attachments=files, calls=calls)
         turns.append(message)
     return turns
@@ -120,7 +124,8 @@ def turns_to_leave_out(
     `counted` is the engine's figure for what was sent, to which the estimates are scaled.
     """
     sent = chat.sent(branch)
-    first, last = len(branch) - len(sent), last_question(branch)
+    first = len(branch) - len(sent)
+    last = last_question(branch)
     left = prompt_tokens(chat.options.system_prompt, sent)
     context = context or counted or left  # where the server did not say, it is just full
     scale = (counted or context) / max(left, 1)

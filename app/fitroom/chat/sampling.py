@@ -1,9 +1,15 @@
 """How words are chosen: by the publisher's advice for a kind of answer, or by the user's values."""
 
 from dataclasses import asdict, replace
+from typing import Any
+
+import msgspec
 
 from fitroom.chat.conversation import Options
-from fitroom.domain.model import Sampling
+from fitroom.core.errors import FitroomError
+from fitroom.core.model import Sampling
+from fitroom.core.server import Endpoint
+from fitroom.net.chat_api.request import Json, dialect_of
 
 Advice = tuple[tuple[str, Sampling], ...]  # as in Model.sampling
 
@@ -36,3 +42,23 @@ def sampling_for(
     # A server starts with the first advice, so whatever differs from that is the user's own flag.
     flags = asdict(of_server or usual).items() - asdict(usual).items()
     return replace(advised, **dict(flags))
+
+
+def advanced_fields(endpoint: Endpoint, options: Options) -> Json:
+    spellings = dialect_of(endpoint).spellings
+    fields = {key: getattr(options, name) for name, key in spellings.items()}
+    fields |= {"seed": options.seed, "stop": options.stop or None}
+    schema = parsed_schema(options.json_schema)
+    if schema:
+        named = {"name": "answer", "schema": schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def parsed_schema(text: str) -> Json | None:
+    if not text.strip():
+        return None
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any]) or {"type": "object"}
+    except (ValueError, RecursionError) as error:
+        raise FitroomError("bad_schema", f"The JSON schema cannot be read: {error}.") from error

@@ -13,7 +13,6 @@ from fitroom.chat import search
 from fitroom.chat.conversation import (
     MAX_TITLE_CHARS,
     Attachment,
-    CallState,
     Conversation,
     Ending,
     Message,
@@ -21,16 +20,18 @@ from fitroom.chat.conversation import (
     Role,
     Stats,
     Summary,
-    ToolCall,
     automatic_title,
 )
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
+from fitroom.net.chat_api.request import CallState, ToolCall
 from fitroom.storage.database import Database
 
 T = TypeVar("T")
-_STATS, _OPTIONS = msgspec.json.Decoder(Stats), msgspec.json.Decoder(Options)
+_STATS = msgspec.json.Decoder(Stats)
+_OPTIONS = msgspec.json.Decoder(Options)
 _CALLS = msgspec.json.Decoder(tuple[ToolCall, ...])
-_ROLES, _ENDINGS = {role.value: role for role in Role}, {end.value: end for end in Ending}
+_ROLES = {role.value: role for role in Role}
+_ENDINGS = {end.value: end for end in Ending}
 _HAS_MESSAGES = "EXISTS (SELECT 1 FROM messages WHERE chat_id = chats.id)"
 
 
@@ -75,7 +76,8 @@ class ChatStore:
 
     def blank(self, options: Options) -> int:
         """The chat without messages, which holds the draft of the next one."""
-        if chat_id := self._first_id(f"deleted_at IS NULL AND NOT {_HAS_MESSAGES}"):
+        chat_id = self._first_id(f"deleted_at IS NULL AND NOT {_HAS_MESSAGES}")
+        if chat_id:
             return chat_id
         now = time.time()
         return self.add_chats([Conversation(options=options, created_at=now, updated_at=now)])[0]
@@ -87,7 +89,9 @@ class ChatStore:
                 raise FitroomError("no_chat", "That chat is no longer in the store.")
             files: defaultdict[int | None, tuple[Attachment, ...]] = defaultdict(tuple)
             for row in db.execute("SELECT * FROM attachments WHERE chat_id = ?", (chat_id,)):
-                name, kind, counted = row["name"], row["media_type"], bool(row["counted"])
+                name = row["name"]
+                kind = row["media_type"]
+                counted = bool(row["counted"])
                 # A full disk can keep a store from being migrated, and so from having these.
                 read_as = map(dict(row).get, ("encoding", "original"))
                 file = Attachment(name, kind, row["data"], row["tokens"], counted, *read_as)
@@ -137,7 +141,8 @@ class ChatStore:
 
     def delete_message(self, chat: Conversation, message_id: int) -> None:
         """Its replies stay, and follow the message before it."""
-        parent_id, shown = chat.by_id[message_id].parent_id, [t.message.id for t in chat.turns]
+        parent_id = chat.by_id[message_id].parent_id
+        shown = [t.message.id for t in chat.turns]
         leaf_id = next((each for each in reversed(shown) if each != message_id), None)
         left_out = chat.left_out - (message_id in shown[: chat.left_out])
         with self._database.transaction() as db:
@@ -183,7 +188,8 @@ class ChatStore:
         self._set(chat_id, "deleted_at", time.time() if deleted else None)
 
     def rename(self, chat_id: int, title: str) -> None:
-        if title := " ".join(title.split())[:MAX_TITLE_CHARS]:
+        title = " ".join(title.split())[:MAX_TITLE_CHARS]
+        if title:
             self._set(chat_id, "title", title)
 
     def _set(self, chat_id: int, column: str, value: object) -> None:
@@ -218,7 +224,8 @@ def _decoded(decoder: msgspec.json.Decoder[T], text: str | None) -> T | None:
 
 
 def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Message:
-    parent_id, calls = row["parent_id"], _decoded(_CALLS, row["calls"]) or ()
+    parent_id = row["parent_id"]
+    calls = _decoded(_CALLS, row["calls"]) or ()
     return Message(
         row["id"],
         parent_id if parent_id is not None and parent_id < row["id"] else None,
@@ -234,7 +241,8 @@ def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Mess
 
 
 def _insert(db: sqlite3.Connection, table: str, **values: object) -> int:
-    columns, marks = ", ".join(values), ", ".join("?" * len(values))
+    columns = ", ".join(values)
+    marks = ", ".join("?" * len(values))
     statement = f"INSERT INTO {table} ({columns}) VALUES ({marks})"
     row_id = db.execute(statement, tuple(values.values())).lastrowid
     assert row_id is not None
@@ -251,7 +259,8 @@ def _save_answer(db: sqlite3.Connection, chat_id: int, answer: Message) -> None:
             back = "UPDATE chats SET leaf_id = ? WHERE id = ? AND leaf_id = ?"
             db.execute(back, (answer.parent_id, chat_id, answer.id))
         return
-    stats, calls = answer.stats and _encoded(answer.stats), _encoded_calls(answer)
+    stats = answer.stats and _encoded(answer.stats)
+    calls = _encoded_calls(answer)
     saved = db.execute(
         "UPDATE messages SET content = ?, reasoning = ?, ending = ?, stats = ?, calls = ? "
         f"WHERE {same}",

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from fitroom.chat.client import posted
 from fitroom.chat.conversation import Attachment
-from fitroom.chat.request import Json, dialect_of
 from fitroom.chat.sampling import Advice
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.model import Sampling
-from fitroom.domain.plan import Verdict
-from fitroom.domain.server import Endpoint, ServerState
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.model import Sampling
+from fitroom.core.plan import Verdict
+from fitroom.core.server import Endpoint, ServerState
+from fitroom.net.chat_api.request import Json, dialect_of
+from fitroom.net.chat_api.stream import posted
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,11 @@ class ChatTarget:
 def target_of(state: ServerState) -> ChatTarget | None:
     if state.endpoint is None or state.launch is None:
         return None
-    model, plan, traits = state.launch.model, state.launch.plan, state.launch.engine.traits
-    planned, threads = traits.tunable, plan.options.threads or 0
+    model = state.launch.model
+    plan = state.launch.plan
+    traits = state.launch.engine.traits
+    planned = traits.tunable
+    threads = plan.options.threads or 0
     on_processor = plan.verdict is not Verdict.GPU
     return ChatTarget(
         state.endpoint,
@@ -102,3 +105,25 @@ def _asked(endpoint: Endpoint, route: str, body: Json | None, cancel: Cancel) ->
         raise
     except (FitroomError, ValueError):
         return {}
+
+
+_UNSURE = "What you send goes to a server that Fitroom does not run, and may leave this computer."
+
+
+def privacy_notice(state: ServerState) -> str:
+    """Empty while it does stay."""
+    if state.launch is None or state.endpoint is None:
+        return ""
+    engine = state.launch.engine
+    if engine.traits.has_own_address:
+        from fitroom.net.http import leaves_computer
+
+        # An Ollama on this computer passes its cloud models on, to the engine's own address.
+        address = state.endpoint.url
+        notice = leaves_computer(address) or leaves_computer(engine.url or address)
+        if notice:
+            return notice
+        # A tunnel or a proxy has a loopback address too.
+        return "" if engine.traits.runs_here else _UNSURE
+    workers = ", ".join(state.launch.options.rpc)
+    return workers and f"What you send leaves this computer: part of the model runs on {workers}."

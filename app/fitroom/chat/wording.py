@@ -1,8 +1,9 @@
 """How an answer's figures and its ending are put to the reader."""
 
-from fitroom.chat.conversation import Attachment, CallState, Ending, Message, Stats, ToolCall
-from fitroom.domain import units
-from fitroom.domain.task import Progress
+from fitroom.chat.conversation import Attachment, Ending, Message, Stats
+from fitroom.core import units
+from fitroom.core.task import Progress
+from fitroom.net.chat_api.request import CallState, ToolCall
 
 _ENDINGS = {
     Ending.LENGTH: "Cut short: it ran out of tokens.",

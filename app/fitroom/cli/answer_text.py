@@ -5,13 +5,13 @@ import sys
 import click
 
 from fitroom.chat.calling import parsed_arguments
-from fitroom.chat.client import Delta, Written
-from fitroom.chat.conversation import ToolCall
 from fitroom.chat.wording import counted
 from fitroom.cli.console import printable
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Answer, Question, Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Answer, Question, Task
+from fitroom.net.chat_api.request import ToolCall
+from fitroom.net.chat_api.stream import Delta, Written
 from fitroom.storage.files import decode_text
 
 
@@ -19,7 +19,8 @@ class Printer:
     """The answer goes to standard output, and the thinking to a terminal's standard error."""
 
     def __init__(self, task: Task, quiet: bool) -> None:
-        self._task, self._quiet = task, quiet
+        self._task = task
+        self._quiet = quiet
         self._open_on_stderr: bool | None = None  # None while no line is open
         self._progress_open = True
 
@@ -56,7 +57,7 @@ class Printer:
         click.echo(text, nl=False, err=on_stderr)
 
 
-def spelt(argument: str) -> str:
+def decode_argument(argument: str) -> str:
     """Bytes that are not UTF-8 reach Python as lone surrogates, which JSON cannot carry."""
     return decode_text(argument.encode(errors="surrogateescape"))
 

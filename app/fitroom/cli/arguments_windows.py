@@ -14,7 +14,8 @@ _START_OF_A_PATH = re.compile(r"[A-Za-z]:(\\|$)|\\\\\w|(\.\.?|~)\\")
 
 def with_folders_mended(arguments: Sequence[str]) -> list[str]:
     for at, word in enumerate(arguments):
-        if (found := _CUT_SHORT.fullmatch(word)) and _is_folder(found["folder"]):
+        found = _CUT_SHORT.fullmatch(word)
+        if found and _is_folder(found["folder"]):
             later = list(arguments[at + 1 :])
             if found["rest"]:
                 # From here on, spaces that were quoted have split words, and the others have not.

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import click
 
-from fitroom.cli.answer_text import Printer, answer_json, figures, spelt
+from fitroom.chat.ask import Query, ask
+from fitroom.chat.tools.servers import read_servers
+from fitroom.cli.answer_text import Printer, answer_json, decode_argument, figures
 from fitroom.cli.ask_input import attachments, is_input_waiting, piped_prompt
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
-from fitroom.domain.options import GivenOptions
+from fitroom.core.options import GivenOptions
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.storage.files import read_text
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.chatting.ask import Query, ask
-from fitroom.workflows.chatting.tools.servers import read_servers
 
 _UNREAD = "The input that was piped in is not read. To attach it, add --file -"
 
@@ -66,18 +66,20 @@ def command(
     With - as the PROMPT, read it from standard input. If the server that is running has this model
     with these options, that one answers.
     """
-    if (readers := (prompt, *files).count("-")) > 1:
+    readers = (prompt, *files).count("-")
+    if readers > 1:
         raise click.UsageError("Standard input can be read only once, so give - only once.")
-    prompt = piped_prompt() if prompt == "-" else spelt(prompt)
+    prompt = piped_prompt() if prompt == "-" else decode_argument(prompt)
     if not prompt.strip():
         raise click.UsageError("The prompt is empty.")
     servers = read_servers(read_text(tools)) if tools else ()
-    query = Query(prompt, spelt(system), thinking, temperature, max_tokens, servers)
+    query = Query(prompt, decode_argument(system), thinking, temperature, max_tokens, servers)
     with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
         query = replace(query, attachments=attachments(files, task))
         if any(file.is_image for file in query.attachments):
             given = {"vision": True, **given}
-        if is_told := not readers and is_input_waiting():
+        is_told = not readers and is_input_waiting()
+        if is_told:
             task.tell(_UNREAD)
         printer = Printer(task, quiet=as_json)
         try:

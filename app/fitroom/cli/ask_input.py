@@ -11,9 +11,9 @@ import click
 
 from fitroom.chat.attachments import MAX_ATTACHMENTS, document, encoding_name, read_file
 from fitroom.chat.conversation import Attachment
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
 from fitroom.storage.files import UTF_8_NAMES, decode_text, encoding_of, full_path
 
 MAX_INPUT_BYTES = 16_000_000
@@ -21,7 +21,8 @@ _IMAGES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF89a": "i
 
 
 def piped_prompt() -> str:
-    encoding = encoding_of(raw := _standard_input())
+    raw = _standard_input()
+    encoding = encoding_of(raw)
     if encoding not in UTF_8_NAMES:
         click.echo(f"The prompt was read as {encoding_name(encoding)}.", err=True)
     return decode_text(raw, encoding)

@@ -16,11 +16,14 @@ from fitroom.cli.options import (
     profile_option,
     yes_option,
 )
-from fitroom.domain.options import OPTIONS, GivenOptions
-from fitroom.domain.task import Task
+from fitroom.core.options import OPTIONS, GivenOptions
+from fitroom.core.task import Task
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
-from fitroom.measuring.exports import (
+from fitroom.measuring.results import Result, Study, stored_results
+from fitroom.measuring.timing import Method
+from fitroom.storage.workspace import Workspace
+from fitroom.tuning.exports import (
     FORMATS,
     HEADERS,
     export_results,
@@ -28,9 +31,6 @@ from fitroom.measuring.exports import (
     result_json,
     table_row,
 )
-from fitroom.measuring.results import Result, Study, stored_results
-from fitroom.measuring.timing import Method
-from fitroom.storage.workspace import Workspace
 
 _Command = Callable[..., None]
 _USUAL = Method()
@@ -117,7 +117,7 @@ def command(
 
 
 def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]:
-    from fitroom.library.find import find_model
+    from fitroom.models.find import find_model
 
     results = stored_results(workspace.database, model)
     if model and not results:  # it may be stored under another spelling
@@ -128,7 +128,7 @@ def _stored(workspace: Workspace, model: str | None, task: Task) -> list[Result]
 def _measure(
     workspace: Workspace, model: str, given: GivenOptions, parameters: dict[str, Any], task: Task
 ) -> list[Result]:
-    from fitroom.workflows.tuning.bench import BenchmarkRequest, benchmark
+    from fitroom.tuning.bench import BenchmarkRequest, benchmark
 
     asked = {
         Study.DEPTH: parameters["sweep"] or parameters["depths"],
@@ -139,7 +139,8 @@ def _measure(
     studies = [study for study, is_asked in asked.items() if is_asked] or [Study.SINGLE]
     if len(studies) > 1:
         raise click.UsageError("Choose one of --sweep, --quants, --profiles and --against.")
-    request, rival_ref = Request(model, given, parameters["profile"]), parameters["against_model"]
+    request = Request(model, given, parameters["profile"])
+    rival_ref = parameters["against_model"]
     rivals = tuple(
         replace(request, ref=rival_ref or model, options={**given, "engine": name})
         for name in parameters["against"]

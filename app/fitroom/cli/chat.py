@@ -6,18 +6,18 @@ from contextlib import closing, suppress
 
 import click
 
-from fitroom.chat.client import ChatRequest, Written, stream_chat
-from fitroom.chat.refusals import ContextFull
-from fitroom.chat.request import Json
-from fitroom.cli.answer_text import Printer, answer_json, figures, spelt
+from fitroom.cli.answer_text import Printer, answer_json, decode_argument, figures
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
-from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.options import GivenOptions
-from fitroom.domain.server import Endpoint
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.options import GivenOptions
+from fitroom.core.server import Endpoint
 from fitroom.launch.any_server import have_served, usual_request
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
+from fitroom.net.chat_api.refusals import ContextFull
+from fitroom.net.chat_api.request import Json
+from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
 
@@ -56,7 +56,9 @@ def command(
             served = have_served(pool, Request(model, given, profile) if model else None, task)
             task.tell(f"Chatting with {served.loaded.id}. {_HELP}")
         assert served.endpoint
-        opening: list[Json] = [{"role": "system", "content": spelt(system)}] if system else []
+        opening: list[Json] = (
+            [{"role": "system", "content": decode_argument(system)}] if system else []
+        )
         history = opening
         for text in _messages():
             if text == "/clear":
@@ -64,7 +66,8 @@ def command(
                 continue
             asked = [*history, {"role": "user", "content": text}]
             request = ChatRequest(asked, thinking=thinking, max_tokens=max_tokens)
-            if written := _answer(served.endpoint, request, as_json):
+            written = _answer(served.endpoint, request, as_json)
+            if written:
                 answer = {"content": written.content, "reasoning_content": written.reasoning}
                 if served.endpoint.dialect != "llama.cpp":
                     del answer["reasoning_content"]
@@ -90,7 +93,7 @@ def _lines() -> Iterator[str]:
         import readline  # noqa: F401  (gives input() its editing keys and its history)
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            yield spelt(input("> "))
+            yield decode_argument(input("> "))
     click.echo(err=True)
 
 

@@ -16,9 +16,9 @@ from typing import Any
 import click
 import msgspec
 
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled
-from fitroom.domain.task import Answer, Progress, Question, Task, answer_unattended
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled
+from fitroom.core.task import Answer, Progress, Question, Task, answer_unattended
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = {True: 0.1, False: 5.0}  # on a terminal, and in a log
@@ -102,7 +102,8 @@ class _Terminal:
             and now - self._shown_at < _SECONDS_BETWEEN_LINES[self._live]
         ):
             return
-        self._step, self._shown_at = progress.step, now
+        self._step = progress.step
+        self._shown_at = now
         percent = "" if progress.fraction is None else f"{progress.fraction:.0%}"
         line = printable("  ".join(filter(None, (progress.step, percent, progress.figures))))
         if self._live:
@@ -144,7 +145,8 @@ class _Terminal:
 @contextmanager
 def terminal_task(yes: bool = False) -> Iterator[Task]:
     """A task that talks to the terminal. Ctrl-C and SIGTERM cancel it; a second one insists."""
-    cancel, terminal = Cancel(), _Terminal(yes)
+    cancel = Cancel()
+    terminal = _Terminal(yes)
 
     def interrupt(*_: object) -> None:
         if cancel.requested:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from fitroom.cli.console import print_json, printable
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.storage.backups import SetAside
 from fitroom.storage.workspace import Workspace
 
@@ -21,7 +21,8 @@ def watching_the_store(workspace: Workspace, quiet: bool) -> Iterator[None]:
     database = workspace.database
 
     def tell() -> bool:
-        if damaged := database.set_aside():
+        damaged = database.set_aside()
+        if damaged:
             click.echo(printable(f"fitroom: {_damage_words(damaged)}"), err=True)
         return damaged is not None
 
@@ -57,7 +58,8 @@ def _checked(workspace: Workspace) -> SetAside | None:
 
 
 def _damaged(workspace: Workspace) -> SetAside:
-    if damaged := _checked(workspace):
+    damaged = _checked(workspace)
+    if damaged:
         return damaged
     raise FitroomError("not_damaged", "The store is sound, and no damaged one is set aside.")
 
@@ -77,7 +79,8 @@ def command(context: click.Context, as_json: bool) -> None:
     if context.invoked_subcommand:
         context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
         return
-    home, damaged = context.obj.home, _checked(context.obj)
+    home = context.obj.home
+    damaged = _checked(context.obj)
     state = _damage_words(damaged) if damaged else "The store is sound."
     _report(as_json, f"{home}\n{state}", folder=home, damaged=damaged)
 
@@ -89,7 +92,8 @@ def restore(workspace: Workspace, as_json: bool) -> None:
     """Bring back the backup of a damaged store."""
     from fitroom.chat.store import ChatStore
 
-    damaged, chats = _damaged(workspace), ChatStore(workspace.database)
+    damaged = _damaged(workspace)
+    chats = ChatStore(workspace.database)
     since = [chats.load(chat.id) for chat in chats.summaries()]
     workspace.database.restore(damaged)
     chats.add_chats(since)
@@ -102,5 +106,6 @@ def restore(workspace: Workspace, as_json: bool) -> None:
 @click.pass_obj
 def dismiss(workspace: Workspace, as_json: bool) -> None:
     """Go on without a damaged store's backup. Its files are kept."""
-    workspace.database.start_afresh(damaged := _damaged(workspace))
+    damaged = _damaged(workspace)
+    workspace.database.start_afresh(damaged)
     _report(as_json, f"The damaged store stays in {damaged.folder}.", folder=damaged.folder)

@@ -4,8 +4,8 @@ import click
 
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import json_option
+from fitroom.doctor import report
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.doctor import report
 
 
 @click.command("doctor")

@@ -7,19 +7,19 @@ from typing import Any
 
 import click
 
-from fitroom.backends.llama_cpp.identity import NAME as LLAMA_CPP
-from fitroom.backends.names import is_address
-from fitroom.backends.registry import known_engines
-from fitroom.backends.remote.backend import Remote
 from fitroom.cli import engine_models
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, yes_option
-from fitroom.domain.engine import Engine
-from fitroom.domain.task import Task
+from fitroom.core.engine import Engine
+from fitroom.core.task import Task
+from fitroom.engine_setup import builds as engine_list
+from fitroom.engine_setup.builds import FACTS, INSTALLABLE, BuildRow
+from fitroom.engines.llama_cpp.identity import NAME as LLAMA_CPP
+from fitroom.engines.names import is_address
+from fitroom.engines.registry import known_engines
+from fitroom.engines.remote.backend import Remote
 from fitroom.storage.files import MAX_TEXT_BYTES, decode_text
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.engines import builds as engine_list
-from fitroom.workflows.engines.builds import FACTS, INSTALLABLE, BuildRow
 
 
 def _row_json(row: BuildRow) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def install(
     as_json: bool,
 ) -> None:
     """Install llama.cpp: by default the best build for this computer."""
-    from fitroom.backends.llama_cpp.updates import install_engine, install_from_archive
+    from fitroom.engines.llama_cpp.updates import install_engine, install_from_archive
 
     if archive and (backend or build):
         raise click.UsageError("An archive is one build already: leave out --backend and --build.")
@@ -137,8 +137,8 @@ def install(
 @click.pass_obj
 def update(workspace: Workspace, check: bool, as_json: bool) -> None:
     """Install the newest stable build. It becomes the default if it passes its test."""
-    from fitroom.backends.llama_cpp.updates import update_engine
-    from fitroom.workflows.engines.staying_current import check_updates
+    from fitroom.engine_setup.staying_current import check_updates
+    from fitroom.engines.llama_cpp.updates import update_engine
 
     with terminal_task() as task:
         found = check_updates(workspace, task)
@@ -151,7 +151,8 @@ def update(workspace: Workspace, check: bool, as_json: bool) -> None:
         click.echo(f"{engine.name} is the default engine. `fitroom engine rollback` goes back.")
     else:
         click.echo(printable(found.engine.sentence))
-    if own := found.fitroom:
+    own = found.fitroom
+    if own:
         click.echo(printable(f"{own.sentence} {own.page if own.available and own.page else ''}"))
 
 
@@ -187,7 +188,7 @@ def add(workspace: Workspace, target: str, name: str | None, has_key: bool, as_j
             workspace, lambda t: engine_list.add_program(workspace, Path(target), t, name), as_json
         )
         return
-    from fitroom.workflows.engines.remotes import add_remote
+    from fitroom.engine_setup.remotes import add_remote
 
     key = _read_key() if has_key else ""
     with terminal_task() as task:
@@ -212,7 +213,7 @@ def remove(workspace: Workspace, name: str, as_json: bool) -> None:
     """Delete a build that Fitroom installed, or forget a program or a server of yours."""
     deleted = False
     if Remote().claims(workspace, name):
-        from fitroom.workflows.engines.remotes import remove_remote
+        from fitroom.engine_setup.remotes import remove_remote
 
         remove_remote(workspace, name)
     else:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from fitroom.backends.ollama.backend import Ollama
-from fitroom.backends.registry import backend_for
-from fitroom.backends.snapshot import Snapshot
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, launch_options, machine_option
-from fitroom.domain import units
-from fitroom.domain.options import GivenOptions
+from fitroom.core import units
+from fitroom.core.options import GivenOptions
+from fitroom.engines.ollama.backend import Ollama
+from fitroom.engines.registry import backend_for
+from fitroom.engines.snapshot import Snapshot
 from fitroom.hardware.machine import load_machine
 from fitroom.storage.workspace import Workspace
 
@@ -38,7 +38,7 @@ def models(workspace: Workspace, engine: str, as_json: bool) -> None:
 
 
 def _ollama_models(engine: str, as_json: bool) -> None:
-    from fitroom.backends.ollama.store import overview
+    from fitroom.engines.ollama.store import overview
 
     with terminal_task() as task:
         rows = overview(engine, task).rows
@@ -57,7 +57,7 @@ def _ollama_models(engine: str, as_json: bool) -> None:
 @json_option
 def pull(name: str, engine: str, as_json: bool) -> None:
     """Have Ollama download one of its models, such as qwen3.6:35b."""
-    from fitroom.backends.ollama.store import pull_named
+    from fitroom.engines.ollama.store import pull_named
 
     with terminal_task() as task:
         pull_named(name, engine, task)
@@ -72,7 +72,7 @@ def pull(name: str, engine: str, as_json: bool) -> None:
 @json_option
 def unload(name: str | None, as_json: bool) -> None:
     """Have Ollama free the memory of one model, or of all."""
-    from fitroom.backends.ollama import store
+    from fitroom.engines.ollama import store
 
     with terminal_task() as task:
         names = store.unload(name, Ollama.name, task)
@@ -101,7 +101,7 @@ def nodes(
 ) -> None:
     """Print the commands that spread vLLM over several computers like this one."""
     from fitroom.cli.plan import plan_json
-    from fitroom.workflows.engines.vllm_cluster import plan_cluster
+    from fitroom.engine_setup.vllm_cluster import plan_cluster
 
     machine = load_machine(machine_file) if machine_file else None
     with terminal_task() as task:

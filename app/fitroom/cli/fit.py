@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fitroom.backends.snapshot import Snapshot
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import depth_option, json_option, launch_options, machine_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain import units
-from fitroom.domain.machine_words import short_name
-from fitroom.domain.options import GivenOptions
-from fitroom.domain.plan_words import prompt_wait_words, range_words, speed_words, verdict_words
+from fitroom.core import units
+from fitroom.core.machine import short_name
+from fitroom.core.options import GivenOptions
+from fitroom.core.plan import prompt_wait_words, range_words, speed_words, verdict_words
+from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.resolve import command_of
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.fit import FitInputs, FitRow, FitTable
+    from fitroom.fitting.fit import FitInputs, FitRow, FitTable
 
 _COLUMNS = ("Quant", "Size", "Bits", "Fit", "GPU", "RAM", "MTP", "Speed", "Range", "")
 
@@ -40,8 +40,8 @@ def command(
 
     Reads only the files' headers: nothing is downloaded.
     """
+    from fitroom.fitting.fit import fit_table, for_the_table, open_fitting
     from fitroom.hardware.machine import load_machine
-    from fitroom.workflows.fitting.fit import fit_table, for_the_table, open_fitting
 
     with terminal_task() as task:
         machine = load_machine(machine_file) if machine_file else None
@@ -60,7 +60,8 @@ def command(
 
 def _table_json(fitting: "FitInputs", table: "FitTable") -> dict[str, object]:
     def row_json(row: "FitRow") -> dict[str, object]:
-        model, launch = row.model, row.launch
+        model = row.model
+        launch = row.launch
         planned = plan_json(launch.plan, command_of(launch)) if launch else None
         return {
             "model": model.ref,
@@ -128,7 +129,9 @@ def _print_table(fitting: "FitInputs", table: "FitTable") -> None:
 def _cells(
     row: "FitRow", table: "FitTable", contexts_differ: bool, some_are_exact: bool
 ) -> tuple[str, ...]:
-    model, plan, picks = row.model, row.plan, table.picks
+    model = row.model
+    plan = row.plan
+    picks = table.picks
     size_bytes = _size_bytes(row)
     start = (model.quant, units.file_size(size_bytes) if size_bytes else "")
     if plan is None or row.quality is None:

@@ -9,16 +9,16 @@ from functools import partial
 
 import click
 
+from fitroom.agents.launching import environment_for, find_program, prepare
+from fitroom.agents.setups import AGENTS, Setup
+from fitroom.agents.snippets import in_shell
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
-from fitroom.domain.options import GivenOptions
+from fitroom.core.options import GivenOptions
 from fitroom.launch.any_server import served_already, usual_request
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.agents import environment_for, find_program, prepare
-from fitroom.workflows.serving.clients import AGENTS, Setup
-from fitroom.workflows.serving.snippets import in_shell
 
 
 @click.command("launch")

@@ -6,7 +6,7 @@ import click
 
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import json_option
-from fitroom.domain.errors import Cancelled
+from fitroom.core.errors import Cancelled
 from fitroom.launch.any_server import id_on_server
 from fitroom.launch.control import RunningServer
 from fitroom.storage.workspace import Workspace

@@ -10,7 +10,7 @@ from fitroom import __version__
 from fitroom.cli.arguments_windows import with_folders_mended
 from fitroom.cli.console import prepare_streams, print_json, printable
 from fitroom.cli.data import watching_the_store
-from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
+from fitroom.core.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.measuring.hollow_folder import sweep
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace

@@ -3,10 +3,10 @@
 import click
 
 from fitroom.cli.console import printable
-from fitroom.domain import units
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.plan import Plan
-from fitroom.measuring.exports import FIGURES, UNKNOWN
+from fitroom.core import units
+from fitroom.core.measurement import Measurement
+from fitroom.core.plan import Plan
+from fitroom.tuning.exports import FIGURES, UNKNOWN
 
 
 def print_measurement(measurement: Measurement, plan: Plan | None = None) -> None:

@@ -7,15 +7,15 @@ import click
 
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, yes_option
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Choice, Question
-from fitroom.library import collection as library
-from fitroom.library.collection import Library, LibraryEntry, PartialPull
-from fitroom.library.find import search_hub
-from fitroom.library.move_models import move_models
-from fitroom.library.pull import discard_pull
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Choice, Question
 from fitroom.models.catalogue import catalogue
+from fitroom.models.find import search_hub
+from fitroom.models.library import collection as library
+from fitroom.models.library.collection import Library, LibraryEntry, PartialPull
+from fitroom.models.library.move_models import move_models
+from fitroom.models.library.pull import discard_pull
 from fitroom.storage.file_names import typable_name
 from fitroom.storage.workspace import Workspace
 
@@ -102,7 +102,8 @@ def _show(listed: Library, as_json: bool) -> None:
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
-    status, size = row["status"].replace("_", " "), row["bytes"]
+    status = row["status"].replace("_", " ")
+    size = row["bytes"]
     if status == "partial" and size:
         status += f", {row['done_bytes'] / size:.0%}"
     words = {"mtp": "MTP", "projector": "images", "embedding": "embeddings only"}
@@ -193,10 +194,12 @@ def delete(workspace: Workspace, ref: str, yes: bool, as_json: bool) -> None:
             text = f"Delete the {units.file_size(partial[0].done_bytes)} downloaded of {ref}?"
             task.ask(Question("confirm_delete", text, (Choice("delete", "Delete"),)))
             discard_pull(workspace, partial[0].pull)
-            message, deleted = f"Deleted the partial download of {ref}.", True
+            message = f"Deleted the partial download of {ref}."
+            deleted = True
         else:
             entry = listed.entry(ref)
-            message, deleted = library.delete(workspace, entry, task), entry.deletable
+            message = library.delete(workspace, entry, task)
+            deleted = entry.deletable
     _report(as_json, message, deleted=deleted)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from fitroom.domain.option_types import Count, FilePath, OneOf, Switch, Words
-from fitroom.domain.options import OPTIONS, WHOLE_CONTEXT, Option
+from fitroom.core.option_types import Count, FilePath, OneOf, Switch, Words
+from fitroom.core.options import OPTIONS, WHOLE_CONTEXT, Option
 
 _Command = Callable[..., None]
 _COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
@@ -40,7 +40,8 @@ class FiniteRange(click.FloatRange):
     """Click's own lets nan pass every range."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not math.isfinite(number := super().convert(value, param, ctx)):
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
             self.fail(f"{value} is not a number.", param, ctx)
         return number
 
@@ -112,7 +113,8 @@ def launch_options(command: _Command, takes_flags: bool = True) -> _Command:
     def with_given(*arguments: Any, **parameters: Any) -> None:
         source = click.get_current_context().get_parameter_source
         values = {key: parameters.pop(key, None) for key in (*OPTIONS, "depth")}
-        if (words := values["raw_flags"]) and not words[0].startswith("-"):
+        words = values["raw_flags"]
+        if words and not words[0].startswith("-"):
             raise click.UsageError(f"Unexpected argument {words[0]!r}. Quote text that has spaces.")
         given = {key: value for key, value in values.items() if source(key) is _COMMAND_LINE}
         command(*arguments, given=given, **parameters)

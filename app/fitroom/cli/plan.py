@@ -5,18 +5,17 @@ from pathlib import Path
 
 import click
 
-from fitroom.backends.snapshot import Snapshot
 from fitroom.cli import options
 from fitroom.cli.console import print_json, printable, terminal_task
-from fitroom.domain import units
-from fitroom.domain.options import GivenOptions, chosen
-from fitroom.domain.plan import Plan, Verdict
-from fitroom.domain.plan_words import basis_words, prompt_wait_words, verdict_words
+from fitroom.core import units
+from fitroom.core.options import GivenOptions, chosen
+from fitroom.core.plan import Plan, Verdict, basis_words, prompt_wait_words, verdict_words
+from fitroom.engines.snapshot import Snapshot
+from fitroom.fitting.preview import PlanPreview, preview
 from fitroom.hardware.machine import load_machine
 from fitroom.launch.request import Request
-from fitroom.profiles.shell import OWN_SHELL, write_command
+from fitroom.launch.shell import OWN_SHELL, write_command
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.fitting.preview import PlanPreview, preview
 
 # These are public, so they are listed: a field added to Plan does not become a promise by itself.
 _PUBLIC_FIELDS = (
@@ -80,7 +79,8 @@ def command(
 
 
 def _lines(found: PlanPreview) -> Iterator[str]:
-    plan, model = found.launch.plan, found.launch.model
+    plan = found.launch.plan
+    model = found.launch.model
     title = f"{model.name} ({model.quant})" if model.quant else model.name
     rough = " (approximate: its header has not been read)" if plan.approximate else ""
     yield f"{title}: {verdict_words(plan)}{rough}."
@@ -105,5 +105,6 @@ def _speeds(plan: Plan) -> Iterator[str]:
     if plan.decode_tps and plan.decode_tps_range:
         condition = "If it fitted, it would write" if plan.verdict is Verdict.NO else "It writes"
         yield f"{condition} about {units.speed(plan.decode_tps)} ({basis_words(plan)})."
-    if wait := prompt_wait_words(plan):
+    wait = prompt_wait_words(plan)
+    if wait:
         yield wait

@@ -9,27 +9,27 @@ from typing import Any
 
 import click
 
-from fitroom.backends.snapshot import Snapshot
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import OPTIONS, GivenOptions, LaunchOptions, chosen, describe
-from fitroom.domain.plan_words import speed_words, verdict_words
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.options import OPTIONS, GivenOptions, LaunchOptions, chosen, describe
+from fitroom.core.plan import speed_words, verdict_words
+from fitroom.core.task import Task
+from fitroom.engines.snapshot import Snapshot
+from fitroom.fitting.preview import preview as plan_preview
 from fitroom.launch.pool import Pool
+from fitroom.launch.profiles.profile import AUTOMATIC, Profile
 from fitroom.launch.request import Request
-from fitroom.profiles.profile import AUTOMATIC, Profile
-from fitroom.profiles.shell import MAX_COMMAND_CHARACTERS, OWN_SHELL, SHELLS, write_command
-from fitroom.profiles.toml_file import no_such_key, parse_setting, setting_key, write_profile
+from fitroom.launch.shell import MAX_COMMAND_CHARACTERS, OWN_SHELL, SHELLS, write_command
 from fitroom.storage.files import decode_text
-from fitroom.workflows.fitting.preview import preview as plan_preview
-from fitroom.workflows.tuning import profile_book as book
-from fitroom.workflows.tuning import profile_exchange as exchange
-from fitroom.workflows.tuning import profile_preview
-from fitroom.workflows.tuning.profile_book import ListedProfile, ProfileTarget
+from fitroom.tuning.profiles import book, exchange
+from fitroom.tuning.profiles import book as profile_preview
+from fitroom.tuning.profiles.book import ListedProfile, ProfileTarget
+from fitroom.tuning.profiles.toml_file import no_such_key, parse_setting, setting_key, write_profile
 
-_model, _name = click.argument("model"), click.argument("name")
+_model = click.argument("model")
+_name = click.argument("name")
 _default = click.option("--default", "is_default", is_flag=True, help="Make it the default.")
 _replace = click.option("--replace", "overwrite", is_flag=True, help="Replace one of that name.")
 
@@ -86,7 +86,8 @@ def _saved(as_json: bool, profile: Profile, notes: Sequence[str] = ()) -> None:
 def _assigned(options: LaunchOptions, assignments: Sequence[str]) -> LaunchOptions:
     for assignment in assignments:
         word, equals, text = assignment.partition("=")
-        if (key := setting_key(word)) not in OPTIONS:
+        key = setting_key(word)
+        if key not in OPTIONS:
             raise click.UsageError(f"{word}: {no_such_key(key, OPTIONS)}")
         if not equals:
             raise click.UsageError(f"Write {key}=VALUE, or {key}=auto.")
@@ -272,7 +273,8 @@ def import_file(
 ) -> None:
     """Read a profile from a TOML file. Raw flags are shown for approval first."""
     read = exchange.read_file(file)
-    if not (model := model or read.model):
+    model = model or read.model
+    if not model:
         raise FitroomError("bad_profile", f"{file} names no model. Give one with --model.")
     engine = None if exchange.foreign(read.options.engine) else read.options.engine
     with _opened(model, yes, engine) as (target, task):

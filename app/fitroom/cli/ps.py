@@ -5,10 +5,10 @@ import click
 from fitroom.cli.console import print_json, print_table, terminal_task
 from fitroom.cli.options import json_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain.server import LoadedModel
+from fitroom.client.wording import MODEL_COLUMNS, model_cells
+from fitroom.core.server import LoadedModel
 from fitroom.launch.control import RunningServer
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.wording import MODEL_COLUMNS, model_cells
 
 
 @click.command("ps")
@@ -16,12 +16,15 @@ from fitroom.workflows.serving.wording import MODEL_COLUMNS, model_cells
 @click.pass_obj
 def command(workspace: Workspace, as_json: bool) -> None:
     """List what the running server has loaded."""
-    url, models = None, []
-    if server := RunningServer.find(workspace):
+    url = None
+    models = []
+    server = RunningServer.find(workspace)
+    if server:
         with terminal_task() as task:
             status = server.status(task.cancel)
         endpoint = status.endpoint or (status.current and status.current.endpoint)
-        url, models = endpoint and endpoint.url, [each.loaded for each in status.models]
+        url = endpoint and endpoint.url
+        models = [each.loaded for each in status.models]
     if as_json:
         print_json({"url": url, "models": [_model_json(model) for model in models]})
     elif server is None:

@@ -4,8 +4,8 @@ import click
 
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import engine_option, json_option, yes_option
+from fitroom.engine_setup.pulling import pull_for_engine
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.engines.pulling import pull_for_engine
 
 
 @click.command("pull")

@@ -2,12 +2,12 @@
 
 import click
 
-from fitroom.backends.llama_cpp.selection import current_engine
 from fitroom.cli.console import print_json, print_table, terminal_task
 from fitroom.cli.options import engine_option, json_option
-from fitroom.domain import units
-from fitroom.domain.machine_words import cpu_facts, gpu_facts, ram_facts
-from fitroom.domain.options import LaunchOptions
+from fitroom.core import units
+from fitroom.core.machine import cpu_facts, gpu_facts, ram_facts
+from fitroom.core.options import LaunchOptions
+from fitroom.engines.llama_cpp.selection import current_engine
 from fitroom.hardware.machine import scan
 from fitroom.storage.workspace import Workspace
 

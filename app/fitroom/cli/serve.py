@@ -6,15 +6,16 @@ from contextlib import closing
 
 import click
 
-from fitroom.backends.llama_cpp.saved_prompts import trim
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain.errors import Cancelled
-from fitroom.domain.gauges import Alert
-from fitroom.domain.options import GivenOptions
-from fitroom.domain.server import Endpoint, Phase, ServerState
-from fitroom.domain.task import Task
+from fitroom.client.gauges import Gauges
+from fitroom.core.errors import Cancelled
+from fitroom.core.gauges import Alert
+from fitroom.core.options import GivenOptions
+from fitroom.core.server import Endpoint, Phase, ServerState
+from fitroom.core.task import Task
+from fitroom.engines.llama_cpp.saved_prompts import trim
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.launch.server import Overrides
@@ -24,10 +25,9 @@ from fitroom.launch.server_settings import (
     note_address_given,
     prompts_path,
 )
+from fitroom.service.speed_check import SpeedCheck, SpeedNotice
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.serving.gauges import Gauges
-from fitroom.workflows.tuning.duel import offer_words
-from fitroom.workflows.tuning.speed_check import SpeedCheck, SpeedNotice
+from fitroom.tuning.duel import offer_words
 
 _POLL_S = 0.2
 _EVENTS = {
@@ -54,7 +54,8 @@ class _Events:
     """Events go to standard output as JSON if that was asked for, and else to the terminal."""
 
     def __init__(self, as_json: bool, task: Task) -> None:
-        self._as_json, self._task = as_json, task
+        self._as_json = as_json
+        self._task = task
         self._warned: set[str] = set()
         self._speed_notice: SpeedNotice | None = None
         self._others: set[str] = set()  # the models beside the current one
@@ -91,7 +92,8 @@ class _Events:
     def change(self, old: ServerState, new: ServerState) -> None:
         if new.told > old.told:
             self.say("notice", new.notices[-1])
-        if event := _EVENTS.get((old.phase, new.phase)):
+        event = _EVENTS.get((old.phase, new.phase))
+        if event:
             self.say(*event, pid=new.pid)
         elif new.phase is Phase.PAUSED:
             self.say("paused", "Paused for another Fitroom's measurement.")
@@ -102,14 +104,16 @@ class _Events:
         others = (
             pool.roster.id_of(each) for each in pool.roster.residents[1:] if each.keeper.private
         )
-        before, self._others = self._others, set(filter(None, others))
+        before = self._others
+        self._others = set(filter(None, others))
         for model in sorted(before - self._others):
             self.say("unloaded", f"Unloaded {model}.", model=model)
         for model in sorted(self._others - before):
             self.say("loaded", f"Loaded {model}.", model=model)
 
     def speed(self, notice: SpeedNotice | None) -> None:
-        before, self._speed_notice = self._speed_notice, notice
+        before = self._speed_notice
+        self._speed_notice = notice
         if notice is None or notice is before:
             return
         text = notice.text
@@ -193,7 +197,8 @@ def command(
                 endpoint = state.endpoint
             else:
                 pool.names.options = given
-                state, endpoint = ServerState(), pool.listen(overrides, task)
+                state = ServerState()
+                endpoint = pool.listen(overrides, task)
             if port is None:
                 note_address_given(workspace, endpoint)
             events.ready(endpoint, state)

@@ -17,12 +17,15 @@ def command(workspace: Workspace, model: str | None, as_json: bool) -> None:
     """Unload MODEL once it has finished its answers, or stop the whole server at once."""
     with terminal_task() as task:
         if model is None:
-            if server := RunningServer.find(workspace):
+            server = RunningServer.find(workspace)
+            if server:
                 server.stop(task.cancel)
-            unloaded, said = None, "Stopped." if server else "No server is running."
+            unloaded = None
+            said = "Stopped." if server else "No server is running."
         else:
             name = id_on_server(workspace, model, task.cancel)
-            unloaded, server = RunningServer.required(workspace).unload(name, task.cancel), None
+            unloaded = RunningServer.required(workspace).unload(name, task.cancel)
+            server = None
             said = f"Unloaded {unloaded}."
         task.tell(said)
     if as_json:

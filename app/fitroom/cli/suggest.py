@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fitroom.backends.snapshot import Snapshot
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import json_option, machine_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain.options import OPTIONS, Aim
-from fitroom.domain.plan_words import speed_words, verdict_words
+from fitroom.core.options import OPTIONS, Aim
+from fitroom.core.plan import speed_words, verdict_words
+from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.resolve import command_of
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.suggest import Pick, Suggestions
+    from fitroom.fitting.suggest import Pick, Suggestions
 
 
 @click.command("suggest")
@@ -34,8 +34,8 @@ def command(
 
     It needs no network, and downloads nothing.
     """
+    from fitroom.fitting.suggest import NOTHING_FITS, TESTS, suggest
     from fitroom.hardware.machine import load_machine
-    from fitroom.workflows.fitting.suggest import NOTHING_FITS, TESTS, suggest
 
     with terminal_task() as task:
         machine = load_machine(machine_file) if machine_file else None
@@ -52,7 +52,8 @@ def command(
 
 
 def _pick_json(found: "Suggestions", pick: "Pick") -> dict[str, object]:
-    model, launch = pick.row.model, pick.row.launch
+    model = pick.row.model
+    launch = pick.row.launch
     return {
         "model": model.ref,
         "title": pick.family.title,
@@ -67,7 +68,8 @@ def _pick_json(found: "Suggestions", pick: "Pick") -> dict[str, object]:
 
 
 def _pick_text(found: "Suggestions", pick: "Pick") -> str:
-    plan, score = pick.row.plan, found.score(pick)
+    plan = pick.row.plan
+    score = found.score(pick)
     facts = [speed_words(plan), verdict_words(plan)] if plan else []
     facts += [found.download_words(pick), f"Score {score:.0f}%" if score else ""]
     lines = (pick.row.model.ref, pick.family.good_at, pick.why, " · ".join(filter(None, facts)))

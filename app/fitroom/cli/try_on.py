@@ -13,11 +13,11 @@ from fitroom.cli.options import (
     profile_option,
     yes_option,
 )
-from fitroom.domain.options import GivenOptions
+from fitroom.core.options import GivenOptions
 from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
-from fitroom.measuring.exports import measurement_json
 from fitroom.storage.workspace import Workspace
+from fitroom.tuning.exports import measurement_json
 
 
 @click.command("try")
@@ -40,8 +40,7 @@ def command(
 
     Fetches only the header, about 10 MB, and runs the engine on a hollow file of the same shape.
     """
-    from fitroom.workflows.fitting.try_on import try_on
-    from fitroom.workflows.fitting.try_on_words import try_on_verdict
+    from fitroom.fitting.try_on import try_on, try_on_verdict
 
     with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
         trial = try_on(pool, Request(model, given, profile), task)

@@ -8,16 +8,16 @@ import click
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
-from fitroom.domain.options import GivenOptions
+from fitroom.core.options import GivenOptions
 from fitroom.launch.pool import Pool
+from fitroom.launch.profiles.profile import engine_label
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import command_of
-from fitroom.measuring.exports import measurement_json
 from fitroom.measuring.results import settings_of
-from fitroom.profiles.profile import engine_label
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.tuning.tune import DEFAULT_MINUTES, MAX_MINUTES, Tuned, tune
-from fitroom.workflows.tuning.tune_trials import Trial
+from fitroom.tuning.exports import measurement_json
+from fitroom.tuning.tune import DEFAULT_MINUTES, MAX_MINUTES, Tuned, tune
+from fitroom.tuning.tune_trials import Trial
 
 
 @click.command("tune")

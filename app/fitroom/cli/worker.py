@@ -6,10 +6,10 @@ import click
 
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, yes_option
-from fitroom.domain.errors import Cancelled
-from fitroom.domain.options import LaunchOptions
+from fitroom.core.errors import Cancelled
+from fitroom.core.options import LaunchOptions
+from fitroom.engine_setup.workers import DEFAULT_PORT, Worker, serve_worker
 from fitroom.storage.workspace import Workspace
-from fitroom.workflows.engines.workers import DEFAULT_PORT, Worker, serve_worker
 
 
 @click.command("worker")

@@ -1,1 +1,1 @@
-"""The programs that run a model: install, probe, supervise, diagnose."""
+"""The programs that run a model, with a folder for each kind."""

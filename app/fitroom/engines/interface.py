@@ -5,34 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.measurement import DeviceHeld
-from fitroom.domain.server import Activity, Endpoint
-from fitroom.domain.task import Task
-from fitroom.engines.log import EngineLog
+from fitroom.core.errors import FitroomError
+from fitroom.core.measurement import DeviceHeld
+from fitroom.core.server import Activity, Endpoint
+from fitroom.core.task import Task
+from fitroom.net.ports import LOOPBACK, http_url, reached_at
+from fitroom.process.log import EngineLog
+from fitroom.process.supervised import HangLimits
 
 CURRENT_MODEL = "fitroom"  # the name under which the current model answers
-LOOPBACK = "127.0.0.1"
-EVERY_ADDRESS = "0.0.0.0"
-_REACHED_AT = {EVERY_ADDRESS: LOOPBACK, "::": "::1"}
-
-
-def reached_at(host: str) -> str:
-    """Where programs on this computer reach a server that listens on this host."""
-    return _REACHED_AT.get(host, host)
-
-
-def http_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-@dataclass(frozen=True)
-class HangLimits:
-    """When an engine counts as hung. Checks are counted, so a computer's sleep is not a hang."""
-
-    check_s: float = 5.0
-    silent_checks: int = 6  # it neither answers nor uses the processor
-    stuck_checks: int = 120  # it is alive, and its work does not advance
 
 
 @dataclass(frozen=True)

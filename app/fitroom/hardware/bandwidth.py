@@ -4,7 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from fitroom.domain.units import MIB
+from fitroom.core.units import MIB
 from fitroom.hardware.other_load import is_on_battery
 
 _READ_SHARE_OF_PEAK = 0.8  # published speeds come with rated peaks, which no read reaches
@@ -30,7 +30,8 @@ def measure_ram_gbps(cores: int, free_mib: int) -> tuple[float, bool]:
 
     def scan(_: int) -> list[tuple[float, float]]:
         block = np.ones(block_bytes, np.uint8)
-        spans, before = [], time.thread_time()
+        spans = []
+        before = time.thread_time()
         for _ in range(_ROUNDS):
             together.wait()
             began = time.perf_counter()
@@ -39,13 +40,15 @@ def measure_ram_gbps(cores: int, free_mib: int) -> tuple[float, bool]:
         worked_s.append(time.thread_time() - before)
         return spans
 
-    began, worked = time.perf_counter(), time.process_time()
+    began = time.perf_counter()
+    worked = time.process_time()
     with ThreadPoolExecutor(threads, "fitroom-bandwidth") as pool:
         rounds = zip(*pool.map(scan, range(threads)), strict=True)
     share = (time.process_time() - worked) / (time.perf_counter() - began) / threads
     seconds = min(max(end for _, end in spans) - min(spans)[0] for spans in rounds)
     read_gbps = threads * block_bytes / seconds / 1e9
-    gbps, had_the_cores = read_gbps / _READ_SHARE_OF_PEAK, share > _UNDISTURBED
+    gbps = read_gbps / _READ_SHARE_OF_PEAK
+    had_the_cores = share > _UNDISTURBED
     if not had_the_cores and (mean_s := sum(worked_s) / threads / _ROUNDS):
         # Time spent waiting for a core says nothing of the RAM. Threads that took turns did not
         # compete for it either, so this can be too high.

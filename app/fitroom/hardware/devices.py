@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fitroom.domain.machine import Gpu
+from fitroom.core.machine import Gpu
 from fitroom.hardware.ratings import plain_name
 
 # In order of preference, with how the engine starts a device's name.
@@ -32,7 +32,8 @@ def numbered(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 def join(listed: Sequence[Gpu], known: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
     """Return the engine's GPUs with the system's facts added, and those that it does not see."""
     usable = _one_backend_each(listed)
-    joined, unseen = {gpu.id: gpu for gpu in usable}, list(known)
+    joined = {gpu.id: gpu for gpu in usable}
+    unseen = list(known)
     paired = set()
     for name in {_key(gpu) for gpu in usable}:
         theirs = _by_free([gpu for gpu in usable if _key(gpu) == name])

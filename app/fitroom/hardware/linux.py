@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from fitroom.domain.machine import Cpu, Gpu
-from fitroom.domain.readings import GpuReading
-from fitroom.domain.units import MIB
+from fitroom.core.gauges import GpuReading
+from fitroom.core.machine import Cpu, Gpu
+from fitroom.core.units import MIB
 
 NAME = "linux"
 ROOT = Path("/")
@@ -32,13 +32,15 @@ def cpu() -> Cpu:
 def memory_bytes() -> tuple[int, int]:
     """The total, and what is available, within a container's limit."""
     memory = psutil.virtual_memory()
-    total, available = memory.total, memory.available
+    total = memory.total
+    available = memory.available
     for group in _control_groups():
         limit = _number(group / "memory.max") or _number(group / "memory/memory.limit_in_bytes")
         if limit and limit < memory.total:
             figures = _text(group / "memory.stat") or _text(group / "memory/memory.stat")
             held = re.findall(r"^(?:anon|shmem|total_rss) (\d+)", figures, re.MULTILINE)
-            total, available = min(total, limit), min(available, limit - sum(map(int, held)))
+            total = min(total, limit)
+            available = min(available, limit - sum(map(int, held)))
     return total, max(available, 0)
 
 
@@ -63,7 +65,8 @@ def _with_link(gpu: Gpu, device: Path) -> Gpu:
     widths = [width for path in bridges if (width := _number(path / "max_link_width"))]
     speeds = (_text(path / "max_link_speed").partition(" ")[0] for path in bridges)
     generations = [_PCIE_GENERATIONS[speed] for speed in speeds if speed in _PCIE_GENERATIONS]
-    width, generation = min(widths, default=None), min(generations, default=None)
+    width = min(widths, default=None)
+    generation = min(generations, default=None)
     return replace(gpu, pcie_generation=generation, pcie_width=width, pcie_max_width=width)
 
 
@@ -128,7 +131,8 @@ def _name(device: Path, vendor: str) -> str:
         return hit[1]
     listed = rf"(?m)^{vendor} .*\n(?:[\t#].*\n)*?\t{number}  (?:.*\[)?([^\]\n]+)"
     for path in _PCI_NAMES:
-        if hit := re.search(listed, _text(ROOT / path)):
+        hit = re.search(listed, _text(ROOT / path))
+        if hit:
             return f"{_VENDORS[vendor]} {hit[1]}"
     return f"{_VENDORS[vendor]} GPU {number}"
 

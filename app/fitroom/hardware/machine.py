@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fitroom.domain.engine import Engine
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Machine
-from fitroom.domain.task import Progress, Task
-from fitroom.domain.units import MIB
+from fitroom.core.engine import Engine
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Machine
+from fitroom.core.task import Progress, Task
+from fitroom.core.units import MIB
 from fitroom.hardware.bandwidth import measure_ram_gbps
 from fitroom.hardware.machine_file import presets, read_machine
 from fitroom.hardware.other_load import is_load_ignored
@@ -42,10 +42,12 @@ def scan(
 
 
 def load_machine(file_or_preset: Path | str) -> Machine:
-    path, known = Path(file_or_preset), presets()
+    path = Path(file_or_preset)
+    known = presets()
     if path.exists():
         return read_machine(path)
-    if (name := str(file_or_preset).lower()) in known:
+    name = str(file_or_preset).lower()
+    if name in known:
         return known[name][1]
     message = f"There is no machine file {path}. The presets are {', '.join(known)}."
     raise FitroomError("bad_machine_file", message)
@@ -60,7 +62,9 @@ def _ram_gbps(
     """
     path = workspace.cache / "bandwidth.json"
     hardware = f"{machine.cpu.name} {machine.cpu.cores} {round(machine.ram_mib / 1024)}"
-    best, until, marks = 0.0, 0.0, []
+    best = 0.0
+    until = 0.0
+    marks = []
     with suppress(OSError, ValueError, TypeError, KeyError):
         best, until, *marks = map(float, json.loads(path.read_bytes())[hardware])
     if until < time.time():

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Gpu, Machine
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Gpu, Machine
 from fitroom.hardware.devices import BACKENDS, numbered
 from fitroom.hardware.ratings import sets_memory_aside, shares_ram, with_ratings
 from fitroom.hardware.system import system
@@ -101,6 +101,7 @@ def _check(key: str, value: float | None, least: float, most: float = MAX_FIGURE
 
 
 def _one_of(key: str, value: str, allowed: tuple[str, ...]) -> str:
-    if (word := value.strip().lower()) not in allowed:
+    word = value.strip().lower()
+    if word not in allowed:
         raise ValueError(f"`{key}` is {value!r}, and must be one of {', '.join(allowed)}")
     return word

@@ -5,9 +5,9 @@ import platform
 
 import psutil
 
-from fitroom.domain.machine import Cpu, Gpu
-from fitroom.domain.readings import GpuReading
-from fitroom.domain.units import GIB, MIB
+from fitroom.core.gauges import GpuReading
+from fitroom.core.machine import Cpu, Gpu
+from fitroom.core.units import GIB, MIB
 
 NAME = "macos"
 _VECTOR = {"avx1_0": "AVX", "avx2_0": "AVX2", "avx512f": "AVX512", "arm64": "NEON"}
@@ -42,7 +42,8 @@ def reading(gpu: Gpu) -> GpuReading | None:
 
 
 def _sysctl(name: str) -> bytes:
-    value, length = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    value = ctypes.create_string_buffer(256)
+    length = ctypes.c_size_t(256)
     query = ctypes.CDLL(None).sysctlbyname
     failed = query(name.encode(), value, ctypes.byref(length), None, ctypes.c_size_t(0))
     return b"" if failed else value.raw[: length.value]

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.readings import GpuReading
-from fitroom.domain.units import MIB
+from fitroom.core.gauges import GpuReading
+from fitroom.core.machine import Gpu
+from fitroom.core.units import MIB
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 8.0  # waking a laptop's sleeping card takes a few
@@ -25,7 +25,8 @@ class Unreadable(Exception):
 
 def cards() -> tuple[Gpu, ...]:
     def describe_all() -> tuple[Gpu, ...]:
-        found, failure = [], None
+        found = []
+        failure = None
         for index, handle in enumerate(_handles()):
             try:
                 found.append(_describe(index, handle))

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from fitroom.domain.machine import Gpu
+from fitroom.core.machine import Gpu
 from fitroom.hardware.readings import read_hardware
 
 _SAMPLE_S = 0.3
@@ -50,7 +50,8 @@ class OtherLoad:
 
     def __init__(self) -> None:
         self._busy: list[bool] = []
-        self._stop, self._sampled = threading.Event(), threading.Event()
+        self._stop = threading.Event()
+        self._sampled = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fitroom-load", daemon=True)
 
     def __enter__(self) -> "OtherLoad":
@@ -73,13 +74,19 @@ class OtherLoad:
 
     def _watch(self) -> None:
         limit = max((psutil.cpu_count() or 1) * _BUSY_SHARE, _LEAST_BUSY_CORES)
-        then, total, ours = time.monotonic(), _total_seconds(), _own_seconds()
+        then = time.monotonic()
+        total = _total_seconds()
+        ours = _own_seconds()
         while not self._stop.wait(_SAMPLE_S):
-            now, new_total, new_ours = time.monotonic(), _total_seconds(), _own_seconds()
+            now = time.monotonic()
+            new_total = _total_seconds()
+            new_ours = _own_seconds()
             own = sum(seconds - ours.get(pid, 0) for pid, seconds in new_ours.items())
             self._busy.append((new_total - total - own) / (now - then) > limit)
             self._sampled.set()
-            then, total, ours = now, new_total, new_ours
+            then = now
+            total = new_total
+            ours = new_ours
 
 
 def _total_seconds() -> float:
@@ -88,7 +95,8 @@ def _total_seconds() -> float:
 
 
 def _own_seconds() -> dict[int, float]:
-    seconds, this = {}, psutil.Process()
+    seconds = {}
+    this = psutil.Process()
     for process in (this, *this.children(recursive=True)):
         with suppress(psutil.Error):
             times = process.cpu_times()

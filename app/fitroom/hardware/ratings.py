@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import replace
 from typing import Any
 
-from fitroom.domain.machine import Gpu
+from fitroom.core.machine import Gpu
 from fitroom.storage.resources import resource
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import psutil
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.readings import GpuReading, Readings
-from fitroom.domain.units import MIB
+from fitroom.core.gauges import GpuReading, Readings
+from fitroom.core.machine import Gpu
+from fitroom.core.units import MIB
 from fitroom.hardware import nvidia
 from fitroom.hardware.system import system
 

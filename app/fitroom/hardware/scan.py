@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.units import MIB
+from fitroom.core.machine import Gpu, Machine
+from fitroom.core.units import MIB
 from fitroom.hardware import nvidia
 from fitroom.hardware.devices import join, numbered
 from fitroom.hardware.ratings import sets_memory_aside, shares_ram, with_ratings

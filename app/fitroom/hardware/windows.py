@@ -10,9 +10,9 @@ from typing import Any
 
 import psutil
 
-from fitroom.domain.machine import Cpu, Gpu
-from fitroom.domain.readings import GpuReading
-from fitroom.domain.units import MIB
+from fitroom.core.gauges import GpuReading
+from fitroom.core.machine import Cpu, Gpu
+from fitroom.core.units import MIB
 
 assert sys.platform == "win32"
 import winreg  # noqa: E402
@@ -60,9 +60,8 @@ def _present_adapters() -> list[str]:
         winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DEVICEMAP\VIDEO") as key,
     ):
         for index in range(winreg.QueryInfoKey(key)[1]):
-            if hit := re.match(
-                r"(?i)\\Registry\\Machine\\(.+)", str(winreg.EnumValue(key, index)[1])
-            ):
+            hit = re.match(r"(?i)\\Registry\\Machine\\(.+)", str(winreg.EnumValue(key, index)[1]))
+            if hit:
                 paths.append(hit[1])
     return paths
 
@@ -74,7 +73,8 @@ def _performance_cores() -> int:
     records = ctypes.create_string_buffer(length.value)
     if not query(_RELATION_PROCESSOR_CORE, records, ctypes.byref(length)):
         return 0
-    classes, offset = [], 0
+    classes = []
+    offset = 0
     while offset < length.value:
         _, size, _, efficiency_class = struct.unpack_from("<IIBB", records, offset)
         classes.append(efficiency_class)

@@ -1,1 +1,1 @@
-"""The one way from a request to a running server."""
+"""How a request and a profile become a plan."""

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import OPTIONS
-from fitroom.domain.task import Progress, Task
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import FitroomError
+from fitroom.core.options import OPTIONS
+from fitroom.core.task import Progress, Task
 from fitroom.launch.control import RunningServer, ServedModel
 from fitroom.launch.controlled import status_of
 from fitroom.launch.pool import Pool
@@ -18,7 +18,8 @@ def served_already(
     workspace: Workspace, request: Request | None, cancel: Cancel
 ) -> ServedModel | None:
     """The model with the options that are asked for. Without a request, the current one."""
-    if (server := RunningServer.find(workspace)) is None:
+    server = RunningServer.find(workspace)
+    if server is None:
         return None
     try:
         status = server.status(cancel)
@@ -33,20 +34,24 @@ def served_already(
 
 def have_served(pool: Pool, request: Request | None, task: Task) -> ServedModel:
     """If no server is running, `pool` becomes it, until it is closed."""
-    if served := served_already(pool.workspace, request, task.cancel):
+    served = served_already(pool.workspace, request, task.cancel)
+    if served:
         return served
     server = RunningServer.find(pool.workspace)
     if server and not (request and (request.options or request.amendments or request.profile)):
         task.report(Progress("Loading the model"))
         # It may fit beside the current one. What is not in the library has to be fetched first.
-        if model_id := server.load(request.ref if request else None, task.cancel):
+        model_id = server.load(request.ref if request else None, task.cancel)
+        if model_id:
             request = Request(model_id)
-            if served := served_already(pool.workspace, request, task.cancel):
+            served = served_already(pool.workspace, request, task.cancel)
+            if served:
                 return served
     is_elsewhere = pool.use_any_server()
     pool.run(request or usual_request(pool), task)
     served = served_already(pool.workspace, None, task.cancel) if is_elsewhere else None
-    if served := served or status_of(pool).current:
+    served = served or status_of(pool).current
+    if served:
         return served
     raise FitroomError("stopped", "The server has been stopped.")
 
@@ -62,7 +67,8 @@ def usual_request(pool: Pool) -> Request:
 
 
 def _satisfies(served: ServedModel, request: Request) -> bool:
-    launch, started = served.loaded.launch, served.request or Request("")
+    launch = served.loaded.launch
+    started = served.request or Request("")
     names = (served.loaded.id, launch.model.ref, started.ref)
     is_same = request.ref.casefold() in (name.casefold() for name in names) or _is_same_file(
         request.ref, launch.model.path
@@ -72,7 +78,8 @@ def _satisfies(served: ServedModel, request: Request) -> bool:
     if launch.engine.traits.has_own_address and not request.engine:
         return False  # a prompt leaves this computer only where that is asked for
     given = {**request.options, **request.amendments}
-    if engine := given.pop("engine", None):
+    engine = given.pop("engine", None)
+    if engine:
         named = engine in (launch.engine.name, launch.options.engine)
         if not (named or _is_same_file(engine, next(iter(launch.engine.server), None))):
             return False

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fitroom.domain.calibration import Calibration
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.server import Activity, Endpoint, Launch, LoadedModel, RequestRecord
-from fitroom.gateway.interface import CONTROL_PATH
+from fitroom.core.calibration import Calibration
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.server import Activity, Endpoint, Launch, LoadedModel, RequestRecord
 from fitroom.launch.request import Request
 from fitroom.launch.server_record import ServerRecord, live_records
+from fitroom.service.proxy.interface import CONTROL_PATH
 from fitroom.storage.workspace import Workspace
 
 T = TypeVar("T")
@@ -85,7 +85,8 @@ def _restored(kind: type, value: Any) -> Any:
 
 class RunningServer:
     def __init__(self, workspace: Workspace, record: ServerRecord) -> None:
-        self.record, self._workspace = record, workspace
+        self.record = record
+        self._workspace = workspace
 
     @classmethod
     def find(cls, workspace: Workspace, others_only: bool = False) -> "RunningServer | None":
@@ -95,7 +96,8 @@ class RunningServer:
 
     @classmethod
     def required(cls, workspace: Workspace) -> "RunningServer":
-        if server := cls.find(workspace):
+        server = cls.find(workspace)
+        if server:
             return server
         raise FitroomError("no_server", "No server is running. `fitroom serve` starts one.")
 
@@ -128,7 +130,7 @@ class RunningServer:
     def _ask(self, command: str, order: Order, cancel: Cancel, wait_s: int | None = None) -> bytes:
         import requests
 
-        from fitroom.transfer.http import session
+        from fitroom.net.http import session
 
         url = f"{self.record.url}{CONTROL_PATH}{command}"
         key = {"Authorization": f"Bearer {self.record.control_key}"}

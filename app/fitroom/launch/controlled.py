@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Protocol
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.server import Activity, LoadedModel, ServerState
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.server import Activity, LoadedModel, ServerState
+from fitroom.core.task import Task
 from fitroom.launch.control import (
     LogLines,
     Order,
@@ -18,11 +18,11 @@ from fitroom.launch.control import (
     encode,
     in_brief,
 )
-from fitroom.launch.model_names import ModelNames
 from fitroom.launch.public_port import PublicPort
 from fitroom.launch.request import Request, with_typed_options
 from fitroom.launch.roster import Resident, Roster
 from fitroom.launch.server_settings import Overrides
+from fitroom.service.model_names import ModelNames
 
 _REPLY_S = 0.1  # for the reply to leave before the port closes
 
@@ -58,7 +58,8 @@ def status_of(pool: Controlled) -> ServerStatus:
 
 
 def _served(pool: Controlled, loaded: LoadedModel) -> ServedModel:
-    resident, named = pool.roster.find(loaded.id), pool.names.get(loaded.id)
+    resident = pool.roster.find(loaded.id)
+    named = pool.names.get(loaded.id)
     endpoint = resident.keeper.state.value.endpoint if resident else None
     request = named.fetched.request if named and named.fetched else None
     if loaded.launch.engine.traits.has_own_address:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import psutil
 
-from fitroom.domain.machine import Machine
-from fitroom.domain.measurement import DeviceHeld
-from fitroom.domain.server import Phase, ServerState
-from fitroom.domain.units import MIB
+from fitroom.core.machine import Machine
+from fitroom.core.measurement import DeviceHeld
+from fitroom.core.server import Phase, ServerState
+from fitroom.core.units import MIB
 
 
 def without_server(machine: Machine, state: ServerState, held: Sequence[DeviceHeld]) -> Machine:

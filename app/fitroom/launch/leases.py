@@ -12,8 +12,8 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
 from fitroom.storage.locks import locked
 
 LeaseKind = Literal["serving", "answering"]  # until it is stopped, or for one answer
@@ -22,7 +22,8 @@ WAITING = "Waiting for a measurement to finish"
 
 class Lease:
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, FileLock(path, thread_local=False)
+        self._path = path
+        self._lock = FileLock(path, thread_local=False)
         self._lock.acquire()
 
     def close(self) -> None:
@@ -33,7 +34,8 @@ class Lease:
 class Leases:
     def __init__(self, locks: Path) -> None:
         self._folder = locks / "memory"
-        self._gate, self._pause = self._folder / "gate.lock", self._folder / "pause"
+        self._gate = self._folder / "gate.lock"
+        self._pause = self._folder / "pause"
 
     def share(self, kind: LeaseKind, task: Task) -> Lease:
         with self.gate(task):

@@ -8,27 +8,28 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
-from fitroom.backends.snapshot import Snapshot
-from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
-from fitroom.domain.gauges import Alert
-from fitroom.domain.machine import Machine
-from fitroom.domain.plan import Plan
-from fitroom.domain.server import Launch, Phase
-from fitroom.domain.task import Progress, Task
+from fitroom.core.errors import Cancelled, FitroomError, explain_and_log
+from fitroom.core.gauges import Alert
+from fitroom.core.machine import Machine
+from fitroom.core.plan import Plan
+from fitroom.core.server import Launch, Phase
+from fitroom.core.task import Progress, Task
+from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.leases import Leases
 from fitroom.launch.making_room import is_helper, machine_after, no_room, who_must_leave
-from fitroom.launch.model_names import ModelNames, NamedModel
 from fitroom.launch.prepare import Fetched, plan_fetched, require_fit
 from fitroom.launch.public_port import PublicPort
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch, resolve
 from fitroom.launch.roster import Resident, Roster, Ticket
 from fitroom.launch.server import ServerKeeper
+from fitroom.service.model_names import ModelNames, NamedModel
 from fitroom.storage.workspace import Workspace
 
 _LOOK_S = 0.5
 _RETRY_AFTER_S = 15  # until then a model that failed to load gives its error again
-_THRASH_SWAPS, _THRASH_S = 4, 600
+_THRASH_SWAPS = 4
+_THRASH_S = 600
 _log = logging.getLogger(__name__)
 
 
@@ -42,9 +43,14 @@ class Loader:
         as_current: Callable[[Request], AbstractContextManager[None]],
     ) -> None:
         """`as_current` surrounds a load that replaces the current model."""
-        self._workspace, self._roster, self._names, self._port = workspace, roster, names, port
-        self._as_current, self._leases = as_current, Leases(workspace.locks)
-        self._turn, self._task = threading.Lock(), Task()
+        self._workspace = workspace
+        self._roster = roster
+        self._names = names
+        self._port = port
+        self._as_current = as_current
+        self._leases = Leases(workspace.locks)
+        self._turn = threading.Lock()
+        self._task = Task()
         self._suspensions: list[object] = []
         self._failed: dict[str, tuple[float, FitroomError]] = {}
         self._swaps: deque[tuple[float, str]] = deque(maxlen=_THRASH_SWAPS)
@@ -62,7 +68,8 @@ class Loader:
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """The user's word comes first. Requests that wait are taken up again afterwards."""
-        self._suspensions.append(mark := object())
+        mark = object()
+        self._suspensions.append(mark)
         try:
             self._task.cancel.request()
             with self._turn:
@@ -122,7 +129,8 @@ class Loader:
         model_id = self._roster.id_of(resident) if resident else ticket.model_id
         if model_id is None:
             return self._names.default()
-        if named := self._names.get(model_id):
+        named = self._names.get(model_id)
+        if named:
             return named
         raise FitroomError("model_not_found", f"{model_id} is no longer on this computer.")
 
@@ -138,7 +146,8 @@ class Loader:
             if ticket.granted.done():  # its client has hung up, so nothing need make way
                 raise Cancelled
 
-        roster, asleep = self._roster, self._roster.find(named.id)
+        roster = self._roster
+        asleep = self._roster.find(named.id)
         others = [each for each in roster.residents if each.holds_memory]
         if asleep and all(other.loaded_at < asleep.loaded_at for other in others):
             asleep.keeper.wake(task)  # nothing has come since, so its plan still holds
@@ -206,7 +215,8 @@ class Loader:
         main, *others = self._roster.residents
         if (as_default or not named.embeds) and (main.launch is None or main in leaving):
             return main
-        if spare := next((each for each in others if each.launch is None), None):
+        spare = next((each for each in others if each.launch is None), None)
+        if spare:
             return spare
         return self._roster.add(ServerKeeper(self._workspace, port=self._port))
 

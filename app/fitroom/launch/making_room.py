@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Machine
-from fitroom.domain.plan import Plan
-from fitroom.domain.server import Launch
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Machine
+from fitroom.core.plan import Plan
+from fitroom.core.server import Launch
 from fitroom.launch.freed_memory import with_ram_kept, without_server
 from fitroom.launch.roster import Resident
 
@@ -48,7 +48,8 @@ def who_must_leave(
     counts = (count for count in range(len(movable)) if will_do(movable[:count]))
     leaving = list(movable[: next(counts, len(movable))])
     for early in leaving[:-1]:  # a small one need not go if a large one has to anyway
-        if will_do(fewer := [other for other in leaving if other is not early]):
+        fewer = [other for other in leaving if other is not early]
+        if will_do(fewer):
             leaving = fewer
     return leaving
 

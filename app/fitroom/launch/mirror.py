@@ -4,9 +4,9 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.server import Phase, ServerState
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import FitroomError
+from fitroom.core.server import Phase, ServerState
 from fitroom.engines.interface import CURRENT_MODEL
 from fitroom.launch.control import RunningServer, ServerStatus
 from fitroom.launch.public_port import PublicPort
@@ -22,13 +22,17 @@ class Mirror:
         self.is_wanted = False
         self.server: RunningServer | None = None
         self.request: Request | None = None  # of its current model
-        self._workspace, self._roster, self._port = workspace, roster, port
-        self._lock, self._lines_seen = threading.Lock(), 0
+        self._workspace = workspace
+        self._roster = roster
+        self._port = port
+        self._lock = threading.Lock()
+        self._lines_seen = 0
 
     def refresh(self, cancel: Cancel) -> RunningServer | None:
         """The other's server, if there is one and we have none."""
         with self._lock:
-            keeper, before = self._roster.main.keeper, self.server
+            keeper = self._roster.main.keeper
+            before = self.server
             may_look = self.is_wanted and not self._port.is_open
             self.server = RunningServer.find(self._workspace, True) if may_look else None
             if self.server:
@@ -45,9 +49,13 @@ class Mirror:
             return self.server
 
     def _show(self, status: ServerStatus) -> None:
-        keeper, state = self._roster.main.keeper, ServerState()
-        if current := status.current:
-            loaded, endpoint, shown = current.loaded, current.endpoint, keeper.state.value.launch
+        keeper = self._roster.main.keeper
+        state = ServerState()
+        current = status.current
+        if current:
+            loaded = current.loaded
+            endpoint = current.endpoint
+            shown = keeper.state.value.launch
             if endpoint and not loaded.launch.engine.traits.has_own_address:
                 endpoint = replace(endpoint, model=CURRENT_MODEL)
             state = ServerState(
@@ -60,7 +68,8 @@ class Mirror:
             )
             self.request = with_typed_options(current.request or Request(loaded.launch.model.ref))
         keeper.mirror(state, status.activity)
-        if (models := tuple(each.loaded for each in status.models)) != self._roster.loaded.value:
+        models = tuple(each.loaded for each in status.models)
+        if models != self._roster.loaded.value:
             self._roster.loaded.publish(models)
         if status.recent != self._port.recent.value:
             self._port.recent.publish(status.recent)

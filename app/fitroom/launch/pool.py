@@ -7,30 +7,30 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
-from fitroom.backends.base import Download
-from fitroom.backends.registry import backend_for
-from fitroom.backends.snapshot import Snapshot
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.feed import Feed
-from fitroom.domain.gauges import Alert
-from fitroom.domain.machine import Machine
-from fitroom.domain.server import Endpoint, Launch, ServerState
-from fitroom.domain.task import Choice, Progress, Question, Task
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.feed import Feed
+from fitroom.core.gauges import Alert
+from fitroom.core.machine import Machine
+from fitroom.core.server import Endpoint, Launch, ServerState
+from fitroom.core.task import Choice, Progress, Question, Task
+from fitroom.engines.base import Download
 from fitroom.engines.interface import CURRENT_MODEL
+from fitroom.engines.registry import backend_for
+from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.controlled import carry_out
 from fitroom.launch.leases import Lease, Leases
 from fitroom.launch.loader import Loader
 from fitroom.launch.making_room import machine_after
 from fitroom.launch.mirror import Mirror
-from fitroom.launch.model_names import ModelNames
 from fitroom.launch.prepare import Fetched, fetch_missing, plan_fetched
 from fitroom.launch.public_port import PublicPort
 from fitroom.launch.request import Request, last_request, remember_run
 from fitroom.launch.roster import Resident, Roster
 from fitroom.launch.served_models import ServedModels
 from fitroom.launch.server import Overrides, ServerKeeper
-from fitroom.library.pull import pull
+from fitroom.models.library.pull import pull
+from fitroom.service.model_names import ModelNames
 from fitroom.storage.workspace import Workspace
 
 Remedy = Callable[[Request, Task], Request]  # work to do before a start, which may change it
@@ -58,7 +58,8 @@ class Pool:
         self.port = self.server.port = PublicPort(workspace, models)
         self._loader = Loader(workspace, self.roster, self.names, self.port, self._as_current)
         self._mirror = Mirror(workspace, self.roster, self.port)
-        self._download, self._leases = download, Leases(workspace.locks)
+        self._download = download
+        self._leases = Leases(workspace.locks)
         self._lock = threading.Lock()
         self._closing = Cancel()
         self._starting: set[Cancel] = set()
@@ -96,7 +97,8 @@ class Pool:
         with self._as_pending(request):
             self.latest = request = remedy(request, task)
             fetched = self.fetch(request, task, self._download)
-            if elsewhere := self._mirror.refresh(task.cancel):
+            elsewhere = self._mirror.refresh(task.cancel)
+            if elsewhere:
                 task.report(Progress(f"Loading {fetched.model.name}"))
                 elsewhere.run(request.from_anywhere(fetched.model.ref), task.cancel)
                 self._refresh_mirror()
@@ -152,7 +154,8 @@ class Pool:
 
     def unload(self, name: str) -> str:
         """Once it has finished its answers. The server goes on listening. Returns its id."""
-        if elsewhere := self._mirror.server:
+        elsewhere = self._mirror.server
+        if elsewhere:
             return elsewhere.unload(name, self._closing)
         resident = self.resident(name)
         model_id = self.roster.id_of(resident) or name
@@ -162,7 +165,8 @@ class Pool:
         return model_id
 
     def pin(self, name: str, pinned: bool) -> str:
-        if elsewhere := self._mirror.server:
+        elsewhere = self._mirror.server
+        if elsewhere:
             return elsewhere.pin(name, pinned, self._closing)
         resident = self.resident(name)
         resident.pinned_ref = launch.model.ref if pinned and (launch := resident.launch) else None
@@ -174,7 +178,8 @@ class Pool:
 
     def stop(self) -> None:
         """Close the port and unload every model, at once."""
-        if elsewhere := self._mirror.server:
+        elsewhere = self._mirror.server
+        if elsewhere:
             elsewhere.stop(self._closing)
             self._refresh_mirror()
         else:
@@ -243,7 +248,8 @@ class Pool:
 
     @contextmanager
     def _replacing(self, launch: Launch, task: Task) -> Iterator[None]:
-        main, was_open = self.roster.main, self.port.is_open
+        main = self.roster.main
+        was_open = self.port.is_open
         self._starting.add(task.cancel)
         try:
             with (
@@ -324,7 +330,8 @@ class Pool:
             self._refresh_mirror()
 
     def _refresh_mirror(self) -> bool:
-        if elsewhere := self._mirror.refresh(self._closing):
+        elsewhere = self._mirror.refresh(self._closing)
+        if elsewhere:
             self.started = self._mirror.request or self.started
         return elsewhere is not None
 

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from fitroom.backends.base import Download
-from fitroom.backends.registry import backend_of
-from fitroom.backends.snapshot import FreeMemory, Snapshot
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.model import Model
-from fitroom.domain.options import STEP_DOWN, chosen
-from fitroom.domain.plan import Verdict
-from fitroom.domain.server import Launch
-from fitroom.domain.task import Progress, Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.model import Model
+from fitroom.core.options import STEP_DOWN, chosen
+from fitroom.core.plan import Verdict
+from fitroom.core.server import Launch
+from fitroom.core.task import Progress, Task
+from fitroom.engines.base import Download
+from fitroom.engines.registry import backend_of
+from fitroom.engines.snapshot import FreeMemory, Snapshot
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import confirmed_launch, plan_launch, resolve, resolve_choices
-from fitroom.library.pull import pull
+from fitroom.models.library.pull import pull
 from fitroom.storage.workspace import Workspace
 
 _ELSEWHERE = (
@@ -72,7 +72,8 @@ def plan_fetched(
 
 def require_fit(launch: Launch) -> None:
     """What the user has set by hand is tried all the same: they may know better."""
-    plan, model = launch.plan, launch.model
+    plan = launch.plan
+    model = launch.model
     by_hand = chosen(launch.options).keys() - launch.inherited
     insists = plan.ram_used_mib and not by_hand.isdisjoint(STEP_DOWN["speed"] + STEP_DOWN["room"])
     if plan.verdict is Verdict.NO and not insists:

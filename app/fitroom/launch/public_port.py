@@ -7,14 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.feed import Feed
-from fitroom.domain.server import Endpoint, RequestRecord
-from fitroom.domain.task import Task
-from fitroom.engines.interface import CURRENT_MODEL, LOOPBACK, http_url, reached_at
-from fitroom.engines.ports import free_port, network_addresses
-from fitroom.gateway.access import Access
-from fitroom.gateway.interface import Models
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.feed import Feed
+from fitroom.core.server import Endpoint, RequestRecord
+from fitroom.core.task import Task
+from fitroom.engines.interface import CURRENT_MODEL
 from fitroom.launch.server_port import PortClaim
 from fitroom.launch.server_record import write_record
 from fitroom.launch.server_settings import (
@@ -24,10 +21,13 @@ from fitroom.launch.server_settings import (
     api_key,
     new_key,
 )
+from fitroom.net.ports import LOOPBACK, free_port, http_url, network_addresses, reached_at
+from fitroom.service.proxy.access import Access
+from fitroom.service.proxy.interface import Models
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fitroom.gateway.listener import Gateway
+    from fitroom.service.proxy.listener import Gateway
 
 MAX_RECORDS = 100
 
@@ -36,10 +36,14 @@ class PublicPort:
     def __init__(self, workspace: Workspace, models: Models) -> None:
         self.recent: Feed[tuple[RequestRecord, ...]] = Feed(())  # the newest first
         self.overrides, self.settings = Overrides(), ServerSettings()  # as it was last opened
-        self._workspace, self._models, self._claim = workspace, models, PortClaim(workspace)
+        self._workspace = workspace
+        self._models = models
+        self._claim = PortClaim(workspace)
         self._gateway: Gateway | None = None
         self._asked: tuple[str, int] | None = None  # None while it is open only for control
-        self._undo, self._lock, self._control_key = ExitStack(), threading.RLock(), new_key()
+        self._undo = ExitStack()
+        self._lock = threading.RLock()
+        self._control_key = new_key()
 
     @property
     def is_open(self) -> bool:
@@ -47,7 +51,8 @@ class PublicPort:
 
     @property
     def endpoint(self) -> Endpoint | None:
-        if (gateway := self._gateway) is None or self._asked is None:
+        gateway = self._gateway
+        if gateway is None or self._asked is None:
             return None
         url = http_url(reached_at(gateway.host), gateway.port)
         return Endpoint(url, gateway.access.api_key, CURRENT_MODEL)
@@ -67,8 +72,10 @@ class PublicPort:
                 self.close()
                 port = self._claim.claim(settings, overrides.port, task)
                 gateway = self._listen(settings.host, port, access)
-            gateway.access, self._asked = access, asked
-            self.overrides, self.settings = overrides, settings
+            gateway.access = access
+            self._asked = asked
+            self.overrides = overrides
+            self.settings = settings
         if settings.is_shared:
             urls = [http_url(host, gateway.port) for host in network_addresses(gateway.host)]
             task.tell(
@@ -87,14 +94,16 @@ class PublicPort:
     def detach(self) -> ExitStack:
         """Stop listening. Other Fitrooms count the server as stopped once the result is closed."""
         with self._lock:
-            gateway, self._gateway, self._asked = self._gateway, None, None
+            gateway = self._gateway
+            self._gateway = None
+            self._asked = None
             if gateway:
                 gateway.close()
             self._claim.release()
             return self._undo.pop_all()
 
     def _listen(self, host: str, port: int, access: Access) -> "Gateway":
-        from fitroom.gateway.listener import Gateway  # aiohttp takes time and memory
+        from fitroom.service.proxy.listener import Gateway  # aiohttp takes time and memory
 
         try:
             self._gateway = Gateway(host, port, self._models, access, self._note)

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from fitroom.backends.llama_cpp.calibration import (
+from fitroom.core import units
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.machine import Machine
+from fitroom.core.options import OPTIONS, STEP_DOWN, LaunchOptions, chosen, without
+from fitroom.core.plan import Plan, Verdict
+from fitroom.core.server import Launch, PlanContext
+from fitroom.core.task import Choice, Question, Task, answer_unattended
+from fitroom.engines.llama_cpp.calibration import (
     record_pinning_failure,
     record_shortfall,
     refuse_cache,
     refuse_repack,
 )
-from fitroom.backends.llama_cpp.flag_kinds import uncounted_flags
-from fitroom.backends.snapshot import FreeMemory, Snapshot
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.machine import Machine
-from fitroom.domain.options import OPTIONS, STEP_DOWN, LaunchOptions, chosen, without
-from fitroom.domain.plan import Plan, Verdict
-from fitroom.domain.server import Launch, PlanContext
-from fitroom.domain.task import Choice, Question, Task, answer_unattended
+from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags
+from fitroom.engines.snapshot import FreeMemory, Snapshot
 from fitroom.launch.resolve import confirmed_launch, engine_for, plan_launch, resolve_again
 from fitroom.storage.workspace import Workspace
 
@@ -140,11 +140,14 @@ def _planned_with(snapshot: Snapshot, launch: Launch, safer: dict[str, Any], tas
 def changes(old: Plan, new: Plan, *also: str) -> str:
     said = []
     for key in dict.fromkeys((*_COSTING_MEMORY, *also)):
-        option, before, after = OPTIONS[key], getattr(old.options, key), getattr(new.options, key)
+        option = OPTIONS[key]
+        before = getattr(old.options, key)
+        after = getattr(new.options, key)
         if before != after and key not in _TOO_FINE_TO_TELL:
             said.append(f"{option.noun} {option.show(before)} → {option.show(after)}")
     for short_of, words in (("gpu", "GPU memory"), ("ram", "RAM")):
-        if (before := _use(old, short_of)) > (after := _use(new, short_of)):
+        before = _use(old, short_of)
+        if before > (after := _use(new, short_of)):
             said.append(f"{words} {units.memory(before)} → {units.memory(after)}")
     return "; ".join(said)
 

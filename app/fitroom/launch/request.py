@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from fitroom.backends.flags import without_server_flags
-from fitroom.domain.options import OPTIONS, GivenOptions, LaunchOptions, chosen
+from fitroom.core.options import OPTIONS, GivenOptions, LaunchOptions, chosen
+from fitroom.engines.flags import without_server_flags
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.storage.files import full_path
 from fitroom.storage.workspace import Workspace
@@ -58,7 +58,8 @@ class _LastRun:
 
 
 def last_request(workspace: Workspace) -> Request | None:
-    if not (last := workspace.settings.read(_LastRun)).ref:
+    last = workspace.settings.read(_LastRun)
+    if not last.ref:
         return None
     try:
         if last.options is not None:

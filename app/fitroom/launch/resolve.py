@@ -6,13 +6,10 @@ The table, `plan`, the editor and a launch all call `resolve` and then `plan_lau
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from fitroom.backends.base import Backend
-from fitroom.backends.registry import backend_for, backend_of
-from fitroom.backends.snapshot import Snapshot
-from fitroom.domain.engine import Engine
-from fitroom.domain.errors import Cancelled, FitroomError
-from fitroom.domain.model import Model
-from fitroom.domain.options import (
+from fitroom.core.engine import Engine
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.model import Model
+from fitroom.core.options import (
     OPTIONS,
     PLACEMENT,
     STEP_DOWN,
@@ -21,14 +18,23 @@ from fitroom.domain.options import (
     overlay,
     without,
 )
-from fitroom.domain.plan import Verdict
-from fitroom.domain.plan_words import EMBEDDING_MODEL
-from fitroom.domain.server import Launch, PlanContext
-from fitroom.domain.task import Task
-from fitroom.launch.profiles import default_profile, named
+from fitroom.core.plan import EMBEDDING_MODEL, Verdict
+from fitroom.core.server import Launch, PlanContext
+from fitroom.core.task import Task
+from fitroom.engines.base import Backend
+from fitroom.engines.registry import backend_for, backend_of
+from fitroom.engines.snapshot import Snapshot
+from fitroom.launch.profiles import store
+from fitroom.launch.profiles.profile import (
+    AUTOMATIC,
+    Hardware,
+    Origin,
+    Profile,
+    default_profile,
+    named,
+    portable,
+)
 from fitroom.launch.request import Request
-from fitroom.profiles import store
-from fitroom.profiles.profile import AUTOMATIC, Hardware, Origin, Profile, portable
 from fitroom.storage.workspace import Workspace
 
 # What to give up, step by step, when a tuned or stale profile no longer fits.
@@ -56,7 +62,8 @@ def resolve_choices(
 ) -> PlanContext:
     """The first half of `resolve`: enough to fetch what is missing, but not yet to plan."""
     asked = _over(snapshot, LaunchOptions(), request, model, task)
-    if (profile := _starting_profile(snapshot, request, asked, task)) is None:
+    profile = _starting_profile(snapshot, request, asked, task)
+    if profile is None:
         return asked
     context = _over_profile(snapshot, profile, request, asked, task)
     if request.profile:
@@ -87,9 +94,11 @@ def confirmed_launch(workspace: Workspace, context: PlanContext, task: Task) -> 
     """`plan_launch`, corrected by the engine's own accounting."""
     launch = plan_launch(context)
     for _ in range(_MOST_CONFIRMATIONS):
-        if (corrected := backend_of(context.engine).confirm(workspace, launch, task)) is None:
+        corrected = backend_of(context.engine).confirm(workspace, launch, task)
+        if corrected is None:
             break
-        earlier, launch = launch, plan_launch(corrected)
+        earlier = launch
+        launch = plan_launch(corrected)
         if launch.plan == earlier.plan:
             break
     return launch
@@ -163,7 +172,8 @@ def _starting_profile(
         return None
     stored = snapshot.remember("profiles", lambda: store.all_profiles(snapshot.workspace.database))
     here = Origin.of(asked.model, Hardware.of(asked.machine))
-    if profiles := [profile for profile in stored if profile.origin.has_model_of(here)]:
+    profiles = [profile for profile in stored if profile.origin.has_model_of(here)]
+    if profiles:
         here = replace(here, hardware=this_hardware(snapshot, task))
         profiles = store.offered(profiles, here)
     if name:
@@ -211,6 +221,7 @@ def _over_profile(
     retreats = (
         _over(snapshot, without(saved, keys), request, asked.model, task) for keys in _RETREATS
     )
-    if (fitting := min(retreats, key=shortage)).options != context.options:
+    fitting = min(retreats, key=shortage)
+    if fitting.options != context.options:
         task.tell(f"“{profile.name}” does not fit now, so its placement was planned again.")
     return fitting

@@ -7,13 +7,13 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.feed import Feed
-from fitroom.domain.server import Launch, LoadedModel, Phase
-from fitroom.domain.task import Progress, Task
-from fitroom.gateway.interface import Grant
-from fitroom.launch.model_names import ModelNames
+from fitroom.core.errors import FitroomError
+from fitroom.core.feed import Feed
+from fitroom.core.server import Launch, LoadedModel, Phase
+from fitroom.core.task import Progress, Task
 from fitroom.launch.server import ServerKeeper
+from fitroom.service.model_names import ModelNames
+from fitroom.service.proxy.interface import Grant
 
 _POLL_S = 0.02
 
@@ -36,7 +36,8 @@ class Resident:
 
     @property
     def is_pinned(self) -> bool:
-        return (launch := self.launch) is not None and launch.model.ref == self.pinned_ref
+        launch = self.launch
+        return launch is not None and launch.model.ref == self.pinned_ref
 
     @property
     def holds_memory(self) -> bool:
@@ -44,7 +45,8 @@ class Resident:
 
     @property
     def embeds(self) -> bool:
-        return bool((launch := self.launch) and launch.shape and launch.shape.purpose != "chat")
+        launch = self.launch
+        return bool(launch and launch.shape and launch.shape.purpose != "chat")
 
 
 @dataclass(eq=False)
@@ -69,7 +71,8 @@ class Roster:
         self.has_work = threading.Event()  # a request waits for what only a load can give
         self.is_pausing = False  # for a measurement; new requests wait
         self.residents: tuple[Resident, ...] = ()
-        self._names, self._lock = names, threading.RLock()
+        self._names = names
+        self._lock = threading.RLock()
         self._tickets: list[Ticket] = []
         self.main = self.add(main)
 
@@ -80,7 +83,8 @@ class Roster:
         return resident
 
     def id_of(self, resident: Resident) -> str | None:
-        return self._names.id_of(launch.model) if (launch := resident.launch) else None
+        launch = resident.launch
+        return self._names.id_of(launch.model) if launch else None
 
     def find(self, model_id: str | None) -> Resident | None:
         """None finds the current model. If that has made way, another chat model stands in."""
@@ -93,7 +97,8 @@ class Roster:
 
     def queue(self, model_id: str | None) -> Ticket:
         with self._lock:
-            self._tickets.append(ticket := Ticket(model_id, self._close))
+            ticket = Ticket(model_id, self._close)
+            self._tickets.append(ticket)
         self.update()
         return ticket
 
@@ -138,7 +143,8 @@ class Roster:
     def _grant(self, ticket: Ticket) -> None:
         resident = self.find(ticket.model_id)
         if resident and not (resident.holds or self.is_pausing):
-            endpoint, model_id = resident.keeper.private, self.id_of(resident)
+            endpoint = resident.keeper.private
+            model_id = self.id_of(resident)
             if endpoint and model_id:
                 ticket.resident = resident
                 with suppress(InvalidStateError):
@@ -159,7 +165,8 @@ class Roster:
         self.update()
 
     def _describe(self, resident: Resident) -> LoadedModel | None:
-        state, launch = resident.keeper.state.value, resident.launch
+        state = resident.keeper.state.value
+        launch = resident.launch
         if launch is None:
             return None
         return LoadedModel(

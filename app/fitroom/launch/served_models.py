@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fitroom.domain.server import Launch, Phase
+from fitroom.core.server import Launch, Phase
 from fitroom.engines.interface import CURRENT_MODEL
-from fitroom.gateway.interface import Grant, ListedModel, Turn
-from fitroom.launch.model_names import ModelNames, NamedModel
 from fitroom.launch.roster import Roster
+from fitroom.service.model_names import ModelNames, NamedModel
+from fitroom.service.proxy.interface import Grant, ListedModel, Turn
 
 
 class ServedModels:
     def __init__(
         self, roster: Roster, names: ModelNames, control: Callable[[str, bytes], bytes]
     ) -> None:
-        self._roster, self._names, self._control = roster, names, control
+        self._roster = roster
+        self._names = names
+        self._control = control
 
     def queue(self, model_id: str | None) -> Turn:
         return self._roster.queue(model_id)
@@ -26,13 +28,15 @@ class ServedModels:
         return None
 
     def launch_of(self, model_id: str | None) -> Launch | None:
-        return resident.launch if (resident := self._roster.find(model_id)) else None
+        resident = self._roster.find(model_id)
+        return resident.launch if resident else None
 
     def is_loading(self) -> bool:
         return self._roster.main.keeper.state.value.phase is Phase.STARTING
 
     def identify(self, name: str) -> ListedModel | None:
-        return self._listed(named) if (named := self._names.find(name)) else None
+        named = self._names.find(name)
+        return self._listed(named) if named else None
 
     def listing(self) -> list[ListedModel]:
         """The current model comes first, since some clients take the first."""

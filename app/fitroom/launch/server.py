@@ -8,20 +8,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from fitroom.backends.registry import backend_of
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError, Fix, explain
-from fitroom.domain.feed import Feed
-from fitroom.domain.measurement import DeviceHeld, Timings
-from fitroom.domain.server import Activity, Endpoint, Launch, Phase, ServerState
-from fitroom.domain.task import Answer, Progress, Question, Task, answer_unattended
-from fitroom.engines.interface import CURRENT_MODEL, HangLimits, ServeOptions, StartedEngine
-from fitroom.engines.log import EngineLog
-from fitroom.engines.ports import free_port, is_free
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError, Fix, explain
+from fitroom.core.feed import Feed
+from fitroom.core.measurement import DeviceHeld, Timings
+from fitroom.core.server import Activity, Endpoint, Launch, Phase, ServerState
+from fitroom.core.task import Answer, Progress, Question, Task, answer_unattended
+from fitroom.engines.interface import CURRENT_MODEL, ServeOptions, StartedEngine
+from fitroom.engines.registry import backend_of
 from fitroom.launch.leases import Lease
 from fitroom.launch.public_port import PublicPort
 from fitroom.launch.recovery import step_down
 from fitroom.launch.server_settings import Overrides, new_key, prompt_folder
+from fitroom.net.ports import free_port, is_free
+from fitroom.process.log import EngineLog
+from fitroom.process.supervised import HangLimits
 from fitroom.storage.workspace import Workspace
 
 __all__ = ["Overrides", "ServerKeeper"]
@@ -49,7 +50,8 @@ class ServerKeeper:
         self.port = port  # without one, clients talk to the engine itself
         self.private: Endpoint | None = None  # the engine's own, while it can answer
         self._workspace = workspace
-        self._hang_limits, self._back_off_s = hang_limits or HangLimits(), back_off_s
+        self._hang_limits = hang_limits or HangLimits()
+        self._back_off_s = back_off_s
         self._turn = threading.RLock()  # held to start or stop; in between, the watcher writes
         self._starting: set[Cancel] = set()
         self._watcher: tuple[threading.Thread, Cancel] | None = None
@@ -77,7 +79,9 @@ class ServerKeeper:
         self._interrupt_starts()
         with self._starting_for(task):
             self._stop_engine()
-            self._overrides, self._lease, self._mirrored = overrides or Overrides(), lease, None
+            self._overrides = overrides or Overrides()
+            self._lease = lease
+            self._mirrored = None
             return self._start(launch, task, model_id=model_id)
 
     def stop(self) -> None:
@@ -111,7 +115,8 @@ class ServerKeeper:
         """Show another Fitroom's server, unless we have one. Without an activity, it has gone."""
         if self._turn.acquire(blocking=False):
             if self.is_mirror or self.state.value.phase is Phase.STOPPED:
-                was_mirror, self._mirrored = self.is_mirror, activity
+                was_mirror = self.is_mirror
+                self._mirrored = activity
                 if state != self.state.value or was_mirror != self.is_mirror:
                     self.state.publish(state)
             self._turn.release()
@@ -143,7 +148,8 @@ class ServerKeeper:
         """Unless it has been stopped or replaced since the pause."""
         try:
             with self._starting_for(task := Task()):
-                if (state := self.state.value).phase is Phase.PAUSED and state.launch:
+                state = self.state.value
+                if state.phase is Phase.PAUSED and state.launch:
                     self._lease = lease
                     if self._paused_asleep:  # another model may have its memory by now
                         self.state.publish(self._paused_asleep)
@@ -161,10 +167,12 @@ class ServerKeeper:
                 self.state.publish(ServerState())
 
     def activity(self) -> Activity | None:
-        return engine.activity() if (engine := self._engine) else self._mirrored
+        engine = self._engine
+        return engine.activity() if engine else self._mirrored
 
     def held(self) -> tuple[DeviceHeld, ...]:
-        return engine.held() if (engine := self._engine) else ()
+        engine = self._engine
+        return engine.held() if engine else ()
 
     @contextmanager
     def _starting_for(self, task: Task) -> Iterator[None]:
@@ -202,7 +210,8 @@ class ServerKeeper:
         except BaseException as error:
             self._give_up(error)
             raise
-        ready, cancel = self.state.value, Cancel()
+        ready = self.state.value
+        cancel = Cancel()
         thread = threading.Thread(
             target=self._watch, args=(serving, cancel), name="fitroom-server", daemon=True
         )
@@ -239,7 +248,8 @@ class ServerKeeper:
                 if failure.fix not in (Fix.REPLAN, Fix.MTP_OFF) or not steps_left:
                     raise
                 _log.warning("%s\n%s", failure.message, failure.detail)
-                if not (smaller := step_down(self._workspace, launch, failure, task)):
+                smaller = step_down(self._workspace, launch, failure, task)
+                if not smaller:
                     raise
                 launch = smaller[0]
                 task.tell(smaller[1])
@@ -280,7 +290,8 @@ class ServerKeeper:
             self._give_up(error)
 
     def _wait_for_failure(self, task: Task) -> tuple[FitroomError, bool]:
-        engine, since = self._engine, time.monotonic()
+        engine = self._engine
+        since = time.monotonic()
         assert engine is not None
         while not (failure := engine.failure(task)):
             phase = Phase.SLEEPING if engine.activity().sleeping else Phase.READY
@@ -297,7 +308,8 @@ class ServerKeeper:
             crashes += 1
             _log.warning("%s\n%s", failure.message, failure.detail)
             progress = Progress("Starting the engine again")
-            restarts, self.private = self.state.value.restarts + 1, None
+            restarts = self.state.value.restarts + 1
+            self.private = None
             self._change(
                 phase=Phase.STARTING, endpoint=None, pid=None, progress=progress, restarts=restarts
             )
@@ -350,7 +362,8 @@ class ServerKeeper:
         self._end_lease()
 
     def _end_lease(self) -> None:
-        lease, self._lease = self._lease, None
+        lease = self._lease
+        self._lease = None
         if lease:
             lease.close()
 

@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.task import Choice, Question, Task, answer_unattended
-from fitroom.engines.ports import free_port, is_free
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.task import Choice, Question, Task, answer_unattended
 from fitroom.launch.server_settings import ServerSettings, keep_port
+from fitroom.net.ports import free_port, is_free
 from fitroom.storage.workspace import Workspace
 
 
@@ -17,7 +17,8 @@ class PortClaim:
 
     def claim(self, settings: ServerSettings, asked: int | None, task: Task) -> int:
         """The port that was asked for, else the usual one, else another if that is allowed."""
-        port, host = settings.port if asked is None else asked, settings.host
+        port = settings.port if asked is None else asked
+        host = settings.host
         if not 0 <= port <= 65535:
             message = f"The server's port must be from 1 to 65535, not {port}."
             raise FitroomError("bad_settings", message, Fix.OPEN_SETTINGS)

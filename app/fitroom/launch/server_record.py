@@ -44,7 +44,8 @@ def live_records(workspace: Workspace) -> list[ServerRecord]:
     records = []
     for path in (workspace.locks / "servers").glob("*.json"):
         with suppress(OSError, ValueError):
-            if (record := msgspec.json.decode(path.read_bytes(), type=ServerRecord)).is_alive:
+            record = msgspec.json.decode(path.read_bytes(), type=ServerRecord)
+            if record.is_alive:
                 records.append(record)
             else:
                 path.unlink()

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
-from fitroom.backends.llama_cpp.saved_prompts import trim
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.server import Endpoint
-from fitroom.engines.interface import LOOPBACK, PromptFolder
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.server import Endpoint
+from fitroom.engines.interface import PromptFolder
+from fitroom.engines.llama_cpp.saved_prompts import trim
+from fitroom.net.ports import LOOPBACK
 from fitroom.storage.workspace import Workspace
 
 DEFAULT_PORT = 8460

@@ -1,1 +1,1 @@
-"""Benchmarks, try-ons and the tuner."""
+"""Timing a model on a private engine, for Try on, benchmarks and the tuner."""

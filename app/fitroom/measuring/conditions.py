@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.task import Task
+from fitroom.core.machine import Gpu
+from fitroom.core.task import Task
 from fitroom.hardware import other_load
 from fitroom.hardware.other_load import GPU_BUSY, ON_BATTERY, PROCESSOR_BUSY, OtherLoad
 from fitroom.hardware.scan import scan_hardware
@@ -14,7 +14,9 @@ class Conditions:
     """Use it only between timings, while our engine is idle."""
 
     def __init__(self, task: Task, load: OtherLoad | None = None, gpus: Sequence[Gpu] = ()) -> None:
-        self._task, self._load, self._gpus = task, load, gpus
+        self._task = task
+        self._load = load
+        self._gpus = gpus
         self._on_battery = self._gpu_busy = False
 
     def check(self) -> None:
@@ -38,7 +40,8 @@ class Conditions:
 
     def deserve_trust(self) -> bool:
         """Since it was last asked. If not, the user is told why."""
-        if cause := self.disturbance():
+        cause = self.disturbance()
+        if cause:
             self._task.tell(f"{cause}, so Fitroom will not plan with the speeds that it measured.")
         if self._load:
             self._load.start_afresh()
@@ -54,6 +57,7 @@ def watched_conditions(task: Task) -> Iterator[Conditions]:
     gpus = scan_hardware(None).gpus
     with OtherLoad() as load:
         conditions = Conditions(task, load, gpus)
-        if cause := conditions.disturbance():
+        cause = conditions.disturbance()
+        if cause:
             task.tell(f"{cause}. Speeds that are measured now may be too low.")
         yield conditions

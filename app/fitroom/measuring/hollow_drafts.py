@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.server import Launch
+from fitroom.core.measurement import Measurement
+from fitroom.core.server import Launch
 from fitroom.planning.decode import DRAFT_CHANCE
 
 _FLAG = "--spec-synth-rates"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.measurement import DeviceHeld
-from fitroom.domain.server import Endpoint
+from fitroom.core.errors import FitroomError
+from fitroom.core.measurement import DeviceHeld
+from fitroom.core.server import Endpoint
 from fitroom.hardware.readings import process_memory_mib
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -47,7 +47,8 @@ class Peaks:
 
 @contextmanager
 def watching_memory(server: Served) -> Iterator[Peaks]:
-    peaks, done = Peaks(server), threading.Event()
+    peaks = Peaks(server)
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(_SECONDS_BETWEEN_LOOKS):

@@ -82,7 +82,9 @@ def code_edit(number: int, characters: int) -> str:
 
 def filler(characters: int, seed: int) -> str:
     """Mixed prose and code. A longer text of the same seed starts with the shorter one."""
-    parts, length, paragraphs = [], 0, _paragraphs(seed)
+    parts = []
+    length = 0
+    paragraphs = _paragraphs(seed)
     while length < characters:
         parts.append(next(paragraphs) + "\n\n")
         length += len(parts[-1])

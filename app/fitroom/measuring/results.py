@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from fitroom.domain.machine import Machine
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.options import chosen, describe
-from fitroom.domain.plan import Plan
-from fitroom.domain.server import Launch
+from fitroom.core.machine import Machine
+from fitroom.core.measurement import Measurement
+from fitroom.core.options import chosen, describe
+from fitroom.core.plan import Plan
+from fitroom.core.server import Launch
 from fitroom.measuring.timing import Method
 from fitroom.storage.database import Database
 
@@ -71,7 +71,8 @@ def now() -> str:
 
 def settings_of(launch: Launch) -> dict[str, Any]:
     """The options that had an effect. Of another engine's, only the context is ours to know."""
-    plan, decided = launch.plan, launch.plan.options
+    plan = launch.plan
+    decided = launch.plan.options
     if not launch.engine.traits.tunable:
         return {"context": plan.context} if plan.context else {}
     matters = {
@@ -90,7 +91,8 @@ def settings_of(launch: Launch) -> dict[str, Any]:
 
 
 def save_result(database: Database, result: Result) -> Result:
-    query, body = "INSERT INTO results (model, body) VALUES (?, ?)", msgspec.json.encode(result)
+    query = "INSERT INTO results (model, body) VALUES (?, ?)"
+    body = msgspec.json.encode(result)
     with database.transaction() as connection:
         cursor = connection.execute(query, (result.model, body.decode()))
     return replace(result, id=cursor.lastrowid)

@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fitroom.chat.client import ChatRequest, posted, stream_chat
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.measurement import Measurement, Timings
-from fitroom.domain.plan import Plan
-from fitroom.domain.server import Endpoint
-from fitroom.domain.task import Progress, Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.measurement import Measurement, Timings
+from fitroom.core.plan import Plan
+from fitroom.core.server import Endpoint
+from fitroom.core.task import Progress, Task
 from fitroom.measuring import prompts
 from fitroom.measuring.peaks import Peaks, Served, watching_memory
+from fitroom.net.chat_api.stream import ChatRequest, posted, stream_chat
 
 T = TypeVar("T")
 MIN_CONTEXT = 256
@@ -84,7 +84,9 @@ class Stopwatch:
     """Sends the requests of a method. It learns the model's characters a token as it goes."""
 
     def __init__(self, endpoint: Endpoint, task: Task, context: int | None = None) -> None:
-        self._endpoint, self._task, self._context = endpoint, task, context
+        self._endpoint = endpoint
+        self._task = task
+        self._context = context
         self._characters_per_token = _USUAL_CHARACTERS_PER_TOKEN
         self._history = ""
         # Only llama.cpp can be told not to cache; elsewhere no prompt may start like an old one.
@@ -96,7 +98,8 @@ class Stopwatch:
             return
         sample = min(_SAMPLE_CHARACTERS, method.prompt_tokens * 2, (self._context or 9999) // 3)
         self._chat("Warming up", prompts.prompt(-1, sample), max(method.warmup_tokens, 1), seed=0)
-        if tokens := method.cache_warmup_tokens // len(prompts.WARMING_REQUESTS):
+        tokens = method.cache_warmup_tokens // len(prompts.WARMING_REQUESTS)
+        if tokens:
             for request in prompts.WARMING_REQUESTS:
                 self._chat("Warming up the expert cache", request, tokens, seed=0)
 

@@ -5,12 +5,12 @@ import statistics
 import time
 from dataclasses import dataclass, replace
 
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.measurement import Measurement, Timings
-from fitroom.domain.options import Aim
-from fitroom.domain.plan import Plan
-from fitroom.domain.task import Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.measurement import Measurement, Timings
+from fitroom.core.options import Aim
+from fitroom.core.plan import Plan
+from fitroom.core.task import Task
 from fitroom.measuring.peaks import Served, watching_memory
 from fitroom.measuring.timing import Method, Stopwatch, summarise
 
@@ -79,7 +79,8 @@ def run_trial(
     with watching_memory(server) as peaks:
         stopwatch.warm_up(method)
         runs = tuple(stopwatch.run(method, number) for number in range(method.runs))
-    measurement, began = summarise(runs, peaks=peaks), time.monotonic()
+    measurement = summarise(runs, peaks=peaks)
+    began = time.monotonic()
     # All tokens over all time: a median would drop the prose or the code.
     decode_tps = statistics.harmonic_mean([run.decode_tps for run in runs if run.decode_tps])
     earned = score(aim, decode_tps, measurement.prefill_tps) or decode_tps

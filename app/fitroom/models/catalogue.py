@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from fitroom.domain.model import Model, ModelFile, Repository, Sampling
-from fitroom.models.listing import FileListing, group_files, left_out_notes
+from fitroom.core.model import Model, ModelFile, Repository, Sampling
+from fitroom.models.hub.listing import FileListing, group_files, left_out_notes
 from fitroom.models.starter import STARTER
 from fitroom.storage.resources import resource
 
@@ -73,7 +73,8 @@ def catalogue_models() -> tuple[tuple[ModelFamily, tuple[Repository, ...]], ...]
 
 def family_called(name: str) -> ModelFamily | None:
     """Not for a fine-tune, which has its base's name and geometry but none of its scores."""
-    if (known := family_of(name)) is None:
+    known = family_of(name)
+    if known is None:
         return None
     pattern = rf"(?:[^_/]+[_/])?{re.escape(known)}(?:-(?:{_SAME_MODEL}))*"
     is_same = re.fullmatch(pattern, name.replace(" ", "-"), re.IGNORECASE)
@@ -92,7 +93,8 @@ def family_of(name: str) -> str | None:
 
 def catalogue_listing(repo: str) -> FileListing | None:
     """A file of unknown size is left out until a hub lists it."""
-    if (entry := _entry(repo)) is None:
+    entry = _entry(repo)
+    if entry is None:
         return None
     sized = ((name, size) for name, size in entry.bytes.items() if size)
     files = tuple(ModelFile(name, size, repo=entry.repo) for name, size in sized)
@@ -101,7 +103,8 @@ def catalogue_listing(repo: str) -> FileListing | None:
 
 def describe(listing: FileListing) -> Repository:
     """Any repository's quants, with whatever the catalogue can add."""
-    quants, entry = group_files(listing), _entry(listing.ref)
+    quants = group_files(listing)
+    entry = _entry(listing.ref)
     models = tuple(annotate(model, listing.ref) for model in quants.models)
     notes = [sentence for _, sentence in quants.incomplete]
     notes += left_out_notes(quants)
@@ -122,7 +125,8 @@ def describe(listing: FileListing) -> Repository:
 
 def annotate(model: Model, repo: str | None = None) -> Model:
     """Add the publisher's sampling and the geometry, if the model's name gives its family away."""
-    entry, name = _entry(repo or ""), family_of(model.name)
+    entry = _entry(repo or "")
+    name = family_of(model.name)
     if name is None:
         return model
     family = _data().families[name]

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from fitroom.domain.checkpoint import Checkpoint
-from fitroom.domain.errors import FitroomError
+from fitroom.core.checkpoint import Checkpoint
+from fitroom.core.errors import FitroomError
 from fitroom.storage.resources import resource
 
 MAX_CONFIG_BYTES = 5_000_000  # a quantised model's lists every module that it leaves alone
@@ -97,9 +97,11 @@ def _checkpoint(ref: str, fields: Mapping[str, Any], size_bytes: int) -> Checkpo
         raise ValueError("one of its sizes is zero or negative")
     if max(numbers) > _MAX_NUMBER:
         raise ValueError(f"one of its sizes is above {_MAX_NUMBER:,}")
-    quant, vision = config.quantization_config or _Quantisation(), config.vision_config
+    quant = config.quantization_config or _Quantisation()
+    vision = config.vision_config
     method = quant.quant_method.lower()
-    heads, latent = text.num_attention_heads, text.kv_lora_rank
+    heads = text.num_attention_heads
+    latent = text.kv_lora_rank
     head_length = text.head_dim or text.hidden_size // heads
     attention_layers = _attention_layers(text)
     depth = vision.depth or vision.num_hidden_layers if vision else 0

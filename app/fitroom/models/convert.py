@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from fitroom.domain.task import Progress, Task
+from fitroom.core.task import Progress, Task
 from fitroom.models.gguf.writing import write_and_close
 
 
@@ -46,7 +46,8 @@ def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
 def _add_tokenizer(
     writer: gguf.GGUFWriter, config: Mapping[str, Any], tokenizer: Mapping[str, Any], template: str
 ) -> None:
-    ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    ids = tokenizer["model"]["vocab"]
+    merges = tokenizer["model"]["merges"]
     special = {token["content"] for token in tokenizer["added_tokens"]}
     tokens = sorted(ids, key=ids.get)
     writer.add_tokenizer_model("gpt2")
@@ -78,7 +79,8 @@ def _add_weights(
         widened = np.frombuffer(file.read(last - first), np.uint16).astype(np.uint32)
         widened <<= 16  # a bfloat16 is the upper half of a float32
         tensor = widened.view(np.float32).reshape(entry["shape"])
-        if count := heads.get(name.split(".")[-2]):
+        count = heads.get(name.split(".")[-2])
+        if count:
             tensor = _interleave(tensor, count)
         kind = gguf.GGMLQuantizationType["Q8_0" if tensor.ndim == 2 else "F32"]
         gguf_name = names.get_name(name, [".weight"]) or name

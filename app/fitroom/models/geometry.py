@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from fitroom.domain.model import Model
-from fitroom.domain.shape import Shape, Tensor
+from fitroom.core.model import Model
+from fitroom.core.shape import Shape, Tensor
 from fitroom.models.gguf.header import Header
 from fitroom.models.gguf.shape import shape_of
 from fitroom.models.gguf.types import BY_NAME
@@ -31,7 +31,8 @@ class Geometry:
     blocks: tuple[int, ...]  # the kind of each block; those of an MTP head come last
 
     def count(self, key: str) -> int:
-        return value if isinstance(value := self.settings.get(key), int) else 0
+        value = self.settings.get(key)
+        return value if isinstance(value, int) else 0
 
     def tensors(self, block_count: int) -> Iterator[tuple[str, _Dims]]:
         yield from self.outside.items()
@@ -80,7 +81,8 @@ def _weights(name: str, mtp: bool) -> int:
 @functools.lru_cache(maxsize=64)
 def _shape(name: str, mtp: bool, size_bytes: int) -> Shape:
     geometry = geometries()[name]
-    architecture, count = geometry.architecture, _block_count(geometry, mtp)
+    architecture = geometry.architecture
+    count = _block_count(geometry, mtp)
     head = {} if mtp else {"nextn_predict_layers": 0}
     settings = {**geometry.settings, **head, "block_count": count}
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}

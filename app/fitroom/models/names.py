@@ -57,7 +57,8 @@ def read_name(name: str) -> FileName:
 
 
 def _quant(stem: str) -> tuple[str | None, str]:
-    if match := _APEX.search(stem):
+    match = _APEX.search(stem)
+    if match:
         quant = f"APEX-{'I-' if match[1] else ''}{match[2].title()}"
     elif match := next(reversed(list(_QUANT.finditer(stem))), None):
         quant = match[0].upper().replace("UD_", "UD-").replace("BPW", "bpw")

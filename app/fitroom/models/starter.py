@@ -1,6 +1,6 @@
 """The starter model: SmolLM2-135M-Instruct, which its publisher offers only as safetensors."""
 
-from fitroom.domain.model import Model, ModelFile, Repository, Sampling
+from fitroom.core.model import Model, ModelFile, Repository, Sampling
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"

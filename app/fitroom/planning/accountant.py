@@ -1,7 +1,7 @@
 """Counts where every byte goes under one layout."""
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.units import MIB
+from fitroom.core.machine import Gpu
+from fitroom.core.units import MIB
 from fitroom.planning import caches
 from fitroom.planning.compute import Buffers, GpuRole, dflash_compute_bytes, projector_compute_bytes
 from fitroom.planning.devices import is_worker, keeps_upload_buffer
@@ -53,8 +53,10 @@ class Accountant:
     """Counts one model's memory under one set of settings."""
 
     def __init__(self, inputs: PlanInputs, settings: BufferSettings) -> None:
-        self.inputs, self.settings = inputs, settings
-        options, mtp = inputs.options, settings.draft_tokens
+        self.inputs = inputs
+        self.settings = settings
+        options = inputs.options
+        mtp = settings.draft_tokens
         others = speculation_of(options) if options.speculation else ()
         self._snapshots = max([mtp, *(s.tokens for s in others if s.method.keeps_snapshots)])
         self._outputs = settings.slots * (1 + max([mtp, *(s.tokens for s in others)]))
@@ -63,7 +65,8 @@ class Accountant:
         self._buffers = Buffers(inputs, self.cache, settings.ubatch, outputs)
         self._mtp: Buffers | None = None
         if mtp:
-            cache, ubatch = caches.mtp_cache(inputs, settings), options.draft_ubatch
+            cache = caches.mtp_cache(inputs, settings)
+            ubatch = options.draft_ubatch
             self._mtp = Buffers(inputs, cache, ubatch or settings.ubatch, settings.slots)
             self._mtp_kv = cache.size_bytes(inputs.sums.draft)
         self.caches_on_gpu = options.kv_offload is not False
@@ -79,9 +82,11 @@ class Accountant:
     def ledger(self, layout: Layout) -> Ledger:
         devices = layout.gpus
         gpus = tuple(self.gpu_parts(layout, index) for index in range(len(devices)))
-        if (other := draft_gpu(self.inputs, layout)) and other not in devices:
+        other = draft_gpu(self.inputs, layout)
+        if other and other not in devices:
             parts = {WEIGHTS: 0, DRAFT_MODEL: self._draft_model(other)[0], DRIVER: _driver(other)}
-            devices, gpus = (*devices, other), (*gpus, parts)
+            devices = (*devices, other)
+            gpus = (*gpus, parts)
         return judged(self.inputs, layout, devices, gpus, self._ram_parts(layout, devices))
 
     def state_bytes(self, share: Share) -> int:
@@ -109,7 +114,9 @@ class Accountant:
         return dict(self._fixed[key])
 
     def _fixed_parts(self, layout: Layout, index: int) -> Parts:
-        inputs, gpu, role = self.inputs, layout.gpus[index], self._role(layout, index)
+        inputs = self.inputs
+        gpu = layout.gpus[index]
+        role = self._role(layout, index)
         in_step = splits_tensors(inputs, layout.gpus)
         compute = self._buffers.on_gpu(gpu, role) + self._corrections.get(gpu.id, 0)
         weights = inputs.sums.overridden_bytes(gpu.id, self._holds_head)
@@ -160,8 +167,11 @@ class Accountant:
         return parts
 
     def _ram_parts(self, layout: Layout, devices: tuple[Gpu, ...]) -> Parts:
-        inputs, sums, role = self.inputs, self.inputs.sums, self._role(layout, 0)
-        share, gpu = sums.running[layout.ram_layers], next(iter(layout.gpus), None)
+        inputs = self.inputs
+        sums = self.inputs.sums
+        role = self._role(layout, 0)
+        share = sums.running[layout.ram_layers]
+        gpu = next(iter(layout.gpus), None)
         weights = sums.lookup_bytes + share.dense_bytes + sums.expert_bytes[layout.experts_in_ram]
         weights += sums.overridden_bytes(CPU, self._holds_head) + self._head(layout, on_gpu=False)
         if not gpu and not sums.output_is_tied:
@@ -206,11 +216,13 @@ class Accountant:
         return index == _first_local(layout) and self.inputs.options.op_offload is not False
 
     def _role(self, layout: Layout, index: int) -> GpuRole:
-        sums, stages = self.inputs.sums, self._stages(layout, index)
+        sums = self.inputs.sums
+        stages = self._stages(layout, index)
         in_step = splits_tensors(self.inputs, layout.gpus)
         several = len(layout.gpus) > 1 and not in_step and not any(map(is_worker, layout.gpus))
         staged_bytes = sums.staged_bytes[layout.experts_in_ram]
-        if in_ram := sums.overridden.get(CPU):
+        in_ram = sums.overridden.get(CPU)
+        if in_ram:
             dense = in_ram.largest_dense_bytes
             staged_bytes = max(staged_bytes, in_ram.largest_expert_bytes, dense)
         return GpuRole(

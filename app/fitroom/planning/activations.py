@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fitroom.domain.shape import Shape
+from fitroom.core.shape import Shape
 
 _LAYER_INPUTS = "per_layer_token_embd.weight"
 
@@ -19,7 +19,8 @@ class Activations(NamedTuple):
 
 
 def activations_of(shape: Shape) -> Activations:
-    width, used = shape.embedding_length, shape.experts_used
+    width = shape.embedding_length
+    used = shape.experts_used
     inner = max(
         (
             tensor.dims[0] * (used if "exps" in tensor.name else 1)

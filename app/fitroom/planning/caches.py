@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.options import LaunchOptions
+from fitroom.core.machine import Gpu
+from fitroom.core.options import LaunchOptions
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, is_recent
 from fitroom.planning.sums import Share
 
@@ -70,7 +70,8 @@ def main_cache(inputs: PlanInputs, settings: BufferSettings) -> KvCache:
 
 def mtp_cache(inputs: PlanInputs, settings: BufferSettings) -> KvCache:
     """In a recent build it is f16, whatever the type of the main one."""
-    options, head = inputs.options, inputs.sums.draft
+    options = inputs.options
+    head = inputs.sums.draft
     if not head.full_values + head.window_values:  # Gemma 4's head attends to the model's own
         return main_cache(inputs, settings)
     keys, values = ("f16", "f16") if is_recent(inputs.capabilities) else kv_types(options, settings)
@@ -78,12 +79,15 @@ def mtp_cache(inputs: PlanInputs, settings: BufferSettings) -> KvCache:
 
 
 def _cache(inputs: PlanInputs, settings: BufferSettings, types: tuple[str, str]) -> KvCache:
-    options, sums, (keys, values) = inputs.options, inputs.sums, types
+    options = inputs.options
+    sums = inputs.sums
+    (keys, values) = types
     streams = 1 if options.kv_unified else settings.slots
     tokens = options.kv_pool or settings.context
     window = sums.window * settings.slots // streams + settings.ubatch
     window = tokens if options.swa_full else min(tokens, window)
-    of_keys, of_values = sums.key_share, 1 - sums.key_share
+    of_keys = sums.key_share
+    of_values = 1 - sums.key_share
     return KvCache(
         types,
         streams,

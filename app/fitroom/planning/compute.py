@@ -6,13 +6,14 @@ b9222, and off published logs; `./run benchmarks planner` states what error rema
 
 from typing import NamedTuple
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.shape import Shape
-from fitroom.domain.units import GIB, MIB
+from fitroom.core.machine import Gpu
+from fitroom.core.shape import Shape
+from fitroom.core.units import GIB, MIB
 from fitroom.planning.caches import CUDA_KERNELS, KvCache
 from fitroom.planning.inputs import PlanInputs, is_recent
 
-_F16, _F32 = 2, 4
+_F16 = 2
+_F32 = 4
 _Q8_1 = 36 / 32  # CUDA quantises a matrix's input to this, in a scratch pool that never shrinks
 _LEAST_SCRATCH_BYTES = 4 * MIB
 _ALL_REDUCE_BYTES = 34 * MIB
@@ -24,7 +25,8 @@ _PIPELINE_COPIES = 4  # of a graph's inputs, so that several cards can work on o
 # Copies of the residual stream that are kept beside the peak.
 _RESIDUALS_WITH_LOGITS = 3
 _RESIDUALS_WITH_MTP_EXPERTS = 3
-_RESIDUALS_IN_RAM, _RESIDUALS_IN_RAM_PIPELINED = 4, 10
+_RESIDUALS_IN_RAM = 4
+_RESIDUALS_IN_RAM_PIPELINED = 10
 _RESIDUALS_PIPELINED = {"first card": 11.5, "later card": 2.5, "mtp": 6, "old build": 9}
 
 # Weights in RAM are staged: copied to the GPU in turn, for each micro-batch of a prompt.
@@ -56,9 +58,12 @@ class Buffers:
     """Those of one context: the model's, or MTP's."""
 
     def __init__(self, inputs: PlanInputs, cache: KvCache, ubatch: int, outputs: int) -> None:
-        sums, shape = inputs.sums, inputs.shape
+        sums = inputs.sums
+        shape = inputs.shape
         tokens = min(ubatch, cache.cells * cache.streams)
-        self._inputs, self._cache, self._floats = inputs, cache, sums.activations
+        self._inputs = inputs
+        self._cache = cache
+        self._floats = sums.activations
         self._recent = is_recent(inputs.capabilities)
         self._flash = inputs.options.flash_attention is not False
         self._tokens, self._float = tokens, _F32 * tokens  # the bytes of a float for each token
@@ -72,11 +77,14 @@ class Buffers:
         self._logits = _F32 * (min(outputs, tokens) if self._recent else tokens) * shape.vocab_size
 
     def on_gpu(self, gpu: Gpu, role: GpuRole) -> float:
-        sums, activations, floats = self._inputs.sums, self._activations_on(gpu), self._floats
+        sums = self._inputs.sums
+        activations = self._activations_on(gpu)
+        floats = self._floats
         copies = self._attention_copies(gpu, role)
         attention = self._float * (floats.attention + 2 * floats.queries * self._flash)
         peaks: list[float] = [activations, copies and copies + attention]
-        if tensor := role.staged_bytes:
+        tensor = role.staged_bytes
+        if tensor:
             peaks += [
                 _STAGED_AT_ONCE * tensor + self._float * floats.before_experts * sums.is_mixture,
                 _STAGED_BESIDE_PEAK * tensor + activations,

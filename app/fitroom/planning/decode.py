@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.units import MIB
+from fitroom.core.machine import Gpu
+from fitroom.core.units import MIB
 from fitroom.planning.caches import CUDA_KERNELS, attends_in_ram, is_quantised, main_cache
 from fitroom.planning.devices import flops_per_byte, gpu_gbps, is_for_laptops, is_worker, ram_gbps
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, gpu_shares, ram_share
@@ -50,16 +50,20 @@ def decode_time(
     residence: Residence,
     known: Constants = FITTED,
 ) -> Decode:
-    sums, drafts = inputs.sums, settings.draft_tokens
-    tokens, depth = 1 + drafts, min(inputs.options.depth, settings.context)
-    cpu, gpus = _processor(inputs, known), [_gpu(inputs, gpu, known) for gpu in layout.gpus]
+    sums = inputs.sums
+    drafts = settings.draft_tokens
+    tokens = 1 + drafts
+    depth = min(inputs.options.depth, settings.context)
+    cpu = _processor(inputs, known)
+    gpus = [_gpu(inputs, gpu, known) for gpu in layout.gpus]
 
     def seconds(device: _Device, share: Share, tokens: int = tokens) -> float:
         window = share.window_values * min(depth, sums.window) * _F16
         window_s = window / known.kv_efficiency / device.bytes_per_s
         return _pass_seconds(sums, known, device, share, tokens) + window_s
 
-    shares, in_ram = gpu_shares(sums, layout), ram_share(sums, layout)
+    shares = gpu_shares(sums, layout)
+    in_ram = ram_share(sums, layout)
     if inputs.options.kv_offload is False or attends_in_ram(inputs, settings, layout):
         whole = sums.running[-1]
         shares = [share._replace(full_values=0, window_values=0) for share in shares]
@@ -74,10 +78,12 @@ def decode_time(
         per_depth /= len(gpus)
     on_gpus += _WORKER_ROUND_TRIP_S * sum(map(is_worker, layout.gpus))
 
-    on_cpu, cpu_share = _paging_seconds(sums, in_ram, tokens, residence.paged_mib), 0.0
+    on_cpu = _paging_seconds(sums, in_ram, tokens, residence.paged_mib)
+    cpu_share = 0.0
     if gpus and layout.cache_mib and in_ram.expert_bytes:
         cached_s, cpu_share = _cached_seconds(inputs, known, layout, residence, in_ram, tokens)
-        on_cpu, in_ram = on_cpu + cached_s, in_ram._replace(expert_bytes=0)
+        on_cpu = on_cpu + cached_s
+        in_ram = in_ram._replace(expert_bytes=0)
     elif gpus:
         on_cpu += _handover_seconds(sums, known, layout)
     cpu_per_depth = _attention_seconds(inputs, settings, known, cpu, in_ram)
@@ -116,9 +122,13 @@ def _cached_seconds(
     tokens: int,
 ) -> tuple[float, float]:
     """One step's work on the experts behind the cache, and the CPU share that makes it least."""
-    sums, size, asked = inputs.sums, in_ram.expert_bytes, inputs.options.moe_cache_cpu_share
-    cpu, gpu = _processor(inputs, known), _gpu(inputs, layout.gpus[0], known)
-    experts, touched = Share(expert_bytes=size), _experts_touched(sums, tokens)
+    sums = inputs.sums
+    size = in_ram.expert_bytes
+    asked = inputs.options.moe_cache_cpu_share
+    cpu = _processor(inputs, known)
+    gpu = _gpu(inputs, layout.gpus[0], known)
+    experts = Share(expert_bytes=size)
+    touched = _experts_touched(sums, tokens)
     all_on_gpu, all_on_cpu = (_pass_seconds(sums, known, d, experts, tokens) for d in (gpu, cpu))
     upload = upload_bytes_per_s(inputs, layout.gpus[0], residence.pinned, known)
     cached = min(layout.cache_mib * MIB / size, 1)
@@ -128,7 +138,8 @@ def _cached_seconds(
         # What neighbouring tokens share is a hit already, so each drafted one adds its own misses.
         misses = (1 - hit_rate(sums, cached, cpu_share, tokens, known)) * sums.expert_share * tokens
         missed = min(misses / touched, 1)
-        computed, sent = missed * cpu_share, missed - missed * cpu_share
+        computed = missed * cpu_share
+        sent = missed - missed * cpu_share
         card_s = sent * touched * size / upload + (1 - computed) * all_on_gpu
         # Without a share, the processor only learns which experts were chosen, and answers nothing.
         return _overlapped(card_s, computed * all_on_cpu) + handover_s / (1 if cpu_share else 2)
@@ -202,7 +213,8 @@ def _processor(inputs: PlanInputs, known: Constants) -> _Device:
 
 def _gpu(inputs: PlanInputs, gpu: Gpu, known: Constants) -> _Device:
     rated = gpu_gbps(gpu, inputs.machine) * 1e9
-    cuda, metal = gpu.backend == "cuda", gpu.backend == "metal"
+    cuda = gpu.backend == "cuda"
+    metal = gpu.backend == "metal"
     rate = rated * (known.cuda_efficiency if cuda else known.other_efficiency)
     layer_s = (known.metal_layer_us if metal else known.layer_us) * 1e-6
     layer_s *= 1 if inputs.capabilities.mtp else known.old_build_factor

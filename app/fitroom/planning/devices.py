@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import combinations
 
-from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.options import LaunchOptions
+from fitroom.core.machine import Gpu, Machine
+from fitroom.core.options import LaunchOptions
 
 NO_GPU = "none"
 DEFAULT_RAM_GBPS = 51.2  # two channels of DDR4-3200
@@ -100,7 +100,8 @@ def known_gbps(gpu: Gpu, machine: Machine) -> float | None:
 
 
 def gpu_gbps(gpu: Gpu, machine: Machine) -> float:
-    if known := known_gbps(gpu, machine):
+    known = known_gbps(gpu, machine)
+    if known:
         return known
     if is_worker(gpu):
         return _WORKER_GBPS

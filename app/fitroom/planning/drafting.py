@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.speculation import LENGTH_OPTIONS, METHODS, MTP, Speculation
+from fitroom.core.machine import Gpu
+from fitroom.core.options import LaunchOptions
+from fitroom.core.speculation import LENGTH_OPTIONS, METHODS, MTP, Speculation
 from fitroom.planning.devices import is_worker
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, processor_only
 from fitroom.planning.sums import sums_of
@@ -41,7 +41,8 @@ def draft_launch(
     inputs: PlanInputs, settings: BufferSettings, gpu: Gpu | None
 ) -> tuple[PlanInputs, BufferSettings, Layout]:
     """The draft model as a launch of its own, with the same context and slots."""
-    options, shape = inputs.options, inputs.shape.draft
+    options = inputs.options
+    shape = inputs.shape.draft
     assert shape is not None
     own = LaunchOptions(
         kv_k=options.draft_kv_k,

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fitroom.domain import units
-from fitroom.domain.machine import Gpu
-from fitroom.domain.options import without
-from fitroom.domain.units import MIB
+from fitroom.core import units
+from fitroom.core.machine import Gpu
+from fitroom.core.options import without
+from fitroom.core.units import MIB
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.devices import is_worker, usable_gpus
 from fitroom.planning.inputs import Layout, PlanInputs
@@ -48,7 +48,8 @@ def is_proven_on(gpu: Gpu) -> bool:
 
 def place_with_cache(accountant: Accountant, gpu: Gpu) -> Layout | None:
     """The cache takes all that is spare on the card. None where that is too little."""
-    inputs, sums = accountant.inputs, accountant.inputs.sums
+    inputs = accountant.inputs
+    sums = accountant.inputs.sums
     more_in_ram = not accountant.caches_on_gpu
     bare = Layout((gpu,), (0, sums.layers), len(sums.expert_names), more_in_ram=more_in_ram)
     spare_mib = gpu.free_mib - inputs.reserve_mib - total_mib(accountant.gpu_parts(bare, 0))

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from fitroom.domain import units
-from fitroom.domain.machine import Gpu
-from fitroom.domain.machine_words import gpu_names
-from fitroom.domain.options import Aim
-from fitroom.domain.plan import Plan, Verdict
+from fitroom.core import units
+from fitroom.core.machine import Gpu, gpu_names
+from fitroom.core.options import Aim
+from fitroom.core.plan import Plan, Verdict
 from fitroom.planning.caches import kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, usable_gpus
 from fitroom.planning.drafting import draft_gpu
@@ -42,7 +41,8 @@ def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> t
 
 
 def _placement(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
-    layout, options = chosen.layout, inputs.options
+    layout = chosen.layout
+    options = inputs.options
     if plan.options.engine_fit:
         return "The engine decides what goes where, with its own --fit."
     if not layout.gpus:
@@ -81,7 +81,8 @@ def _why_no_gpu(inputs: PlanInputs, plan: Plan) -> str:
 def _in_ram(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
     moved_layers = plan.options.n_cpu_moe or 0
     every_expert = moved_layers >= inputs.sums.layers
-    if ram_layers := chosen.layout.ram_layers:
+    ram_layers = chosen.layout.ram_layers
+    if ram_layers:
         layers = f"{ram_layers} of the {inputs.sums.layers} layers"
         return f"all the experts and {layers}" if every_expert else layers
     if every_expert:
@@ -98,10 +99,12 @@ def _idle_gpus(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
     idle = [gpu for gpu in inputs.machine.gpus if used and gpu not in used and not is_worker(gpu)]
     options = inputs.options
     asked = options.tensor_split or options.devices or options.split_mode == "none"
-    if cards := [gpu for gpu in idle if not gpu.unified]:
+    cards = [gpu for gpu in idle if not gpu.unified]
+    if cards:
         cause = "as asked" if asked else "which would add no speed"
         yield f"Nothing runs on {gpu_names(cards, inputs.machine)}, {cause}."
-    if integrated := [gpu for gpu in idle if gpu.unified]:
+    integrated = [gpu for gpu in idle if gpu.unified]
+    if integrated:
         names = gpu_names(integrated, inputs.machine)
         yield f"Nothing runs on {names}: an integrated GPU is slower than a card."
 
@@ -115,8 +118,10 @@ def _should_gain(choice: str, faster_tps: float, slower_tps: float) -> str:
 
 
 def _mtp(search: PlanSearch, chosen: Candidate) -> str:
-    inputs, drafts = search.inputs, chosen.settings.draft_tokens
-    if obstacle := mtp_obstacle(inputs):
+    inputs = search.inputs
+    drafts = chosen.settings.draft_tokens
+    obstacle = mtp_obstacle(inputs)
+    if obstacle:
         return f"MTP is off: {obstacle}."
     choice = f"MTP drafts {units.count(drafts, 'token')} ahead" if drafts else "MTP is off"
     if inputs.options.mtp is not None:
@@ -142,7 +147,8 @@ def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
     if layout.cache_mib:
         cause = _why_cache(search, chosen) if chosen.settings.expert_cache else ", as asked"
         yield f"The expert cache takes {units.memory(layout.cache_mib)}{cause}."
-        if share := chosen.decode.cache_cpu_share:
+        share = chosen.decode.cache_cpu_share
+        if share:
             asked = search.inputs.options.moe_cache_cpu_share is not None
             cause = "as asked" if asked else "which is quicker than sending them all to the card"
             yield f"The processor computes {share:.0%} of the cache's misses, {cause}."
@@ -164,9 +170,11 @@ def _why_no_cache(search: PlanSearch, chosen: Candidate, gpu: Gpu) -> str:
     inputs = search.inputs
     if inputs.sums.key in inputs.calibration.cache_refused:
         return "it failed or was slower with this model on this computer"
-    if not (cached := search.with_cache(chosen.settings)):
+    cached = search.with_cache(chosen.settings)
+    if not cached:
         return "the card has too little room for one"
-    if obstacle := ram_obstacle(inputs, cached.ledger):
+    obstacle = ram_obstacle(inputs, cached.ledger)
+    if obstacle:
         return obstacle
     if cached.seen:
         return _both_measured(cached, chosen) if chosen.seen else "it was measured to gain nothing"
@@ -223,7 +231,8 @@ def _kv(search: PlanSearch, chosen: Candidate) -> str:
         return f"The KV cache is {kv}, as asked."
     if kv != search.best_by_estimates.settings.kv:
         return f"The KV cache is {kv}, {_AS_MEASURED}."
-    if obstacle := kv_obstacle(search.inputs):
+    obstacle = kv_obstacle(search.inputs)
+    if obstacle:
         return f"The KV cache keeps full precision (f16), because {obstacle}."
     if kv == "f16":
         return (
@@ -248,7 +257,8 @@ def _ubatch(search: PlanSearch, chosen: Candidate) -> str:
         return f"{start}, because the batch is no larger."
     if chosen.settings.ubatch == UBATCH:
         return f"{start}, which keeps the compute buffer small."
-    inputs, small = search.inputs, chosen.settings._replace(ubatch=UBATCH)
+    inputs = search.inputs
+    small = chosen.settings._replace(ubatch=UBATCH)
     residence = residence_of(inputs, chosen.layout, chosen.ledger)
     small_s = prefill_seconds(inputs, small, chosen.layout, residence, inputs.options.depth)
     gain = _gain(chosen.prefill_tps, chosen.factors.prefill / small_s)

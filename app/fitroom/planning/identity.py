@@ -2,7 +2,7 @@
 
 import hashlib
 
-from fitroom.domain.machine import Machine
+from fitroom.core.machine import Machine
 
 
 def digest(*facts: object) -> str:

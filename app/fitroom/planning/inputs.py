@@ -5,11 +5,11 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from fitroom.domain.calibration import Calibration
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.shape import Shape
+from fitroom.core.calibration import Calibration
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Gpu, Machine
+from fitroom.core.options import LaunchOptions
+from fitroom.core.shape import Shape
 from fitroom.planning.sums import CPU, Share, Sums
 
 RESERVE_MIB = 512

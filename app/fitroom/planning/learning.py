@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fitroom.domain.calibration import Observation
-from fitroom.domain.options import OPTIONS
-from fitroom.domain.shape import Shape
+from fitroom.core.calibration import Observation
+from fitroom.core.options import OPTIONS
+from fitroom.core.shape import Shape
 from fitroom.planning.identity import digest
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 from fitroom.planning.speed_constants import SPEED_MODEL
@@ -35,10 +35,12 @@ def settings_key(
     inputs: PlanInputs, settings: BufferSettings, layout: Layout, cpu_share: float, drift: int = 0
 ) -> str:
     """`drift` names the launch that has so many steps less on the card: of experts, or of cache."""
-    options, sums = inputs.options, inputs.sums
+    options = inputs.options
+    sums = inputs.sums
     cache_steps = math.ceil(layout.cache_mib / _CACHE_STEP_MIB)
     if settings.expert_cache:
-        cache_steps, drift = cache_steps - drift, 0
+        cache_steps = cache_steps - drift
+        drift = 0
     moved_layers = layout.experts_in_ram * sums.layers // max(len(sums.expert_names), 1) + drift
     advanced = [(key, v) for key in _ADVANCED if (v := getattr(options, key)) not in (None, ())]
     advanced += [(_CPU_SHARE, cpu_share)] if cpu_share else []
@@ -84,9 +86,12 @@ class Experience:
         return next((seen for key in keys for seen in self.own if seen.settings_key == key), None)
 
     def factors(self, processor_share: float, mtp: bool, expert_cache: bool) -> Factors:
-        if not (rated := self._rated[expert_cache]):
+        rated = self._rated[expert_cache]
+        if not rated:
             return Factors()
-        decode, prefill, trust = [], [], 0.0
+        decode = []
+        prefill = []
+        trust = 0.0
         for similarity, seen in rated:
             apart = abs(seen.processor_share - processor_share)
             weight = similarity * math.exp(-apart / _SHARE_SCALE)

@@ -3,15 +3,24 @@
 import math
 from typing import NamedTuple
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.plan import Verdict
-from fitroom.domain.units import MIB
+from fitroom.core.machine import Gpu
+from fitroom.core.plan import Verdict
+from fitroom.core.units import MIB
 from fitroom.planning.inputs import Layout, PlanInputs
 
-WEIGHTS, KV, STATE, COMPUTE = "Weights", "KV cache", "Recurrent state", "Compute buffers"
-MTP, PROJECTOR, EXPERT_CACHE = "MTP cache and buffer", "Image projector", "Expert cache"
-DRIVER, PROGRAM, UPLOADS = "Driver", "The engine itself", "Upload buffers"
-SCRATCH, DRAFT_MODEL, DRAFTING = "Scratch for prompts", "Draft model", "Checking drafts"
+WEIGHTS = "Weights"
+KV = "KV cache"
+STATE = "Recurrent state"
+COMPUTE = "Compute buffers"
+MTP = "MTP cache and buffer"
+PROJECTOR = "Image projector"
+EXPERT_CACHE = "Expert cache"
+DRIVER = "Driver"
+PROGRAM = "The engine itself"
+UPLOADS = "Upload buffers"
+SCRATCH = "Scratch for prompts"
+DRAFT_MODEL = "Draft model"
+DRAFTING = "Checking drafts"
 
 Parts = dict[str, float]  # bytes, by the names above
 

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from fitroom.domain.machine import Gpu
+from fitroom.core.machine import Gpu
 from fitroom.planning.devices import is_for_laptops, ram_gbps
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.speed_constants import Constants

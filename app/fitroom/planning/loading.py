@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fitroom.domain.units import MIB
+from fitroom.core.units import MIB
 from fitroom.planning.devices import keeps_upload_buffer
 from fitroom.planning.inputs import Layout, PlanInputs
 from fitroom.planning.ledger import WEIGHTS, Ledger

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.shape import Shape, Tensor
+from fitroom.core.options import LaunchOptions
+from fitroom.core.shape import Shape, Tensor
 from fitroom.planning.patterns import matching
 from fitroom.planning.sums import CPU, Sums, add_up, sums_of
 
@@ -24,7 +24,8 @@ def sums_with_overrides(shape: Shape, options: LaunchOptions) -> Sums:
         weakref.finalize(shape, _known.pop, id(shape), None)
     known = _known.setdefault(id(shape), {})
     key = options.override_tensor, options.n_cpu_ffn
-    if (sums := known.get(key)) is None:
+    sums = known.get(key)
+    if sums is None:
         if len(known) >= _MOST_REMEMBERED:
             known.clear()
         sums = known[key] = _divided(shape, options)
@@ -36,15 +37,18 @@ def _rules(shape: Shape, options: LaunchOptions) -> Iterator[tuple[str, str]]:
     for override in options.override_tensor:
         pattern, _, device = override.rpartition("=")
         yield pattern, device
-    if layers := min(options.n_cpu_ffn or 0, len(shape.layers + shape.mtp_layers)):
+    layers = min(options.n_cpu_ffn or 0, len(shape.layers + shape.mtp_layers))
+    if layers:
         yield rf"^blk\.({'|'.join(map(str, range(layers)))})\.ffn_(up|down|gate)\.", CPU
 
 
 def _divided(shape: Shape, options: LaunchOptions) -> Sums:
-    whole, names = sums_of(shape), tensor_names(shape)
+    whole = sums_of(shape)
+    names = tensor_names(shape)
     device_of: dict[str, str] = {}
     for pattern, device in _rules(shape, options):
-        if not isinstance(found := matching(pattern, names), str):
+        found = matching(pattern, names)
+        if not isinstance(found, str):
             device_of = dict.fromkeys(found, device) | device_of  # the first match wins
     overridden = {
         device: _only(shape, {name for name in device_of if device_of[name] == device})

@@ -16,19 +16,22 @@ _TOKEN = re.compile(
     | \\[^0-9A-Za-z] | \\[bBdDsSwW] | [^\\[({]""",
     re.VERBOSE,
 )
-_INVALID, _TOO_SLOW = "it is not a valid pattern", "it would take too long to match"
+_INVALID = "it is not a valid pattern"
+_TOO_SLOW = "it would take too long to match"
 
 
 @functools.lru_cache(maxsize=512)  # every quant of a model has the same names
 def matching(pattern: str, names: tuple[str, ...]) -> frozenset[str] | str:
     """The names that it is found in, or else why it cannot be used."""
-    if fault := _fault(pattern):
+    fault = _fault(pattern)
+    if fault:
         return fault
     try:
         search = re.compile(pattern).search
     except re.error:
         return _INVALID
-    found, deadline = set(), time.thread_time() + _MOST_SECONDS
+    found = set()
+    deadline = time.thread_time() + _MOST_SECONDS
     for name in names:
         if search(name[:_LONGEST_NAME]):
             found.add(name)
@@ -41,9 +44,13 @@ def _fault(pattern: str) -> str | None:
     """A search cannot be interrupted, so first count the paths that it could backtrack through."""
     outer: list[tuple[int, int]] = []
     # The paths through a group's earlier alternatives, through this one, and through its last item.
-    earlier, before, last, position = 0, 1, 1, 0
+    earlier = 0
+    before = 1
+    last = 1
+    position = 0
     while position < len(pattern):
-        if not (token := _TOKEN.match(pattern, position)):
+        token = _TOKEN.match(pattern, position)
+        if not token:
             return _INVALID
         position = token.end()
         if token.lastgroup == "repeat":
@@ -52,14 +59,19 @@ def _fault(pattern: str) -> str | None:
             last = last + 1 if token[0][0] == "?" else _LONGEST_NAME
         elif token.lastgroup == "open":
             outer.append((earlier, before * last))
-            earlier, before, last = 0, 1, 1
+            earlier = 0
+            before = 1
+            last = 1
         elif token.lastgroup == "bar":
-            earlier, before, last = earlier + before * last, 1, 1
+            earlier = earlier + before * last
+            before = 1
+            last = 1
         elif token.lastgroup == "close" and outer:
             last = earlier + before * last
             earlier, before = outer.pop()
         else:
-            before, last = before * last, 1
+            before = before * last
+            last = 1
         if len(outer) > _MOST_NESTING or earlier + before * last > _MOST_PATHS:
             return _TOO_SLOW
     return None

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.units import MIB
+from fitroom.core.machine import Gpu
+from fitroom.core.units import MIB
 from fitroom.planning.accountant import Accountant, staging
 from fitroom.planning.devices import gpu_gbps
 from fitroom.planning.inputs import Layout, slices, splits_tensors
@@ -41,7 +41,8 @@ def place_regardless(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout:
 
 def bounds_by_shares(sums: Sums, ram_layers: int, shares: Sequence[float]) -> tuple[int, ...]:
     """Deal out the layers as the engine does for --tensor-split: by count, whatever their size."""
-    dealt, total = sums.blocks + 1 - ram_layers, sum(shares)
+    dealt = sums.blocks + 1 - ram_layers
+    total = sum(shares)
     # The nudge keeps a boundary that falls exactly on a layer from rounding up.
     stops = (ram_layers - int(-(dealt * upto / total - 1e-6) // 1) for upto in accumulate(shares))
     return (ram_layers, *(min(stop, sums.layers) for stop in stops))
@@ -49,7 +50,8 @@ def bounds_by_shares(sums: Sums, ram_layers: int, shares: Sequence[float]) -> tu
 
 class _Packer:
     def __init__(self, accountant: Accountant, gpus: tuple[Gpu, ...]) -> None:
-        self._accountant, self._gpus = accountant, gpus
+        self._accountant = accountant
+        self._gpus = gpus
         self._inputs = inputs = accountant.inputs
         self._sums = sums = inputs.sums
         on_gpu = accountant.caches_on_gpu
@@ -71,7 +73,8 @@ class _Packer:
         steps = range(len(self._experts) + len(self._layers) - 1)[self._least_step() :]
         # It is nearly always one of the first few: only the seams between GPUs waste room.
         for number in steps[:_LIKELY_STEPS]:
-            if layout := self._layout(*self._step(number)):
+            layout = self._layout(*self._step(number))
+            if layout:
                 return layout
         rest = steps[_LIKELY_STEPS:]
         found = bisect_left(rest, True, key=lambda n: bool(self._pack(*self._step(n))))
@@ -82,7 +85,8 @@ class _Packer:
         if self._shares:
             bounds = bounds_by_shares(self._sums, ram_layers, self._shares)
         else:  # every GPU is over by as little as can be
-            rooms, more = self._room(moved, ram_layers), 64 * MIB
+            rooms = self._room(moved, ram_layers)
+            more = 64 * MIB
             while not (bounds := self._pack(moved, ram_layers, [room + more for room in rooms])):
                 more += more // 4
         return self._with_bounds(bounds, moved)
@@ -98,7 +102,8 @@ class _Packer:
         """Where it would fit if the GPUs were one. The first step is tried apart from these."""
         if len(self._experts) == 1:
             return 1
-        sums, ram_layers = self._sums, self._layers[0]
+        sums = self._sums
+        ram_layers = self._layers[0]
         moved = sums.first_expert[ram_layers]
         needed = self._needed(moved, ram_layers)
         steps = [1]
@@ -115,8 +120,10 @@ class _Packer:
 
     def _ranges(self) -> tuple[range, range]:
         """How many expert tensors, and how many whole layers, the options allow in RAM."""
-        sums, options = self._sums, self._inputs.options
-        experts, layers = range(len(sums.expert_names) + 1), range(max(sums.layers, 1))
+        sums = self._sums
+        options = self._inputs.options
+        experts = range(len(sums.expert_names) + 1)
+        layers = range(max(sums.layers, 1))
         if not self._inputs.capabilities.offers("--n-cpu-moe"):
             experts = range(1)
         elif options.n_cpu_moe is not None:
@@ -129,7 +136,8 @@ class _Packer:
         return experts, layers
 
     def _layout(self, moved: int, ram_layers: int) -> Layout | None:
-        if not (bounds := self._pack(moved, ram_layers)):
+        bounds = self._pack(moved, ram_layers)
+        if not bounds:
             return None
         several = len(self._gpus) > 1 and not self._in_step
         if several and not self._shares and (moved, ram_layers) == self._step(0):
@@ -138,17 +146,20 @@ class _Packer:
 
     def _balanced(self, moved: int, ram_layers: int) -> tuple[int, ...]:
         """Leave the spare room on the slowest GPUs, and evenly among those."""
-        rooms, layers = self._room(moved, ram_layers), self._sums.layers
+        rooms = self._room(moved, ram_layers)
+        layers = self._sums.layers
         needed = self._needed(moved, ram_layers)
         speeds = [gpu_gbps(gpu, self._inputs.machine) for gpu in self._gpus]
         slow = [speed <= _ALIKE * min(speeds) for speed in speeds]
-        spare, layer = (sum(rooms) - needed) / sum(slow), needed / max(layers - ram_layers, 1)
+        spare = (sum(rooms) - needed) / sum(slow)
+        layer = needed / max(layers - ram_layers, 1)
         for slack in (0.5, 1, 2, 4):
             trimmed = [
                 min(room, max(room - spare, layer) + slack * layer) if is_slow else room
                 for room, is_slow in zip(rooms, slow, strict=True)
             ]
-            if bounds := self._pack(moved, ram_layers, trimmed):
+            bounds = self._pack(moved, ram_layers, trimmed)
+            if bounds:
                 return bounds
         return ()
 
@@ -156,11 +167,13 @@ class _Packer:
         self, moved: int, ram_layers: int, rooms: list[float] | None = None
     ) -> tuple[int, ...]:
         """Each GPU's first layer, and the end; empty if the layers do not fit."""
-        rooms, layers = rooms or self._room(moved, ram_layers), self._sums.layers
+        rooms = rooms or self._room(moved, ram_layers)
+        layers = self._sums.layers
         if self._in_step:
             return self._slice(moved, ram_layers, rooms)
         dealt = bounds_by_shares(self._sums, ram_layers, self._shares) if self._shares else ()
-        bounds, before = [ram_layers], partial(self._bytes_before, moved, ram_layers)
+        bounds = [ram_layers]
+        before = partial(self._bytes_before, moved, ram_layers)
         for index, room in enumerate(rooms):
             limit = before(bounds[-1]) + room
             if index == len(rooms) - 1:

@@ -6,14 +6,13 @@ from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from itertools import pairwise
 
-from fitroom.domain.calibration import Calibration
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.machine_words import gpu_label
-from fitroom.domain.options import ALL_LAYERS, LaunchOptions
-from fitroom.domain.plan import LONG_PROMPT_TOKENS, DeviceUse, Plan, Verdict
-from fitroom.domain.shape import Shape
-from fitroom.domain.units import MIB
+from fitroom.core.calibration import Calibration
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Gpu, Machine, gpu_label
+from fitroom.core.options import ALL_LAYERS, LaunchOptions
+from fitroom.core.plan import LONG_PROMPT_TOKENS, DeviceUse, Plan, Verdict
+from fitroom.core.shape import Shape
+from fitroom.core.units import MIB
 from fitroom.planning import explain
 from fitroom.planning.caches import is_quantised, kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, known_gbps, with_ids
@@ -93,7 +92,8 @@ def longest_context(
     inputs, _ = inputs_for(
         machine, shape, replace(options, context=None), capabilities, calibration
     )
-    search, most = PlanSearch(inputs), shape.context_length or CONTEXTS[options.aim]
+    search = PlanSearch(inputs)
+    most = shape.context_length or CONTEXTS[options.aim]
     if search.verdict_at(most).in_memory:
         return most
     contexts = range(_CONTEXT_STEP, most, _CONTEXT_STEP)
@@ -124,8 +124,12 @@ def _memory_plan(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> Plan:
 
 def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOptions:
     """The options, with a value for each that costs memory."""
-    sums, options, settings, layout = inputs.sums, inputs.options, chosen.settings, chosen.layout
-    moved_layers, partly_moved = 0, sums.expert_names[:0]
+    sums = inputs.sums
+    options = inputs.options
+    settings = chosen.settings
+    layout = chosen.layout
+    moved_layers = 0
+    partly_moved = sums.expert_names[:0]
     if layout.gpus and layout.experts_in_ram:
         moved_layers = bisect_right(sums.first_expert, layout.experts_in_ram) - 1
         partly_moved = sums.expert_names[sums.first_expert[moved_layers] : layout.experts_in_ram]
@@ -212,14 +216,19 @@ def _in_mib(parts: Parts) -> tuple[tuple[str, int], ...]:
 
 
 def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
-    settings, layout, seen = chosen.settings, chosen.layout, chosen.seen
+    settings = chosen.settings
+    layout = chosen.layout
+    seen = chosen.seen
     if chosen.ledger.verdict is Verdict.NO and not chosen.ledger.overfull:
         return made
-    decode_tps, prefill_tps = chosen.decode_tps, chosen.prefill_tps
+    decode_tps = chosen.decode_tps
+    prefill_tps = chosen.prefill_tps
     spread = _MEASURED_SPREAD if seen else _spread(inputs, chosen)
-    low, high = decode_tps * math.exp(-spread), decode_tps * math.exp(spread)
+    low = decode_tps * math.exp(-spread)
+    high = decode_tps * math.exp(spread)
     if seen and seen.decode_tps_range:
-        low, high = min(low, seen.decode_tps_range[0]), max(high, seen.decode_tps_range[1])
+        low = min(low, seen.decode_tps_range[0])
+        high = max(high, seen.decode_tps_range[1])
     # Attention makes the later part of a long prompt slower than its start.
     residence = residence_of(inputs, layout, chosen.ledger)
     start, midway = (
@@ -239,7 +248,8 @@ def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
 
 
 def _spread(inputs: PlanInputs, chosen: Candidate) -> float:
-    layout, drafting = chosen.layout, chosen.settings.draft_tokens > 0
+    layout = chosen.layout
+    drafting = chosen.settings.draft_tokens > 0
     unknown = [gpu for gpu in layout.gpus if not known_gbps(gpu, inputs.machine)]
     applies = {
         "model": True,

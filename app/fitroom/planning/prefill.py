@@ -1,7 +1,7 @@
 """How fast a layout reads a prompt. This is bound by arithmetic, and by the link to the card."""
 
-from fitroom.domain.machine import Gpu
-from fitroom.domain.units import MIB
+from fitroom.core.machine import Gpu
+from fitroom.core.units import MIB
 from fitroom.planning.caches import attends_in_ram
 from fitroom.planning.decode import DISK_BYTES_PER_S
 from fitroom.planning.devices import flops_per_byte, gpu_gbps, has_matrix_units, is_worker
@@ -29,7 +29,9 @@ def prefill_seconds(
     known: Constants = FITTED,
 ) -> float:
     """For each token of a prompt, `depth` tokens into the context."""
-    sums, in_ram, ubatch = inputs.sums, ram_share(inputs.sums, layout), settings.ubatch
+    sums = inputs.sums
+    in_ram = ram_share(inputs.sums, layout)
+    ubatch = settings.ubatch
     seconds = sum(
         _on_gpu(inputs, known, gpu, share, ubatch, depth)
         for gpu, share in zip(layout.gpus, gpu_shares(sums, layout), strict=True)
@@ -55,7 +57,8 @@ def prefill_seconds(
 def _on_gpu(
     inputs: PlanInputs, known: Constants, gpu: Gpu, share: Share, ubatch: int, depth: int
 ) -> float:
-    sums, rated = inputs.sums, gpu_gbps(gpu, inputs.machine) * 1e9
+    sums = inputs.sums
+    rated = gpu_gbps(gpu, inputs.machine) * 1e9
     flops = rated * flops_per_byte(gpu.name) * _YIELD.get(gpu.backend, _OTHER_YIELD)
     flops *= 1 if has_matrix_units(gpu.name) else known.without_matrix_units
     seconds = _operations(inputs, share, depth) / flops
@@ -70,7 +73,8 @@ def _on_gpu(
 
 
 def _operations(inputs: PlanInputs, share: Share, depth: int) -> float:
-    sums, shape = inputs.sums, inputs.shape
+    sums = inputs.sums
+    shape = inputs.shape
     experts = share.expert_bytes * sums.expert_weights_per_byte * sums.expert_share
     attention = 2 * share.attention_layers * shape.head_count * shape.head_length * depth
     return 2 * (share.dense_weights + experts + attention)

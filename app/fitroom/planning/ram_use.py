@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from fitroom.domain.options import Aim
-from fitroom.domain.units import MIB
+from fitroom.core.options import Aim
+from fitroom.core.units import MIB
 from fitroom.planning import caches
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.loading import READ_MODES, load_mode, ram_left_mib
@@ -28,9 +28,12 @@ class RamUse(NamedTuple):
 
 
 def ram_use(inputs: PlanInputs, chosen: Candidate) -> RamUse:
-    options, settings, aim = inputs.options, chosen.settings, inputs.options.aim
+    options = inputs.options
+    settings = chosen.settings
+    aim = inputs.options.aim
     left_mib = ram_left_mib(inputs, chosen.ledger)
-    roomy, left_mib = left_mib >= 0, max(left_mib, 0)
+    roomy = left_mib >= 0
+    left_mib = max(left_mib, 0)
 
     checkpoint_mib = caches.checkpoint_bytes(inputs, settings) / MIB
     checkpoints = _MOST_CHECKPOINTS[aim]

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fitroom.domain import units
-from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.machine_words import gpu_label
-from fitroom.domain.model import Model
-from fitroom.domain.plan import Plan, Verdict
-from fitroom.domain.shape import Shape
+from fitroom.core import units
+from fitroom.core.machine import Gpu, Machine, gpu_label
+from fitroom.core.model import Model
+from fitroom.core.plan import Plan, Verdict
+from fitroom.core.shape import Shape
 from fitroom.planning.devices import with_ids
 from fitroom.planning.sums import sums_of
 
@@ -113,7 +112,8 @@ def _neighbours(
 
 def _beats(one: _RatedPlan, other: _RatedPlan) -> bool:
     """On size, speed and quality alike."""
-    ours, theirs = one.quality, other.quality
+    ours = one.quality
+    theirs = other.quality
     if ours.kl_mean and theirs.kl_mean:
         as_good = ours.kl_mean <= theirs.kl_mean
     else:
@@ -173,7 +173,8 @@ def _of_ram(machine: Machine, plan: Plan) -> Iterator[str]:
         swapped = units.memory(machine.swap_used_mib)
         yield f"This computer is swapping ({swapped} on disk). Closing programs would help."
     if plan.missing_mib and plan.short_of == "RAM":
-        missing, taken_mib = units.memory(plan.missing_mib), machine.ram_mib - machine.ram_free_mib
+        missing = units.memory(plan.missing_mib)
+        taken_mib = machine.ram_mib - machine.ram_free_mib
         if plan.missing_mib < taken_mib / 2:
             taken = units.memory(taken_mib)
             yield f"Other programs hold {taken} of RAM. Freeing {missing} would let this fit."
@@ -197,7 +198,8 @@ def _of_gpu(gpu: Gpu, name: str, plan: Plan) -> Iterator[str]:
             f"The memory of the {name} runs at {gpu.gbps:.0f} GB/s, below its rated "
             f"{gpu.rated_gbps:.0f}. Check its clock and power settings."
         )
-    width, most = gpu.pcie_width, gpu.pcie_max_width or 16
+    width = gpu.pcie_width
+    most = gpu.pcie_max_width or 16
     if width and (width < most or width <= 4) and plan.verdict in (Verdict.SPLIT, Verdict.DISK):
         yield (
             f"The {name} has a PCIe link of only {units.count(width, 'lane')}, "

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from fitroom.domain.calibration import Correction, Observation
-from fitroom.domain.engine import Capabilities
-from fitroom.domain.machine import Machine
-from fitroom.domain.measurement import Measurement
-from fitroom.domain.options import LaunchOptions, without
-from fitroom.domain.plan import Plan
-from fitroom.domain.shape import Shape
-from fitroom.domain.units import MIB
+from fitroom.core.calibration import Correction, Observation
+from fitroom.core.engine import Capabilities
+from fitroom.core.machine import Machine
+from fitroom.core.measurement import Measurement
+from fitroom.core.options import LaunchOptions, without
+from fitroom.core.plan import Plan
+from fitroom.core.shape import Shape
+from fitroom.core.units import MIB
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.decode import decode_time
 from fitroom.planning.inputs import (
@@ -50,7 +50,8 @@ def observe(
     measurement: Measurement,
 ) -> Observation | None:
     """None where the measurement says nothing about the speed model."""
-    mode, cpu_share = plan.options.load_mode, plan.options.moe_cache_cpu_share
+    mode = plan.options.load_mode
+    cpu_share = plan.options.moe_cache_cpu_share
     options = replace(
         options, depth=measurement.depth, load_mode=mode, moe_cache_cpu_share=cpu_share
     )

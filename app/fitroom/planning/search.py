@@ -5,9 +5,9 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
-from fitroom.domain.calibration import Observation
-from fitroom.domain.options import Aim
-from fitroom.domain.plan import Verdict
+from fitroom.core.calibration import Observation
+from fitroom.core.options import Aim
+from fitroom.core.plan import Verdict
 from fitroom.planning import caches
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.decode import Decode, decode_time
@@ -26,7 +26,9 @@ LEAST_AGENT_CONTEXT = 65_536
 UBATCH = 512
 DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
 _SHORTER_AGENT_CONTEXTS = (98_304, LEAST_AGENT_CONTEXT, 49_152, 32_768)
-_LARGE_UBATCH, _LARGEST_UBATCH, _MIDDLE_UBATCH = 2048, 4096, 1024
+_LARGE_UBATCH = 2048
+_LARGEST_UBATCH = 4096
+_MIDDLE_UBATCH = 1024
 # The mean turn: tokens read, and tokens written. Now and then a chat's has a pasted file.
 _TURNS = {Aim.CHAT: (1500, 500), Aim.AGENT: (4000, 400)}
 _LONG_WAIT = 0.2  # for its prompt, over the time of its answer
@@ -60,7 +62,8 @@ class PlanSearch:
     def __init__(self, inputs: PlanInputs) -> None:
         self.inputs = inputs
         self.experience = Experience(inputs)
-        groups, required = gpu_groups(inputs.machine, inputs.options), inputs.required_gpus
+        groups = gpu_groups(inputs.machine, inputs.options)
+        required = inputs.required_gpus
         self._gpu_groups = [group for group in groups if required <= {gpu.id for gpu in group}]
         self._largest_first = sorted(
             self._gpu_groups, key=lambda t: -sum(gpu.free_mib for gpu in t)
@@ -130,7 +133,8 @@ class PlanSearch:
         )
 
     def wanted_context(self) -> int:
-        options, longest = self.inputs.options, self.inputs.shape.context_length
+        options = self.inputs.options
+        longest = self.inputs.shape.context_length
         wanted = max(CONTEXTS[options.aim], caches.cells(options.depth + _ANSWER_TOKENS))
         return options.context or min(wanted, longest or wanted, options.kv_pool or wanted)
 
@@ -161,7 +165,8 @@ class PlanSearch:
         return set(then) <= {*self.inputs.set_by_user, *tried_the_cache}
 
     def _context(self) -> int:
-        inputs, wanted = self.inputs, self.wanted_context()
+        inputs = self.inputs
+        wanted = self.wanted_context()
         if inputs.options.context or inputs.options.aim is Aim.CHAT:
             return wanted
         shorter = [n for n in _SHORTER_AGENT_CONTEXTS if inputs.options.depth < n < wanted]
@@ -173,7 +178,8 @@ class PlanSearch:
         return next((n for n in (wanted, *shorter) if self.verdict_at(n).in_memory), wanted)
 
     def _smallest(self, context: int) -> BufferSettings:
-        inputs, options = self.inputs, self.inputs.options
+        inputs = self.inputs
+        options = self.inputs.options
         kv = options.kv or ("q8_0" if inputs.shape.modelled and not kv_obstacle(inputs) else "f16")
         ubatch = options.ubatch or self._within_batch(UBATCH)
         return BufferSettings(context, options.slots or 1, kv, ubatch, options.mtp or 0)
@@ -182,7 +188,9 @@ class PlanSearch:
         return min(ubatch, self.inputs.options.batch or ubatch)
 
     def _steps_up(self) -> Iterator[dict[str, Any]]:
-        inputs, options, layout = self.inputs, self.inputs.options, self._start.layout
+        inputs = self.inputs
+        options = self.inputs.options
+        layout = self._start.layout
         # A larger buffer pushes weights into RAM, which a chat's prompts are not worth filling.
         affords = options.aim is Aim.AGENT or ram_left_mib(inputs, self._start.ledger) > 0
         sends_weights = not options.ubatch and layout.gpus and layout.uses_ram and affords
@@ -216,19 +224,22 @@ class PlanSearch:
         yield self._candidate(accountant, processor_only(self.inputs.sums))
 
     def _candidate(self, accountant: Accountant, layout: Layout) -> Candidate:
-        inputs, settings = self.inputs, accountant.settings
+        inputs = self.inputs
+        settings = accountant.settings
         ledger = accountant.ledger(layout)
         residence = residence_of(inputs, layout, ledger)
         decode = decode_time(inputs, settings, layout, residence)
         prefill = prefill_seconds(inputs, settings, layout, residence, inputs.options.depth)
-        drafts, caches_experts = settings.draft_tokens > 0, layout.cache_mib > 0
+        drafts = settings.draft_tokens > 0
+        caches_experts = layout.cache_mib > 0
         factors = self.experience.factors(decode.processor_share, drafts, caches_experts)
         speeds = factors.decode / decode.seconds, factors.prefill / prefill
         seen = self.experience.exact(settings, layout, decode.cache_cpu_share)
         return Candidate(settings, layout, ledger, decode, factors, *speeds, seen)
 
     def _badness(self, candidate: Candidate, handicap: float = 1) -> tuple[int, bool, float]:
-        settings, ledger = candidate.settings, candidate.ledger
+        settings = candidate.settings
+        ledger = candidate.ledger
         if ledger.verdict is Verdict.NO:
             return ledger.verdict.rank, False, ledger.missing_mib
         if self.crowds(candidate):

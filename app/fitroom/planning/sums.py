@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from fitroom.domain.shape import Layer, Shape, Tensor
+from fitroom.core.shape import Layer, Shape, Tensor
 from fitroom.planning.activations import Activations, activations_of
 from fitroom.planning.identity import digest
 
@@ -65,7 +65,8 @@ class Sums:
 
     def share(self, start: int, stop: int, experts_in_ram: int = 0) -> Share:
         """Layers `start` to `stop`, less those of the first expert tensors that lie in them."""
-        a, b = self.running[start], self.running[stop]
+        a = self.running[start]
+        b = self.running[stop]
         low = max(self.first_expert[start], experts_in_ram)
         high = max(self.first_expert[stop], experts_in_ram)
         return Share(
@@ -93,9 +94,11 @@ class Sums:
         return moved + (in_ram.running[layer].expert_bytes if in_ram else 0)
 
     def overridden_bytes(self, device: str, with_mtp: bool) -> int:
-        if not (part := self.overridden.get(device)):
+        part = self.overridden.get(device)
+        if not part:
             return 0
-        layers, head = part.running[-1], part.draft if with_mtp else Share()
+        layers = part.running[-1]
+        head = part.draft if with_mtp else Share()
         size = layers.dense_bytes + layers.expert_bytes + head.dense_bytes + head.expert_bytes
         return size + part.lookup_bytes + (0 if part.output_is_tied else part.output.dense_bytes)
 
@@ -105,7 +108,8 @@ class Sums:
 
     def with_overridden(self, share: Share, device: str) -> Share:
         """With the weights that the device reads besides those of its own layers."""
-        if not (part := self.overridden.get(device)):
+        part = self.overridden.get(device)
+        if not part:
             return share
         more = _together(part.running[-1], part.output)
         return share._replace(
@@ -140,7 +144,8 @@ class _Block:
         return [(f"blk.{number}.{matrix}", size) for matrix, size in sorted(self.experts.items())]
 
     def share(self) -> Share:
-        values, window = self.layer.key_values + self.layer.value_values, self.layer.window
+        values = self.layer.key_values + self.layer.value_values
+        window = self.layer.window
         return Share(
             layers=1,
             dense_bytes=self.dense_bytes,
@@ -158,14 +163,16 @@ _known: dict[int, Sums] = {}
 
 
 def sums_of(shape: Shape) -> Sums:
-    if (sums := _known.get(id(shape))) is None:
+    sums = _known.get(id(shape))
+    if sums is None:
         sums = _known[id(shape)] = add_up(shape)
         weakref.finalize(shape, _known.pop, id(shape), None)
     return sums
 
 
 def add_up(shape: Shape) -> Sums:
-    layers, geometry = len(shape.layers), shape.layers + shape.mtp_layers
+    layers = len(shape.layers)
+    geometry = shape.layers + shape.mtp_layers
     blocks = [_Block(layer) for layer in geometry]
     outside: list[Tensor] = []
     head_copies: list[Tensor] = []

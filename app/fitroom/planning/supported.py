@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fitroom.domain import units
-from fitroom.domain.options import OPTIONS, WHOLE_CONTEXT, LaunchOptions
-from fitroom.domain.speculation import METHODS
+from fitroom.core import units
+from fitroom.core.options import OPTIONS, WHOLE_CONTEXT, LaunchOptions
+from fitroom.core.speculation import METHODS
 from fitroom.planning import caches, supported_devices
 from fitroom.planning.devices import usable_gpus
 from fitroom.planning.drafting import DFLASH
@@ -72,7 +72,8 @@ def supported_options(inputs: PlanInputs) -> tuple[LaunchOptions, tuple[str, ...
     """Each check sees the options as the ones before it have left them."""
     warnings: list[str] = []
     for check in _CHECKS:
-        if changes := list(check(inputs)):
+        changes = list(check(inputs))
+        if changes:
             options = replace(inputs.options, **{key: value for key, value, _ in changes})
             inputs = replace(inputs, options=options)
             warnings += (warning for _, _, warning in changes if warning)
@@ -120,9 +121,11 @@ def _dropped(key: str, value: object, cause: str) -> Change:
 
 
 def _of_the_engine(inputs: PlanInputs) -> Iterator[Change]:
-    options, capabilities = inputs.options, inputs.capabilities
+    options = inputs.options
+    capabilities = inputs.capabilities
     for option in _ADVANCED if capabilities.flags is not None else ():
-        if (value := getattr(options, option.key)) != option.default:
+        value = getattr(options, option.key)
+        if value != option.default:
             flags = option.off_flags if value is False and option.off_flags else option.flags
             if not any(map(capabilities.offers, flags)):
                 yield _dropped(option.key, True, f"this engine has no {flags[0]}")
@@ -135,7 +138,8 @@ def _of_the_engine(inputs: PlanInputs) -> Iterator[Change]:
 
 
 def _of_the_file(inputs: PlanInputs) -> Iterator[Change]:
-    options, shape = inputs.options, inputs.shape
+    options = inputs.options
+    shape = inputs.shape
     stretched = _STRETCHES_CONTEXT.search(" ".join(options.raw_flags))
     if options.context == WHOLE_CONTEXT:
         sharing = 1 if options.kv_unified or options.kv_pool else options.slots or 1
@@ -153,7 +157,8 @@ def _of_the_file(inputs: PlanInputs) -> Iterator[Change]:
 
 
 def _of_the_draft(inputs: PlanInputs) -> Iterator[Change]:
-    options, draft = inputs.options, inputs.shape.draft
+    options = inputs.options
+    draft = inputs.shape.draft
     if not options.draft_model:
         return
     if draft is None:
@@ -196,7 +201,8 @@ def _without_effect(inputs: PlanInputs) -> Iterator[Change]:
 
 
 def _of_the_pool(inputs: PlanInputs) -> Iterator[Change]:
-    if pool := inputs.options.kv_pool:
+    pool = inputs.options.kv_pool
+    if pool:
         yield "kv_unified", True, ""
         if (inputs.options.context or 0) > pool:
             yield "context", pool, f"The context is cut to the shared KV size, {pool:,} tokens."
@@ -213,7 +219,8 @@ def _of_cache_types(inputs: PlanInputs) -> Iterator[Change]:
             return "f16", f"The KV cache type {kv} is dropped: {cause}."
         return kv, ""
 
-    if given := options.kv or options.kv_k or options.kv_v:
+    given = options.kv or options.kv_k or options.kv_v
+    if given:
         keys, key_warning = usable(options.kv_k or given, False, False)
         values, value_warning = usable(options.kv_v or given, True, False)
         if not (options.kv or options.kv_v):  # nobody asked for that type of the values
@@ -222,7 +229,8 @@ def _of_cache_types(inputs: PlanInputs) -> Iterator[Change]:
             yield "kv", keys, key_warning
             yield "kv_k", None if keys == values else keys, ""
             yield "kv_v", None if keys == values else values, value_warning
-    if given := options.draft_kv_k or options.draft_kv_v:
+    given = options.draft_kv_k or options.draft_kv_v
+    if given:
         yield "draft_kv_k", *usable(options.draft_kv_k or given, False, True)
         yield "draft_kv_v", *usable(options.draft_kv_v or given, True, True)
 

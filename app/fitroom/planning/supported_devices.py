@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from fitroom.domain import units
+from fitroom.core import units
 from fitroom.planning.devices import NO_GPU, gpu_groups, is_worker, usable_gpus
 from fitroom.planning.inputs import Change, PlanInputs
 from fitroom.planning.overrides import tensor_names
@@ -17,14 +17,16 @@ _MOST_REFUSED_PATTERNS = 4  # each can take a moment to refuse
 def named_gpus(inputs: PlanInputs) -> Iterator[Change]:
     options = inputs.options
     for key in ("devices", "draft_devices"):
-        if not (named := getattr(options, key)):
+        named = getattr(options, key)
+        if not named:
             continue
         ids = [gpu.id for gpu in inputs.machine.gpus if options.rpc or not is_worker(gpu)]
         known = {name.casefold(): name for name in (*ids, NO_GPU)}
         found = tuple(dict.fromkeys(known[n.casefold()] for n in named if n.casefold() in known))
         kept = tuple(name for name in found if name != NO_GPU) or found
         yield key, kept, ""
-        if unknown := [name for name in named if name.casefold() not in known]:
+        unknown = [name for name in named if name.casefold() not in known]
+        if unknown:
             there = f"the engine has {', '.join(ids) or 'no GPU'}"
             yield key, kept, f"The GPU {', '.join(unknown)} is left out: {there}."
         if key == "draft_devices" and len(kept) > 1:
@@ -60,12 +62,16 @@ def splits(inputs: PlanInputs) -> Iterator[Change]:
 
 def overrides(inputs: PlanInputs) -> Iterator[Change]:
     """The engine aborts on an override to a GPU that the model does not use."""
-    if not (given := inputs.options.override_tensor):
+    given = inputs.options.override_tensor
+    if not given:
         return
     gpus = max(gpu_groups(inputs.machine, inputs.options), key=len, default=())
     devices = {name.casefold(): name for name in (CPU, *(gpu.id for gpu in gpus))}
     devices["cuda_host"] = CPU  # pinned RAM, which the load mode decides on
-    names, kept, warnings, refused = tensor_names(inputs.shape), [], [], 0
+    names = tensor_names(inputs.shape)
+    kept = []
+    warnings = []
+    refused = 0
     for number, override in enumerate(given):
         if number == _MOST_OVERRIDES or refused == _MOST_REFUSED_PATTERNS:
             cause = f"at most {_MOST_OVERRIDES} are read, and {_MOST_REFUSED_PATTERNS} faulty ones"
@@ -75,7 +81,8 @@ def overrides(inputs: PlanInputs) -> Iterator[Change]:
         if device.casefold() not in devices:
             cause = f"its device must be {' or '.join(dict.fromkeys(devices.values()))}"
         elif isinstance(found := matching(pattern, names), str):
-            cause, refused = found, refused + 1
+            cause = found
+            refused = refused + 1
         elif "=" in pattern or not found:
             cause = "it matches no tensor"
         else:

@@ -5,20 +5,21 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fitroom.domain import units
-from fitroom.domain.checkpoint import Checkpoint
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.options import WHOLE_CONTEXT, LaunchOptions
-from fitroom.domain.plan import DeviceUse, Plan, Verdict
-from fitroom.domain.speculation import METHODS, MTP, Speculation
+from fitroom.core import units
+from fitroom.core.checkpoint import Checkpoint
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Gpu, Machine
+from fitroom.core.options import WHOLE_CONTEXT, LaunchOptions
+from fitroom.core.plan import DeviceUse, Plan, Verdict
+from fitroom.core.speculation import METHODS, MTP, Speculation
 from fitroom.planning.vllm_layout import WORKING_MIB, Needs, VllmLayout, divides, layouts
 
 Version = tuple[int, ...]
 MTP_WITH_PIPELINE: Version = (0, 30)
 _KV_TYPES = {None: "auto", "f16": "auto", "bf16": "auto", "q8_0": "fp8"}
 _DRAFT_TOKENS = 2
-_SHORTEST_USEFUL, _CONTEXT_WITH_OFFLOAD = 8192, 32_768
+_SHORTEST_USEFUL = 8192
+_CONTEXT_WITH_OFFLOAD = 32_768
 _WORKER_RAM_MIB = 3072
 _SPREAD = 0.35  # of the speed estimate, which rests on two published results
 
@@ -121,7 +122,8 @@ def _merit(layout: VllmLayout, asked: int | None) -> tuple[float, ...]:
 
 
 def _placed(plan: Plan, layout: VllmLayout, machine: Machine, warnings: list[str]) -> Plan:
-    cards, offload_mib = len(layout.gpus), layout.offload_gib * 1024
+    cards = len(layout.gpus)
+    offload_mib = layout.offload_gib * 1024
     ram_parts = (("Weights", cards * offload_mib), ("vLLM itself", (cards + 1) * _WORKER_RAM_MIB))
     ram_mib = sum(mib for _, mib in ram_parts)
     # Embeddings and the output matrix cannot leave the card.
@@ -161,7 +163,8 @@ def _placed(plan: Plan, layout: VllmLayout, machine: Machine, warnings: list[str
 
 
 def _reasons(plan: Plan, layout: VllmLayout, card_count: int) -> Iterator[str]:
-    model, cards = layout.needs.checkpoint, layout.tensor * layout.pipeline
+    model = layout.needs.checkpoint
+    cards = layout.tensor * layout.pipeline
     if cards > 1:
         yield (
             f"Tensor size {layout.tensor} and pipeline size {layout.pipeline}: {cards} cards "

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fitroom.domain.checkpoint import Checkpoint
-from fitroom.domain.machine import Gpu
-from fitroom.domain.units import GIB, MIB
+from fitroom.core.checkpoint import Checkpoint
+from fitroom.core.machine import Gpu
+from fitroom.core.units import GIB, MIB
 
 # From published start-up logs: CUDA sees less of a card than its size, and each worker takes
 # memory outside PyTorch (0.75 GiB), for activations (1.6) and for CUDA graphs (0.1).
@@ -16,7 +16,8 @@ _MAX_SHARE = 0.92  # vLLM's own default
 _CUDA_CONTEXT_MIB = 400  # taken before vLLM compares its share with what is free
 # Fitted to two published results for the 35B, on two and on eight RTX 3090s.
 _BANDWIDTH_REACHED = 0.7
-_LAYER_MS, _ALL_REDUCE_MS = 0.125, 0.015
+_LAYER_MS = 0.125
+_ALL_REDUCE_MS = 0.015
 _MTP_GAIN = 1.25
 _PCIE_GBPS = 12
 
@@ -80,7 +81,8 @@ class VllmLayout:
 
     @property
     def decode_tps(self) -> float | None:
-        model, slowest = self.needs.checkpoint, min(gpu.gbps or 0 for gpu in self.gpus)
+        model = self.needs.checkpoint
+        slowest = min(gpu.gbps or 0 for gpu in self.gpus)
         if not slowest:
             return None
         idle_bytes = self._expert_bytes(model.layers) * (

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from fitroom.domain import units
-from fitroom.domain.machine_words import gpu_names
-from fitroom.domain.options import Aim
-from fitroom.domain.plan import Plan, Verdict
+from fitroom.core import units
+from fitroom.core.machine import gpu_names
+from fitroom.core.options import Aim
+from fitroom.core.plan import Plan, Verdict
 from fitroom.planning import caches
 from fitroom.planning.devices import known_gbps
 from fitroom.planning.inputs import PlanInputs, slices, splits_tensors
@@ -25,7 +25,8 @@ def warnings_of(inputs: PlanInputs, chosen: Candidate, plan: Plan, ram: RamUse) 
 
 
 def _costly_settings(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
-    options, types = inputs.options, caches.kv_types(inputs.options, chosen.settings)
+    options = inputs.options
+    types = caches.kv_types(inputs.options, chosen.settings)
     on_cuda = any(gpu.backend in caches.CUDA_KERNELS for gpu in chosen.layout.gpus)
     if caches.attends_in_ram(inputs, chosen.settings, chosen.layout):
         yield (
@@ -53,9 +54,11 @@ def _shortage(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str
         yield f"It needs {missing} more RAM, so part is read from disk as it runs, which is slow."
     effect = "run very slowly" if inputs.machine.system == "windows" else "fail to load"
     for gpu, device in zip(chosen.ledger.devices, plan.devices, strict=True):
-        if (left := gpu.free_mib - device.used_mib) >= inputs.reserve_mib:
+        left = gpu.free_mib - device.used_mib
+        if left >= inputs.reserve_mib:
             continue
-        name, amount = gpu_names([gpu], inputs.machine), units.memory(abs(left))
+        name = gpu_names([gpu], inputs.machine)
+        amount = units.memory(abs(left))
         if left < 0:
             yield f"This needs {amount} more than is free on {name}, so it may {effect}."
         else:
@@ -95,7 +98,8 @@ def _doubts(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
             "With uneven shares, the split mode tensor rounds each layer to whole attention heads, "
             "so a GPU may need several hundred MiB more than shown."
         )
-    if unknown := [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, inputs.machine)]:
+    unknown = [gpu for gpu in chosen.layout.gpus if not known_gbps(gpu, inputs.machine)]
+    if unknown:
         names = gpu_names(unknown, inputs.machine)
         yield f"The memory bandwidth of {names} is unknown, so the speed is a rough guess."
     if inputs.options.moe_cache_mib and not plan.options.moe_cache_mib:

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from fitroom.domain.errors import FitroomError, explain
+from fitroom.core.errors import FitroomError, explain
 from fitroom.storage.backups import (
     Backups,
     SetAside,
@@ -95,7 +95,8 @@ class Database:
     def reading(self) -> Iterator[sqlite3.Connection]:
         """The connection, with damage and a failing disk put into words."""
         connection = self.connection()
-        inode, no_room = self._local.connection.inode, self._local.connection.no_room
+        inode = self._local.connection.inode
+        no_room = self._local.connection.no_room
         try:
             yield connection
         except sqlite3.DatabaseError as error:
@@ -115,7 +116,8 @@ class Database:
 
     def disconnect(self) -> None:
         """Close this thread's connection, if it has one."""
-        if (connection := vars(self._local).pop("connection", None)) is not None:
+        connection = vars(self._local).pop("connection", None)
+        if connection is not None:
             connection.close()
 
     def execute(
@@ -223,9 +225,11 @@ class Database:
         connection = cast(_Connection, connect(address if self.path.exists() else ":memory:"))
         self._refuse_newer(version_of(connection))
         if version_of(connection) == 0:  # there was no room to make one
-            migrate(connection := cast(_Connection, connect(":memory:")))
+            connection = cast(_Connection, connect(":memory:"))
+            migrate(connection)
         connection.execute("PRAGMA query_only = ON")
-        connection.row_factory, connection.no_room = sqlite3.Row, True
+        connection.row_factory = sqlite3.Row
+        connection.no_room = True
         return connection
 
     def _is_full(self, error: sqlite3.Error) -> bool:
@@ -237,7 +241,8 @@ class Database:
         if not self.path.exists():
             self._condemned.unlink(missing_ok=True)
             return not self.was_begun()  # a new store's backups would replace the lost one's
-        if (size := self.path.stat().st_size) < _SMALLEST_STORE_BYTES:  # SQLite may take it for new
+        size = self.path.stat().st_size
+        if size < _SMALLEST_STORE_BYTES:  # SQLite may take it for new
             return size == 0 and self._backups.age_s() is None
         with closing(read_only(self.path)) as connection:
             self._refuse_newer(version_of(connection))
@@ -253,7 +258,8 @@ class Database:
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute("PRAGMA secure_delete = ON")
-            if self._backup_is_due(version := version_of(connection)):
+            version = version_of(connection)
+            if self._backup_is_due(version):
                 with suppress(OSError, sqlite3.OperationalError):  # no room: the store still opens
                     self._backups.add(connection)
             migrate(connection)

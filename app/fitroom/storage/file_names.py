@@ -11,7 +11,8 @@ _ESCAPED = re.compile(r"[\ud800-\udfff%]+")
 
 def typable_name(path: str | Path) -> str:
     """A name that is not Unicode has its stray bytes spelt as in an address: caf%E9.gguf."""
-    if not _INVALID.search(text := str(path)):
+    text = str(path)
+    if not _INVALID.search(text):
         return text
     return _ESCAPED.sub(lambda stray: quote_from_bytes(os.fsencode(stray[0])), text)
 

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
 
 T = TypeVar("T")
 MAX_TEXT_BYTES = 1_000_000

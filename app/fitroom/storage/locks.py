@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fitroom.domain.task import Progress, Task
+from fitroom.core.task import Progress, Task
 
 
 @contextmanager

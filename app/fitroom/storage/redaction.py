@@ -20,7 +20,8 @@ def without_secret_flags(value: Any) -> Any:
         return {key: without_secret_flags(item) for key, item in value.items()}
     if not isinstance(value, list):
         return value
-    kept, remaining = [], iter(value)
+    kept = []
+    remaining = iter(value)
     for item in remaining:
         flag = re.fullmatch(rf"{_FLAG}(=.*)?", item) if isinstance(item, str) else None
         if flag is None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fitroom.domain.errors import FitroomError, Fix
+from fitroom.core.errors import FitroomError, Fix
 from fitroom.storage.files import read_json, write_atomically
 from fitroom.storage.locks import locked
 from fitroom.storage.settings import spellings
@@ -37,14 +37,16 @@ class Secrets:
         stored = self._in_file(name)
         # The file holds a secret only when the keyring refused it, so it is the newer one.
         with suppress(_KeyringError):
-            if value := stored.get(name) or self._in_keyring(name, stored):
+            value = stored.get(name) or self._in_keyring(name, stored)
+            if value:
                 return value
         return stored.get(_STAND_IN.format(name))
 
     def get_or_make(self, name: str, make: Callable[[], str]) -> str:
         """Make it only if there is none. One that is out of reach for now is never replaced."""
         with locked(self._path.with_suffix(".lock")):
-            stored, stand_in = self._in_file(name), _STAND_IN.format(name)
+            stored = self._in_file(name)
+            stand_in = _STAND_IN.format(name)
             try:
                 value = stored.get(name) or self._in_keyring(name, stored)
             except _KeyringError as error:
@@ -52,13 +54,15 @@ class Secrets:
                 unnoted = self._path.exists() and stand_in not in stored and not error.is_absent
                 if name in stored or unnoted:
                     raise _locked() from error
-                if not (value := stored.get(stand_in)):
+                value = stored.get(stand_in)
+                if not value:
                     self._write(stored | {stand_in: (value := make())})
                 return value
             if value and name not in stored:
                 with suppress(OSError):
                     self._write(stored | {name: None})
-            if not (value := value or stored.get(stand_in)):
+            value = value or stored.get(stand_in)
+            if not value:
                 self._set(name, value := make(), stored)
             return value
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import msgspec
 
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.storage.files import read_json, write_atomically
 from fitroom.storage.home_paths import from_stored, to_stored
 from fitroom.storage.locks import locked
@@ -51,8 +51,10 @@ class SettingsFile:
         """For changes that depend on what is stored: no other process writes in between."""
         with locked(self._path.with_suffix(".lock")):
             stored = self._load()
-            changes = changes_to(before := self._convert(stored, section))
-            written = msgspec.to_builtins(value := replace(before, **changes))
+            before = self._convert(stored, section)
+            changes = changes_to(before)
+            value = replace(before, **changes)
+            written = msgspec.to_builtins(value)
             stored[section.SECTION].update({key: written[key] for key in changes})
             self._save(stored)
         return value
@@ -92,7 +94,8 @@ class SettingsFile:
         for name in spellings(section.SECTION, stored):
             values |= stored.pop(name)
         for key in section.__dataclass_fields__:
-            if found := [values.pop(name) for name in spellings(key, values)]:
+            found = [values.pop(name) for name in spellings(key, values)]
+            if found:
                 values[key] = found[-1]
         stored[section.SECTION] = values
         try:

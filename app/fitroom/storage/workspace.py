@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import platformdirs
 
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.storage.database import Database
 from fitroom.storage.files import full_path
 from fitroom.storage.secrets import Secrets
@@ -35,7 +35,8 @@ class Workspace:
 
     @classmethod
     def default(cls) -> "Workspace":
-        if home := os.environ.get("FITROOM_HOME"):
+        home = os.environ.get("FITROOM_HOME")
+        if home:
             return cls(
                 Path(os.path.normpath(full_path(home)))
             )  # all data in one folder, secrets too

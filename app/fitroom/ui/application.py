@@ -18,17 +18,17 @@ from PySide6.QtCore import (
 )
 from PySide6.QtWidgets import QApplication
 
-from fitroom.domain.errors import FitroomError, explain
-from fitroom.domain.feed import Feed
+from fitroom.core.errors import FitroomError, explain
+from fitroom.core.feed import Feed
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.ui.kit.theme import application, apply_text_size, apply_theme, px
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.preferences import WindowSettings
+from fitroom.ui.runtime import Runtime
 from fitroom.ui.single_instance import SingleInstance
 from fitroom.ui.window import PAGES, MainWindow
-from fitroom.workflows.runtime import Runtime
 
 _log = logging.getLogger(__name__)
 
@@ -81,10 +81,8 @@ def open_main_window(runtime: Runtime) -> MainWindow:
 
 
 def remember_window(window: MainWindow) -> None:
-    geometry, settings = (
-        bytes(window.saveGeometry().data()).hex(),
-        window.runtime.workspace.settings,
-    )
+    geometry = bytes(window.saveGeometry().data()).hex()
+    settings = window.runtime.workspace.settings
     with suppress(FitroomError, OSError):  # not worth an error on the way out
         settings.update(
             WindowSettings, page=window.page_name, geometry=geometry, text_percent=px(100)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from PySide6.QtCore import QObject
 
-from fitroom.domain.model import Model
-from fitroom.domain.server import Phase
+from fitroom.core.model import Model
+from fitroom.core.server import Phase
 from fitroom.ui.kit.watch import watch
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 ModelsInUse = Sequence[tuple[Model, str]]  # each with a word for its state
 _WORDS = {Phase.STARTING: "Loading", Phase.READY: "Running", Phase.SLEEPING: "Sleeping"}
@@ -17,7 +17,8 @@ def watch_loaded_models(
     runtime: Runtime, owner: QObject, show: Callable[[ModelsInUse], object]
 ) -> None:
     # The roster does not have the model of a server that another Fitroom runs.
-    current, roster = runtime.server.state, runtime.pool.roster.loaded
+    current = runtime.server.state
+    roster = runtime.pool.roster.loaded
 
     def tell(_: object) -> None:
         launches = ((each.launch, each.phase) for each in roster.value)

@@ -39,7 +39,8 @@ class NoticeStack(QFrame):
 class PagesWithNotices(QGridLayout):
     def __init__(self, pages: QWidget) -> None:
         super().__init__()
-        self.floating, self.below = NoticeStack(), NoticeStack()
+        self.floating = NoticeStack()
+        self.below = NoticeStack()
         self._places = {stack: column(stack) for stack in (self.floating, self.below)}
         for place in self._places.values():
             place.setContentsMargins(MARGIN, 0, MARGIN, 0)

@@ -5,12 +5,12 @@ from typing import Protocol
 
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.options import GivenOptions
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.options import GivenOptions
+from fitroom.core.task import Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 
 class Shell(Protocol):

@@ -7,11 +7,10 @@ from PySide6.QtCore import QRectF
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QFrame, QLabel, QWidget
 
-from fitroom.domain import units
-from fitroom.domain.gauges import GaugeState
-from fitroom.domain.machine_words import short_name
-from fitroom.domain.readings import GpuReading, Readings
-from fitroom.domain.server import Phase, ServerState
+from fitroom.core import units
+from fitroom.core.gauges import GaugeState, GpuReading, Readings
+from fitroom.core.machine import short_name
+from fitroom.core.server import Phase, ServerState
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.memory_bar import BAR_HEIGHT, MemoryPool, paint_pool
 from fitroom.ui.kit.sparkline import Sparkline
@@ -31,7 +30,7 @@ from fitroom.ui.kit.widgets import (
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.library.downloads import QueueState
+    from fitroom.models.library.downloads import QueueState
 
 _MARKS = {Phase.READY: ("●", "good"), Phase.FAILED: ("⚠", "danger"), Phase.STOPPED: ("○", "muted")}
 _SOURCES = {"engine": " (this model)", "planned": " (planned)"}
@@ -60,7 +59,8 @@ class Gauge(QWidget):
     def __init__(self, name: str, whose: str, compact: bool = False) -> None:
         super().__init__()
         self._whose = whose
-        self._bar, self.figure = _Bar(28 if compact else 48), label()
+        self._bar = _Bar(28 if compact else 48)
+        self.figure = label()
         self.setAccessibleName(f"Memory in use: {whose}")
         spacing = SMALL if compact else GAP
         self.setLayout(row(label(name, "muted"), self._bar, self.figure, spacing=spacing))
@@ -92,7 +92,8 @@ class StatusStrip(QFrame):
         super().__init__()
         self._shell = shell
         self.setProperty("role", "strip")
-        self._mark, self.state = label("○", "muted"), ElidedLabel()
+        self._mark = label("○", "muted")
+        self.state = ElidedLabel()
         self.state.setText("No model running")
         self.speed = label(role="strong", tip="Tokens a second, in the latest answer.")
         self.mtp = label(tip=terms.MTP)
@@ -145,7 +146,8 @@ class StatusStrip(QFrame):
             model = server.launch.model
             words = f"{model_title(model.name[:32], model.quant[:20])} · {server.phase}"
         loaded = self._shell.runtime.pool.roster.loaded.value
-        if (others := len(loaded) - (server.phase not in (Phase.STOPPED, Phase.FAILED))) > 0:
+        others = len(loaded) - (server.phase not in (Phase.STOPPED, Phase.FAILED))
+        if others > 0:
             beside = f"{words} · {others} more" if server.launch else units.count(others, "model")
             words = f"{beside} loaded"
         self.state.setText(words)

@@ -20,9 +20,9 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.options import GivenOptions
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.options import GivenOptions
+from fitroom.core.task import Task
 from fitroom.ui.engines.updates import WeeklyCheck
 from fitroom.ui.kit.dialogs import confirm, open_folder
 from fitroom.ui.kit.icons import icon
@@ -31,10 +31,10 @@ from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
 from fitroom.ui.kit.theme import application, px
 from fitroom.ui.kit.widgets import button, column, row
 from fitroom.ui.notice_stack import PagesWithNotices
+from fitroom.ui.runtime import Runtime
 from fitroom.ui.sidebar import Sidebar
 from fitroom.ui.status_strip import StatusStrip
 from fitroom.ui.text_size import TextSize
-from fitroom.workflows.runtime import Runtime
 
 # The page `name` is the class `NamePage` in ui/name/page.py, made when it is first shown.
 PAGES = ("models", "chat", "server", "tune", "library", "engines", "settings")
@@ -63,8 +63,10 @@ class MainWindow(QWidget):
         self._told: set[str] = set()  # by the latest launch
         self._known: set[str] = set()  # from launches that succeeded
         self._pages: dict[str, QWidget] = {}
-        self._sidebar, self._stack = Sidebar(PAGES, self._leave_for), QStackedWidget()
-        self.banner, self.strip = Banner(), StatusStrip(self)
+        self._sidebar = Sidebar(PAGES, self._leave_for)
+        self._stack = QStackedWidget()
+        self.banner = Banner()
+        self.strip = StatusStrip(self)
         self._launch = Job(self, self._launch_failed)
         self.progress = ProgressPanel(self._launch.cancel)
         self._launch.progressed.connect(self.progress.show_progress)
@@ -94,7 +96,8 @@ class MainWindow(QWidget):
         entry = self._sidebar.tabs[name]
         if name != self.page_name and not entry.hasFocus():
             self._stack.setFocus()  # or else Qt hands it to the first tab; a page may still take it
-        self._stack.setCurrentWidget(page := self.page(name))
+        page = self.page(name)
+        self._stack.setCurrentWidget(page)
         self._body.move_notices(getattr(page, "notice_room", None))
         entry.setChecked(True)
         self.page_name = name
@@ -129,8 +132,8 @@ class MainWindow(QWidget):
 
     def run_remembered(self, ref: str, given: GivenOptions, replacing: bool = False) -> None:
         def work(task: Task) -> None:
+            from fitroom.fitting.choices import RememberedChoices, remember_choices
             from fitroom.launch.request import Request
-            from fitroom.workflows.fitting.choices import RememberedChoices, remember_choices
 
             workspace = self.runtime.workspace
             options = (
@@ -170,7 +173,7 @@ class MainWindow(QWidget):
 
     def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
         def work(task: Task) -> None:
-            from fitroom.workflows.serving.fixes import apply_fix
+            from fitroom.client.fixes import apply_fix
 
             apply_fix(self.runtime.pool, fix, task)
 

@@ -8,7 +8,7 @@ from gguf import GGUFValue, GGUFValueType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fitroom.domain.errors import FitroomError
+from fitroom.core.errors import FitroomError
 from fitroom.models.gguf.header import Landmark, Skipped, parse_header, read_header
 from fitroom.models.gguf.shape import shape_of
 from fitroom.models.gguf.types import BY_NUMBER

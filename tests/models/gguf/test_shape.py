@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.units import GIB, MIB
+from fitroom.core.errors import FitroomError
+from fitroom.core.units import GIB, MIB
 from fitroom.models.gguf.header import read_header
 from fitroom.models.gguf.shape import shape_of
 from tests.fixtures.windows import needs_the_whole_log

@@ -38,11 +38,14 @@ def cell_spans(tokens: Sequence[Token] | None) -> tuple[Span, ...]:
 
 
 def _title(token: Token, form: str) -> str:
-    return form.format(title) if (title := token.attrGet("title")) else ""
+    title = token.attrGet("title")
+    return form.format(title) if title else ""
 
 
 def _spans(tokens: Sequence[Token]) -> Iterator[Span]:
-    style, link, title = Style.PLAIN, "", ""
+    style = Style.PLAIN
+    link = ""
+    title = ""
     for token in tokens:
         if token.type == "text" and not link and "://" in token.content:
             for number, piece in enumerate(_BARE_ADDRESS.split(token.content)):
@@ -52,7 +55,8 @@ def _spans(tokens: Sequence[Token]) -> Iterator[Span]:
             style = style | toggle if token.nesting > 0 else style & ~toggle
         elif token.tag == "a":
             yield Span(title, style)
-            link, title = str(token.attrGet("href") or ""), _title(token, " ({})")
+            link = str(token.attrGet("href") or "")
+            title = _title(token, " ({})")
         elif token.tag == "br":
             yield Span(LINE_BREAK)
         elif token.type == "image":

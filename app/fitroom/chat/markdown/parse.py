@@ -9,13 +9,9 @@ from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.token import Token
 
 from fitroom.chat.markdown.blocks import Block, BlockKind, Cell, Span, Style
-from fitroom.chat.markdown.emphasis_rule import emphasis_rule
-from fitroom.chat.markdown.fence_rule import fence_rule
 from fitroom.chat.markdown.inline import LINE_BREAK, cell_spans, is_web_link, spans_of
-from fitroom.chat.markdown.math_rules import math_rules
-from fitroom.chat.markdown.path_rule import path_rule
+from fitroom.chat.markdown.rules import emphasis_rule, fence_rule, math_rules, path_rule, table_rule
 from fitroom.chat.markdown.syntax import Lexers, code_lines
-from fitroom.chat.markdown.table_rule import table_rule
 
 MAX_COLUMNS = 24
 _MAX_DEPTH = 24
@@ -109,7 +105,8 @@ class _Flattener:
             self._add(line, Block(BlockKind.HEADING, spans, level=int(token.tag[1])))
             return
         if self._marker and spans and (box := _BOXES.get(spans[0].text[:4])):
-            self._marker, spans = box, (spans[0]._replace(text=spans[0].text[4:]), *spans[1:])
+            self._marker = box
+            spans = (spans[0]._replace(text=spans[0].text[4:]), *spans[1:])
         self._add(line, Block(BlockKind.TEXT, spans))
 
     def _leaf(self, line: int, token: Token) -> None:
@@ -130,7 +127,8 @@ class _Flattener:
         # Before the first line of code, the language's name may be only half written.
         lexer = self._lexers(language.lower()) if language and token.content else None
         fence = (line,) if token.type == "fence" else ()
-        lines, needs = code_lines(token.content, lexer), token.meta.get("needs", {})
+        lines = code_lines(token.content, lexer)
+        needs = token.meta.get("needs", {})
         for number, spans in enumerate(lines, line + len(fence)):
             self._add(number, Block(BlockKind.CODE, spans), *fence, *needs.get(number, ()))
         self._add(line + len(fence) + len(lines), Block(BlockKind.CODE_END), *fence)

@@ -3,15 +3,16 @@
 import re
 
 from fitroom.chat.markdown.blocks import Block, BlockKind, Span, Style
-from fitroom.chat.markdown.fence_rule import FENCE
 from fitroom.chat.markdown.parse import Placed, parse_markdown
+from fitroom.chat.markdown.rules import FENCE
 from fitroom.chat.markdown.syntax import Lexers
 
 _CODE = re.compile(r"(?<!`)`([^`]+)`(?!`)")
 
 
 def parse_plain(source: str, lexers: Lexers) -> list[Placed]:
-    lines, number = source.split("\n"), 0
+    lines = source.split("\n")
+    number = 0
     placed: list[Placed] = []
     while number < len(lines):
         if not FENCE.fullmatch(lines[number].strip()):

@@ -22,7 +22,8 @@ _SETTLED_WORDS = re.compile(r"\w\W*[^\W\d]{2}")  # a line with these is no longe
 
 class BlockStream:
     def __init__(self, parse: Parse, lexers: Lexers) -> None:
-        self._parse, self._lexers = parse, lexers
+        self._parse = parse
+        self._lexers = lexers
         self.blocks: list[Block] = []
         self.read_chars = 0
         self._settled = 0  # blocks
@@ -65,7 +66,8 @@ class BlockStream:
             _ONLY_WORDS.fullmatch(words) and _SETTLED_WORDS.search(last.text)
         ):
             return False
-        self.blocks[-1], self.read_chars = block._replace(spans=(*earlier, Span(words))), end
+        self.blocks[-1] = block._replace(spans=(*earlier, Span(words)))
+        self.read_chars = end
         return True
 
     def _place(self, openers: list[str], lines: list[str]) -> list[Placed]:
@@ -78,8 +80,10 @@ class BlockStream:
         index = self._last_start(placed, offset + len(lines) - 1)
         if index is None:
             return
-        cut, source = placed[index], [*self._openers, *lines]
-        openers, rest = self._openers_of(cut, source), source[cut.line :]
+        cut = placed[index]
+        source = [*self._openers, *lines]
+        openers = self._openers_of(cut, source)
+        rest = source[cut.line :]
         again = [each.block for each in self._place(openers, rest)]
         if checked and again != [each.block for each in placed[index:]]:
             return
@@ -111,7 +115,8 @@ class BlockStream:
         gaps = (tail.rfind(gap, len(tail) // 2) for gap in ("\n", " "))
         end = next((at + 1 for at in gaps if at >= 0), len(tail))
         lines = tail[:end].removesuffix("\n").split("\n")
-        placed, source = self._place(self._openers, lines), [*self._openers, *lines]
+        placed = self._place(self._openers, lines)
+        source = [*self._openers, *lines]
         openers: list[str] = []
         last = placed[-1] if len(placed) > 1 else None
         if (
@@ -125,5 +130,6 @@ class BlockStream:
         self.blocks[self._settled :] = [each.block for each in placed]
         if placed and tail[end - 1] != "\n":
             self.blocks[-1] = self.blocks[-1]._replace(runs_on=True)
-        self._settled, self._openers = len(self.blocks), openers
+        self._settled = len(self.blocks)
+        self._openers = openers
         self._tail_at = self.read_chars = self._tail_at + end

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fitroom.domain.model import ModelFile
+from fitroom.core.model import ModelFile
 from fitroom.models.gguf.header import Header, Landmark, Skipped
 from fitroom.storage.files import write_atomically
 
@@ -34,11 +34,13 @@ class HeaderCache:
         return replace(header, name=file.name, metadata=metadata)
 
     def put(self, file: ModelFile, header: Header) -> None:
-        if path := self._path(file):
+        path = self._path(file)
+        if path:
             _save(path, header)
 
     def save_landmarks(self) -> None:
-        if (landmarks := self.landmarks.copy()) != self._saved:
+        landmarks = self.landmarks.copy()
+        if landmarks != self._saved:
             self._saved = landmarks
             _save(self._folder / "landmarks", dict(list(landmarks.items())[-_MAX_LANDMARKS:]))
 

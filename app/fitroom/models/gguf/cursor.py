@@ -3,8 +3,8 @@
 import struct
 from typing import Any, Protocol
 
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError, Fix
+from fitroom.core import units
+from fitroom.core.errors import FitroomError, Fix
 
 MAX_HEADER_BYTES = 128_000_000  # real ones take up to 16 MB
 _FIRST_PIECE_BYTES = 64 * 1024
@@ -69,7 +69,8 @@ class Cursor:
         while count:
             self.skip(self.unpack("<Q")[0])
             count -= 1
-            piece, at = self._piece, self.offset - self._piece_offset
+            piece = self._piece
+            at = self.offset - self._piece_offset
             last = len(piece) - _LENGTH.size
             while count and at <= last:
                 at += 8 + length_at(piece, at)[0]

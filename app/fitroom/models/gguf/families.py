@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from fitroom.core.shape import Purpose
+from fitroom.models.gguf.header import Header
+
 
 class Recurrence(Enum):
     """Which layers keep a state of fixed size."""
@@ -65,3 +68,20 @@ _LATER_HEADS = """
 """
 # The oldest build that is known to draft with each architecture's MTP head; 0 is any with MTP.
 MTP_BUILDS = {"qwen35": 0, "qwen35moe": 0} | dict.fromkeys(_LATER_HEADS.split(), 11_669)
+
+
+_DRAFTERS = ("dflash", "dspark", "eagle3")  # by the start of the architecture's name
+_ENCODERS = ("bert", "-embed", "-embedding", "t5encoder")  # by its end
+
+
+def purpose_of(header: Header) -> Purpose:
+    architecture = str(header.metadata.get("general.architecture", ""))
+    if architecture.startswith(_DRAFTERS) or architecture.endswith("-assistant"):
+        return "drafting"
+    # A decoder such as Qwen3-Embedding differs from its chat model only in this setting.
+    pools = header.metadata.get(f"{architecture}.pooling_type") in (1, 2, 3, 4)
+    return (
+        "embedding"
+        if pools or "bert-" in architecture or architecture.endswith(_ENCODERS)
+        else "chat"
+    )

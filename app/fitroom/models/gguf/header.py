@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.shape import Tensor
+from fitroom.core.errors import FitroomError
+from fitroom.core.shape import Tensor
 from fitroom.models.gguf.cursor import ByteSource, Cursor, damaged, truncated
 from fitroom.models.gguf.types import BY_NUMBER, SHARED_WITH_A_FORK
 
@@ -25,7 +25,8 @@ MAX_KEPT_BYTES = 16_000_000  # of memory, for all the values together
 
 _ITEM_COST_BYTES = 64
 _TAIL_BYTES = 64
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
@@ -101,7 +102,8 @@ def parse_header(source: ByteSource, landmarks: Landmarks | None = None) -> Head
         parser = _Parser(source, {})  # the jump may have landed on similar bytes
         header = parser.parse()
     if source.size_bytes is not None and source.size_bytes < header.size_bytes:
-        have, need = source.size_bytes, header.size_bytes
+        have = source.size_bytes
+        need = header.size_bytes
         raise truncated(source.name, f"it has {have:,} of its {need:,} bytes")
     if landmarks is not None:
         landmarks.update(parser.learnt)
@@ -143,7 +145,8 @@ class _Parser:
         return Header(self._source.name, metadata, tensors, offsets, data_offset, size_bytes)
 
     def _signature(self) -> None:
-        name, start = self._source.name, self._cursor.peek(32)
+        name = self._source.name
+        start = self._cursor.peek(32)
         if not start.startswith(b"GGUF"):
             raise FitroomError("not_gguf", f"{name} is not a GGUF file{_guess_kind(start)}.")
         _, version = self._cursor.unpack("<4sI")
@@ -193,9 +196,11 @@ class _Parser:
     def _skip_strings(self, key: str, count: int) -> None:
         self._strings += count
         self._limit(self._strings, MAX_STRINGS, "strings")
-        cursor, label = self._cursor, f"{key}[{count}]"
+        cursor = self._cursor
+        label = f"{key}[{count}]"
         start = cursor.offset
-        if known := self._landmarks.get(label):
+        known = self._landmarks.get(label)
+        if known:
             cursor.offset = start + max(known.size_bytes - _TAIL_BYTES, 0)
             if cursor.peek(_TAIL_BYTES) == known.tail:
                 self.jumped = True
@@ -219,7 +224,8 @@ class _Parser:
         self, rows: list[tuple[str, tuple[int, ...], int, int]], data_offset: int
     ) -> tuple[Tensor, ...]:
         starts = sorted(row[3] for row in rows)
-        tensors, forked = [], False
+        tensors = []
+        forked = False
         for name, dims, number, offset in rows:
             following = bisect.bisect_right(starts, offset)
             end = starts[following] if following < len(starts) else None

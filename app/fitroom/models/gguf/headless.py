@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
-from fitroom.domain.task import Progress, Task
+from fitroom.core.task import Progress, Task
 from fitroom.models.gguf.header import Header
 
 # Builds from before MTP skip the head of other architectures, and take this one's for a layer.
@@ -23,14 +23,17 @@ def needs_copy(header: Header) -> bool:
 
 def write_without_head(source: Path, header: Header, target: Path, task: Task) -> None:
     prefix = header.metadata["general.architecture"]
-    blocks_key, head_key = f"{prefix}.block_count", f"{prefix}.nextn_predict_layers"
+    blocks_key = f"{prefix}.block_count"
+    head_key = f"{prefix}.nextn_predict_layers"
     layers = header.metadata[blocks_key] - header.metadata[head_key]
     alignment = header.metadata.get("general.alignment", 32)
     with source.open("rb") as original, target.open("wb") as copy:
         raw = original.read(header.data_offset)
         at = raw.rindex(_string(header.tensors[0].name))
         start = _with_number(_with_number(raw[:at], blocks_key, layers), head_key, 0)
-        rows, moves, size_bytes = [], [], 0
+        rows = []
+        moves = []
+        size_bytes = 0
         for tensor, offset in zip(header.tensors, header.offsets, strict=True):
             row = raw[at : at + len(_string(tensor.name)) + 4 + 8 * len(tensor.dims) + 4]
             at += len(row) + 8

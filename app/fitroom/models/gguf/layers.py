@@ -1,6 +1,6 @@
 """What each block keeps for a sequence: a KV cache, a recurrent state, both or neither."""
 
-from fitroom.domain.shape import Layer
+from fitroom.core.shape import Layer
 from fitroom.models.gguf.families import Family, Recurrence
 from fitroom.models.gguf.fields import Fields
 
@@ -68,12 +68,16 @@ def _is_recurrent(fields: Fields, family: Family, index: int) -> bool:
 def _state_values(fields: Fields) -> int:
     """The last few inputs of the layer's convolution or token shift, and the state proper."""
     width = fields.number("embedding_length")
-    if rwkv_head := fields.number("wkv.head_size"):
+    rwkv_head = fields.number("wkv.head_size")
+    if rwkv_head:
         return width * (fields.number("token_shift_count", 2) + rwkv_head)
-    if short_kernel := fields.number("shortconv.l_cache"):
+    short_kernel = fields.number("shortconv.l_cache")
+    if short_kernel:
         return width * (short_kernel - 1)
     history = max(fields.number("ssm.conv_kernel") - 1, 0)
-    if delta_head := fields.number("kda.head_dim"):
+    delta_head = fields.number("kda.head_dim")
+    if delta_head:
         return fields.number("attention.head_count") * delta_head * (3 * history + delta_head)
-    inner, state = fields.number("ssm.inner_size"), fields.number("ssm.state_size")
+    inner = fields.number("ssm.inner_size")
+    state = fields.number("ssm.state_size")
     return history * (inner + 2 * fields.number("ssm.group_count") * state) + state * inner

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import requests
 
-from fitroom.domain.task import Progress, Task
-from fitroom.transfer.download import Source, check_status
-from fitroom.transfer.retry import RetryableError, RetryPolicy, host_of, network_failure, retry
+from fitroom.core.task import Progress, Task
+from fitroom.net.download import Source, check_status
+from fitroom.net.retry import RetryableError, RetryPolicy, host_of, network_failure, retry
 
 T = TypeVar("T")
 # Brief, because a table is waiting, and its rows can be approximate meanwhile.
@@ -22,7 +22,9 @@ class RemoteFile:
     def __init__(self, client: requests.Session, source: Source, task: Task) -> None:
         self.name = source.label
         self.size_bytes = source.size_bytes
-        self._client, self._source, self._task = client, source, task
+        self._client = client
+        self._source = source
+        self._task = task
         self._address: str | None = None  # the signed one, where the hub gives one
         self._response: requests.Response | None = None
         # From a server that ignores ranges: the body's chunks, and those that have been read.
@@ -61,9 +63,11 @@ class RemoteFile:
                 raise RetryableError(
                     "offline", f"{host_of(response.url)} sent a web page, not the file"
                 )
-            if (told := response.headers.get("Content-Length", "")).isdecimal():
+            told = response.headers.get("Content-Length", "")
+            if told.isdecimal():
                 self.size_bytes = int(told)
-            self._whole_body, self._received = response.iter_content(_CHUNK_BYTES), bytearray()
+            self._whole_body = response.iter_content(_CHUNK_BYTES)
+            self._received = bytearray()
         _fill(self._received, self._whole_body, offset + length)
         return bytes(self._received[offset : offset + length])
 
@@ -72,21 +76,25 @@ class RemoteFile:
 
         Only the hub's own address counts against its rate limit, so it is asked once.
         """
-        source, url = self._source, self._source.url
+        source = self._source
+        url = self._source.url
         for _ in range(_MAX_REDIRECTS):
             response = self._client.head(url, headers=source.headers, timeout=_RETRY_POLICY.timeout)
             if response.status_code in (401, 429):
                 check_status(response, source)
             if response.next is None:
                 break
-            if host_of(url := response.next.url or "") != host_of(source.url):
+            url = response.next.url or ""
+            if host_of(url) != host_of(source.url):
                 return url
         return source.url
 
     def _request(self, offset: int, length: int) -> requests.Response:
         self.close()
-        source, url = self._source, self._address or self._resolve()
-        self._address, is_signed = url, url != source.url
+        source = self._source
+        url = self._address or self._resolve()
+        self._address = url
+        is_signed = url != source.url
         headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
         headers |= {} if is_signed else source.headers
         request = self._client.prepare_request(requests.Request("GET", url, headers))

@@ -5,14 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.shape import Layer, Shape, Tensor
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.shape import Layer, Shape, Tensor
 from fitroom.models.gguf.cursor import damaged
-from fitroom.models.gguf.families import ASSISTANT, FAMILIES, MTP_BUILDS, Family
+from fitroom.models.gguf.families import ASSISTANT, FAMILIES, MTP_BUILDS, Family, purpose_of
 from fitroom.models.gguf.fields import Fields
 from fitroom.models.gguf.header import MAX_KEPT_ITEMS, Header, Skipped
 from fitroom.models.gguf.layers import head_length, layer_of
-from fitroom.models.gguf.purpose import purpose_of
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.")
 _USUAL_CONTEXT = 4096
@@ -28,7 +27,8 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
     first = headers[0]
     shard_count = _shard_count(headers)
     architecture = _architecture(first)
-    fields, family = Fields(first, architecture), FAMILIES.get(architecture, Family())
+    fields = Fields(first, architecture)
+    family = FAMILIES.get(architecture, Family())
     tensors = tuple(tensor for header in headers[:shard_count] for tensor in header.tensors)
     if not tensors:
         raise FitroomError("not_a_model", f"{first.name} has no weights.")
@@ -138,7 +138,8 @@ def _assistant(header: Header, architecture: str, layer_count: int) -> tuple[Ten
     tensors += [replace(t, name="output.weight") for t in tensors if t.name == "token_embd.weight"]
 
     def renamed(tensor: Tensor) -> str:
-        if (block := _block(tensor)) < 0:
+        block = _block(tensor)
+        if block < 0:
             return f"blk.{layer_count}.draft.{tensor.name}"
         return _BLOCK.sub(f"blk.{layer_count + block}.", tensor.name, count=1)
 

@@ -2,18 +2,18 @@
 
 from functools import partial
 
+from fitroom.chat import chat_model
+from fitroom.chat.answers import Problem
+from fitroom.chat.chat_model import Restart
 from fitroom.chat.conversation import Conversation, Role
-from fitroom.chat.refusals import ContextFull
+from fitroom.chat.model_access import StartFailed
 from fitroom.chat.target import ChatTarget
 from fitroom.chat.wording import counted
+from fitroom.net.chat_api.refusals import ContextFull
 from fitroom.ui.chat.offers import Then, longer_context_offer, restart
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chatting import chat_model
-from fitroom.workflows.chatting.answers import Problem
-from fitroom.workflows.chatting.chat_model import Restart
-from fitroom.workflows.chatting.model_access import StartFailed
 
 _UNANSWERED = "This message has no answer yet."
 _OF_THE_MODEL = ("no_model", "stopped", "needs_vision")  # a start can clear these
@@ -22,7 +22,9 @@ _OF_THE_MODEL = ("no_model", "stopped", "needs_vision")  # a start can clear the
 class Advice(Banner):
     def __init__(self, shell: Shell) -> None:
         super().__init__(dismissible=False)
-        self._shell, self._runtime, self._answers = shell, shell.runtime, shell.runtime.answers
+        self._shell = shell
+        self._runtime = shell.runtime
+        self._answers = shell.runtime.answers
         self._looking = Job(self, self.fail)  # works out an offer
         self._topic: object = None
         self._offer: Restart | None = None  # the latest
@@ -60,7 +62,8 @@ class Advice(Banner):
         return bool(pending) and (target is None or taken_up)
 
     def _show_problem(self, chat_id: int, problem: Problem, target: ChatTarget | None) -> None:
-        error, retry = problem.error, partial(self._answers.retry, chat_id)
+        error = problem.error
+        retry = partial(self._answers.retry, chat_id)
         choose = {"Choose a model": partial(self._shell.show_page, "models")}
         if isinstance(error, ContextFull):
             look = partial(chat_model.longer_context, self._runtime.pool, error.prompt_tokens or 0)
@@ -84,7 +87,8 @@ class Advice(Banner):
             self.say("No model is running.", {"Start the last one": retry, **choose})
 
     def _offer_room(self, chat_id: int, problem: Problem, offer: Restart | None) -> None:
-        self._offer, retry = offer, partial(self._answers.retry, chat_id)
+        self._offer = offer
+        retry = partial(self._answers.retry, chat_id)
         words, actions = longer_context_offer(self._shell, offer, retry)
         text = f"{problem.error.message} {words}".strip()
         if problem.leave_out:

@@ -5,14 +5,14 @@ from functools import partial
 
 from PySide6.QtWidgets import QWidget
 
+from fitroom.chat.chat_files import Refusal, Source, attach
+from fitroom.chat.chat_model import Restart, longer_context
 from fitroom.ui.chat.offers import longer_context_offer
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import column
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chatting.chat_files import Refusal, Source, attach
-from fitroom.workflows.chatting.chat_model import Restart, longer_context
 
 _REFUSALS_SHOWN = 5
 
@@ -22,7 +22,8 @@ class Attaching(QWidget):
         super().__init__()
         self._shell = shell
         self._refused = Banner()
-        self._reading, self._looking = Job(self, self._refused.fail), Job(self, self._refused.fail)
+        self._reading = Job(self, self._refused.fail)
+        self._looking = Job(self, self._refused.fail)
         self._queued: list[Source] = []
         progress = ProgressPanel(self._cancel)
         self._reading.progressed.connect(progress.show_progress)
@@ -48,7 +49,8 @@ class Attaching(QWidget):
         self._reading.cancel()
 
     def _read(self, refusals: list[Refusal]) -> None:
-        sources, self._queued = self._queued, []
+        sources = self._queued
+        self._queued = []
         if sources:
             work = partial(attach, self._shell.runtime.answers, sources)
             self._reading.start(work, lambda more: self._read(refusals + more))
@@ -57,7 +59,8 @@ class Attaching(QWidget):
 
     def _show_refusals(self, refusals: list[Refusal]) -> None:
         lines = [refusal.error.message for refusal in refusals[:_REFUSALS_SHOWN]]
-        if unnamed := len(refusals) - len(lines):
+        unnamed = len(refusals) - len(lines)
+        if unnamed:
             lines.append(f"{unnamed} more cannot be attached either.")
         text = "\n".join(lines)
         self._refused.say(text, tone="warning")

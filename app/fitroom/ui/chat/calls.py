@@ -6,13 +6,15 @@ from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QFrame, QWidget
 
 from fitroom.chat.calling import shown_arguments
-from fitroom.chat.conversation import CallState, ToolCall
+from fitroom.chat.tools.approvals import Approval, Approvals
 from fitroom.chat.wording import call_title
+from fitroom.net.chat_api.request import CallState, ToolCall
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, code_view, column, label, row, show_text
-from fitroom.workflows.chatting.tools.approvals import Approval, Approvals
 
-_LINE_PX, _LINE_CHARS, _MOST_LINES = 17, 70, 12
+_LINE_PX = 17
+_LINE_CHARS = 70
+_MOST_LINES = 12
 _DOUBLE_CLICK_MS = 400  # the second click of one must not approve the next call
 
 
@@ -47,12 +49,14 @@ class CallView(QWidget):
 
     def _fill(self) -> None:
         assert self._call is not None
-        call, is_open = self._call, not self._text.isHidden()
+        call = self._call
+        is_open = not self._text.isHidden()
         self._toggle.setText(f"{'▾' if is_open else '▸'} {call_title(call)}".replace("&", "&&"))
         has_failed = call.state is CallState.FAILED and not is_open
         show_text(self._failure, " ".join(call.result[:200].split()) if has_failed else "")
         if is_open:
-            self._text.setPlainText(text := f"{shown_arguments(call)}\n\n{call.result}".strip())
+            text = f"{shown_arguments(call)}\n\n{call.result}".strip()
+            self._text.setPlainText(text)
             self._text.setFixedHeight(_height_for(text))
 
 
@@ -60,9 +64,11 @@ class ApprovalBar(QFrame):
     def __init__(self, approvals: Approvals) -> None:
         super().__init__()
         self.setProperty("role", "info")
-        self._approvals, self._chat_id = approvals, 0
+        self._approvals = approvals
+        self._chat_id = 0
         self._call: ToolCall | None = None
-        self._title, self._arguments = label(role="strong", wrap=True), code_view("Arguments")
+        self._title = label(role="strong", wrap=True)
+        self._arguments = code_view("Arguments")
         self._buttons = [button(each.value, partial(self._decide, each)) for each in Approval]
         self._buttons[0].setProperty("role", "primary")
         self._ready = QTimer(self, singleShot=True, interval=_DOUBLE_CLICK_MS)
@@ -75,11 +81,13 @@ class ApprovalBar(QFrame):
         call = self._approvals.waiting.value.get(chat_id)
         if call is not None and call is not self._call:
             self._title.setText(f"The model asks to call {call.name}, of {call.server}, with:")
-            self._arguments.setPlainText(text := shown_arguments(call))
+            text = shown_arguments(call)
+            self._arguments.setPlainText(text)
             self._arguments.setFixedHeight(_height_for(text))
             self._enable(False)
             self._ready.start()
-        self._chat_id, self._call = chat_id, call
+        self._chat_id = chat_id
+        self._call = call
         self.setVisible(call is not None)
 
     def _enable(self, enabled: bool) -> None:

@@ -47,7 +47,8 @@ _ROW_PX = 48
 
 
 def _when(seconds: float) -> str:
-    day, today = date.fromtimestamp(seconds), date.today()
+    day = date.fromtimestamp(seconds)
+    today = date.today()
     if (today - day).days in (0, 1):
         clock = time.strftime("%H:%M", time.localtime(seconds))
         return clock if day == today else f"Yesterday {clock}"
@@ -96,7 +97,8 @@ class _Rows(QStyledItemDelegate):
         return QSize(0, _ROW_PX)
 
     def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: Index) -> None:
-        chat, theme = self._model.chats[index.row()], colours()
+        chat = self._model.chats[index.row()]
+        theme = colours()
         box: QRect = option.rect.adjusted(SMALL, 2, -SMALL, 0)
         selected = bool(option.state & QStyle.StateFlag.State_Selected)
         painter.save()
@@ -108,7 +110,8 @@ class _Rows(QStyledItemDelegate):
         if chat.pinned:
             icon("pin").paint(painter, QRect(box.right() - 20, box.top() + 7, 14, 14))
         width = box.width() - 2 * GAP - (16 if chat.pinned else 0)
-        title, small = QFont(option.font), QFont(option.font)
+        title = QFont(option.font)
+        small = QFont(option.font)
         title.setWeight(QFont.Weight.DemiBold if selected else QFont.Weight.Normal)
         small.setPixelSize(px(12))
         second = self._model.second_line(chat)
@@ -168,20 +171,24 @@ class ChatList(QListView):
             self.show_open(self._open_id)
 
     def show_answering(self, chat_ids: Collection[int], asking: Collection[int]) -> None:
-        self._chats.answering, self._chats.asking = chat_ids, asking
+        self._chats.answering = chat_ids
+        self._chats.asking = asking
         self.viewport().update()
 
     def show_open(self, chat_id: int) -> None:
-        self._open_id, self._quiet = chat_id, True
+        self._open_id = chat_id
+        self._quiet = True
         if len(self.selected) < 2 or all(chat.id != chat_id for chat in self.selected):
             only = QItemSelectionModel.SelectionFlag.ClearAndSelect
             self.selectionModel().setCurrentIndex(self._index_of(chat_id), only)
         self._quiet = False
 
     def rename(self, chat_id: int) -> None:
-        if (index := self._index_of(chat_id)).isValid():
+        index = self._index_of(chat_id)
+        if index.isValid():
             self.edit(index)
-            if isinstance(editor := self.indexWidget(index), QLineEdit):
+            editor = self.indexWidget(index)
+            if isinstance(editor, QLineEdit):
                 editor.setAccessibleName("Chat title")
 
     def _index_of(self, chat_id: int) -> QModelIndex:

@@ -22,7 +22,8 @@ ReadAs = Callable[[Attachment, str], object]
 _NAME_PX = 130
 _PER_ROW = 3
 _SAMPLE_BYTES = 400
-_DRAFT_PICTURE, _SENT_PICTURE = QSize(44, 34), QSize(112, 76)
+_DRAFT_PICTURE = QSize(44, 34)
+_SENT_PICTURE = QSize(112, 76)
 
 
 class Chips(QWidget):
@@ -30,7 +31,8 @@ class Chips(QWidget):
 
     def __init__(self, remove: Remove | None = None, read_as: ReadAs | None = None) -> None:
         super().__init__()
-        self._remove, self._read_as = remove, read_as
+        self._remove = remove
+        self._read_as = read_as
         self._shown: Sequence[Attachment] = ()
         self._grid = QGridLayout(self)
         self._grid.setContentsMargins(0, 0, 0, 0)
@@ -68,7 +70,8 @@ class _Chip(QFrame):
                 self._encoding(file, file.encoding, read_as), 0, Qt.AlignmentFlag.AlignLeft
             )
         words.setAlignment(Qt.AlignmentFlag.AlignVCenter)
-        self.setLayout(line := row(self._picture, words, margin=SMALL + 2))
+        line = row(self._picture, words, margin=SMALL + 2)
+        self.setLayout(line)
         if remove:
             line.addWidget(icon_button("close", f"Remove {file.name}", partial(remove, file)))
         if file.is_image:

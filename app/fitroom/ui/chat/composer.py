@@ -8,10 +8,11 @@ from PySide6.QtCore import Qt, QTimer, Signal
 from PySide6.QtGui import QTextCursor
 from PySide6.QtWidgets import QCheckBox, QFileDialog, QFrame, QProgressBar
 
+from fitroom.chat.chats import ChatController
 from fitroom.chat.conversation import Conversation
 from fitroom.chat.prompt import estimate_tokens
 from fitroom.chat.wording import counted
-from fitroom.domain import units
+from fitroom.core import units
 from fitroom.ui.chat.chips import Chips
 from fitroom.ui.chat.images import from_file
 from fitroom.ui.chat.message_box import MessageBox
@@ -20,7 +21,6 @@ from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.icons import icon_button
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import ElidedLabel, button, column, row, set_role, tooltip
-from fitroom.workflows.chatting.chats import ChatController
 
 _NEARLY_FULL = 0.9
 _METER_PX = 48
@@ -41,7 +41,8 @@ class Composer(QFrame):
     def __init__(self, controller: ChatController) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self._controller, self._chat_id = controller, 0
+        self._controller = controller
+        self._chat_id = 0
         self._file_tokens = self._used_tokens = 0
         self._has_files = self._answering = False
         self._context: int | None = None
@@ -104,7 +105,8 @@ class Composer(QFrame):
         self._refresh()
 
     def show_context(self, used_tokens: int, context: int | None) -> None:
-        self._used_tokens, self._context = used_tokens, context
+        self._used_tokens = used_tokens
+        self._context = context
         self._refresh()
 
     def show_count(self, draft: str, tokens: int | None) -> None:
@@ -132,7 +134,8 @@ class Composer(QFrame):
         self._refresh()
 
     def _refresh(self) -> None:
-        text, context = self.box.toPlainText(), self._context
+        text = self.box.toPlainText()
+        context = self._context
         self._send.setEnabled(bool(text.strip()) or self._has_files)
         known, tokens = self._counted if text.startswith(self._counted[0]) else ("", 0)
         used = self._used_tokens + self._file_tokens + tokens + estimate_tokens(text[len(known) :])

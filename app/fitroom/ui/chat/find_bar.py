@@ -20,7 +20,8 @@ from fitroom.ui.kit.widgets import label, row
 class FindBar(QWidget):
     def __init__(self, transcript: Transcript) -> None:
         super().__init__()
-        self._transcript, self._job = transcript, Job(self, lambda error: None)
+        self._transcript = transcript
+        self._job = Job(self, lambda error: None)
         self._turns: Sequence[Turn] = ()
         self._pattern: re.Pattern[str] | None = None
         self._hits: list[Hit] = []
@@ -49,7 +50,8 @@ class FindBar(QWidget):
         self._find(query.split(), message_id)
 
     def show_turns(self, turns: Sequence[Turn]) -> None:
-        before, self._turns = self._turns, turns
+        before = self._turns
+        self._turns = turns
         if self._pattern and turns != before:
             self._search(self._pattern, None, moves=False)
 

@@ -7,10 +7,11 @@ from PySide6.QtCore import QCoreApplication, QEvent, QObject, QTimer, Signal
 from PySide6.QtWidgets import QWidget
 
 from fitroom.chat.answering import Live
-from fitroom.domain.feed import Feed
+from fitroom.core.feed import Feed
 from fitroom.ui.kit.collector import keep_collections_short
 
-_FASTEST_MS, _SLOWEST_MS = 33, 200
+_FASTEST_MS = 33
+_SLOWEST_MS = 200
 # The share of one core that painting may take. An engine on every core waits at each layer for
 # its slowest thread, so there it loses all the time that is taken from any one of them.
 _SHARE = {"spare core": 0.2, "no spare core": 0.012}
@@ -24,7 +25,8 @@ class Frames(QObject):
     def __init__(self, owner: QWidget, show: Callable[[Live], bool]) -> None:
         super().__init__(owner)
         self.sharing_processor = False
-        self._owner, self._show = owner, show
+        self._owner = owner
+        self._show = show
         self._feed: Feed[Live] | None = None
         self._shown: Live | None = None
         self._cost_s = 0.0
@@ -33,7 +35,9 @@ class Frames(QObject):
 
     def follow(self, feed: Feed[Live] | None) -> None:
         if feed is not self._feed:
-            self._feed, self._shown, self._cost_s = feed, None, 0.0
+            self._feed = feed
+            self._shown = None
+            self._cost_s = 0.0
             keep_collections_short(self, feed is not None)
             if feed:
                 self._timer.start(0)
@@ -48,14 +52,16 @@ class Frames(QObject):
     def _frame(self) -> None:
         if self._feed is None:
             return
-        live, window = self._feed.value, self._owner.window()
+        live = self._feed.value
+        window = self._owner.window()
         if not self._owner.isVisible() or window.isMinimized():
             self._timer.start(2 * _SLOWEST_MS)
             return
         if live is not self._shown:
             began = time.perf_counter()
             if self._show(live):
-                self._shown, stats = live, live.message.stats
+                self._shown = live
+                stats = live.message.stats
                 self.paint_now(stats.timings.tokens if stats else 0)
             self._cost_s += (time.perf_counter() - began - self._cost_s) / 8
         share = _SHARE["no spare core" if self.sharing_processor else "spare core"]

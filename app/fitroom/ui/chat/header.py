@@ -8,14 +8,15 @@ from PySide6.QtWidgets import QPushButton, QWidget
 
 from fitroom.chat.conversation import Conversation, ModelChoice
 from fitroom.chat.markdown.direction import isolated
-from fitroom.domain.server import Phase
+from fitroom.core.server import Phase
 from fitroom.ui.chat.model_picker import ModelPicker
 from fitroom.ui.kit.icons import icon_button
 from fitroom.ui.kit.theme import SMALL
 from fitroom.ui.kit.widgets import ElidedLabel, button, column, row
 from fitroom.ui.shell import Shell
 
-_MODEL_PX, _PRESET_PX = 330, 150
+_MODEL_PX = 330
+_PRESET_PX = 150
 _LEAST_NAME_PX = 60
 
 
@@ -24,8 +25,10 @@ class ChatHeader(QWidget):
         self, shell: Shell, toggle_options: Callable[[], object], show_menu: Callable[[], object]
     ) -> None:
         super().__init__()
-        self._shell, self._answers = shell, shell.runtime.answers
-        self._title, self._note = ElidedLabel("heading"), ElidedLabel("caption")
+        self._shell = shell
+        self._answers = shell.runtime.answers
+        self._title = ElidedLabel("heading")
+        self._note = ElidedLabel("caption")
         self.model = button("", self.pick_model, "fold", "Choose the model that answers (Ctrl+L)")
         self.model.setAccessibleName("Model")
         self._options = button("Options", toggle_options, tip="Presets, system prompt and sampling")
@@ -43,15 +46,20 @@ class ChatHeader(QWidget):
         self._preset.hide()
 
     def show_chat(self, chat: Conversation) -> None:
-        models, pool = self._answers.models, self._shell.runtime.pool
+        models = self._answers.models
+        pool = self._shell.runtime.pool
         self._title.setText(isolated(chat.title) or "New chat")
         preset = self._answers.controller.settings.value.title_of(chat.options)
         _set_text(self._preset, preset, _PRESET_PX)
         self._preset.setVisible(bool(preset))
-        state, running, wanted = pool.server.state.value, models.running, models.wanted_by(chat)
-        title, note = running.title if running else "Choose a model", ""
+        state = pool.server.state.value
+        running = models.running
+        wanted = models.wanted_by(chat)
+        title = running.title if running else "Choose a model"
+        note = ""
         if wanted and not models.is_running(wanted):
-            title, note = wanted.title, "loads when you send"
+            title = wanted.title
+            note = "loads when you send"
         elif profile := running and running.profile:
             note = f"profile {profile}"
         if pool.pending.value or state.phase in (Phase.STARTING, Phase.PAUSED):

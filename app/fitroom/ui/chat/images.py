@@ -9,7 +9,7 @@ from PySide6.QtGui import QImage, QImageReader, QImageWriter, QPainter
 from fitroom.chat.attachments import document, image_attachment, read_file, refused
 from fitroom.chat.code_folder import folder_attachment
 from fitroom.chat.conversation import Attachment
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 
 MAX_SIDE_PIXELS = 1920  # a screenshot stays readable, and takes about 2,000 tokens
 MAX_PIXELS = 60_000_000
@@ -41,7 +41,8 @@ def from_image(name: str, image: QImage, photo: bool = False) -> Attachment:
     flat.fill(Qt.GlobalColor.white)
     with QPainter(flat) as painter:
         painter.drawImage(flat.rect(), image)
-    kind, buffer = "jpeg" if photo else "png", QBuffer()
+    kind = "jpeg" if photo else "png"
+    buffer = QBuffer()
     writer = QImageWriter(buffer, kind.encode())
     writer.setQuality(90 if photo else -1)
     writer.write(flat)

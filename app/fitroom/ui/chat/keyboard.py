@@ -11,7 +11,8 @@ class KeyboardKeeper(QObject):
 
     def __init__(self, page: QWidget, box: QWidget) -> None:
         super().__init__(page)
-        self._page, self._box = page, box
+        self._page = page
+        self._box = box
         application().focusChanged.connect(self._watch)
 
     def _watch(self, _: QWidget | None, new: QWidget | None) -> None:

@@ -20,7 +20,8 @@ def ask_for_name(
     parent: QWidget, title: str, max_chars: int, named: Callable[[str], object]
 ) -> None:
     def finish(text: str) -> None:
-        if name := " ".join(text.split())[:max_chars]:
+        name = " ".join(text.split())[:max_chars]
+        if name:
             named(name)
 
     dialog = QInputDialog(parent.window())

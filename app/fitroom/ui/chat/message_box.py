@@ -8,10 +8,10 @@ from PySide6.QtGui import QImage, QInputMethodEvent, QKeyEvent, QKeySequence
 from PySide6.QtWidgets import QPlainTextEdit
 
 from fitroom.chat.attachments import text_attachment
+from fitroom.chat.chat_files import Source
 from fitroom.chat.conversation import Attachment
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 from fitroom.ui.chat.images import from_file, from_image
-from fitroom.workflows.chatting.chat_files import Source
 
 LONGEST_PASTE_CHARS = 20_000  # more becomes an attachment, whose cost is counted
 _MAX_LINES = 10
@@ -44,7 +44,8 @@ class MessageBox(QPlainTextEdit):
         self.setProperty("role", "bare")
         self.setAccessibleName(name)
         self.ensurePolished()  # the theme gives its text size
-        self._takes_files, self._min_lines = takes_files, min_lines
+        self._takes_files = takes_files
+        self._min_lines = min_lines
         self._composing = False
         self.document().documentLayout().documentSizeChanged.connect(self._fit)
         self._fit(QSizeF(0, 1))

@@ -8,16 +8,17 @@ from PySide6.QtGui import QCloseEvent, QKeyEvent
 from PySide6.QtWidgets import QFrame, QHeaderView, QLineEdit, QTreeWidget, QTreeWidgetItem, QWidget
 
 from fitroom.chat.conversation import ModelChoice
-from fitroom.domain.feed import Feed
+from fitroom.chat.model_list import ModelRow, list_models
+from fitroom.core.feed import Feed
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import GAP, SMALL
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import column, label, show_text, tooltip
-from fitroom.workflows.chatting.model_list import ModelRow, list_models
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 _COLUMNS = {"Model": 0, "Profile": 110, "Fit": 170, "Speed": 100}
-_WIDTH_PX, _HEIGHT_PX = 720, 320
+_WIDTH_PX = 720
+_HEIGHT_PX = 320
 _NONE = "No model is on this computer yet. The Models page finds one that fits."
 
 
@@ -55,7 +56,8 @@ class ModelPicker(QFrame):
         self._job.start(partial(list_models, runtime.pool, runtime.answers.models, rows.publish))
 
     def _place(self, under: QWidget) -> None:
-        at, room = under.mapToGlobal(QPoint(0, under.height() + SMALL)), under.window().geometry()
+        at = under.mapToGlobal(QPoint(0, under.height() + SMALL))
+        room = under.window().geometry()
         if at.y() + _HEIGHT_PX > room.bottom():
             at.setY(max(at.y() - _HEIGHT_PX - under.height() - 2 * SMALL, room.top()))
         x = max(min(at.x(), room.right() - _WIDTH_PX - GAP), room.left())
@@ -64,7 +66,8 @@ class ModelPicker(QFrame):
     def _show_rows(self, rows: tuple[ModelRow, ...] | None) -> None:
         if rows is None:
             return
-        before, self._rows = self._rows, rows
+        before = self._rows
+        self._rows = rows
         for index, row in enumerate(rows):
             if before[index : index + 1] != (row,):
                 item = self.table.topLevelItem(index) or QTreeWidgetItem(self.table)
@@ -77,9 +80,11 @@ class ModelPicker(QFrame):
             self._narrow()
 
     def _narrow(self) -> None:
-        words, first = self.filter.text().casefold().split(), None
+        words = self.filter.text().casefold().split()
+        first = None
         for index, row in enumerate(self._rows):
-            item, text = self.table.topLevelItem(index), f"{row.choice.title} {row.profile}"
+            item = self.table.topLevelItem(index)
+            text = f"{row.choice.title} {row.profile}"
             if item is not None:
                 item.setHidden(not all(word in text.casefold() for word in words))
                 first = first or (None if item.isHidden() else item)

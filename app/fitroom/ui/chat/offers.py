@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+from fitroom.chat.chat_model import Restart
 from fitroom.chat.target import target_of
-from fitroom.domain import units
+from fitroom.core import units
 from fitroom.ui.kit.notices import Actions
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chatting.chat_model import Restart
 
 Then = Callable[[], object]
 

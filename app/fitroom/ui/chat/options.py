@@ -11,11 +11,18 @@ from PySide6.QtWidgets import (
     QVBoxLayout,
 )
 
+from fitroom.chat.chats import ChatController
 from fitroom.chat.conversation import ModelChoice, Options
-from fitroom.chat.request import parsed_schema
-from fitroom.chat.sampling import ENGINE_DEFAULTS, SAMPLING_MODES, Advice, offered, sampling_for
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.model import Sampling
+from fitroom.chat.sampling import (
+    ENGINE_DEFAULTS,
+    SAMPLING_MODES,
+    Advice,
+    offered,
+    parsed_schema,
+    sampling_for,
+)
+from fitroom.core.errors import FitroomError
+from fitroom.core.model import Sampling
 from fitroom.ui.chat.preset_bar import PresetBar
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import (
@@ -30,7 +37,6 @@ from fitroom.ui.kit.widgets import (
     show_text,
     tooltip,
 )
-from fitroom.workflows.chatting.chats import ChatController
 
 _WIDTH_PX = 284
 _Number = tuple[str, float, float, float, str]  # name, lowest, highest, step, meaning
@@ -64,7 +70,8 @@ class ChatOptionsPanel(QFrame):
     def __init__(self, controller: ChatController) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self._controller, self._showing = controller, False
+        self._controller = controller
+        self._showing = False
         self._offered: list[str] = []
         self._numbers: dict[str, QDoubleSpinBox] = {}
         self._texts: dict[str, QPlainTextEdit] = {}
@@ -73,9 +80,11 @@ class ChatOptionsPanel(QFrame):
         self._mode = QComboBox()
         self._mode.setAccessibleName("Sampling")
         self._mode.activated.connect(self._mode_chosen)
-        self._meaning, self._fault = label(role="caption", wrap=True), label(role="note", wrap=True)
+        self._meaning = label(role="caption", wrap=True)
+        self._fault = label(role="note", wrap=True)
         prompt = column(self._text("system_prompt", "strong"), row(self._keep, STRETCH), spacing=0)
-        self._values, (limit, *rare) = panel(self._form(*_SAMPLING)), _OPTIONAL
+        self._values = panel(self._form(*_SAMPLING))
+        (limit, *rare) = _OPTIONAL
         sampling = column(label("Sampling", "strong"), self._mode, self._meaning, self._values)
         more = column(self._form(*rare), self._text("stop"), self._text("json_schema"), self._fault)
         advanced = Disclosure("Advanced", panel(more))
@@ -99,7 +108,8 @@ class ChatOptionsPanel(QFrame):
         self._showing = True
         self._presets.show_options(options, model)
         self._keep.setHidden(bool(self._controller.settings.value.presets))
-        if (keys := offered(advice)) != self._offered:  # or an open list would lose its place
+        keys = offered(advice)
+        if keys != self._offered:  # or an open list would lose its place
             self._offered = keys
             self._mode.clear()
             for key in keys:

@@ -17,17 +17,19 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QComboBox, QLayout, QStackedLayout, QWidget
 
 from fitroom.chat.answering import Live
+from fitroom.chat.chats import Opened
 from fitroom.chat.conversation import Conversation, Summary
 from fitroom.chat.prompt import context_used
 from fitroom.chat.target import (
     ChatTarget,
     can_switch_thinking,
     count_tokens,
+    privacy_notice,
     server_sampling,
     target_of,
 )
-from fitroom.domain.model import Sampling
-from fitroom.domain.server import Phase
+from fitroom.core.model import Sampling
+from fitroom.core.server import Phase
 from fitroom.ui.chat.advice import Advice
 from fitroom.ui.chat.attaching import Attaching
 from fitroom.ui.chat.calls import ApprovalBar
@@ -59,8 +61,6 @@ from fitroom.ui.kit.widgets import (
     show_text,
 )
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chatting.chats import Opened
-from fitroom.workflows.chatting.privacy import privacy_notice
 
 _METER_EVERY_S = 2.0
 _ROOM_FOR_BOTH_PX = 1000
@@ -73,21 +73,26 @@ class ChatPage(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__(acceptDrops=True)
         self.painted_tokens = 0  # of the latest answer, as of the last paint
-        self._shell, self._answers = shell, shell.runtime.answers
+        self._shell = shell
+        self._answers = shell.runtime.answers
         self._controller = self._answers.controller
         self._opened = Opened()
         self._target: ChatTarget | None = None
         self._looping = self._was_busy = False
-        self._meter_at, self._privacy = 0.0, ""
-        self._unsent_count, self._wants_chats = 0, True
+        self._meter_at = 0.0
+        self._privacy = ""
+        self._unsent_count = 0
+        self._wants_chats = True
         self.sidebar = ChatSidebar(shell, self.new_chat)
         self.transcript = Transcript(shell.runtime)
         self.header = ChatHeader(shell, self._toggle_options, self._show_menu)
         self.find_bar = FindBar(self.transcript)
         self._approval = ApprovalBar(self._answers.tools.approvals)
         self.composer = Composer(self._controller)
-        self._advice, self._attaching = Advice(shell), Attaching(shell)
-        self._welcome, self._notice = Welcome(shell), StoreNotice(self._answers)
+        self._advice = Advice(shell)
+        self._attaching = Attaching(shell)
+        self._welcome = Welcome(shell)
+        self._notice = StoreNotice(self._answers)
         self._welcome_area = scrolling(column(self._welcome))  # so that it gives way to a notice
         self._asking = Job(self, shell.show_error)  # whether it can think, and its sampling
         self._counting = Job(self, shell.show_error)
@@ -169,8 +174,10 @@ class ChatPage(QWidget):
     def _refresh(self) -> None:
         # An answer leaves the live feed after its chat and its problem are published.
         live = self._answers.live.value
-        before, opened = self._opened, self._controller.opened.value
-        self._opened, chat = opened, opened.chat
+        before = self._opened
+        opened = self._controller.opened.value
+        self._opened = opened
+        chat = opened.chat
         another = opened.visit != before.visit
         if another:
             self._enter(before)
@@ -208,16 +215,19 @@ class ChatPage(QWidget):
             self.composer.open_draft(self.chat)
 
     def _show_around(self, busy: bool, another_chat: bool = False) -> None:
-        chat, target = self.chat, self._target
+        chat = self.chat
+        target = self._target
         self._advice.show_state(chat, target, busy, self._looping)
         model = self._answers.models.wanted_by(chat) or self._answers.models.running
-        if (ref := model.ref if model else None) != self._model_ref or another_chat:
+        ref = model.ref if model else None
+        if ref != self._model_ref or another_chat:
             self._model_ref = ref
             self._answers.follow_model()
         self.header.show_chat(chat)
         advice = target.advice if target else ()
         self._options.show_options(chat.options, model, advice, self._of_server if target else None)
-        costs, servers = self._answers.tools.costs.value, chat.options.tool_servers
+        costs = self._answers.tools.costs.value
+        servers = chat.options.tool_servers
         self.composer.show_tools(len(servers), tools := sum(costs.get(name, 0) for name in servers))
         self.composer.show_context(context_used(chat, tools), target.context if target else None)
         caution = f"{self._privacy} {_blindness(chat, target)}".strip()
@@ -227,7 +237,8 @@ class ChatPage(QWidget):
         if live.looping != self._looping:
             self._looping = live.looping
             self._advice.show_state(self.chat, self._target, True, live.looping)
-        stats, now = live.message.stats, time.monotonic()
+        stats = live.message.stats
+        now = time.monotonic()
         if stats and stats.timings.prompt_tokens and now > self._meter_at:
             self._meter_at = now + _METER_EVERY_S
             used = stats.timings.prompt_tokens + stats.timings.tokens
@@ -247,7 +258,9 @@ class ChatPage(QWidget):
         if (
             target and target != self._asked_of and state.phase is Phase.READY
         ):  # asking would wake it
-            self._asked_of, self._of_server, endpoint = target, None, target.endpoint
+            self._asked_of = target
+            self._of_server = None
+            endpoint = target.endpoint
             self._asking.start(
                 lambda task: (
                     can_switch_thinking(endpoint, task.cancel),
@@ -270,7 +283,8 @@ class ChatPage(QWidget):
             )
 
     def _give_back(self, unsent: tuple[str, ...]) -> None:
-        if texts := unsent[self._unsent_count :]:
+        texts = unsent[self._unsent_count :]
+        if texts:
             self._unsent_count = len(unsent)
             self._refresh()
             self.composer.put_first("\n".join(texts))
@@ -319,7 +333,8 @@ class ChatPage(QWidget):
         self.sidebar.setVisible(self._wants_chats and not is_crowded)
 
     def _show_menu(self) -> None:
-        chat, more = self.chat, self.header.more
+        chat = self.chat
+        more = self.header.more
         summary = Summary(chat.id, chat.title, chat.pinned, chat.updated_at, folder=chat.folder)
         chats = [summary] if chat.turns else []
         self.sidebar.show_menu(chats, more.mapToGlobal(QPoint(0, more.height())))

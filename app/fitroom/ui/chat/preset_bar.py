@@ -6,20 +6,21 @@ from functools import partial
 from PySide6.QtCore import QPoint
 from PySide6.QtWidgets import QComboBox, QWidget
 
+from fitroom.chat.chats import ChatController
 from fitroom.chat.conversation import ModelChoice, Options
+from fitroom.chat.presets import MAX_NAME_CHARS, ChatSettings
 from fitroom.ui.chat.menus import ask_for_name, menu_text, new_menu
 from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.icons import icon_button
 from fitroom.ui.kit.theme import SMALL
 from fitroom.ui.kit.widgets import column, label, row
-from fitroom.workflows.chatting.chats import ChatController
-from fitroom.workflows.chatting.presets import MAX_NAME_CHARS, ChatSettings
 
 
 class PresetBar(QWidget):
     def __init__(self, controller: ChatController) -> None:
         super().__init__()
-        self._controller, self._options = controller, Options()
+        self._controller = controller
+        self._options = Options()
         self._model: ModelChoice | None = None
         self._names: list[str] = []
         self._box = QComboBox(minimumContentsLength=8)
@@ -34,7 +35,8 @@ class PresetBar(QWidget):
         self.setLayout(column(label("Preset", "strong"), line))
 
     def show_options(self, options: Options, model: ModelChoice | None) -> None:
-        self._options, self._model = options, model
+        self._options = options
+        self._model = model
         names = ["", *sorted(self._controller.settings.value.presets, key=str.casefold)]
         if names != self._names:
             self._names = names
@@ -44,7 +46,9 @@ class PresetBar(QWidget):
         self._box.setCurrentIndex(names.index(name) if name in names else 0)
 
     def _show_menu(self) -> None:
-        menu, name, controller = new_menu(self), self._options.preset_name, self._controller
+        menu = new_menu(self)
+        name = self._options.preset_name
+        controller = self._controller
         settings = controller.settings.value
         menu.addAction(
             "Save as a new preset…",
@@ -64,7 +68,8 @@ class PresetBar(QWidget):
             update.setEnabled(not settings.is_unchanged(self._options))
             menu.addSeparator()
             add_default("Default for new chats", None, settings.default_preset)
-            if model := self._model:
+            model = self._model
+            if model:
                 current = settings.model_presets.get(model.ref)
                 add_default(f"Default for {model.title}", model.ref, current)
             menu.addSeparator()

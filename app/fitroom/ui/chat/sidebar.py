@@ -9,6 +9,8 @@ from PySide6.QtCore import QPoint, Qt, Signal
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QComboBox, QLineEdit, QWidget
 
+from fitroom.chat.chat_files import export_chats, import_chats
+from fitroom.chat.chats import ChatListing
 from fitroom.chat.conversation import MAX_TITLE_CHARS, Summary
 from fitroom.chat.wording import counted
 from fitroom.ui.chat.chat_list import ChatList
@@ -29,8 +31,6 @@ from fitroom.ui.kit.widgets import (
     row,
 )
 from fitroom.ui.shell import Shell
-from fitroom.workflows.chatting.chat_files import export_chats, import_chats
-from fitroom.workflows.chatting.chats import ChatListing
 
 _WIDTH_PX = 232
 _IMPORTS = "Chats (*.json *.jsonl *.zip)"
@@ -42,7 +42,8 @@ class ChatSidebar(QWidget):
 
     def __init__(self, shell: Shell, new_chat: Callable[[], object]) -> None:
         super().__init__()
-        self._shell, self._answers = shell, shell.runtime.answers
+        self._shell = shell
+        self._answers = shell.runtime.answers
         self._controller = controller = self._answers.controller
         self._files = Job(self, shell.show_error)
         self.progress = ProgressPanel(self._files.cancel)  # the page has the room for it
@@ -85,16 +86,15 @@ class ChatSidebar(QWidget):
         self.search.selectAll()
 
     def show_menu(self, chats: Sequence[Summary], at: QPoint) -> None:
-        menu, ids = new_menu(self), [chat.id for chat in chats]
+        menu = new_menu(self)
+        ids = [chat.id for chat in chats]
         if len(chats) == 1:
             menu.addAction("Rename\tF2", partial(self._rename, ids[0]))
         if chats:
             pinned = all(chat.pinned for chat in chats)
             menu.addAction("Unpin" if pinned else "Pin", partial(self._pin, ids, not pinned))
-            folders, move = (
-                menu.addMenu("Move to folder"),
-                partial(self._controller.move_to_folder, ids),
-            )
+            folders = menu.addMenu("Move to folder")
+            move = partial(self._controller.move_to_folder, ids)
             for folder in self._listing.folders:
                 folders.addAction(menu_text(folder), partial(move, folder))
             new = partial(ask_for_name, self, "Folder name", MAX_TITLE_CHARS, move)
@@ -134,7 +134,8 @@ class ChatSidebar(QWidget):
             # The dialog asked about overwriting only the name as it was typed.
             named = path if path.suffix.lower() == suffix else path.with_name(path.name + suffix)
             target = path if named.exists() else named
-            ids, as_markdown = [chat.id for chat in chats], suffix == ".md"
+            ids = [chat.id for chat in chats]
+            as_markdown = suffix == ".md"
             work = partial(export_chats, self._shell.runtime.answers, ids, target, as_markdown)
             self._files.start(work, lambda _: self._shell.show_notice(f"Exported to {target}."))
 

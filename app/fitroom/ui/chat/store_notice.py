@@ -2,9 +2,9 @@
 
 import time
 
+from fitroom.chat.answers import Answers
+from fitroom.chat.chats import StoreNews
 from fitroom.ui.kit.notices import Banner
-from fitroom.workflows.chatting.answers import Answers
-from fitroom.workflows.chatting.chats import StoreNews
 
 
 class StoreNotice(Banner):

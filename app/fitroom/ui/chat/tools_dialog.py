@@ -5,7 +5,9 @@ from functools import partial
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QCheckBox, QDialog, QFrame, QWidget
 
-from fitroom.domain.errors import FitroomError
+from fitroom.chat.answers import Answers
+from fitroom.chat.tools.servers import ToolServer, read_servers
+from fitroom.core.errors import FitroomError
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import GAP, MARGIN, SMALL, WIDE
@@ -22,8 +24,6 @@ from fitroom.ui.kit.widgets import (
     scrolling,
     set_role,
 )
-from fitroom.workflows.chatting.answers import Answers
-from fitroom.workflows.chatting.tools.servers import ToolServer, read_servers
 
 _ABOUT = (
     "An MCP server gives the model tools, such as web search or your files. Tick those that this "
@@ -39,10 +39,12 @@ class ToolsDialog(QDialog):
         self.setWindowTitle("Tools")
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         self.resize(620, 520)
-        self._answers, self._tools = answers, answers.tools
+        self._answers = answers
+        self._tools = answers.tools
         self._chosen = set(answers.controller.opened.value.chat.options.tool_servers)
         self._pasted: list[ToolServer] = []
-        self._failure, self._list = Banner(), column()
+        self._failure = Banner()
+        self._list = column()
         self._job = Job(self, self._failure.fail)
         self.json = code_view("mcpServers JSON")
         self.json.setReadOnly(False)
@@ -50,7 +52,8 @@ class ToolsDialog(QDialog):
         self.json.setPlaceholderText(f"Paste the JSON from the server's instructions:\n{_EXAMPLE}")
         self.json.setFixedHeight(96)
         self.json.textChanged.connect(self._read)
-        self._preview, self._add = label(wrap=True), button("Add", self._add_pasted, "primary")
+        self._preview = label(wrap=True)
+        self._add = button("Add", self._add_pasted, "primary")
         adding = row(self._preview, self._add, spacing=WIDE)
         adding.setStretch(0, 1)
         self._adding = Disclosure("Add servers", panel(column(self.json, adding)))
@@ -70,7 +73,9 @@ class ToolsDialog(QDialog):
             self._list.addWidget(self._card(name, description))
 
     def _card(self, name: str, description: str) -> QFrame:
-        box, status, failure = QCheckBox(name.replace("&", "&&")), label(role="caption"), Banner()
+        box = QCheckBox(name.replace("&", "&&"))
+        status = label(role="caption")
+        failure = Banner()
         remove = button("Remove", partial(self._remove, name), "quiet")
         remove.setAutoDefault(False)
         lines = (row(box, STRETCH, status, remove), label(description, "caption", wrap=True))
@@ -98,11 +103,15 @@ class ToolsDialog(QDialog):
             self._tools.approvals.forget(name)
 
     def _read(self) -> None:
-        text, words, role = self.json.toPlainText(), _TRUST, "muted"
+        text = self.json.toPlainText()
+        words = _TRUST
+        role = "muted"
         try:
             self._pasted = read_servers(text) if text.strip() else []
         except FitroomError as error:
-            self._pasted, words, role = [], error.message, "warning"
+            self._pasted = []
+            words = error.message
+            role = "warning"
         lines = [f"{server.name}: {server.description}" for server in self._pasted]
         self._preview.setText("\n".join([*lines, words]))
         set_role(self._preview, role)

@@ -16,7 +16,7 @@ from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.chat.turn import TurnView
 from fitroom.ui.kit.theme import GAP, WIDE, colours, px
 from fitroom.ui.kit.widgets import button
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 COLUMN_PX = 780
 GUTTER_PX = 16  # the scroll bar, and a gap before it
@@ -37,7 +37,9 @@ class Transcript(QAbstractScrollArea):
         self.verticalScrollBar().setSingleStep(24)
         self.following = True  # it keeps to the end as the text grows
         self.thrifty = False  # the engine needs every core
-        self._runtime, self._theme, self._text_percent = runtime, colours(), px(100)
+        self._runtime = runtime
+        self._theme = colours()
+        self._text_percent = px(100)
         self._typesetter = typesetter = Typesetter()
         self.destroyed.connect(lambda: typesetter.close())
         self._turns: tuple[Turn, ...] = ()
@@ -72,7 +74,8 @@ class Transcript(QAbstractScrollArea):
             self._drop(index)
         self._heights[kept:] = (_estimated_height(turn.message) for turn in turns[kept:])
         self._tops = list(accumulate(self._heights, initial=0))
-        self._turns, self._busy = turns, busy
+        self._turns = turns
+        self._busy = busy
         self._live = self._live if busy else None
         self._left_out = sum(turn.left_out for turn in turns)
         self._arranging = True
@@ -109,7 +112,9 @@ class Transcript(QAbstractScrollArea):
             self._arrange((ids.index(message_id), WIDE))
 
     def show_hits(self, pattern: re.Pattern[str] | None, hit: Hit | None, moves: bool) -> None:
-        self._pattern, self._hit, self._seeking = pattern, hit, moves
+        self._pattern = pattern
+        self._hit = hit
+        self._seeking = moves
         if hit and moves and hit.turn < len(self._turns):
             self.following = False
             if hit.turn not in self._views:
@@ -157,7 +162,8 @@ class Transcript(QAbstractScrollArea):
             measured: set[int] = set()
             while True:
                 near = self._scroll_to(index, y)
-                if not (unmeasured := set(near) - measured):
+                unmeasured = set(near) - measured
+                if not unmeasured:
                     break
                 aim = len(self._turns) if self.following else index
                 nearest = min(unmeasured, key=lambda each: abs(each - aim))
@@ -169,7 +175,8 @@ class Transcript(QAbstractScrollArea):
 
     def _anchor(self) -> tuple[int, int]:
         """A turn that the user can already see must not move when others are measured."""
-        top, tops = self.verticalScrollBar().value(), self._tops
+        top = self.verticalScrollBar().value()
+        tops = self._tops
         bottom = top + self.viewport().height()
         seen = (n for n in sorted(self._views) if tops[n + 1] > top and tops[n] < bottom)
         index = next(seen, bisect_right(tops, top) - 1)
@@ -178,11 +185,13 @@ class Transcript(QAbstractScrollArea):
     def _scroll_to(self, index: int, y: int) -> range:
         """Return the turns that are then in the viewport."""
         self._tops = tops = list(accumulate(self._heights, initial=0))
-        bar, height = self.verticalScrollBar(), self.viewport().height()
+        bar = self.verticalScrollBar()
+        height = self.viewport().height()
         bar.setRange(0, max(tops[-1] + GAP - height, 0))
         bar.setPageStep(height)
         bar.setValue(bar.maximum() if self.following else tops[index] - y)
-        first, last = bisect_right(tops, bar.value()), bisect_right(tops, bar.value() + height)
+        first = bisect_right(tops, bar.value())
+        last = bisect_right(tops, bar.value() + height)
         return range(max(first - 1 - self._beyond, 0), min(last + self._beyond, len(self._turns)))
 
     def _place(self, near: range, width: int) -> None:
@@ -217,7 +226,8 @@ class Transcript(QAbstractScrollArea):
     @staticmethod
     def _height_of(view: TurnView, width: int) -> int:
         """A saved message that is still being set keeps its room, so that less jumps about."""
-        height, settled = view.fit(width), view.message.ending is not Ending.WRITING
+        height = view.fit(width)
+        settled = view.message.ending is not Ending.WRITING
         if settled and view.is_new:
             return max(height, min(_estimated_height(view.message), height + _MOST_BLANK_PX))
         return height
@@ -236,7 +246,8 @@ class Transcript(QAbstractScrollArea):
             self._mark(index, view)
 
     def _is_live(self, turn: Turn) -> bool:
-        live, message = self._live, turn.message
+        live = self._live
+        message = turn.message
         return (
             live is not None and live.message.id == message.id and message.ending is Ending.WRITING
         )
@@ -261,7 +272,8 @@ class Transcript(QAbstractScrollArea):
     def changeEvent(self, event: QEvent) -> None:
         restyled = event.type() in (QEvent.Type.PaletteChange, QEvent.Type.StyleChange)
         if restyled and (colours(), px(100)) != (self._theme, self._text_percent):
-            self._theme, self._text_percent = colours(), px(100)
+            self._theme = colours()
+            self._text_percent = px(100)
             for index in list(self._views):
                 self._drop(index)
             self._arrange()

@@ -27,7 +27,7 @@ from fitroom.ui.kit.widgets import (
     row,
     show_text,
 )
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 _BUBBLE_SHARE = 0.82
 _THRIFTY_STEP_PX = 84  # four lines
@@ -47,14 +47,18 @@ class TurnView(QWidget):
     ) -> None:
         super().__init__(parent)
         self.message = turn.message
-        self._runtime, self._answers, self._typesetter = runtime, runtime.answers, typesetter
+        self._runtime = runtime
+        self._answers = runtime.answers
+        self._typesetter = typesetter
         self._asks = turn.message.role is Role.USER
         self._shown: object = None
         self._streamed = False
         self._editor: QWidget | None = None
         self._thoughts: Body | None = None
         self.body = self._body("Your message" if self._asks else "Answer", not self._asks)
-        self._top, self._thinking, self._footer = column(), column(), column()
+        self._top = column()
+        self._thinking = column()
+        self._footer = column()
         self._toggle: QPushButton | None = None
         self._calls: list[CallView] = []
         self._fold: QPushButton | None = None
@@ -109,9 +113,11 @@ class TurnView(QWidget):
         return self._layout.totalSizeHint().height()
 
     def show_turn(self, turn: Turn, left_out_above: int, is_last: bool, busy: bool) -> None:
-        if (shown := (turn, left_out_above, is_last, busy)) == self._shown:
+        shown = (turn, left_out_above, is_last, busy)
+        if shown == self._shown:
             return
-        self._shown, message = shown, turn.message
+        self._shown = shown
+        message = turn.message
         self._show_top(turn, left_out_above)
         # What was saved of an answer is older than what has streamed in.
         if not (self._streamed and message.ending is Ending.WRITING):
@@ -178,7 +184,8 @@ class TurnView(QWidget):
         return body
 
     def _bubble_width(self, width: int) -> int:
-        widest, text = int(width * _BUBBLE_SHARE) - 2 * WIDE, self.message.content
+        widest = int(width * _BUBBLE_SHARE) - 2 * WIDE
+        text = self.message.content
         if len(text) > _SHORT_CHARS or self._fold or "\t" in text or "```" in text:
             return widest
         metrics = QFontMetricsF(self.body.font())
@@ -193,7 +200,8 @@ class TurnView(QWidget):
             self._show_thinking()
         for index, call in enumerate(message.calls):
             if index == len(self._calls):
-                self._calls.append(view := CallView())
+                view = CallView()
+                self._calls.append(view)
                 view.unfolding.connect(self.unfolding)
                 self._called.addWidget(view)
                 self._called.setContentsMargins(0, 0, 0, GAP)
@@ -205,7 +213,8 @@ class TurnView(QWidget):
 
     def _question(self) -> str:
         """Only the start of a long one, until it is unfolded."""
-        text, lines = self.message.content, self.message.content.count("\n") + 1
+        text = self.message.content
+        lines = self.message.content.count("\n") + 1
         if lines < _FOLDED_LINES * 1.5 and len(text) < _FOLDED_CHARS * 1.5:
             return text
         if self._fold is None:
@@ -233,7 +242,8 @@ class TurnView(QWidget):
             self._thinking.addLayout(row(self._toggle, STRETCH))
             self._thinking.setContentsMargins(0, 0, 0, SMALL)
             self._toggle.show()
-        message, is_open = self.message, self._thoughts is not None
+        message = self.message
+        is_open = self._thoughts is not None
         thinks = message.ending is Ending.WRITING and not message.content
         title = thinking_title(message.stats.thinking_s if message.stats else None, thinks)
         if thinks and message.stats:
@@ -266,7 +276,8 @@ class TurnView(QWidget):
             notice.setStretch(0, 1)
             self._top.addWidget(panel(notice, "warning-box"))
         if turn.message.attachments:
-            self._top.addWidget(chips := Chips())
+            chips = Chips()
+            self._top.addWidget(chips)
             chips.show_files(turn.message.attachments)
 
     def _show_footer(self, turn: Turn, is_last: bool, busy: bool) -> None:

@@ -16,7 +16,7 @@ from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.icons import copy_button, icon_button
 from fitroom.ui.kit.theme import GAP, SMALL
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 
 class TurnFooter(QWidget):
@@ -28,11 +28,16 @@ class TurnFooter(QWidget):
         self, turn: Turn, is_last: bool, busy: bool, runtime: Runtime, typesetter: Typesetter
     ) -> None:
         super().__init__()
-        self._turn, self._runtime, self._typesetter = turn, runtime, typesetter
-        message, layout = turn.message, column(spacing=SMALL)
+        self._turn = turn
+        self._runtime = runtime
+        self._typesetter = typesetter
+        message = turn.message
+        layout = column(spacing=SMALL)
         asks = message.role is Role.USER
-        if note := ending_note(message):
-            layout.addLayout(ending := row(label(note, "warning"), STRETCH))
+        note = ending_note(message)
+        if note:
+            ending = row(label(note, "warning"), STRETCH)
+            layout.addLayout(ending)
             if is_last and not busy:
                 ending.insertWidget(
                     1, button("Continue", partial(self.answering.emit, message.id, None))
@@ -62,7 +67,9 @@ class TurnFooter(QWidget):
         self.setLayout(layout)
 
     def _show_menu(self) -> None:
-        menu, message, answers = new_menu(self), self._turn.message, self._runtime.answers
+        menu = new_menu(self)
+        message = self._turn.message
+        answers = self._runtime.answers
         if message.role is Role.ASSISTANT and self._turn.is_reply:
             menu.addAction("Regenerate with…", self._pick_model)
         menu.addAction("Fork to a new chat", partial(answers.controller.fork, message.id))
@@ -76,13 +83,12 @@ class TurnFooter(QWidget):
         ModelPicker(self._more, self._runtime, answer).show()
 
     def _compare(self) -> None:
-        turn, answers = self._turn, self._runtime.answers
+        turn = self._turn
+        answers = self._runtime.answers
         by_id = answers.controller.opened.value.chat.by_id
         if all(each in by_id for each in turn.versions):  # or else another chat is being opened
-            question, versions = (
-                by_id.get(turn.message.parent_id or 0),
-                map(by_id.__getitem__, turn.versions),
-            )
+            question = by_id.get(turn.message.parent_id or 0)
+            versions = map(by_id.__getitem__, turn.versions)
             title = question.content if question else ""
             Comparison(
                 self, title, list(versions), turn.message, answers.show_version, self._typesetter

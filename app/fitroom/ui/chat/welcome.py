@@ -15,12 +15,14 @@ class Welcome(EmptyState):
     def __init__(self, shell: Shell) -> None:
         choose = button("Choose a model", partial(shell.show_page, "models"), "primary")
         super().__init__("chat", "", "", choose)
-        self._runtime, self._choose = shell.runtime, choose
+        self._runtime = shell.runtime
+        self._choose = choose
         self._job = Job(self, shell.show_error)
         self._idle = False
 
     def show_target(self, target: ChatTarget | None, coming: bool, stays_here: bool) -> None:
-        was_idle, self._idle = self._idle, target is None and not coming
+        was_idle = self._idle
+        self._idle = target is None and not coming
         self._choose.setVisible(self._idle)
         if target is not None:
             text = f"You are talking to {model_title(target.model, target.quant)}."

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QComboBox, QFrame, QGridLayout
 
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
+from fitroom.engine_setup import builds as engine_list
+from fitroom.engine_setup.builds import INSTALLABLE, ORIGINS, BuildList, BuildRow
 from fitroom.ui.engines.tab import Tab, field
 from fitroom.ui.engines.updates import check_updates, update_actions, update_engine
 from fitroom.ui.kit import terms
@@ -25,11 +27,9 @@ from fitroom.ui.kit.widgets import (
     row,
 )
 from fitroom.ui.shell import Shell
-from fitroom.workflows.engines import builds as engine_list
-from fitroom.workflows.engines.builds import INSTALLABLE, ORIGINS, BuildList, BuildRow
 
 if TYPE_CHECKING:
-    from fitroom.workflows.engines.staying_current import Updates
+    from fitroom.engine_setup.staying_current import Updates
 
 _INTRODUCTION = (
     "An engine is the program that runs a model. Fitroom installs the right llama.cpp for this "
@@ -127,7 +127,7 @@ class BuildsTab(Tab):
 
     def _install_chosen(self, backend: str | None, build: str | None) -> None:
         def install(task: Task) -> None:
-            from fitroom.backends.llama_cpp.updates import install_engine
+            from fitroom.engines.llama_cpp.updates import install_engine
 
             install_engine(self.workspace, task, backend, build)
 
@@ -135,7 +135,7 @@ class BuildsTab(Tab):
 
     def _pick_archive(self) -> None:
         def install(archive: Path, task: Task) -> None:
-            from fitroom.backends.llama_cpp.updates import install_from_archive
+            from fitroom.engines.llama_cpp.updates import install_from_archive
 
             install_from_archive(self.workspace, archive, task)
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QHBoxLayout
 
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
 from fitroom.ui.engines.tab import Tab, field
 from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.empty_state import EmptyState
@@ -16,7 +16,7 @@ from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, 
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.backends.ollama.store import Overview, Row
+    from fitroom.engines.ollama.store import Overview, Row
 
 _INTRODUCTION = (
     "Chat with Ollama's models here, with Fitroom's plan for the context and the GPU. Ollama "
@@ -28,7 +28,8 @@ _ENGINE = "ollama"
 class OllamaTab(Tab):
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell, _INTRODUCTION)
-        self._looking, self._status = label("Looking for Ollama…", "muted"), label(wrap=True)
+        self._looking = label("Looking for Ollama…", "muted")
+        self._status = label(wrap=True)
         again = button("Look again", self.refresh)
         self._why_absent = EmptyState("engines", "Ollama is not available", "", again)
         self._absent = card(self._why_absent)
@@ -51,7 +52,7 @@ class OllamaTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> "Overview | FitroomError":
-            from fitroom.backends.ollama.store import overview
+            from fitroom.engines.ollama.store import overview
 
             try:
                 return overview(_ENGINE, task)
@@ -93,14 +94,15 @@ class OllamaTab(Tab):
         pick_path(self, "A model for Ollama", "file", self._run, kinds="Models (*.gguf)")
 
     def _pull(self) -> None:
-        from fitroom.backends.ollama.store import pull_named
+        from fitroom.engines.ollama.store import pull_named
 
-        if name := self._name.text().strip():
+        name = self._name.text().strip()
+        if name:
             self.change(f"Pulling {name}", partial(pull_named, name, _ENGINE))
         else:
             self._name.setFocus()
 
     def _unload(self, name: str) -> None:
-        from fitroom.backends.ollama.store import unload
+        from fitroom.engines.ollama.store import unload
 
         self.change(f"Unloading {name}", partial(unload, name, _ENGINE))

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QComboBox, QFrame, QLineEdit
 
-from fitroom.domain import units
-from fitroom.domain.task import Task
+from fitroom.core import units
+from fitroom.core.task import Task
 from fitroom.ui.engines.tab import Tab, field, model_picker
 from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.widgets import STRETCH, button, card, clear, column, label, row
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.engines.remotes import SavedRemote
+    from fitroom.engine_setup.remotes import SavedRemote
 
 _INTRODUCTION = (
     "When a model does not fit here, chat with it elsewhere: on another Fitroom, a llama-server, "
@@ -45,7 +45,7 @@ class RemoteTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> "tuple[SavedRemote, ...]":
-            from fitroom.workflows.engines.remotes import remotes
+            from fitroom.engine_setup.remotes import remotes
 
             return remotes(self.workspace)
 
@@ -59,7 +59,8 @@ class RemoteTab(Tab):
     def _card(self, remote: "SavedRemote") -> QFrame:
         picker = model_picker(f"Model on {remote.name}")
         picker.addItems(self._listed.get(remote.name, ()))
-        if edit := picker.lineEdit():
+        edit = picker.lineEdit()
+        if edit:
             edit.setPlaceholderText("Test the connection to list its models")
         remove = partial(self._remove, remote.name)
         return card(
@@ -78,10 +79,12 @@ class RemoteTab(Tab):
         )
 
     def _add(self) -> None:
-        url, key, name = self._url.text(), self._key.text(), self._name.text().strip() or None
+        url = self._url.text()
+        key = self._key.text()
+        name = self._name.text().strip() or None
 
         def add(task: Task) -> str:
-            from fitroom.workflows.engines.remotes import add_remote
+            from fitroom.engine_setup.remotes import add_remote
 
             return add_remote(self.workspace, url, key, task, name).name
 
@@ -94,7 +97,7 @@ class RemoteTab(Tab):
         self.work("Connecting", add, added)
 
     def _test(self, name: str) -> None:
-        from fitroom.backends.remote.backend import Remote
+        from fitroom.engines.remote.backend import Remote
 
         def listed(models: tuple[str, ...]) -> None:
             self._listed[name] = models
@@ -104,13 +107,14 @@ class RemoteTab(Tab):
         self.work("Connecting", partial(Remote().model_names, self.workspace, name), listed)
 
     def _run(self, name: str, picker: QComboBox) -> None:
-        if model := picker.currentText().strip():
+        model = picker.currentText().strip()
+        if model:
             self.shell.run(model, {"engine": name})
         else:
             self._test(name)
 
     def _remove(self, name: str) -> None:
-        from fitroom.workflows.engines.remotes import remove_remote
+        from fitroom.engine_setup.remotes import remove_remote
 
         action = partial(self.change, "Removing", lambda task: remove_remote(self.workspace, name))
         confirm(self, f"Forget {name} and its key?", "Remove", action)

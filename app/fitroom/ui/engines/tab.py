@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QComboBox, QLineEdit, QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Progress, Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Progress, Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.ui.kit.theme import WIDE
@@ -36,7 +36,8 @@ class Tab(QWidget):
 
     def __init__(self, shell: Shell, introduction: str) -> None:
         super().__init__()
-        self.shell, self.workspace = shell, shell.runtime.workspace
+        self.shell = shell
+        self.workspace = shell.runtime.workspace
         self.banner = Banner()
         self._reading = Job(self, self._fail_to_read)
         self._working = Job(self, self.banner.fail)

@@ -8,16 +8,16 @@ from PySide6.QtCore import QTimer
 from PySide6.QtGui import QDesktopServices, QShowEvent
 from PySide6.QtWidgets import QCheckBox, QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
+from fitroom.engine_setup.update_settings import UpdateSettings
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner
 from fitroom.ui.kit.widgets import button, clear, column, label, show_text
 from fitroom.ui.shell import Shell
-from fitroom.workflows.engines.update_settings import UpdateSettings
 
 if TYPE_CHECKING:
-    from fitroom.workflows.engines.staying_current import Updates
+    from fitroom.engine_setup.staying_current import Updates
 
 _FIRST_LOOK_MS = 20_000  # once the start is over
 _LATER_LOOKS_MS = 6 * 3600 * 1000
@@ -25,7 +25,7 @@ _LATER_LOOKS_MS = 6 * 3600 * 1000
 
 def update_engine(shell: Shell, done: Callable[[], object] | None = None) -> None:
     def work(task: Task) -> None:
-        from fitroom.backends.llama_cpp import updates
+        from fitroom.engines.llama_cpp import updates
 
         if updates.update_engine(shell.runtime.workspace, task):
             task.tell("The engine is updated, and is used from the next start of a model.")
@@ -37,7 +37,7 @@ def update_engine(shell: Shell, done: Callable[[], object] | None = None) -> Non
 
 
 def check_updates(shell: Shell, task: Task) -> "Updates":
-    from fitroom.workflows.engines import staying_current
+    from fitroom.engine_setup import staying_current
 
     return staying_current.check_updates(shell.runtime.workspace, task)
 
@@ -54,13 +54,16 @@ def update_actions(found: "Updates", update: Callable[[], object]) -> Actions:
 class UpdateOptions(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
-        self._shell, self._settings = shell, shell.runtime.workspace.settings
-        self._storing, self._checking = Job(self, shell.show_error), Job(self, self._fail)
+        self._shell = shell
+        self._settings = shell.runtime.workspace.settings
+        self._storing = Job(self, shell.show_error)
+        self._checking = Job(self, self._fail)
         self._checking.told.connect(shell.show_notice)
         self._weekly = QCheckBox("Check every week")
         self._weekly.setToolTip("Asks GitHub for its list of releases. Nothing is installed.")
         self._weekly.clicked.connect(self._choose)
-        self._outcome, self._actions = label(role="muted", wrap=True), column()
+        self._outcome = label(role="muted", wrap=True)
+        self._actions = column()
         self._outcome.hide()
         check = button("Check now", self._check)
         self.setLayout(column(self._weekly, check, self._outcome, self._actions))
@@ -96,7 +99,8 @@ class WeeklyCheck(QTimer):
 
     def __init__(self, shell: Shell, banner: Banner) -> None:
         super().__init__(banner)
-        self._shell, self._banner = shell, banner
+        self._shell = shell
+        self._banner = banner
         self._job = Job(banner, lambda error: None)  # nobody is waiting for it
         self.timeout.connect(self.look)
         self.start(_FIRST_LOOK_MS)
@@ -107,7 +111,7 @@ class WeeklyCheck(QTimer):
         def work(task: Task) -> "Updates | None":
             if not workspace.settings.read(UpdateSettings).due:
                 return None
-            from fitroom.workflows.engines.staying_current import weekly_updates
+            from fitroom.engine_setup.staying_current import weekly_updates
 
             return weekly_updates(workspace, task)
 

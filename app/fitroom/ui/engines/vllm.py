@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QSpinBox
 
-from fitroom.domain import units
-from fitroom.domain.plan import Verdict
-from fitroom.domain.task import Task
+from fitroom.core import units
+from fitroom.core.plan import Verdict
+from fitroom.core.task import Task
 from fitroom.ui.engines.tab import Tab, field, model_picker
 from fitroom.ui.kit.icons import copy_button
 from fitroom.ui.kit.plan_view import PlanView
@@ -25,7 +25,7 @@ from fitroom.ui.kit.widgets import (
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.preview import PlanPreview
+    from fitroom.fitting.preview import PlanPreview
 
 _INTRODUCTION = (
     "vLLM serves many requests at once from large cards on Linux. It takes a repository of "
@@ -41,7 +41,8 @@ class VllmTab(Tab):
         self._model = model_picker("vLLM model")
         self._run = button("Run", lambda: shell.run(self._ref, _ON_VLLM), "primary")
         self._run.setEnabled(False)
-        self._verdict, self._plan = label(role="strong", wrap=True), PlanView()
+        self._verdict = label(role="strong", wrap=True)
+        self._plan = PlanView()
         self._planned = card(self._verdict, self._plan)
         self._planned.hide()
         self._nodes = QSpinBox(minimum=2, maximum=64)
@@ -70,8 +71,7 @@ class VllmTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> tuple[Path | None, tuple[str, ...]]:
-            from fitroom.backends.vllm.backend import Vllm
-            from fitroom.backends.vllm.program import find_vllm
+            from fitroom.engines.vllm.backend import Vllm, find_vllm
 
             return find_vllm(), Vllm().model_names(self.workspace, Vllm.name, task)
 
@@ -88,8 +88,8 @@ class VllmTab(Tab):
         ref = self._ref
 
         def plan(task: Task) -> "PlanPreview":
+            from fitroom.fitting.preview import preview
             from fitroom.launch.request import Request
-            from fitroom.workflows.fitting.preview import preview
 
             return preview(self.shell.runtime.pool.snapshot(), Request(ref, _ON_VLLM), task)
 
@@ -105,10 +105,12 @@ class VllmTab(Tab):
         self._planned.show()
 
     def _export(self) -> None:
-        ref, nodes, head = self._ref, self._nodes.value(), self._head.text().strip()
+        ref = self._ref
+        nodes = self._nodes.value()
+        head = self._head.text().strip()
 
         def export(task: Task) -> str:
-            from fitroom.workflows.engines.vllm_cluster import plan_cluster
+            from fitroom.engine_setup.vllm_cluster import plan_cluster
 
             snapshot = self.shell.runtime.pool.snapshot()
             return plan_cluster(snapshot, ref, _ON_VLLM, nodes, head, task).script

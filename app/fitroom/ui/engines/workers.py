@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QGridLayout
 
-from fitroom.domain import units
-from fitroom.domain.task import Task
+from fitroom.core import units
+from fitroom.core.task import Task
 from fitroom.ui.engines.tab import Tab, field
 from fitroom.ui.kit.widgets import button, card, code_font, label
 from fitroom.ui.shell import Shell
@@ -54,8 +54,8 @@ class WorkersTab(Tab):
 
     def refresh(self) -> None:
         def look(task: Task) -> "tuple[str, Request | None]":
+            from fitroom.engine_setup.workers import WARNING
             from fitroom.launch.request import last_request
-            from fitroom.workflows.engines.workers import WARNING
 
             return WARNING, last_request(self.workspace)
 
@@ -73,7 +73,7 @@ class WorkersTab(Tab):
         workers = self._workers
 
         def ask(task: Task) -> str:
-            from fitroom.workflows.engines.workers import worker_devices
+            from fitroom.engine_setup.workers import worker_devices
 
             devices = worker_devices(self.workspace, workers, task)
             return "\n".join(f"{gpu.name} lends {units.memory(gpu.free_mib)}." for gpu in devices)

@@ -10,7 +10,10 @@ from PySide6.QtWidgets import QWidget
 
 from fitroom.ui.kit.theme import GAP, WIDE, colours
 
-_ROW, _BAR, _LEGEND, _MARK = 28, 16, 24, 5
+_ROW = 28
+_BAR = 16
+_LEGEND = 24
+_MARK = 5
 _LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
 _RIGHT = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
 _LEGENDS = {"measured": "Measured", "spread": "Slowest to fastest run", "predicted": "Predicted"}
@@ -61,7 +64,8 @@ class _Chart(QWidget):
 
     def show_data(self, data: Sequence[Datum], words: Words) -> None:
         """`words` writes a value with its unit."""
-        self.data, self._words = data, words
+        self.data = data
+        self._words = words
         said = (
             f"{d.label}: {self._figure(d)}"
             + (f", predicted {words(p)}" if (p := d.predicted) else "")
@@ -114,7 +118,8 @@ class BarChart(_Chart):
         scale = (self.width() - left - figures - GAP) / reach
         for place, datum in enumerate(self.data):
             top = _LEGEND + place * _ROW
-            middle, fill = top + _ROW / 2, QColor(colours().accent)
+            middle = top + _ROW / 2
+            fill = QColor(colours().accent)
             fill.setAlphaF(0.4 if datum.is_faint else 1)
             self._write(painter, QRectF(0, top, left - GAP, _ROW), datum.label)
             self._write(
@@ -140,7 +145,8 @@ class BarChart(_Chart):
 class LineChart(_Chart):
     def __init__(self, name: str, x_title: str, x_words: Words) -> None:
         super().__init__(name)
-        self._x_title, self._x_words = x_title, x_words
+        self._x_title = x_title
+        self._x_words = x_words
         self.setFixedHeight(230)
 
     def _paint_data(self, painter: QPainter, reach: float) -> None:
@@ -151,7 +157,8 @@ class LineChart(_Chart):
         widest = max(datum.x for datum in self.data) or 1
 
         def at(x: float, y: float) -> QPointF:
-            across, up = x / widest * plot.width(), y / levels[-1] * plot.height()
+            across = x / widest * plot.width()
+            up = y / levels[-1] * plot.height()
             return QPointF(plot.left() + across, plot.bottom() - up)
 
         for level in levels:
@@ -179,7 +186,8 @@ class LineChart(_Chart):
     def _paint_x_axis(
         self, painter: QPainter, plot: QRectF, ticks: list[tuple[float, str]]
     ) -> None:
-        centred, clear_from = Qt.AlignmentFlag.AlignCenter, -math.inf
+        centred = Qt.AlignmentFlag.AlignCenter
+        clear_from = -math.inf
         for x, text in ticks:
             half = self.fontMetrics().horizontalAdvance(text) / 2 + 2
             if x - half > clear_from:

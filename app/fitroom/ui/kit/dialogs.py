@@ -9,7 +9,7 @@ from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QDialog, QFileDialog, QWidget
 
-from fitroom.domain.task import Answer, Choice, Question
+from fitroom.core.task import Answer, Choice, Question
 from fitroom.ui.kit.theme import MARGIN
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row
 

@@ -15,7 +15,8 @@ class EmptyState(QWidget):
 
     def __init__(self, icon: str, title: str, text: str, *buttons: QWidget) -> None:
         super().__init__()
-        self.title, self.text = label(title, "heading", wrap=True), label(text, "muted", wrap=True)
+        self.title = label(title, "heading", wrap=True)
+        self.text = label(text, "muted", wrap=True)
         parts = (picture(icon, 40), self.title, self.text)
         for part in parts:
             part.setAlignment(Qt.AlignmentFlag.AlignCenter)

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from PySide6.QtCore import QObject, Qt, Signal
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.cancel import Cancel
-from fitroom.domain.errors import Cancelled, FitroomError, explain_and_log
-from fitroom.domain.feed import Feed
-from fitroom.domain.task import Answer, Progress, Question, Task
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError, explain_and_log
+from fitroom.core.feed import Feed
+from fitroom.core.task import Answer, Progress, Question, Task
 from fitroom.ui.kit.dialogs import QuestionDialog
 from fitroom.ui.kit.watch import watch
 
@@ -116,7 +116,8 @@ class Job(QObject):
 
 def finish_jobs(seconds: float = 15) -> None:
     """Cancel every job, and wait for them to put their things away."""
-    deadline, jobs = time.monotonic() + seconds, dict(_running)
+    deadline = time.monotonic() + seconds
+    jobs = dict(_running)
     for cancel in jobs.values():
         cancel.request()
     for thread in jobs:

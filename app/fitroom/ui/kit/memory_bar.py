@@ -6,10 +6,9 @@ from PySide6.QtCore import QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPainterPath, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain import units
-from fitroom.domain.machine import Machine
-from fitroom.domain.machine_words import short_name
-from fitroom.domain.plan import Plan
+from fitroom.core import units
+from fitroom.core.machine import Machine, short_name
+from fitroom.core.plan import Plan
 from fitroom.ui.kit.theme import SMALL, colours
 from fitroom.ui.kit.widgets import tooltip
 

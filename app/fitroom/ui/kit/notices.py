@@ -7,8 +7,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent, QResizeEvent
 from PySide6.QtWidgets import QBoxLayout, QFrame, QProgressBar
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Progress
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Progress
 from fitroom.ui.kit.theme import GAP, WIDE
 from fitroom.ui.kit.widgets import (
     STRETCH,
@@ -22,7 +22,8 @@ from fitroom.ui.kit.widgets import (
 )
 
 Actions = Mapping[str, Callable[[], object]]
-_DETAIL_LINES, _DETAIL_COLUMNS = 6, 60
+_DETAIL_LINES = 6
+_DETAIL_COLUMNS = 60
 _LOOKS = {"info": ("info", ""), "warning": ("warning-box", "⚠ "), "danger": ("danger-box", "⚠ ")}
 
 
@@ -86,7 +87,8 @@ class ProgressPanel(QFrame):
     def __init__(self, cancel: Callable[[], object]) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self.step, self.figures = label(role="strong", wrap=True), label(role="muted")
+        self.step = label(role="strong", wrap=True)
+        self.figures = label(role="muted")
         self._bar = QProgressBar(textVisible=False)
         self._bar.setAccessibleName("Progress")
         self.cancel = button("Cancel", cancel)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain import units
-from fitroom.domain.machine import Machine
-from fitroom.domain.plan import Plan
-from fitroom.profiles.shell import OWN_SHELL, write_command
+from fitroom.core import units
+from fitroom.core.machine import Machine
+from fitroom.core.plan import Plan
+from fitroom.launch.shell import OWN_SHELL, write_command
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.icons import copy_button
 from fitroom.ui.kit.memory_bar import MemoryBar, pools
@@ -31,7 +31,8 @@ class PlanView(QWidget):
         super().__init__()
         self._bar = MemoryBar()
         self._warnings = label(role="warning", wrap=True)
-        self._reasons, self._parts = Pairs(GAP, "muted"), column(spacing=SMALL // 2)
+        self._reasons = Pairs(GAP, "muted")
+        self._parts = column(spacing=SMALL // 2)
         self._terms = label(role="muted", wrap=True)
         self._explain = Disclosure("What these words mean", self._terms)
         self._command = code_view("Command")

@@ -31,12 +31,15 @@ class Sparkline(QWidget):
         """The last point is at the right edge. Without a ceiling, the highest value sets it."""
         series = series if any(value is not None for _, value in series) else ()
         if (series, ceiling) != (self.series, self._ceiling):
-            self.series, self._ceiling = series, ceiling
+            self.series = series
+            self._ceiling = ceiling
             self.update()
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        floor, theme = self.height() - _INSET, colours()
-        line, fill = QColor(theme.accent), QColor(theme.accent)
+        floor = self.height() - _INSET
+        theme = colours()
+        line = QColor(theme.accent)
+        fill = QColor(theme.accent)
         fill.setAlpha(48)
         with QPainter(self) as painter:
             painter.setPen(QColor(theme.border))
@@ -55,7 +58,8 @@ class Sparkline(QWidget):
         """The runs of points between gaps, without those in the middle of a flat line."""
         highest = max((value or 0 for _, value in self.series), default=0)
         top = max(self._ceiling or highest * _HEADROOM, highest) or 1
-        width, height = self.width(), floor - _INSET
+        width = self.width()
+        height = floor - _INSET
         shown_s = self.series[-1][0] - self.series[0][0] if self.series else 0
         span_s = min(max(shown_s, _LEAST_SPAN_S), self._span_s)
         runs: list[list[tuple[float, int]]] = [[]]
@@ -64,7 +68,8 @@ class Sparkline(QWidget):
             if value is None or x < 0:
                 runs += [[]] if runs[-1] else []
                 continue
-            run, y = runs[-1], round(floor - height * value / top)
+            run = runs[-1]
+            y = round(floor - height * value / top)
             if not run:
                 run.append((x - 3, y))  # so that a lone value can be seen
             elif len(run) > 1 and run[-1][1] == run[-2][1] == y:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from PySide6.QtCore import QObject, Qt, QTimer, Signal
 
-from fitroom.domain.feed import Feed
+from fitroom.core.feed import Feed
 
 T = TypeVar("T")
 _FRAME_MS = 33
@@ -18,7 +18,8 @@ class _Watcher(QObject):
 
     def __init__(self, feed: Feed[Any], owner: QObject, show: Callable[[Any], object]) -> None:
         super().__init__(owner)
-        self._feed, self._show = feed, show
+        self._feed = feed
+        self._show = show
         self._pending = threading.Event()
         self._pause = QTimer(self, singleShot=True, interval=_FRAME_MS)
         self._pause.timeout.connect(self._deliver)

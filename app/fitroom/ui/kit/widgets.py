@@ -80,7 +80,8 @@ class ElidedLabel(QLabel):
         return QSize(0, super().minimumSizeHint().height())
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        area, text = self.contentsRect(), self.text()
+        area = self.contentsRect()
+        text = self.text()
         if self._is_cut:
             text = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, area.width())
         with QPainter(self) as painter:
@@ -202,7 +203,8 @@ def scrolling(layout: QLayout) -> QScrollArea:
 
 def clear(layout: QLayout) -> None:
     while (item := layout.takeAt(0)) is not None:
-        if (widget := item.widget()) is not None:
+        widget = item.widget()
+        if widget is not None:
             widget.hide()
             widget.deleteLater()
         elif (inner := item.layout()) is not None:
@@ -214,7 +216,8 @@ class Disclosure(QWidget):
 
     def __init__(self, title: str, content: QWidget) -> None:
         super().__init__()
-        self._title, self._content = title, content
+        self._title = title
+        self._content = content
         self.toggle = button("", lambda: self.set_open(content.isHidden()), "fold")
         self.setLayout(column(row(self.toggle, STRETCH), content, spacing=SMALL))
         self.set_open(False)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from PySide6.QtWidgets import QFrame, QProgressBar, QWidget
 
-from fitroom.library.downloads import Download, QueueState
+from fitroom.models.library.downloads import Download, QueueState
 from fitroom.ui.kit.theme import GAP, SMALL, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, scrolling, set_role
 
@@ -25,9 +25,11 @@ class _Row(QFrame):
     def __init__(self, download: Download, act: Act) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self._download, model = download, download.model
+        self._download = download
+        model = download.model
         self._name = name = f"{model.name} {model.quant}"
-        self._figures, self._state = label(role="muted"), label(wrap=True)
+        self._figures = label(role="muted")
+        self._state = label(wrap=True)
         self._bar = QProgressBar(textVisible=False, maximum=1000)
         self._bar.setAccessibleName(f"Download of {name}")
         self._toggle = button("", lambda: act(_STATES[self._download.state][2], self._download))
@@ -45,7 +47,8 @@ class _Row(QFrame):
         self.setLayout(layout)
 
     def show_download(self, download: Download) -> None:
-        self._download, progress = download, download.progress
+        self._download = download
+        progress = download.progress
         words, verb, _ = _STATES[download.state]
         reason = download.reason
         self._state.setText(f"⚠ {words}. {reason}" if reason else words or progress.step)

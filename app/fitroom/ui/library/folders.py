@@ -5,8 +5,8 @@ from functools import partial
 
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain import units
-from fitroom.library.collection import Library
+from fitroom.core import units
+from fitroom.models.library.collection import Library
 from fitroom.ui.kit.theme import SMALL
 from fitroom.ui.kit.widgets import Disclosure, ElidedLabel, button, clear, column, panel, row, rule
 
@@ -15,7 +15,8 @@ class Folders(QWidget):
     def __init__(self, move: Callable[[], object], remove: Callable[[str], object]) -> None:
         super().__init__()
         self._remove = remove
-        self._folder, self._use = ElidedLabel(), ElidedLabel("caption")
+        self._folder = ElidedLabel()
+        self._use = ElidedLabel("caption")
         self.move_button = button("Move folder…", move, tip="Take the downloads along.")
         own = row(column(self._folder, self._use, spacing=0), self.move_button)
         own.setStretch(0, 1)
@@ -30,7 +31,8 @@ class Folders(QWidget):
         self._added.setVisible(bool(listed.added))
         clear(self._places)
         for place in listed.added:
-            remove, path = button("Remove", partial(self._remove, place), "link"), ElidedLabel()
+            remove = button("Remove", partial(self._remove, place), "link")
+            path = ElidedLabel()
             remove.setAccessibleName(f"Stop listing {place}")
             path.setText(place)
             line = row(path, remove)

@@ -8,14 +8,14 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QShortcut, QShowEvent
 from PySide6.QtWidgets import QLineEdit, QWidget
 
-from fitroom.domain import units
-from fitroom.domain.errors import FitroomError, Fix
-from fitroom.domain.task import Progress, Task
+from fitroom.core import units
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.task import Progress, Task
 from fitroom.launch.leases import Leases
-from fitroom.library import collection as library
-from fitroom.library.collection import Library, LibraryEntry
-from fitroom.library.downloads import Download, QueueState
-from fitroom.library.move_models import move_models
+from fitroom.models.library import collection as library
+from fitroom.models.library.collection import Library, LibraryEntry
+from fitroom.models.library.downloads import Download, QueueState
+from fitroom.models.library.move_models import move_models
 from fitroom.ui.kit.dialogs import Picks, confirm, open_folder, pick_path
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
@@ -49,12 +49,14 @@ _EMPTY = (
 class LibraryPage(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
-        self._shell, self._workspace = shell, shell.runtime.workspace
+        self._shell = shell
+        self._workspace = shell.runtime.workspace
         self._queue = shell.runtime.downloads
         self._library: Library | None = None
         self._queue_key: object = None
         self._dropped: Sequence[Path] = ()
-        self.banner, self._notes = Banner(), Banner(dismissible=False)
+        self.banner = Banner()
+        self._notes = Banner(dismissible=False)
         self._listing, self._action, self._commands = (Job(self, self._fail) for _ in range(3))
         self._progress = ProgressPanel(self._action.cancel)
         self._reading = ElidedLabel("caption")
@@ -63,7 +65,8 @@ class LibraryPage(QWidget):
         self._action.told.connect(lambda notice: self.banner.say(notice, tone="warning"))
         self._action.failed.connect(self.refresh)
         self._listing.progressed.connect(self._show_reading)
-        self.downloads, self.table = DownloadList(self._command), ModelTable()
+        self.downloads = DownloadList(self._command)
+        self.table = ModelTable()
         self._lay_out()
         watch_loaded_models(shell.runtime, self, self.table.show_loaded)
         watch(self._queue.state, self, self._show_queue)
@@ -152,7 +155,9 @@ class LibraryPage(QWidget):
         self._reading.setText(f"{progress.step}…{count}" if progress else "")
 
     def _show_library(self, listed: Library) -> None:
-        self._library, dropped, self._dropped = listed, self._dropped, ()
+        self._library = listed
+        dropped = self._dropped
+        self._dropped = ()
         new = [entry for entry in listed.entries if _lies_in(entry, dropped)]
         if dropped and not new:
             self.banner.say(f"{dropped[0]} is now searched, but it holds no model yet.")
@@ -166,7 +171,8 @@ class LibraryPage(QWidget):
         self._show_selection()
 
     def _show_selection(self, *_: object) -> None:
-        entry, idle = self.table.entry, not self._action.busy
+        entry = self.table.entry
+        idle = not self._action.busy
         status = entry.status if entry else None
         mendable = bool(entry and entry.pulled and status in ("damaged", "incomplete"))
         self._run.setText("Repair and run" if mendable else "Run")
@@ -194,7 +200,8 @@ class LibraryPage(QWidget):
 
         if command != "cancel" or not download.progress.done:
             return send()
-        model, size = download.model, units.file_size(download.progress.done)
+        model = download.model
+        size = units.file_size(download.progress.done)
         text = f"Stop downloading {model.name} {model.quant}, and delete the {size} that is here?"
         return confirm(self, text, "Delete download", send)
 

@@ -7,8 +7,8 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QKeyEvent, QResizeEvent
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
-from fitroom.domain import units
-from fitroom.library.collection import LibraryEntry
+from fitroom.core import units
+from fitroom.models.library.collection import LibraryEntry
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.theme import px
 from fitroom.ui.kit.widgets import tooltip
@@ -113,7 +113,8 @@ class ModelTable(QTreeWidget):
     def show_entries(
         self, entries: Sequence[LibraryEntry], select: LibraryEntry | None = None
     ) -> None:
-        select, scrolled = select or self.entry, self.verticalScrollBar().value()
+        select = select or self.entry
+        scrolled = self.verticalScrollBar().value()
         if list(entries) != self.entries:
             self.clear()
             self._items = [_Item(entry) for entry in entries]
@@ -129,7 +130,8 @@ class ModelTable(QTreeWidget):
         self.show_only(" ".join(self._words))
 
     def show_loaded(self, loaded: ModelsInUse) -> None:
-        before, self._in_use = self._in_use, {model.path: f"● {word}" for model, word in loaded}
+        before = self._in_use
+        self._in_use = {model.path: f"● {word}" for model, word in loaded}
         for item in self._items if before != self._in_use else ():
             item.show_status(self._in_use)
 

@@ -7,20 +7,21 @@ from PySide6.QtCore import QUrl
 from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.model import Repository
+from fitroom.core.model import Repository
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.theme import SMALL
 from fitroom.ui.kit.widgets import button, column, label, row, show_text, tooltip
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.fit import FitInputs
+    from fitroom.fitting.fit import FitInputs
 
 
 class AboutPanel(QWidget):
     def __init__(self, try_again: Callable[[], object]) -> None:
         super().__init__()
         self._url = QUrl()
-        self._summary, self._notes = label(role="caption", wrap=True), label(role="note", wrap=True)
+        self._summary = label(role="caption", wrap=True)
+        self._notes = label(role="note", wrap=True)
         self._card = button("Model card ↗", lambda: QDesktopServices.openUrl(self._url), "link")
         self._again = button("Try again", try_again, "link")
         lines = row(self._notes, self._again), row(self._summary, self._card)

@@ -7,10 +7,10 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Machine
-from fitroom.domain.options import GivenOptions
-from fitroom.domain.task import Progress, Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Machine
+from fitroom.core.options import GivenOptions
+from fitroom.core.task import Progress, Task
 from fitroom.ui.engines.updates import update_engine
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
@@ -27,7 +27,7 @@ from fitroom.ui.models.states import ModelStates
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.browse import Opening, View
+    from fitroom.fitting.browse import Opening, View
 
 
 class ModelBrowser(QWidget):
@@ -41,14 +41,19 @@ class ModelBrowser(QWidget):
         self._picked = ""  # by the user; until then the selection follows the recommendation
         self._trying = self._last_shown = ""
         self._asked: GivenOptions | None = None  # until the model's remembered choices are read
-        self.banner, self._advice = Banner(), Banner()
+        self.banner = Banner()
+        self._advice = Banner()
         self.reader = Reader(self, shell.runtime, self._fail)
-        self._planner, self._queuer = Job(self, self.banner.fail), Job(self, self.banner.fail)
+        self._planner = Job(self, self.banner.fail)
+        self._queuer = Job(self, self.banner.fail)
         self._trial = Job(self, self._misfit)
-        self.option_bar, self.sources = OptionBar(), SourceBar(shell.runtime, self.reader)
-        self.table, self.details = QuantTable(states), QuantDetails()
+        self.option_bar = OptionBar()
+        self.sources = SourceBar(shell.runtime, self.reader)
+        self.table = QuantTable(states)
+        self.details = QuantDetails()
         self._fold = button("Show all quants", self._toggle_rows, "fold")
-        self._about, self._status = AboutPanel(self.reader.refresh), ElidedLabel("caption")
+        self._about = AboutPanel(self.reader.refresh)
+        self._status = ElidedLabel("caption")
         self._lay_out()
         self._connect()
 
@@ -99,7 +104,8 @@ class ModelBrowser(QWidget):
         self.sources.offer(opening.models)
 
     def refresh(self, what_if: Machine | None) -> None:
-        is_other, self.reader.what_if = what_if is not self.reader.what_if, what_if
+        is_other = what_if is not self.reader.what_if
+        self.reader.what_if = what_if
         if not self.reader.source and self._opening:
             self.open_source(self._opening.source)
         elif is_other or not self.reader.job.busy:
@@ -111,7 +117,9 @@ class ModelBrowser(QWidget):
 
     def _switch_to(self, source: str, given: GivenOptions) -> None:
         """Nothing of the previous model stays on screen, where it could be run by mistake."""
-        self.view, self._picked, self._asked = None, "", given
+        self.view = None
+        self._picked = ""
+        self._asked = given
         self.table.show_nothing("Seeing what fits…")
         for part in (self.details, self._advice, self._fold):
             part.hide()
@@ -125,7 +133,8 @@ class ModelBrowser(QWidget):
         first = self._opening.models[0][1][0].ref if self._opening else ""
         if self.view is None:
             self.table.show_nothing("Choose a model above.")
-            before, self._last_shown = self._last_shown or first, ""
+            before = self._last_shown or first
+            self._last_shown = ""
             if before and before != failed:
                 self._switch_to(before, {})
 
@@ -148,11 +157,12 @@ class ModelBrowser(QWidget):
         self._replan()
 
     def _replan(self) -> None:
-        reading, picked = self.reader.reading.value, self._picked
+        reading = self.reader.reading.value
+        picked = self._picked
         if reading is None or reading.source != self.reader.source:
             return
         # Loaded already, by the job that made the reading.
-        from fitroom.workflows.fitting.browse import first_ref, view_of
+        from fitroom.fitting.browse import first_ref, view_of
 
         if self._asked is not None:
             self.option_bar.restore(reading.choices.under(first_ref(reading.fitting), self._asked))
@@ -169,21 +179,26 @@ class ModelBrowser(QWidget):
     def _show(self, reading: Reading, view: "View") -> None:
         if reading.source != self.reader.source:
             return
-        before, self.view, self._last_shown = self.view, view, reading.source
-        fitting, real = view.fitting, self.reader.what_if is None
+        before = self.view
+        self.view = view
+        self._last_shown = reading.source
+        fitting = view.fitting
+        real = self.reader.what_if is None
         if before is None or before.fitting is not fitting:
             self.sources.show_repository(fitting.repository)
             self._about.show_repository(fitting.repository)
             self.shown.emit(fitting.machine)
         self._show_rows(view)
         self.details.setVisible(view.row is not None)
-        if (fit := view.row) is not None:
+        fit = view.row
+        if fit is not None:
             machine = fit.launch.machine if fit.launch else fitting.machine
             self.details.show_row(fit, view.details, machine, view.why, real)
             if fit.plan and fit.shape:
                 can_see = fit.model.projector is not None
                 self.option_bar.show_model(fit.plan, fit.shape.context_length, can_see)
-        smaller, offered = view.table.smaller, before and before.table.smaller
+        smaller = view.table.smaller
+        offered = before and before.table.smaller
         if smaller is None:
             self._advice.hide()
         elif not offered or offered.repository != smaller.repository:  # it may have been dismissed
@@ -199,10 +214,11 @@ class ModelBrowser(QWidget):
         self._shell.run_remembered(ref, self.option_bar.given, replacing=True)
 
     def _download(self, ref: str) -> None:
-        runtime, vision = self._shell.runtime, self.option_bar.images.isChecked()
+        runtime = self._shell.runtime
+        vision = self.option_bar.images.isChecked()
 
         def work(task: Task) -> str:
-            from fitroom.library.find import find_model
+            from fitroom.models.find import find_model
 
             model = find_model(runtime.workspace, ref, task)
             runtime.downloads.add(model, vision, task)
@@ -217,9 +233,8 @@ class ModelBrowser(QWidget):
         options = self.option_bar.given
 
         def work(task: Task) -> str:
+            from fitroom.fitting.try_on import try_on, try_on_verdict
             from fitroom.launch.request import Request
-            from fitroom.workflows.fitting.try_on import try_on
-            from fitroom.workflows.fitting.try_on_words import try_on_verdict
 
             result = try_on(self._shell.runtime.pool, Request(ref, options), task)
             return try_on_verdict(result)

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QFrame
 
-from fitroom.domain import units
-from fitroom.domain.machine import Machine
-from fitroom.domain.plan import Verdict
-from fitroom.domain.plan_words import prompt_wait_words, range_words, speed_words, verdict_words
+from fitroom.core import units
+from fitroom.core.machine import Machine
+from fitroom.core.plan import Verdict, prompt_wait_words, range_words, speed_words, verdict_words
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.pairs import Pair, Pairs
 from fitroom.ui.kit.plan_view import PlanView
@@ -26,8 +25,8 @@ from fitroom.ui.kit.widgets import (
 )
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.browse import RowDetails
-    from fitroom.workflows.fitting.fit import FitRow
+    from fitroom.fitting.browse import RowDetails
+    from fitroom.fitting.fit import FitRow
 
 _APPROXIMATE = "≈ Approximate until this file's header is read."
 _DESCRIBED = "Planned for other hardware. Choose “This computer” to run it."
@@ -47,7 +46,8 @@ class QuantDetails(QFrame):
         self.title = label(role="heading", wrap=True, tip=terms.QUANT)
         self._kind = label(role="caption", wrap=True, tip=terms.QUANT)
         self._why = label(role="good", wrap=True)
-        self._speed, self._range = label(role="title", tip=terms.SPEED), label("", "muted", True)
+        self._speed = label(role="title", tip=terms.SPEED)
+        self._range = label("", "muted", True)
         self._wait = label(role="muted", wrap=True)
         self._facts = Pairs(WIDE)
         self._advice = label(role="warning", wrap=True)
@@ -85,7 +85,9 @@ class QuantDetails(QFrame):
     def show_row(
         self, fit: "FitRow", details: "RowDetails | None", machine: Machine, why: str, real: bool
     ) -> None:
-        plan, model, quality = fit.plan, fit.model, fit.quality
+        plan = fit.plan
+        model = fit.model
+        quality = fit.quality
         self._ref = model.ref
         self.title.setText(f"{model.quant} · {units.file_size(model.size_bytes)}")
         bits = quality.bits_per_weight if quality else None

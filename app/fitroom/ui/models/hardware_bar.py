@@ -7,8 +7,7 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QComboBox, QDialog, QFormLayout, QSpinBox, QWidget
 
-from fitroom.domain.machine import Gpu, Machine
-from fitroom.domain.machine_words import cpu_facts, gpu_facts, ram_facts, short_name
+from fitroom.core.machine import Gpu, Machine, cpu_facts, gpu_facts, ram_facts, short_name
 from fitroom.ui.kit.theme import GAP, MARGIN, WIDE, px
 from fitroom.ui.kit.widgets import STRETCH, ElidedLabel, button, column, label, panel, row, tooltip
 
@@ -85,10 +84,12 @@ def _card_words(cards: list[Gpu]) -> tuple[str, str]:
     """A name for all the cards, and their memory together."""
     if not cards:
         return "No graphics card", "Models run on the processor"
-    first, name = cards[0], short_name(cards[0].name)
+    first = cards[0]
+    name = short_name(cards[0].name)
     if len(cards) == 1:
         return name, gpu_facts(first)
-    vram_mib, free_mib = sum(gpu.vram_mib for gpu in cards), sum(gpu.free_mib for gpu in cards)
+    vram_mib = sum(gpu.vram_mib for gpu in cards)
+    free_mib = sum(gpu.free_mib for gpu in cards)
     together = replace(first, vram_mib=vram_mib, free_mib=free_mib)
     if all(gpu.name == first.name for gpu in cards):
         return f"{len(cards)} × {name}", gpu_facts(together)

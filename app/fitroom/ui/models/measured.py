@@ -6,9 +6,9 @@ from collections.abc import Callable
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QDialog, QHeaderView, QTreeWidget, QTreeWidgetItem, QWidget
 
-from fitroom.backends.llama_cpp.measured import MeasuredSpeed, forget_speeds, measured_speeds
-from fitroom.domain import units
-from fitroom.domain.task import Task
+from fitroom.core import units
+from fitroom.core.task import Task
+from fitroom.engines.llama_cpp.measured import MeasuredSpeed, forget_speeds, measured_speeds
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import MARGIN, px
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row
@@ -23,9 +23,11 @@ class MeasuredDialog(QDialog):
         super().__init__(parent)
         self.setWindowTitle("Measured speeds")
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-        self._workspace, self._changed = shell.runtime.workspace, changed
+        self._workspace = shell.runtime.workspace
+        self._changed = changed
         self._speeds: list[MeasuredSpeed] = []
-        self._job, self._about = Job(self, shell.show_error), label(role="muted", wrap=True)
+        self._job = Job(self, shell.show_error)
+        self._about = label(role="muted", wrap=True)
         self.list = QTreeWidget()
         self.list.setRootIsDecorated(False)
         self.list.setAccessibleName("Measured speeds")

@@ -6,9 +6,9 @@ from functools import partial
 from PySide6.QtCore import QSignalBlocker, Qt, Signal
 from PySide6.QtWidgets import QCheckBox, QSlider, QWidget
 
-from fitroom.domain import units
-from fitroom.domain.options import Aim, GivenOptions
-from fitroom.domain.plan import Plan
+from fitroom.core import units
+from fitroom.core.options import Aim, GivenOptions
+from fitroom.core.plan import Plan
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.one_of import one_of
 from fitroom.ui.kit.theme import SMALL, WIDE
@@ -90,12 +90,14 @@ class OptionBar(QWidget):
 
     def restore(self, given: GivenOptions) -> None:
         """What was chosen for the model that is about to be shown."""
-        self._aim, self._context = given.get("aim"), given.get("context")
+        self._aim = given.get("aim")
+        self._context = given.get("context")
         self._vision = given.get("vision")
         self.images.setEnabled(True)  # until the model is known, or `given` would drop the tick
 
     def _aim_at(self, aim: Aim) -> None:
-        self._aim, self._context = aim, None
+        self._aim = aim
+        self._context = None
         self.changed.emit()
 
     def _tick(self, ticked: bool) -> None:

@@ -8,9 +8,9 @@ from PySide6.QtCore import QEvent, QTimer
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Machine
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Machine
+from fitroom.core.task import Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import GAP, MARGIN
@@ -21,8 +21,8 @@ from fitroom.ui.models.states import ModelStates
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
+    from fitroom.fitting.browse import Opening
     from fitroom.ui.models.browser import ModelBrowser
-    from fitroom.workflows.fitting.browse import Opening
 
 
 class ModelsPage(QWidget):
@@ -32,10 +32,13 @@ class ModelsPage(QWidget):
         self._opening: Opening | None = None
         self._what_if: Machine | None = None
         self._tab_is_chosen = False
-        self._banner, self._states = Banner(dismissible=False), ModelStates(self, shell.runtime)
-        self._opener, self._saver = Job(self, self._fail), Job(self, shell.show_error)
+        self._banner = Banner(dismissible=False)
+        self._states = ModelStates(self, shell.runtime)
+        self._opener = Job(self, self._fail)
+        self._saver = Job(self, shell.show_error)
         self.hardware = HardwareBar()
-        self.picks, self._table_room = PicksView(shell, self._states), column()
+        self.picks = PicksView(shell, self._states)
+        self._table_room = column()
         self._tabs = tabs(
             "Models", {"Suggested": self.picks, "All models": panel(self._table_room)}
         )
@@ -86,7 +89,7 @@ class ModelsPage(QWidget):
 
     def _open(self) -> None:
         def work(_: Task) -> "Opening":
-            from fitroom.workflows.fitting.browse import opening
+            from fitroom.fitting.browse import opening
 
             return opening(self._shell.runtime.workspace)
 
@@ -129,7 +132,7 @@ class ModelsPage(QWidget):
         update = partial(self._shell.runtime.workspace.settings.update, tab=tab, aim=self.picks.aim)
 
         def work(_: Task) -> None:
-            from fitroom.workflows.fitting.browse import BrowseSettings
+            from fitroom.fitting.browse import BrowseSettings
 
             with suppress(OSError):
                 update(BrowseSettings)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QFrame
 
-from fitroom.domain.options import Aim
-from fitroom.domain.plan_words import (
+from fitroom.core.options import Aim
+from fitroom.core.plan import (
     pace_words,
     prompt_wait_words,
     range_words,
@@ -29,18 +29,21 @@ from fitroom.ui.kit.widgets import (
 )
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.suggest import Pick, Suggestions
+    from fitroom.fitting.suggest import Pick, Suggestions
 
 
 class PickCard(QFrame):
     def __init__(self, run: Callable[[str], object], show_quants: Callable[[str], object]) -> None:
         super().__init__()
         self.ref = ""
-        self._heading, self.title = label(role="accent", wrap=True), label(role="name", wrap=True)
-        self._good_at, self._why = label(wrap=True), label(role="muted", wrap=True)
+        self._heading = label(role="accent", wrap=True)
+        self.title = label(role="name", wrap=True)
+        self._good_at = label(wrap=True)
+        self._why = label(role="muted", wrap=True)
         names = ("Speed", "Download", "Memory", "Test score")
         self._facts = {name: (label(name, "caption"), label("", "strong", True)) for name in names}
-        self._wait, self._quant = label(role="caption", wrap=True), ElidedLabel("caption")
+        self._wait = label(role="caption", wrap=True)
+        self._quant = ElidedLabel("caption")
         self.state = label(role="good")
         self.run = button("Run", lambda: run(self.ref))
         self.more = more = button("Details", lambda: show_quants(self.ref), tip="Sizes and options")
@@ -58,7 +61,9 @@ class PickCard(QFrame):
         )
 
     def show_pick(self, pick: "Pick", found: "Suggestions", is_first: bool, real: bool) -> None:
-        plan, model, score = pick.row.plan, pick.row.model, found.score(pick)
+        plan = pick.row.plan
+        model = pick.row.model
+        score = found.score(pick)
         assert plan is not None
         self.ref = model.ref
         set_role(self, "chosen-card" if is_first else "card")

@@ -8,10 +8,10 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QGridLayout, QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.machine import Machine
-from fitroom.domain.options import Aim, GivenOptions
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Machine
+from fitroom.core.options import Aim, GivenOptions
+from fitroom.core.task import Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import MARGIN, WIDE, px
@@ -32,7 +32,7 @@ from fitroom.ui.models.states import ModelStates
 from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.suggest import Suggestions
+    from fitroom.fitting.suggest import Suggestions
 
 _CARD_PX = (205, 440)  # the least width of a card, and the most
 _STARTER = "New here? Try a very small model first:"
@@ -46,11 +46,13 @@ class PicksView(QWidget):
 
     def __init__(self, shell: Shell, states: ModelStates) -> None:
         super().__init__()
-        self._shell, self._states = shell, states
+        self._shell = shell
+        self._states = states
         self.found: Suggestions | None = None
         self.aim: Aim | None = None  # until it is chosen, each model's profile decides
         self.cards: list[PickCard] = []
-        self.job, self._banner = Job(self, self._fail), Banner(dismissible=False)
+        self.job = Job(self, self._fail)
+        self._banner = Banner(dismissible=False)
         shell.add_below(self._banner, self)
         self.aims = AimButtons(self._aim_at)
         self._what_if: Machine | None = None
@@ -82,11 +84,13 @@ class PicksView(QWidget):
         return {"aim": self.aim} if self.aim else {}
 
     def refresh(self, what_if: Machine | None) -> None:
-        self._what_if, runtime, given = what_if, self._shell.runtime, self.given
+        self._what_if = what_if
+        runtime = self._shell.runtime
+        given = self.given
         self.aims.show_aim(self.aim or Aim.CHAT)
 
         def work(task: Task) -> "Suggestions":
-            from fitroom.workflows.fitting.suggest import suggest
+            from fitroom.fitting.suggest import suggest
 
             found = suggest(runtime.pool.snapshot(what_if), given, task)
             if what_if is None:
@@ -108,9 +112,10 @@ class PicksView(QWidget):
         self._banner.fail(error, {"Try again": lambda: self.refresh(self._what_if)})
 
     def _show(self, found: "Suggestions") -> None:
-        from fitroom.workflows.fitting.suggest import NOTHING_FITS  # loaded already, by the job
+        from fitroom.fitting.suggest import NOTHING_FITS  # loaded already, by the job
 
-        self.found, real = found, self._what_if is None
+        self.found = found
+        real = self._what_if is None
         notes = (_DESCRIBED * (not real), *found.machine.notes, found.small_print)
         self._banner.hide()
         show_text(self._waiting, "" if found.picks else NOTHING_FITS)
@@ -132,7 +137,8 @@ class PicksView(QWidget):
         self.shown.emit(found.machine)
 
     def _arrange(self) -> None:
-        count, (least, most) = max(len(self.cards), 1), map(px, _CARD_PX)
+        count = max(len(self.cards), 1)
+        (least, most) = map(px, _CARD_PX)
         room = max((self.width() + WIDE - MARGIN) // (least + WIDE), 1)
         across = count if count <= room else min(room, 2)
         self._content.setContentsMargins(0, WIDE * (self.height() > px(700)) * 2, 0, 0)

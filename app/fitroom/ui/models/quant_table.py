@@ -24,10 +24,9 @@ from PySide6.QtWidgets import (
     QTableWidgetItem,
 )
 
-from fitroom.domain import units
-from fitroom.domain.machine import Machine
-from fitroom.domain.plan import Verdict
-from fitroom.domain.plan_words import range_words, speed_words, verdict_words
+from fitroom.core import units
+from fitroom.core.machine import Machine
+from fitroom.core.plan import Verdict, range_words, speed_words, verdict_words
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.memory_bar import BAR_HEIGHT, MemoryPool, describe, paint_pool, pools
 from fitroom.ui.kit.theme import GAP, SMALL, colours, px
@@ -35,8 +34,8 @@ from fitroom.ui.kit.widgets import button, panel, row, tooltip
 from fitroom.ui.models.states import ModelStates
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.browse import View
-    from fitroom.workflows.fitting.fit import FitRow
+    from fitroom.fitting.browse import View
+    from fitroom.fitting.fit import FitRow
 
 # The title and the explanation of each column, and the longest text that it makes room for.
 _COLUMNS = (
@@ -49,7 +48,8 @@ _COLUMNS = (
 )
 QUANT, SIZE, QUALITY, FIT, SPEED, ACTIONS = range(len(_COLUMNS))
 _POOLS = Qt.ItemDataRole.UserRole
-_BITS, _STATE = _POOLS + 1, _POOLS + 2
+_BITS = _POOLS + 1
+_STATE = _POOLS + 2
 _FULL_BAR_BITS = (1.5, 8.5)
 _FEW_ROWS = 5  # are never folded
 _ROW_HEIGHT = 42
@@ -99,7 +99,8 @@ class _Cell(QStyledItemDelegate):
             painter.restore()
         for place, pool in enumerate(shown):
             width = (area.width() + SMALL) / len(shown)
-            left, height = area.left() + place * width, BAR_HEIGHT - 2
+            left = area.left() + place * width
+            height = BAR_HEIGHT - 2
             paint_pool(painter, QRectF(left, area.bottom() - height, width - SMALL, height), pool)
 
 
@@ -139,7 +140,8 @@ class QuantTable(QTableWidget):
         """`real` is False for a machine that is only described, where nothing can be run."""
         self._view = view
         with QSignalBlocker(self):
-            if (refs := [row.model.ref for row in view.table.rows]) != self._refs:
+            refs = [row.model.ref for row in view.table.rows]
+            if refs != self._refs:
                 self._lay_out(refs)
             for place, fit in enumerate(view.table.rows):
                 machine = fit.launch.machine if fit.launch else view.fitting.machine
@@ -155,10 +157,12 @@ class QuantTable(QTableWidget):
                 QTimer.singleShot(0, self, self._centre)
 
     def state_of(self, place: int) -> str:
-        return (item.data(_STATE) or "") if (item := self.item(place, QUANT)) else ""
+        item = self.item(place, QUANT)
+        return (item.data(_STATE) or "") if item else ""
 
     def show_nothing(self, words: str) -> None:
-        self._empty, self._view = words, None
+        self._empty = words
+        self._view = None
         with QSignalBlocker(self):
             self._lay_out([])
         self.viewport().update()
@@ -195,7 +199,8 @@ class QuantTable(QTableWidget):
 
     def _show_states(self) -> None:
         """A row stays in view if it is worth choosing, is selected, or is on its way here."""
-        if (view := self._view) is None:
+        view = self._view
+        if view is None:
             return
         shortlist = view.table.picks.shortlist
         self.can_fold = bool(shortlist) and len(view.table.rows) > _FEW_ROWS
@@ -203,7 +208,8 @@ class QuantTable(QTableWidget):
             state = self._states.words(fit.model)
             stays = state or fit is view.row or fit.model.ref in shortlist
             self.setRowHidden(place, self.can_fold and not self.shows_all and not stays)
-            if item := self.item(place, QUANT):
+            item = self.item(place, QUANT)
+            if item:
                 item.setData(_STATE, state)
                 item.setData(Qt.ItemDataRole.AccessibleDescriptionRole, state)
 
@@ -221,7 +227,8 @@ class QuantTable(QTableWidget):
         return self.fontMetrics().horizontalAdvance(text) + _PADDING
 
     def _lay_out(self, refs: list[str]) -> None:
-        self._refs, self._buttons = refs, []
+        self._refs = refs
+        self._buttons = []
         self.setRowCount(0)
         self.setRowCount(len(refs))
         for place, ref in enumerate(refs):
@@ -236,7 +243,9 @@ class QuantTable(QTableWidget):
             self.setCellWidget(place, ACTIONS, panel(row(try_on, run, spacing=0)))
 
     def _fill(self, place: int, fit: "FitRow", machine: Machine, tag: str) -> None:
-        model, plan, quality = fit.model, fit.plan, fit.quality
+        model = fit.model
+        plan = fit.plan
+        quality = fit.quality
         name = model.quant + ("  ★" * (tag == "recommended"))
         size = units.file_size(model.size_bytes)
         shown = pools(plan, machine) if plan and plan.verdict is not Verdict.NO else []
@@ -252,7 +261,8 @@ class QuantTable(QTableWidget):
             SPEED: (speed, speed and plan and f"{speed}, {range_words(plan)}".strip(", ")),
         }
         for cell, (text, words) in cells.items():
-            if item := self.item(place, cell):
+            item = self.item(place, cell)
+            if item:
                 item.setText(text)
                 item.setToolTip(tooltip(words or ""))
                 item.setData(Qt.ItemDataRole.AccessibleTextRole, words)

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from PySide6.QtCore import QObject, Signal
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.feed import Feed
-from fitroom.domain.machine import Machine
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.feed import Feed
+from fitroom.core.machine import Machine
+from fitroom.core.task import Task
 from fitroom.ui.kit.job import Job
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 if TYPE_CHECKING:
-    from fitroom.workflows.fitting.choices import RememberedChoices
-    from fitroom.workflows.fitting.fit import FitInputs
+    from fitroom.fitting.choices import RememberedChoices
+    from fitroom.fitting.fit import FitInputs
 
 
 class Reading(NamedTuple):
@@ -39,17 +39,20 @@ class Reader(QObject):
         self._needs_hub = False
 
     def open(self, source: str) -> None:
-        self.source, self._needs_hub = source, True
+        self.source = source
+        self._needs_hub = True
         self.reading.publish(None)
         self.refresh()
 
     def refresh(self) -> None:
         """Scan again. The hub is asked again only until it has told everything."""
-        source, what_if, online = self.source, self.what_if, self._needs_hub
+        source = self.source
+        what_if = self.what_if
+        online = self._needs_hub
 
         def work(task: Task) -> None:
-            from fitroom.workflows.fitting.browse import browse
-            from fitroom.workflows.fitting.choices import RememberedChoices
+            from fitroom.fitting.browse import browse
+            from fitroom.fitting.choices import RememberedChoices
 
             choices = self._runtime.workspace.settings.read(RememberedChoices)
 
@@ -65,7 +68,8 @@ class Reader(QObject):
             self.job.start(work, self._finish, "Looking" if online else "")
 
     def _finish(self, _: None) -> None:
-        if reading := self.reading.value:
+        reading = self.reading.value
+        if reading:
             fitting = reading.fitting
             if fitting.repository.live and not fitting.problems:
                 self._needs_hub = False

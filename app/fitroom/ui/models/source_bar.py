@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QComboBox, QLineEdit, QMenu, QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.feed import Feed
-from fitroom.domain.model import Repository
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.feed import Feed
+from fitroom.core.model import Repository
+from fitroom.core.task import Task
 from fitroom.ui.kit.dialogs import pick_path
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import button, row, tooltip
 from fitroom.ui.models.reader import Reader
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 if TYPE_CHECKING:
     from fitroom.models.catalogue import ModelFamily
@@ -39,11 +39,15 @@ class SourceBar(QWidget):
 
     def __init__(self, runtime: Runtime, reader: Reader) -> None:
         super().__init__()
-        self._runtime, self._workspace, self._reader = runtime, runtime.workspace, reader
-        self._search, self._glancing = Job(self, self._fail), Job(self, self._fail)
+        self._runtime = runtime
+        self._workspace = runtime.workspace
+        self._reader = reader
+        self._search = Job(self, self._fail)
+        self._glancing = Job(self, self._fail)
         self._glances: Feed[dict[str, str]] = Feed({})
         self._sources: dict[str, Sequence[Repository]] = {}  # of each one's model
-        self.choice, self.publisher = _combo("Model", 13), _combo("Publisher", 9)
+        self.choice = _combo("Model", 13)
+        self.publisher = _combo("Publisher", 9)
         self.publisher.setToolTip(tooltip(_PUBLISHER))
         for box in (self.choice, self.publisher):
             box.activated.connect(lambda _, box=box: self.chosen.emit(box.currentData()))
@@ -88,7 +92,7 @@ class SourceBar(QWidget):
             self._search.start(partial(self._find, words), partial(self._show_results, words))
 
     def _find(self, words: str, task: Task) -> tuple[str, ...] | None:
-        from fitroom.library.find import is_source, search_hub
+        from fitroom.models.find import is_source, search_hub
 
         if is_source(self._workspace, words):
             return None
@@ -111,9 +115,10 @@ class SourceBar(QWidget):
         self._glancing.start(partial(self._glance, found[:_MOST_GLANCES]))
 
     def _glance(self, refs: Sequence[str], task: Task) -> None:
-        from fitroom.workflows.fitting.glance import glance
+        from fitroom.fitting.browse import glance
 
-        snapshot, glances = self._runtime.pool.snapshot(self._reader.what_if), {}
+        snapshot = self._runtime.pool.snapshot(self._reader.what_if)
+        glances = {}
         for ref in refs:
             with suppress(FitroomError):  # opening the repository says what is wrong
                 glances[ref] = glance(snapshot, ref, {}, task)
@@ -122,7 +127,8 @@ class SourceBar(QWidget):
 
     def _show_glances(self, glances: dict[str, str]) -> None:
         for action in self.results.actions():
-            if words := glances.get(action.data()):
+            words = glances.get(action.data())
+            if words:
                 action.setText(f"{action.data()}\t{words}".replace("&", "&&"))
 
     def _fail(self, error: FitroomError) -> None:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QObject, Signal
 
-from fitroom.domain.model import Model
+from fitroom.core.model import Model
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.loaded_models import ModelsInUse, watch_loaded_models
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 if TYPE_CHECKING:
-    from fitroom.library.downloads import QueueState
+    from fitroom.models.library.downloads import QueueState
 
 _DOWNLOADS = {"running": "Downloading", "queued": "Waiting", "paused": "Paused", "failed": "Failed"}
 
@@ -21,7 +21,8 @@ class ModelStates(QObject):
 
     def __init__(self, parent: QObject, runtime: Runtime) -> None:
         super().__init__(parent)
-        self._runtime, self._started = runtime, False
+        self._runtime = runtime
+        self._started = False
         self._downloads: dict[str, str] = {}
         self._serving: dict[str, str] = {}
         self._finished: tuple[str, ...] | None = None
@@ -44,7 +45,8 @@ class ModelStates(QObject):
             each.model.ref: f"{_DOWNLOADS[each.state]} {each.progress.fraction or 0:.0%}"
             for each in queue.downloads
         }
-        before, self._finished = self._finished, queue.finished
+        before = self._finished
+        self._finished = queue.finished
         if now != self._downloads:
             self._downloads = now
             self.changed.emit()

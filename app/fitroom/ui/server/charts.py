@@ -8,19 +8,19 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QSizePolicy, QWidget
 
-from fitroom.domain import units
-from fitroom.domain.gauges import GaugeState, Sample
-from fitroom.domain.machine_words import short_name
-from fitroom.domain.readings import GpuReading
+from fitroom.core import units
+from fitroom.core.gauges import GaugeState, GpuReading, Sample
+from fitroom.core.machine import short_name
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.sparkline import Sparkline
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import STRETCH, ElidedLabel, clear, column, label, row, tooltip
-from fitroom.workflows.runtime import Runtime
+from fitroom.ui.runtime import Runtime
 
 _COLUMNS = 3
-_LEAST_WIDTH_PX, _LEAST_HEIGHT_PX = 200, 88
+_LEAST_WIDTH_PX = 200
+_LEAST_HEIGHT_PX = 88
 _SOURCES = {"engine": " (the engine's share)", "planned": " (planned)"}
 
 
@@ -98,7 +98,8 @@ _CARDS = (
 def _meters(state: GaugeState, context: int, drafts: bool) -> list[UsageMeter]:
     assert state.readings
     of = f" of {units.tokens(context)}" if context else ""
-    sources, gpus = dict(state.memory_sources), state.readings.gpus
+    sources = dict(state.memory_sources)
+    gpus = state.readings.gpus
     return [
         _WRITING,
         _READING,
@@ -128,7 +129,8 @@ class Chart(QFrame):
     def __init__(self, meter: UsageMeter) -> None:
         super().__init__()
         self.meter = meter
-        self.value, self.line = label("–", "strong"), Sparkline(meter.title)
+        self.value = label("–", "strong")
+        self.line = Sparkline(meter.title)
         self.setProperty("role", "card")
         self.setToolTip(tooltip(f"{meter.tip}\n\n{terms.explain(meter.title)}".strip()))
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)  # all alike

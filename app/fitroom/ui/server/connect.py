@@ -7,9 +7,11 @@ from functools import partial
 
 from PySide6.QtWidgets import QGridLayout, QListWidget, QWidget
 
-from fitroom.domain import units
-from fitroom.domain.options import Aim
-from fitroom.domain.server import Endpoint, Launch, ServerState
+from fitroom.agents.setups import NO_KEY, Agent, Target
+from fitroom.agents.snippets import CLIENTS
+from fitroom.core import units
+from fitroom.core.options import Aim
+from fitroom.core.server import Endpoint, Launch, ServerState
 from fitroom.planning.search import LEAST_AGENT_CONTEXT
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.icons import copy_button
@@ -26,8 +28,6 @@ from fitroom.ui.kit.widgets import (
     row,
     set_role,
 )
-from fitroom.workflows.serving.clients import NO_KEY, Agent, Target
-from fitroom.workflows.serving.snippets import CLIENTS
 
 _HIDDEN_KEY = "********"
 _EMPTY = "Run a model to get its address, its key, and what to paste into your editor or agent."
@@ -51,7 +51,8 @@ class ConnectPanel(QWidget):
     ) -> None:
         """`given` hears that the address has been copied, and so must not move."""
         super().__init__()
-        self._given, self._plan_for_agents = given, plan_for_agents
+        self._given = given
+        self._plan_for_agents = plan_for_agents
         self._launch = launch
         self._target: Target | None = None
         self._empty = EmptyState("server", "Nothing to connect to yet", _EMPTY)
@@ -63,7 +64,8 @@ class ConnectPanel(QWidget):
         self.clients.setCurrentRow(0)
         self.clients.setFixedWidth(140)
         self.clients.currentRowChanged.connect(self._show_snippet)
-        self._where, self.snippet = label(role="muted", wrap=True), code_view("Snippet")
+        self._where = label(role="muted", wrap=True)
+        self.snippet = code_view("Snippet")
         copy = copy_button("Copy snippet", self._snippet_to_copy, "Copy snippet")
         set_role(copy, "")
         tip = "Opens it in a terminal, in a folder that you choose. Its own settings are kept."
@@ -80,7 +82,8 @@ class ConnectPanel(QWidget):
         for number, (title, name) in enumerate(_FACTS.items()):
             copy = copy_button(f"Copy the {title}", partial(self._fact_to_copy, name))
             self._values[name].setFont(code_font())
-            line, side = number % 2, number // 2 * 3
+            line = number % 2
+            side = number // 2 * 3
             grid.addWidget(label(title, "muted"), line, side)
             grid.addLayout(row(self._values[name], copy, STRETCH), line, side + 1)
             grid.setColumnStretch(side + 1, 1)
@@ -104,7 +107,8 @@ class ConnectPanel(QWidget):
         if launch.engine.traits.has_own_address:
             self._advice.say(_OTHER_ENGINE)
         elif launch.engine.traits.tunable and launch.plan.context < LEAST_AGENT_CONTEXT:
-            has, need = units.tokens(launch.plan.context), units.tokens(LEAST_AGENT_CONTEXT)
+            has = units.tokens(launch.plan.context)
+            need = units.tokens(LEAST_AGENT_CONTEXT)
             text = f"This run has {has} tokens of context. Coding agents need {need} or more."
             if launch.known_shape.context_length < LEAST_AGENT_CONTEXT:
                 most = units.tokens(launch.known_shape.context_length)
@@ -131,7 +135,8 @@ class ConnectPanel(QWidget):
             self._start.setVisible(client.agent is not None)
 
     def _launch_chosen(self) -> None:
-        if agent := CLIENTS[self.clients.currentRow()].agent:
+        agent = CLIENTS[self.clients.currentRow()].agent
+        if agent:
             self._launch(agent)
 
     def _snippet_to_copy(self) -> str:

@@ -6,8 +6,8 @@ from pathlib import PurePath
 from PySide6.QtWidgets import QFrame
 
 from fitroom.chat.wording import counted, model_title
-from fitroom.domain import units
-from fitroom.domain.server import Endpoint, Launch, Phase, ServerState
+from fitroom.core import units
+from fitroom.core.server import Endpoint, Launch, Phase, ServerState
 from fitroom.launch.request import Request
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.theme import SMALL, WIDE
@@ -27,7 +27,8 @@ _SERVES = "A running model answers the Chat page, your editor and coding agents.
 
 
 def _summary(launch: Launch, endpoint: Endpoint | None) -> str:
-    plan, build = launch.plan, launch.engine.capabilities.build
+    plan = launch.plan
+    build = launch.engine.capabilities.build
     engine = f"llama.cpp b{build}" if build else PurePath(launch.engine.name).name
     expert_layers = plan.options.n_cpu_moe
     parts = (
@@ -44,9 +45,11 @@ class Head(QFrame):
     def __init__(self, choose: Action, start: Action, stop: Action) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self._phase, self._name = label(), label(role="heading", wrap=True)
+        self._phase = label()
+        self._name = label(role="heading", wrap=True)
         self._summary = label(role="muted", wrap=True)
-        self._choose, self._start = button("Choose a model", choose), button("Start", start)
+        self._choose = button("Choose a model", choose)
+        self._start = button("Start", start)
         self._stop = button("Stop", stop)
         words = column(self._name, self._summary, spacing=SMALL)
         buttons = row(self._choose, self._start, self._stop)
@@ -60,7 +63,8 @@ class Head(QFrame):
             words = "◐ Loads models on request"
         self._phase.setText(words)
         set_role(self._phase, role)
-        if launch := state.launch:
+        launch = state.launch
+        if launch:
             self._name.setText(model_title(launch.model.name, launch.model.quant))
             summary = _summary(launch, state.endpoint)
         else:

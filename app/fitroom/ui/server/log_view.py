@@ -7,14 +7,15 @@ from PySide6.QtCore import QTimer
 from PySide6.QtGui import QHideEvent, QKeySequence, QShortcut, QShowEvent, QTextCursor, QTextOption
 from PySide6.QtWidgets import QGridLayout, QLineEdit, QWidget
 
-from fitroom.engines.log import MAX_LINES, EngineLog
-from fitroom.profiles.shell import OWN_SHELL, write_command
+from fitroom.launch.shell import OWN_SHELL, write_command
+from fitroom.process.log import MAX_LINES, EngineLog
 from fitroom.ui.kit.icons import copy_button
 from fitroom.ui.kit.theme import GAP, WIDE
 from fitroom.ui.kit.widgets import STRETCH, code_view, label, row
 
 _EMPTY = "What the engine writes appears here."
-_REFRESH_MS, _BEHIND_MS = 300, 20
+_REFRESH_MS = 300
+_BEHIND_MS = 20
 _ADDED_AT_ONCE = 250  # lines
 _DROPPED_AT_ONCE = 10  # dropping a line from a full view costs many times what adding one does
 
@@ -22,7 +23,8 @@ _DROPPED_AT_ONCE = 10  # dropping a line from a full view costs many times what 
 class LogView(QWidget):
     def __init__(self, log: EngineLog) -> None:
         super().__init__()
-        self._log, self._seen = log, 0
+        self._log = log
+        self._seen = 0
         self._waiting: deque[str] = deque(maxlen=MAX_LINES)
         self.command = code_view("Command")
         self.command.setFixedWidth(300)
@@ -79,13 +81,15 @@ class LogView(QWidget):
         if not room and len(self._waiting) > _ADDED_AT_ONCE:  # a flood: filling afresh is quicker
             self._start_over()
             return
-        if count := min(len(self._waiting), _ADDED_AT_ONCE, room + _DROPPED_AT_ONCE):
+        count = min(len(self._waiting), _ADDED_AT_ONCE, room + _DROPPED_AT_ONCE)
+        if count:
             self._append([self._waiting.popleft() for _ in range(count)])
         self._timer.setInterval(_BEHIND_MS if self._waiting else _REFRESH_MS)
 
     def _append(self, lines: list[str]) -> None:
         """One edit, of which Qt lays out only what comes into view."""
-        document, following = self.lines.document(), self._following
+        document = self.lines.document()
+        following = self._following
         cursor = QTextCursor(document)
         cursor.movePosition(QTextCursor.MoveOperation.End)
         cursor.insertText("\n".join(lines if document.isEmpty() else ["", *lines]))

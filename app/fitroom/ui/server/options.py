@@ -7,16 +7,16 @@ from typing import Any
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QCheckBox, QLayout, QSpinBox, QSystemTrayIcon, QWidget
 
-from fitroom.backends.llama_cpp.saved_prompts import saved_bytes, trim
-from fitroom.domain import units
-from fitroom.domain.server import Phase, ServerState
-from fitroom.engines.interface import EVERY_ADDRESS, LOOPBACK
+from fitroom.core import units
+from fitroom.core.server import Phase, ServerState
+from fitroom.engines.llama_cpp.saved_prompts import saved_bytes, trim
 from fitroom.launch.server_settings import (
     MAX_SLEEP_SECONDS,
     SHARING_WARNING,
     ServerSettings,
     prompts_path,
 )
+from fitroom.net.ports import EVERY_ADDRESS, LOOPBACK
 from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
@@ -39,7 +39,8 @@ def _explained(option: Item, why: str) -> QLayout:
 class ServerOptionsPanel(QWidget):
     def __init__(self, shell: Shell, restart: Callable[[], object]) -> None:
         super().__init__()
-        self._shell, self._restart = shell, restart
+        self._shell = shell
+        self._restart = restart
         self._job = Job(self, shell.show_error)
         self._unsaved: dict[str, Any] = {}
         self._saved_minutes = 0

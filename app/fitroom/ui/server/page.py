@@ -5,10 +5,11 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.errors import Fix
-from fitroom.domain.gauges import Alert, GaugeState
-from fitroom.domain.server import Endpoint, ServerState
-from fitroom.domain.task import Task
+from fitroom.agents.setups import Agent
+from fitroom.core.errors import Fix
+from fitroom.core.gauges import Alert, GaugeState
+from fitroom.core.server import Endpoint, ServerState
+from fitroom.core.task import Task
 from fitroom.launch.request import Request, last_request
 from fitroom.launch.server_settings import note_address_given
 from fitroom.ui.kit.dialogs import pick_path
@@ -26,7 +27,6 @@ from fitroom.ui.server.log_view import LogView
 from fitroom.ui.server.options import ServerOptionsPanel
 from fitroom.ui.server.traffic import TrafficPanel
 from fitroom.ui.shell import Shell
-from fitroom.workflows.serving.clients import Agent
 
 _NO_PLAN = "Run a model to see where its memory goes, and the reason for each setting."
 
@@ -34,24 +34,28 @@ _NO_PLAN = "Run a model to see where its memory goes, and the reason for each se
 class ServerPage(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
-        self._shell, self._runtime = shell, shell.runtime
+        self._shell = shell
+        self._runtime = shell.runtime
         self._state = ServerState()
         self._alerts_shown: tuple[Alert, ...] = ()
         self._last: Request | None = None  # of an earlier day
         self._job = Job(self, shell.show_error)
         self._head = Head(partial(shell.show_page, "models"), self._restart, self._stop)
         self._progress = ProgressPanel(self._stop)
-        self._failure, self._notices = Banner(dismissible=False), Banner()
+        self._failure = Banner(dismissible=False)
+        self._notices = Banner()
         self._alerts: list[Banner] = []
         shell.add_banner(self._notices, self)
         for notice in (self._progress, self._failure):
             shell.add_below(notice, self)
-        self.charts, self.log = Charts(self._runtime), LogView(self._runtime.server.log)
+        self.charts = Charts(self._runtime)
+        self.log = LogView(self._runtime.server.log)
         self.connect_panel = ConnectPanel(
             self._keep_address, self._restart_for_agents, self._launch_agent
         )
         self.traffic = TrafficPanel(shell)
-        self.options, self._plan = ServerOptionsPanel(shell, self._restart), PlanView()
+        self.options = ServerOptionsPanel(shell, self._restart)
+        self._plan = PlanView()
         self._no_plan = EmptyState("server", "No plan yet", _NO_PLAN)
         self._planned = scrolling(column(self._plan, STRETCH))
         pages = {
@@ -83,7 +87,8 @@ class ServerPage(QWidget):
         self._show(self._state)
 
     def _show(self, state: ServerState) -> None:
-        before, self._state = self._state, state
+        before = self._state
+        self._state = state
         self._head.show_state(state, self._request, self._runtime.pool.is_listening)
         self._progress.show_progress(None if self._shell.launching else state.progress)
         if state.failure is None:
@@ -124,7 +129,7 @@ class ServerPage(QWidget):
         request = self._request
 
         def work(task: Task) -> None:
-            from fitroom.workflows.serving.fixes import apply_fix
+            from fitroom.client.fixes import apply_fix
 
             apply_fix(self._runtime.pool, fix, task, request, alert)
 
@@ -135,7 +140,7 @@ class ServerPage(QWidget):
 
     def _restart_for_agents(self) -> None:
         def work(task: Task) -> None:
-            from fitroom.workflows.serving.fixes import restart_for_agents
+            from fitroom.client.fixes import restart_for_agents
 
             restart_for_agents(self._runtime.pool, task)
 
@@ -143,8 +148,8 @@ class ServerPage(QWidget):
 
     def _launch_agent(self, agent: Agent) -> None:
         def work(folder: Path, task: Task) -> None:
-            from fitroom.workflows.serving.agents import find_program
-            from fitroom.workflows.serving.terminal import run_in_terminal
+            from fitroom.agents.launching import find_program
+            from fitroom.agents.terminal import run_in_terminal
 
             find_program(agent)  # here, where the reason can be read
             run_in_terminal(self._runtime.workspace, ("launch", agent.command), folder)

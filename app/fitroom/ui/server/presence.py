@@ -5,8 +5,8 @@ from functools import partial
 from PySide6.QtCore import QObject, Qt
 from PySide6.QtWidgets import QApplication, QMenu, QSystemTrayIcon, QWidget
 
-from fitroom.domain.server import Phase, ServerState
-from fitroom.domain.task import Task
+from fitroom.core.server import Phase, ServerState
+from fitroom.core.task import Task
 from fitroom.launch.request import Request, request_at_start
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.ui.kit.job import Job
@@ -25,7 +25,8 @@ class Presence(QObject):
     def __init__(self, window: QWidget, shell: Shell) -> None:
         super().__init__(window)
         self.tray: QSystemTrayIcon | None = None
-        self._window, self._shell = window, shell
+        self._window = window
+        self._shell = shell
         self._state = ServerState()
         self._job = Job(window, shell.show_error)
         self._job.start(self._read, self._begin)
@@ -69,7 +70,8 @@ class Presence(QObject):
             bring_forward(self._window)
 
     def _hear(self, state: ServerState) -> None:
-        before, self._state = self._state, state
+        before = self._state
+        self._state = state
         if self.tray:
             self.tray.setToolTip(f"Fitroom: the server is {state.phase}")
         # What happens during a start is told by whoever asked for it.
@@ -90,5 +92,6 @@ def attach(window: QWidget) -> Presence:
 
 
 def follow_settings(window: QWidget, settings: ServerSettings) -> None:
-    if presence := window.findChild(Presence):
+    presence = window.findChild(Presence)
+    if presence:
         presence.follow(settings)

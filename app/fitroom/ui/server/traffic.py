@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem, QWidget
 
-from fitroom.domain.server import LoadedModel
-from fitroom.ui.kit.job import Job
-from fitroom.ui.kit.theme import WIDE
-from fitroom.ui.kit.watch import watch
-from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, tooltip
-from fitroom.ui.shell import Shell
-from fitroom.workflows.serving.wording import (
+from fitroom.client.wording import (
     MODEL_COLUMNS,
     REQUEST_COLUMNS,
     model_cells,
     request_cells,
 )
+from fitroom.core.server import LoadedModel
+from fitroom.ui.kit.job import Job
+from fitroom.ui.kit.theme import WIDE
+from fitroom.ui.kit.watch import watch
+from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, tooltip
+from fitroom.ui.shell import Shell
 
 _PIN = "A pinned model does not sleep, and is not unloaded when a program asks for another."
 _UNLOAD = "Frees its memory once it has finished its answers. A request for it loads it again."
@@ -35,7 +35,8 @@ class _Table(QTreeWidget):
 
     def show_rows(self, rows: Iterable[Sequence[str]]) -> None:
         """The chosen row stays chosen, by its first cell."""
-        chosen, items = self.chosen, [QTreeWidgetItem(list(cells)) for cells in rows]
+        chosen = self.chosen
+        items = [QTreeWidgetItem(list(cells)) for cells in rows]
         self.clear()
         self.addTopLevelItems(items)
         for item in items:
@@ -46,14 +47,16 @@ class _Table(QTreeWidget):
 
     @property
     def chosen(self) -> str | None:
-        return item.text(0) if (item := self.currentItem()) else None
+        item = self.currentItem()
+        return item.text(0) if item else None
 
 
 class TrafficPanel(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
         self._pool = shell.runtime.pool
-        self._unloading, self._pinning = Job(self, shell.show_error), Job(self, shell.show_error)
+        self._unloading = Job(self, shell.show_error)
+        self._pinning = Job(self, shell.show_error)
         self.models = _Table("Loaded models", MODEL_COLUMNS)
         self.models.setFixedHeight(_MODELS_HEIGHT)
         self.models.currentItemChanged.connect(self._show_buttons)
@@ -92,9 +95,11 @@ class TrafficPanel(QWidget):
             each.setEnabled(model is not None)
 
     def _toggle_pin(self) -> None:
-        if model := self._chosen:
+        model = self._chosen
+        if model:
             self._pinning.start(lambda _: self._pool.pin(model.id, not model.pinned))
 
     def _unload_chosen(self) -> None:
-        if model := self._chosen:
+        model = self._chosen
+        if model:
             self._unloading.start(lambda _: self._pool.unload(model.id))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from PySide6.QtWidgets import QGridLayout, QLayout, QLineEdit, QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.task import Task
+from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import SMALL
@@ -26,7 +26,9 @@ class FieldText(NamedTuple):
 class Field(QWidget):
     def __init__(self, workspace: Workspace, name: str, about: FieldText) -> None:
         super().__init__()
-        self._workspace, self._name, self._about = workspace, name, about
+        self._workspace = workspace
+        self._name = name
+        self._about = about
         self._saved = ""
         self._job = Job(self, self._refuse)
         self.edit = QLineEdit(placeholderText=about.default, maxLength=4096)
@@ -57,7 +59,7 @@ class Field(QWidget):
         text = self.edit.text()
 
         def work(_: Task) -> str:
-            from fitroom.workflows.preferences import read_preferences, save_preference
+            from fitroom.ui.settings.values import read_preferences, save_preference
 
             save_preference(self._workspace, self._name, text)
             return read_preferences(self._workspace)[self._name]

@@ -6,7 +6,7 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QComboBox, QFrame, QWidget
 
 from fitroom import __version__
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 from fitroom.ui.engines.updates import UpdateOptions
 from fitroom.ui.kit.dialogs import open_folder, pick_path
 from fitroom.ui.kit.icons import copy_button
@@ -68,7 +68,8 @@ def _section(heading: str, *items: Item) -> QFrame:
 class SettingsPage(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
-        self._shell, self._workspace = shell, shell.runtime.workspace
+        self._shell = shell
+        self._workspace = shell.runtime.workspace
         self._reader, self._saver, self._reporter = (Job(self, shell.show_error) for _ in range(3))
         self.theme = QComboBox()
         self.theme.setAccessibleName("Theme")
@@ -81,7 +82,8 @@ class SettingsPage(QWidget):
             sections.append(_section(heading, *(self.fields[name] for name in abouts)))
         main = panel(column(*sections, STRETCH, spacing=WIDE))
         main.setMaximumWidth(_WIDTH)
-        theme, updates = _section("Theme", self.theme), _section("Updates", UpdateOptions(shell))
+        theme = _section("Theme", self.theme)
+        updates = _section("Updates", UpdateOptions(shell))
         aside = panel(column(theme, updates, self._about(), STRETCH, spacing=WIDE))
         aside.setFixedWidth(_ASIDE_WIDTH)
         both = row(main, aside, spacing=WIDE)
@@ -112,7 +114,7 @@ class SettingsPage(QWidget):
 
     def showEvent(self, event: QShowEvent) -> None:
         def work(_: Task) -> dict[str, str]:
-            from fitroom.workflows.preferences import read_preferences
+            from fitroom.ui.settings.values import read_preferences
 
             theme = self._workspace.settings.read(WindowSettings).theme
             return read_preferences(self._workspace) | {"theme": theme}
@@ -132,7 +134,7 @@ class SettingsPage(QWidget):
 
     def _report(self) -> None:
         def work(task: Task) -> str:
-            from fitroom.workflows.doctor import report
+            from fitroom.doctor import report
 
             parts = report(self._workspace, task).items()
             return "\n\n".join("\n  ".join([heading.title(), *lines]) for heading, lines in parts)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QLineEdit, QWidget
 
-from fitroom.domain.feed import Feed
-from fitroom.domain.options import LaunchOptions, chosen
-from fitroom.domain.task import Task
+from fitroom.core.feed import Feed
+from fitroom.core.options import LaunchOptions, chosen
+from fitroom.core.task import Task
 from fitroom.launch.request import Request
-from fitroom.measuring.exports import export_results, to_markdown
 from fitroom.measuring.results import Result, Study, delete_run, stored_results
 from fitroom.measuring.timing import Method
+from fitroom.tuning.exports import export_results, to_markdown
 from fitroom.ui.kit.dialogs import confirm, pick_path
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
@@ -47,15 +47,14 @@ _KINDS = {"CSV…": "csv", "JSON…": "json", "Markdown…": "md"}
 class BenchTab(QWidget):
     def __init__(self, context: TuneContext) -> None:
         super().__init__()
-        self._context, self._database = context, context.shell.runtime.workspace.database
+        self._context = context
+        self._database = context.shell.runtime.workspace.database
         self._ref = ""
         self._engine: str | None = None
         self._stored: list[Result] = []
         self._latest: Feed[Result | None] = Feed(None)
-        self._reading, self._writing = (
-            Job(self, context.banner.fail),
-            Job(self, context.banner.fail),
-        )
+        self._reading = Job(self, context.banner.fail)
+        self._writing = Job(self, context.banner.fail)
         self.view = ResultsView()
         self._none = EmptyState(
             "tune",
@@ -72,7 +71,8 @@ class BenchTab(QWidget):
     def _make_controls(self) -> QWidget:
         usual = Method()
         self.study = Picker("What to measure", ((text, s.value) for s, text in _STUDIES.items()))
-        self.engine, self.rival = Picker("Engine"), Picker("Other engine")
+        self.engine = Picker("Engine")
+        self.rival = Picker("Other engine")
         self.rival_model = QLineEdit(placeholderText="Its name for the model, if it has another")
         self.rival_model.setAccessibleName("The other engine's name for the model")
         self.tokens = number("Tokens in each run", usual.tokens, 8, 8192, " tokens")
@@ -89,7 +89,8 @@ class BenchTab(QWidget):
         return card(what, self._against, how)
 
     def _make_toolbar(self) -> QWidget:
-        self.run, self.figure = Picker("Result"), Picker("Figure", ((m, m) for m in METRICS))
+        self.run = Picker("Result")
+        self.figure = Picker("Figure", ((m, m) for m in METRICS))
         for picker in (self.run, self.figure):
             picker.currentIndexChanged.connect(self._draw)
         exports = (
@@ -108,7 +109,8 @@ class BenchTab(QWidget):
         self.rival.fill(named, "ollama" if is_first else None)
 
     def show_model(self, ref: str, engine: str | None) -> None:
-        self._ref, self._engine = ref, engine
+        self._ref = ref
+        self._engine = engine
         self._read()
 
     def _read(self, select: str | None = None) -> None:
@@ -143,20 +145,19 @@ class BenchTab(QWidget):
             self.view.show_results(results[-_MAX_DRAWN:], METRICS[self.figure.currentData()])
 
     def _measure(self) -> None:
-        runtime, ref, study = (
-            self._context.shell.runtime,
-            self._ref,
-            Study(self.study.currentData()),
-        )
+        runtime = self._context.shell.runtime
+        ref = self._ref
+        study = Study(self.study.currentData())
         options = LaunchOptions(engine=self.engine.currentData() or self._engine)
         method = Method(tokens=self.tokens.value(), runs=self.runs.value())
-        rival, rival_ref = self.rival.currentData(), self.rival_model.text().strip() or ref
+        rival = self.rival.currentData()
+        rival_ref = self.rival_model.text().strip() or ref
         if study is Study.ENGINES and not rival:
             self._context.banner.say("There is no other engine yet. Add one on the Engines page.")
             return
 
         def work(task: Task) -> None:
-            from fitroom.workflows.tuning.bench import BenchmarkRequest, benchmark
+            from fitroom.tuning.bench import BenchmarkRequest, benchmark
 
             rivals = (Request(rival_ref, {"engine": rival}),) if study is Study.ENGINES else ()
             asked = BenchmarkRequest(study, Request(ref, chosen(options)), method, rivals=rivals)

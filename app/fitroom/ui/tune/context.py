@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fitroom.domain.task import Task
+from fitroom.core.task import Task
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.shell import Shell
 

@@ -5,10 +5,11 @@ from functools import partial
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QBoxLayout, QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions
-from fitroom.domain.plan_words import prompt_wait_words, range_words, speed_words, verdict_words
-from fitroom.profiles.shell import write_command
+from fitroom.core.errors import FitroomError
+from fitroom.core.options import LaunchOptions
+from fitroom.core.plan import prompt_wait_words, range_words, speed_words, verdict_words
+from fitroom.launch.shell import write_command
+from fitroom.tuning.profiles.book import ProfilePreview, ProfileTarget, preview
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.plan_view import PlanView
@@ -16,11 +17,10 @@ from fitroom.ui.kit.theme import WIDE, px
 from fitroom.ui.kit.widgets import STRETCH, button, card, column, copy_text, label, row, show_text
 from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.option_form import OptionForm
-from fitroom.workflows.tuning.profile_book import ProfileTarget
-from fitroom.workflows.tuning.profile_preview import ProfilePreview, preview
 
 _TYPING_MS = 120
-_FORM_WIDTH, _PLAN_WIDTH = 480, 300
+_FORM_WIDTH = 480
+_PLAN_WIDTH = 300
 
 
 class Editor(QWidget):
@@ -35,12 +35,11 @@ class Editor(QWidget):
         self._planning = Job(self, self._show_failure)
         self._pause = QTimer(self, singleShot=True, interval=_TYPING_MS)
         self._pause.timeout.connect(self._plan)
-        self.form, self._view = OptionForm(), PlanView()
+        self.form = OptionForm()
+        self._view = PlanView()
         self.form.edited.connect(self._edited)
-        self.speed, self._details = (
-            label(role="heading", tip=terms.SPEED),
-            label(role="muted", wrap=True),
-        )
+        self.speed = label(role="heading", tip=terms.SPEED)
+        self._details = label(role="muted", wrap=True)
         self._problem = label(role="danger", wrap=True)
         copies = (
             button(text, partial(self._copy, shell), "quiet", "Copy the llama-server command.")
@@ -60,7 +59,8 @@ class Editor(QWidget):
         self._plan_card.setFixedWidth(px(_PLAN_WIDTH) if beside else width)
 
     def show_options(self, target: ProfileTarget, options: LaunchOptions) -> None:
-        self._target, self.options = target, options
+        self._target = target
+        self.options = options
         self.form.show_options(options)
         self._plan()
 

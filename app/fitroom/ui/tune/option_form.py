@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QComboBox, QGridLayout, QLineEdit, QWidget
 
-from fitroom.domain.option_types import OneOf, Switch, Words
-from fitroom.domain.options import OPTIONS, LaunchOptions, Option, chosen
-from fitroom.profiles.shell import join_flags
-from fitroom.profiles.toml_file import parse_setting
+from fitroom.core.option_types import OneOf, Switch, Words
+from fitroom.core.options import OPTIONS, LaunchOptions, Option, chosen
+from fitroom.launch.shell import join_flags
+from fitroom.tuning.profiles.toml_file import parse_setting
 from fitroom.ui.kit.theme import GAP, application
 from fitroom.ui.kit.widgets import Disclosure, button, column, label, panel, row, tooltip
 from fitroom.ui.tune.inputs import Picker

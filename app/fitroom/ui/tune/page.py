@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.task import Progress, Task
+from fitroom.core.task import Progress, Task
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
@@ -21,7 +21,7 @@ from fitroom.ui.tune.profiles_tab import ProfilesTab
 from fitroom.ui.tune.tuner_tab import TunerTab
 
 if TYPE_CHECKING:
-    from fitroom.workflows.tuning.tune_choices import Choices, TunableModel
+    from fitroom.tuning.tune_choices import Choices, TunableModel
 
 _MAX_NOTICES = 4
 
@@ -34,17 +34,16 @@ class TunePage(QWidget):
         self._shown: TunableModel | None = None
         self._notices: list[str] = []
         self.banner = Banner()
-        self._listing, self._job = Job(self, self.banner.fail), Job(self, self.banner.fail)
+        self._listing = Job(self, self.banner.fail)
+        self._job = Job(self, self.banner.fail)
         self.progress = ProgressPanel(self._job.cancel)
         self._job.progressed.connect(self._show_progress)
         self._job.told.connect(self._tell)
         shell.follow_measurement(self._job, "tune")
         context = TuneContext(shell, self.banner, self._measure)
-        self.tuner, self.bench, self.profiles = (
-            TunerTab(context),
-            BenchTab(context),
-            ProfilesTab(context),
-        )
+        self.tuner = TunerTab(context)
+        self.bench = BenchTab(context)
+        self.profiles = ProfilesTab(context)
         self.model = Picker("Model")
         self.model.currentIndexChanged.connect(self._show_model)
         self.profiles.listed.connect(self.tuner.show_profiles)
@@ -76,7 +75,7 @@ class TunePage(QWidget):
             self._listing.start(self._list, self._show_choices)
 
     def _list(self, task: Task) -> "Choices":
-        from fitroom.workflows.tuning.tune_choices import tune_choices
+        from fitroom.tuning.tune_choices import tune_choices
 
         return tune_choices(self._shell.runtime.pool, task)
 
@@ -94,7 +93,8 @@ class TunePage(QWidget):
         self._show_model()
 
     def _show_model(self) -> None:
-        if choice := self._choices.get(self.model.currentData()):
+        choice = self._choices.get(self.model.currentData())
+        if choice:
             if choice != self._shown:
                 self.banner.hide()
                 self.tuner.show_model(choice.ref, choice.engine)
@@ -113,7 +113,8 @@ class TunePage(QWidget):
         self._show_progress(Progress("Getting ready"))
 
     def _show_progress(self, progress: Progress | None) -> None:
-        busy, was_busy = self._job.busy, not self.model.isEnabled()
+        busy = self._job.busy
+        was_busy = not self.model.isEnabled()
         self.progress.show_progress(progress or (Progress("Getting ready") if busy else None))
         if busy != was_busy:
             self.model.setEnabled(not busy)

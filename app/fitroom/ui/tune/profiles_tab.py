@@ -8,10 +8,13 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QListWidget, QSizePolicy, QWidget
 
-from fitroom.domain.errors import FitroomError
-from fitroom.domain.options import LaunchOptions, chosen
-from fitroom.domain.task import Task
-from fitroom.profiles.profile import AUTOMATIC, Profile
+from fitroom.core.errors import FitroomError
+from fitroom.core.options import LaunchOptions, chosen
+from fitroom.core.task import Task
+from fitroom.fitting.choices import remember_choices
+from fitroom.launch.profiles.profile import AUTOMATIC, Profile
+from fitroom.tuning.profiles import book, exchange
+from fitroom.tuning.profiles.book import ListedProfile, ProfileTarget
 from fitroom.ui.kit.dialogs import confirm, pick_path
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import SMALL, WIDE
@@ -19,10 +22,6 @@ from fitroom.ui.kit.widgets import STRETCH, button, column, label, panel, row, s
 from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.editor import Editor
 from fitroom.ui.tune.inputs import ask_text
-from fitroom.workflows.fitting.choices import remember_choices
-from fitroom.workflows.tuning import profile_book as book
-from fitroom.workflows.tuning import profile_exchange as exchange
-from fitroom.workflows.tuning.profile_book import ListedProfile, ProfileTarget
 
 Action = Callable[[ProfileTarget, Task], Profile | None]  # returns the profile to select
 _TOML = "Profiles (*.toml);;All files (*)"
@@ -35,7 +34,8 @@ class ProfilesTab(QWidget):
 
     def __init__(self, context: TuneContext) -> None:
         super().__init__()
-        self._context, self._workspace = context, context.shell.runtime.workspace
+        self._context = context
+        self._workspace = context.shell.runtime.workspace
         self._ref = ""
         self._engine: str | None = None  # whose own name for a model the ref is
         self._target: ProfileTarget | None = None
@@ -43,9 +43,11 @@ class ProfilesTab(QWidget):
         self._drafts: dict[
             tuple[str, int | None], LaunchOptions
         ] = {}  # edits outlast a look at another
-        self._reading, self._acting = Job(self, self._cannot_read), Job(self, context.banner.fail)
+        self._reading = Job(self, self._cannot_read)
+        self._acting = Job(self, context.banner.fail)
         self._acting.told.connect(context.banner.say)
-        self.list, self.editor = QListWidget(), Editor(context)
+        self.list = QListWidget()
+        self.editor = Editor(context)
         self.list.setAccessibleName("Profiles")
         self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.list.currentRowChanged.connect(self._show_profile)
@@ -61,7 +63,8 @@ class ProfilesTab(QWidget):
         self._side = side = panel(column(*makers, *managing, self.list, spacing=SMALL))
         side.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Preferred)
         self.list.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Expanding)
-        self._about, self._absent = label(role="muted", wrap=True), label(role="muted", wrap=True)
+        self._about = label(role="muted", wrap=True)
+        self._absent = label(role="muted", wrap=True)
         inner = scrolling(column(self._about, self.editor, STRETCH))
         self._body = panel(row(side, column(actions, inner), spacing=WIDE))
         layout = column(self._absent, self._body)
@@ -81,10 +84,8 @@ class ProfilesTab(QWidget):
             button("Delete…", self._delete, "quiet"),
         ]
         self._default = button("Set as default", self._set_default)
-        self._revert, self._save = (
-            button("Revert", self._drop_draft),
-            button("Save", self._keep, "primary"),
-        )
+        self._revert = button("Revert", self._drop_draft)
+        self._save = button("Save", self._keep, "primary")
         self._run = button("Run", self._launch)
         return panel(
             row(self._run, self._save, self._revert, STRETCH, self._default, spacing=SMALL)
@@ -95,11 +96,13 @@ class ProfilesTab(QWidget):
             self._target = None
             self._body.hide()
             show_text(self._absent, "Reading the model…")
-        self._ref, self._engine = ref, engine
+        self._ref = ref
+        self._engine = engine
         self._read()
 
     def _read(self, select: Profile | None = None) -> None:
-        ref, engine = self._ref, self._engine
+        ref = self._ref
+        engine = self._engine
 
         def work(task: Task) -> tuple[ProfileTarget, list[ListedProfile]]:
             target = book.open_target(self._context.shell.runtime.pool, ref, task, engine)
@@ -120,7 +123,8 @@ class ProfilesTab(QWidget):
             select = default
         elif select is None and self._selected():
             select = self._profiles[self.list.currentRow() - 1].profile
-        self._target, self._profiles = target, profiles
+        self._target = target
+        self._profiles = profiles
         self.list.blockSignals(True)
         self.list.clear()
         self.list.addItem("Automatic" + ("" if default else "\n(default)"))
@@ -138,9 +142,8 @@ class ProfilesTab(QWidget):
         return self._profiles[place - 1] if 0 < place <= len(self._profiles) else None
 
     def _saved(self) -> LaunchOptions:
-        return (
-            listed.options if (listed := self._selected()) else LaunchOptions(engine=self._engine)
-        )
+        listed = self._selected()
+        return listed.options if listed else LaunchOptions(engine=self._engine)
 
     def _draft_key(self) -> tuple[str, int | None]:
         return self._ref, listed.profile.id if (listed := self._selected()) else None
@@ -158,7 +161,8 @@ class ProfilesTab(QWidget):
         self._show_actions()
 
     def _show_actions(self) -> None:
-        listed, options = self._selected(), self.editor.options
+        listed = self._selected()
+        options = self.editor.options
         is_edited = options != self._saved()
         for action in self._of_a_profile:
             action.setEnabled(listed is not None)
@@ -179,7 +183,8 @@ class ProfilesTab(QWidget):
         self._show_profile()
 
     def _act(self, action: Action, spends_draft: bool = False) -> None:
-        target, key = self._target, self._draft_key()
+        target = self._target
+        key = self._draft_key()
 
         def done(profile: Profile | None) -> None:
             if spends_draft:
@@ -201,7 +206,8 @@ class ProfilesTab(QWidget):
         ask_text(self, "Name of the new profile", "Create", lambda n: self._create(blank, n))
 
     def _keep(self) -> None:
-        listed, options = self._selected(), self.editor.options
+        listed = self._selected()
+        options = self.editor.options
         if options and listed:
             self._act(lambda s, task: book.change(s, listed, options, task), True)
         elif options:
@@ -210,14 +216,17 @@ class ProfilesTab(QWidget):
             )
 
     def _duplicate(self) -> None:
-        if listed := self._selected():
-            options, name = self.editor.options or listed.options, f"{listed.profile.name} copy"
+        listed = self._selected()
+        if listed:
+            options = self.editor.options or listed.options
+            name = f"{listed.profile.name} copy"
             ask_text(
                 self, "Name of the copy", "Duplicate", lambda n: self._create(options, n), name
             )
 
     def _rename(self) -> None:
-        if listed := self._selected():
+        listed = self._selected()
+        if listed:
 
             def rename(name: str) -> None:
                 self._act(lambda *_: book.rename(self._workspace, listed, name))
@@ -225,7 +234,8 @@ class ProfilesTab(QWidget):
             ask_text(self, "New name", "Rename", rename, listed.profile.name)
 
     def _delete(self) -> None:
-        if listed := self._selected():
+        listed = self._selected()
+        if listed:
             whose = f" It belongs to {listed.profile.origin.hardware}." * listed.is_borrowed
             text = f"Delete the profile “{listed.profile.name}”?{whose}"
             confirm(
@@ -246,7 +256,8 @@ class ProfilesTab(QWidget):
         self._act(action)
 
     def _export(self) -> None:
-        listed, options = self._selected(), self.editor.options
+        listed = self._selected()
+        options = self.editor.options
         if listed and options:
             # Unedited, it keeps the placement for its own hardware, which the form leaves out.
             edited = options != listed.options
@@ -270,7 +281,8 @@ class ProfilesTab(QWidget):
         ask_text(self, _PASTE, "Make a profile", read, is_long=True)
 
     def _launch(self) -> None:
-        listed, options = self._selected(), self.editor.options
+        listed = self._selected()
+        options = self.editor.options
         if listed and options == listed.options:
             self._context.shell.run(
                 self._ref, chosen(LaunchOptions(engine=self._engine)), listed.profile.name

@@ -7,10 +7,10 @@ from datetime import datetime
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem, QWidget
 
-from fitroom.domain import units
-from fitroom.domain.option_words import settings_words
-from fitroom.measuring.exports import HEADERS, machine_text, table_row, vram_mib
+from fitroom.core import units
+from fitroom.core.options import settings_words
 from fitroom.measuring.results import Result, Study
+from fitroom.tuning.exports import HEADERS, machine_text, table_row, vram_mib
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.charts import BarChart, Datum, LineChart
 from fitroom.ui.kit.theme import SMALL, px

@@ -4,11 +4,11 @@ from functools import partial
 
 from PySide6.QtWidgets import QPushButton
 
+from fitroom.service.speed_check import SpeedNotice
+from fitroom.tuning.duel import duel_length, offer_duel, offer_words
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import tooltip
 from fitroom.ui.shell import Shell
-from fitroom.workflows.tuning.duel import duel_length, offer_duel, offer_words
-from fitroom.workflows.tuning.speed_check import SpeedNotice
 
 _TITLES = {
     "cache_slower": "The expert cache is slower",
@@ -27,7 +27,8 @@ def show_speed_notices(link: QPushButton, shell: Shell) -> None:
             link.setToolTip(tooltip(offer_words(notice) if notice.duel_s else notice.text))
 
     def open_notice() -> None:
-        if (notice := feed.value) and not shell.launching:
+        notice = feed.value
+        if notice and not shell.launching:
             feed.publish(None)
             if notice.duel_s:
                 shell.launch(partial(offer_duel, shell.runtime.pool, notice))

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QWidget
 
-from fitroom.domain.feed import Feed
-from fitroom.domain.options import Aim, GivenOptions, LaunchOptions, chosen
-from fitroom.domain.task import Task
+from fitroom.core.feed import Feed
+from fitroom.core.options import Aim, GivenOptions, LaunchOptions, chosen
+from fitroom.core.task import Task
 from fitroom.launch.request import Request
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.charts import BarChart, Datum
@@ -27,9 +27,9 @@ from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.inputs import Picker, number
 
 if TYPE_CHECKING:
-    from fitroom.workflows.tuning.profile_book import ListedProfile
-    from fitroom.workflows.tuning.tune import Tuned
-    from fitroom.workflows.tuning.tune_trials import Trial
+    from fitroom.tuning.profiles.book import ListedProfile
+    from fitroom.tuning.tune import Tuned
+    from fitroom.tuning.tune_trials import Trial
 
 _ABOUT = (
     "The fastest settings differ from one computer to the next, so Fitroom tries several: "
@@ -64,15 +64,18 @@ class TunerTab(QWidget):
         self._given: GivenOptions = {}  # what was asked for, where no profile has kept it
         self._kept: Trial | None = None  # once tuning ends; until then the fastest stands out
         self._trials: Feed[tuple[Trial, ...]] = Feed(())
-        self.aim, self.minutes = Picker("Aim", _AIMS), number("Time budget", 5, 1, 240, " min")
+        self.aim = Picker("Aim", _AIMS)
+        self.minutes = number("Time budget", 5, 1, 240, " min")
         self.start = button("Find the fastest settings", self._tune, "primary")
         controls = row(label("For"), self.aim, label("within"), self.minutes, STRETCH, self.start)
-        self._headline, self._words = label(role="heading", wrap=True), label(wrap=True)
+        self._headline = label(role="heading", wrap=True)
+        self._words = label(wrap=True)
         run = button("Run with these settings", lambda: context.shell.run(self._ref, self._given))
         outcome = row(column(self._headline, self._words, spacing=SMALL), run, spacing=WIDE)
         outcome.setStretch(0, 1)
         self._outcome = card(outcome)
-        self.chart, self._score = BarChart("Trials"), label(role="muted")
+        self.chart = BarChart("Trials")
+        self._score = label(role="muted")
         self._failures = label(role="warning", wrap=True)
         title = row(label("Trials", "strong"), self._score, STRETCH)
         self._charted = card(title, self.chart, self._failures)
@@ -84,7 +87,10 @@ class TunerTab(QWidget):
         watch(self._trials, self, self._show_trials)
 
     def show_model(self, ref: str, engine: str | None) -> None:
-        self._ref, self._engine, self._kept, self._given = ref, engine, None, {}
+        self._ref = ref
+        self._engine = engine
+        self._kept = None
+        self._given = {}
         self._outcome.hide()
         self._trials.publish(())
 
@@ -100,14 +106,16 @@ class TunerTab(QWidget):
         self._outcome.setVisible(bool(tuned))
 
     def _tune(self) -> None:
-        runtime, ref, minutes = self._context.shell.runtime, self._ref, self.minutes.value()
+        runtime = self._context.shell.runtime
+        ref = self._ref
+        minutes = self.minutes.value()
         given = {"aim": Aim(self.aim.currentData()), **chosen(LaunchOptions(engine=self._engine))}
 
         def add(trial: "Trial") -> None:
             self._trials.publish((*self._trials.value, trial))
 
         def work(task: Task) -> "Tuned":
-            from fitroom.workflows.tuning.tune import tune
+            from fitroom.tuning.tune import tune
 
             return tune(runtime.pool, Request(ref, given), task, minutes, add)
 

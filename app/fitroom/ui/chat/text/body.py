@@ -57,12 +57,14 @@ class Body(QTextBrowser):
         self.setTabStopDistance(32)
         self.setFixedHeight(0)
         self._parse = parse_markdown if markdown else parse_plain
-        self._typesetter, self._text = typesetter, ""
+        self._typesetter = typesetter
+        self._text = ""
         self._stream = BlockStream(self._parse, typesetter.lexer)
         self._unwritten: int | None = None  # the first block that the document may lack
         self._writer = BlockWriter(self.document(), typesetter, self.devicePixelRatio(), muted)
         self._decor = Decor(self, self._writer)
-        self._writing, self._step_px = False, 1
+        self._writing = False
+        self._step_px = 1
         # Opaque, so that a new word repaints this alone. Plain text is a question, in its bubble.
         self._backdrop = QColor(colours().window if markdown else colours().selected)
         self.ensurePolished()
@@ -84,7 +86,8 @@ class Body(QTextBrowser):
     def show_text(self, text: str) -> None:
         if text is not self._text:
             if not text.startswith(self._text):
-                self._stream, self._unwritten = BlockStream(self._parse, self._typesetter.lexer), 0
+                self._stream = BlockStream(self._parse, self._typesetter.lexer)
+                self._unwritten = 0
             self._text = text
             self._catch_up()
 
@@ -109,7 +112,8 @@ class Body(QTextBrowser):
         self.grew.emit()
 
     def _catch_up(self) -> None:
-        deadline, self._writing = time.perf_counter() + _SLICE_S, True
+        deadline = time.perf_counter() + _SLICE_S
+        self._writing = True
         try:
             while not self.has_all_text and time.perf_counter() < deadline:
                 if self._unwritten is None:
@@ -145,7 +149,8 @@ class Body(QTextBrowser):
 
     def _fit(self) -> None:
         needed = self.document().size().height() if self._writer.blocks else 0
-        policy, wide = Qt.ScrollBarPolicy, self._writer.overflows
+        policy = Qt.ScrollBarPolicy
+        wide = self._writer.overflows
         self.setHorizontalScrollBarPolicy(
             policy.ScrollBarAlwaysOn if wide else policy.ScrollBarAlwaysOff
         )

@@ -12,12 +12,14 @@ _Row = tuple[int, int, bool]  # where its table begins, its number, and whether 
 
 
 def selected_text(selection: QTextCursor) -> str:
-    start, end = selection.selectionStart(), selection.selectionEnd()
+    start = selection.selectionStart()
+    end = selection.selectionEnd()
     columns = None
     if selection.hasComplexSelection():  # a rectangle of cells
         table = selection.currentTable()
         corners = (table.cellAt(start), table.cellAt(end))
-        rows, numbers = sorted(c.row() for c in corners), sorted(c.column() for c in corners)
+        rows = sorted(c.row() for c in corners)
+        numbers = sorted(c.column() for c in corners)
         start = table.cellAt(rows[0], numbers[0]).firstPosition()
         end = table.cellAt(rows[1], numbers[1]).lastPosition()
         columns = range(numbers[0], numbers[1] + 1)
@@ -25,7 +27,8 @@ def selected_text(selection: QTextCursor) -> str:
     block = selection.document().findBlock(start)
     while block.isValid() and block.position() <= end:
         text = _text_of(block, start, end)
-        if table := QTextCursor(block).currentTable():
+        table = QTextCursor(block).currentTable()
+        if table:
             cell = table.cellAt(block.position())
             row = (table.firstPosition(), cell.row(), table.format().boolProperty(MIRRORED))
             if columns is None or cell.column() in columns:
@@ -45,10 +48,12 @@ def _is_cell(block: QTextBlock) -> bool:
 
 
 def _text_of(block: QTextBlock, start: int, end: int) -> str:
-    cursor, pieces = QTextCursor(block), []
+    cursor = QTextCursor(block)
+    pieces = []
     for run in block.textFormats():
         first = block.position() + run.start
-        if (begins := max(first, start)) < (ends := min(first + run.length, end)):
+        begins = max(first, start)
+        if begins < (ends := min(first + run.length, end)):
             cursor.setPosition(begins)
             cursor.setPosition(ends, QTextCursor.MoveMode.KeepAnchor)
             latex = run.format.stringProperty(LATEX)

@@ -28,7 +28,8 @@ class _Shape:
 
 class Decor:
     def __init__(self, view: QTextEdit, writer: BlockWriter) -> None:
-        self._view, self._writer = view, writer
+        self._view = view
+        self._writer = writer
         self._shapes: list[_Shape] = []  # in the order of their last blocks
         self._buttons: dict[int, QPushButton] = {}  # by the block that starts the code
 
@@ -40,7 +41,8 @@ class Decor:
         latest = {shape.kind: shape for shape in self._shapes[start:] if shape.first < first}
         fresh = list(latest.values())
         for shape in fresh:
-            shape.last, shape.rect = first - 1, None
+            shape.last = first - 1
+            shape.rect = None
         for index in range(first, len(blocks)):
             for kind, joins in _shapes_of(blocks[index]):
                 if joins and kind in latest and latest[kind].last == index - 1:
@@ -85,9 +87,11 @@ class Decor:
 
     def _rect(self, shape: _Shape) -> QRectF:
         if shape.rect is None:
-            block, width = self._writer.blocks[shape.first], self._view.viewport().width()
+            block = self._writer.blocks[shape.first]
+            width = self._view.viewport().width()
             top = round(self._bounds(shape.first).top())
-            bottom, left = round(self._bounds(shape.last).bottom()), left_edge(block)
+            bottom = round(self._bounds(shape.last).bottom())
+            left = left_edge(block)
             shape.rect = {
                 "code": QRectF(
                     left, top - CODE_TITLE_PX, width - left, bottom - top + CODE_TITLE_PX
@@ -105,7 +109,8 @@ class Decor:
         return document.documentLayout().blockBoundingRect(block)
 
     def _place_button(self, shape: _Shape) -> None:
-        if (button := self._buttons.get(shape.first)) is None:
+        button = self._buttons.get(shape.first)
+        if button is None:
             button = copy_button("Copy code", partial(self._code, shape.first), "Copy")
             button.setParent(self._view.viewport())
             button.adjustSize()

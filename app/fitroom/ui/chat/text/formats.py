@@ -19,8 +19,11 @@ from fitroom.chat.markdown.blocks import CODE_KINDS, Block, BlockKind, Style
 from fitroom.ui.kit.theme import DARK, Colours, px
 from fitroom.ui.kit.widgets import code_font
 
-TEXT_PX, CODE_PX = 14, 13
-INDENT_PX, QUOTE_PX, CODE_PADDING_PX = 26, 14, 14
+TEXT_PX = 14
+CODE_PX = 13
+INDENT_PX = 26
+QUOTE_PX = 14
+CODE_PADDING_PX = 14
 CELL_PADDING_PX = 7
 _COPY_PX = 70
 _HEADING_PX = {1: 21, 2: 18, 3: 16}
@@ -112,7 +115,8 @@ def _span_format(
     if style & Style.CODE:
         look.setBackground(QColor(theme.raised))
     sizes = {BlockKind.CODE_START: 12, BlockKind.CODE_END: 4, BlockKind.RULE: 4}
-    if size := sizes.get(kind) or _HEADING_PX.get(level):
+    size = sizes.get(kind) or _HEADING_PX.get(level)
+    if size:
         look.setProperty(QTextFormat.Property.FontPixelSize, px(size))
     if style & Style.BOLD or kind in (BlockKind.HEADING, BlockKind.TABLE_HEAD):
         look.setFontWeight(QFont.Weight.DemiBold)

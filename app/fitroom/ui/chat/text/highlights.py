@@ -8,7 +8,9 @@ from PySide6.QtWidgets import QTextEdit
 
 from fitroom.chat.finding import folded
 
-_HIT, _CURRENT, _ON_HIT = QColor("#fbe7a1"), QColor("#ffab40"), QColor("#1b1f27")
+_HIT = QColor("#fbe7a1")
+_CURRENT = QColor("#ffab40")
+_ON_HIT = QColor("#1b1f27")
 _MOST_MARKS = 400  # around the current hit: painting looks at every one
 
 
@@ -18,7 +20,9 @@ def highlight(
     """Return where the current hit is."""
     hits = list(pattern.finditer(folded(view.toPlainText()))) if pattern else []
     current = None if current is None else min(current, len(hits) - 1)
-    first, marks, place = max((current or 0) - _MOST_MARKS // 2, 0), [], None
+    first = max((current or 0) - _MOST_MARKS // 2, 0)
+    marks = []
+    place = None
     for number, hit in enumerate(hits[first : first + _MOST_MARKS], first):
         cursor = QTextCursor(view.document())
         cursor.setPosition(hit.start())

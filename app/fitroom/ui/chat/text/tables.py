@@ -43,7 +43,8 @@ class Table:
 
     def add_row(self, block: Block, end: QTextCursor) -> list[tuple[Cell, QTextTable, int]]:
         """Return each cell with its table and column, from left to right."""
-        cells, count = block.cells[:: -1 if self.mirrored else 1], len(self._needs)
+        cells = block.cells[:: -1 if self.mirrored else 1]
+        count = len(self._needs)
         if count % ROWS_A_PART:
             self.parts[-1].table.appendRows(1)
         else:
@@ -57,7 +58,8 @@ class Table:
         """Forget the blocks from `count` on. The parts that begin there have left the document."""
         self.parts = [part for part in self.parts if part.first < count]
         last = self.parts[-1]
-        if (extra := last.first + last.table.rows() - count) > 0:
+        extra = last.first + last.table.rows() - count
+        if extra > 0:
             last.table.removeRows(last.table.rows() - extra, extra)
         del self._needs[count - self.first :], self._wishes[count - self.first :]
 
@@ -108,10 +110,12 @@ def _extend(most: list[list[int]], row: list[int]) -> None:
 
 def _shared_out(room: int, needs: list[int], wanted: list[int]) -> list[int]:
     """In proportion to what each wants, but no column gets less than it needs."""
-    widths, sharing = list(needs), set(range(len(needs)))
+    widths = list(needs)
+    sharing = set(range(len(needs)))
     while sharing:
         scale = room / sum(wanted[column] for column in sharing)
-        if not (short := {c for c in sharing if wanted[c] * scale < needs[c]}):
+        short = {c for c in sharing if wanted[c] * scale < needs[c]}
+        if not short:
             return [int(wanted[c] * scale) if c in sharing else px for c, px in enumerate(widths)]
         room -= sum(needs[column] for column in short)
         sharing -= short

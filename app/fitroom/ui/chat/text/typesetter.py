@@ -87,11 +87,13 @@ class Typesetter:
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         while True:
             with self._lock:
-                if not (orders := self._lexers or self._formulas):
+                orders = self._lexers or self._formulas
+                if not orders:
                     self._busy_since = None
                     sys.setswitchinterval(usual_s)
                     return
-                (key, make), self._busy_since = orders.pop(), time.monotonic()
+                (key, make) = orders.pop()
+                self._busy_since = time.monotonic()
             try:
                 made = make()
             except Exception:
@@ -107,11 +109,13 @@ class Typesetter:
 def _draw(latex: str, display: bool, line: Line) -> Picture | None:
     from PySide6.QtSvg import QSvgRenderer
 
-    if (formula := typeset(latex, display, line.size_px, line.colour)) is None:
+    formula = typeset(latex, display, line.size_px, line.colour)
+    if formula is None:
         return None
     # Qt can put an image's foot at the line's descent, or its middle a quarter of the x-height
     # above the baseline. Padding then brings the formula's own baseline on to the text's.
-    if deep := formula.below > line.descent_px + 0.5:
+    deep = formula.below > line.descent_px + 0.5
+    if deep:
         rise = line.x_height_px / 4
         height = 2 * math.ceil(max(formula.above - rise, formula.below + rise))
         baseline = height / 2 + rise

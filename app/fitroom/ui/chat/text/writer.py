@@ -49,8 +49,10 @@ class BlockWriter:
         self.mirrored: list[bool] = []  # whether each reads from right to left
         self.undrawn: list[_Undrawn] = []
         self._width = 0
-        self._document, self._typesetter = document, typesetter
-        self._muted, self._theme = muted, colours()
+        self._document = document
+        self._typesetter = typesetter
+        self._muted = muted
+        self._theme = colours()
         self._cursor = QTextCursor(document)
         self._tables: list[Table] = []
         font = QFontMetricsF(document.defaultFont())
@@ -103,7 +105,8 @@ class BlockWriter:
 
         Return the first block that has changed.
         """
-        cursor, changed = QTextCursor(self._document), None
+        cursor = QTextCursor(self._document)
+        changed = None
         while self.undrawn:
             try:
                 picture = self._picture(self.undrawn[-1].span)
@@ -114,7 +117,8 @@ class BlockWriter:
                 cursor.setPosition(formula.start)
                 cursor.setPosition(formula.start + formula.length, cursor.MoveMode.KeepAnchor)
                 cursor.insertImage(self._image_format(picture, _source(formula.span)))
-                shrunk, changed = formula.length - 1, formula.block
+                shrunk = formula.length - 1
+                changed = formula.block
                 self.ends[formula.block :] = [end - shrunk for end in self.ends[formula.block :]]
             if time.perf_counter() > deadline:
                 break
@@ -159,7 +163,8 @@ class BlockWriter:
         self._spans(block, block.spans, len(self.blocks))
 
     def _row(self, block: Block, mirrored: bool) -> None:
-        index, above = len(self.blocks), self.blocks[-1].cells if self.blocks else ()
+        index = len(self.blocks)
+        above = self.blocks[-1].cells if self.blocks else ()
         if block.kind is BlockKind.TABLE_HEAD or len(above) != len(block.cells):
             self._tables.append(Table(index, block, mirrored, self._document.defaultFont()))
         look = formats.cell_format(self._theme, block.kind is BlockKind.TABLE_HEAD)
@@ -175,7 +180,9 @@ class BlockWriter:
             if not (span.style and span.style & Style.MATH):
                 self._cursor.insertText(span.text, self._format(block, span))
                 continue
-            start, picture, waits = self._cursor.position(), None, False
+            start = self._cursor.position()
+            picture = None
+            waits = False
             try:
                 picture = self._picture(span)
             except NotReady:
@@ -205,7 +212,8 @@ class BlockWriter:
         return look
 
     def _image_format(self, picture: Picture, source: str) -> QTextImageFormat:
-        image, align = picture.image, QTextCharFormat.VerticalAlignment
+        image = picture.image
+        align = QTextCharFormat.VerticalAlignment
         name = f"formula:{image.cacheKey()}"
         self._document.addResource(QTextDocument.ResourceType.ImageResource, QUrl(name), image)
         look = QTextImageFormat()
@@ -230,7 +238,8 @@ def _added_spans(old: Block, new: Block) -> tuple[Span, ...] | None:
     count = len(old.spans)
     if not 0 < count <= len(new.spans) or old._replace(spans=()) != new._replace(spans=()):
         return None
-    was, now = old.spans[-1], new.spans[count - 1]
+    was = old.spans[-1]
+    now = new.spans[count - 1]
     if old.spans[:-1] != new.spans[: count - 1] or was[1:] != now[1:]:
         return None
     if was == now:

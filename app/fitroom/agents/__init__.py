@@ -1,0 +1,1 @@
+"""Connecting coding agents and other programs to the server."""

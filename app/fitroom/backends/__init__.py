@@ -1,1 +1,0 @@
-"""The kinds of engine. Each has a folder here, and a line in registry.py."""

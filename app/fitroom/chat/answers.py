@@ -1,0 +1,325 @@
+"""The answers in flight. Each streams into its own chat, whichever is open."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fitroom.chat.answering import Live, write_answer
+from fitroom.chat.chats import ChatController, Opened
+from fitroom.chat.conversation import Conversation, Ending, Message, ModelChoice, Role
+from fitroom.chat.model_access import ModelAccess
+from fitroom.chat.prompt import turns_to_leave_out
+from fitroom.chat.target import ChatTarget
+from fitroom.chat.tools.chat_tools import ChatTools
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError, explain_and_log
+from fitroom.core.feed import Feed
+from fitroom.core.task import Progress, Task
+from fitroom.launch.pool import Pool
+from fitroom.net.chat_api.refusals import ContextFull
+
+SAVE_EVERY_S = 0.8
+BACK_UP_EVERY_S = 600
+_TIMINGS_EVERY_S = 1.0
+_FEW_TOKENS = 8  # the first may arrive in one burst, which says nothing of the speed
+_READ_S = 0.001  # a token that has already arrived is read faster than this
+_GATHER_S = 0.05
+_WAITING = Progress("Waiting for the model")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a chat has no answer, or only part of one."""
+
+    error: FitroomError
+    message_id: int  # the question to answer again, or the answer to go on with
+    leave_out: int | None = None  # with a full context: this many first messages would make room
+
+
+class Answers:
+    def __init__(self, pool: Pool) -> None:
+        self.models = ModelAccess(pool)
+        self.tools = ChatTools(pool.workspace)
+        self.controller = ChatController(pool.workspace)
+        # By chat. The inner feed changes with every token, so read it at your own pace.
+        self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
+        self.problems: Feed[Mapping[int, Problem]] = Feed({})
+        self._pool = pool
+        self._database = pool.workspace.database
+        self._store = self.controller.store
+        self._cancels: dict[int, Cancel] = {}
+        self._threads: list[threading.Thread] = []
+        self._closing = Cancel()
+        self._visit = 1
+        self.controller.opened.subscribe(self._note_opening)
+
+    @property
+    def target(self) -> ChatTarget | None:
+        return self.models.target
+
+    def send(self, text: str) -> None:
+        """Save a message in the open chat, with the draft's attachments, and then answer it."""
+
+        def step() -> None:
+            with self.controller.saving(text):
+                chat = self._idle_chat()
+                if not chat.messages:
+                    self._apply_default_preset()
+                    self.tools.approvals.forget_chat(chat.id)  # an emptied chat is the next new one
+                parent_id = chat.last.id if chat.last else None
+                question = Message(
+                    0, parent_id, Role.USER, text, attachments=chat.draft_attachments
+                )
+                question = self._store.add_message(chat.id, question, from_draft=True)
+            self._begin(chat.id, question.id)
+
+        self.controller.do(step)
+
+    def edit(self, message_id: int, text: str) -> None:
+        """Make a new version of a message. A question is then answered."""
+
+        def step() -> None:
+            with self.controller.saving(text):
+                chat = self._idle_chat()
+                earlier = chat.by_id[message_id]
+                calls = tuple(replace(call, content_at=0) for call in earlier.calls)
+                changed = replace(
+                    earlier, content=text, stats=None, ending=Ending.COMPLETE, calls=calls
+                )
+                version = self._store.add_message(chat.id, changed)
+            if version.role is Role.USER:
+                self._begin(chat.id, version.id)
+            else:
+                self._set_problem(chat.id, None)
+                self.controller.refresh()
+
+        self.controller.do(step)
+
+    def answer(self, message_id: int, model: ModelChoice | None = None) -> None:
+        """Give a question in the open chat a new answer, or continue an answer."""
+        self.controller.do(lambda: self._begin(self._idle_chat().id, message_id, model))
+
+    def follow_model(self) -> None:
+        """Give a chat that has not begun the default preset of the model that will answer it."""
+        self.controller.do(self._apply_default_preset)
+
+    def delete_message(self, message_id: int) -> None:
+        def step() -> None:
+            chat = self._idle_chat()
+            self._store.delete_message(chat, message_id)
+            self._set_problem(chat.id, None)
+            self.controller.refresh()
+
+        self.controller.do(step)
+
+    def retry(self, chat_id: int, leave_out: bool = False) -> None:
+        def step() -> None:
+            problem = self.problems.value.get(chat_id)
+            if problem:
+                if leave_out and problem.leave_out:
+                    self._store.set_left_out(chat_id, problem.leave_out)
+                self._begin(chat_id, problem.message_id)
+
+        self.controller.do(step)
+
+    def stop(self, chat_id: int) -> None:
+        def request() -> None:
+            cancel = self._cancels.get(chat_id)
+            if cancel:
+                cancel.request()
+
+        request()
+        self.controller.do(request)  # for an answer that is still about to begin
+
+    def show_version(self, message_id: int) -> None:
+        self.controller.do(lambda: self._set_problem(self.controller.chat_id(), None))
+        self.controller.show_version(message_id)
+
+    def delete(self, *chat_ids: int) -> None:
+        for chat_id in chat_ids:
+            self.stop(chat_id)
+            self.controller.do(partial(self._set_problem, chat_id, None))
+        self.controller.delete(*chat_ids)
+
+    def restore_backup(self) -> None:
+        for chat_id in self.live.value:
+            self.stop(chat_id)
+        self.controller.do(self._wait_for_answers)
+        self.controller.do(lambda: self.problems.publish({}))
+        self.controller.do(partial(self.tools.approvals.forget_chat, None))  # their ids are reused
+        self.controller.restore_backup()
+
+    def close(self) -> None:
+        if self._closing.requested:
+            return
+        self._closing.request()
+        self.controller.close()
+        self._wait_for_answers()
+        self.tools.toolbox.close()
+        if self.controller.opened.value.visit and self._database.is_small():
+            with suppress(FitroomError, OSError):
+                self._database.back_up()
+        self._database.disconnect()
+
+    def _note_opening(self, opened: Opened) -> None:
+        if opened.visit > self._visit:  # the first is not the user's doing
+            self._visit = opened.visit
+            self.models.note_opening()
+
+    def _apply_default_preset(self) -> None:
+        wanted = self.models.wanted_by(self.controller.opened.value.chat)
+        model = wanted or self.models.running or self._pool.last_request()
+        self.controller.apply_default_preset(model.ref if model else None)
+
+    def _wait_for_answers(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def _idle_chat(self) -> Conversation:
+        if self.controller.chat_id() in self._cancels:
+            raise FitroomError("answering", "Wait for the answer, or stop it first.")
+        return self.controller.opened.value.chat
+
+    def _set_problem(self, chat_id: int, problem: Problem | None) -> None:
+        others = {key: value for key, value in self.problems.value.items() if key != chat_id}
+        self.problems.publish(others | {chat_id: problem} if problem else others)
+
+    def _begin(self, chat_id: int, message_id: int, model: ModelChoice | None = None) -> None:
+        try:
+            chat = self._store.load(chat_id)
+            options = replace(chat.options, model=model or self.models.wanted_by(chat))
+            self._start_writing(replace(chat, options=options), message_id)
+        finally:  # a question that was saved is shown, even if its answer could not begin
+            self.controller.refresh()
+
+    def _start_writing(self, chat: Conversation, message_id: int) -> None:
+        chat_id = chat.id
+        start = chat.by_id[message_id]
+        if start.role is Role.USER:
+            answer = Message(0, start.id, Role.ASSISTANT, "", ending=Ending.WRITING)
+            answer = self._store.add_message(chat_id, answer)
+        else:
+            answer = replace(start, ending=Ending.WRITING)
+            self._store.save_answer(chat_id, answer)
+        feed = Feed(Live(answer, _WAITING))
+        self._cancels[chat_id] = Cancel()
+        self._set_problem(chat_id, None)
+        self.live.publish({**self.live.value, chat_id: feed})
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._threads.append(_started(partial(self._run, chat, feed, self._cancels[chat_id])))
+
+    def _run(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+        over = threading.Event()
+        failure = None
+        ending = Ending.STOPPED
+        saver = _started(partial(self._keep_saving, chat.id, feed, over))
+        try:
+            with self._closing.calling(cancel.request):
+                self._stream(chat, feed, cancel)
+        except Cancelled:
+            ending = Ending.INTERRUPTED if self._closing.requested else Ending.STOPPED
+        except Exception as error:
+            failure = explain_and_log(error, "An answer")
+            ending = Ending.LENGTH if isinstance(error, ContextFull) else Ending.INTERRUPTED
+        answer = feed.value.message
+        if answer.ending is Ending.WRITING:
+            answer = replace(answer, ending=ending)
+        feed.publish(Live(answer))
+        over.set()
+        saver.join()
+        self._safely(partial(self._store.save_answer, chat.id, answer))
+        self.controller.do(partial(self._finish, chat, answer, failure))
+        if answer.content and not self._closing.requested:
+            self._safely(partial(self._database.back_up, BACK_UP_EVERY_S))
+
+    def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+        task = Task(cancel, lambda progress: feed.publish(Live(feed.value.message, progress)))
+        tools = self.tools.of_chat(chat, task)
+        with self.models.using(chat.options.model, task) as target:
+            self.controller.remember_model(chat.id, self.models.running)
+            self._publish(
+                write_answer(chat, feed.value.message, target, cancel, tools), target, feed, cancel
+            )
+
+    def _publish(
+        self,
+        lives: Generator[Live, None, None],
+        target: ChatTarget,
+        feed: Feed[Live],
+        cancel: Cancel,
+    ) -> None:
+        due_at = 0.0
+        try:
+            for live in _in_batches(lives, cancel) if target.fills_processor else lives:
+                feed.publish(live)
+                now = time.monotonic()
+                if now >= due_at and self._publish_timings(live, _FEW_TOKENS):
+                    due_at = now + _TIMINGS_EVERY_S
+        finally:
+            lives.close()  # drops the connection, which stops the engine
+            self._publish_timings(feed.value)
+
+    def _publish_timings(self, live: Live, min_tokens: int = 0) -> bool:
+        stats = live.message.stats
+        if stats is None or stats.timings.decode_tps is None or stats.timings.tokens < min_tokens:
+            return False
+        self._pool.server.timings.publish(stats.timings)
+        return True
+
+    def _keep_saving(self, chat_id: int, feed: Feed[Live], over: threading.Event) -> None:
+        saved = feed.value.message
+        while not over.wait(SAVE_EVERY_S):
+            answer = feed.value.message
+            if answer is not saved:
+                saved = answer
+                if not self._safely(partial(self._store.save_answer, chat_id, answer)):
+                    return  # said once; the final save tries again
+
+    def _safely(self, write: Callable[[], object]) -> bool:
+        try:
+            write()
+        except Exception as error:
+            self.controller.do(partial(self.controller.report, error))
+            return False
+        return True
+
+    def _finish(self, chat: Conversation, answer: Message, error: FitroomError | None) -> None:
+        try:
+            if error is not None:
+                self._set_problem(chat.id, _problem(chat, answer, error))
+            self.controller.refresh()
+        finally:
+            del self._cancels[chat.id]
+            self.live.publish(
+                {key: feed for key, feed in self.live.value.items() if key != chat.id}
+            )
+
+
+def _started(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="fitroom-answer", daemon=True)
+    thread.start()
+    return thread
+
+
+def _in_batches(lives: Iterator[Live], cancel: Cancel) -> Iterator[Live]:
+    """Let tokens gather in the socket: waking for each takes a core from the engine each time."""
+    asked_at = time.perf_counter()
+    for live in lives:
+        had_to_wait = time.perf_counter() - asked_at > _READ_S
+        yield live
+        if had_to_wait and live.progress is None and live.message.ending is Ending.WRITING:
+            cancel.sleep(_GATHER_S)
+        asked_at = time.perf_counter()
+
+
+def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:
+    branch = chat.branch_to(answer.parent_id)
+    if not answer.is_empty or not branch:
+        branch.append(answer)
+    if not isinstance(error, ContextFull):
+        return Problem(error, branch[-1].id)
+    leave_out = turns_to_leave_out(chat, branch, error.prompt_tokens, error.context)
+    return Problem(error, branch[-1].id, leave_out)

@@ -1,0 +1,120 @@
+"""Files into and out of chats: attachments, export and import."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fitroom.chat import exchange
+from fitroom.chat.answers import Answers
+from fitroom.chat.attachments import MAX_ATTACHMENTS, refused
+from fitroom.chat.conversation import Attachment, Conversation
+from fitroom.chat.prompt import estimate_tokens
+from fitroom.chat.target import ChatTarget, with_counted_tokens
+from fitroom.chat.wording import attachment_cost
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.task import Progress, Task
+from fitroom.storage.files import write_atomically
+
+Source = Callable[[Task], Attachment]
+_LEAST_ROOM_TOKENS = 128  # for the question and the start of an answer
+_HOPELESS = 4  # an estimate this many times the context is not worth counting
+
+
+@dataclass(frozen=True)
+class Refusal:
+    source: Source
+    error: FitroomError
+    needed_tokens: int | None = None  # where a longer context would take it
+
+
+def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Refusal]:
+    """Add what can be read, and fits, to the open chat's draft. Return the rest, with reasons."""
+    controller = answers.controller
+    target = answers.target
+    chat = controller.opened.value.chat
+    if len(chat.draft_attachments) + len(sources) > MAX_ATTACHMENTS:
+        raise FitroomError("bad_attachment", f"A message takes at most {MAX_ATTACHMENTS} files.")
+    taken: list[Attachment] = []
+    refusals = []
+    for done, source in enumerate(sources):
+        task.report(Progress("Reading the attachments", done, len(sources)))
+        try:
+            file = _as_seen_by(target, source(task), task)
+        except Cancelled:
+            raise
+        except FitroomError as error:
+            refusals.append(Refusal(source, error))
+            continue
+        others = _fixed_tokens(chat, taken)
+        if target and target.context and others + file.tokens > target.context:
+            room = f"{max(target.context - others, 0):,} of the context's {target.context:,}"
+            cause = f"it takes {attachment_cost(file)}, and there is room for {room}"
+            refusals.append(Refusal(source, refused(file.name, cause), others + file.tokens))
+        else:
+            taken.append(file)
+    task.cancel.check()
+    controller.attach(chat.id, taken)
+    return refusals
+
+
+def _as_seen_by(target: ChatTarget | None, file: Attachment, task: Task) -> Attachment:
+    if target is None:
+        return file
+    if file.is_image and not (target.sees or target.could_see):
+        raise refused(file.name, f"{target.model} cannot see images")
+    if target.context and file.tokens > target.context * _HOPELESS:
+        return file
+    return with_counted_tokens(target, file, task.cancel)
+
+
+def _fixed_tokens(chat: Conversation, taken: Iterable[Attachment]) -> int:
+    """What must be sent with it. Earlier turns need not be: they can be left out."""
+    files = sum(file.tokens for file in (*chat.draft_attachments, *taken))
+    return files + estimate_tokens(chat.options.system_prompt) + _LEAST_ROOM_TOKENS
+
+
+def export_chats(
+    answers: Answers, chat_ids: Sequence[int], path: Path, as_markdown: bool, task: Task
+) -> None:
+    """Without `chat_ids`, every chat. Markdown takes only one."""
+    store = answers.controller.store
+    ids = chat_ids or [chat.id for chat in store.summaries()]
+    chats = []
+    for done, each in enumerate(ids):
+        task.cancel.check()
+        task.report(Progress("Exporting", done, len(ids)))
+        chats.append(store.load(each))
+    content = exchange.to_markdown(chats[0]).encode() if as_markdown else exchange.to_json(chats)
+    write_atomically(path, content)
+
+
+def import_chats(answers: Answers, path: Path, task: Task) -> int:
+    """Add the chats of an export, or of a folder of them, and open the first."""
+    task.report(Progress(f"Importing {path.name}"))
+    controller = answers.controller
+    chats = _chats_in_folder(path, task) if path.is_dir() else exchange.read_export(path)
+    task.cancel.check()
+    dated = (replace(chat, updated_at=chat.updated_at or time.time()) for chat in chats)
+    ids = controller.store.add_chats(dated)
+    if ids:
+        controller.open(ids[0])
+        controller.do(controller.refresh)
+    return len(ids)
+
+
+def _chats_in_folder(folder: Path, task: Task) -> list[Conversation]:
+    """LM Studio keeps a file for each chat, and a folder for each of its folders."""
+    chats: list[Conversation] = []
+    paths = [path for pattern in ("*.json*", "*/*.json*") for path in sorted(folder.glob(pattern))]
+    for done, path in enumerate(paths):
+        task.cancel.check()
+        task.report(Progress(f"Importing {folder.name}", done, len(paths)))
+        try:
+            read = exchange.read_export(path)
+        except FitroomError as error:
+            task.tell(error.message)
+            continue
+        inner = "" if path.parent == folder else path.parent.name
+        chats += [replace(chat, folder=chat.folder or inner) for chat in read]
+    return chats

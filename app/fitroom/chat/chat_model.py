@@ -1,0 +1,77 @@
+"""What a chat may ask of its model: to hold more, or to see."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fitroom.core import units
+from fitroom.core.options import STEP_DOWN, automatic
+from fitroom.core.plan import Plan, Verdict
+from fitroom.core.server import Launch
+from fitroom.core.task import Task
+from fitroom.launch.pool import Pool
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import plan_launch, resolve
+
+_ROOM_FOR_AN_ANSWER = 1.25
+
+
+@dataclass(frozen=True)
+class Restart:
+    """The running model with other options, and what that would cost."""
+
+    request: Request
+    plan: Plan
+    cost: str
+
+
+def longer_context(pool: Pool, needed_tokens: int, task: Task) -> Restart | None:
+    """A context with room for `needed_tokens` and an answer, if the model and memory allow one."""
+    launch = pool.server.state.value.launch
+    if launch is None or not launch.engine.traits.tunable:
+        return None
+    longest = launch.known_shape.context_length
+    context = launch.plan.context * 2
+    while context < needed_tokens * _ROOM_FOR_AN_ANSWER:
+        context *= 2
+    context = min(context, longest)
+    if context <= max(launch.plan.context, needed_tokens):
+        return None
+    return _replanned(pool, launch, task, context=context)
+
+
+def with_vision(pool: Pool, task: Task) -> Restart | None:
+    """The same launch with the projector, if there is room for it."""
+    launch = pool.server.state.value.launch
+    if launch is None or (projector := launch.model.projector) is None:
+        return None
+    offer = _replanned(pool, launch, task, vision=True)
+    if offer is None or not offer.plan.vision:
+        return None
+    if projector.path is None and projector.size_bytes:
+        download = units.file_size(projector.size_bytes)
+        return replace(offer, cost=f"a download of {download}, and {offer.cost}")
+    return offer
+
+
+def _replanned(pool: Pool, launch: Launch, task: Task, **changes: Any) -> Restart | None:
+    # What the default profile chose was for the old sizes, so the planner chooses again.
+    resized = automatic(
+        sorted(launch.inherited.intersection(STEP_DOWN["speed"] + STEP_DOWN["room"]))
+    )
+    request = (pool.started or Request(launch.model.ref)).amended(**resized | changes)
+    plan = plan_launch(resolve(pool.snapshot(), request, Task(task.cancel), launch.model)).plan
+    paging = plan.verdict is Verdict.DISK and launch.plan.verdict is not Verdict.DISK
+    if paging or plan.verdict is Verdict.NO:
+        return None
+    return Restart(request, plan, _cost(launch.plan, plan))
+
+
+def _cost(before: Plan, after: Plan) -> str:
+    def held_mib(plan: Plan) -> int:
+        return plan.ram_used_mib + sum(device.used_mib for device in plan.devices)
+
+    more_mib = held_mib(after) - held_mib(before)
+    cost = f"{units.memory(more_mib)} more memory" if more_mib > 0 else "no more memory"
+    if before.decode_tps and after.decode_tps and after.decode_tps < before.decode_tps * 0.95:
+        cost += f" and about {1 - after.decode_tps / before.decode_tps:.0%} of the speed"
+    return cost

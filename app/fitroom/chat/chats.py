@@ -1,0 +1,328 @@
+"""The list of chats and the one that is open.
+
+Every request returns at once, and one thread carries them out in order. So "the open chat" is
+always the one that the user had opened when they asked.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from fitroom.chat.attachments import read_as
+from fitroom.chat.conversation import Attachment, Conversation, ModelChoice, Options, Summary
+from fitroom.chat.presets import ChatSettings
+from fitroom.chat.serial_worker import SerialWorker, Step
+from fitroom.chat.store import ChatStore
+from fitroom.core.errors import FitroomError, explain_and_log
+from fitroom.core.feed import Feed
+from fitroom.storage.backups import SetAside
+from fitroom.storage.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Opened:
+    chat: Conversation = field(default_factory=Conversation)
+    visit: int = 0  # counts each opening; 0 before the first
+    found_id: int | None = None  # the message that a search led to
+
+
+@dataclass(frozen=True)
+class ChatListing:
+    chats: tuple[Summary, ...] = ()
+    query: str = ""
+    deleted: tuple[tuple[Summary, ...], ...] = ()  # what each Undo brings back, the latest last
+    folders: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StoreNews:
+    failure: FitroomError | None = None
+    damaged: SetAside | None = None
+
+
+class ChatController:
+    def __init__(self, workspace: Workspace) -> None:
+        self.store = ChatStore(workspace.database)
+        self.opened = Feed(Opened())
+        self.listing = Feed(ChatListing())
+        self.news = Feed(StoreNews())
+        self.settings = Feed(ChatSettings())
+        # Each message that could not be saved, to go back into the box. It only grows, so that a
+        # reader who skips a snapshot misses none.
+        self.unsent: Feed[tuple[str, ...]] = Feed(())
+        self._workspace = workspace
+        self._worker = SerialWorker(self._begin, self.report)
+        self._query = ""
+        self._preset_chosen_in = 0  # a chat, which then takes no default
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def do(self, step: Step) -> None:
+        """Run `step` on the controller's thread, after all that was asked before."""
+        self._worker.do(step)
+
+    def open(self, chat_id: int, message_id: int | None = None) -> None:
+        self.do(partial(self._open, chat_id, message_id))
+
+    def open_new(self) -> None:
+        self.do(self._open_new)
+
+    def search(self, query: str) -> None:
+        self._query = query
+        self.do(lambda: self._list() if self._query == query else None)  # unless typed on
+
+    def rename(self, chat_id: int, title: str) -> None:
+        self._change(lambda: self.store.rename(chat_id, title))
+
+    def pin(self, chat_id: int, pinned: bool) -> None:
+        self._change(lambda: self.store.set_pinned(chat_id, pinned))
+
+    def move_to_folder(self, chat_ids: Sequence[int], folder: str) -> None:
+        for chat_id in chat_ids:
+            self.do(partial(self.store.set_folder, chat_id, folder))
+        self.do(self.refresh)
+
+    def fork(self, message_id: int) -> None:
+        """Open a new chat that holds the open one's branch up to this message."""
+
+        def step() -> None:
+            chat = self.opened.value.chat
+            now = time.time()
+            branch = chat.branch_to(message_id)
+            copy = Conversation(
+                title=f"{chat.title} (fork)",
+                options=chat.options,
+                messages=tuple(branch),
+                left_out=chat.left_out if chat.left_out < len(branch) else 0,
+                created_at=now,
+                updated_at=now,
+                folder=chat.folder,
+            )
+            self._open(self.store.add_chats([copy])[0])
+
+        self._change(step)
+
+    def delete(self, *chat_ids: int) -> None:
+        self.do(partial(self._delete, chat_ids))
+
+    def undo_delete(self) -> None:
+        self.do(self._undo_delete)
+
+    def show_version(self, message_id: int) -> None:
+        self._change(lambda: self.store.set_leaf(self.chat_id(), message_id))
+
+    def include_all_turns(self) -> None:
+        self._change(lambda: self.store.set_left_out(self.chat_id(), 0))
+
+    def attach(self, chat_id: int, attachments: Sequence[Attachment]) -> None:
+        def add() -> None:
+            chat = self.store.load(chat_id or self.chat_id())
+            self.store.set_draft_attachments(chat.id, [*chat.draft_attachments, *attachments])
+
+        self._change(add)
+
+    def read_attachment_as(self, attachment: Attachment, encoding: str) -> None:
+        def read_again() -> None:
+            chat = self.store.load(self.chat_id())
+            again = read_as(attachment.name, attachment.original or b"", encoding)
+            files = [again if file == attachment else file for file in chat.draft_attachments]
+            self.store.set_draft_attachments(chat.id, files)
+
+        self._change(read_again)
+
+    def detach(self, attachment: Attachment) -> None:
+        def remove() -> None:
+            kept = list(self.opened.value.chat.draft_attachments)
+            with suppress(ValueError):
+                kept.remove(attachment)
+            self.store.set_draft_attachments(self.chat_id(), kept)
+
+        self._change(remove)
+
+    def set_draft(self, chat_id: int, text: str) -> None:
+        """It names its chat, because another may have been opened that is not yet shown."""
+        save = partial(self.store.set_draft, chat_id, text)
+        self._worker.do(partial(self._worker.save_soon, ("draft", chat_id), save), typing=True)
+
+    def change_options(self, **changes: Any) -> None:
+        def note() -> None:
+            chat_id = self.chat_id()
+            opened = self.opened.value
+            options = replace(opened.chat.options, **changes)
+            self.opened.publish(replace(opened, chat=replace(opened.chat, options=options)))
+            self._worker.save_soon("options", partial(self.store.set_options, chat_id, options))
+
+        self._worker.do(note, typing=True)
+
+    def remember_model(self, chat_id: int, model: ModelChoice | None) -> None:
+        def step() -> None:
+            options = self.store.options(chat_id)
+            if options.model != model:
+                self._set_options(chat_id, replace(options, model=model))
+
+        self.do(step)
+
+    def use_preset(self, name: str) -> None:
+        def step() -> None:
+            self._preset_chosen_in = self.chat_id()
+            options = self.opened.value.chat.options
+            self._set_options(self.chat_id(), self.settings.value.applied(name, options))
+
+        self.do(step)
+
+    def save_preset(self, name: str) -> None:
+        self.change_settings(lambda kept: kept.with_preset(name, self.opened.value.chat.options))
+        self.use_preset(name)
+
+    def change_settings(self, change: Callable[[ChatSettings], ChatSettings]) -> None:
+        def step() -> None:
+            file = self._workspace.settings
+            blank_id = self._blank_id()
+            before = file.read(ChatSettings)
+            after = file.update(ChatSettings, **vars(change(before)))
+            self.settings.publish(after)
+            options = self.store.options(blank_id)  # the next new chat exists already
+            if blank_id != self.chat_id() and before.is_unchanged(options):
+                self.store.set_options(blank_id, after.applied(after.default_for(None), options))
+
+        self.do(step)
+
+    def restore_backup(self) -> None:
+        self.do(self._restore)
+
+    def start_afresh(self) -> None:
+        def dismiss() -> None:
+            damaged = self.news.value.damaged
+            if damaged:
+                self._workspace.database.start_afresh(damaged)
+            self.news.publish(StoreNews())
+
+        self.do(dismiss)
+
+    def close(self) -> None:
+        self._worker.close()
+
+    # The rest is for steps, on the controller's own thread.
+
+    def chat_id(self) -> int:
+        if not self.opened.value.chat.id:  # the store could not be opened before
+            self._begin()
+        return self.opened.value.chat.id
+
+    def apply_default_preset(self, ref: str | None) -> None:
+        """For a chat that has not begun, unless the user has set it up themselves."""
+        chat = self.opened.value.chat
+        settings = self.settings.value
+        is_free = chat.id and not chat.messages and chat.id != self._preset_chosen_in
+        name = settings.default_for(ref)
+        if is_free and name != chat.options.preset_name and settings.is_unchanged(chat.options):
+            self._set_options(chat.id, settings.applied(name, chat.options))
+
+    def refresh(self) -> None:
+        chat = self.store.load(self.chat_id())
+        self.opened.publish(replace(self.opened.value, chat=chat))
+        self._list()
+
+    def report(self, error: Exception) -> None:
+        failure: FitroomError | None = explain_and_log(error, "A chat's step")
+        if failure and failure.code in ("store_damaged", "no_chat"):  # a new store has been begun
+            with suppress(FitroomError, OSError):
+                self._begin()
+                failure = None if self.news.value.damaged else failure
+        self.news.publish(StoreNews(failure, self.news.value.damaged))
+
+    @contextmanager
+    def saving(self, text: str) -> Iterator[None]:
+        """If the block fails, the user gets their text back."""
+        try:
+            yield
+        except Exception:
+            self.unsent.publish((*self.unsent.value, text))
+            raise
+
+    def _change(self, step: Step) -> None:
+        def change() -> None:
+            step()
+            self.refresh()
+
+        self.do(change)
+
+    def _set_options(self, chat_id: int, options: Options) -> None:
+        self.store.set_options(chat_id, options)
+        opened = self.opened.value
+        if opened.chat.id == chat_id:
+            self.opened.publish(replace(opened, chat=replace(opened.chat, options=options)))
+
+    def _begin(self) -> None:
+        self.settings.publish(self._workspace.settings.read(ChatSettings))
+        self._worker.forget_unsaved()
+        self.store.tidy()
+        self.listing.publish(ChatListing())
+        chat_id = self.store.last_opened()
+        if chat_id:
+            self._open(chat_id)
+        else:
+            self._open_new()
+        self._list()
+        self.news.publish(StoreNews(damaged=self._workspace.database.set_aside()))
+
+    def _open(self, chat_id: int, message_id: int | None = None) -> None:
+        chat = self.store.load(chat_id)
+        shown = {turn.message.id for turn in chat.turns}  # also spares the UI thread that work
+        if message_id and message_id not in shown:
+            chat = replace(chat, leaf_id=message_id)
+            self.store.set_leaf(chat_id, message_id)
+        self.opened.publish(Opened(chat, self.opened.value.visit + 1, message_id))
+        self.store.set_opened(chat_id)
+
+    def _open_new(self) -> None:
+        chat_id = self._blank_id()
+        self.store.set_options(chat_id, replace(self.store.options(chat_id), model=None))
+        self._open(chat_id)
+
+    def _blank_id(self) -> int:
+        settings = self.settings.value
+        thinking = self.opened.value.chat.options.thinking
+        return self.store.blank(settings.applied(settings.default_for(None), Options("", thinking)))
+
+    def _list(self) -> None:
+        query = self._query
+        chats = tuple(self.store.summaries(query))
+        folders = self.store.folders()
+        self.listing.publish(replace(self.listing.value, chats=chats, query=query, folders=folders))
+
+    def _delete(self, chat_ids: Sequence[int]) -> None:
+        gone = tuple(chat for chat in self.store.summaries() if chat.id in chat_ids)
+        for chat_id in chat_ids:
+            self.store.set_deleted(chat_id, True)
+        if gone:
+            listing = self.listing.value
+            self.listing.publish(replace(listing, deleted=(*listing.deleted, gone)))
+        self._list()
+        if self.chat_id() in chat_ids:
+            self._open_new()
+
+    def _undo_delete(self) -> None:
+        deleted = self.listing.value.deleted
+        if deleted:
+            for chat in deleted[-1]:
+                self.store.set_deleted(chat.id, False)
+            self.listing.publish(replace(self.listing.value, deleted=deleted[:-1]))
+            self._list()
+            self._open(deleted[-1][0].id)
+
+    def _restore(self) -> None:
+        damaged = self.news.value.damaged
+        if damaged:
+            since = {chat.id: self.store.load(chat.id) for chat in self.store.summaries()}
+            if self.opened.value.chat.id not in since:
+                draft = self.store.load(self.chat_id())
+                if draft.draft or draft.draft_attachments:
+                    since[draft.id] = draft
+            self._workspace.database.restore(damaged)
+            self.store.add_chats(since.values())
+            self._begin()

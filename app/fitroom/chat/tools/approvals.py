@@ -1,0 +1,58 @@
+"""Calls that wait for the user's word, and the tools that a chat may call without asking."""
+
+import queue
+import threading
+from collections.abc import Mapping
+from enum import Enum
+
+from fitroom.core.cancel import Cancel
+from fitroom.core.feed import Feed
+from fitroom.net.chat_api.request import ToolCall
+
+
+class Approval(Enum):
+    ONCE = "Allow once"
+    IN_CHAT = "Allow in this chat"
+    DENY = "Deny"
+
+
+class Approvals:
+    def __init__(self) -> None:
+        self.waiting: Feed[Mapping[int, ToolCall]] = Feed({})  # by chat
+        self._replies: dict[int, queue.SimpleQueue[Approval]] = {}
+        self._allowed: set[tuple[int, str, str]] = set()  # chat, server, tool
+        self._lock = threading.Lock()
+
+    def ask(self, chat_id: int, cancel: Cancel, call: ToolCall) -> bool:
+        key = (chat_id, call.server, call.name)
+        if key in self._allowed:
+            return True
+        replies = self._replies[chat_id] = queue.SimpleQueue()
+        try:
+            self._publish(chat_id, call)
+            with cancel.calling(lambda: replies.put(Approval.DENY)):
+                approval = replies.get()
+        finally:
+            self._publish(chat_id, None)
+        cancel.check()
+        if approval is Approval.IN_CHAT:
+            self._allowed.add(key)
+        return approval is not Approval.DENY
+
+    def decide(self, chat_id: int, call: ToolCall, approval: Approval) -> None:
+        """It names the call that the user saw, so that it can never answer for the next."""
+        with self._lock:
+            if self.waiting.value.get(chat_id) is call:
+                self._replies[chat_id].put(approval)
+
+    def forget(self, server: str) -> None:
+        self._allowed -= {key for key in list(self._allowed) if key[1] == server}
+
+    def forget_chat(self, chat_id: int | None) -> None:
+        """None is every chat."""
+        self._allowed -= {key for key in list(self._allowed) if chat_id in (None, key[0])}
+
+    def _publish(self, chat_id: int, call: ToolCall | None) -> None:
+        with self._lock:
+            others = {key: each for key, each in self.waiting.value.items() if key != chat_id}
+            self.waiting.publish(others | {chat_id: call} if call else others)

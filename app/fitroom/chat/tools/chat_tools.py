@@ -1,0 +1,63 @@
+"""The tool servers of the window: those that are saved, those that run, and their approvals."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from fitroom.chat.calling import Tool, Tools
+from fitroom.chat.conversation import Conversation
+from fitroom.chat.tools.approvals import Approvals
+from fitroom.chat.tools.servers import SavedServers, ToolServer
+from fitroom.chat.tools.toolbox import Toolbox, tools_tokens
+from fitroom.chat.wording import counted
+from fitroom.core.errors import FitroomError
+from fitroom.core.feed import Feed
+from fitroom.core.task import Task
+from fitroom.storage.workspace import Workspace
+
+
+class ChatTools:
+    def __init__(self, workspace: Workspace) -> None:
+        self.saved = SavedServers(workspace)
+        self.toolbox = Toolbox(self.saved.get)
+        self.approvals = Approvals()
+        self.costs: Feed[Mapping[str, int]] = Feed({})  # in tokens, of each that has run
+
+    def of_chat(self, chat: Conversation, task: Task) -> Tools:
+        chosen = [name for name in chat.options.tool_servers if name in self.saved.names()]
+        return Tools(self._tools(chosen, task), partial(self.approvals.ask, chat.id, task.cancel))
+
+    def start(self, name: str, task: Task) -> str:
+        """Return what it offers and costs, in words."""
+        tools = self._tools([name], task)
+        return f"{counted(len(tools), 'tool')} · about {counted(tools_tokens(tools), 'token')}"
+
+    def descriptions(self) -> dict[str, str]:
+        found = {}
+        for name in self.saved.names():
+            try:
+                found[name] = self.saved.get(name).description
+            except FitroomError as error:
+                found[name] = error.message
+        return found
+
+    def add(self, servers: Sequence[ToolServer]) -> dict[str, str]:
+        """One with the name of another takes its place, but not what that was allowed."""
+        self.saved.add(servers)
+        for server in servers:
+            self._forget(server.name)
+        return self.descriptions()
+
+    def remove(self, name: str) -> dict[str, str]:
+        self.saved.remove(name)
+        self._forget(name)
+        return self.descriptions()
+
+    def _tools(self, names: Sequence[str], task: Task) -> list[Tool]:
+        tools = self.toolbox.tools(names, task)
+        costs = {name: tools_tokens([t for t in tools if t.server == name]) for name in names}
+        self.costs.publish({**self.costs.value, **costs})
+        return tools
+
+    def _forget(self, name: str) -> None:
+        self.approvals.forget(name)
+        self.toolbox.stop(name)

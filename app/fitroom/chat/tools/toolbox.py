@@ -1,0 +1,72 @@
+"""The MCP servers that are running. Each starts when it is first needed, and again if it ends."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from fitroom.chat.calling import Tool
+from fitroom.chat.prompt import estimate_tokens
+from fitroom.chat.tools.servers import ToolServer
+from fitroom.core.cancel import Cancel
+from fitroom.core.task import Progress, Task
+
+if TYPE_CHECKING:
+    from fitroom.chat.tools.connection import Connection
+
+
+class Toolbox:
+    def __init__(self, find: Callable[[str], ToolServer]) -> None:
+        self._find = find
+        self._running: dict[str, Connection] = {}
+        self._lock = threading.Lock()
+        self._closing = Cancel()
+
+    def tools(self, servers: Iterable[str], task: Task) -> list[Tool]:
+        tools: dict[str, Tool] = {}
+        for server in servers:
+            task.report(Progress(f"Starting the tools of {server}"))
+            for found in self._connection(server).tools(task.cancel):
+                name = _spelt(found.name)
+                name = _spelt(f"{server}_{name}") if name in tools else name
+                name = f"{name[:60]}{len(tools)}" if name in tools else name
+                run = partial(self._call, server, found.name)
+                tools[name] = Tool(name, server, found.description or "", found.input_schema, run)
+        return list(tools.values())
+
+    def stop(self, server: str) -> None:
+        with self._lock:
+            connection = self._running.pop(server, None)
+        if connection:
+            connection.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.request()
+        for server in list(self._running):
+            self.stop(server)
+
+    def _call(self, server: str, name: str, arguments: dict[str, Any], cancel: Cancel) -> str:
+        return self._connection(server).call(name, arguments, cancel)
+
+    def _connection(self, server: str) -> "Connection":
+        from fitroom.chat.tools.connection import Connection
+
+        with self._lock:
+            self._closing.check()
+            if server not in self._running or self._running[server].has_ended:
+                self._running[server] = Connection(self._find(server))
+            return self._running[server]
+
+
+def tools_tokens(tools: Sequence[Tool]) -> int:
+    """About how much of the context their descriptions take."""
+    return sum(estimate_tokens(msgspec.json.encode(tool.wire).decode()) for tool in tools)
+
+
+def _spelt(name: str) -> str:
+    """As OpenAI's protocol allows."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]

@@ -1,0 +1,1 @@
+"""How the window and the commands use the service."""

@@ -1,0 +1,78 @@
+"""How blocking work talks to whoever started it: progress, questions and cancellation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from fitroom.core import units
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import FitroomError
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: str
+    done: float = 0
+    total: float | None = None
+    bytes_per_second: float | None = None  # set for transfers, whose done and total are bytes
+
+    @property
+    def fraction(self) -> float | None:
+        return min(self.done / self.total, 1.0) if self.total else None
+
+    @property
+    def figures(self) -> str:
+        """How far a transfer is, how fast it goes and how long is left."""
+        if self.bytes_per_second is None:
+            return ""
+        parts = [units.file_size(self.done)]
+        if self.total:
+            parts[0] += f" of {units.file_size(self.total)}"
+        if self.bytes_per_second > 0:
+            parts.append(f"{units.file_size(self.bytes_per_second)}/s")
+            if self.total:
+                seconds = max(self.total - self.done, 0) / self.bytes_per_second
+                parts.append(f"{units.duration(seconds)} left")
+        return " · ".join(parts)
+
+
+@dataclass(frozen=True)
+class Choice:
+    key: str
+    label: str
+    picks: Literal["file", "folder"] | None = None  # the answer then carries a path
+
+
+@dataclass(frozen=True)
+class Question:
+    """A decision that is the user's. Declining every choice cancels the work."""
+
+    code: str
+    text: str
+    choices: tuple[Choice, ...]  # `--yes` takes the first
+    unattended: str | None = None  # the choice taken when nobody can be asked; otherwise it fails
+    on_enter: str | None = None  # the choice that a bare Enter takes in a terminal; else the first
+
+
+@dataclass(frozen=True)
+class Answer:
+    key: str
+    path: Path | None = None
+
+
+def answer_unattended(question: Question) -> Answer:
+    if question.unattended is None:
+        label = question.choices[0].label
+        raise FitroomError(question.code, f"{question.text}\nAdd --yes to choose “{label}”.")
+    return Answer(question.unattended)
+
+
+@dataclass(frozen=True)
+class Task:
+    """`Task()` is silent, unattended and never cancelled."""
+
+    cancel: Cancel = field(default_factory=Cancel)
+    report: Callable[[Progress], None] = lambda progress: None
+    tell: Callable[[str], None] = lambda notice: None  # a sentence that outlasts the progress
+    ask: Callable[[Question], Answer] = answer_unattended

@@ -1,0 +1,1 @@
+"""Installing, updating and adding engines, remote servers and workers."""

@@ -1,0 +1,157 @@
+"""llama.cpp: the back end whose every setting Fitroom plans."""
+
+from dataclasses import replace
+
+from fitroom.core.calibration import Calibration
+from fitroom.core.engine import Capabilities, Engine
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.machine import Machine
+from fitroom.core.model import Model
+from fitroom.core.options import OPTIONS, PLACEMENT, LaunchOptions, chosen
+from fitroom.core.plan import Plan
+from fitroom.core.server import Launch, PlanContext
+from fitroom.core.shape import Shape
+from fitroom.core.task import Progress, Task
+from fitroom.engines.base import Backend, Download, KnownEngine
+from fitroom.engines.flags import words_of
+from fitroom.engines.interface import ServeOptions, StartedEngine
+from fitroom.engines.llama_cpp import identity, raw_flags
+from fitroom.engines.llama_cpp.accounting import counted_mib
+from fitroom.engines.llama_cpp.builds import known_builds
+from fitroom.engines.llama_cpp.calibration import load_calibration, record_corrections
+from fitroom.engines.llama_cpp.command import model_arguments
+from fitroom.engines.llama_cpp.companions import for_embedding, with_shape
+from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags
+from fitroom.engines.llama_cpp.newer_build import faster_if_updated, too_old
+from fitroom.engines.llama_cpp.selection import current_engine, ensure_engine
+from fitroom.engines.llama_cpp.server import start_server
+from fitroom.engines.snapshot import Snapshot
+from fitroom.models.find import find_model
+from fitroom.models.shapes import read_shape
+from fitroom.planning import planner
+from fitroom.planning.replay import corrections
+from fitroom.storage.workspace import Workspace
+
+_SHAPE_BUFFERS = {"slots", "kv", "ubatch", *PLACEMENT, *(k for k in OPTIONS if OPTIONS[k].advanced)}
+
+
+class LlamaCpp(Backend):
+    name = title = identity.NAME
+    traits = identity.TRAITS
+    options = frozenset(OPTIONS)
+
+    def claims(self, workspace: Workspace, engine: str) -> bool:
+        return True  # a name that is no build's is refused by find_engine
+
+    def known_engines(self, workspace: Workspace, task: Task) -> tuple[KnownEngine, ...]:
+        builds = [KnownEngine(b.name, self.name, b.server) for b in known_builds(workspace)]
+        return tuple(builds) or (KnownEngine(self.name, self.name, ""),)
+
+    def model_names(self, workspace: Workspace, engine: str, task: Task) -> tuple[str, ...]:
+        message = (
+            f"“{engine}” is not ollama, vllm, an address or a remote server's name. "
+            "`fitroom models` lists the files that llama.cpp can run."
+        )
+        raise FitroomError("unknown_engine", message)
+
+    def read_flags(self, options: LaunchOptions) -> tuple[LaunchOptions, tuple[str, ...]]:
+        return raw_flags.read_flags(options)
+
+    def find_engine(self, snapshot: Snapshot, options: LaunchOptions, task: Task) -> Engine:
+        if snapshot.described and not options.engine:
+            return identity.NOT_INSTALLED
+        found = current_engine(snapshot.workspace, options, task, snapshot.usual_engine)
+        return found or identity.NOT_INSTALLED
+
+    def find_model(self, workspace: Workspace, ref: str, engine: Engine, task: Task) -> Model:
+        return find_model(workspace, ref, task)
+
+    def install(self, workspace: Workspace, context: PlanContext, task: Task) -> Engine:
+        shape = read_shape(workspace, context.model, task)
+        needs_mtp = bool(shape.mtp_layers) and context.options.mtp != 0
+        engine = ensure_engine(workspace, context.options, task, needs_mtp, found=context.engine)
+        obstacle = too_old(engine.capabilities, shape.architecture)
+        # Before gigabytes are fetched in vain. An engine that was named may be a fork.
+        if obstacle and self.must_download(context.model) and not context.options.engine:
+            raise FitroomError("engine_too_old", obstacle, Fix.UPDATE_ENGINE)
+        return engine
+
+    def must_download(self, model: Model) -> bool:
+        return model.path is None
+
+    def fetch(
+        self, workspace: Workspace, context: PlanContext, task: Task, download: Download
+    ) -> Model:
+        options = context.options
+        return download(workspace, context.model, task, options.vision and not options.projector)
+
+    def read_inputs(self, snapshot: Snapshot, context: PlanContext, task: Task) -> PlanContext:
+        engine = context.engine
+        machine = context.machine
+        calibration = snapshot.remember(
+            ("calibration", engine.server),
+            lambda: load_calibration(snapshot.workspace, machine, engine),
+        )
+        return replace(for_embedding(with_shape(snapshot, context, task)), calibration=calibration)
+
+    def plan(self, context: PlanContext) -> Plan:
+        plan = planner.plan(*_planner_inputs(context))
+        obstacle = too_old(context.engine.capabilities, context.known_shape.architecture)
+        if obstacle:
+            plan = replace(plan, warnings=(obstacle, *plan.warnings))
+        flags = uncounted_flags(context.options.raw_flags)
+        if not flags:
+            return plan
+        warning = (
+            f"Fitroom cannot tell how much memory these flags take: "
+            f"{', '.join(flag.name for flag in flags)}. Before a launch, the engine's own "
+            "accounting checks the command, but it does not see everything."
+        )
+        return replace(plan, warnings=(*plan.warnings, warning))
+
+    def confirm(self, workspace: Workspace, launch: Launch, task: Task) -> PlanContext | None:
+        """Store how the engine's count differs from ours, so that every screen is corrected."""
+        plan = launch.plan
+        if not plan.devices or plan.options.engine_fit or launch.options.rpc:
+            return None
+        task.report(Progress("Checking the plan with the engine"))
+        counted = counted_mib(launch, task.cancel)
+        if not counted:
+            return None
+        found = corrections(*_planner_inputs(launch)[:4], plan, counted)
+        record_corrections(workspace, launch, _correction_scope(launch), found)
+        calibration = load_calibration(workspace, launch.machine, launch.engine)
+        return replace(launch, calibration=calibration)
+
+    def update_advice(self, launch: Launch) -> str | None:
+        obstacle = too_old(launch.engine.capabilities, launch.known_shape.architecture)
+        return obstacle or faster_if_updated(launch, self.plan)
+
+    def longest_context(self, context: PlanContext) -> int:
+        return planner.longest_context(*_planner_inputs(context))
+
+    def command(self, launch: Launch) -> tuple[str, ...]:
+        return (*launch.engine.server, *model_arguments(launch))
+
+    def start(
+        self, workspace: Workspace, launch: Launch, serving: ServeOptions, task: Task
+    ) -> StartedEngine:
+        return start_server(workspace, launch, serving, task)
+
+
+def _correction_scope(context: PlanContext) -> tuple[str, ...]:
+    """A correction found with these flags and options says nothing of a launch with others."""
+    given = chosen(context.options).items()
+    shaping = (f"{key}={value}" for key, value in given if key in _SHAPE_BUFFERS)
+    return (*words_of(uncounted_flags(context.options.raw_flags)), *shaping)
+
+
+def _planner_inputs(
+    context: PlanContext,
+) -> tuple[Machine, Shape, LaunchOptions, Capabilities, Calibration]:
+    flags = _correction_scope(context)
+    known = context.calibration
+    fitting = tuple(correction for correction in known.corrections if correction.flags == flags)
+    calibration = replace(known, corrections=fitting)
+    capabilities = context.engine.capabilities
+    return context.machine, context.known_shape, context.options, capabilities, calibration

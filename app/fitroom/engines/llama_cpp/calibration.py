@@ -1,0 +1,132 @@
+"""Keeps what has been learnt about this machine, and hands it to the planner."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import msgspec
+
+from fitroom.core.calibration import Calibration, Correction, Observation
+from fitroom.core.engine import Engine
+from fitroom.core.machine import Machine
+from fitroom.core.measurement import Measurement
+from fitroom.core.server import Launch
+from fitroom.planning.identity import digest, machine_key
+from fitroom.planning.replay import observe
+from fitroom.planning.sums import sums_of
+from fitroom.storage.workspace import Workspace
+
+T = TypeVar("T")
+
+_DAY_S = 86_400
+# Drivers change, and whatever crowded us out once may be gone.
+_LIFETIME_S = {
+    "observation": 365 * _DAY_S,
+    "corrections": 90 * _DAY_S,
+    "shortfall": 7 * _DAY_S,
+    "pinning_fails": 30 * _DAY_S,
+    "cache_refused": 90 * _DAY_S,
+    "repack_refused": 90 * _DAY_S,
+    "duel_offered": 365 * _DAY_S,
+}
+_MOST_OF_A_KIND = 100
+_MARGIN_STEP_MIB = 512
+_MOST_MARGIN_MIB = 3072
+
+
+def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> Calibration:
+    if not engine.installed:
+        return Calibration()
+    rows = _StoredRows(workspace, machine, engine)
+    return Calibration(
+        observations=tuple(rows.read("observation", Observation)),
+        corrections=sum(rows.read("corrections", tuple[Correction, ...]), ()),
+        margin_mib=max(rows.read("shortfall", int), default=0),
+        pinning_fails=any(rows.read("pinning_fails", bool)),
+        cache_refused=frozenset(rows.read("cache_refused", str)),
+        repack_refused=frozenset(rows.read("repack_refused", str)),
+    )
+
+
+def record_measurement(workspace: Workspace, launch: Launch, measurement: Measurement) -> None:
+    """From now on this launch shows the measured speed, and others are corrected by it."""
+    machine = launch.machine
+    engine = launch.engine
+    shape = launch.known_shape
+    seen = observe(machine, shape, launch.options, engine.capabilities, launch.plan, measurement)
+    if seen:
+        seen = replace(seen, title=f"{launch.model.name} {launch.model.quant}")
+        subject = f"{seen.model_key} {seen.settings_key}"
+        _StoredRows(workspace, machine, engine).write("observation", subject, seen)
+
+
+def record_corrections(
+    workspace: Workspace, launch: Launch, flags: tuple[str, ...], found: Sequence[Correction]
+) -> None:
+    subject = f"{sums_of(launch.known_shape).key} {launch.plan.context}"
+    subject += f" {digest(flags)}" * bool(flags)
+    corrections = [replace(correction, flags=flags) for correction in found]
+    _StoredRows(workspace, launch.machine, launch.engine).write("corrections", subject, corrections)
+
+
+def record_shortfall(workspace: Workspace, machine: Machine, launch: Launch) -> None:
+    """Our own plan ran out of memory, so the next ones keep more free."""
+    rows = _StoredRows(workspace, machine, launch.engine)
+    margin_mib = max(rows.read("shortfall", int), default=0)
+    rows.write("shortfall", "", min(2 * margin_mib or _MARGIN_STEP_MIB, _MOST_MARGIN_MIB))
+
+
+def record_pinning_failure(workspace: Workspace, launch: Launch) -> None:
+    _StoredRows(workspace, launch.machine, launch.engine).write("pinning_fails", "", True)
+
+
+def refuse_cache(workspace: Workspace, launch: Launch) -> None:
+    """The planner no longer chooses the expert cache for this model. The user still can."""
+    key = sums_of(launch.known_shape).key
+    _StoredRows(workspace, launch.machine, launch.engine).write("cache_refused", key, key)
+
+
+def refuse_repack(workspace: Workspace, launch: Launch) -> None:
+    key = sums_of(launch.known_shape).key
+    _StoredRows(workspace, launch.machine, launch.engine).write("repack_refused", key, key)
+
+
+def claim_duel_offer(workspace: Workspace, launch: Launch) -> bool:
+    """True the first time that it is asked for a model."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    key = sums_of(launch.known_shape).key
+    is_first = key not in rows.read("duel_offered", str)
+    if is_first:
+        rows.write("duel_offered", key, key)
+    return is_first
+
+
+class _StoredRows:
+    """The rows of one engine on one machine."""
+
+    def __init__(self, workspace: Workspace, machine: Machine, engine: Engine) -> None:
+        self._database = workspace.database
+        self._owner = machine_key(machine), digest(engine.server, engine.capabilities.build)
+
+    def read(self, kind: str, model: type[T]) -> Iterator[T]:
+        rows = self._database.execute(
+            "SELECT value FROM calibration WHERE machine = ? AND engine = ? AND kind = ? "
+            "AND recorded_at > ? ORDER BY recorded_at DESC LIMIT ?",
+            (*self._owner, kind, time.time() - _LIFETIME_S[kind], _MOST_OF_A_KIND),
+        )
+        for row in rows:
+            with suppress(msgspec.DecodeError):  # another version's; planning does without it
+                yield msgspec.json.decode(row["value"], type=model)
+
+    def write(self, kind: str, subject: str, value: object) -> None:
+        with self._database.transaction() as connection:
+            connection.execute(
+                "DELETE FROM calibration WHERE kind = ? AND recorded_at < ?",
+                (kind, time.time() - _LIFETIME_S[kind]),
+            )
+            connection.execute(
+                "INSERT OR REPLACE INTO calibration VALUES (?, ?, ?, ?, ?, ?)",
+                (*self._owner, kind, subject, msgspec.json.encode(value).decode(), time.time()),
+            )

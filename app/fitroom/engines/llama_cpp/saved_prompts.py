@@ -1,0 +1,156 @@
+"""Saves what an engine has read before it stops, and gives that back to the next one like it.
+
+The engine restores any file of the right shape without complaint, so a file's name carries all that
+it depends on, and its checksum. Whatever goes wrong here costs only a second reading of the prompt.
+"""
+
+import hashlib
+import logging
+import os
+import uuid
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from fitroom.core.cancel import Cancel
+from fitroom.core.server import Endpoint, Launch
+from fitroom.core.task import Progress, Task
+from fitroom.engines.flags import group_flags
+from fitroom.engines.interface import PromptFolder
+from fitroom.engines.llama_cpp.command import can_open
+from fitroom.storage.files import replace_file
+
+_LEAST_TOKENS = 256  # a shorter prompt is soon read again, and must not displace a long one
+_TIMEOUT_S = 120
+_SAMPLES = 16
+_SAMPLE_BYTES = 65_536
+_CACHE_OPTIONS = ("kv", "kv_k", "kv_v", "kv_unified", "flash_attention", "swa_full", "raw_flags")
+# The user's own folder, and files that change the model though they may keep their names.
+_EXCLUDING_FLAGS = ("--slot-save-path", "--lora", "--control-vector")
+_log = logging.getLogger(__name__)
+
+
+def usable_folder(folder: PromptFolder | None, launch: Launch) -> PromptFolder | None:
+    flags = group_flags(launch.plan.options.raw_flags)
+    is_excluded = any(flag.key.startswith(_EXCLUDING_FLAGS) for flag in flags)
+    offered = launch.engine.capabilities.offers("--slot-save-path")
+    if folder and offered and not is_excluded and launch.known_shape.purpose == "chat":
+        with suppress(OSError):
+            folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return folder if can_open(folder.path) else None
+    return None
+
+
+def saved_bytes(folder: Path) -> int:
+    return sum(facts.st_size for _, facts in _newest_first(folder))
+
+
+def trim(folder: Path, limit_bytes: int = 0) -> int:
+    """Delete the oldest, down to the limit, and return the bytes that are left."""
+    for path, facts in _newest_first(folder):
+        if facts.st_size < limit_bytes:
+            limit_bytes -= facts.st_size
+        else:
+            _remove(path)
+    return saved_bytes(folder)
+
+
+class SavedPrompts:
+    def __init__(self, folder: PromptFolder, launch: Launch, endpoint: Endpoint) -> None:
+        self._folder = folder.path
+        self._limit_bytes = folder.limit_bytes
+        self._endpoint = endpoint
+        self._slots = launch.plan.slots
+        self._identity = _identity(launch)  # now: the file may be replaced while it runs
+
+    def restore(self, task: Task) -> None:
+        for slot in range(self._slots):
+            for path in self._files(slot)[:1]:
+                task.report(Progress("Restoring the last prompt"))
+                with suppress(OSError):
+                    is_whole = path.stem.endswith(_checksum(path, task.cancel))
+                    if is_whole and self._ask(slot, "restore", path, task.cancel):
+                        path.touch()
+                        continue
+                task.cancel.check()
+                _remove(path)
+
+    def save(self) -> None:
+        limit_bytes = self._limit_bytes()
+        for slot in range(self._slots if limit_bytes else 0):
+            draft = self._folder / f"{uuid.uuid4().hex}.draft"
+            earlier = self._files(slot)
+            try:
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                draft.touch(mode=0o600)
+                if self._ask(slot, "save", draft, Cancel()) >= _LEAST_TOKENS:
+                    draft.chmod(0o600)
+                    name = f"{self._identity}-{slot}-{_checksum(draft, Cancel())}.prompt"
+                    for path in earlier:
+                        _remove(path)
+                    replace_file(draft, draft.with_name(name))
+            except OSError as error:
+                _log.warning("The prompt was not saved: %s", error)
+                break
+            finally:
+                _remove(draft)
+        trim(self._folder, limit_bytes)
+
+    def _files(self, slot: int) -> list[Path]:
+        return list(self._folder.glob(f"{self._identity}-{slot}-*.prompt"))
+
+    def _ask(self, slot: int, action: str, path: Path, cancel: Cancel) -> int:
+        """The number of tokens that it saved or restored."""
+        from fitroom.net.http import session
+
+        with session(cancel, direct=True) as client:
+            reply = client.post(
+                f"{self._endpoint.url}/slots/{slot}?action={action}",
+                json={"filename": path.name},
+                headers={"Authorization": f"Bearer {self._endpoint.api_key}"},
+                timeout=_TIMEOUT_S,
+            )
+        if not reply.ok:
+            raise OSError(reply.text[:200])
+        return int(reply.json().get("n_saved") or reply.json().get("n_restored") or 0)
+
+
+def _identity(launch: Launch) -> str:
+    plan = launch.plan
+    engine = launch.engine
+    settings = [getattr(plan.options, key) for key in _CACHE_OPTIONS]
+    facts = (engine.server, engine.capabilities.build, settings, plan.speculation, plan.vision)
+    digest = hashlib.sha256(repr((facts, plan.options.projector)).encode(errors="replace"))
+    with suppress(OSError):
+        digest.update(str(Path(engine.server[0]).stat().st_mtime_ns).encode())
+    # Reading 20 GB would take minutes. Weights that differ at all differ almost everywhere.
+    for path in filter(None, (file.path for file in launch.model.needed(plan.vision))):
+        with suppress(OSError), path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            digest.update(repr((status.st_size, status.st_mtime_ns)).encode())
+            for sample in range(_SAMPLES):
+                file.seek(status.st_size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:32]
+
+
+def _checksum(path: Path, cancel: Cancel) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            cancel.check()
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
+def _newest_first(folder: Path) -> list[tuple[Path, os.stat_result]]:
+    files = []
+    for path in folder.glob("*"):
+        with suppress(OSError):
+            files.append((path, path.stat()))
+    return sorted(files, key=lambda file: -file[1].st_mtime)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,148 @@
+"""What the Models page asks for beyond the table: a quick first look, and one row in depth."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Machine
+from fitroom.core.model import Repository
+from fitroom.core.options import Aim, GivenOptions
+from fitroom.core.plan import speed_words, verdict_words
+from fitroom.core.task import Task
+from fitroom.engines.snapshot import Snapshot
+from fitroom.fitting.fit import (
+    FitInputs,
+    FitRow,
+    FitTable,
+    best_row,
+    fit_table,
+    open_fitting,
+    plan_row,
+)
+from fitroom.fitting.preview import PlanPreview
+from fitroom.hardware.machine_file import presets
+from fitroom.launch.request import last_request
+from fitroom.models.catalogue import ModelFamily, catalogue, catalogue_models, mtp_advice
+from fitroom.models.find import list_quants
+from fitroom.models.geometry import resized
+from fitroom.models.shapes import read_shape
+from fitroom.planning.recommend import Picks
+from fitroom.storage.workspace import Workspace
+
+_WHY = {
+    "recommended": "★ {}",
+    "fastest": "The fastest quant that fits.",
+    "finest": "The highest quality that fits.",
+}
+
+
+@dataclass(frozen=True)
+class BrowseSettings:
+    SECTION: ClassVar[str] = "browse"
+    source: str = ""  # what the page showed last
+    tab: str = "picks"  # or table
+    aim: Aim | None = None  # of the picks
+
+
+@dataclass(frozen=True)
+class Opening:
+    models: tuple[tuple[ModelFamily, tuple[Repository, ...]], ...]
+    saved: BrowseSettings
+    presets: dict[str, tuple[str, Machine]]
+    source: str
+    newcomer: bool  # has never run a model
+
+
+@dataclass(frozen=True)
+class RowDetails:
+    longest_context: int
+    argv: tuple[str, ...]
+    advice: tuple[str, ...]
+    needs_update: bool  # a newer engine would run it, or run it faster
+
+
+@dataclass(frozen=True)
+class View:
+    fitting: FitInputs
+    table: FitTable
+    tags: tuple[str, ...]  # for each row: recommended, fastest, finest or nothing
+    row: FitRow | None
+    details: RowDetails | None
+    why: str
+
+
+def opening(workspace: Workspace) -> Opening:
+    saved = workspace.settings.read(BrowseSettings)
+    source = saved.source or catalogue()[0].ref
+    return Opening(catalogue_models(), saved, presets(), source, last_request(workspace) is None)
+
+
+def first_ref(fitting: FitInputs) -> str:
+    repository = fitting.repository
+    return repository.chosen or next((model.ref for model in repository.models), repository.ref)
+
+
+def browse(
+    snapshot: Snapshot, source: str, online: bool, publish: Callable[[FitInputs], None], task: Task
+) -> None:
+    """Publish what is known without the network first, and then what the hub adds."""
+
+    def fit(online: bool) -> None:
+        open_fitting(snapshot, source, {}, task, online, publish)
+
+    if online:
+        with suppress(FitroomError):  # the second look fails too, unless the hub knows better
+            fit(online=False)
+    fit(online)
+    if online:
+        with suppress(OSError):
+            snapshot.workspace.settings.update(BrowseSettings, source=source)
+
+
+def view_of(fitting: FitInputs, given: GivenOptions, picked: str, task: Task) -> View:
+    """The table, with the picked row in depth; by default the one that was named or is best."""
+    table = fit_table(fitting, given, task)
+    rows = {row.model.ref: row for row in table.rows}
+    candidates = (picked, fitting.repository.chosen, table.picks.best, *rows)
+    row = next((rows[ref] for ref in candidates if ref and ref in rows), None)
+    tags = tuple(_tag(table.picks, ref) for ref in rows)
+    if row is None:
+        return View(fitting, table, tags, None, None, "")
+    why = _WHY.get(_tag(table.picks, row.model.ref), "").format(table.picks.reason)
+    return View(fitting, table, tags, row, _details(row), why)
+
+
+def _tag(picks: Picks, ref: str) -> str:
+    named = {"recommended": picks.best, "fastest": picks.fastest, "finest": picks.finest}
+    return next((tag for tag, pick in named.items() if pick == ref), "")
+
+
+def _details(row: FitRow) -> RowDetails | None:
+    if row.launch is None:
+        return None
+    shown = PlanPreview.of(row.launch)
+    advice = (
+        row.quality.warning if row.quality else None,
+        None if row.shape and row.shape.mtp_layers else mtp_advice(row.model),
+        *shown.bottlenecks,
+    )
+    lines = tuple(filter(None, advice))
+    return RowDetails(shown.longest_context or 0, shown.argv, lines, bool(shown.update_advice))
+
+
+def glance(snapshot: Snapshot, source: str, given: GivenOptions, task: Task) -> str:
+    models = list_quants(snapshot.workspace, source, task).models
+    read = models[len(models) // 2]
+    shape = read_shape(snapshot.workspace, read, task)
+    if shape.purpose != "chat":
+        return "Embedding model" if shape.purpose == "embedding" else "Draft model"
+    shapes = (shape if m is read else resized(shape, m.size_bytes) for m in models)
+    rows = [plan_row(snapshot, m, s, given, task) for m, s in zip(models, shapes, strict=True)]
+    best = best_row(rows) or rows[0]
+    if best.plan is None:
+        return ""
+    size = units.file_size(best.model.size_bytes)
+    return " · ".join(filter(None, (size, verdict_words(best.plan), speed_words(best.plan))))

@@ -1,0 +1,1 @@
+"""Saved settings for a model, and which of them a launch starts from."""

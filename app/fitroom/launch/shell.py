@@ -1,0 +1,124 @@
+"""Commands as text: written for a shell, and read back however a blog printed them."""
+
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from fitroom.core.errors import FitroomError
+from fitroom.engines.flags import is_flag
+
+SHELLS = ("sh", "powershell")
+OWN_SHELL = "powershell" if sys.platform == "win32" else "sh"
+MAX_COMMAND_CHARACTERS = 20_000
+# Stands on both sides of a variable in a word. No command can hold this character.
+MARK = "\0"
+_VARIABLE = r"""
+    \$\((?:[^()\n]|\([^()\n]*\))*\) | \$\{[^{}\n]*\} | \$(?i:env:)?\w+ | \$[@*]
+    | %[A-Za-z_]\w*% | %\* | %~\w+
+"""
+_COMMENT_LINES = r"(?:[ \t]*(?:\#|::|(?i:rem)\b).*\n)*"
+_PIECE = re.compile(
+    rf"""(?P<joined>(?<=[,|])\\\n(?=\S))
+    | (?P<space>[^\S\n]+ | [\\`^](?:[ \t]+\#.*|[ \t]*)\n{_COMMENT_LINES} | (?<!\S)[\\`^](?=\s)
+        | `\#[^`\n]*` | <\#[^\0]*?\#> | (?<!\S)\#.* | (?<![^\n])[ \t]*(?:::|@?(?i:rem)\b).*)
+    | (?P<variable>{_VARIABLE} | `\w[^`\n]*`(?=\s) | <\w[^<>\n]*> | (?<!\S)@\w+(?=\s))
+    | (?P<end>\n | && | \|\|? | &(?=\s) | (?:(?<!\S)[\d*]|&)?>+(?:&\d?)? | <
+        | ;(?=\s|\$|export\b|\S*llama-))
+    | (?:(?<==)|(?<==\ ))@?\((?P<array>\s*["']?-[^\0]*?)\)(?=[ \t]*[\n;])
+    | (?P<json>(?<![^\s=])\{{"[^\n]*?\}}(?=\s))
+    | (?<![^\W_])'(?P<single>(?:''|[^'])*)'
+    | "(?P<double>\{{(?:""|[\\`]"|[^"])*|(?:""|[\\`]"(?!\s)|[^"])*)"
+    | \\(?P<escaped>[ "'])
+    | (?P<bare>\([^\s()'"$]*\) | .)""",
+    re.VERBOSE,
+)
+_UNQUOTING: dict[str, Callable[[str], str]] = {
+    "single": lambda text: text.replace("''", "'"),
+    "double": lambda text: mark_variables(re.sub(r'[\\`"]"', '"', text).replace("\\\n", "")),
+    "variable": lambda text: f"{MARK}{text}{MARK}",
+    "array": lambda text: re.sub(r"""(?<=["'\d]),(?=[\s"'])""", " ", text),
+    "joined": lambda text: "",
+}
+
+
+def _for_powershell(word: str) -> str:
+    # It splits a bare word that starts with a dash at a dot, and reads a comma as a list.
+    if re.fullmatch(r"--?[A-Za-z][\w-]*|[A-Za-z][\w.-]*|0|-?[1-9]\d*", word, re.ASCII):
+        return word
+    return "'" + re.sub("(['‘’‚‛])", r"\1\1", word) + "'"  # it takes curly quotes for quotes
+
+
+def write_command(argv: Sequence[str], shell: str) -> str:
+    """The command with one flag a line, for `sh` (also bash and zsh) or `powershell`."""
+    quote, lead, joint = {
+        "sh": (shlex.quote, "", " \\\n  "),
+        "powershell": (_for_powershell, "& ", " `\n  "),
+    }[shell]
+    lines: list[list[str]] = [[]]
+    for word in argv:
+        if re.match(r"--?[A-Za-z]", word):
+            lines.append([])
+        lines[-1].append(quote(word))
+    return lead + joint.join(" ".join(line) for line in lines if line)
+
+
+def join_flags(words: Sequence[str]) -> str:
+    """One line that `split_flags` reads back, with Windows paths left as they are."""
+    return " ".join(w if re.fullmatch(r"[\w@%+=:,./\\-]*\w", w) else shlex.quote(w) for w in words)
+
+
+def split_flags(text: str) -> tuple[str, ...]:
+    """Unlike a shell, it expands nothing."""
+    check_size(text)
+    words = tuple(word.replace(MARK, "") for command in split_commands(text) for word in command)
+    if words and not words[0].startswith("-"):
+        raise FitroomError("bad_flags", f"Flags start with a dash, and “{words[0]}” does not.")
+    return words
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_COMMAND_CHARACTERS or MARK in text:
+        message = f"A command is text of at most {MAX_COMMAND_CHARACTERS:,} characters."
+        raise FitroomError("bad_flags", message)
+
+
+def mark_variables(text: str) -> str:
+    return re.sub(_VARIABLE, lambda found: f"{MARK}{found[0]}{MARK}", text, flags=re.VERBOSE)
+
+
+def split_commands(text: str) -> Iterator[list[str]]:
+    """The words of each command, for bash, PowerShell or cmd, with their variables marked.
+
+    A backslash in a Windows path stays one, and so does an apostrophe in a sentence.
+    """
+    text = text + "\n"
+    at = 0
+    words: list[str] = []
+    word: str | None = None
+    while piece := _PIECE.match(text, at):
+        kind = piece.lastgroup or ""
+        said = piece[kind]
+        end = piece.end()
+        if text[at] in "'\"":
+            before = word or (words[-1] if words else "")
+            is_value = before.endswith("=") or (word is None and is_flag(before))
+            if is_value and kind == "bare":
+                name = before.partition("=")[0]
+                raise FitroomError("bad_flags", f"A quote is never closed, after {name[:40]}.")
+            if not is_value and "\n" in said:
+                kind = "bare"
+                said = text[at]
+                end = at + 1
+        at = end
+        if kind not in ("space", "end"):
+            word = (word or "") + _UNQUOTING.get(kind, str)(said)
+            continue
+        if word is not None:
+            words.append(word)
+        word = None
+        if kind == "end" and words:
+            yield words
+            words = []
+    if words:
+        yield words

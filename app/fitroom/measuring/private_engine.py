@@ -1,0 +1,46 @@
+"""A private server for one question or one measurement."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fitroom.core.errors import FitroomError
+from fitroom.core.options import STEP_DOWN, chosen
+from fitroom.core.server import Launch
+from fitroom.core.task import Task
+from fitroom.engines.interface import ServeOptions, StartedEngine
+from fitroom.engines.registry import backend_of
+from fitroom.launch.recovery import remember_failure
+from fitroom.launch.server_settings import new_key
+from fitroom.net.ports import free_port
+from fitroom.storage.workspace import Workspace
+
+
+@contextmanager
+def temporary_server(
+    workspace: Workspace, launch: Launch, task: Task, extra_flags: Sequence[str] = ()
+) -> Iterator[StartedEngine]:
+    """It is not restarted: if it dies under the block, that is the error. Hold a lease for it."""
+    task.cancel.check()
+    serving = ServeOptions(
+        free_port(), new_key(), extra_flags=tuple(extra_flags), can_step_down=False
+    )
+    engine = backend_of(launch.engine).start(workspace, launch, serving, task)
+    try:
+        for notice in engine.notices:
+            task.tell(notice)
+        engine.wait_until_ready(task)
+        try:
+            yield engine
+        except Exception as error:
+            task.cancel.sleep(0.1)  # its connections close a moment before it can be seen to exit
+            failure = engine.failure(task)
+            if failure:
+                raise failure from error
+            raise
+    except FitroomError as failure:
+        may_be_a_trial = not chosen(launch.options).keys().isdisjoint(STEP_DOWN["speed"])
+        if failure.code == "repack_failed" or not may_be_a_trial:  # the tuner never varies repack
+            remember_failure(workspace, launch, failure)
+        raise
+    finally:
+        engine.stop()

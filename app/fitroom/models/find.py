@@ -1,0 +1,275 @@
+"""From what a user typed, pasted or dropped to a repository's quants, or to one model."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.model import Model, Repository
+from fitroom.core.task import Progress, Task
+from fitroom.models import starter
+from fitroom.models.catalogue import catalogue_listing, describe
+from fitroom.models.hub.address import MAX_SOURCE_CHARACTERS, Address, is_repo, parse_address
+from fitroom.models.hub.endpoint import hub_endpoint, open_hub
+from fitroom.models.hub.listing import (
+    FileListing,
+    group_files,
+    left_out_notes,
+    match_model,
+    no_such_quant,
+)
+from fitroom.models.library.find_local import list_local, local_model
+from fitroom.models.library.model_store import ModelStore
+from fitroom.models.shapes import with_roles
+from fitroom.net.retry import RetryPolicy
+from fitroom.storage.file_names import original_name
+from fitroom.storage.files import full_path, write_atomically
+from fitroom.storage.workspace import Workspace
+
+MAX_SEARCH_CHARACTERS = 200
+_PATIENT = RetryPolicy(waits_s=(0.5, 1, 2), stall_s=20)
+_BRISK = RetryPolicy(
+    waits_s=(), longest_wait_s=0, connect_s=4, stall_s=8
+)  # with a list to fall back on
+
+
+def list_quants(workspace: Workspace, source: str, task: Task, online: bool = True) -> Repository:
+    """The quants of a repository, an address, a folder, a file or the starter."""
+    named = _interpret(workspace, source)
+    if isinstance(named, Path):
+        return list_local(workspace, named, task)
+    if named is None:
+        return replace(starter.STARTER, models=(_starter(workspace),), live=True)
+    repository = _with_downloads(workspace, _repository(workspace, named, task, online)[0])
+    if named.pick is None:
+        return repository
+    chosen = match_model(repository.models, named.pick)
+    if chosen:
+        return replace(repository, chosen=chosen.ref)
+    return replace(repository, notes=(*repository.notes, f"{named.pick} is not one of its quants."))
+
+
+def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) -> Model:
+    """What has been downloaded is found without a network, unless `fresh` asks for the latest."""
+    folder, _, label = ref.rpartition(":")
+    if _is_folder_and_label(folder, ref):
+        models = list_local(workspace, Path(os.path.normpath(full_path(folder))), task).models
+        model = match_model(models, label)
+        if model is None:
+            raise no_such_quant(folder, models, label)
+        ref = model.ref
+    named = _interpret(workspace, ref)
+    if isinstance(named, Path):
+        return local_model(workspace, named, task)
+    if named is None:
+        return _starter(workspace)
+    model_store = ModelStore(workspace)
+    # Only the exact label is safe here: a shorter one may name another quant on the hub.
+    if not fresh and (held := _held(model_store, f"{named.ref}:{named.pick}")):
+        return held
+    repository, listing, failure = _repository(workspace, named, task, online=True)
+    if failure or not fresh:
+        repository = _with_downloads(workspace, repository)
+    try:
+        return model_store.locate(_choose(repository, listing, named.pick))
+    except FitroomError:
+        if failure is None or (named.pick is None and len(repository.models) > 1):
+            raise
+    return model_store.locate(relist(workspace, ref, task))  # what we remember may be only a part
+
+
+def relist(workspace: Workspace, ref: str, task: Task) -> Model:
+    """The model as the hub has it now, with its commit and checksums; never from memory."""
+    address = parse_address(ref.strip(), hub_endpoint(workspace))
+    if address is None:
+        raise FitroomError("unknown_model", f"{ref} is not on a hub, so it cannot be downloaded.")
+    listing = _fetch_listing(workspace, address, task, _PATIENT)
+    return _choose(describe(listing), listing, address.pick)
+
+
+def search_hub(workspace: Workspace, words: str, task: Task) -> tuple[str, ...]:
+    """Repositories of GGUF files, the most downloaded first."""
+    from fitroom.models.hub.client import HubClient
+
+    if len(words) > MAX_SEARCH_CHARACTERS:
+        message = f"A search can have at most {MAX_SEARCH_CHARACTERS} characters."
+        raise FitroomError("too_long", message)
+    if not words.split():
+        return ()
+    task.report(Progress("Searching"))
+    return HubClient(open_hub(workspace), task, _PATIENT).search(" ".join(words.split()))
+
+
+def is_source(workspace: Workspace, text: str) -> bool:
+    """Whether `text` is meant for `list_quants`, and is not words to search for."""
+    try:
+        _interpret(workspace, text)
+    except FitroomError as error:
+        return error.code != "unknown_model"
+    return True
+
+
+def _interpret(workspace: Workspace, source: str) -> Path | Address | None:
+    """None is the starter."""
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        message = f"A model's name or address can have at most {MAX_SOURCE_CHARACTERS} characters."
+        raise FitroomError("too_long", message)
+    text = source.strip().strip("\"'")  # Windows puts a copied path in quotes
+    if text.casefold() == starter.MODEL.ref:
+        return None
+    if text.lower().startswith("file://"):
+        from urllib.request import url2pathname
+
+        text = url2pathname(urlsplit(text).path)
+    path = os.path.expanduser(text)  # noqa: PTH111 (pathlib raises on an unknown user)
+    for candidate in (source, path, original_name(path)):
+        if candidate and os.path.lexists(candidate):
+            return Path(os.path.abspath(candidate))  # noqa: PTH100 (links keep the shards' names)
+    address = parse_address(text, hub_endpoint(workspace))
+    if address:
+        return address
+    if text.lower().endswith(".gguf") or "/" in text or "\\" in text:
+        raise FitroomError("missing_file", f"There is no file or folder at {text}.")
+    message = f"{text!r} is not a model. Give a GGUF file, owner/repo:QUANT, or starter."
+    raise FitroomError("unknown_model", message)
+
+
+def _is_folder_and_label(folder: str, ref: str) -> bool:
+    """Not so for a drive's letter, or for a repository that a folder happens to be named after."""
+    is_other = len(folder) < 2 or is_repo(folder.partition("@")[0]) or os.path.lexists(ref)
+    return not is_other and os.path.isdir(full_path(folder))  # noqa: PTH112 (it raises nothing)
+
+
+def _starter(workspace: Workspace) -> Model:
+    model_store = ModelStore(workspace)
+    return _held(model_store, starter.MODEL.ref) or model_store.locate(starter.MODEL)
+
+
+def _held(model_store: ModelStore, ref: str) -> Model | None:
+    pulled = (
+        model for model in model_store.index.pulled() if model.ref.casefold() == ref.casefold()
+    )
+    return next(map(model_store.locate, filter(model_store.may_hold, pulled)), None)
+
+
+def _choose(repository: Repository, listing: FileListing, pick: str | None) -> Model:
+    quants = group_files(listing)
+    models = repository.models
+    incomplete = dict(quants.incomplete)
+    if pick is None and len(models) == 1:
+        return models[0]
+    if pick and (model := match_model([*models, *incomplete], pick)):
+        if model in incomplete:
+            raise FitroomError("missing_shard", incomplete[model])
+        return model
+    error = no_such_quant(repository.ref, models, pick)
+    if pick and (named := [name for name in quants.others if pick.casefold() in name.casefold()]):
+        message = f"{error.message} {named[0]} is not a model that runs on its own."
+        raise FitroomError(error.code, message)
+    raise error
+
+
+def _repository(
+    workspace: Workspace, address: Address, task: Task, online: bool
+) -> tuple[Repository, FileListing, FitroomError | None]:
+    """The hub's listing; or else the one that we remember, and why."""
+    known = _cached_listing(workspace, address) or catalogue_listing(address.ref)
+    if known is None and (here := _downloaded(ModelStore(workspace), address.ref)):
+        known = FileListing(here[0].ref.partition(":")[0], ())
+    if not online:
+        if known is None:
+            raise FitroomError("offline", f"{address.ref} has not been listed on this computer.")
+        return describe(known), known, None
+    if known and known.ref.casefold() == address.ref.casefold():
+        address = replace(address, repo=known.ref.partition("@")[0])
+    try:
+        listing = _fetch_listing(workspace, address, task, _BRISK if known else _PATIENT)
+    except FitroomError as error:
+        if known is None or isinstance(error, Cancelled):
+            raise
+        repository = describe(known)
+        if not repository.models and not _downloaded(ModelStore(workspace), known.ref):
+            raise
+        note = f"{error.message} This list is from memory, and may be out of date."
+        return replace(repository, notes=(note, *repository.notes)), known, error
+    return replace(describe(listing), live=True), listing, None
+
+
+def _fetch_listing(
+    workspace: Workspace, address: Address, task: Task, policy: RetryPolicy
+) -> FileListing:
+    task.report(Progress(f"Listing {address.ref}"))
+    from fitroom.models.hub.client import HubClient
+
+    listing = HubClient(open_hub(workspace), task, policy).listing(address)
+    listing = with_roles(workspace, listing, task)
+    quants = group_files(listing)
+    if not quants.models:
+        if quants.incomplete:
+            raise FitroomError("missing_shard", quants.incomplete[0][1])
+        message = (
+            f"{listing.ref} has no GGUF model. Search for its name with “GGUF” to find one that "
+            "has been converted."
+        )
+        if quants.refused:
+            message = f"{listing.ref} has only unsafe file names, such as {quants.refused[0]!r}."
+        elif notes := left_out_notes(quants):
+            message = " ".join((f"{listing.ref} has no GGUF model.", *notes))
+        raise FitroomError("no_gguf", message)
+    with suppress(OSError):  # a full disk must not stop a listing
+        for ref in {address.ref.casefold(), listing.ref.casefold()}:  # it may have been renamed
+            write_atomically(_cache_path(workspace, ref), msgspec.json.encode(listing))
+    return listing
+
+
+def _cache_path(workspace: Workspace, ref: str) -> Path:
+    key = hashlib.sha256(ref.casefold().encode(errors="replace")).hexdigest()[:32]
+    return workspace.cache / "listings" / f"{key}.json"
+
+
+def _cached_listing(workspace: Workspace, address: Address) -> FileListing | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(
+            _cache_path(workspace, address.ref).read_bytes(), type=FileListing
+        )
+    return None
+
+
+def _downloaded(model_store: ModelStore, repository_ref: str) -> list[Model]:
+    prefix = f"{repository_ref.casefold()}:"
+    pulled = (
+        model for model in model_store.index.pulled() if model.ref.casefold().startswith(prefix)
+    )
+    return [model for model in map(model_store.locate, pulled) if model.path]
+
+
+def _with_downloads(workspace: Workspace, repository: Repository) -> Repository:
+    """Fill in the paths. A downloaded file stays in use when its publisher replaces it."""
+    model_store = ModelStore(workspace)
+    models = {model.ref.casefold(): model_store.locate(model) for model in repository.models}
+    notes = list(repository.notes)
+    for here in _downloaded(model_store, repository.ref):
+        listed = models.get(here.ref.casefold())
+        if listed and listed.path and listed.files[0].sha256:
+            continue
+        if not listed and any(model.path == here.path for model in models.values()):
+            continue  # it was pulled under another label
+        models[here.ref.casefold()] = here
+        if listed and listed.files[0].sha256:
+            notes.append(
+                f"The publisher has replaced {here.quant} since you downloaded it. "
+                f"To get the new file, delete yours or run `fitroom pull {here.ref}`."
+            )
+    for model in models.values():
+        if not model.path and (twin := model_store.lookalike(model.files[0])):
+            notes.append(
+                f"{model.quant} seems to be here already, as {twin}. If its checksum agrees, "
+                "Run uses that file and downloads nothing."
+            )
+    ordered = sorted(models.values(), key=lambda model: model.size_bytes)
+    return replace(repository, models=tuple(ordered), notes=tuple(notes))

@@ -1,0 +1,1 @@
+"""Hugging Face and its mirrors: addresses, tokens, listings and search."""

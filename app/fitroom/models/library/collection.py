@@ -1,0 +1,379 @@
+"""The models on this computer, whoever downloaded them: list, add, verify, delete and forget."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+from fitroom.core import units
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.model import Model
+from fitroom.core.server import Phase, ServerState
+from fitroom.core.task import Choice, Question, Task
+from fitroom.models.hub.listing import match_model
+from fitroom.models.library.find_local import list_local
+from fitroom.models.library.index import KnownFile, UnfinishedPull
+from fitroom.models.library.local import OLLAMA_ONLY, LocalModel, local_models
+from fitroom.models.library.model_store import LibrarySettings, ModelStore
+from fitroom.models.library.pull import measure_pull
+from fitroom.models.library.scan import scan_files
+from fitroom.models.library.stores import FITROOM
+from fitroom.net.disk import free_bytes, sha256_of
+from fitroom.net.partial import Partial
+from fitroom.process.programs import running_programs
+from fitroom.storage.database import unless_full
+from fitroom.storage.file_names import original_name, typable_name
+from fitroom.storage.files import full_path, is_full
+from fitroom.storage.workspace import Workspace
+
+Status = Literal["ready", "offline", "incomplete", "damaged", "unreadable", "ollama_only"]
+_STATUSES: dict[str, Status] = {
+    "missing_shard": "incomplete",
+    "checksum_mismatch": "damaged",
+    "truncated_gguf": "damaged",
+    "bad_gguf": "damaged",
+}
+
+
+@dataclass(frozen=True)
+class LibraryEntry:
+    model: Model
+    status: Status
+    problem: str  # why it is not ready
+    has_mtp: bool
+    pulled: bool  # its ref names a hub's model, so it can be fetched again
+    shards: tuple[KnownFile, ...]
+    companions: tuple[KnownFile, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.shards[0].path
+
+    @property
+    def title(self) -> str:
+        return f"{self.model.name} {self.model.quant}"
+
+    @property
+    def owner(self) -> str:
+        return self.shards[0].store.owner
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.shards)
+
+    @property
+    def deletable(self) -> bool:
+        return self.owner == FITROOM and self.status != "offline"
+
+    @property
+    def verified(self) -> bool:
+        return all(file.sha256 and file.sha256 == file.expected_sha256 for file in self.shards)
+
+    @property
+    def embeds(self) -> bool:
+        return self.shards[0].facts.embeds
+
+    @property
+    def sees_images(self) -> bool:
+        return bool(self.model.projector and self.model.projector.path)
+
+
+@dataclass(frozen=True)
+class PartialPull:
+    pull: UnfinishedPull
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Library:
+    entries: tuple[LibraryEntry, ...]
+    partial: tuple[PartialPull, ...]
+    folder: Path
+    own_bytes: int  # of Fitroom's files, partial ones included
+    other_bytes: int
+    free_bytes: int | None  # None while the models folder is offline
+    added: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def entry(self, text: str) -> LibraryEntry:
+        """The entry with this ref, path or name."""
+        path = _absolute(text)
+        (repo, _, quant) = text.casefold().partition(":")
+        siblings = [e.model for e in self.entries if e.model.ref.casefold().startswith(f"{repo}:")]
+        picked = match_model(siblings, quant) if quant else None
+        entries = self.entries
+        words = text.casefold()
+        for found in (
+            [e for e in entries if any(file.path == path for file in e.shards)],
+            [e for e in entries if e.model.ref.casefold() == words or e.model is picked],
+            [e for e in entries if e.model.name.casefold() == words],
+        ):
+            if len(found) == 1:
+                return found[0]
+        message = f"{text} is not one model of the library. `fitroom models` lists them."
+        raise FitroomError("not_in_library", message)
+
+
+def list_library(workspace: Workspace, task: Task) -> Library:
+    model_store = ModelStore(workspace)
+    notes: list[str] = []
+    here, offline = (
+        [f for f in fs if not f.forgotten] for fs in scan_files(model_store, task, notes.append)
+    )
+    pulled = {model.files[0].sha256: model for model in model_store.index.pulled()}
+    entries = [_entry(model_store, local, pulled) for local in local_models(here)]
+    entries += [_offline(_entry(model_store, local, pulled)) for local in local_models(offline)]
+    partial = [
+        PartialPull(pull, *measure_pull(model_store, pull.model, pull.vision))
+        for pull in model_store.index.unfinished()
+    ]
+    begun = {
+        model_store.place(file) for p in partial for file in p.pull.model.needed(p.pull.vision)
+    }
+    entries = [e for e in entries if not (e.status == "incomplete" and e.path in begun)]
+    entries.sort(key=lambda e: (e.owner != FITROOM, e.model.name.casefold(), e.size_bytes, e.path))
+    own = sum(file.size_bytes for file in here if file.store.owner == FITROOM)
+    free = None
+    try:
+        model_store.check_connected()
+        with suppress(OSError):
+            free = free_bytes(model_store.folder)
+    except FitroomError as error:
+        notes.append(error.message)
+    if is_full(workspace.home):
+        notes.append(
+            f"The disk that holds {workspace.home} is full, so nothing can be saved. "
+            "Deleting a model makes room."
+        )
+    return Library(
+        tuple(entries),
+        tuple(partial),
+        model_store.folder,
+        own + sum(Partial(place).size_bytes for place in begun),
+        sum(file.size_bytes for file in here) - own,
+        free,
+        tuple(map(typable_name, workspace.settings.read(LibrarySettings).added)),
+        tuple(notes),
+    )
+
+
+def _entry(
+    model_store: ModelStore, local: LocalModel, pulled: dict[str | None, Model]
+) -> LibraryEntry:
+    first = local.shards[0]
+    model = local.model
+    companions = local.companions
+    named = pulled.get(first.expected_sha256)
+    if named and (named := model_store.locate(named)).path not in (None, first.path):
+        named = None  # a second copy goes by its path
+    if named:
+        paths = (file.path for file in named.needed(True)[len(named.files) :] if file.path)
+        companions = tuple(
+            dict.fromkeys((*companions, *filter(None, map(model_store.known.get, paths))))
+        )
+    status: Status = "ready"
+    problem = local.problem.message if local.problem else ""
+    if local.problem:
+        status = _STATUSES.get(local.problem.code, "unreadable")
+    elif first.facts.ollama_only:
+        status = "ollama_only"
+        problem = OLLAMA_ONLY
+    has_mtp = local.has_mtp or bool(named and named.mtp_head)
+    return LibraryEntry(
+        named or model, status, problem, has_mtp, bool(named), local.shards, companions
+    )
+
+
+def _offline(entry: LibraryEntry) -> LibraryEntry:
+    problem = f"{entry.shards[0].store.root} is offline. It comes back when its drive does."
+    return replace(entry, status="offline", problem=problem)
+
+
+def _absolute(path: str | Path) -> Path:
+    path = full_path(path)
+    return Path(os.path.normpath(path if os.path.lexists(path) else original_name(str(path))))
+
+
+def add_paths(workspace: Workspace, paths: Iterable[Path], task: Task) -> list[Path]:
+    """List these folders and files from now on, where they lie. Return the ones that were taken.
+
+    A path that holds no model is told to the task; if none holds one, that is an error.
+    """
+    taken = []
+    refusals = []
+    for path in map(_absolute, paths):
+        try:
+            _check_addable(workspace, path, task)
+            taken.append(path)
+        except FitroomError as error:
+            task.cancel.check()
+            refusals.append(error)
+    if refusals and not taken:
+        raise refusals[0]
+    for refusal in refusals:
+        task.tell(refusal.message)
+    workspace.settings.change(
+        LibrarySettings, lambda now: {"added": tuple(dict.fromkeys((*now.added, *map(str, taken))))}
+    )
+    model_store = ModelStore(workspace)
+    again = [
+        k
+        for k in model_store.known.values()
+        if k.forgotten and any(map(k.path.is_relative_to, taken))
+    ]
+    model_store.save(*(replace(known, forgotten=False) for known in again))
+    return taken
+
+
+def _check_addable(workspace: Workspace, path: Path, task: Task) -> None:
+    if not os.path.exists(path):  # noqa: PTH110 (it raises nothing)
+        raise FitroomError("missing_file", f"There is no file or folder at {path}.")
+    if not path.is_dir():  # a folder may be filled later, and a lone projector may find its model
+        try:
+            list_local(workspace, path, task)
+        except FitroomError as error:
+            if error.code != "not_a_model":
+                raise
+
+
+def remove_added(workspace: Workspace, place: str) -> bool:
+    """Stop listing a folder or a file that was added. Return whether it had been."""
+
+    def others(now: LibrarySettings) -> tuple[str, ...]:
+        return tuple(other for other in now.added if _absolute(other) != _absolute(place))
+
+    before = workspace.settings.read(LibrarySettings)
+    was_added = others(before) != before.added
+    if was_added:
+        workspace.settings.change(LibrarySettings, lambda now: {"added": others(now)})
+    return was_added
+
+
+def verify(workspace: Workspace, entry: LibraryEntry, task: Task) -> bool:
+    """Read every byte. Raise if a file is damaged; return whether checksums were published."""
+    if entry.status in ("offline", "incomplete"):
+        raise FitroomError(entry.status, entry.problem)
+    model_store = ModelStore(workspace)
+    damaged = []
+    for file in (*entry.shards, *entry.companions):
+        checked = replace(file, sha256=sha256_of(file.path, task))
+        with unless_full():
+            model_store.save(checked)
+        if checked.damaged:
+            damaged.append(file.path)
+    if damaged:
+        message = f"{damaged[0]} is damaged: its sha256 is not the published one."
+        raise FitroomError(
+            "checksum_mismatch", message, Fix.DOWNLOAD_AGAIN if entry.pulled else None
+        )
+    if entry.status in ("damaged", "unreadable") and entry.shards[0].facts.error:
+        raise FitroomError(*entry.shards[0].facts.error)
+    return all(file.expected_sha256 for file in entry.shards)
+
+
+def verdict(entry: LibraryEntry, published: bool) -> str:
+    if published:
+        return f"{entry.title} is intact: its sha256 is the published one."
+    return (
+        f"{entry.title} is whole, and every byte can be read. "
+        "Fitroom knows no published checksum to compare it with."
+    )
+
+
+def prepare_download_again(workspace: Workspace, ref: str, task: Task) -> None:
+    """Find which of a pulled model's files are damaged, so that the next pull mends those."""
+    try:
+        entry = list_library(workspace, task).entry(ref)
+    except FitroomError as error:
+        if error.code != "not_in_library":
+            raise
+        entry = None
+    if entry is None or not entry.pulled:
+        message = f"Fitroom did not download {ref}, so it cannot fetch it again."
+        raise FitroomError("not_downloaded", message)
+    try:
+        verify(workspace, entry, task)
+    except FitroomError as error:
+        if error.code in ("checksum_mismatch", "incomplete"):
+            return
+        raise
+    message = f"{verdict(entry, True)} Another download would bring the same file."
+    raise FitroomError("not_damaged", message, Fix.UPDATE_ENGINE)
+
+
+def delete(
+    workspace: Workspace, entry: LibraryEntry, task: Task, server: ServerState | None = None
+) -> str:
+    """Ask, then delete Fitroom's own files, or forget another's. Return what happened."""
+    if not entry.deletable:
+        text = f"Take {entry.title} off the list? Its files stay where they are:\n\n{entry.path}"
+        task.ask(Question("confirm_forget", text, (Choice("forget", "Forget"),)))
+        return forget(workspace, entry)
+    library = list_library(workspace, task)
+    shared = {f.path for e in library.entries if e.path != entry.path for f in e.companions}
+    ours = [f for f in entry.companions if f.store.owner == FITROOM and f.path not in shared]
+    files = [*entry.shards, *ours]
+    check_not_running(server, files)
+    size = units.file_size(sum(file.size_bytes for file in files))
+    names = "\n".join(str(file.path) for file in files)
+    text = (
+        f"Delete {entry.title} from the disk? This frees {size}, and cannot be undone.\n\n{names}"
+    )
+    task.ask(Question("confirm_delete", text, (Choice("delete", "Delete"),)))
+    model_store = ModelStore(workspace)
+    for file in files:
+        try:
+            with Partial(file.path).held(None):
+                file.path.unlink(missing_ok=True)
+        except OSError as error:
+            message = f"Cannot delete {file.path}: {error.strerror}. A program may be using it."
+            raise FitroomError("undeletable", message) from error
+    with unless_full():  # the next scan drops the rows
+        model_store.save(drop=[file.path for file in files])
+        model_store.index.drop_pulled(entry.model.ref)
+    tidy([(file.path, file.store.root) for file in files])
+    return f"Deleted {entry.title}, which frees {size}."
+
+
+def forget(workspace: Workspace, entry: LibraryEntry) -> str:
+    """Stop listing a model. Its files are not touched."""
+    model_store = ModelStore(workspace)
+    if entry.owner == FITROOM and entry.status == "offline":
+        files = (*entry.shards, *entry.companions)
+        model_store.save(drop=[file.path for file in files if not file.is_unchanged()])
+    else:
+        model_store.save(*(replace(file, forgotten=True) for file in entry.shards))
+        remove_added(workspace, str(entry.path))
+    return f"{entry.title} is off the list. Add its file or folder to bring it back."
+
+
+def tidy(removed: Sequence[tuple[Path, Path]]) -> None:
+    """Clear away the locks and the empty folders that files left, each under its root."""
+    for path, root in removed:
+        with suppress(OSError):
+            Partial(path).lock.unlink(missing_ok=True)
+            for folder in path.parents:
+                if root not in folder.parents:
+                    break
+                folder.rmdir()
+
+
+_FILE_FLAGS = ("-m", "--model", "-mm", "--mmproj", "-md", "--model-draft", "--spec-draft-model")
+
+
+def check_not_running(server: ServerState | None, files: Iterable[KnownFile]) -> None:
+    """`server` is this process's. Another's engine is known by its command line."""
+    paths = {str(file.path): file.path for file in files}
+    if server and server.launch and server.phase not in (Phase.STOPPED, Phase.FAILED):
+        model = server.launch.model
+        if any(str(file.path) in paths for file in model.needed(True)):
+            raise FitroomError("busy", f"{model.name} is running. Stop the server first.")
+    for program in running_programs() if paths else ():
+        for flag, value in pairwise(program.arguments):
+            if flag in _FILE_FLAGS and value in paths:
+                who = f"{program.name} (process {program.pid})"
+                raise FitroomError("busy", f"{who} is running {paths[value].name}. Stop it first.")

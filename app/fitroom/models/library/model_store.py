@@ -1,0 +1,233 @@
+"""Where a hub's file belongs on this computer, and whether it is here already.
+
+The first release stored full paths. They are mended here when the data folder has been moved.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import ClassVar
+from urllib.parse import quote
+
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.model import Model, ModelFile
+from fitroom.core.task import Task
+from fitroom.models import starter
+from fitroom.models.hub.address import is_repo
+from fitroom.models.library.index import Index, KnownFile, examine
+from fitroom.models.library.stores import (
+    ADDED,
+    CHOSEN,
+    FITROOM,
+    Found,
+    Store,
+    find_files,
+    look_at,
+    other_programs,
+)
+from fitroom.models.names import is_safe, shard_name
+from fitroom.net.disk import sha256_of
+from fitroom.storage.database import unless_full
+from fitroom.storage.files import full_path
+from fitroom.storage.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class LibrarySettings:
+    SECTION: ClassVar[str] = "library"
+    added: tuple[str, ...] = ()  # folders and files to list, besides other programs'
+    folder_confirmed: bool = False  # the user has seen where downloads go
+
+
+class ModelStore:
+    """The models folder and the index, as they were when this was made."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self.index = Index(workspace.database)
+        self.known = files_at_home(workspace, self.index)
+        self.folder = workspace.models_folder().absolute()
+        self.default_folder = (workspace.home / "models").absolute()
+
+    @cached_property
+    def _by_sha256(self) -> dict[str | None, list[KnownFile]]:
+        files = defaultdict(list)
+        for known in self.known.values():
+            files[known.sha256].append(known)
+        return files
+
+    def stores(self) -> list[Store]:
+        """A file under two of them belongs to the earlier."""
+        added = self._workspace.settings.read(LibrarySettings).added
+        return [
+            *other_programs(),
+            Store(FITROOM if self.folder == self.default_folder else CHOSEN, self.folder),
+            *(Store(ADDED, full_path(place)) for place in added),
+        ]
+
+    def search(self, cancel: Cancel, note: Callable[[str], object]) -> Iterator[Found]:
+        """Every GGUF in every store, once, however many links lead to it."""
+        # Our downloads stay ours in another program's folder, or in an earlier models folder.
+        ours = [look_at(path, k.store) for path, k in self.known.items() if self.owns(path)]
+        stored = (found for store in self.stores() for found in find_files(store, cancel, note))
+        seen = set()
+        for found in chain(filter(None, ours), stored):
+            if found.inode not in seen:
+                seen.add(found.inode)
+                yield found
+
+    def owns(self, path: Path) -> bool:
+        known = self.known.get(path)
+        return known.store.owner == FITROOM if known else path.is_relative_to(self.default_folder)
+
+    def place(self, file: ModelFile) -> Path:
+        repo = file.repo or starter.REPO
+        if not (is_repo(repo) and is_safe(file.name)):
+            raise FitroomError("unsafe_name", f"{file.name!r} is not a safe name for a file.")
+        if file in starter.SOURCES:  # deleted after use, so kept apart from a user's own copy
+            return self.folder.joinpath(repo, ".converting", file.name)
+        branch = f"@{quote(file.branch, safe='').replace('.', '%2E')}" if file.branch else ""
+        return self.folder.joinpath(repo + branch, file.name)
+
+    def check_connected(self) -> None:
+        """Making a missing folder anew would fill the system's disk in an absent drive's name."""
+        held = any(path.is_relative_to(self.folder) for path in self.known)
+        if held and not self.folder.is_dir() and self.folder != self.default_folder:
+            message = (
+                f"The models folder {self.folder} is offline. "
+                "Connect its drive, or choose another folder in Settings."
+            )
+            raise FitroomError("folder_offline", message, Fix.OPEN_SETTINGS)
+
+    def locate(self, model: Model) -> Model:
+        """Fill in the paths of the files that are here. Nothing is read but the index."""
+        if not any(file.repo for file in model.files) and model.ref != starter.MODEL.ref:
+            return model
+        model = model.with_files(lambda file: replace(file, path=next(self._copies(file), None)))
+        if len(model.files) == 1:
+            return model
+        # An engine finds the later shards by the first one's name, so they must lie together.
+        for first in self._copies(model.files[0]):
+            numbers = range(1, len(model.files) + 1)
+            paths = [first.with_name(shard_name(first.name, number)) for number in numbers]
+            shards = list(zip(model.files, paths, strict=True))
+            if all(path in self._copies(file) for file, path in shards):
+                return replace(model, files=tuple(replace(f, path=path) for f, path in shards))
+        files = (f if f.path == self.place(f) else replace(f, path=None) for f in model.files)
+        return replace(model, files=tuple(files))
+
+    def may_hold(self, model: Model) -> bool:
+        """Whether a pulled model's file is still here, though it may have been touched since."""
+        sha256 = model.files[0].sha256
+        return any(k.expected_sha256 == sha256 and k.path.exists() for k in self.known.values())
+
+    def lookalike(self, file: ModelFile) -> Path | None:
+        """A file of the same size that has not been checksummed yet."""
+        for known in self.known.values():
+            unchecked = not (known.sha256 or known.forgotten)
+            possible = file.sha256 and known.expected_sha256 in (None, file.sha256)
+            if known.size_bytes == file.size_bytes and unchecked and possible:
+                return known.path if known.is_unchanged() else None
+        return None
+
+    def _copies(self, file: ModelFile) -> Iterator[Path]:
+        place = self.place(file)
+        if file.sha256:
+            same = [k for k in self._by_sha256.get(file.sha256, ()) if not k.forgotten]
+            same.sort(key=lambda known: known.path != place)
+            yield from (known.path for known in same if known.is_unchanged())
+        elif found := look_at(place, Store(FITROOM, self.folder)):
+            # With no checksum to go by, its place vouches for it: only whole files get there.
+            known = self.known.get(place)
+            sized = not file.revision or file.size_bytes in (None, found.size_bytes)
+            if sized and not (known and (known.damaged or not known.is_same(found))):
+                yield place
+
+    def adopt(self, files: list[ModelFile], task: Task) -> None:
+        """Checksum whatever has the size of one of `files`, so that `locate` finds true copies."""
+        wanted = {file.sha256: file for file in files if file.sha256}
+        found_all = self.search(task.cancel, lambda _: None) if wanted else ()
+        for found in sorted(found_all, key=lambda found: found.store.owner != FITROOM):
+            sizes = {file.size_bytes for file in wanted.values()}
+            if found.size_bytes not in sizes or found.named_sha256 not in (None, *wanted):
+                continue
+            known = examine(found, self.known.get(found.path))
+            if known.forgotten:
+                continue
+            try:
+                sha256 = known.sha256 or sha256_of(found.path, task)
+            except OSError:
+                continue
+            expected = sha256 if sha256 in wanted else known.expected_sha256
+            self.save(replace(known, sha256=sha256, expected_sha256=expected))
+            if wanted.pop(sha256, None) and found.store.owner != FITROOM:
+                task.tell(f"{found.path} is the same file, so it is used where it lies.")
+
+    def record(self, path: Path, sha256: str) -> KnownFile:
+        """Remember a file that has just been downloaded."""
+        found = look_at(path, Store(FITROOM, self.folder))
+        if found is None:
+            raise FitroomError("missing_file", f"{path} vanished as soon as it was downloaded.")
+        before = self.known.get(path)
+        if before and before.is_same(found):
+            found = replace(found, store=before.store)  # it was there already
+        self.save(replace(examine(found, None), sha256=sha256, expected_sha256=sha256))
+        return self.known[path]
+
+    def save(self, *files: KnownFile, drop: Sequence[Path] = ()) -> None:
+        """This object knows of the change even if the disk has no room for it."""
+        for path in drop:
+            self.known.pop(path, None)
+        self.known.update({file.path: file for file in files})
+        vars(self).pop("_by_sha256", None)
+        self.index.change_files(files, drop)
+
+
+def files_at_home(workspace: Workspace, index: Index) -> dict[Path, KnownFile]:
+    """The index's files, with those of the former data folder placed in this one."""
+    known = index.files()
+    early = [file for file in known.values() if file.facts.version == 0]
+    homes = (_former_home(file, workspace, known) for file in early)
+    former = next(filter(None, homes), None)
+    if former is None:
+        return known
+
+    def here(path: Path) -> Path:
+        return workspace.home / path.relative_to(former) if path.is_relative_to(former) else path
+
+    stale = [file for file in early if file.path.is_relative_to(former)]
+    mended = [
+        replace(file, path=here(file.path), store=Store(file.store.owner, here(file.store.root)))
+        for file in stale
+    ]
+    with unless_full():
+        workspace.settings.adopt_paths(former)
+        index.change_files(mended, [file.path for file in stale])
+    for file in stale:
+        del known[file.path]
+    return known | {file.path: file for file in mended}
+
+
+def _former_home(
+    file: KnownFile, workspace: Workspace, known: dict[Path, KnownFile]
+) -> Path | None:
+    root = file.store.root
+    home = workspace.home
+    if root.is_relative_to(home) or not file.path.is_relative_to(root):
+        return None
+    for folder in root.parents:
+        twin = home / file.path.relative_to(folder)
+        was_copied = os.path.exists(folder / workspace.database.path.name)  # noqa: PTH110 (it raises nothing)
+        was_moved = file.store.owner == FITROOM and not os.path.exists(root)  # noqa: PTH110
+        if (was_copied or was_moved) and twin not in known and twin.is_file():
+            return folder
+        # A copy that left the models out must not delete the original's either.
+        is_its_own = root == folder / "models" and root != workspace.models_folder()
+        if was_copied and is_its_own and file.store.owner == FITROOM:
+            return folder
+    return None

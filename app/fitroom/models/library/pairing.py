@@ -1,0 +1,115 @@
+"""Finds the projector or the MTP head that was made for a model, in time linear in their number."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import product
+
+from fitroom.models.catalogue import family_of
+from fitroom.models.hub.listing import head_rank, projector_rank
+from fitroom.models.library.index import KnownFile
+from fitroom.models.names import Role, read_name
+
+_TELLING_CHARACTERS = 4  # converters leave names such as "hf"
+# The text models that a type of projector serves, by the start of their architecture's name.
+_SERVES = {
+    "qwen3vl_merger": ("qwen35", "qwen3vl"),
+    "qwen2vl_merger": ("qwen2vl",),
+    "qwen2.5vl_merger": ("qwen2vl",),
+    "gemma3": ("gemma3",),
+    "gemma4v": ("gemma4",),
+    "llama4": ("llama4",),
+}
+
+
+class Companions:
+    """Files the companions under each way in which a model can be related to one.
+
+    Of those under one key that would rank alike for any model, only the first is kept.
+    """
+
+    def __init__(self, files: Iterable[KnownFile], models: Sequence[KnownFile]) -> None:
+        usable = [f for f in files if f.facts.role in ("projector", "mtp_head") and not f.damaged]
+        self._names = _Names(usable)
+        self._roles = {file.facts.role for file in usable}
+        self._filed: dict[Hashable, dict[Hashable, KnownFile]] = defaultdict(dict)
+        model_names = _Names(models)
+        for file in sorted(usable, key=lambda file: file.path):
+            facts = file.facts
+            quant = read_name(file.path.name).quant
+            kind = facts.architecture, quant, family_of(facts.name), bool(facts.likenesses)
+            relations = [
+                ("any", ""),
+                *(("is called", name) for name in facts.likenesses),
+                *(("has in its name", part) for part in model_names.parts_of(file)),
+            ]
+            for key in _keys(facts.role, file, relations):
+                self._filed[key].setdefault(kind, file)
+
+    def best(self, role: Role, model: KnownFile, quant: str | None) -> KnownFile | None:
+        """Of those with the right dimensions, the likeliest to have been made for this model."""
+        if role not in self._roles:
+            return None
+        relations = [
+            ("any", ""),
+            *(("is called", part) for part in self._names.parts_of(model)),
+            *(("has in its name", name) for name in model.facts.likenesses),
+        ]
+        filed = (self._filed.get(key, {}) for key in _keys(role, model, relations))
+        ranked = []
+        for file in {id(file): file for kinds in filed for file in kinds.values()}.values():
+            kinship = _kinship(model, file)
+            if kinship:
+                theirs = read_name(file.path.name).quant
+                precision = projector_rank(theirs) if role == "projector" else 0
+                ranked.append(((-kinship, precision, head_rank(quant, theirs), file.path), file))
+        return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+
+class _Names:
+    def __init__(self, files: Iterable[KnownFile]) -> None:
+        self._all = {name for file in files for name in file.facts.likenesses}
+        self._lengths = {len(name) for name in self._all if len(name) >= _TELLING_CHARACTERS}
+
+    def parts_of(self, file: KnownFile) -> set[str]:
+        """Those that occur in this file's names."""
+        return self._all.intersection(
+            name[start : start + length]
+            for name, length in product(file.facts.likenesses, self._lengths)
+            for start in range(len(name) - length + 1)
+        )
+
+
+def _keys(role: Role, file: KnownFile, relations: list[tuple[str, str]]) -> Iterator[Hashable]:
+    facts = file.facts
+    kinds: list[Hashable] = [()]
+    if role == "mtp_head":
+        depths = (facts.blocks,) if facts.role == role else (facts.blocks, 0)
+        kinds = [(facts.architecture, blocks) for blocks in depths]
+    for dimensions, place, relation in product(kinds, (None, (file.folder, file.title)), relations):
+        yield role, facts.width, dimensions, place, relation
+
+
+def _kinship(model: KnownFile, companion: KnownFile) -> int:
+    """0 for a stranger. Generations of a model share their dimensions, so names count too."""
+    ours = model.facts
+    theirs = companion.facts
+    served = (ours.architecture,) if theirs.role == "mtp_head" else _SERVES.get(theirs.architecture)
+    if served and not ours.architecture.startswith(served):
+        return 0
+    beside = model.folder == companion.folder and model.title == companion.title
+    alike = [
+        a == b
+        for a, b in product(ours.likenesses, theirs.likenesses)
+        if (a in b or b in a) and min(len(a), len(b)) >= _TELLING_CHARACTERS
+    ]
+    if alike:
+        return 3 + 2 * beside + any(alike)
+    if theirs.likenesses and ours.likenesses:
+        # A fine-tune is often shipped with its base model's projector, and says nothing of it.
+        return int(beside and not _of_two_families(ours.name, theirs.name))
+    return 2 if beside else int(bool(served))
+
+
+def _of_two_families(one: str, other: str) -> bool:
+    families = [family_of(one), family_of(other)]
+    return all(families) and families[0] != families[1]

@@ -1,0 +1,1 @@
+"""OpenAI's chat protocol from the client's side, in each engine's dialect."""

@@ -1,0 +1,100 @@
+"""What is asked of a chat endpoint, and how each dialect spells it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from fitroom.core.model import Sampling
+from fitroom.core.server import Endpoint
+
+Json = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Sequence[Json]  # as in OpenAI's protocol: {"role": "user", "content": "Hello"}
+    sampling: Sampling | None = None  # None leaves each value to the server
+    thinking: bool | None = None
+    max_tokens: int | None = None
+    extra: Json = field(default_factory=dict)  # laid over the body as it is
+    tools: Sequence[Json] = ()
+
+
+def _template_switch(thinking: bool) -> Json:
+    return {"chat_template_kwargs": {"enable_thinking": thinking}}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    always: Json
+    sampling_keys: tuple[str, ...]  # a strict server answers 400 to any other
+    thinking: Callable[[bool], Json]
+    resume: Json | None  # makes it write on from a final assistant message; None if it cannot
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of options that not all have
+
+
+_COMMON = ("temperature", "top_p", "presence_penalty")
+_USAGE = {"stream_options": {"include_usage": True}}
+_RESUME = {"continue_final_message": True, "add_generation_prompt": False}
+_DIALECTS = {
+    "llama.cpp": Dialect(
+        {"timings_per_token": True, "return_progress": True},
+        (*_COMMON, "top_k", "min_p"),
+        _template_switch,
+        _RESUME,
+        {"repeat_penalty": "repeat_penalty", "thinking_budget": "thinking_budget_tokens"},
+    ),
+    "vllm": Dialect(
+        _USAGE,
+        (*_COMMON, "top_k", "min_p"),
+        _template_switch,
+        _RESUME,
+        {"repeat_penalty": "repetition_penalty"},
+    ),
+    # Ollama refuses to switch thinking on for a model without it, and it is on by default.
+    "ollama": Dialect(_USAGE, _COMMON, lambda on: {} if on else {"reasoning_effort": "none"}, None),
+    "openai": Dialect(_USAGE, _COMMON, lambda on: {}, None),
+}
+
+
+def dialect_of(endpoint: Endpoint) -> Dialect:
+    return _DIALECTS.get(endpoint.dialect, _DIALECTS["openai"])
+
+
+def request_body(endpoint: Endpoint, request: ChatRequest) -> dict[str, Any]:
+    dialect = dialect_of(endpoint)
+    body = {"model": endpoint.model, "messages": list(request.messages), "stream": True}
+    body.update(dialect.always)
+    if request.sampling is not None:
+        values = asdict(request.sampling)
+        body.update({key: values[key] for key in dialect.sampling_keys})
+    if request.thinking is not None:
+        body.update(dialect.thinking(request.thinking))
+    if request.max_tokens is not None:
+        body["max_tokens"] = request.max_tokens
+    if request.tools:
+        body["tools"] = list(request.tools)
+    return body | dict(request.extra)
+
+
+class CallState(StrEnum):
+    WAITING = "waiting"  # for the user's approval
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    DENIED = "denied"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
+    server: str = ""
+    state: CallState = CallState.STOPPED
+    result: str = ""  # what the model is told, whatever the state
+    round: int = 0  # calls that were asked for together share one
+    content_at: int = 0  # how much of the answer, and of its thinking, came before it
+    reasoning_at: int = 0

@@ -1,0 +1,122 @@
+"""Connections whose waits a cancel token ends, on every system.
+
+Shutting a socket down wakes its reader at once on Linux and macOS. On Windows it does not, and
+there Python sees Ctrl-C only between waits, so every wait is also cut into short ones.
+"""
+
+import io
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from http.client import HTTPResponse
+from typing import Any, TypeVar
+
+from requests.adapters import HTTPAdapter
+
+from fitroom.core.cancel import Cancel
+
+T = TypeVar("T")
+_LOOK_S = 0.1
+
+
+class InterruptibleAdapter(HTTPAdapter):
+    """Remembers its sockets, because closing a response from another thread blocks."""
+
+    def __init__(self, cancel: Cancel, nearby: bool) -> None:
+        """A `nearby` server takes or refuses a connection at once."""
+        super().__init__()
+        self._cancel = cancel
+        self._nearby = nearby
+        self._sockets: list[weakref.ref[socket.socket]] = []
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
+        if "ConnectionCls" not in vars(pool):
+            cancel = self._cancel
+            nearby = self._nearby
+            remember = self._remember
+
+            class Response(HTTPResponse):
+                def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
+                    super().__init__(sock, *args, **kwargs)
+                    self.fp = io.BufferedReader(_Reader(sock, self.fp, cancel))
+
+            class Connection(pool.ConnectionCls):  # type: ignore[misc]
+                response_class = Response
+
+                def connect(self) -> None:
+                    if nearby:
+                        super().connect()
+                    else:
+                        aside(super().connect, cancel, self.close)  # a name's look-up blocks
+                    remember(self.sock)
+
+            pool.ConnectionCls = Connection
+        return pool
+
+    def interrupt(self) -> None:
+        for ref in self._sockets:
+            connected = ref()
+            if connected:
+                with suppress(OSError, TypeError):  # closed already, or TLS inside TLS
+                    socket.socket.shutdown(connected, socket.SHUT_RDWR)
+
+    def _remember(self, connected: socket.socket) -> None:
+        self._sockets = [ref for ref in self._sockets if ref()] + [weakref.ref(connected)]
+        if self._cancel.requested:
+            self.interrupt()
+
+
+def aside(work: Callable[[], T], cancel: Cancel, abandoned: Callable[[], None] = lambda: None) -> T:
+    """Do on a thread what nothing can interrupt. After a cancel, it is left to end by itself."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="waiting-for-the-network", daemon=True).start()
+    while not wait([outcome], _LOOK_S).done:
+        if cancel.requested:
+            outcome.add_done_callback(lambda _: abandoned())
+            raise ConnectionAbortedError
+    return outcome.result()
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, sock: socket.socket, usual: io.BufferedReader, cancel: Cancel) -> None:
+        """The `usual` reader is kept because the socket stays open for as long as that does."""
+        self._socket = sock
+        self._usual = usual
+        self._cancel = cancel
+        self._timeout_s = sock.gettimeout()
+        sock.settimeout(_LOOK_S)
+
+    def readable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._usual.fileno()
+
+    def readinto(self, buffer: Any) -> int:
+        deadline = time.monotonic() + (self._timeout_s or float("inf"))
+        while not self._cancel.requested:
+            try:
+                return self._socket.recv_into(buffer)
+            except TimeoutError as error:
+                if error.errno or time.monotonic() >= deadline:  # the system's own has a number
+                    raise
+        raise ConnectionAbortedError
+
+    def close(self) -> None:
+        if not self.closed:
+            with suppress(OSError):  # after a proxy's answer, the socket goes on to TLS
+                self._socket.settimeout(self._timeout_s)
+        self._usual.close()
+        super().close()

@@ -1,0 +1,1 @@
+"""The process that runs the models of one data folder, for every front end."""

@@ -1,0 +1,155 @@
+"""Changes to a request that the model's template would refuse, or drop a message from. Pure.
+
+Each works on OpenAI's chat and Responses bodies and on Anthropic's, in place, and says whether it
+changed anything. Text stays where it stood, so that the engine need not read the prompt again.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+Json = dict[str, Any]
+Repair = Callable[[Json], bool]
+
+_INSTRUCTING = ("system", "developer")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORT_PLACES = {
+    "": "reasoning_effort",
+    "chat_template_kwargs": "reasoning_effort",
+    "reasoning": "effort",
+    "output_config": "effort",
+}
+_BAD_EFFORT = re.compile(r"reasoning.effort|^:.*effort", re.I)
+_BAD_HISTORY = re.compile(r"Jinja Exception|No user query|must alternate|System message must", re.I)
+
+
+def fault_of(error: str) -> str:
+    if _BAD_EFFORT.search(error.rpartition("Jinja Exception")[2]):  # past the quoted source
+        return "effort"
+    return "history" if _BAD_HISTORY.search(error) else ""
+
+
+def repairs_for(fault: str) -> Iterator[Repair]:
+    """What to try, one on top of another, for as long as the engine finds this fault."""
+    if fault == "effort":
+        yield from _other_efforts()
+    elif fault == "history":
+        yield from (fold_late_instructions, open_with_user_turn, join_repeated_roles)
+
+
+def is_late_instruction(role: object, place: int, has_system_prompt: bool) -> bool:
+    return role in _INSTRUCTING and (place > 0 or has_system_prompt)
+
+
+def fold_late_instructions(body: Json) -> bool:
+    """Each becomes part of its neighbour, since some templates also insist that roles alternate."""
+    history = _history(body)
+    kept = list[Json]()
+    prompt = next((key for key in ("system", "instructions") if body.get(key) is not None), None)
+    opened = False  # the last one kept is an instruction that has become a user's turn
+    before = len(history), [message.get("role") for message in history]
+    for place, message in enumerate(history):
+        role = message.get("role")
+        if not is_late_instruction(role, place, prompt is not None):
+            if opened and role == "user":
+                kept[-1]["content"] = _joined(body, kept[-1]["content"], message["content"])
+            else:
+                kept.append(message)
+            opened = False
+        elif not kept and prompt:
+            body[prompt] = _joined(body, body[prompt], _text(message["content"]))
+        elif kept[-1].get("role") in (*_INSTRUCTING, "user", "tool") or "output" in kept[-1]:
+            _append(body, kept[-1], _text(message["content"]))
+        else:
+            kept.append(message | {"role": "user"})
+            opened = True
+    history[:] = kept
+    return before != (len(kept), [message.get("role") for message in kept])
+
+
+def open_with_user_turn(body: Json) -> bool:
+    """An agent that has shortened its history may have left no question in it."""
+    history = _history(body)
+    others = (n for n, message in enumerate(history) if message.get("role") not in _INSTRUCTING)
+    first = next(others, len(history))
+    if first < len(history) and history[first].get("role") == "user":
+        return False
+    history.insert(first, {"role": "user", "content": "Continue."})
+    return True
+
+
+def join_repeated_roles(body: Json) -> bool:
+    history = _history(body)
+    kept = list[Json]()
+    for message in history:
+        role = message.get("role")
+        earlier = kept[-1] if kept else {}
+        if role in ("user", "assistant") and role == earlier.get("role") and _is_plain(earlier):
+            content = _joined(body, earlier["content"], message.get("content") or "")
+            kept[-1] = message | {"content": content}
+        else:
+            kept.append(message)
+    changed = len(kept) < len(history)
+    history[:] = kept
+    return changed
+
+
+def rename_model(name: str, body: Json) -> bool:
+    body["model"] = name
+    return True
+
+
+def _other_efforts() -> Iterator[Repair]:
+    """The levels that are nearest to the one asked for, and then none at all."""
+    asked: list[int] = []
+
+    def move(distance: int | None, body: Json) -> bool:
+        holders = ((body.get(name) if name else body, key) for name, key in _EFFORT_PLACES.items())
+        changed = False
+        for holder, key in holders:
+            if not (isinstance(holder, dict) and key in holder):
+                continue
+            if not asked and (word := str(holder[key]).lower()) in _EFFORTS:
+                asked.append(_EFFORTS.index(word))
+            if distance is None:
+                del holder[key]
+                changed = True
+            elif asked and 0 < asked[0] + distance < len(_EFFORTS):
+                holder[key] = _EFFORTS[asked[0] + distance]
+                changed = True
+        return changed
+
+    return (partial(move, distance) for distance in (1, -1, 2, -2, None))
+
+
+def _history(body: Json) -> list[Json]:
+    history = body["messages" if "messages" in body else "input"]
+    if not isinstance(history, list):
+        raise TypeError
+    return history
+
+
+def _is_plain(message: Json) -> bool:
+    return message.get("content") is not None and not message.get("tool_calls")
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "\n".join(p.get("text", "") for p in content)
+
+
+def _append(body: Json, message: Json, text: str) -> None:
+    key = "output" if "output" in message else "content"
+    content = message.get(key) or ""
+    if isinstance(content, list) and content[-1].get("type") == "tool_result":
+        _append(body, content[-1], text)  # or the engine would make a second user's turn of it
+    else:
+        message[key] = _joined(body, content, text)
+
+
+def _joined(body: Json, first: Any, second: Any) -> Any:
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    kind = "text" if "messages" in body else "input_text"
+    lists = ([{"type": kind, "text": c}] if isinstance(c, str) else c for c in (first, second))
+    return [part for parts in lists for part in parts]

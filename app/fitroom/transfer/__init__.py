@@ -1,1 +1,0 @@
-"""HTTP sessions, and resumable, verified downloads."""

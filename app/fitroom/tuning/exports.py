@@ -1,0 +1,170 @@
+"""Results as JSON, as CSV for a spreadsheet, and as a Markdown table for a forum."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Machine
+from fitroom.core.measurement import Measurement
+from fitroom.measuring.results import Result
+from fitroom.storage.files import write_atomically
+
+UNKNOWN = "–"
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(item) for item in value]
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def measurement_json(measurement: Measurement) -> dict[str, Any]:
+    return dict(_rounded(asdict(measurement)))
+
+
+def result_json(result: Result) -> dict[str, Any]:
+    """A measurement's keys, and beside them what it was a measurement of."""
+    values = dict(_rounded(asdict(result)))
+    return dict(values.pop("measurement")) | values
+
+
+def vram_mib(measurement: Measurement) -> int | None:
+    return sum(device.used_mib for device in measurement.devices) or None
+
+
+def machine_text(machine: Machine | None) -> str:
+    if machine is None:
+        return "another computer"
+    cards = (f"{gpu.name} ({units.memory(gpu.vram_mib)})" for gpu in machine.gpus)
+    return ", ".join((*cards, machine.cpu.name, f"{units.memory(machine.ram_mib)} of RAM"))
+
+
+def _figure(value: float | None, unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:,.{0 if value >= 100 else 1}f}{unit}"
+
+
+def _spread(measurement: Measurement) -> str:
+    low_and_high = measurement.decode_tps_range
+    return "–".join(map(_figure, low_and_high)) if low_and_high else UNKNOWN
+
+
+def _memory(mib: int | None) -> str:
+    return UNKNOWN if mib is None else units.memory(mib)
+
+
+# What the terminal, the window and a forum post show of a measurement.
+FIGURES: dict[str, Callable[[Measurement], str]] = {
+    "Decode tok/s": lambda m: _figure(m.decode_tps),
+    "Spread": _spread,
+    "Prompt tok/s": lambda m: _figure(m.prefill_tps),
+    "First token": lambda m: _figure(m.ttft_ms, " ms"),
+    "MTP accepted": lambda m: UNKNOWN if m.acceptance is None else f"{m.acceptance:.0%}",
+    "Peak VRAM": lambda m: _memory(vram_mib(m)),
+    "Peak RAM": lambda m: _memory(m.ram_used_mib),
+}
+HEADERS = ("Result", *FIGURES, "Predicted")
+
+
+def table_row(result: Result) -> list[str]:
+    figures = (show(result.measurement) for show in FIGURES.values())
+    return [result.label, *figures, _figure(result.predicted.decode_tps)]
+
+
+def to_json(results: Sequence[Result]) -> str:
+    return json.dumps({"results": [result_json(result) for result in results]}, indent=2) + "\n"
+
+
+def _spreadsheet_text(value: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_risky else _rounded(value)
+
+
+_CSV: dict[str, Callable[[Result], object]] = {
+    "at": lambda r: r.at,
+    "study": lambda r: r.study.value,
+    "label": lambda r: r.label,
+    "model": lambda r: r.name,
+    "quant": lambda r: r.quant,
+    "depth": lambda r: r.measurement.depth,
+    "decode_tps": lambda r: r.measurement.decode_tps,
+    "decode_tps_low": lambda r: (r.measurement.decode_tps_range or (None, None))[0],
+    "decode_tps_high": lambda r: (r.measurement.decode_tps_range or (None, None))[1],
+    "predicted_decode_tps": lambda r: r.predicted.decode_tps,
+    "prefill_tps": lambda r: r.measurement.prefill_tps,
+    "predicted_prefill_tps": lambda r: r.predicted.prefill_tps,
+    "ttft_ms": lambda r: r.measurement.ttft_ms,
+    "acceptance": lambda r: r.measurement.acceptance,
+    "vram_used_mib": lambda r: vram_mib(r.measurement),
+    "ram_used_mib": lambda r: r.measurement.ram_used_mib,
+    "engine": lambda r: r.engine,
+    "machine": lambda r: machine_text(r.machine),
+    "settings": lambda r: r.settings_text,
+    "method": lambda r: str(r.method),
+}
+
+
+def to_csv(results: Sequence[Result]) -> str:
+    rows = ([_spreadsheet_text(cell(result)) for cell in _CSV.values()] for result in results)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows((_CSV, *rows))
+    return text.getvalue()
+
+
+def _markdown_text(text: str) -> str:
+    """Literal text, without the folders of a path, which often hold the user's name."""
+    text = re.sub(r"(?<![^\s(])(?:[A-Za-z]:)?[\\/][^,]*[\\/]", "", " ".join(text.split()))
+    return re.sub(r"([\\`*\[\]<>|~&]|(?<!\w)_|_(?!\w))", r"\\\1", text)
+
+
+_CIRCUMSTANCES: dict[str, Callable[[Result], str]] = {
+    "Model": lambda r: f"{r.name} {r.quant}".strip(),
+    "Machine": lambda r: machine_text(r.machine),
+    "Engine": lambda r: r.engine,
+    "Settings": lambda r: r.settings_text or UNKNOWN,
+    "Method": lambda r: str(r.method),
+}
+
+
+def to_markdown(results: Sequence[Result]) -> str:
+    """What all the results share is listed once, and what differs becomes a column."""
+    differing = {name: of for name, of in _CIRCUMSTANCES.items() if len({*map(of, results)}) > 1}
+    rows = [[*table_row(r), *(of(r) for of in differing.values())] for r in results]
+    lines = [
+        (*HEADERS, *differing),
+        ("---", *["---:"] * (len(HEADERS) - 1), *["---"] * len(differing)),
+        *(map(_markdown_text, row) for row in rows),
+    ]
+    shared = [
+        f"- {name}: {_markdown_text(of(results[0]))}\n"
+        for name, of in _CIRCUMSTANCES.items()
+        if results and name not in differing
+    ]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return f"{table}\n{''.join(shared)}- Measured with Fitroom\n"
+
+
+FORMATS = {"csv": to_csv, "json": to_json, "md": to_markdown}
+
+
+def format_of(path: Path) -> str:
+    suffix = path.suffix.lower().removeprefix(".")
+    if suffix not in FORMATS:
+        message = f"Cannot tell the format of {path.name}. End its name in .csv, .json or .md."
+        raise FitroomError("unknown_format", message)
+    return suffix
+
+
+def export_results(results: Sequence[Result], path: Path) -> None:
+    form = format_of(path)
+    # Without the mark, Excel reads a CSV file in the system's code page.
+    write_atomically(path, FORMATS[form](results).encode("utf-8-sig" if form == "csv" else "utf-8"))

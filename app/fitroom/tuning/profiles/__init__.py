@@ -1,0 +1,1 @@
+"""Editing, importing and exporting profiles."""

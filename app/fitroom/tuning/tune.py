@@ -1,0 +1,188 @@
+"""Finds a model's fastest settings by measuring, and makes them its default on this machine."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from fitroom.core.cancel import Cancel
+from fitroom.core.engine import Traits
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.measurement import Measurement
+from fitroom.core.options import Aim, LaunchOptions, chosen, settings_words
+from fitroom.core.server import Launch
+from fitroom.core.task import Task
+from fitroom.engines.registry import backend_for
+from fitroom.launch.pool import Pool
+from fitroom.launch.profiles.profile import Profile
+from fitroom.launch.request import Request
+from fitroom.measuring.conditions import watched_conditions
+from fitroom.measuring.duel_plans import duel_method, duel_seconds, duel_settings
+from fitroom.measuring.results import Study, save_result
+from fitroom.measuring.trial import trial_method
+from fitroom.storage.workspace import Workspace
+from fitroom.tuning.bench import result_of, teach_planner
+from fitroom.tuning.profiles.book import create, free_name, open_target, profiles_of
+from fitroom.tuning.tune_space import Candidates
+from fitroom.tuning.tune_trials import OutOfTime, Trial, Trials
+from fitroom.tuning.tune_words import gain_words, no_gain_words, remarks
+from fitroom.tuning.tuner.belief import Point
+from fitroom.tuning.tuner.duel import Duel
+from fitroom.tuning.tuner.search import Searching, SearchOutcome, TunerSearch
+
+DEFAULT_MINUTES = 5.0
+MAX_MINUTES = 1440
+_NAMES = {Aim.CHAT: "Tuned for chat", Aim.AGENT: "Tuned for agents"}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    before: Measurement | None  # None where the starting settings could not run
+    after: Measurement
+    launch: Launch
+    profile: Profile | None  # None where nothing better was found
+    words: tuple[str, ...]  # the first is the headline
+    trials: tuple[Trial, ...]
+    is_changed: bool
+    is_confirmed: bool
+    was_cancelled: bool
+    seconds: float
+
+
+def tune(
+    pool: Pool,
+    request: Request,
+    task: Task,
+    minutes: float = DEFAULT_MINUTES,
+    on_trial: Callable[[Trial], object] = lambda trial: None,
+    duel: bool = False,
+) -> Tuned:
+    """The budget starts once engine and model are here. Cancelling keeps the best so far.
+
+    A `duel` times only the two or three plans that could win, and takes as long as they do.
+    """
+    workspace = pool.workspace
+    if not 0 < minutes <= MAX_MINUTES:
+        message = f"Tuning takes more than 0 and at most {MAX_MINUTES} minutes, not {minutes:g}."
+        raise FitroomError("usage", message)
+    _require_tunable(backend_for(workspace, request.engine).traits)
+    fetched = pool.fetch(request, task)
+    with pool.exclusive_use(task) as alone, watched_conditions(task) as conditions:
+        launch = pool.plan(fetched, task)
+        _require_tunable(launch.engine.traits)  # a profile may have chosen it
+        began = time.monotonic()
+        budget_s = minutes * 60
+        search: Searching
+        if duel:
+            method = duel_method(launch)
+            budget_s = duel_seconds(launch)
+            candidates = Candidates(workspace, launch, request, method, task, duel_settings(launch))
+            search = Duel(candidates.space)
+        else:
+            method = trial_method(launch.options.aim, launch.plan, budget_s)
+            candidates = Candidates(workspace, launch, request, method, task)
+            search = TunerSearch(candidates.space)
+        trials = Trials(workspace, candidates, method, began, budget_s, task, may_overrun=duel)
+        with suppress(Cancelled, OutOfTime):
+            while load := search.next_load(trials.loads_left(), trials.start_cost()):
+                trial = trials.run(load)
+                if trial.timed:
+                    search.record(load, trial.timed.score, trial.timed.scatter)
+                else:
+                    search.record(load, None)
+                on_trial(trial)
+                conditions.check()
+        return _conclude(pool, candidates, search, trials, alone, conditions.disturbance(), task)
+
+
+def _require_tunable(traits: Traits) -> None:
+    if not traits.tunable:
+        message = "The tuner searches llama.cpp's settings. Other engines can be benchmarked."
+        raise FitroomError("unsupported_engine", message)
+
+
+def _conclude(
+    pool: Pool,
+    candidates: Candidates,
+    search: Searching,
+    trials: Trials,
+    alone: bool,
+    disturbance: str,
+    task: Task,
+) -> Tuned:
+    start = candidates.space.start
+    finding = search.finding()
+    cancelled = task.cancel.requested
+    before = trials.pooled(start)
+    accepted = finding.ending is SearchOutcome.WON or (
+        finding.ending is SearchOutcome.UNCONFIRMED and (cancelled or before is None)
+    )
+    accepted &= not disturbance or before is None  # then only the finding runs at all
+    point = finding.point if accepted else start
+    after = trials.pooled(point)
+    if after is None:
+        task.cancel.check()
+        raise next(trial.failure for trial in trials.done if trial.failure)
+    launch = trials.latest(point).launch
+    if accepted:
+        outcome = gain_words(candidates, finding, trials, before, after)
+    else:
+        outcome = [no_gain_words(search, trials, after)]
+    words = outcome + remarks(search, trials, cancelled)
+    if disturbance:
+        words = [f"{disturbance}, so these speeds cannot be trusted.", *outcome * accepted]
+    finishing = replace(task, cancel=Cancel())  # the result is kept even after Cancel
+    _keep_results(pool.workspace, trials, start, point, alone and not disturbance)
+    saved = None
+    if accepted:
+        options = candidates.to_keep(point, launch, finishing)
+        saved = _save(pool, launch, options, " ".join(outcome), finishing)
+        kept = settings_words(chosen(saved.options))
+        words.append(f"Saved as “{saved.name}”, this model's default on this computer: {kept}.")
+    else:
+        words.append("Your settings are unchanged.")
+    return Tuned(
+        before=before,
+        after=after,
+        launch=launch,
+        profile=saved,
+        words=tuple(words),
+        trials=tuple(trials.done),
+        is_changed=accepted,
+        is_confirmed=finding.ending is SearchOutcome.WON and not disturbance,
+        was_cancelled=cancelled,
+        seconds=trials.elapsed_s,
+    )
+
+
+def _keep_results(
+    workspace: Workspace, trials: Trials, start: Point, kept: Point, alone: bool
+) -> None:
+    run = uuid.uuid4().hex
+    # One load of a loser is too little to plan by, but without it the planner's guess could undo
+    # what was seen of the expert cache.
+    taught = {start, kept, trials.best_placed_otherwise(kept)}
+    for point, trial in {trial.load.point: trial for trial in trials.done}.items():
+        measurement = trials.pooled(point)
+        if measurement:
+            label = "Before tuning" if point == start and kept != start else trial.label
+            label += " (kept)" * (point == kept)
+            method = trials.method.warmed_for(trial.launch.plan)
+            result = result_of(trial.launch, run, Study.TUNE, label, method, measurement)
+            save_result(workspace.database, result)
+            if alone and point in taught:
+                teach_planner(workspace, trial.launch, method, measurement)
+
+
+def _save(pool: Pool, launch: Launch, options: LaunchOptions, note: str, task: Task) -> Profile:
+    """Replace an earlier tuning for this aim, but never a profile that the user has edited."""
+    target = open_target(pool, launch.model.ref, Task())
+    earlier = [
+        listed.profile
+        for listed in profiles_of(target, task)
+        if listed.profile.tuned and not listed.is_borrowed and listed.options.aim == options.aim
+    ]
+    name = earlier[0].name if earlier else free_name(target, _NAMES[options.aim])
+    profile = Profile(name, options, target.origin, is_default=True, tuned=True, note=note)
+    return create(target, profile, task, overwrite=True)

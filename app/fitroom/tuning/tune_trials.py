@@ -1,0 +1,218 @@
+"""Carries out the search's loads, within the time budget."""
+
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from fitroom.core import units
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.measurement import Measurement
+from fitroom.core.options import Aim
+from fitroom.core.server import Launch
+from fitroom.core.task import Progress, Task
+from fitroom.measuring.private_engine import temporary_server
+from fitroom.measuring.timing import Method, summarise
+from fitroom.measuring.trial import Timed, long_prompt_tokens, run_trial
+from fitroom.storage.workspace import Workspace
+from fitroom.tuning.tune_space import Candidates
+from fitroom.tuning.tuner.belief import Point
+from fitroom.tuning.tuner.search import Load, Purpose
+
+_CLOSING_SHARE, _CLOSING_S = 0.03, 1.5  # kept back to stop the last engine and save
+_LONG_PROMPT_SHARE = 0.08
+_MARGIN = 1.15  # a candidate may be slower than those so far
+_SLOW_FACTOR, _SLOW_SLACK_S = 3, 5  # times the usual runs, past which a candidate is given up
+
+
+@dataclass(frozen=True)
+class Trial:
+    load: Load
+    launch: Launch
+    label: str
+    seconds: float  # without its long prompt
+    running_s: float  # the part of that after loading
+    timed: Timed | None = None
+    failure: FitroomError | None = None
+
+    @property
+    def title(self) -> str:
+        return f"Check: {self.label}" if self.load.purpose.is_check else self.label
+
+    @property
+    def summary(self) -> str:
+        if self.timed is None:
+            return f"{self.title}: failed. {self.failure}"
+        figures = f"{self.timed.measurement.decode_tps:.1f} tok/s"
+        if self.launch.options.aim is Aim.AGENT:
+            figures += f", prompts {self.timed.measurement.prefill_tps or 0:.0f} tok/s"
+        return f"{self.title}: {figures}"
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Trials:
+    def __init__(
+        self,
+        workspace: Workspace,
+        candidates: Candidates,
+        method: Method,
+        began: float,
+        budget_s: float,
+        task: Task,
+        may_overrun: bool = False,
+    ) -> None:
+        self.done: list[Trial] = []
+        self._workspace = workspace
+        self._candidates = candidates
+        self.method = method
+        self._began = began
+        self._budget_s = budget_s
+        self._task = task
+        self._deadline = began + budget_s * (1 - _CLOSING_SHARE) - _CLOSING_S
+        self._may_overrun = may_overrun
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def latest(self, point: Point) -> Trial:
+        return self._loads_of(point)[-1]
+
+    def pooled(self, point: Point) -> Measurement | None:
+        """The runs of a point's loads together: those of the alternation, where there was one."""
+        loads = self._loads_of(point)
+        timed = [trial.timed for trial in loads[1:] or loads if trial.timed]
+        if not timed or any(trial.failure for trial in loads):
+            return None
+        last = timed[-1].measurement
+        pooled = summarise([run for each in timed for run in each.runs])
+        return replace(pooled, devices=last.devices, ram_used_mib=last.ram_used_mib)
+
+    def best_placed_otherwise(self, point: Point) -> Point | None:
+        """The fastest without the expert cache if this point has it, and else with it."""
+        has_cache = bool(self.latest(point).launch.plan.options.moe_cache_mib)
+        scores = {
+            trial.load.point: trial.timed.score
+            for trial in self.done
+            if trial.timed and bool(trial.launch.plan.options.moe_cache_mib) != has_cache
+        }
+        return max(scores, key=scores.__getitem__, default=None)
+
+    def seconds_per_load(self) -> float:
+        good = [trial.seconds for trial in self.done if trial.timed]
+        return statistics.median((good[1:] or good or [t.seconds for t in self.done] or [0])[-5:])
+
+    def loads_left(self) -> float:
+        # One unusually slow trial must not use up the time that was kept for the duel.
+        recent = [trial.seconds for trial in self.done[1:] if trial.timed][-5:]
+        slack_s = max(recent) - statistics.median(recent) if recent else 0
+        seconds = self._deadline - time.monotonic() - slack_s
+        best = self._best()
+        if len(self.done) > 1 and best and best.timed and not self.longest_prompt(best.load.point):
+            speed = best.timed.measurement.prefill_tps or 1e9
+            seconds -= self._long_prompt(best.launch) / speed * _MARGIN
+        return seconds / max(self.seconds_per_load() * _MARGIN, 0.01)
+
+    def start_cost(self) -> float:
+        """In usual loads. Its loading is taken as usual, because the first one read the disk."""
+        usual = [trial.running_s for trial in self.done[1:] if trial.timed]
+        if not usual:
+            return 1.0
+        longer_s = max(self.done[0].running_s - statistics.median(usual), 0)
+        return 1 + longer_s / self.seconds_per_load()
+
+    def longest_prompt(self, point: Point) -> int:
+        """In tokens, of the long ones that these settings have survived."""
+        own = (trial.timed for trial in self._loads_of(point))
+        return max((timed.long_prompt_tokens for timed in own if timed), default=0)
+
+    def run(self, load: Load) -> Trial:
+        """A failure is a result. Raises Cancelled or OutOfTime."""
+        started = loaded = time.monotonic()
+        launch = self._candidates.launch(load.point, Task(self._task.cancel))
+        label = self._candidates.describe(load.point, launch)
+        long_prompt = self._long_prompt(launch) if load.purpose.has_long_prompt else 0
+        timed = failure = None
+        # The first trial always finishes: without it there would be nothing to report.
+        time_left = (
+            self._deadline - time.monotonic() if self.done and not self._may_overrun else None
+        )
+        try:
+            with (
+                _limited(self._quiet(load, label), time_left, OutOfTime()) as task,
+                temporary_server(self._workspace, launch, task) as server,
+            ):
+                loaded = time.monotonic()
+                aim = launch.options.aim
+                context = launch.plan.context
+                method = self.method.warmed_for(launch.plan)
+                with _limited(task, *self._time_limit(load, method)) as task:
+                    timed = run_trial(server, aim, method, context, long_prompt, task)
+        except Cancelled:
+            raise
+        except FitroomError as error:
+            failure = error
+        ended = time.monotonic() - (timed.long_prompt_s if timed else 0)
+        self.done.append(
+            Trial(load, launch, label, ended - started, ended - loaded, timed, failure)
+        )
+        return self.done[-1]
+
+    def _loads_of(self, point: Point) -> list[Trial]:
+        return [trial for trial in self.done if trial.load.point == point]
+
+    def _best(self) -> Trial | None:
+        return max(self.done, key=lambda t: t.timed.score if t.timed else 0, default=None)
+
+    def _long_prompt(self, launch: Launch) -> int:
+        best = self._best()
+        speed = best.timed.measurement.prefill_tps if best and best.timed else None
+        spare_s = self._deadline - time.monotonic() - self.seconds_per_load() * _MARGIN
+        seconds = min(self._budget_s * _LONG_PROMPT_SHARE, spare_s / _MARGIN)
+        return long_prompt_tokens(launch.plan, speed or 0, seconds)
+
+    def _time_limit(self, load: Load, method: Method) -> tuple[float | None, Exception]:
+        usual = [trial.running_s for trial in self.done if trial.timed]
+        if load.purpose is not Purpose.EXPLORE or not usual:
+            return None, OutOfTime()
+        longer = 1 + method.cache_warmup_tokens / (method.runs * method.tokens)
+        seconds = statistics.median(usual) * longer * _SLOW_FACTOR + _SLOW_SLACK_S
+        message = f"It was so slow that it was stopped after {units.duration(seconds)}."
+        return seconds, FitroomError("too_slow", message)
+
+    def _quiet(self, load: Load, label: str) -> Task:
+        """Shows the whole run's progress. A candidate's notices are not the user's concern."""
+        verb = "Checking again" if load.purpose.is_check else "Trying"
+        step = f"Trial {len(self.done) + 1} · {verb}: {label}"
+
+        def report(_: Progress) -> None:
+            self._task.report(Progress(step, self.elapsed_s, self._budget_s))
+
+        return Task(self._task.cancel, report)
+
+
+@contextmanager
+def _limited(task: Task, seconds: float | None, overrun: Exception) -> Iterator[Task]:
+    """A task that is also cancelled after some time, which then raises `overrun`."""
+    if seconds is None:
+        yield task
+        return
+    cancel = Cancel()
+    timer = threading.Timer(max(seconds, 0), cancel.request)
+    timer.name = "fitroom-trial-limit"
+    timer.daemon = True
+    timer.start()
+    try:
+        with task.cancel.calling(cancel.request):
+            yield replace(task, cancel=cancel)
+    except Cancelled:
+        task.cancel.check()
+        raise overrun from None
+    finally:
+        timer.cancel()

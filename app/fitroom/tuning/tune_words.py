@@ -1,0 +1,86 @@
+"""Tells the result of a tuning run: what changed, what it gained, and how sure that is."""
+
+import math
+
+from fitroom.core import units
+from fitroom.core.measurement import Measurement
+from fitroom.core.options import OPTIONS, Aim, value_words
+from fitroom.tuning.tune_space import Candidates, launch_values
+from fitroom.tuning.tune_trials import Trials
+from fitroom.tuning.tuner.search import Finding, Searching, SearchOutcome
+
+_ENOUGH_LOADS = 12
+_SPARE_TIME = 1.3  # on top of the loads, for the long prompt and for slow candidates
+_CLOSE_ENOUGH = 0.05  # an unproven gain above this leaves the question open
+
+
+def gain_words(
+    candidates: Candidates,
+    finding: Finding,
+    trials: Trials,
+    before: Measurement | None,
+    after: Measurement,
+) -> list[str]:
+    """A headline, and what changed."""
+    old, new = (trials.latest(point).launch for point in (candidates.space.start, finding.point))
+    is_agent = old.options.aim is Aim.AGENT
+    speed = units.speed(after.decode_tps)
+    was = launch_values(old)
+    now = launch_values(new)
+    changes = "; ".join(
+        f"{setting.title} from {value_words(key, was[key])} to {value_words(key, now[key])}"
+        for key, setting in OPTIONS.items()
+        if key in candidates.changed(finding.point) or (key == "n_cpu_moe" and was[key] != now[key])
+    )
+    if before is None:
+        return [f"The starting settings did not run. These do, at {speed}.", f"Changed: {changes}."]
+    gained = f"answers went from {before.decode_tps:.1f} to {after.decode_tps:.1f} tok/s"
+    if is_agent and before.prefill_tps and after.prefill_tps:
+        reading = f"from {before.prefill_tps:.0f} to {after.prefill_tps:.0f} tok/s"
+        gained = f"prompts went {reading}, and {gained}"
+    what = "faster for an agent's turn" if is_agent else "faster"
+    return [f"{finding.gain:.0%} {what}: {gained}.", f"Changed: {changes}."]
+
+
+def no_gain_words(search: Searching, trials: Trials, kept: Measurement) -> str:
+    speed = units.speed(kept.decode_tps)
+    if _is_thorough(search, trials) and search.finding().gain < _CLOSE_ENOUGH:
+        return f"Already the best: nothing was clearly faster than {speed}."
+    return f"Nothing has been clearly faster than {speed} so far."
+
+
+def remarks(search: Searching, trials: Trials, cancelled: bool) -> list[str]:
+    said = _of_the_leader(search.finding(), trials, cancelled)
+    failed = sum(1 for trial in trials.done if trial.failure)
+    if failed:
+        said.append(f"{failed} of {len(trials.done)} trials failed, or were too slow to finish.")
+    if not (_is_thorough(search, trials) or cancelled):
+        seconds = trials.seconds_per_load()
+        minutes = math.ceil(seconds * _ENOUGH_LOADS * _SPARE_TIME / 60)
+        said.append(
+            f"Each trial took {units.duration(seconds)}; a fuller search needs about {minutes} min."
+        )
+    return said
+
+
+def _of_the_leader(finding: Finding, trials: Trials, cancelled: bool) -> list[str]:
+    label = trials.latest(finding.point).label
+    if finding.ending is SearchOutcome.WON:
+        duel = "It won in alternating runs, and" if finding.noise else "It"
+        return [f"{duel} survived a prompt of {trials.longest_prompt(finding.point):,} tokens."]
+    if finding.ending is SearchOutcome.UNCONFIRMED and cancelled:
+        return ["Tuning was cancelled, so this is the best so far and was not checked again."]
+    if finding.gain <= 0:
+        return []
+    if finding.ending is SearchOutcome.UNCONFIRMED:
+        lead = f"“{label}” looked {finding.gain:.0%} faster, but there was no time to check it."
+        return [lead, "Tune again with more minutes."]
+    close = f"{finding.gain:.1%} faster, where two runs can differ by {finding.noise:.1%}"
+    said = [f"The closest was “{label}”: {close}."]
+    if finding.gain >= _CLOSE_ENOUGH:
+        said.append("The runs varied a lot. Close other programs, and tune again.")
+    return said
+
+
+def _is_thorough(search: Searching, trials: Trials) -> bool:
+    return search.exhausted or len(trials.done) >= _ENOUGH_LOADS

@@ -1,1 +1,0 @@
-"""What a user asks for, as blocking functions, and the Runtime that owns what lives long."""

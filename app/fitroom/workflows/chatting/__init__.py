@@ -1,1 +1,0 @@
-"""Conversations, and the answers in flight."""

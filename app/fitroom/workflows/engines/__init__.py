@@ -1,1 +1,0 @@
-"""Managing engines: builds, remote servers and workers."""

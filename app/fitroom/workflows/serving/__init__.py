@@ -1,1 +1,0 @@
-"""Launching a server, keeping it alive and watching it."""

@@ -1,0 +1,134 @@
+"""The fall-back and the duel. Loads are real, on a simulated card, and speeds are scripted."""
+
+from dataclasses import replace
+
+import pytest
+
+from fitroom.core.errors import FitroomError
+from fitroom.core.measurement import Timings
+from fitroom.core.server import Activity, Phase
+from fitroom.core.task import Answer, Task
+from fitroom.launch.request import Request
+from fitroom.launch.resolve import plan_launch
+from fitroom.measuring.duel_plans import duel_settings
+from fitroom.measuring.timing import summarise
+from fitroom.measuring.trial import Timed
+from fitroom.service.speed_check import SpeedCheck
+from fitroom.tuning import tune_trials
+from fitroom.tuning.duel import offer_duel, offer_words
+from fitroom.tuning.tune import tune
+from tests.fixtures.serving import prepare_launch, resumed, small_options
+from tests.rig.newer_engine import recorded_calls
+
+MAPPED = {"load_mode": "mmap", "ubatch": 256, "raw_flags": ("--no-warmup",)}  # for quick loads
+
+
+class Answers:
+    """Stands in for the engine's account of its answers, and lets the check look at each."""
+
+    def __init__(self, pool, monkeypatch):
+        self.check, self.now = SpeedCheck(pool, idle_s=0), Activity()
+        self.launch = pool.server.state.value.launch
+        self.safe_tps = plan_launch(self.launch, moe_cache_mib=0).plan.decode_tps
+        monkeypatch.setattr(pool.server, "activity", lambda: self.now)
+
+    def come(self, *shares_of_safe, tokens=300, **more):
+        for share in shares_of_safe:
+            latest = Timings(tokens, prompt_tokens=50, decode_tps=share * self.safe_tps)
+            counts = {"answered": self.now.answered + 1, "tokens": self.now.tokens + tokens}
+            self.now = Activity(latest=latest, **counts, **more)
+            self.check.look()
+        return self.check.notice.value
+
+
+@pytest.fixture
+def engine(cards, newer, cuda_server, monkeypatch):
+    monkeypatch.setattr("fitroom.hardware.machine.measure_ram_gbps", lambda *_: (50.0, True))
+    cards("Small Card:2560:192:7501")
+    return newer(cuda_server)
+
+
+@pytest.fixture
+def serving(run, runtime, engine, mid, monkeypatch):
+    def start(**given):
+        run(mid, engine, **MAPPED, **given)
+        return Answers(runtime.pool, monkeypatch)
+
+    return start
+
+
+@pytest.fixture
+def trials_run_at(monkeypatch):
+    def script(speed):
+        def run_trial(server, aim, method, context, long_prompt, task):
+            has_cache = "--moe-cache-mib" in server.argv
+            assert bool(method.cache_warmup_tokens) == has_cache
+            tps = speed(has_cache, "--spec-type" in server.argv)
+            runs = (Timings(128, decode_tps=tps, prefill_tps=500),)
+            return Timed(tps, summarise(runs), runs, None, long_prompt)
+
+        monkeypatch.setattr(tune_trials, "run_trial", run_trial)
+
+    return script
+
+
+def next_plan(runtime, engine, mid):
+    return prepare_launch(runtime.workspace, mid, small_options(engine, **MAPPED), Task()).plan
+
+
+def test_a_slower_cache_is_taken_off_when_idle_and_not_chosen_again(runtime, serving, engine, mid):
+    answers, server = serving(), runtime.pool.server
+    before = server.state.value
+    assert before.launch.plan.rests_on_guess
+    assert "--moe-cache-cpu-share" in recorded_calls(engine)[-1]
+    assert answers.come(0.5, 0.5, 0.5) is None  # the first only warmed the cache
+    assert answers.come(0.5, shared=True) is answers.come(0.5, tokens=20) is None
+    assert answers.come(1.5).code == "cache_slower"
+    answers.now = replace(answers.now, requests=1)
+    answers.check.look()
+    assert server.state.value is before
+
+    answers.now = replace(answers.now, requests=0)
+    ticket = runtime.pool.roster.queue(None)  # a request that the engine has not yet reported
+    answers.check.look()
+    assert server.state.value is before
+
+    ticket.close()
+    answers.check.look()
+    after, notice = server.state.value, answers.check.notice.value
+    assert after.phase is Phase.READY and "--moe-cache-mib" not in after.argv
+    assert after.launch.options == before.launch.options
+    assert (notice.code, bool(notice.duel_s)) == ("cache_off", True)
+    runtime.pool.server.stop()
+    assert not next_plan(runtime, engine, mid).options.moe_cache_mib
+
+
+def test_a_cache_of_the_user_s_is_left_alone(runtime, serving):
+    assert serving(moe_cache_mib=512).come(*[0.2] * 6) is None
+    with pytest.raises(FitroomError, match="no setting of yours"):
+        duel_settings(runtime.pool.server.state.value.launch)
+
+
+def test_one_duel_is_offered_and_its_winner_serves(runtime, serving, trials_run_at, monkeypatch):
+    notice = serving().come(0.9, 0.9, 0.6, 0.9)  # not clearly slower
+    assert notice.code == "duel_offered" and "takes about 1 min" in offer_words(notice)
+    assert Answers(runtime.pool, monkeypatch).come(*[0.9] * 6) is None
+
+    trials_run_at(lambda has_cache, drafts: (40 if has_cache else 50) - 5 * drafts)
+    asked, told = [], []
+    task = Task(tell=told.append, ask=lambda question: asked.append(question) or Answer("duel"))
+    offer_duel(runtime.pool, notice, task)
+    assert len(asked) == 1 and "25% faster: answers went from 40.0 to 50.0 tok/s" in told[0]
+    assert "--moe-cache-mib" not in resumed(runtime.pool.server).argv
+
+
+def test_a_cache_that_wins_its_duel_stays_though_it_is_slower_than_planned(
+    runtime, engine, mid, trials_run_at
+):
+    trials_run_at(lambda has_cache, drafts: (12 if has_cache else 10) - drafts)
+    tuned = tune(
+        runtime.pool, Request(str(mid), small_options(engine, **MAPPED)), Task(), duel=True
+    )
+    assert (len(tuned.trials), tuned.profile) == (3, None)
+    plan = next_plan(runtime, engine, mid)
+    assert plan.options.moe_cache_mib and not plan.rests_on_guess

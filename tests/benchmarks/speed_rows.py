@@ -180,7 +180,7 @@ def row_of(row):
         inputs=inputs_for(machine, shape, options, engine)[0],
         settings=settings,
         layout=layout,
-        residence=Residence(pinned=options.load_mode in READ_MODES),
+        residence=Residence(page_locked=options.load_mode in READ_MODES),
         decode_tps=float(row["decode_tps"]),
         range_factors=tuple(tps / planned.decode_tps for tps in planned.decode_tps_range),
         prefill_tps=float(prefill_tps) if prefill_tps else None,

@@ -62,7 +62,8 @@ class Plan:
     measured: bool = False  # the speeds were measured on this machine with these settings
     # The planner chose the expert cache, and no measurement on this machine backs that.
     rests_on_guess: bool = False
-    needs_pinning: bool = False  # its speed counts on filling the expert cache from pinned RAM
+    # The predicted speed counts on filling the expert cache from page-locked RAM.
+    needs_pinning: bool = False
     approximate: bool = False  # planned without the file's header
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

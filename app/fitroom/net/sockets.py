@@ -52,7 +52,9 @@ class InterruptibleAdapter(HTTPAdapter):
                     if nearby:
                         super().connect()
                     else:
-                        aside(super().connect, cancel, self.close)  # a name's look-up blocks
+                        run_in_thread(
+                            super().connect, cancel, self.close
+                        )  # a name's look-up blocks
                     remember(self.sock)
 
             pool.ConnectionCls = Connection
@@ -71,7 +73,9 @@ class InterruptibleAdapter(HTTPAdapter):
             self.interrupt()
 
 
-def aside(work: Callable[[], T], cancel: Cancel, abandoned: Callable[[], None] = lambda: None) -> T:
+def run_in_thread(
+    work: Callable[[], T], cancel: Cancel, abandoned: Callable[[], None] = lambda: None
+) -> T:
     """Do on a thread what nothing can interrupt. After a cancel, it is left to end by itself."""
     outcome: Future[T] = Future()
 

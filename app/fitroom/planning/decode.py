@@ -130,7 +130,7 @@ def _cached_seconds(
     experts = Share(expert_bytes=size)
     touched = _experts_touched(sums, tokens)
     all_on_gpu, all_on_cpu = (_pass_seconds(sums, known, d, experts, tokens) for d in (gpu, cpu))
-    upload = upload_bytes_per_s(inputs, layout.gpus[0], residence.pinned, known)
+    upload = upload_bytes_per_s(inputs, layout.gpus[0], residence.page_locked, known)
     cached = min(layout.cache_mib * MIB / size, 1)
     handover_s = _handover_seconds(sums, known, layout)
 

@@ -50,7 +50,7 @@ def is_worker(gpu: Gpu) -> bool:
 
 
 def keeps_upload_buffer(gpu: Gpu) -> bool:
-    """Vulkan sends a mapped tensor to a card through pinned RAM of its size, and keeps that.
+    """Vulkan sends a mapped tensor to a card through page-locked RAM of its size, and keeps that.
 
     A file that is read goes up in small pieces instead.
     """

@@ -14,13 +14,15 @@ from fitroom.planning.loading import ram_left_mib
 
 _SIZE_STEP_MIB = 64
 _LEAST_TOKENS = 2  # it must hold the experts of so many tokens, or each evicts the last one's
-_SPARE_RAM_MIB = 2048  # pinned RAM cannot be swapped, and earlier prompts need some too
+_SPARE_RAM_MIB = 2048  # page-locked RAM cannot be swapped, and earlier prompts need some too
 
 
 def cache_card(inputs: PlanInputs) -> Gpu | None:
     """The card for a cache, where the choice of one is open and left to the planner."""
     options = inputs.options
-    decided = options.moe_cache_mib is not None or inputs.experts_pinned or inputs.sums.overridden
+    decided = (
+        options.moe_cache_mib is not None or inputs.experts_user_placed or inputs.sums.overridden
+    )
     if decided or options.engine_fit or options.split_mode or len(options.devices) > 1:
         return None
     offered = inputs.capabilities.expert_cache and inputs.capabilities.offers("--moe-cache-mib")
@@ -34,7 +36,7 @@ def cache_card(inputs: PlanInputs) -> Gpu | None:
 
 def is_ruled_out_by_placement(inputs: PlanInputs) -> bool:
     """A cache would be weighed, if the user had not placed the experts."""
-    if not inputs.experts_pinned:
+    if not inputs.experts_user_placed:
         return False
     options = without(inputs.options, ("n_cpu_moe", "gpu_layers", "tensor_split"))
     gpu = cache_card(replace(inputs, options=options))

@@ -38,12 +38,12 @@ class PlanInputs:
         return self.options.threads or max(self.machine.cpu.cores, 1)
 
     @cached_property
-    def pinned(self) -> bool:
-        """The user has had a say in where the layers go."""
-        return self.options.gpu_layers is not None or self.experts_pinned
+    def user_placed(self) -> bool:
+        """Whether the user has had a say in where the layers go."""
+        return self.options.gpu_layers is not None or self.experts_user_placed
 
     @cached_property
-    def experts_pinned(self) -> bool:
+    def experts_user_placed(self) -> bool:
         """To ask for every layer on the GPU, as `-ngl 99` does, still leaves the experts to us."""
         return places_experts(self.options, self.sums) or bool(self.required_gpus)
 

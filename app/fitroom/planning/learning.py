@@ -80,7 +80,7 @@ class Experience:
         if not self.own:
             return None
         # Free memory drifts between a measurement and the next look at it, and experts with it.
-        may_drift = layout.gpus and layout.experts_in_ram and not self._inputs.experts_pinned
+        may_drift = layout.gpus and layout.experts_in_ram and not self._inputs.experts_user_placed
         drifts = (0, -1, 1) if may_drift else (0,)
         keys = (settings_key(self._inputs, settings, layout, cpu_share, drift) for drift in drifts)
         return next((seen for key in keys for seen in self.own if seen.settings_key == key), None)

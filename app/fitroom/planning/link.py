@@ -31,10 +31,13 @@ def _usual_link(name: str) -> tuple[int, int]:
     )
 
 
-def upload_bytes_per_s(inputs: PlanInputs, gpu: Gpu, pinned: bool, known: Constants) -> float:
-    """From RAM that is not pinned, one thread of the driver first copies them to RAM that is."""
+def upload_bytes_per_s(inputs: PlanInputs, gpu: Gpu, page_locked: bool, known: Constants) -> float:
+    """Return how fast weights reach the GPU from RAM.
+
+    From RAM that is not page-locked, one thread of the driver first copies them to RAM that is.
+    """
     generation, lanes = link_of(gpu)
     link = _LANE_BYTES_PER_S * 2.0 ** (min(generation, 7) - 3) * lanes * known.link_efficiency
-    efficiency = known.ram_efficiency if pinned else known.copy_efficiency
+    efficiency = known.ram_efficiency if page_locked else known.copy_efficiency
     from_ram = ram_gbps(inputs.machine) * 1e9 * efficiency
     return from_ram if gpu.unified else min(link, from_ram)

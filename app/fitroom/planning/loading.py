@@ -1,4 +1,4 @@
-"""How the weights get into RAM: mapped from the file, or read into memory that is pinned."""
+"""How the weights get into RAM: mapped from the file, or read into memory that is page-locked."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from fitroom.planning.ledger import WEIGHTS, Ledger
 
 READ_MODES = ("none", "mlock", "dio")
 _HEADROOM_MIB = 1024  # for whatever else the user opens
-_PINNED_SHARE_ON_WINDOWS = 0.5  # of the RAM. Past that, the engine falls back to plain memory.
+_PAGE_LOCKED_SHARE_ON_WINDOWS = 0.5  # of the RAM. Past that, the engine falls back to plain memory.
 
 
 class Residence(NamedTuple):
     """The state of the weights in RAM, as far as speed goes."""
 
-    pinned: bool = False
+    page_locked: bool = False
     paged_mib: int = 0
 
 
@@ -42,6 +42,8 @@ def load_mode(inputs: PlanInputs, layout: Layout, ledger: Ledger) -> str:
 
 def residence_of(inputs: PlanInputs, layout: Layout, ledger: Ledger) -> Residence:
     machine = inputs.machine
-    most_mib = machine.ram_mib * (_PINNED_SHARE_ON_WINDOWS if machine.system == "windows" else 1)
+    most_mib = machine.ram_mib * (
+        _PAGE_LOCKED_SHARE_ON_WINDOWS if machine.system == "windows" else 1
+    )
     read = load_mode(inputs, layout, ledger) in READ_MODES
     return Residence(read and ledger.ram[WEIGHTS] <= most_mib * MIB, max(-ledger.spare_ram_mib, 0))

@@ -26,7 +26,7 @@ def place_whole(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
     inputs = accountant.inputs
     whole = inputs.sums.running[-1]
     too_small = sum(gpu.free_mib for gpu in gpus) * MIB < whole.dense_bytes + whole.expert_bytes
-    return None if too_small and not inputs.pinned else _Packer(accountant, gpus).first_step()
+    return None if too_small and not inputs.user_placed else _Packer(accountant, gpus).first_step()
 
 
 def place_with_overflow(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:

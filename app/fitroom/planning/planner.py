@@ -175,13 +175,13 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
 
 
 def _guessing(inputs: PlanInputs) -> bool:
-    return not inputs.shape.modelled and not inputs.pinned
+    return not inputs.shape.modelled and not inputs.user_placed
 
 
 def _engine_fits(inputs: PlanInputs) -> bool:
     """It gives up beside any placement of the user's."""
     wanted = _guessing(inputs) if inputs.options.engine_fit is None else inputs.options.engine_fit
-    free = not inputs.pinned and not inputs.sums.overridden
+    free = not inputs.user_placed and not inputs.sums.overridden
     return wanted and free and inputs.capabilities.offers("--fit")
 
 
@@ -235,7 +235,7 @@ def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
         prefill_seconds(inputs, settings, layout, residence, depth)
         for depth in (inputs.options.depth, inputs.options.depth + LONG_PROMPT_TOKENS // 2)
     )
-    caches_pinned = layout.cache_mib > 0 and residence.pinned
+    cache_page_locked = layout.cache_mib > 0 and residence.page_locked
     return replace(
         made,
         decode_tps=_rounded(decode_tps),
@@ -243,7 +243,7 @@ def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
         prefill_tps=_rounded(prefill_tps),
         prompt_wait_s=_rounded(LONG_PROMPT_TOKENS / prefill_tps * midway / start),
         measured=seen is not None,
-        needs_pinning=caches_pinned and made.options.load_mode == "none",
+        needs_pinning=cache_page_locked and made.options.load_mode == "none",
     )
 
 

@@ -46,7 +46,7 @@ def prefill_seconds(
     helper = next((gpu for gpu in layout.gpus if not is_worker(gpu)), None)
     if helper and inputs.options.op_offload is not False:  # it fetches them for each micro-batch
         seconds += _on_gpu(inputs, known, helper, in_ram, ubatch, depth)
-        upload = upload_bytes_per_s(inputs, helper, residence.pinned, known)
+        upload = upload_bytes_per_s(inputs, helper, residence.page_locked, known)
         seconds += needed_bytes / upload / ubatch
     else:
         seconds += _operations(inputs, in_ram, depth) / cpu_flops

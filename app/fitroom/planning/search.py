@@ -127,7 +127,7 @@ class PlanSearch:
 
     def crowds(self, candidate: Candidate) -> bool:
         """The user's placement may eat into the reserve, but our own choices may not add to it."""
-        return self.inputs.pinned and any(
+        return self.inputs.user_placed and any(
             total_mib(parts) > gpu.free_mib - self.inputs.reserve_mib
             for gpu, parts in zip(candidate.ledger.devices, candidate.ledger.gpus, strict=True)
         )
@@ -212,11 +212,11 @@ class PlanSearch:
         whole = (place_whole(accountant, group) for group in self._gpu_groups)
         overflowing = (place_with_overflow(accountant, group) for group in self._largest_first)
         layout = next(filter(None, chain(whole, overflowing)), None)
-        if not layout and self._gpu_groups and self.inputs.pinned:
+        if not layout and self._gpu_groups and self.inputs.user_placed:
             layout = place_regardless(accountant, self._largest_first[0])
         if layout:
             candidate = self._candidate(accountant, layout)
-            settled = candidate.ledger.verdict.in_memory or self.inputs.pinned
+            settled = candidate.ledger.verdict.in_memory or self.inputs.user_placed
             if settled or not layout.pins_mapping:
                 yield candidate
             if settled:

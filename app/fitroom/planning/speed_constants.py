@@ -25,7 +25,7 @@ class Constants:
     cpu_verify_share: float
     kv_unpack_flops: float  # the same for each value of a quantised KV cache, under CUDA
     link_efficiency: float  # of PCIe's rated speed
-    copy_efficiency: float  # of RAM's rated bandwidth, for uploads from RAM that is not pinned
+    copy_efficiency: float  # of RAM's rated bandwidth, for uploads that are not page-locked
     hit_exponent: float  # the expert cache's hit rate is its share of the experts to this power
     cpu_share_lag: float  # how much that exponent grows when the processor takes every miss
     experts_in_use: float  # the share that a long prompt needs at all

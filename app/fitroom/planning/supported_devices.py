@@ -67,7 +67,7 @@ def overrides(inputs: PlanInputs) -> Iterator[Change]:
         return
     gpus = max(gpu_groups(inputs.machine, inputs.options), key=len, default=())
     devices = {name.casefold(): name for name in (CPU, *(gpu.id for gpu in gpus))}
-    devices["cuda_host"] = CPU  # pinned RAM, which the load mode decides on
+    devices["cuda_host"] = CPU  # page-locked RAM, which the load mode decides on
     names = tensor_names(inputs.shape)
     kept = []
     warnings = []

@@ -84,8 +84,8 @@ def test_pairing_sets_each_model_beside_only_a_few_projectors(workspace, monkeyp
         place = workspace.models_folder() / folder.format(n)
         model_file(place / f"M{n}-Q4_0.gguf", f"Rock {n:02}", extra=base)
         projector_file(place / f"mmproj-M{n}-F16.gguf", f"Rock {n:02}")
-    compared, kinship = [], pairing._kinship
-    monkeypatch.setattr(pairing, "_kinship", lambda *pair: compared.append(1) or kinship(*pair))
+    compared, score = [], pairing.match_score
+    monkeypatch.setattr(pairing, "match_score", lambda *pair: compared.append(1) or score(*pair))
     entries = list_library(workspace, Task()).entries
     assert all(e.model.projector.name == f"mmproj-{e.model.name}-F16.gguf" for e in entries)
     assert len(entries) == 40 and len(compared) <= 3 * 40

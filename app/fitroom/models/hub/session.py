@@ -23,7 +23,7 @@ from fitroom.core.cancel import Cancel
 from fitroom.core.errors import FitroomError
 from fitroom.net.http import certificate_bundle, is_loopback, proxy_for
 from fitroom.net.retry import RetryPolicy, check_not_busy, host_of, network_failure, untrusted
-from fitroom.net.sockets import aside
+from fitroom.net.sockets import run_in_thread
 from fitroom.storage.files import read_text
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def on_hub(ask: Callable[[], T], endpoint: str, policy: RetryPolicy, cancel: Can
         _call.set((endpoint, policy, cancel))
         return ask()
 
-    return aside(work, cancel)
+    return run_in_thread(work, cancel)
 
 
 def stored_login() -> tuple[str, str]:

@@ -57,11 +57,11 @@ class Companions:
         filed = (self._filed.get(key, {}) for key in _keys(role, model, relations))
         ranked = []
         for file in {id(file): file for kinds in filed for file in kinds.values()}.values():
-            kinship = _kinship(model, file)
-            if kinship:
+            score = match_score(model, file)
+            if score:
                 theirs = read_name(file.path.name).quant
                 precision = projector_rank(theirs) if role == "projector" else 0
-                ranked.append(((-kinship, precision, head_rank(quant, theirs), file.path), file))
+                ranked.append(((-score, precision, head_rank(quant, theirs), file.path), file))
         return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 
@@ -89,7 +89,7 @@ def _keys(role: Role, file: KnownFile, relations: list[tuple[str, str]]) -> Iter
         yield role, facts.width, dimensions, place, relation
 
 
-def _kinship(model: KnownFile, companion: KnownFile) -> int:
+def match_score(model: KnownFile, companion: KnownFile) -> int:
     """0 for a stranger. Generations of a model share their dimensions, so names count too."""
     ours = model.facts
     theirs = companion.facts

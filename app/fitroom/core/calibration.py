@@ -9,8 +9,8 @@ class Observation:
 
     model_key: str
     settings_key: str
-    read_bytes: int  # for one token; models that read alike teach each other most
-    processor_share: float  # of a token's time
+    read_bytes: int  # per token; models that read similar amounts predict each other best
+    processor_share: float  # the share of a token's time that is spent on the CPU
     mtp: bool
     decode_tps: float
     expected_decode_tps: float
@@ -21,7 +21,7 @@ class Observation:
     expert_cache: bool = False
     speed_model: int = 1  # the version that gave the expected speeds
     design: str = ""  # the same for every quant of a model
-    title: str = ""  # of the model, for the user
+    title: str = ""  # the model's name, as shown to the user
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,11 @@ class Correction:
 
 @dataclass(frozen=True)
 class Calibration:
+    """The corrections that the planner applies on this machine."""
+
     observations: tuple[Observation, ...] = ()  # the newest first
     corrections: tuple[Correction, ...] = ()
     margin_mib: int = 0  # added to the reserve, because a plan of ours ran out of memory
-    pinning_fails: bool = False  # so weights in RAM are mapped
+    pinning_fails: bool = False  # page-locking RAM has failed, so weights in RAM are mapped
     cache_refused: frozenset[str] = frozenset()  # models whose expert cache crashed or was slower
     repack_refused: frozenset[str] = frozenset()  # models whose repacked weights crashed

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For brief work that makes many lasting objects. Whoever paused it first resumes it."""
+    """Pause the garbage collector during brief work that creates many long-lived objects.
+
+    If pauses overlap, the one that disabled the collector enables it again.
+    """
     was_enabled = gc.isenabled()
-    if was_enabled:  # or a thread that resumes it just now would be undone
+    if was_enabled:  # disabling it regardless could undo another thread's resume
         gc.disable()
     try:
         yield

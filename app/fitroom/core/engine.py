@@ -11,14 +11,17 @@ class Traits:
 
     tunable: bool = False  # we decide every setting, so we can try on, tune and step down
     runs_here: bool = True  # it takes this computer's memory
-    has_own_address: bool = False  # and its own key, so it takes neither of ours
-    fetches_models: bool = False  # by itself, so there is nothing for us to pull
-    checks_images: bool = False  # it refuses those that it cannot see, so any may be sent
+    has_own_address: bool = False  # it has its own address and key, and takes neither of ours
+    fetches_models: bool = False  # it downloads models itself, so there is nothing for us to pull
+    checks_images: bool = False  # it refuses images that it cannot see, so any may be sent
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """`Capabilities()` is a current official build: what we plan for before one is installed."""
+    """The features of one engine build.
+
+    The defaults describe a current official build, which we plan for before one is installed.
+    """
 
     build: int | None = None
     mtp: bool = True
@@ -30,6 +33,7 @@ class Capabilities:
     vector: tuple[str, ...] = ()  # the instructions that it uses on this processor
 
     def offers(self, flag: str) -> bool:
+        """Return whether the build accepts this flag. Unknown builds accept every flag."""
         return self.flags is None or flag in self.flags
 
 
@@ -44,5 +48,5 @@ class Engine:
     fit_params: tuple[str, ...] | None = None  # the command for its own memory accounting
     notes: tuple[str, ...] = ()  # what the user should know, such as why it is slow
     rpc_server: tuple[str, ...] | None = None  # the command that lends this computer's memory
-    url: str | None = None  # of an engine that is running already
-    dialect: str = "llama.cpp"  # how that one spells OpenAI's protocol
+    url: str | None = None  # the address of an engine that is running already
+    dialect: str = "llama.cpp"  # the variant of OpenAI's protocol that it speaks

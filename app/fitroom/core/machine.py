@@ -1,4 +1,4 @@
-"""A computer, as far as running a model goes. The field names are those of a machine file."""
+"""A computer's processor, RAM and GPUs. The field names are those of a machine file."""
 
 import re
 from collections import defaultdict
@@ -27,14 +27,15 @@ class Gpu:
     uuid: str | None = None  # NVML's, for live readings
     driver: str | None = None
     compute_capability: float | None = None
-    # The link at its best, with this card in this slot: an idle card slows and narrows it.
+    # These describe the PCIe link at its best in this slot. An idle card slows and narrows it.
     pcie_generation: int | None = None
-    pcie_width: int | None = None  # below the next only if a busy card was seen to have fewer lanes
+    pcie_width: int | None = None  # below the maximum only if a busy card showed fewer lanes
     pcie_max_width: int | None = None
-    rated_gbps: float | None = None  # by its name; above `gbps` when the memory clock is low
+    rated_gbps: float | None = None  # looked up by name; above `gbps` when the memory clock is low
     set_aside_mib: int = 0  # of a unified GPU's memory, the part that is outside the RAM
 
     def taken_from_ram_mib(self, used_mib: int) -> int:
+        """Return how much of `used_mib` on this GPU comes out of the machine's RAM."""
         return max(used_mib - self.set_aside_mib, 0) if self.unified else 0
 
 
@@ -55,17 +56,18 @@ _PADDING = re.compile(r"\((R|TM)\)|\b(NVIDIA|GeForce|CPU|Processor|\d+-Core)\b|@
 
 
 def short_name(name: str) -> str:
+    """Return a processor's or GPU's name without brand words and other padding."""
     return " ".join(_PADDING.sub("", name).split()) or name
 
 
 def gpu_label(gpu: Gpu, machine: Machine) -> str:
-    """Its name, with the engine's name for it where the machine has another like it."""
+    """Return the GPU's name, with its engine id if the machine has another of that name."""
     alike = sum(other.name == gpu.name for other in machine.gpus)
     return f"{short_name(gpu.name)} ({gpu.id})" if alike > 1 else short_name(gpu.name)
 
 
 def gpu_names(gpus: Sequence[Gpu], machine: Machine) -> str:
-    """For a sentence, as in “the RTX 4060 and 2 RTX 3090 cards”."""
+    """Name the GPUs for use in a sentence, as in “the RTX 4060 and 2 RTX 3090 cards”."""
     by_name: dict[str, list[Gpu]] = defaultdict(list)
     for gpu in gpus:
         by_name[gpu.name].append(gpu)
@@ -79,7 +81,9 @@ def _named_together(alike: Sequence[Gpu], machine: Machine) -> str:
         return f"{len(alike)} {short_name(gpu.name)} cards"
     if gpu.backend == "rpc":
         return f"the worker {gpu.name}"
-    return f"the {gpu_label(gpu, machine)}{' GPU' * (gpu.backend == 'metal')}"
+    if gpu.backend == "metal":
+        return f"the {gpu_label(gpu, machine)} GPU"
+    return f"the {gpu_label(gpu, machine)}"
 
 
 def gpu_facts(gpu: Gpu) -> str:

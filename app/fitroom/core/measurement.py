@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timings:
-    """One answer's figures so far. None is unknown."""
+    """The token counts and speeds of one answer so far. None means unknown."""
 
     tokens: int = 0
     prompt_tokens: int | None = None  # the whole prompt
@@ -18,11 +18,14 @@ class Timings:
 
     @property
     def acceptance(self) -> float | None:
+        """The share of drafted tokens that were accepted, or None if none were drafted."""
         return self.draft_accepted / self.draft_tokens if self.draft_tokens else None
 
 
 @dataclass(frozen=True)
 class DeviceHeld:
+    """The memory that the engine holds on one device."""
+
     id: str
     used_mib: int
 

@@ -44,15 +44,16 @@ class Model:
 
     @property
     def path(self) -> Path | None:
-        """The file to give an engine, once every shard is here."""
+        """The file to give an engine, or None until every shard is on this computer."""
         return self.files[0].path if all(file.path for file in self.files) else None
 
     def needed(self, vision: bool) -> tuple[ModelFile, ...]:
-        """Every file that a launch reads."""
+        """Return every file that a launch reads."""
         companions = (self.mtp_head, self.projector if vision else None)
         return (*self.files, *(file for file in companions if file))
 
     def with_files(self, change: Callable[[ModelFile], ModelFile]) -> "Model":
+        """Return a copy with `change` applied to each shard and companion file."""
         return replace(
             self,
             files=tuple(map(change, self.files)),

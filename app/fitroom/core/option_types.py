@@ -22,18 +22,18 @@ class ValueType(ABC):
     @property
     @abstractmethod
     def allowed(self) -> str:
-        """What a message tells the user to use."""
+        """The accepted values, in words for an error message."""
 
     @abstractmethod
     def parse(self, given: object) -> Any:
         """Read typed text or a file's value. Raises ValueError or KeyError."""
 
     def show(self, value: Any) -> str:
-        """As a user would type it."""
+        """Format the value as a user would type it."""
         return self.for_engine(value)
 
     def for_engine(self, value: Any) -> str:
-        """As the value of a flag."""
+        """Format the value as the argument of an engine's flag."""
         return str(value)
 
 
@@ -52,18 +52,24 @@ class Count(ValueType):
 
     @property
     def allowed(self) -> str:
-        limits = f"from {self.lowest}" + f" to {self.highest}" * (not self.saturates)
+        limits = f"from {self.lowest}"
+        if not self.saturates:
+            limits += f" to {self.highest}"
         return ", ".join(("auto", *self.names, f"or a whole number {limits}"))
 
     def parse(self, given: object) -> int | None:
         word = _word(given)
-        word = "off" if _SWITCH_WORDS.get(word) is False else word
-        if word in (known := {**self.names, **self.engine_words}):
+        if _SWITCH_WORDS.get(word) is False:
+            word = "off"
+        known = {**self.names, **self.engine_words}
+        if word in known:
             return known[word]
         match = re.fullmatch(r"(\d{1,18}|\d{1,3}(?:[,_ ]\d{3}){1,2})(?:\.0)?\s*(k?)", word)
         if not match:
             raise ValueError
-        number = int(re.sub(r"\D", "", match[1])) * (1024 if match[2] else 1)
+        number = int(re.sub(r"\D", "", match[1]))
+        if match[2]:
+            number *= 1024
         if number < self.lowest or (number > self.highest and not self.saturates):
             raise ValueError
         return min(number, self.highest)
@@ -77,7 +83,8 @@ class Fraction(ValueType):
     allowed = "auto, or a number from 0 to 1"
 
     def parse(self, given: object) -> float:
-        if not 0 <= (number := float(_word(given).replace(",", "."))) <= 1:
+        number = float(_word(given).replace(",", "."))
+        if not 0 <= number <= 1:
             raise ValueError
         return number
 
@@ -148,7 +155,7 @@ class FilePath(Text):
 @dataclass(frozen=True)
 class Words(ValueType):
     example: str = '["one", "two"]'
-    pattern: str = r"[^\0]*"  # that each word matches
+    pattern: str = r"[^\0]*"  # each word must match this
 
     @property
     def allowed(self) -> str:

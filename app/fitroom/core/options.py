@@ -31,8 +31,8 @@ UNLIMITED_MIB = 1_048_576
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 _AUTOMATIC_WORDS = ("", "auto", "automatic")
 
-# Some of the options, by key. An absent key is no opinion. A present one wins over a profile, even
-# if its value is the automatic one.
+# Some of the options, by key. An absent key expresses no preference. A present key overrides the
+# profile, even if its value is the automatic one.
 GivenOptions = Mapping[str, Any]
 
 
@@ -43,13 +43,15 @@ class Aim(StrEnum):
 
 @dataclass(frozen=True)
 class Option:
+    """The description of one launch option: its type, help text and engine flags."""
+
     key: str
     default: Any
     title: str
     type: ValueType
     help: str
     flags: tuple[str, ...] = ()  # llama-server's spellings; the first that it offers is written
-    off_flags: tuple[str, ...] = ()  # of a switch whose flags take no value
+    off_flags: tuple[str, ...] = ()  # the flags that turn off a switch whose flags take no value
     aliases: tuple[str, ...] = ()  # other keys that mean it
     suggestions: tuple[str, ...] = ()  # for a menu; other values can be typed
     replaces: tuple[str, ...] = ()  # the narrower options that giving this one clears
@@ -62,11 +64,11 @@ class Option:
 
     @property
     def noun(self) -> str:
-        """Its title inside a sentence."""
+        """The title as it is written inside a sentence."""
         return self.title[0].lower() + self.title[1:] if self.title[1].islower() else self.title
 
     def parse(self, given: object) -> Any:
-        """The value for typed text or a file's value. Raises ValueError with what is allowed."""
+        """Parse typed text or a file's value. Raises a ValueError that says what is allowed."""
         if isinstance(given, str) and given.strip().lower() in _AUTOMATIC_WORDS:
             return self.default
         try:
@@ -79,6 +81,7 @@ class Option:
 
 
 def option(title: str, kind: ValueType, help: str, default: Any = None, **more: Any) -> Any:
+    """Declare a field of LaunchOptions, with its Option in the field's metadata."""
     entry = Option("", default, title, kind, help, **more)
     return field(default=default, metadata={"option": entry})
 
@@ -92,7 +95,10 @@ _OTHER_METHODS = [name for name in METHODS if name != MTP]
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions:
-    """None leaves a value to the planner. In a plan, it leaves it to the engine."""
+    """The value of every launch option.
+
+    None leaves a value to the planner. In a finished plan, None leaves it to the engine.
+    """
 
     aim: Aim = option(
         "Aim", OneOf(tuple(aim.value for aim in Aim), Aim),
@@ -116,7 +122,7 @@ class LaunchOptions:
         "Precision of the KV cache, the model's memory of the context. q8_0 takes half the memory "
         "of f16; smaller types cost quality.",
         replaces=("kv_k", "kv_v"), step_down="room",
-        tuner_values=("f16", "q8_0"))  # quality is not the tuner's to spend
+        tuner_values=("f16", "q8_0"))  # the tuner does not trade quality for speed
     mtp: int | None = option(
         "MTP draft tokens", Count(0, 64, {"off": 0}),
         "Multi-token prediction: tokens that the model guesses ahead and then checks at once. "
@@ -318,28 +324,31 @@ STEP_DOWN = {
 
 
 def chosen(options: LaunchOptions) -> dict[str, Any]:
-    """The options that are not left automatic."""
+    """Return the options that are not left automatic, by key."""
     values = {key: getattr(options, key) for key in OPTIONS}
     return {key: value for key, value in values.items() if value != OPTIONS[key].default}
 
 
 def automatic(keys: Iterable[str]) -> dict[str, Any]:
+    """Return the automatic value of each of these options."""
     return {key: OPTIONS[key].default for key in keys}
 
 
 def without(options: LaunchOptions, keys: Iterable[str]) -> LaunchOptions:
+    """Return the options with these keys reset to automatic."""
     return replace(options, **automatic(keys))
 
 
 def overlay(below: LaunchOptions, given: GivenOptions) -> LaunchOptions:
-    """Given options win. Raw flags add up."""
-    opinions = (key for key in given.keys() & OPTIONS.keys() if given[key] is not True)
-    cleared = automatic(narrower for key in opinions for narrower in OPTIONS[key].replaces)
+    """Return `below` overridden by the given options. Raw flags are appended, not replaced."""
+    replacing = (key for key in given.keys() & OPTIONS.keys() if given[key] is not True)
+    cleared = automatic(narrower for key in replacing for narrower in OPTIONS[key].replaces)
     raw_flags = (*below.raw_flags, *given.get("raw_flags", ()))
     return replace(below, **{**cleared, **given, "raw_flags": raw_flags})
 
 
 def describe(values: GivenOptions) -> str:
+    """List the options by key, as a user would type them."""
     known = ((key, value) for key, value in values.items() if key in OPTIONS)
     return ", ".join(f"{key} {OPTIONS[key].show(value)}" for key, value in known) or "all automatic"
 
@@ -348,6 +357,7 @@ _LOAD_MODES = {"mmap": "mapped from the file", "none": "copied into RAM"}
 
 
 def value_words(key: str, value: Any) -> str:
+    """Format one option's value for a sentence."""
     if key == "speculation":
         return " and ".join(METHODS[name].title for name in value) or "off"
     if key == "load_mode" and value in _LOAD_MODES:
@@ -358,6 +368,7 @@ def value_words(key: str, value: Any) -> str:
 
 
 def settings_words(values: GivenOptions) -> str:
+    """List the options by title, for a sentence."""
     known = (key for key in values if key in OPTIONS)
     return ", ".join(_setting_words(key, values[key]) for key in known) or "all automatic"
 

@@ -11,7 +11,7 @@ LONG_PROMPT_TOKENS = 20_000  # about what a coding agent sends first
 
 
 class Verdict(StrEnum):
-    """From best to worst."""
+    """Where a model fits. The members are in order from best to worst."""
 
     GPU = "gpu"
     SPLIT = "split"
@@ -43,7 +43,7 @@ class DeviceUse:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What every back end says of a launch. Figures that it cannot know are left out."""
+    """A back end's prediction for a launch. Figures that it cannot know keep their defaults."""
 
     verdict: Verdict
     options: LaunchOptions  # as they were decided; the engine's command is written from these
@@ -52,7 +52,8 @@ class Plan:
     ram_used_mib: int = 0
     ram_parts_mib: tuple[tuple[str, int], ...] = ()
     ram_growth_mib: int = 0  # what the prompt cache and checkpoints can add during use
-    ram_spare_mib: int = field(default=0, compare=False)  # once loaded; it is never twice the same
+    # The RAM that is left once the model is loaded. It differs at each scan, so is not compared.
+    ram_spare_mib: int = field(default=0, compare=False)
     missing_mib: int = 0  # how much more memory would keep it off the disk
     short_of: str = "RAM"  # where it is missing: RAM, or a GPU's name
     decode_tps: float | None = None
@@ -92,10 +93,11 @@ EMBEDDING_MODEL = (
 
 
 def verdict_words(plan: Plan) -> str:
+    """Return the plan's verdict as a short phrase for the user."""
     kind = "RAM" if plan.short_of == "RAM" else "VRAM"
     missing = f"{units.memory(plan.missing_mib)} more {kind}"
     return {
-        Verdict.GPU: "Fits on the GPU" + "s" * (len(plan.devices) > 1),
+        Verdict.GPU: "Fits on the GPUs" if len(plan.devices) > 1 else "Fits on the GPU",
         Verdict.SPLIT: "Fits in GPU and RAM",
         Verdict.CPU: "Fits in RAM",
         Verdict.DISK: f"Will be slow: needs {missing}" if plan.missing_mib else "Pages from disk",
@@ -105,13 +107,15 @@ def verdict_words(plan: Plan) -> str:
 
 
 def speed_words(plan: Plan) -> str:
+    """Return the plan's decode speed, with "~" if it is an estimate, or "" if it has none."""
     if plan.decode_tps is None or plan.verdict is Verdict.NO:
         return ""
-    return "~" * (not plan.measured) + units.speed(plan.decode_tps)
+    speed = units.speed(plan.decode_tps)
+    return speed if plan.measured else f"~{speed}"
 
 
 def pace_words(tps: float) -> str:
-    """How a speed feels. People read about 5 tokens a second."""
+    """Describe how a speed feels. People read about 5 tokens a second."""
     paces = (
         (40, "Very fast"),
         (20, "Fast"),
@@ -123,18 +127,22 @@ def pace_words(tps: float) -> str:
 
 
 def range_words(plan: Plan) -> str:
+    """Return `basis_words`, or "" if the plan shows no speed."""
     return basis_words(plan) if speed_words(plan) else ""
 
 
 def basis_words(plan: Plan) -> str:
-    """What its speed rests on, even if it does not fit."""
-    if plan.measured or plan.decode_tps_range is None:
-        return "measured here" * plan.measured
+    """Say whether the speed is measured or estimated, even if the model does not fit."""
+    if plan.measured:
+        return "measured here"
+    if plan.decode_tps_range is None:
+        return ""
     low, high = (units.speed(tps).removesuffix(" tok/s") for tps in plan.decode_tps_range)
     return f"estimate, {low} to {high}"
 
 
 def prompt_wait_words(plan: Plan) -> str:
+    """Say how long a long prompt takes to read, or return "" where that does not apply."""
     if not plan.prompt_wait_s or plan.verdict is Verdict.NO or plan.context < LONG_PROMPT_TOKENS:
         return ""
     wait = units.duration(max(plan.prompt_wait_s, 1))

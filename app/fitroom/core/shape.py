@@ -26,6 +26,8 @@ class Layer:
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's architecture and tensors: all that the planner needs from its files."""
+
     architecture: str
     name: str
     tensors: tuple[Tensor, ...]  # of every shard, and of a separate MTP head
@@ -42,7 +44,7 @@ class Shape:
     modelled: bool = True  # False where `layers` cannot be trusted for this architecture
     approximate: bool = False  # True where this comes from the catalogue and not from a header
     mtp_build: int = 0  # the oldest engine build known to draft with this head
-    block_count: int | None = None  # the main file's own, by which the engine deals out layers
+    block_count: int | None = None  # the main file's count, by which the engine assigns layers
     purpose: Purpose = "chat"
     pooling_type: int = 0  # of an embedding model, by GGUF's numbers
     draft: "Shape | None" = None  # of a draft model that is loaded beside it

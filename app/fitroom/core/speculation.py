@@ -18,7 +18,10 @@ class SpeculationMethod:
 
     @property
     def keeps_snapshots(self) -> bool:
-        """Of the recurrent state, one for each drafted token. Others undo from a checkpoint."""
+        """Whether it keeps a snapshot of the recurrent state for each drafted token.
+
+        The other methods roll back from a checkpoint.
+        """
         return self.drafts_from != "text" and self.name != "draft-simple"
 
 

@@ -1,4 +1,4 @@
-"""The disk's side of a transfer: room, checksums, and failures in plain words."""
+"""The disk's side of a transfer: free space, checksums, flushing and write errors."""
 
 import errno
 import hashlib
@@ -18,19 +18,20 @@ from fitroom.net.pace import SpeedMeter
 
 CHUNK_BYTES = 1 << 20
 _FLUSH_EVERY_BYTES = 64 << 20
-_LONGEST_WINDOWS_PATH = 247  # of a folder; a file's may be 12 longer
+_LONGEST_WINDOWS_PATH = 247  # for a folder; a file's path may be 12 characters longer
 
 
 def free_bytes(folder: Path) -> int:
-    """Free space where `folder` is, or will be once it is made."""
+    """Return the free space on the disk where `folder` is, or will be once it is made."""
     folder = folder.absolute()
-    return shutil.disk_usage(
-        next((place for place in (folder, *folder.parents) if place.exists()), folder)
-    ).free
+    existing = next((place for place in (folder, *folder.parents) if place.exists()), folder)
+    return shutil.disk_usage(existing).free
 
 
 def check_room(folder: Path, needed_bytes: int, label: str) -> None:
-    if needed_bytes > (free := free_bytes(folder)):
+    """Raise an error if the folder's disk has less than `needed_bytes` free."""
+    free = free_bytes(folder)
+    if needed_bytes > free:
         message = (
             f"Not enough disk space: {label} needs {units.file_size(needed_bytes)} more, and "
             f"{folder} has {units.file_size(free)} free. Make room, or choose another folder."
@@ -39,6 +40,7 @@ def check_room(folder: Path, needed_bytes: int, label: str) -> None:
 
 
 def read_chunks(path: Path, task: Task, step: str) -> Iterator[bytes]:
+    """Yield the file's contents in chunks, reporting progress and checking for a cancel."""
     meter = SpeedMeter(task, step)
     done = 0
     total = path.stat().st_size
@@ -63,7 +65,7 @@ def sha256_of(path: Path, task: Task, step: str = "") -> str:
 
 @contextmanager
 def flushing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
-    """Yield a function to tell of bytes written, which sends them to the disk in the background.
+    """Yield a function to call with the size of each write, which flushes in the background.
 
     A power cut then costs little, and the end of a transfer does not wait for gigabytes.
     """
@@ -87,7 +89,7 @@ def flushing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """Word a failure to write in `folder`."""
+    """Turn an OSError from writing in `folder` into an error for the user."""
     try:
         yield
     except OSError as error:

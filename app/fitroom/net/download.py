@@ -36,13 +36,13 @@ if TYPE_CHECKING:
     import requests
 
 _LARGEST_RANGE_BYTES = 16 << 30  # the hub's storage refuses to send a very large body
-_MENDING_SPANS = 16
+_REPAIR_SPANS = 16
 _RANGES_IGNORED_AT_MOST = 2  # one edge server may ignore a range that the next one honours
 
 
 @dataclass(frozen=True)
 class Source:
-    url: str  # asked again on each try, because the address that it redirects to expires
+    url: str  # requested again on each try, because the address that it redirects to expires
     size_bytes: int | None = None
     sha256: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold a token
@@ -57,9 +57,10 @@ def download(
     policy: RetryPolicy | None = None,
     damaged: bool = False,
 ) -> str:
-    """Return the file's sha256. After a failure or a cancel, calling again carries on.
+    """Download `source` to `target`, and return its sha256.
 
-    A `target` with other contents is replaced in the end; if it is only `damaged`, it is mended.
+    After a failure or a cancel, calling again resumes. An existing `target` with other contents
+    is replaced at the end. With `damaged`, it is repaired in place of being fetched whole.
     """
     partial = Partial(target)
     with writing_to(target.parent), partial.held(task):
@@ -105,12 +106,17 @@ def check_status(response: "requests.Response", source: Source) -> None:
 
 
 def refuses_token(response: "requests.Response | httpx2.Response") -> bool:
-    """The hub names a code when the repository, and not the token, is the cause."""
+    """Return whether the hub refused the access token itself.
+
+    When the repository is the cause, the hub sends an error code.
+    """
     sent = "Authorization" in response.request.headers
     return sent and response.status_code == 401 and "X-Error-Code" not in response.headers
 
 
 class _Transfer:
+    """One download of one file: it resumes, retries, verifies, and repairs damage."""
+
     def __init__(
         self, source: Source, partial: Partial, task: Task, cap: SpeedCap, policy: RetryPolicy
     ) -> None:
@@ -124,20 +130,20 @@ class _Transfer:
         self._digest = hashlib.sha256()
         self._at = 0  # where the next byte goes
         self._ranges_ignored = 0
-        self._mended = False
+        self._repaired = False
 
     def run(self) -> str:
-        resumed_at = self._take_up()
+        resumed_at = self._resume()
         size = self._identity.size_bytes
         if size is not None:
             check_room(self._partial.path.parent, size - resumed_at, self._source.label)
-        self._partial.describe(self._identity)
+        self._partial.save_identity(self._identity)
         self._partial.path.touch()
         with self._partial.path.open("r+b", buffering=0) as file:
-            self._persist(lambda: self._append(file))
+            self._with_retries(lambda: self._append(file))
             wanted = self._identity.sha256
             found = self._digest.hexdigest()
-            whole = wanted in (None, found) or self._mend(file, resumed_at)
+            whole = wanted in (None, found) or self._repair(file, resumed_at)
             os.fsync(file.fileno())
         if not whole:
             self._partial.discard()
@@ -151,15 +157,19 @@ class _Transfer:
         self._partial.finish()
         return wanted or found
 
-    def _take_up(self) -> int:
-        """Keep the bytes of an earlier run, unless they belong to another file."""
+    def _resume(self) -> int:
+        """Keep the bytes of an earlier run, unless they are of another file. Return how many."""
         ours = self._identity
         kept = self._partial.size_bytes
         # Where the note was lost, the checksum still protects us.
         theirs = self._partial.identity() or Identity(ours.sha256)
-        same = theirs.sha256 == ours.sha256 if ours.sha256 else bool(theirs.sha256 or theirs.etag)
+        if ours.sha256:
+            same_file = theirs.sha256 == ours.sha256
+        else:
+            same_file = bool(theirs.sha256 or theirs.etag)
         size = theirs.size_bytes if ours.size_bytes is None else ours.size_bytes
-        if not (kept and same and theirs.size_bytes in (None, size) and kept <= (size or kept)):
+        sizes_agree = theirs.size_bytes in (None, size) and kept <= (size or kept)
+        if not (kept and same_file and sizes_agree):
             self._partial.discard()
             return 0
         self._identity = replace(theirs, size_bytes=size)
@@ -168,7 +178,7 @@ class _Transfer:
         self._digest = digest_of(self._partial.path, self._task, step)
         return kept
 
-    def _persist(self, attempt: Callable[[], None]) -> None:
+    def _with_retries(self, attempt: Callable[[], None]) -> None:
         def waiting(sentence: str) -> None:
             self._task.report(Progress(sentence, self._at, self._identity.size_bytes, 0))
 
@@ -181,9 +191,9 @@ class _Transfer:
         meter.show(self._at, self._identity.size_bytes)
         while True:
             end = self._at + _LARGEST_RANGE_BYTES
-            is_last = end >= (self._identity.size_bytes or 0) or not (
-                self._identity.sha256 or self._identity.etag  # which joining two ranges needs
-            )
+            # Two ranges can be joined only if a checksum or an ETag shows that they are one file.
+            can_join = self._identity.sha256 or self._identity.etag
+            is_last = end >= (self._identity.size_bytes or 0) or not can_join
             chunks = self._chunks(file, None if is_last else end)
             with closing(chunks), flushing(file) as wrote:
                 for chunk in chunks:
@@ -197,29 +207,29 @@ class _Transfer:
             if is_last or self._at < end:
                 raise network_failure("lost", self._host)
 
-    def _mend(self, file: BinaryIO, resumed_at: int) -> bool:
+    def _repair(self, file: BinaryIO, resumed_at: int) -> bool:
         """Fetch the file again span by span, and stop as soon as the damage has been replaced."""
         size = self._at
         self._identity = replace(self._identity, size_bytes=size)
         ranged = self._ranges_ignored <= _RANGES_IGNORED_AT_MOST
-        length = max(-(-size // _MENDING_SPANS) if ranged else size, 1)
-        # A power cut damages the last bytes written, so look just before the seam first.
+        spans = _REPAIR_SPANS if ranged else 1
+        length = max((size + spans - 1) // spans, 1)
+        # A power cut damages the last bytes written, so start just before where we resumed.
         starts = sorted(range(0, size, length), key=lambda start: (start >= resumed_at, -start))
         meter = SpeedMeter(self._task, f"Replacing a damaged part of {self._source.label}")
         for number, start in enumerate(starts):
             self._at = start
-            self._mended = False
+            self._repaired = False
             end = min(start + length, size)
 
             def patch(end: int = end, shift: int = number * length - start) -> None:
                 self._patch(file, end, lambda: meter.show(min(self._at + shift, size), size))
 
-            self._persist(patch)
-            step = f"Checking {self._source.label}"
-            if self._mended and sha256_of(self._partial.path, self._task, step) == (
-                self._identity.sha256
-            ):
-                return True
+            self._with_retries(patch)
+            if self._repaired:
+                step = f"Checking {self._source.label}"
+                if sha256_of(self._partial.path, self._task, step) == self._identity.sha256:
+                    return True
         return False
 
     def _patch(self, file: BinaryIO, end: int, moved: Callable[[], None]) -> None:
@@ -229,7 +239,7 @@ class _Transfer:
                 file.seek(self._at)
                 if file.read(len(chunk)) != chunk:
                     _write(file, self._at, chunk)
-                    self._mended = True
+                    self._repaired = True
                 self._at += len(chunk)
                 moved()
                 if self._at == end:
@@ -237,7 +247,7 @@ class _Transfer:
         raise network_failure("lost", self._host)
 
     def _chunks(self, file: BinaryIO, end: int | None) -> Generator[bytes, None, None]:
-        """The file's bytes from `self._at` on, whatever range the server chose to send."""
+        """Yield the file's bytes from `self._at` on, whatever range the server chose to send."""
         from fitroom.net.http import is_loopback, session
 
         if self._at and not (self._identity.sha256 or self._identity.etag):
@@ -283,7 +293,7 @@ class _Transfer:
                 f"not the {self._source.size_bytes:,} that were listed"
             )
             raise RetryableError("file_changed", cause)
-        self._learn(offered, response, file)
+        self._update_identity(offered, response, file)
         if start is None or start > self._at:
             raise RetryableError("server_error", f"{self._host} sent the wrong part of the file")
         if start < self._at and response.status_code == 200:
@@ -294,8 +304,10 @@ class _Transfer:
                 )
         return start
 
-    def _learn(self, offered: Identity, response: "requests.Response", file: BinaryIO) -> None:
-        """Fill in from the answer what the listing did not say."""
+    def _update_identity(
+        self, offered: Identity, response: "requests.Response", file: BinaryIO
+    ) -> None:
+        """Take from the response the size, checksum or ETag that the listing did not give."""
         known = self._identity
         if self._source.sha256:
             self._identity = replace(known, size_bytes=offered.size_bytes or known.size_bytes)
@@ -312,7 +324,7 @@ class _Transfer:
                 )
                 raise FitroomError("unverifiable", message)
             self._identity = replace(offered, size_bytes=size)
-            self._partial.describe(self._identity)
+            self._partial.save_identity(self._identity)
             check_room(self._partial.path.parent, size or 0, self._source.label)
 
     def _start_again(self, file: BinaryIO) -> None:
@@ -322,14 +334,17 @@ class _Transfer:
 
 
 def linked_sha256(response: "requests.Response | httpx2.Response") -> str | None:
-    """The hub names it when it redirects. A storage server's own ETag is another hash."""
+    """Return the sha256 that the hub sends with its redirect, if there is one.
+
+    A storage server's own ETag is a different hash, and is ignored.
+    """
     linked = " ".join(r.headers.get("X-Linked-Etag", "") for r in (*response.history, response))
     found = re.search(r"\b[0-9a-f]{64}\b", linked)
     return found[0] if found else None
 
 
 def _offer(response: "requests.Response") -> tuple[int | None, Identity]:
-    """Where the body starts, and which file the server says that it belongs to."""
+    """Return the offset where the body starts, and which file the server says it is part of."""
     headers = response.headers
     etag = headers.get("ETag", "W/")
     identity = Identity(linked_sha256(response), None, None if etag.startswith("W/") else etag)
@@ -337,9 +352,11 @@ def _offer(response: "requests.Response") -> tuple[int | None, Identity]:
         span = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18}|\*)", headers.get("Content-Range", ""))
         if span is None:
             return None, identity
-        return int(span[1]), replace(identity, size_bytes=None if span[2] == "*" else int(span[2]))
-    packed = headers.get("Content-Encoding", "identity") != "identity"
-    return 0, replace(identity, size_bytes=None if packed else response.raw.length_remaining)
+        size_bytes = None if span[2] == "*" else int(span[2])
+        return int(span[1]), replace(identity, size_bytes=size_bytes)
+    compressed = headers.get("Content-Encoding", "identity") != "identity"
+    size_bytes = None if compressed else response.raw.length_remaining
+    return 0, replace(identity, size_bytes=size_bytes)
 
 
 def _write(file: BinaryIO, position: int, chunk: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Requests to another program's HTTP API, with bounded answers and worded failures."""
+"""Requests to another program's JSON API, with a size limit and errors worded for the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +32,7 @@ class JsonApi:
     timeout_s: float = 20
 
     def fetch(self, route: str, cancel: Cancel, method: str = "GET", **options: Any) -> bytes:
+        """Send a request and return the whole body. `options` are passed to `requests`."""
         return b"".join(self._pieces(method, route, cancel, options))
 
     def get(self, route: str, kind: type[T], cancel: Cancel) -> T:
@@ -41,7 +42,7 @@ class JsonApi:
         return self.decode(self.fetch(route, cancel, "POST", json=body), kind)
 
     def stream(self, route: str, body: object, kind: type[T], cancel: Cancel) -> Iterator[T]:
-        """An answer with one JSON value on each line."""
+        """POST the body, and yield the JSON value on each line of the response."""
         with self._answer("POST", route, cancel, {"json": body}) as response:
             unfinished = b""
             for piece in response.iter_content(None):
@@ -97,24 +98,23 @@ class JsonApi:
         except requests.RequestException as error:
             secure = isinstance(error, requests.exceptions.SSLError)
             cause = "has no certificate that can be trusted" if secure else "cannot be reached"
-            raise FitroomError(
-                "unreachable", f"{self.who} at {self.url} {cause}.", Fix.RETRY
-            ) from error
+            message = f"{self.who} at {self.url} {cause}."
+            raise FitroomError("unreachable", message, Fix.RETRY) from error
 
     def _refusal(self, response: requests.Response) -> FitroomError:
         status = response.status_code
         who = f"{self.who} at {self.url}"
         words = status_words(who, status, bool(self.key), asked_wait_s(response))
         if status < 400:
-            words = (
-                f"{who} has moved to {response.headers.get('Location', 'another address')[:200]}"
-            )
-        said = _said(next(response.iter_content(4096), b""))
-        detail = (said.replace(self.key, "[key]") if self.key else said)[:600]
-        return FitroomError(_CODES.get(status, "server_error"), f"{words}.", detail=detail)
+            location = response.headers.get("Location", "another address")
+            words = f"{who} has moved to {location[:200]}"
+        detail = _error_message(next(response.iter_content(4096), b""))
+        if self.key:
+            detail = detail.replace(self.key, "[key]")
+        return FitroomError(_CODES.get(status, "server_error"), f"{words}.", detail=detail[:600])
 
 
-def _said(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         error = msgspec.json.decode(body)["error"]
         return str(error["message"] if isinstance(error, dict) else error).strip()

@@ -20,6 +20,7 @@ class SpeedMeter:
         self._samples: deque[tuple[float, int]] = deque()
 
     def show(self, done: int, total: int | None) -> None:
+        """Report progress with the recent average speed, at most ten times a second."""
         now = time.monotonic()
         samples = self._samples
         if samples and now - samples[-1][0] < _REPORT_EVERY_S and done != total:
@@ -38,11 +39,12 @@ class SpeedCap:
     def __init__(self, bytes_per_second: Callable[[], float | None] = lambda: None) -> None:
         self._read = bytes_per_second
         self._limit: float | None = None
-        self._read_at = self._free_at = float("-inf")
+        self._read_at = float("-inf")
+        self._free_at = float("-inf")
         self._lock = threading.Lock()
 
     def portion(self, most_bytes: int) -> int:
-        """How much to read at once, so that a capped transfer still moves smoothly."""
+        """Return how much to read at once, so that a capped transfer still moves smoothly."""
         if time.monotonic() - self._read_at > 1:
             self._limit = self._read()
             self._read_at = time.monotonic()
@@ -50,6 +52,7 @@ class SpeedCap:
         return min(most_bytes, max(int(limit * _BURST_S), 1024)) if limit else most_bytes
 
     def pay(self, size_bytes: int, cancel: Cancel) -> None:
+        """Count bytes that were read, and sleep for as long as the limit requires."""
         limit = self._limit
         if limit:
             with self._lock:

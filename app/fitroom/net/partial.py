@@ -14,6 +14,8 @@ from fitroom.storage.locks import locked
 
 @dataclass(frozen=True)
 class Identity:
+    """What identifies one version of a remote file."""
+
     sha256: str | None = None
     size_bytes: int | None = None
     etag: str | None = None  # tells versions apart where no checksum is known
@@ -24,7 +26,7 @@ class Partial:
         self.target = target
         self.path = target.with_name(f"{target.name}.part")
         self.note = target.with_name(f"{target.name}.part.json")
-        # Beside the file, because two data folders may share one models folder.
+        # The lock is beside the file, because two data folders may share one models folder.
         self.lock = target.with_name(f".{target.name}.lock")
 
     @property
@@ -35,11 +37,12 @@ class Partial:
             return 0
 
     def identity(self) -> Identity | None:
+        """Return what the note says, or None if it is missing or unreadable."""
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(self.note.read_bytes(), type=Identity)
         return None
 
-    def describe(self, identity: Identity) -> None:
+    def save_identity(self, identity: Identity) -> None:
         if identity != self.identity():
             self.note.write_bytes(msgspec.json.encode(identity))
 
@@ -52,7 +55,10 @@ class Partial:
         self.note.unlink(missing_ok=True)
 
     def held(self, task: Task | None) -> AbstractContextManager[None]:
-        """Keep other processes off this file. Wait for them if there is a task; else refuse."""
+        """Lock the file against other processes.
+
+        If another process holds it, wait when there is a task, and raise an error otherwise.
+        """
 
         def waiting(progress: Progress) -> None:
             if task is None:

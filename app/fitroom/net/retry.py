@@ -18,12 +18,22 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_CAUSES = {
+    401: "refused the API key",
+    403: "does not allow that with this API key",
+    404: "has no such model or address",
+    408: "waited too long for the request",
+    413: "does not accept a message this large",
+    429: "is limiting requests",
+    503: "is loading or busy",
+}
+
 
 @dataclass(frozen=True)
 class RetryPolicy:
     waits_s: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30, 60)  # between tries that gain nothing
     tries_unanswered: int = 3  # a server that never answered is likelier offline than busy
-    longest_wait_s: float = 900  # that a 429 may ask for
+    longest_wait_s: float = 900  # the longest wait that a 429 may ask for
     connect_s: float = 10
     stall_s: float = 30
 
@@ -43,6 +53,7 @@ class RetryableError(Exception):
 
 
 def host_of(url: str) -> str:
+    """Return the URL's host and port, without any user name or password."""
     return urlsplit(url).netloc.rpartition("@")[2]
 
 
@@ -57,6 +68,7 @@ def check_not_busy(response: "requests.Response | httpx2.Response") -> None:
 
 
 def asked_wait_s(response: "requests.Response | httpx2.Response") -> float:
+    """Return how long the server asks us to wait before trying again, or 0."""
     asked = response.headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked):
         return float(asked)
@@ -69,6 +81,7 @@ def asked_wait_s(response: "requests.Response | httpx2.Response") -> float:
 
 
 def untrusted(host: str) -> FitroomError:
+    """Return the error for a host whose certificate is not trusted."""
     message = (
         f"The certificate of {host} is not trusted. Check this computer's clock; behind a "
         "company proxy, add its root certificate to the system's store."
@@ -115,7 +128,11 @@ def retry(
     waiting: Callable[[str], None],
     gained: Callable[[], int] = lambda: 0,
 ) -> T:
-    """Call `attempt` until it returns. The count restarts at each new high of `gained`."""
+    """Call `attempt` until it returns, waiting longer after each network failure.
+
+    The count of failures restarts whenever `gained` reaches a new high. `waiting` is given a
+    sentence to show during each wait.
+    """
     failures = 0
     best = gained()
     answered = False
@@ -131,10 +148,12 @@ def retry(
             answered = True
         answered = answered or failure.code != "offline"
         limit = len(policy.waits_s)
+        if not answered:
+            limit = min(limit, policy.tries_unanswered - 1)
         if failure.wait_s > policy.longest_wait_s:
             message = f"{failure.cause}. Try again in {units.duration(failure.wait_s)}."
             raise FitroomError(failure.code, message, Fix.RETRY)
-        if failures >= (limit if answered else min(limit, policy.tries_unanswered - 1)):
+        if failures >= limit:
             raise FitroomError(failure.code, f"{failure.cause}.", Fix.RETRY)
         _wait(max(failure.wait_s, policy.waits_s[failures]), failure.cause, task, waiting)
         failures += 1
@@ -142,27 +161,29 @@ def retry(
 
 def _wait(seconds: float, cause: str, task: Task, waiting: Callable[[str], None]) -> None:
     deadline = time.monotonic() + seconds
-    while (left_s := deadline - time.monotonic()) > 0:
+    while True:
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            return
         waiting(f"{cause}. Trying again in {units.duration(max(left_s, 1))}")
         task.cancel.sleep(min(left_s, 1))
 
 
-_CAUSES = {
-    401: "refused the API key",
-    403: "does not allow that with this API key",
-    404: "has no such model or address",
-    408: "waited too long for the request",
-    413: "does not accept a message this large",
-    429: "is limiting requests",
-    503: "is loading or busy",
-}
-
-
 def status_words(who: str, status: int, has_key: bool = True, wait_s: float | None = None) -> str:
-    """A sentence without its last full stop. With `wait_s`, it says when to try again."""
-    otherwise = "failed" if status >= 500 else "refused the request"
-    cause = "needs an API key" if status in (401, 403) and not has_key else _CAUSES.get(status)
-    words = f"{who} {cause or otherwise} ({status})"
+    """Describe an HTTP status in a sentence without its last full stop.
+
+    With `wait_s`, it also says when to try again.
+    """
+    if status in (401, 403) and not has_key:
+        cause = "needs an API key"
+    elif status in _CAUSES:
+        cause = _CAUSES[status]
+    elif status >= 500:
+        cause = "failed"
+    else:
+        cause = "refused the request"
+    words = f"{who} {cause} ({status})"
     if wait_s is None or status not in (429, 503):
         return words
-    return f"{words}. Try again {f'in {units.duration(wait_s)}' if wait_s else 'soon'}"
+    when = f"in {units.duration(wait_s)}" if wait_s else "soon"
+    return f"{words}. Try again {when}"

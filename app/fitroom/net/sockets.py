@@ -1,4 +1,4 @@
-"""Connections whose waits a cancel token ends, on every system.
+"""HTTP connections that a cancel token can interrupt, on every operating system.
 
 Shutting a socket down wakes its reader at once on Linux and macOS. On Windows it does not, and
 there Python sees Ctrl-C only between waits, so every wait is also cut into short ones.
@@ -20,14 +20,14 @@ from requests.adapters import HTTPAdapter
 from fitroom.core.cancel import Cancel
 
 T = TypeVar("T")
-_LOOK_S = 0.1
+_POLL_S = 0.1
 
 
 class InterruptibleAdapter(HTTPAdapter):
     """Remembers its sockets, because closing a response from another thread blocks."""
 
     def __init__(self, cancel: Cancel, nearby: bool) -> None:
-        """A `nearby` server takes or refuses a connection at once."""
+        """`nearby` means that the server accepts or refuses a connection at once."""
         super().__init__()
         self._cancel = cancel
         self._nearby = nearby
@@ -52,15 +52,15 @@ class InterruptibleAdapter(HTTPAdapter):
                     if nearby:
                         super().connect()
                     else:
-                        run_in_thread(
-                            super().connect, cancel, self.close
-                        )  # a name's look-up blocks
+                        # A DNS look-up blocks, and cannot be interrupted.
+                        run_in_thread(super().connect, cancel, self.close)
                     remember(self.sock)
 
             pool.ConnectionCls = Connection
         return pool
 
     def interrupt(self) -> None:
+        """Shut down every open socket, which wakes the threads that are reading from them."""
         for ref in self._sockets:
             connected = ref()
             if connected:
@@ -76,7 +76,11 @@ class InterruptibleAdapter(HTTPAdapter):
 def run_in_thread(
     work: Callable[[], T], cancel: Cancel, abandoned: Callable[[], None] = lambda: None
 ) -> T:
-    """Do on a thread what nothing can interrupt. After a cancel, it is left to end by itself."""
+    """Run uninterruptible `work` on a thread, and wait for its result or for a cancel.
+
+    A cancel raises ConnectionAbortedError. The thread is left to end by itself, and `abandoned`
+    is called when it does.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -86,7 +90,7 @@ def run_in_thread(
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="waiting-for-the-network", daemon=True).start()
-    while not wait([outcome], _LOOK_S).done:
+    while not wait([outcome], _POLL_S).done:
         if cancel.requested:
             outcome.add_done_callback(lambda _: abandoned())
             raise ConnectionAbortedError
@@ -94,13 +98,15 @@ def run_in_thread(
 
 
 class _Reader(io.RawIOBase):
+    """Reads from a socket in short waits, checking for a cancel between them."""
+
     def __init__(self, sock: socket.socket, usual: io.BufferedReader, cancel: Cancel) -> None:
-        """The `usual` reader is kept because the socket stays open for as long as that does."""
+        """Keep `usual`, the standard reader, because the socket stays open as long as it does."""
         self._socket = sock
         self._usual = usual
         self._cancel = cancel
         self._timeout_s = sock.gettimeout()
-        sock.settimeout(_LOOK_S)
+        sock.settimeout(_POLL_S)
 
     def readable(self) -> bool:
         return True
@@ -114,7 +120,8 @@ class _Reader(io.RawIOBase):
             try:
                 return self._socket.recv_into(buffer)
             except TimeoutError as error:
-                if error.errno or time.monotonic() >= deadline:  # the system's own has a number
+                # Our own short timeout has no errno. One from the operating system has.
+                if error.errno or time.monotonic() >= deadline:
                     raise
         raise ConnectionAbortedError
 

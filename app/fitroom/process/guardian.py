@@ -1,4 +1,4 @@
-"""This operating system's way of tying a child's life to ours."""
+"""Selects this operating system's Guardian, which kills a child process when Fitroom exits."""
 
 import sys
 

@@ -1,8 +1,8 @@
-"""Ties a child's life to ours on Linux and macOS, even when we are killed.
+"""Kills a child process on Linux and macOS when Fitroom exits, even if Fitroom is killed.
 
 A shell leads a new process group, which the child joins. The shell waits for the end of a pipe
 that only we hold, and then kills its whole group. It starts first, so the child is never
-unguarded, and the group's number cannot pass to a stranger while the shell is unreaped.
+unguarded, and the group's id cannot be reused by another process while the shell is unreaped.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Ties a child's life to ours on Windows: a job object kills it when our handle closes."""
+"""Kills a child process on Windows when Fitroom exits, with a job object that we hold open."""
 
 import ctypes
 import subprocess
@@ -42,7 +42,8 @@ class _ExtendedLimits(ctypes.Structure):
 
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-_kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
+_kernel.CreateJobObjectW.restype = wintypes.HANDLE
+_kernel.OpenProcess.restype = wintypes.HANDLE
 
 
 def _checked(result: int | None) -> int:
@@ -62,7 +63,7 @@ class Guardian:
         )
 
     def spawn(self, argv: Sequence[str], options: dict[str, Any]) -> "subprocess.Popen[bytes]":
-        # Suspended until it is in the job, so that its own children are born there.
+        # The child is suspended until it is in the job, so that its own children start there too.
         flags = options.get("creationflags", 0) | _CREATE_SUSPENDED
         child = subprocess.Popen(argv, **options | {"creationflags": flags})
         try:
@@ -80,7 +81,10 @@ class Guardian:
         return child
 
     def ask_to_stop(self) -> None:
-        """A child without a console cannot be asked, and an engine has nothing to save."""
+        """Terminate the job.
+
+        A child without a console cannot be asked to stop, and an engine has nothing to save.
+        """
         _kernel.TerminateJobObject(self._job, 1)
 
     def close(self) -> None:

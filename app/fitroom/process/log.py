@@ -16,9 +16,10 @@ class EngineLog:
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
         self._secrets: frozenset[str] = frozenset()
         self._lock = threading.Lock()
-        self.count = 0  # of all the lines ever written
+        self.count = 0  # all the lines ever written, including those that were dropped
 
     def hide(self, secret: str) -> None:
+        """Replace this secret with "[key]" in every line that is written from now on."""
         if secret:
             self._secrets |= {secret}
 
@@ -34,7 +35,7 @@ class EngineLog:
         return lines
 
     def since(self, count: int = 0) -> tuple[list[str], int]:
-        """The lines still kept of those after the first `count`, and the count to ask with next."""
+        """Return the kept lines after the first `count`, and the count to pass next time."""
         with self._lock:
             newest_first = list(itertools.islice(reversed(self._lines), self.count - count))
             return newest_first[::-1], self.count

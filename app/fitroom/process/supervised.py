@@ -22,17 +22,20 @@ _FLOOD_BYTES = 4_096
 _LONGEST_PAUSE_S = 0.01
 _GRACE_S = 2.0
 _SLICES = 20
+_DETAIL_LINES = 12
 
 
 @dataclass(frozen=True)
 class Effort:
-    """What a process has done so far. While this changes, it is alive."""
+    """The work that a process has done so far. While this changes, the process is not hung."""
 
     cpu_s: float = 0.0
     loaded_bytes: int = 0  # resident or read, whichever is more
 
 
 class SupervisedProcess:
+    """Runs an engine's process, and copies its output to a log."""
+
     def __init__(
         self,
         argv: Sequence[str],
@@ -40,7 +43,11 @@ class SupervisedProcess:
         extra_env: Mapping[str, str] | None = None,
         on_lines: Callable[[list[str]], object] = lambda lines: None,
     ) -> None:
-        """Secrets go in `extra_env`. `on_lines` hears the output, on the thread that drains it."""
+        """Start the process.
+
+        Pass secrets in `extra_env`, not in `argv`. `on_lines` is called with new output, on the
+        thread that reads it.
+        """
         self.argv = tuple(argv)
         self.log = log
         self._first_line = log.count
@@ -64,17 +71,21 @@ class SupervisedProcess:
         self._reader.start()
 
     def exit_status(self) -> int | None:
-        """None while it runs; minus the signal, if one ended it. Its log is then complete."""
+        """Return the exit status (minus the signal, if one ended it), or None while it runs.
+
+        Once a status has been returned, the log is complete.
+        """
         status = self._child.poll()
         if status is not None:
             self.stop()
         return status
 
     def lines(self) -> list[str]:
+        """Return the lines of the log since this process started."""
         return self.log.since(self._first_line)[0]
 
     def listens_on(self, port: int) -> bool:
-        """Whether the server on this port is this process, or one that it started."""
+        """Return whether this process, or one that it started, listens on the port."""
         for process in self._family():
             with suppress(psutil.Error, OSError):
                 for found in process.net_connections("tcp"):
@@ -83,6 +94,7 @@ class SupervisedProcess:
         return False
 
     def effort(self) -> Effort:
+        """Return the CPU time and loaded bytes of this process and its descendants."""
         cpu_s = 0.0
         loaded_bytes = 0
         for process in self._family():
@@ -94,6 +106,7 @@ class SupervisedProcess:
         return Effort(cpu_s, loaded_bytes)
 
     def stop(self) -> None:
+        """Ask the process to stop, kill it after a grace period, and wait for its last output."""
         with self._stopping:
             if self._child.poll() is None:
                 self._guardian.ask_to_stop()
@@ -103,7 +116,8 @@ class SupervisedProcess:
             self._child.kill()  # in case it left its group
             with suppress(subprocess.TimeoutExpired):  # a driver can hold a process for ever
                 self._child.wait(30)
-            for _ in range(_SLICES):  # so that one stall of this process cannot use up the wait
+            # Wait in slices, so that one stall of our own process cannot use up the whole wait.
+            for _ in range(_SLICES):
                 self._reader.join(_GRACE_S / _SLICES)
 
     def _family(self) -> list[psutil.Process]:
@@ -118,11 +132,13 @@ class SupervisedProcess:
         with self._child.stdout as pipe:
             unfinished = b""
             while chunk := os.read(pipe.fileno(), _CHUNK_BYTES):
-                whole, _, unfinished = (unfinished + chunk).replace(b"\r", b"\n").rpartition(b"\n")
+                output = (unfinished + chunk).replace(b"\r", b"\n")
+                whole, _, unfinished = output.rpartition(b"\n")
                 unfinished = unfinished[:_CHUNK_BYTES]  # the log keeps only a line's start anyway
                 began_s = time.perf_counter()
                 self._record(whole)
-                if len(whole) > _FLOOD_BYTES:  # leave the interpreter to the window half the time
+                if len(whole) > _FLOOD_BYTES:
+                    # In a flood of output, leave the GIL to the window for half of the time.
                     time.sleep(min(time.perf_counter() - began_s, _LONGEST_PAUSE_S))
             self._record(unfinished)
 
@@ -132,12 +148,12 @@ class SupervisedProcess:
             self._on_lines(lines)
 
 
-_DETAIL_LINES = 12
-
-
 @dataclass(frozen=True)
 class HangLimits:
-    """When an engine counts as hung. Checks are counted, so a computer's sleep is not a hang."""
+    """The limits past which an engine counts as hung.
+
+    They count checks and not seconds, so that a computer's sleep is not taken for a hang.
+    """
 
     check_s: float = 5.0
     silent_checks: int = 6  # it neither answers nor uses the processor
@@ -145,32 +161,41 @@ class HangLimits:
 
 
 class Watchdog:
+    """Notices when a supervised process stops answering or stops making progress."""
+
     def __init__(self, process: SupervisedProcess, hang_limits: HangLimits) -> None:
         self._process = process
         self._hang_limits = hang_limits
         self._checked_at = time.monotonic()
         self._progress: object = None
         self._effort = Effort()
-        self._silent = self._stuck = 0
+        self._silent = 0
+        self._stuck = 0
 
     def check(
         self, progress: object, busy: bool, answers: Callable[[], bool]
     ) -> FitroomError | None:
-        """`progress` is any value that changes as work advances; `answers` asks the server."""
+        """Return an error if the engine has hung, and None otherwise.
+
+        `progress` is any value that changes as work advances. `answers` asks the server whether
+        it is alive.
+        """
         if time.monotonic() - self._checked_at < self._hang_limits.check_s:
             return None
         self._checked_at = time.monotonic()
         advanced = progress != self._progress
         self._progress = progress
         if advanced:
-            self._silent = self._stuck = 0
+            self._silent = 0
+            self._stuck = 0
         elif answers():
             self._silent = 0
             self._stuck = self._stuck + 1 if busy else 0
-        else:  # every one of its HTTP threads may be waiting on one long prompt
-            effort = self._effort
+        else:
+            # All of its HTTP threads may be waiting on one long prompt, so see whether it works.
+            previous = self._effort
             self._effort = self._process.effort()
-            self._silent = self._silent + 1 if effort == self._effort else 0
+            self._silent = self._silent + 1 if previous == self._effort else 0
             self._stuck += 1
         if self._silent >= self._hang_limits.silent_checks:
             return self._hung("stopped answering", self._silent)

@@ -1,4 +1,4 @@
-"""Puts a chat endpoint's errors into words."""
+"""Turns a chat endpoint's error responses into errors for the user."""
 
 import re
 from typing import Any
@@ -20,21 +20,28 @@ _CODES = {
 
 
 class ContextFull(FitroomError):
+    """The conversation does not fit in the model's context."""
+
     def __init__(self, prompt_tokens: int | None, context: int | None) -> None:
-        sizes = (
-            f"The conversation takes {prompt_tokens:,} tokens, and the context holds {context:,}."
-            if prompt_tokens and context
-            else "The conversation is longer than the model's context."
-        )
-        if context and prompt_tokens and prompt_tokens <= context:
-            sizes = f"The conversation has filled the context of {context:,} tokens."
-        super().__init__("context_full", sizes)
+        if not (prompt_tokens and context):
+            message = "The conversation is longer than the model's context."
+        elif prompt_tokens <= context:
+            message = f"The conversation has filled the context of {context:,} tokens."
+        else:
+            message = (
+                f"The conversation takes {prompt_tokens:,} tokens, "
+                f"and the context holds {context:,}."
+            )
+        super().__init__("context_full", message)
         self.prompt_tokens = prompt_tokens
         self.context = context
 
 
 def refusal(endpoint: Endpoint, status: int, error: Any) -> FitroomError:
-    """`error` is whatever the server sent: an object with a message, or plain text."""
+    """Return the error to show for a refused request.
+
+    `error` is whatever the server sent: an object with a message, or plain text.
+    """
     fields = error if isinstance(error, dict) else {"message": error}
     said = " ".join(str(fields.get("message") or fields.get("detail") or "").split())
     if endpoint.api_key:  # some servers quote the key that they refused
@@ -45,8 +52,7 @@ def refusal(endpoint: Endpoint, status: int, error: Any) -> FitroomError:
         return ContextFull(*(size if isinstance(size, int) else None for size in sizes))
     if status in _CODES:
         words = status_words("The server", status, bool(endpoint.api_key), wait_s=0)
-        return FitroomError(
-            _CODES[status], f"{words}.", Fix.RETRY if status in (429, 503) else None, said
-        )
+        fix = Fix.RETRY if status in (429, 503) else None
+        return FitroomError(_CODES[status], f"{words}.", fix, said)
     cause = said.rstrip(".") or f"status {status}"
     return FitroomError("server_error", f"The server could not answer: {cause}.", Fix.RETRY)

@@ -1,4 +1,4 @@
-"""What is asked of a chat endpoint, and how each dialect spells it."""
+"""A chat request, its tool calls, and the JSON body that each kind of server expects for it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -17,21 +17,47 @@ class ChatRequest:
     sampling: Sampling | None = None  # None leaves each value to the server
     thinking: bool | None = None
     max_tokens: int | None = None
-    extra: Json = field(default_factory=dict)  # laid over the body as it is
+    extra: Json = field(default_factory=dict)  # merged into the body unchanged
     tools: Sequence[Json] = ()
 
 
-def _template_switch(thinking: bool) -> Json:
-    return {"chat_template_kwargs": {"enable_thinking": thinking}}
+class CallState(StrEnum):
+    WAITING = "waiting"  # for the user's approval
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    DENIED = "denied"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model asked for, and what became of it."""
+
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
+    server: str = ""
+    state: CallState = CallState.STOPPED
+    result: str = ""  # what the model is told, whatever the state
+    round: int = 0  # calls that were asked for together share one
+    content_at: int = 0  # how much of the answer, and of its thinking, came before it
+    reasoning_at: int = 0
 
 
 @dataclass(frozen=True)
 class Dialect:
-    always: Json
+    """One kind of server's variant of OpenAI's chat protocol."""
+
+    always: Json  # fields that go in every request
     sampling_keys: tuple[str, ...]  # a strict server answers 400 to any other
-    thinking: Callable[[bool], Json]
-    resume: Json | None  # makes it write on from a final assistant message; None if it cannot
-    spellings: Mapping[str, str] = field(default_factory=dict)  # of options that not all have
+    thinking: Callable[[bool], Json]  # returns the fields that switch thinking on or off
+    resume: Json | None  # makes it continue a final assistant message; None if it cannot
+    spellings: Mapping[str, str] = field(default_factory=dict)  # names of non-standard options
+
+
+def _template_switch(thinking: bool) -> Json:
+    return {"chat_template_kwargs": {"enable_thinking": thinking}}
 
 
 _COMMON = ("temperature", "top_p", "presence_penalty")
@@ -59,10 +85,12 @@ _DIALECTS = {
 
 
 def dialect_of(endpoint: Endpoint) -> Dialect:
+    """Return the endpoint's dialect, or plain OpenAI if it is not known."""
     return _DIALECTS.get(endpoint.dialect, _DIALECTS["openai"])
 
 
 def request_body(endpoint: Endpoint, request: ChatRequest) -> dict[str, Any]:
+    """Return the JSON body of a streaming request, in the endpoint's dialect."""
     dialect = dialect_of(endpoint)
     body = {"model": endpoint.model, "messages": list(request.messages), "stream": True}
     body.update(dialect.always)
@@ -76,25 +104,3 @@ def request_body(endpoint: Endpoint, request: ChatRequest) -> dict[str, Any]:
     if request.tools:
         body["tools"] = list(request.tools)
     return body | dict(request.extra)
-
-
-class CallState(StrEnum):
-    WAITING = "waiting"  # for the user's approval
-    RUNNING = "running"
-    DONE = "done"
-    FAILED = "failed"
-    DENIED = "denied"
-    STOPPED = "stopped"
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # JSON, as the model wrote it
-    server: str = ""
-    state: CallState = CallState.STOPPED
-    result: str = ""  # what the model is told, whatever the state
-    round: int = 0  # calls that were asked for together share one
-    content_at: int = 0  # how much of the answer, and of its thinking, came before it
-    reasoning_at: int = 0

@@ -32,6 +32,8 @@ _MAX_ERROR_BYTES = 65_536
 
 @dataclass(frozen=True, slots=True)
 class Delta:
+    """One piece of a streamed answer."""
+
     content: str = ""
     reasoning: str = ""
     timings: Timings = Timings()  # noqa: RUF009  (frozen) the whole answer's, so far
@@ -43,7 +45,7 @@ class Delta:
 
 @dataclass
 class Written:
-    """The deltas so far, put together."""
+    """The answer so far, accumulated from its deltas."""
 
     content: str = ""
     reasoning: str = ""
@@ -53,7 +55,7 @@ class Written:
 
     def add(self, delta: Delta) -> None:
         if delta.was_thinking:
-            self.reasoning = self.reasoning + self.content
+            self.reasoning += self.content
             self.content = ""
         self.content += delta.content
         self.reasoning += delta.reasoning
@@ -118,8 +120,8 @@ class _Chunk(msgspec.Struct):
 _decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
-class _Clock:
-    """The server's own figures where it gives them, and ours where it does not."""
+class _Stopwatch:
+    """Times an answer, with the server's own figures where it gives them and ours otherwise."""
 
     def __init__(self) -> None:
         self._asked_at = time.perf_counter()
@@ -137,7 +139,8 @@ class _Clock:
         if chunk.usage is not None:
             self._tokens = chunk.usage.completion_tokens or self._tokens
             self._prompt_tokens = chunk.usage.prompt_tokens
-        self._server = server = chunk.timings or self._server
+        server = chunk.timings or self._server
+        self._server = server
         ttft_ms = None if self._first_at is None else (self._first_at - self._asked_at) * 1000
         if server is not None and server.predicted_n > 0:
             return Timings(
@@ -156,8 +159,11 @@ class _Clock:
         return Timings(self._tokens, self._prompt_tokens, decode_tps=decode_tps, ttft_ms=ttft_ms)
 
 
-class _Calls:
-    """Tool calls come in pieces. Some servers give each the index 0, and only its id differs."""
+class _CallAssembler:
+    """Puts tool calls together from their streamed pieces.
+
+    Some servers give every call the index 0, so a new id also starts a new call.
+    """
 
     def __init__(self) -> None:
         self.calls: list[ToolCall] = []
@@ -170,7 +176,8 @@ class _Calls:
             if len(self.calls) == MAX_CALLS_AT_ONCE:
                 message = f"The model asked for more than {MAX_CALLS_AT_ONCE} tool calls at once."
                 raise FitroomError("too_many_calls", message, Fix.RETRY)
-            at = self._places[piece.index] = len(self.calls)
+            at = len(self.calls)
+            self._places[piece.index] = at
             self.calls.append(ToolCall(piece.id or secrets.token_hex(5)[:9], "", ""))
         call = self.calls[at]
         arguments = call.arguments + (function.arguments or "")
@@ -185,11 +192,11 @@ def stream_chat(
     Cancelling, or closing the generator, drops the connection, which stops the engine.
     """
     body = request_body(endpoint, request)
-    clock = _Clock()
+    clock = _Stopwatch()
     tags = TagSplitter()
     finish_reason = None
     timings = Timings()
-    asked = _Calls()
+    asked = _CallAssembler()
     with posted(endpoint, "/chat/completions", body, cancel, api=True) as response:
         for chunk in _chunks(endpoint, response):
             if chunk is None:
@@ -209,11 +216,13 @@ def stream_chat(
                 yield Delta(content, reasoning + tagged, timings, was_thinking=was_thinking)
             elif text.tool_calls:
                 yield Delta(timings=timings, progress=Progress("Writing a tool call"))
-            elif (read := chunk.prompt_progress) is not None:
+            elif chunk.prompt_progress is not None:
+                read = chunk.prompt_progress
                 done = read.processed - read.cache
                 total = read.total - read.cache
                 yield Delta(timings=timings, progress=Progress("Reading the prompt", done, total))
-    calls = () if finish_reason in (None, "length") else tuple(asked.calls)  # never half of one
+    # An answer that was cut off may end in half a call, so none of its calls is passed on.
+    calls = () if finish_reason in (None, "length") else tuple(asked.calls)
     yield Delta(*tags.finish(), timings, finish_reason=finish_reason, calls=calls)
     if finish_reason is None:
         raise _cut_short()
@@ -223,10 +232,10 @@ def stream_chat(
 def posted(
     endpoint: Endpoint, route: str, body: Json | None, cancel: Cancel, api: bool = False
 ) -> Iterator["requests.Response"]:
-    """The response, still unread. Any failure, then or while it is read, becomes a sentence.
+    """Send a POST, or a GET if there is no body, and yield the unread response.
 
-    `route` starts at the server's root or, with `api`, at that of its OpenAI protocol.
-    Without a body, it is a GET.
+    Any network failure, while sending or while the response is read, becomes a FitroomError.
+    `route` is relative to the server's root or, with `api`, to the root of its OpenAI protocol.
     """
     import requests
     import urllib3
@@ -268,7 +277,7 @@ def posted(
 
 
 def _chunks(endpoint: Endpoint, response: "requests.Response") -> Iterator[_Chunk | None]:
-    """Each event of the stream; None is its closing mark."""
+    """Yield each event of the stream, and None for the closing [DONE]."""
     if response.headers.get("Content-Type", "").startswith(("text/html", "application/json")):
         raise _not_a_stream(endpoint)
     arrivals = iter(lambda: response.raw.read1(65_536, decode_content=True), b"")
@@ -276,7 +285,8 @@ def _chunks(endpoint: Endpoint, response: "requests.Response") -> Iterator[_Chun
         name, _, value = line.partition(b":")
         if name == b"error":  # how older llama.cpp builds report one mid-stream
             raise refusal(endpoint, 200, _error_in(value))
-        if name != b"data" or not (value := value.strip()):
+        value = value.strip()
+        if name != b"data" or not value:
             continue
         try:
             chunk = None if value == b"[DONE]" else _decode_chunk(value)
@@ -303,7 +313,9 @@ def _error_in(body: bytes) -> Any:
         value = msgspec.json.decode(body)
     except (ValueError, RecursionError):
         return body.decode(errors="replace")
-    return value.get("error") or value if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return value.get("error") or value
+    return value
 
 
 def _cut_short() -> FitroomError:

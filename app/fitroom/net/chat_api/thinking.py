@@ -15,7 +15,10 @@ class _Place(Enum):
 
 
 class TagSplitter:
-    """Holds back only what may be the start of a tag, so tags can be split across chunks."""
+    """Splits streamed text at its <think> tags.
+
+    A tag can be split across chunks, so text that may be the start of one is held back.
+    """
 
     def __init__(self) -> None:
         self._place = _Place.START
@@ -23,7 +26,7 @@ class TagSplitter:
         self._backticks = 0
 
     def leave_tags_alone(self) -> None:
-        """The server separates thinking itself, so any tag that is left belongs to the answer."""
+        """Treat any tag as part of the answer, because the server separates thinking itself."""
         if self._place in (_Place.START, _Place.UNSURE):
             self._place = _Place.ANSWER
 

@@ -10,7 +10,7 @@ from fitroom.fitting.choices import RememberedChoices, remember_choices
 from fitroom.fitting.suggest import WELL_TPS, PickRole, suggest
 from fitroom.hardware.machine import load_machine
 from fitroom.hardware.machine_file import machine_from
-from fitroom.models.catalogue import catalogue_models, family_called
+from fitroom.models.catalogue import catalogue_models, family_named
 from fitroom.models.library.collection import add_paths
 from tests.rig.small_models import model_file
 
@@ -93,10 +93,10 @@ def test_what_is_on_disk_comes_first(workspace, tmp_path):
 
 def test_a_fine_tune_does_not_get_the_name_and_scores_of_its_base():
     same = ("Qwen_Qwen3.6-35B-A3B", "Qwen3.6 35B A3B", "qwen3.6-35b-a3b-APEX-MTP")
-    assert {family_called(name).title for name in same} == {HEADLINE}
-    assert family_called("gemma-4-12b-it").title == "Gemma 4 12B"
-    assert not family_called("Qwen3.6-35B-A3B-Uncensored")
-    assert not family_called("Pirate-Qwen3.6-35B-A3B")
+    assert {family_named(name).title for name in same} == {HEADLINE}
+    assert family_named("gemma-4-12b-it").title == "Gemma 4 12B"
+    assert not family_named("Qwen3.6-35B-A3B-Uncensored")
+    assert not family_named("Pirate-Qwen3.6-35B-A3B")
 
 
 def test_the_first_pick_does_not_fill_a_mac_for_a_slightly_finer_quant(workspace):

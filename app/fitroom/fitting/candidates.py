@@ -14,7 +14,7 @@ from fitroom.engines.snapshot import Snapshot
 from fitroom.fitting.choices import RememberedChoices
 from fitroom.fitting.fit import FitRow, best_row, plan_row
 from fitroom.launch.request import last_request
-from fitroom.models.catalogue import ModelFamily, catalogue_models, family_called
+from fitroom.models.catalogue import ModelFamily, catalogue_models, family_named
 from fitroom.models.find import list_quants
 from fitroom.models.geometry import approximate_bits
 from fitroom.models.library.collection import list_library
@@ -65,7 +65,7 @@ def candidates(
         if family.good_at:
             listed = list_quants(workspace, source.ref, quiet, online=False).models
             sound = [m for m in listed if FLOOR_BITS <= (approximate_bits(m) or 0) <= _MOST_BITS]
-            here = [row for row in on_disk if family_called(row.model.name) is family]
+            here = [row for row in on_disk if family_named(row.model.name) is family]
             rows = (
                 *here,
                 *(row for row in fitting(sound) if row.quality and not row.quality.warning),
@@ -79,6 +79,6 @@ def _on_disk(snapshot: Snapshot, task: Task) -> list[Model]:
     entries = list_library(snapshot.workspace, task).entries
     models = [e.model for e in entries if e.status == "ready" and e.model.ref != STARTER.ref]
     models.sort(
-        key=lambda m: (not last or m.ref != last.ref, not family_called(m.name), -m.size_bytes)
+        key=lambda m: (not last or m.ref != last.ref, not family_named(m.name), -m.size_bytes)
     )
     return models[:_MOST_ON_DISK]

@@ -12,7 +12,7 @@ from fitroom.engines.snapshot import Snapshot
 from fitroom.fitting.candidates import FittingFamily, candidates
 from fitroom.fitting.fit import FitRow
 from fitroom.launch.resolve import engine_for
-from fitroom.models.catalogue import ModelFamily, family_called
+from fitroom.models.catalogue import ModelFamily, family_named
 from fitroom.models.library.downloads import DownloadHistory
 
 WELL_TPS = 6  # faster than most people read
@@ -92,7 +92,7 @@ def suggest(snapshot: Snapshot, given: GivenOptions, task: Task) -> Suggestions:
     picks = list(_picks(found, aim))
     if on_disk and all(pick.row.model.path != on_disk[0].model.path for pick in picks):
         name = on_disk[0].model.name
-        family = family_called(name) or ModelFamily(name)
+        family = family_named(name) or ModelFamily(name)
         picks.insert(0, Pick(PickRole.ON_DISK, family, on_disk[0], "It needs no download."))
     picks.sort(key=lambda pick: not pick.row.model.path)
     history = snapshot.workspace.settings.read(DownloadHistory)

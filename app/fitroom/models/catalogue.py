@@ -53,7 +53,7 @@ def _data() -> _Data:
 
 @functools.cache
 def catalogue() -> tuple[Repository, ...]:
-    """The headline model first and the starter last."""
+    """Return every catalogue repository, the headline model first and the starter last."""
     listings = (catalogue_listing(entry.repo) for entry in _data().repositories)
     described = (describe(listing) for listing in listings if listing)
     return (*(repository for repository in described if repository.models), STARTER)
@@ -61,7 +61,7 @@ def catalogue() -> tuple[Repository, ...]:
 
 @functools.cache
 def catalogue_models() -> tuple[tuple[ModelFamily, tuple[Repository, ...]], ...]:
-    """Each model with the repositories that publish it, the best source first."""
+    """Return each model with the repositories that publish it, the best source first."""
     sources: dict[str | None, list[Repository]] = {}
     for repository in catalogue():
         sources.setdefault(family_of(repository.ref), []).append(repository)
@@ -71,8 +71,11 @@ def catalogue_models() -> tuple[tuple[ModelFamily, tuple[Repository, ...]], ...]
     )
 
 
-def family_called(name: str) -> ModelFamily | None:
-    """Not for a fine-tune, which has its base's name and geometry but none of its scores."""
+def family_named(name: str) -> ModelFamily | None:
+    """Return the family if `name` is that very model, and None otherwise.
+
+    A fine-tune does not count: it has its base's name and geometry, but none of its scores.
+    """
     known = family_of(name)
     if known is None:
         return None
@@ -87,12 +90,13 @@ def _entry(repo: str) -> _Entry | None:
 
 @functools.lru_cache(maxsize=32_768)
 def family_of(name: str) -> str | None:
+    """Return the name of the catalogue family that occurs in `name`, if any."""
     words = f"-{re.sub(r'[ _/:]', '-', name).casefold()}-"
     return next((known for known in _data().families if f"-{known.casefold()}-" in words), None)
 
 
 def catalogue_listing(repo: str) -> FileListing | None:
-    """A file of unknown size is left out until a hub lists it."""
+    """Return the catalogue's copy of a repository's listing, without files of unknown size."""
     entry = _entry(repo)
     if entry is None:
         return None
@@ -102,7 +106,7 @@ def catalogue_listing(repo: str) -> FileListing | None:
 
 
 def describe(listing: FileListing) -> Repository:
-    """Any repository's quants, with whatever the catalogue can add."""
+    """Turn any repository's listing into its quants, with whatever the catalogue can add."""
     quants = group_files(listing)
     entry = _entry(listing.ref)
     models = tuple(annotate(model, listing.ref) for model in quants.models)
@@ -110,8 +114,10 @@ def describe(listing: FileListing) -> Repository:
     notes += left_out_notes(quants)
     if listing.gated:
         notes.append("It is gated: accept its terms on the model card, and add an access token.")
-    if entry and entry.mtp is False and models and (advice := mtp_advice(models[0])):
-        notes.append(advice)
+    if entry and entry.mtp is False and models:
+        advice = mtp_advice(models[0])
+        if advice:
+            notes.append(advice)
     return Repository(
         listing.ref,
         entry.title if entry else listing.ref,
@@ -124,7 +130,7 @@ def describe(listing: FileListing) -> Repository:
 
 
 def annotate(model: Model, repo: str | None = None) -> Model:
-    """Add the publisher's sampling and the geometry, if the model's name gives its family away."""
+    """Add the publisher's sampling and the geometry, if the model's name shows its family."""
     entry = _entry(repo or "")
     name = family_of(model.name)
     if name is None:
@@ -146,7 +152,7 @@ def annotate(model: Model, repo: str | None = None) -> Model:
 
 
 def mtp_advice(model: Model) -> str | None:
-    """What to say of a model whose header shows no MTP head, if the catalogue has one that does."""
+    """For a model without an MTP head, return a note naming a repository that has one, if any."""
     family = family_of(model.name)
     for entry in _data().repositories:
         if family and entry.mtp and family_of(entry.repo) == family:

@@ -1,4 +1,4 @@
-"""From a Transformers config.json to a Checkpoint."""
+"""Reads a Transformers config.json into a Checkpoint."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from fitroom.core.checkpoint import Checkpoint
 from fitroom.core.errors import FitroomError
 from fitroom.storage.resources import resource
 
-MAX_CONFIG_BYTES = 5_000_000  # a quantised model's lists every module that it leaves alone
+MAX_CONFIG_BYTES = 5_000_000  # a quantised model's config lists every unquantised module
 _MAX_NUMBER = 1 << 27
 _HALF = 2  # bytes
 
@@ -68,6 +68,7 @@ class _Config:
 
 
 def read_checkpoint(ref: str, config_text: str, size_bytes: int) -> Checkpoint:
+    """Parse the text of a config.json. `size_bytes` is the size of the weights."""
     try:
         # Python wrote it, so it may hold Infinity, which a strict reader refuses.
         return _checkpoint(ref, json.loads(config_text), size_bytes)
@@ -77,7 +78,7 @@ def read_checkpoint(ref: str, config_text: str, size_bytes: int) -> Checkpoint:
 
 
 def catalogued_checkpoints() -> dict[str, Checkpoint]:
-    """By repository. For planning when the hub cannot be reached."""
+    """Return the catalogue's checkpoints by repository, for planning without the hub."""
     listed = json.loads(resource("checkpoints.json").read_bytes())
     return {
         ref: replace(
@@ -104,7 +105,13 @@ def _checkpoint(ref: str, fields: Mapping[str, Any], size_bytes: int) -> Checkpo
     latent = text.kv_lora_rank
     head_length = text.head_dim or text.hidden_size // heads
     attention_layers = _attention_layers(text)
-    depth = vision.depth or vision.num_hidden_layers if vision else 0
+    depth = (vision.depth or vision.num_hidden_layers) if vision else 0
+    if latent:
+        kv_heads = 1
+        kv_values = latent + (text.qk_rope_head_dim or 0)
+    else:
+        kv_heads = text.num_key_value_heads or heads
+        kv_values = 2 * head_length
     return Checkpoint(
         ref=ref,
         size_bytes=size_bytes,
@@ -113,8 +120,8 @@ def _checkpoint(ref: str, fields: Mapping[str, Any], size_bytes: int) -> Checkpo
         bytes_per_weight=(quant.bits or {"": 16, "fp8": 8}.get(method, 4)) / 8,
         layers=text.num_hidden_layers,
         attention_layers=attention_layers,
-        kv_heads=1 if latent else text.num_key_value_heads or heads,
-        kv_values=latent + (text.qk_rope_head_dim or 0) if latent else 2 * head_length,
+        kv_heads=kv_heads,
+        kv_values=kv_values,
         hidden_size=text.hidden_size,
         vocab_size=text.vocab_size,
         context_length=text.max_position_embeddings,
@@ -125,13 +132,13 @@ def _checkpoint(ref: str, fields: Mapping[str, Any], size_bytes: int) -> Checkpo
         mtp_layers=text.mtp_num_hidden_layers or text.num_nextn_predict_layers or 0,
         expert_count=text.num_experts or text.num_local_experts or text.n_routed_experts or 0,
         experts_used=text.num_experts_per_tok or 0,
-        # A transformer layer has about 12 squares of its width, and is left unquantised.
+        # A transformer layer has about 12 × width² weights. The vision tower is not quantised.
         vision_bytes=12 * depth * vision.hidden_size**2 * _HALF if vision else 0,
     )
 
 
 def _attention_layers(text: _TextConfig) -> int:
-    """A sliding-window layer counts in full, which errs on the safe side."""
+    """Count the layers with a KV cache. A sliding-window layer counts in full, to be safe."""
     if text.layer_types:
         recurrent = sum(kind in ("linear_attention", "mamba") for kind in text.layer_types)
         return max(text.num_hidden_layers - recurrent, 0)

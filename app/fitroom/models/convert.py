@@ -15,11 +15,13 @@ from fitroom.models.gguf.writing import write_and_close
 
 
 def convert(sources: Mapping[str, Path], target: Path, task: Task) -> None:
-    """`sources` are the publisher's files by name. Their checksums have vouched for them."""
-    config, tokenizer, chat = (
-        json.loads(sources[name].read_bytes())
-        for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
-    )
+    """Write the GGUF file.
+
+    `sources` are the publisher's files by name. They are trusted, as their checksums were checked.
+    """
+    config = json.loads(sources["config.json"].read_bytes())
+    tokenizer = json.loads(sources["tokenizer.json"].read_bytes())
+    chat = json.loads(sources["tokenizer_config.json"].read_bytes())
     writer = gguf.GGUFWriter(target, "llama")
     _describe(writer, config)
     _add_tokenizer(writer, config, tokenizer, chat["chat_template"])

@@ -1,4 +1,4 @@
-"""From what a user typed, pasted or dropped to a repository's quants, or to one model."""
+"""Resolves what a user typed, pasted or dropped to a repository's quants, or to one model."""
 
 import hashlib
 import os
@@ -33,13 +33,12 @@ from fitroom.storage.workspace import Workspace
 
 MAX_SEARCH_CHARACTERS = 200
 _PATIENT = RetryPolicy(waits_s=(0.5, 1, 2), stall_s=20)
-_BRISK = RetryPolicy(
-    waits_s=(), longest_wait_s=0, connect_s=4, stall_s=8
-)  # with a list to fall back on
+# For when there is a remembered listing to fall back on.
+_BRISK = RetryPolicy(waits_s=(), longest_wait_s=0, connect_s=4, stall_s=8)
 
 
 def list_quants(workspace: Workspace, source: str, task: Task, online: bool = True) -> Repository:
-    """The quants of a repository, an address, a folder, a file or the starter."""
+    """Return the quants of a repository, an address, a folder, a file or the starter."""
     named = _interpret(workspace, source)
     if isinstance(named, Path):
         return list_local(workspace, named, task)
@@ -55,7 +54,10 @@ def list_quants(workspace: Workspace, source: str, task: Task, online: bool = Tr
 
 
 def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) -> Model:
-    """What has been downloaded is found without a network, unless `fresh` asks for the latest."""
+    """Return the one model that `ref` names.
+
+    A downloaded model is found without the network, unless `fresh` asks for the latest version.
+    """
     folder, _, label = ref.rpartition(":")
     if _is_folder_and_label(folder, ref):
         models = list_local(workspace, Path(os.path.normpath(full_path(folder))), task).models
@@ -70,8 +72,10 @@ def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) 
         return _starter(workspace)
     model_store = ModelStore(workspace)
     # Only the exact label is safe here: a shorter one may name another quant on the hub.
-    if not fresh and (held := _held(model_store, f"{named.ref}:{named.pick}")):
-        return held
+    if not fresh:
+        pulled = _pulled_model(model_store, f"{named.ref}:{named.pick}")
+        if pulled:
+            return pulled
     repository, listing, failure = _repository(workspace, named, task, online=True)
     if failure or not fresh:
         repository = _with_downloads(workspace, repository)
@@ -80,11 +84,12 @@ def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) 
     except FitroomError:
         if failure is None or (named.pick is None and len(repository.models) > 1):
             raise
-    return model_store.locate(relist(workspace, ref, task))  # what we remember may be only a part
+    # The remembered listing may be incomplete, so ask the hub again.
+    return model_store.locate(relist(workspace, ref, task))
 
 
 def relist(workspace: Workspace, ref: str, task: Task) -> Model:
-    """The model as the hub has it now, with its commit and checksums; never from memory."""
+    """Return the model as the hub has it now, with its commit and checksums. No cache is used."""
     address = parse_address(ref.strip(), hub_endpoint(workspace))
     if address is None:
         raise FitroomError("unknown_model", f"{ref} is not on a hub, so it cannot be downloaded.")
@@ -93,7 +98,7 @@ def relist(workspace: Workspace, ref: str, task: Task) -> Model:
 
 
 def search_hub(workspace: Workspace, words: str, task: Task) -> tuple[str, ...]:
-    """Repositories of GGUF files, the most downloaded first."""
+    """Return the GGUF repositories that match the words, the most downloaded first."""
     from fitroom.models.hub.client import HubClient
 
     if len(words) > MAX_SEARCH_CHARACTERS:
@@ -106,7 +111,7 @@ def search_hub(workspace: Workspace, words: str, task: Task) -> tuple[str, ...]:
 
 
 def is_source(workspace: Workspace, text: str) -> bool:
-    """Whether `text` is meant for `list_quants`, and is not words to search for."""
+    """Return whether `text` is meant for `list_quants`, and is not words to search for."""
     try:
         _interpret(workspace, text)
     except FitroomError as error:
@@ -115,7 +120,7 @@ def is_source(workspace: Workspace, text: str) -> bool:
 
 
 def _interpret(workspace: Workspace, source: str) -> Path | Address | None:
-    """None is the starter."""
+    """Return the local path or hub address that `source` names, or None for the starter."""
     if len(source) > MAX_SOURCE_CHARACTERS:
         message = f"A model's name or address can have at most {MAX_SOURCE_CHARACTERS} characters."
         raise FitroomError("too_long", message)
@@ -140,21 +145,24 @@ def _interpret(workspace: Workspace, source: str) -> Path | Address | None:
 
 
 def _is_folder_and_label(folder: str, ref: str) -> bool:
-    """Not so for a drive's letter, or for a repository that a folder happens to be named after."""
+    """Return whether `ref` has the form FOLDER:LABEL.
+
+    A drive letter does not count, nor does a repository that a folder happens to be named after.
+    """
     is_other = len(folder) < 2 or is_repo(folder.partition("@")[0]) or os.path.lexists(ref)
     return not is_other and os.path.isdir(full_path(folder))  # noqa: PTH112 (it raises nothing)
 
 
 def _starter(workspace: Workspace) -> Model:
     model_store = ModelStore(workspace)
-    return _held(model_store, starter.MODEL.ref) or model_store.locate(starter.MODEL)
+    return _pulled_model(model_store, starter.MODEL.ref) or model_store.locate(starter.MODEL)
 
 
-def _held(model_store: ModelStore, ref: str) -> Model | None:
+def _pulled_model(model_store: ModelStore, ref: str) -> Model | None:
     pulled = (
         model for model in model_store.index.pulled() if model.ref.casefold() == ref.casefold()
     )
-    return next(map(model_store.locate, filter(model_store.may_hold, pulled)), None)
+    return next(map(model_store.locate, filter(model_store.may_have_files, pulled)), None)
 
 
 def _choose(repository: Repository, listing: FileListing, pick: str | None) -> Model:
@@ -163,12 +171,14 @@ def _choose(repository: Repository, listing: FileListing, pick: str | None) -> M
     incomplete = dict(quants.incomplete)
     if pick is None and len(models) == 1:
         return models[0]
-    if pick and (model := match_model([*models, *incomplete], pick)):
+    model = match_model([*models, *incomplete], pick) if pick else None
+    if model:
         if model in incomplete:
             raise FitroomError("missing_shard", incomplete[model])
         return model
     error = no_such_quant(repository.ref, models, pick)
-    if pick and (named := [name for name in quants.others if pick.casefold() in name.casefold()]):
+    named = [name for name in quants.others if pick and pick.casefold() in name.casefold()]
+    if named:
         message = f"{error.message} {named[0]} is not a model that runs on its own."
         raise FitroomError(error.code, message)
     raise error
@@ -177,10 +187,12 @@ def _choose(repository: Repository, listing: FileListing, pick: str | None) -> M
 def _repository(
     workspace: Workspace, address: Address, task: Task, online: bool
 ) -> tuple[Repository, FileListing, FitroomError | None]:
-    """The hub's listing; or else the one that we remember, and why."""
+    """Return the hub's listing, or else the remembered one with the error that made it needed."""
     known = _cached_listing(workspace, address) or catalogue_listing(address.ref)
-    if known is None and (here := _downloaded(ModelStore(workspace), address.ref)):
-        known = FileListing(here[0].ref.partition(":")[0], ())
+    if known is None:
+        downloaded = _downloaded(ModelStore(workspace), address.ref)
+        if downloaded:
+            known = FileListing(downloaded[0].ref.partition(":")[0], ())
     if not online:
         if known is None:
             raise FitroomError("offline", f"{address.ref} has not been listed on this computer.")
@@ -216,9 +228,10 @@ def _fetch_listing(
             f"{listing.ref} has no GGUF model. Search for its name with “GGUF” to find one that "
             "has been converted."
         )
+        notes = left_out_notes(quants)
         if quants.refused:
             message = f"{listing.ref} has only unsafe file names, such as {quants.refused[0]!r}."
-        elif notes := left_out_notes(quants):
+        elif notes:
             message = " ".join((f"{listing.ref} has no GGUF model.", *notes))
         raise FitroomError("no_gguf", message)
     with suppress(OSError):  # a full disk must not stop a listing
@@ -266,9 +279,10 @@ def _with_downloads(workspace: Workspace, repository: Repository) -> Repository:
                 f"To get the new file, delete yours or run `fitroom pull {here.ref}`."
             )
     for model in models.values():
-        if not model.path and (twin := model_store.lookalike(model.files[0])):
+        lookalike = None if model.path else model_store.lookalike(model.files[0])
+        if lookalike:
             notes.append(
-                f"{model.quant} seems to be here already, as {twin}. If its checksum agrees, "
+                f"{model.quant} seems to be here already, as {lookalike}. If its checksum agrees, "
                 "Run uses that file and downloads nothing."
             )
     ordered = sorted(models.values(), key=lambda model: model.size_bytes)

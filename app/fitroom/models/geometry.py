@@ -41,23 +41,26 @@ class Geometry:
 
 
 def approximate_shape(model: Model) -> Shape | None:
+    """Estimate a model's Shape from the catalogue, or return None if too little is known."""
     if model.geometry not in geometries() or not all(file.size_bytes for file in model.files):
         return None
     projector_bytes = (model.projector.size_bytes or 0) if model.projector else 0
-    size_bytes = model.size_bytes + ((model.mtp_head.size_bytes or 0) if model.mtp_head else 0)
+    size_bytes = model.size_bytes
+    if model.mtp_head:
+        size_bytes += model.mtp_head.size_bytes or 0
     shape = _shape(model.geometry, model.mtp_expected, size_bytes)
     return replace(shape, name=model.name, projector_bytes=projector_bytes, approximate=True)
 
 
 def approximate_bits(model: Model) -> float | None:
-    """For each weight. Much quicker than making its shape."""
+    """Estimate the bits per weight, which is much quicker than building the model's Shape."""
     if model.geometry is None or model.geometry not in geometries():
         return None
     return 8 * model.size_bytes / _weights(model.geometry, model.mtp_expected)
 
 
 def resized(shape: Shape, size_bytes: int) -> Shape:
-    """Another quant of the same model."""
+    """Estimate the Shape of another quant of the same model, from its file size."""
     weights_bytes = size_bytes - shape.vocab_size * _HEADER_BYTES_PER_TOKEN
     tensors = _quantised({tensor.name: tensor.dims for tensor in shape.tensors}, weights_bytes)
     return replace(shape, tensors=tensors, approximate=True)
@@ -93,7 +96,10 @@ def _shape(name: str, mtp: bool, size_bytes: int) -> Shape:
 
 
 def _quantised(tensors: Mapping[str, _Dims], weights_bytes: int) -> tuple[Tensor, ...]:
-    """Publishers keep some tensors precise; the bulk gets whatever the file's size leaves."""
+    """Guess each tensor's type and size.
+
+    Publishers keep some tensors at high precision. The rest share what the file's size leaves.
+    """
     counts = {name: math.prod(dims) for name, dims in tensors.items()}
     mean_bits = 8 * weights_bytes / sum(counts.values())
     has_experts = any("_exps" in name for name in tensors)

@@ -43,7 +43,7 @@ class FileName:
 
 @functools.lru_cache(maxsize=32_768)
 def read_name(name: str) -> FileName:
-    """`name` is a path with forward slashes."""
+    """Parse a GGUF file's name. `name` is a path with forward slashes."""
     split = _SHARD.fullmatch(name)
     whole = split[1] if split else re.sub(r"\.gguf$", "", name, flags=re.I)
     folder, _, stem = whole.rpartition("/")
@@ -51,24 +51,28 @@ def read_name(name: str) -> FileName:
     role: Role = next((role for role, pattern in _ROLES if pattern.search(stem)), "model")
     if quant is None and role == "model" and "imatrix" in stem.lower():
         role = "other"  # with a quant, the word only says how that was made
-    shard, shards = (int(split[2]), max(int(split[3]), 1)) if split else (1, 1)
+    shard = int(split[2]) if split else 1
+    shards = max(int(split[3]), 1) if split else 1
     quant = quant or _quant(folder.rpartition("/")[2])[0]
     return FileName(whole, stem, base or stem, quant, role, shard, shards)
 
 
 def _quant(stem: str) -> tuple[str | None, str]:
+    """Return the quant's label in a stem, and the stem without it."""
     match = _APEX.search(stem)
     if match:
         quant = f"APEX-{'I-' if match[1] else ''}{match[2].title()}"
-    elif match := next(reversed(list(_QUANT.finditer(stem))), None):
-        quant = match[0].upper().replace("UD_", "UD-").replace("BPW", "bpw")
     else:
-        return None, stem
+        matches = list(_QUANT.finditer(stem))
+        if not matches:
+            return None, stem
+        match = matches[-1]
+        quant = match[0].upper().replace("UD_", "UD-").replace("BPW", "bpw")
     return quant, (stem[: match.start()].rstrip("-_. ") + stem[match.end() :]).strip("-_. ")
 
 
 def shard_name(name: str, number: int) -> str:
-    """The name of shard `number` of the model that `name` belongs to."""
+    """Return the name of shard `number` of the model that `name` belongs to."""
     split = _SHARD.fullmatch(name)
     return f"{split[1]}-{number:05}-of-{split[3]}{split[4]}" if split else name
 
@@ -82,12 +86,12 @@ def missing_shards(names: list[str]) -> str:
 
 
 def comparable_name(name: str) -> str:
-    """A model's name without case, punctuation, quant or filler, for comparing with another."""
+    """Return a model's name without case, punctuation, quant or filler words, for comparing."""
     return re.sub(r"[\W_]", "", _FILLER.sub("", _quant(name)[1])).casefold()
 
 
 def is_safe(name: str) -> bool:
-    """Whether a hub's file name stays inside its folder, and means the same, on every system."""
+    """Return whether a hub's file name stays in its folder and means the same on every system."""
     parts = name.split("/")
     return len(parts) <= MAX_FOLDERS and not any(
         _UNSAFE.search(part) or _DEVICE.match(part) or len(part.encode()) > MAX_NAME_BYTES

@@ -18,8 +18,8 @@ from fitroom.models.hub.listing import FileListing, doubtful_files
 from fitroom.models.library.facts import facts_of
 from fitroom.storage.workspace import Workspace
 
-MAX_DOUBTFUL_FILES = 12  # the smallest first, as companions are
-# Failures that say nothing about the file, and would meet the next one too.
+MAX_DOUBTFUL_FILES = 12  # the smallest are read first, since companions are small
+# Failures that say nothing about the file, and that reading the next file would also meet.
 UNREACHABLE = (
     "offline",
     "rate_limited",
@@ -35,7 +35,10 @@ UNREACHABLE = (
 
 
 def read_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
-    """Approximate only when the header cannot be reached and the catalogue knows the model."""
+    """Return the model's Shape, reading its headers from the hub if need be.
+
+    It is approximate only when the headers cannot be reached and the catalogue knows the model.
+    """
     known = known_shape(workspace, model)
     if known and not (known.approximate and can_be_read(model)):
         return known
@@ -49,6 +52,7 @@ def read_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
 
 
 def exact_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
+    """Return the Shape from the model's real headers, or raise if they cannot be read."""
     cache = HeaderCache(workspace.cache)
     headers = [_header(workspace, cache, file, task) for file in model_files(model)]
     cache.save_landmarks()
@@ -56,7 +60,7 @@ def exact_shape(workspace: Workspace, model: Model, task: Task) -> Shape:
 
 
 def known_shape(workspace: Workspace, model: Model) -> Shape | None:
-    """The best that can be had without the network. A damaged local file raises."""
+    """Return the best Shape that is known without the network. A damaged local file raises."""
     cache = HeaderCache(workspace.cache)
     found = [_known_header(cache, file) for file in model_files(model)]
     cache.save_landmarks()
@@ -66,7 +70,7 @@ def known_shape(workspace: Workspace, model: Model) -> Shape | None:
 
 
 def with_roles(workspace: Workspace, listing: FileListing, task: Task) -> FileListing:
-    """Let the headers say what the doubtful files are. One that cannot be read goes by its name."""
+    """Add the roles of doubtful files from their headers. An unreadable one goes by its name."""
     cache = HeaderCache(workspace.cache)
     roles = {}
     for file in doubtful_files(listing)[:MAX_DOUBTFUL_FILES]:
@@ -81,18 +85,24 @@ def with_roles(workspace: Workspace, listing: FileListing, task: Task) -> FileLi
 
 
 def can_be_read(model: Model) -> bool:
-    """The starter has no GGUF file until it has been converted here."""
+    """Return whether every shard is here or on a hub. The starter's is not until converted."""
     return all(file.path or file.repo for file in model.files)
 
 
 def model_files(model: Model) -> tuple[ModelFile, ...]:
-    """Those that make its Shape. A model that is here runs without a head that is not."""
+    """Return the files that make up the model's Shape.
+
+    A model that is on this computer runs without an MTP head that is not, so that is left out.
+    """
     head = model.mtp_head
-    return (*model.files, head) if head and (head.path or not model.path) else model.files
+    if head and (head.path or not model.path):
+        return (*model.files, head)
+    return model.files
 
 
 @contextmanager
 def open_file(workspace: Workspace, file: ModelFile, task: Task) -> Iterator[ByteSource]:
+    """Open a model's file for reading, from the disk if it is here and from the hub otherwise."""
     if file.path:
         with local_source(file.path) as local:
             yield local

@@ -19,7 +19,7 @@ _PUBLISHED = {
         "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
     ),
 }
-# Pinned, so that it needs no listing and is the same model for everybody.
+# The commit is fixed, so that the starter needs no listing and is the same model for everybody.
 SOURCES = tuple(ModelFile(name, *facts, REPO, _COMMIT) for name, facts in _PUBLISHED.items())
 MODEL = Model(
     ref="starter",

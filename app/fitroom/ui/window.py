@@ -150,7 +150,7 @@ class MainWindow(QWidget):
         self.banner.hide()
         self._after_launch = done
         if self._launch.busy:  # this launch takes the other's place, but not its download's
-            self.runtime.downloads.carry_on()
+            self.runtime.downloads.continue_in_background()
         self._told.clear()
         self._launch.start(work, lambda _: self._launched(done), "Getting ready")
 

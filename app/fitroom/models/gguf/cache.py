@@ -1,4 +1,4 @@
-"""Headers that were read from a hub, kept by their file's checksum, and the vocabularies met."""
+"""A disk cache of GGUF headers read from a hub, and of the landmarks for skipping vocabularies."""
 
 import hashlib
 import logging
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class HeaderCache:
-    """An entry that cannot be read or written is only a miss."""
+    """Keeps headers by their file's checksum. An unreadable or unwritable entry is only a miss."""
 
     def __init__(self, cache_folder: Path) -> None:
         self._folder = cache_folder / "headers-1"
@@ -45,10 +45,14 @@ class HeaderCache:
             _save(self._folder / "landmarks", dict(list(landmarks.items())[-_MAX_LANDMARKS:]))
 
     def _path(self, file: ModelFile) -> Path | None:
-        # A mirror may give no checksum, but a commit fixes a file's content as well.
-        pinned = file.revision is not None and len(file.revision) == 40
-        identity = file.sha256 or (f"{file.repo}@{file.revision}/{file.name}" if pinned else None)
-        return self._folder / hashlib.sha256(identity.encode()).hexdigest() if identity else None
+        if file.sha256:
+            identity = file.sha256
+        elif file.revision is not None and len(file.revision) == 40:
+            # A mirror may give no checksum, but a commit fixes a file's content as well.
+            identity = f"{file.repo}@{file.revision}/{file.name}"
+        else:
+            return None
+        return self._folder / hashlib.sha256(identity.encode()).hexdigest()
 
 
 def _restored(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reads forwards through a file that may be far away, asking for few and small pieces."""
+"""Reads forwards through a local or remote file, with few and small reads."""
 
 import struct
 from typing import Any, Protocol
@@ -18,7 +18,7 @@ class ByteSource(Protocol):
 
     @property
     def size_bytes(self) -> int | None:
-        """The whole file's, which a server may tell only with its first answer."""
+        """The size of the whole file. A server may give it only with its first response."""
 
     def read(self, offset: int, length: int) -> bytes:
         """Return fewer than `length` bytes only at the end of the file."""
@@ -41,7 +41,7 @@ class Cursor:
         self._next_piece_bytes = _FIRST_PIECE_BYTES
 
     def peek(self, length: int) -> bytes:
-        """The next bytes, or as many of them as the file has."""
+        """Return the next bytes without advancing, or as many of them as the file has."""
         start = self.offset - self._piece_offset
         if start < 0 or start + length > len(self._piece):
             self._fetch(length)
@@ -49,6 +49,7 @@ class Cursor:
         return self._piece[start : start + length]
 
     def take(self, length: int) -> bytes:
+        """Return exactly `length` bytes and advance past them."""
         self._check_end(self.offset + length)
         taken = self.peek(length)
         if len(taken) < length:
@@ -64,7 +65,7 @@ class Cursor:
         self.offset += length
 
     def skip_strings(self, count: int) -> None:
-        """Step over strings without making them: a vocabulary has half a million."""
+        """Skip strings without building them, since a vocabulary can have half a million."""
         length_at = _LENGTH.unpack_from
         while count:
             self.skip(self.unpack("<Q")[0])

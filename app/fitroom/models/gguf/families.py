@@ -1,4 +1,4 @@
-"""What llama.cpp knows about each architecture and its files do not say."""
+"""Facts about each architecture that llama.cpp hard-codes and GGUF files do not state."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,18 +15,18 @@ class Recurrence(Enum):
     BESIDE_ATTENTION = auto()  # every layer has both
     WITHOUT_KV_HEADS = auto()
     WITHOUT_KV_HEADS_OR_FFN = auto()  # some layers hold only a feed-forward network
-    BETWEEN_ATTENTION = auto()  # all but every full_attention_interval-th
+    BETWEEN_ATTENTION = auto()  # all layers except one in each `full_attention_interval`
 
 
 @dataclass(frozen=True)
 class Family:
     recurrence: Recurrence = Recurrence.NONE
-    # One layer in this many attends to everything and the others to a window; 0: none does.
-    # None where the engine ignores a window that the file names.
+    # One layer in this many has full attention, and the others a sliding window. With 0, no
+    # layer has full attention. None means that the engine ignores a window that the file names.
     window_period: int | None = None
     full_attention_first: bool = False  # in each period; otherwise it comes last
-    window: int = 0  # where the file names none
-    forced_window: int = 0  # whichever the file names
+    window: int = 0  # the default, where the file names none
+    forced_window: int = 0  # overrides the window that the file names
     layers_with_kv: int | None = None  # later layers reuse an earlier one's cache
 
 
@@ -60,7 +60,7 @@ _GROUPS = {
 }
 FAMILIES = {name: family for names, family in _GROUPS.items() for name in names.split()}
 
-# Ends the name of an MTP head's own architecture, after that of the model that it drafts for.
+# An MTP head with an architecture of its own is named after its model's, plus this suffix.
 ASSISTANT = "-assistant"
 _LATER_HEADS = """
     bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 gemma4 glm-dsa glm4moe glm5-next hy_v3
@@ -75,13 +75,12 @@ _ENCODERS = ("bert", "-embed", "-embedding", "t5encoder")  # by its end
 
 
 def purpose_of(header: Header) -> Purpose:
+    """Return whether the file is a chat model, an embedding model or a draft model."""
     architecture = str(header.metadata.get("general.architecture", ""))
     if architecture.startswith(_DRAFTERS) or architecture.endswith("-assistant"):
         return "drafting"
     # A decoder such as Qwen3-Embedding differs from its chat model only in this setting.
     pools = header.metadata.get(f"{architecture}.pooling_type") in (1, 2, 3, 4)
-    return (
-        "embedding"
-        if pools or "bert-" in architecture or architecture.endswith(_ENCODERS)
-        else "chat"
-    )
+    if pools or "bert-" in architecture or architecture.endswith(_ENCODERS):
+        return "embedding"
+    return "chat"

@@ -42,7 +42,10 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Landmark:
-    """How long an array of strings was in another file, and how it ended."""
+    """The size and last bytes of a string array in a file that was read earlier.
+
+    Quants of one model share a vocabulary, so the parser can jump to where it should end.
+    """
 
     size_bytes: int
     tail: bytes
@@ -92,7 +95,10 @@ def read_header(path: Path, landmarks: Landmarks | None = None) -> Header:
 
 
 def parse_header(source: ByteSource, landmarks: Landmarks | None = None) -> Header:
-    """`landmarks` lets it jump over a vocabulary that it has met, and learns this file's."""
+    """Parse a header from any source of bytes.
+
+    With `landmarks`, a vocabulary that was seen before is skipped, and this file's is added.
+    """
     parser = _Parser(source, {} if landmarks is None else landmarks)
     try:
         header = parser.parse()
@@ -108,6 +114,11 @@ def parse_header(source: ByteSource, landmarks: Landmarks | None = None) -> Head
     if landmarks is not None:
         landmarks.update(parser.learnt)
     return header
+
+
+def aligned(size_bytes: int, alignment: int) -> int:
+    """Round a size or an offset up to a multiple of `alignment`."""
+    return (size_bytes + alignment - 1) // alignment * alignment
 
 
 class _Parser:
@@ -137,7 +148,7 @@ class _Parser:
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0 or alignment & (alignment - 1):
             raise self._damaged("its alignment is not a power of two")
-        data_offset = -(-self._cursor.offset // alignment) * alignment
+        data_offset = aligned(self._cursor.offset, alignment)
         tensors = self._sized(rows, data_offset)
         offsets = tuple(row[3] for row in rows)
         ends = (data_offset + at + t.size_bytes for at, t in zip(offsets, tensors, strict=True))
@@ -234,7 +245,8 @@ class _Parser:
             kind = BY_NUMBER.get(number)
             if kind and number in SHARED_WITH_A_FORK and (end is not None or forked):
                 forked = forked or kind.size_bytes(dims) > room_bytes
-                kind = None if forked else kind
+                if forked:
+                    kind = None
             # A type that Fitroom does not know takes the room that the file leaves for it.
             size_bytes = kind.size_bytes(dims) if kind else room_bytes
             if end is not None and size_bytes > room_bytes:
@@ -256,7 +268,7 @@ class _Parser:
 
 
 def _guess_kind(start: bytes) -> str:
-    """Name the things that most often arrive in a model's place."""
+    """Return a hint that names what often arrives in place of a model, or "" if it is unknown."""
     if not start:
         return ": it is empty"
     if start.startswith(b"version https://git-lfs"):

@@ -11,7 +11,7 @@ from fitroom.net.download import Source, check_status
 from fitroom.net.retry import RetryableError, RetryPolicy, host_of, network_failure, retry
 
 T = TypeVar("T")
-# Brief, because a table is waiting, and its rows can be approximate meanwhile.
+# The waits are short, because a table on screen is waiting, and can show approximate rows.
 _RETRY_POLICY = RetryPolicy(waits_s=(0.2, 1), tries_unanswered=2, longest_wait_s=5, stall_s=15)
 _MAX_REDIRECTS = 5
 _CHUNK_BYTES = 64 * 1024
@@ -44,7 +44,8 @@ class RemoteFile:
             try:
                 return work()
             except Exception:
-                self._address = self._whole_body = None  # a signed address may have expired
+                self._address = None  # a signed address may have expired
+                self._whole_body = None
                 raise
 
         def waiting(sentence: str) -> None:
@@ -72,9 +73,10 @@ class RemoteFile:
         return bytes(self._received[offset : offset + length])
 
     def _resolve(self) -> str:
-        """Ask without a range, or the signature would hold for that range alone.
+        """Follow the hub's redirects, and return the signed address if there is one.
 
-        Only the hub's own address counts against its rate limit, so it is asked once.
+        The request has no range, or the signature would be valid for that range alone. Only the
+        hub's own address counts against its rate limit, so it is asked once.
         """
         source = self._source
         url = self._source.url
@@ -96,14 +98,14 @@ class RemoteFile:
         self._address = url
         is_signed = url != source.url
         headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        headers |= {} if is_signed else source.headers
+        if not is_signed:
+            headers.update(source.headers)
         request = self._client.prepare_request(requests.Request("GET", url, headers))
         if is_signed:
-            request.url = url  # as it was signed
+            request.url = url  # exactly as it was signed, without requests' re-quoting
         options = self._client.merge_environment_settings(url, {}, True, None, None)
-        response = self._response = self._client.send(
-            request, timeout=_RETRY_POLICY.timeout, **options
-        )
+        response = self._client.send(request, timeout=_RETRY_POLICY.timeout, **options)
+        self._response = response
         if is_signed and response.status_code in (401, 403, 404, 410):
             raise RetryableError("server_error", f"{host_of(url)} answered {response.status_code}")
         if response.status_code != 416:
@@ -120,12 +122,16 @@ class RemoteFile:
         if span[2] != "*":
             self.size_bytes = int(span[2])
         body = bytearray()
-        _fill(body, response.iter_content(_CHUNK_BYTES), length + 1)  # to its end, to keep alive
+        # Ask for one byte more, so that the body is read to its end and the connection is reused.
+        _fill(body, response.iter_content(_CHUNK_BYTES), length + 1)
         if len(body) < length and offset + len(body) < (self.size_bytes or 0):
             raise network_failure("lost", host)
         return bytes(body[:length])
 
 
 def _fill(body: bytearray, chunks: Iterator[bytes], length: int) -> None:
-    while len(body) < length and (chunk := next(chunks, b"")):
+    while len(body) < length:
+        chunk = next(chunks, b"")
+        if not chunk:
+            return
         body += chunk

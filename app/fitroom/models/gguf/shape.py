@@ -1,4 +1,7 @@
-"""From the headers of a model's files to its Shape."""
+"""Builds a model's Shape from the headers of its files.
+
+That includes what each block keeps for a sequence: a KV cache, a recurrent state, both or neither.
+"""
 
 import functools
 import re
@@ -8,13 +11,20 @@ from dataclasses import replace
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.shape import Layer, Shape, Tensor
 from fitroom.models.gguf.cursor import damaged
-from fitroom.models.gguf.families import ASSISTANT, FAMILIES, MTP_BUILDS, Family, purpose_of
-from fitroom.models.gguf.fields import Fields
+from fitroom.models.gguf.families import (
+    ASSISTANT,
+    FAMILIES,
+    MTP_BUILDS,
+    Family,
+    Recurrence,
+    purpose_of,
+)
 from fitroom.models.gguf.header import MAX_KEPT_ITEMS, Header, Skipped
-from fitroom.models.gguf.layers import head_length, layer_of
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.")
 _USUAL_CONTEXT = 4096
+_LARGEST_COUNT = 1 << 32
+_STATE_VALUE_BYTES = 4  # the engine keeps recurrent state as F32, whatever the KV type
 _COMPANIONS = {
     "mmproj": "a vision projector",
     "adapter": "an adapter for another model",
@@ -22,8 +32,41 @@ _COMPANIONS = {
 }
 
 
+class Fields:
+    """Reads an architecture's settings from a header, and checks their types.
+
+    `fields.number("block_count")` reads `ARCHITECTURE.block_count`.
+    """
+
+    def __init__(self, header: Header, architecture: str) -> None:
+        self._header = header
+        self._prefix = f"{architecture}."
+
+    def has(self, key: str) -> bool:
+        return self._prefix + key in self._header.metadata
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._header.metadata.get(self._prefix + key), tuple)
+
+    def number(self, key: str, default: int = 0, layer: int | None = None) -> int:
+        """Return a setting as a count.
+
+        If it has a value for each layer, return that of `layer`, or the largest without one.
+        """
+        value = self._header.metadata.get(self._prefix + key, default)
+        if isinstance(value, tuple) and value and all(isinstance(n, int) for n in value):
+            # Some lists stop before the MTP blocks, which are built like the last layer.
+            value = max(value) if layer is None else value[min(layer, len(value) - 1)]
+        if not isinstance(value, int) or not 0 <= value < _LARGEST_COUNT:
+            raise damaged(self._header.name, f"{self._prefix + key} is not a count")
+        return int(value)
+
+
 def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
-    """`headers` are those of the shards in order, then that of a separate MTP head, if any."""
+    """Return the Shape of a model.
+
+    `headers` are those of the shards in order, then that of a separate MTP head, if any.
+    """
     first = headers[0]
     shard_count = _shard_count(headers)
     architecture = _architecture(first)
@@ -43,7 +86,7 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
     if architecture not in MTP_BUILDS or not any(".nextn." in tensor.name for tensor in head):
         head = ()  # the engine does not load blocks that it cannot draft with
     blocks = count + len({_block(tensor) for tensor in head})
-    layers = tuple(layer_of(fields, family, index, count) for index in range(blocks))
+    layers = tuple(_layer_of(fields, family, index, count) for index in range(blocks))
     if assisted:  # it attends to the model's own KV cache
         layers = layers[:count] + (Layer(),) * (blocks - count)
     return Shape(
@@ -55,7 +98,7 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
         context_length=fields.number("context_length") or _USUAL_CONTEXT,
         embedding_length=fields.number("embedding_length"),
         head_count=fields.number("attention.head_count"),
-        head_length=head_length(fields, "key"),
+        head_length=_head_length(fields, "key"),
         vocab_size=_vocab_size(first, fields),
         expert_count=fields.number("expert_count"),
         experts_used=fields.number("expert_used_count"),
@@ -69,7 +112,7 @@ def shape_of(headers: Sequence[Header], projector_bytes: int = 0) -> Shape:
 
 
 def _block(tensor: Tensor) -> int:
-    """The number of the block that holds it, or -1."""
+    """Return the number of the block that holds the tensor, or -1 if none does."""
     return _block_named(tensor.name)
 
 
@@ -118,7 +161,10 @@ def _layer_count(header: Header, fields: Fields, tensors: Sequence[Tensor]) -> i
 
 
 def _separate_head(header: Header, architecture: str, layer_count: int) -> tuple[Tensor, ...]:
-    """Its own embeddings and output are loaded only for drafting, so they count with its block."""
+    """Return the tensors of an MTP head that is a file of its own.
+
+    Its embeddings and output matrix are loaded only for drafting, so they count with its block.
+    """
     if _text(header, "general.architecture") != architecture:
         return ()
     return tuple(
@@ -131,7 +177,10 @@ def _separate_head(header: Header, architecture: str, layer_count: int) -> tuple
 
 
 def _assistant(header: Header, architecture: str, layer_count: int) -> tuple[Tensor, ...]:
-    """Its blocks are numbered on from the model's, and its embeddings are its output matrix too."""
+    """Return the tensors of an "assistant" MTP head, renamed as further blocks of the model.
+
+    Its embeddings also serve as its output matrix, so they are counted a second time.
+    """
     fields = Fields(header, architecture + ASSISTANT)
     blocks = min(fields.number("block_count"), MAX_KEPT_ITEMS)
     tensors = [tensor for tensor in header.tensors if _block(tensor) < blocks]
@@ -149,3 +198,85 @@ def _assistant(header: Header, architecture: str, layer_count: int) -> tuple[Ten
 def _vocab_size(header: Header, fields: Fields) -> int:
     tokens = header.metadata.get("tokenizer.ggml.tokens")
     return len(tokens) if isinstance(tokens, tuple | Skipped) else fields.number("vocab_size")
+
+
+def _layer_of(fields: Fields, family: Family, index: int, layer_count: int) -> Layer:
+    """Return what block `index` keeps for each sequence.
+
+    Blocks from `layer_count` on are MTP blocks, which always have attention.
+    """
+    recurrent = index < layer_count and _is_recurrent(fields, family, index)
+    state_bytes = _state_values(fields) * _STATE_VALUE_BYTES if recurrent else 0
+    with_kv = family.layers_with_kv or layer_count - fields.number("attention.shared_kv_layers")
+    reuses_kv = with_kv <= index < layer_count
+    only_recurrent = recurrent and family.recurrence is not Recurrence.BESIDE_ATTENTION
+    if reuses_kv or only_recurrent:
+        return Layer(state_bytes=state_bytes)
+    heads = _kv_heads(fields, index)
+    window = _window(fields, family, index) if heads else None
+    key_length = _head_length(fields, "key", window)
+    value_length = _head_length(fields, "value", window)
+    if fields.number("attention.key_length_mla") and fields.number("attention.value_length_mla"):
+        value_length = 0  # latent attention derives the values from the cached key
+    return Layer(heads * key_length, heads * value_length, window, state_bytes)
+
+
+def _head_length(fields: Fields, kind: str, window: int | None = None) -> int:
+    """Return the length of one attention head's "key" or "value"."""
+    heads = fields.number("attention.head_count")
+    usual = fields.number("embedding_length") // heads if heads else 0
+    length = fields.number(f"attention.{kind}_length", usual)
+    return fields.number(f"attention.{kind}_length_swa", length) if window else length
+
+
+def _kv_heads(fields: Fields, index: int) -> int:
+    heads = fields.number("attention.head_count", layer=index)
+    return fields.number("attention.head_count_kv", heads, index)
+
+
+def _window(fields: Fields, family: Family, index: int) -> int | None:
+    window = fields.number("attention.sliding_window", family.window)
+    if family.window_period is None or not window:
+        return None
+    window = family.forced_window or window
+    pattern = "attention.sliding_window_pattern"
+    if fields.is_list(pattern):
+        return window if fields.number(pattern, layer=index) else None
+    period = fields.number(pattern, family.window_period)
+    full_position = 0 if family.full_attention_first else period - 1
+    has_full_attention = period and index % period == full_position
+    return None if has_full_attention else window
+
+
+def _is_recurrent(fields: Fields, family: Family, index: int) -> bool:
+    match family.recurrence:
+        case Recurrence.NONE:
+            return False
+        case Recurrence.ALL | Recurrence.BESIDE_ATTENTION:
+            return True
+        case Recurrence.WITHOUT_KV_HEADS:
+            return not _kv_heads(fields, index)
+        case Recurrence.WITHOUT_KV_HEADS_OR_FFN:
+            return not (_kv_heads(fields, index) or fields.number("feed_forward_length", 0, index))
+        case Recurrence.BETWEEN_ATTENTION:
+            if fields.has("attention.recurrent_layers"):
+                return bool(fields.number("attention.recurrent_layers", layer=index))
+            return (index + 1) % (fields.number("full_attention_interval") or 4) != 0
+
+
+def _state_values(fields: Fields) -> int:
+    """Count the values of a recurrent state, with the last inputs of its convolution or shift."""
+    width = fields.number("embedding_length")
+    rwkv_head = fields.number("wkv.head_size")
+    if rwkv_head:
+        return width * (fields.number("token_shift_count", 2) + rwkv_head)
+    short_kernel = fields.number("shortconv.l_cache")
+    if short_kernel:
+        return width * (short_kernel - 1)
+    history = max(fields.number("ssm.conv_kernel") - 1, 0)
+    delta_head = fields.number("kda.head_dim")
+    if delta_head:
+        return fields.number("attention.head_count") * delta_head * (3 * history + delta_head)
+    inner = fields.number("ssm.inner_size")
+    state = fields.number("ssm.state_size")
+    return history * (inner + 2 * fields.number("ssm.group_count") * state) + state * inner

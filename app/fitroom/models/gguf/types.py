@@ -54,5 +54,5 @@ BY_NUMBER = {
     41: TensorType("Q1_0", 128, 18),
     42: TensorType("Q2_0", 64, 18),
 }
-SHARED_WITH_A_FORK = {42}  # whose blocks are of another size under the same number
+SHARED_WITH_A_FORK = {42}  # a fork of ggml uses these numbers for blocks of another size
 BY_NAME = {kind.name: kind for kind in BY_NUMBER.values()}

@@ -31,7 +31,7 @@ def is_repo(text: str) -> bool:
 
 
 def parse_address(text: str, endpoint: str = "") -> Address | None:
-    """None for text that has not the form of an address, and so may be a path or search words."""
+    """Parse a hub address. Return None for other text, which may be a path or search words."""
     if endpoint and text.lower().startswith(f"{endpoint.lower()}/"):
         text = f"hf.co{text[len(endpoint) :]}"
     if text.lower().startswith("hf://"):

@@ -48,6 +48,7 @@ class CheckpointClient(HubClient):
 
 
 def _described(ref: str, size_bytes: int, read: Callable[[str], str]) -> Checkpoint:
+    """Read the checkpoint's config, and find from its chat template whether it thinks."""
     checkpoint = read_checkpoint(ref, read("config.json"), size_bytes)
     for name in _TEMPLATE_FILES:
         try:
@@ -57,7 +58,8 @@ def _described(ref: str, size_bytes: int, read: Callable[[str], str]) -> Checkpo
             raise
         except (FitroomError, OSError):
             continue
-        if opens_answer:  # a model that thinks has a switch for it, or is made to begin with it
+        if opens_answer:
+            # A thinking model's template has a switch for it, or opens the answer with <think>.
             thinks = "enable_thinking" in text or "<think>" in opening.partition('",\n')[0]
             return replace(checkpoint, thinks=thinks)
     return checkpoint

@@ -29,14 +29,15 @@ T = TypeVar("T")
 MAX_FILES = 5_000  # of weights, in one repository
 MAX_TREE_ENTRIES = 100_000
 MAX_RESULTS = 30
-_MAX_ASKED_SINGLY = 200
+_MAX_HEAD_REQUESTS = 200
 _GGUF = re.compile(r"\.gguf(?:\.part[0-9]+of[0-9]+|-split-[a-z]+)?$", re.I)
 _Facts = tuple[int | None, str | None]  # a size and a sha256
 
 
 class HubClient:
     def __init__(self, hub: Hub, task: Task, policy: RetryPolicy) -> None:
-        self._opened = self._hub = hub  # the second has no token once that has been refused
+        self._opened = hub
+        self._hub = hub  # the same, but without the token once that has been refused
         self._task = task
         self._policy = policy
         self._host = host_of(hub.endpoint)
@@ -46,7 +47,7 @@ class HubClient:
         return HfApi(self._hub.endpoint, self._hub.token or False, "fitroom", __version__)
 
     def search(self, words: str) -> tuple[str, ...]:
-        """GGUF repositories, the most downloaded first."""
+        """Return the GGUF repositories that match, the most downloaded first."""
 
         def ask() -> tuple[str, ...]:
             found = self._api.list_models(
@@ -57,15 +58,18 @@ class HubClient:
         return self._call(ask, None)
 
     def listing(self, address: Address) -> FileListing:
+        """List a repository's GGUF files, correcting the letter case of its name if need be."""
         try:
             return self._call(lambda: self._list(address), address)
         except FitroomError as error:
-            if error.code == "unknown_repository" and (spelt := self._spelling(address.repo)):
-                return self.listing(replace(address, repo=spelt))
+            if error.code == "unknown_repository":
+                corrected = self._corrected_case(address.repo)
+                if corrected:
+                    return self.listing(replace(address, repo=corrected))
             raise
 
-    def _spelling(self, repo: str) -> str | None:
-        """The hub redirects a name in other letter case; a mirror may not."""
+    def _corrected_case(self, repo: str) -> str | None:
+        """Search for the name in another letter case. The hub redirects those; a mirror may not."""
         try:
             found = self.search(repo.partition("/")[2])
         except FitroomError:
@@ -75,7 +79,10 @@ class HubClient:
         return alike[0] if alike and repo not in alike else None
 
     def _list(self, address: Address, wanted: re.Pattern[str] = _GGUF) -> FileListing:
-        """Mirrors leave out routes and fields, so each of three sources fills the last's gaps."""
+        """List the wanted files from the model's info, the file tree, and then HEAD requests.
+
+        Mirrors leave out routes and fields, so each source fills the gaps of the one before.
+        """
         info, listed_facts = self._info(address)
         repo = info.id if is_repo(info.id) else address.repo
         commit = info.sha if re.fullmatch(r"[0-9a-f]{7,64}", info.sha or "") else None
@@ -93,13 +100,15 @@ class HubClient:
             for name, known in facts.items()
         )
         files = tuple(
-            self._asked_singly(file) if number < _MAX_ASKED_SINGLY else file
+            self._completed_by_head(file) if number < _MAX_HEAD_REQUESTS else file
             for number, file in enumerate(listed)
         )
         card = info.card_data or ModelCardData()
-        tagged = (tag[8:] for tag in info.tags or () if tag.startswith("license:"))
+        tags = info.tags or ()
+        tagged = (tag.removeprefix("license:") for tag in tags if tag.startswith("license:"))
         licence = card.get("license_name") or card.get("license") or next(tagged, None)
-        licence = ", ".join(licence) if isinstance(licence, list) else licence
+        if isinstance(licence, list):
+            licence = ", ".join(licence)
         ref = replace(address, repo=repo).ref
         return FileListing(ref, files, str(licence)[:100] if licence else None, bool(info.gated))
 
@@ -136,13 +145,14 @@ class HubClient:
         return {name: known for name, known in facts.items() if wanted.search(name)}
 
     def _sparse(self, route: str) -> Any:
-        """The answer of a mirror that leaves out fields on which huggingface_hub insists."""
+        """Fetch raw JSON, for a mirror that leaves out fields which huggingface_hub requires."""
         url = f"{self._hub.endpoint}/api/models/{route}"
         response = get_session().get(url, headers=self._hub.headers_for(url))
         hf_raise_for_status(response)
         return response.json()
 
-    def _asked_singly(self, file: ModelFile) -> ModelFile:
+    def _completed_by_head(self, file: ModelFile) -> ModelFile:
+        """Fill in a file's missing size or checksum with a HEAD request."""
         if (file.size_bytes and file.sha256) or not is_safe(file.name):
             return file
         source = self._hub.source(file)
@@ -215,11 +225,14 @@ class HubClient:
 
 
 def _facts(size: int | None, lfs: Any) -> _Facts:
-    """`lfs` is huggingface_hub's record of a large file, or a mirror's."""
-    lfs = lfs if isinstance(lfs, dict) else vars(lfs) if lfs else {}
+    """Return a file's size and sha256. `lfs` is huggingface_hub's or a mirror's LFS record."""
+    if not isinstance(lfs, dict):
+        lfs = vars(lfs) if lfs else {}
     size = lfs.get("size", size)
     sha256 = _sha256(str(lfs.get("sha256") or lfs.get("oid")))
-    return size if isinstance(size, int) and 0 < size < 1 << 50 else None, sha256
+    if isinstance(size, int) and 0 < size < 1 << 50:
+        return size, sha256
+    return None, sha256
 
 
 def _sha256(text: str) -> str | None:

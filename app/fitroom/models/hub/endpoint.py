@@ -35,7 +35,10 @@ class Hub:
     token_place: str = ""  # where the user can replace it
 
     def call(self, work: Callable[["Hub"], T], task: Task) -> T:
-        """The hub refuses even a public file to an expired token, so then ask without one."""
+        """Run `work` with the token, and again without it if the hub refuses the token.
+
+        The hub refuses even a public file to an expired token.
+        """
         refusal = (
             f"{urlsplit(self.endpoint).hostname} refused the access token in {self.token_place}: "
             "it has expired or is wrong."
@@ -62,11 +65,15 @@ class Hub:
         return None if self in _refused else self.token
 
     def headers_for(self, url: str) -> dict[str, str]:
-        """The token goes to the hub alone. requests drops it when a redirect leaves the hub."""
+        """Return the Authorization header if `url` is on the hub, and no headers otherwise.
+
+        requests drops the header when a redirect leaves the hub.
+        """
         ours = urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]
         return {"Authorization": f"Bearer {self.token}"} if self.token and ours else {}
 
     def source(self, file: ModelFile) -> Source:
+        """Return the URL, size, checksum and headers with which to download a file."""
         revision = quote(file.revision or file.branch or "main", safe="")
         url = f"{self.endpoint}/{file.repo}/resolve/{revision}/{quote(file.name)}"
         size_bytes = file.size_bytes if file.revision else None  # the catalogue's may be rounded
@@ -75,9 +82,11 @@ class Hub:
 
 
 def hub_endpoint(workspace: Workspace) -> str:
+    """Return the hub's URL: HF_ENDPOINT, the mirror in the settings, or Hugging Face."""
     chosen = os.environ.get("HF_ENDPOINT") or workspace.settings.read(HubSettings).endpoint
     endpoint = (chosen or "").strip().rstrip("/") or HUB_URL
-    endpoint = endpoint if "://" in endpoint else f"https://{endpoint}"
+    if "://" not in endpoint:
+        endpoint = f"https://{endpoint}"
     with suppress(ValueError):
         url = urlsplit(endpoint)
         if url.scheme in ("http", "https") and url.hostname and url.port != 0:
@@ -87,6 +96,7 @@ def hub_endpoint(workspace: Workspace) -> str:
 
 
 def open_hub(workspace: Workspace) -> Hub:
+    """Return the hub, with the token from HF_TOKEN, the settings, or the hf program's login."""
     endpoint = hub_endpoint(workspace)
     token = os.environ.get("HF_TOKEN", "").strip()
     place = "HF_TOKEN"

@@ -1,4 +1,4 @@
-"""From a repository's files to its quants, each with its shards and companions."""
+"""Groups a repository's files into quants, each with its shards and companions."""
 
 import re
 from collections import Counter, defaultdict
@@ -39,6 +39,7 @@ _Named = tuple[FileName, ModelFile]
 
 
 def group_files(listing: FileListing) -> Quants:
+    """Group the listed files into models, and report those that cannot be used."""
     ggufs = [file for file in listing.files if file.name.lower().endswith(".gguf")]
     largest = max((file.size_bytes or 0 for file in ggufs), default=0)
     roles: dict[Role, list[_Named]] = defaultdict(list)
@@ -73,8 +74,10 @@ def group_files(listing: FileListing) -> Quants:
             models.append(model)
     refused = tuple(file.name for file in ggufs if not is_safe(file.name))
     unused = roles["other"]
-    unused += roles["projector"] if not any(model.projector for model in models) else []
-    unused += roles["mtp_head"] if not any(model.mtp_head for model in models) else []
+    if not any(model.projector for model in models):
+        unused += roles["projector"]
+    if not any(model.mtp_head for model in models):
+        unused += roles["mtp_head"]
     return Quants(
         tuple(sorted(models, key=lambda m: m.size_bytes)),
         tuple(incomplete),
@@ -85,7 +88,10 @@ def group_files(listing: FileListing) -> Quants:
 
 
 def doubtful_files(listing: FileListing) -> list[ModelFile]:
-    """Those whose names may mislead: all but the main model's quants, and its projectors."""
+    """Return the files whose names may mislead about their role, smallest first.
+
+    Those are all but the main model's quants and its projectors.
+    """
     named = [(read_name(f.name), f) for f in listing.files if f.name.lower().endswith(".gguf")]
     whole = [(name, file) for name, file in named if name.shards == 1 and is_safe(file.name)]
     sizes: Counter[str] = Counter()
@@ -99,7 +105,8 @@ def doubtful_files(listing: FileListing) -> list[ModelFile]:
     def is_plain(name: FileName) -> bool:
         if name.role != "model":
             return name.role == "projector"
-        weights, main_weights = (sizes[n.whole] / _bits(n.quant) for n in (name, main))
+        weights = sizes[name.whole] / _bits(name.quant)
+        main_weights = sizes[main.whole] / _bits(main.quant)
         return name.base.casefold() == main.base.casefold() and weights >= main_weights / 5
 
     doubtful = (file for name, file in whole if not is_plain(name))
@@ -107,6 +114,7 @@ def doubtful_files(listing: FileListing) -> list[ModelFile]:
 
 
 def left_out_notes(quants: Quants) -> list[str]:
+    """Return a sentence for each kind of file that was left out."""
     reasons = {
         "Files with unsafe names were left out": [repr(name[:80]) for name in quants.refused],
         NOT_ON_THEIR_OWN: quants.others,
@@ -116,12 +124,13 @@ def left_out_notes(quants: Quants) -> list[str]:
 
 
 def some_of(names: Sequence[str]) -> str:
+    """List the first few names, and say how many more there are."""
     more = f" and {len(names) - _FILES_NAMED} more" if len(names) > _FILES_NAMED else ""
     return ", ".join(names[:_FILES_NAMED]) + more
 
 
 def distinct_labels(names: Sequence[FileName]) -> list[str]:
-    """The quant where that tells a model from the others, and else as much more as it takes."""
+    """Return a distinct label for each name: its quant, or more of its path where quants clash."""
     labels = [name.quant or name.stem for name in names]
     for longer in (
         [name.stem for name in names],
@@ -135,7 +144,10 @@ def distinct_labels(names: Sequence[FileName]) -> list[str]:
 
 
 def _related(model: FileName, companions: list[_Named], mixed: bool) -> list[_Named]:
-    """In a repository of several models, a companion must bear this one's name, or none."""
+    """Return the companions that may belong to the model.
+
+    In a repository of several models, a companion must have this one's name, or no name.
+    """
     if not mixed:
         return companions
     ours = comparable_name(model.base)
@@ -147,17 +159,21 @@ def _related(model: FileName, companions: list[_Named], mixed: bool) -> list[_Na
 
 
 def projector_rank(quant: str | None) -> int:
+    """Return a sort key for projectors, in which lower is better."""
     return _PROJECTOR_ORDER.index(quant) if quant in _PROJECTOR_ORDER else len(_PROJECTOR_ORDER)
 
 
 def head_rank(model_quant: str | None, head_quant: str | None) -> tuple[int, int]:
-    """A head is best at about the precision of its model."""
+    """Return a sort key for MTP heads. The best is nearest to its model's precision."""
     return abs(_bits(head_quant) - _bits(model_quant)), _bits(head_quant)
 
 
 def _bits(quant: str | None) -> int:
+    """Return the bits per weight that a quant's label implies, or 4 if it implies none."""
     digits = re.search(r"[0-9]+", quant or "")
-    return int(digits[0][:2]) or 4 if digits else 4
+    if digits is None:
+        return 4
+    return int(digits[0][:2]) or 4
 
 
 def _projector(offered: list[_Named]) -> ModelFile | None:
@@ -171,7 +187,7 @@ def _head(model: FileName, offered: list[_Named]) -> ModelFile | None:
 
 
 def match_model(models: Sequence[Model], pick: str) -> Model | None:
-    """The one model that a label, a file or a folder names, in any letter case."""
+    """Return the one model that a label, a file or a folder names, in any letter case."""
     wanted = pick.casefold().strip("/")
 
     def paths(model: Model) -> list[str]:
@@ -193,14 +209,15 @@ def match_model(models: Sequence[Model], pick: str) -> Model | None:
 
 
 def _shorter_labels(name: FileName) -> tuple[str, ...]:
-    """The file's stem, its quant, and that without an ending such as -3.97bpw or _P."""
+    """Return the file's stem, its quant, and the quant without an ending like -3.97bpw or _P."""
     quant = (name.quant or "").casefold()
     return name.stem.casefold(), quant, re.sub(r"[-_.][0-9.]+bpw$|_p$", "", quant)
 
 
 def no_such_quant(ref: str, models: Sequence[Model], pick: str | None) -> FitroomError:
     offered = ", ".join(model.quant for model in models[:_QUANTS_NAMED])
-    offered += " and more" if len(models) > _QUANTS_NAMED else ""
+    if len(models) > _QUANTS_NAMED:
+        offered += " and more"
     if pick is None:
         message = f"Name a quant, as in {ref}:QUANT. It has {offered}. `fitroom fit` compares them."
         return FitroomError("quant_needed", message)

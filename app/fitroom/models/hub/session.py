@@ -1,7 +1,7 @@
 """Sets up the HTTP client that huggingface_hub uses, and asks it for the hf program's login.
 
-Left to itself it has no time limit, and sleeps through a 429 or a dead network in silence. Here
-such failures are raised, so that our retries can show their wait and be cancelled.
+By default it has no time limit, and sleeps silently through a 429 or a dead network. Here such
+failures are raised, so that our retries can show their wait and be cancelled.
 """
 
 import functools
@@ -32,7 +32,7 @@ _call: ContextVar[tuple[str, RetryPolicy, Cancel]] = ContextVar("call")
 
 
 def on_hub(ask: Callable[[], T], endpoint: str, policy: RetryPolicy, cancel: Cancel) -> T:
-    """Make a call of huggingface_hub's, which ends at once on a cancel."""
+    """Run a call to huggingface_hub on a thread, so that a cancel ends the wait at once."""
 
     def work() -> T:
         _call.set((endpoint, policy, cancel))
@@ -42,7 +42,10 @@ def on_hub(ask: Callable[[], T], endpoint: str, policy: RetryPolicy, cancel: Can
 
 
 def stored_login() -> tuple[str, str]:
-    """The token, renewed if it is about to expire, and its file. It is empty if there is none."""
+    """Return the hf program's token, or "" if there is none, and the path of its file.
+
+    A token that is about to expire is renewed.
+    """
     path = constants.HF_TOKEN_PATH
     token = ""
     if not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN:
@@ -50,9 +53,11 @@ def stored_login() -> tuple[str, str]:
             try:
                 token = get_token() or ""
                 token.encode("ascii")
-            except UnicodeError:  # the library takes no file that PowerShell or Notepad wrote
+            except UnicodeError:  # the library cannot read a file that PowerShell or Notepad wrote
                 token = read_text(Path(path)).strip()
-    return token if re.fullmatch(r"[!-~]*", token) else "", path
+    if not re.fullmatch(r"[!-~]*", token):
+        token = ""
+    return token, path
 
 
 def too_large(limit: str) -> FitroomError:
@@ -89,10 +94,15 @@ class _Transport(httpx2.BaseTransport):
 
 @functools.cache
 def _certificates(bundle: str) -> ssl.SSLContext:
-    """Those that downloads trust. httpx2's own choice fails if SSL_CERT_FILE names no file."""
+    """Return a TLS context that trusts the same certificates as downloads do.
+
+    httpx2's own default fails if SSL_CERT_FILE names no file.
+    """
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    is_folder = Path(bundle).is_dir()
-    context.load_verify_locations(None if is_folder else bundle, bundle if is_folder else None)
+    if Path(bundle).is_dir():
+        context.load_verify_locations(None, bundle)
+    else:
+        context.load_verify_locations(bundle, None)
     return context
 
 

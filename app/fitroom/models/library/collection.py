@@ -36,6 +36,7 @@ _STATUSES: dict[str, Status] = {
     "truncated_gguf": "damaged",
     "bad_gguf": "damaged",
 }
+_FILE_FLAGS = ("-m", "--model", "-mm", "--mmproj", "-md", "--model-draft", "--spec-draft-model")
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,9 @@ class Library:
     notes: tuple[str, ...]
 
     def entry(self, text: str) -> LibraryEntry:
-        """The entry with this ref, path or name."""
+        """Return the one entry with this path, ref or name, or raise an error."""
         path = _absolute(text)
-        (repo, _, quant) = text.casefold().partition(":")
+        repo, _, quant = text.casefold().partition(":")
         siblings = [e.model for e in self.entries if e.model.ref.casefold().startswith(f"{repo}:")]
         picked = match_model(siblings, quant) if quant else None
         entries = self.entries
@@ -119,11 +120,12 @@ class Library:
 
 
 def list_library(workspace: Workspace, task: Task) -> Library:
+    """Scan the disk, and return every model and unfinished download on this computer."""
     model_store = ModelStore(workspace)
     notes: list[str] = []
-    here, offline = (
-        [f for f in fs if not f.forgotten] for fs in scan_files(model_store, task, notes.append)
-    )
+    here, offline = scan_files(model_store, task, notes.append)
+    here = [file for file in here if not file.forgotten]
+    offline = [file for file in offline if not file.forgotten]
     pulled = {model.files[0].sha256: model for model in model_store.index.pulled()}
     entries = [_entry(model_store, local, pulled) for local in local_models(here)]
     entries += [_offline(_entry(model_store, local, pulled)) for local in local_models(offline)]
@@ -168,13 +170,14 @@ def _entry(
     model = local.model
     companions = local.companions
     named = pulled.get(first.expected_sha256)
-    if named and (named := model_store.locate(named)).path not in (None, first.path):
-        named = None  # a second copy goes by its path
+    if named:
+        named = model_store.locate(named)
+        if named.path not in (None, first.path):
+            named = None  # this is a second copy, which is listed by its path
     if named:
         paths = (file.path for file in named.needed(True)[len(named.files) :] if file.path)
-        companions = tuple(
-            dict.fromkeys((*companions, *filter(None, map(model_store.known.get, paths))))
-        )
+        downloaded_with_it = filter(None, map(model_store.known.get, paths))
+        companions = tuple(dict.fromkeys((*companions, *downloaded_with_it)))
     status: Status = "ready"
     problem = local.problem.message if local.problem else ""
     if local.problem:
@@ -199,9 +202,9 @@ def _absolute(path: str | Path) -> Path:
 
 
 def add_paths(workspace: Workspace, paths: Iterable[Path], task: Task) -> list[Path]:
-    """List these folders and files from now on, where they lie. Return the ones that were taken.
+    """Add folders and files to the library without moving them. Return the ones that were added.
 
-    A path that holds no model is told to the task; if none holds one, that is an error.
+    A path that holds no model is reported to the task. If none holds one, that is an error.
     """
     taken = []
     refusals = []
@@ -254,7 +257,7 @@ def remove_added(workspace: Workspace, place: str) -> bool:
 
 
 def verify(workspace: Workspace, entry: LibraryEntry, task: Task) -> bool:
-    """Read every byte. Raise if a file is damaged; return whether checksums were published."""
+    """Checksum every file, and raise if one is damaged. Return whether checksums were published."""
     if entry.status in ("offline", "incomplete"):
         raise FitroomError(entry.status, entry.problem)
     model_store = ModelStore(workspace)
@@ -267,15 +270,15 @@ def verify(workspace: Workspace, entry: LibraryEntry, task: Task) -> bool:
             damaged.append(file.path)
     if damaged:
         message = f"{damaged[0]} is damaged: its sha256 is not the published one."
-        raise FitroomError(
-            "checksum_mismatch", message, Fix.DOWNLOAD_AGAIN if entry.pulled else None
-        )
+        fix = Fix.DOWNLOAD_AGAIN if entry.pulled else None
+        raise FitroomError("checksum_mismatch", message, fix)
     if entry.status in ("damaged", "unreadable") and entry.shards[0].facts.error:
         raise FitroomError(*entry.shards[0].facts.error)
     return all(file.expected_sha256 for file in entry.shards)
 
 
 def verdict(entry: LibraryEntry, published: bool) -> str:
+    """Return the sentence for a model that passed `verify`, whose result is `published`."""
     if published:
         return f"{entry.title} is intact: its sha256 is the published one."
     return (
@@ -285,7 +288,7 @@ def verdict(entry: LibraryEntry, published: bool) -> str:
 
 
 def prepare_download_again(workspace: Workspace, ref: str, task: Task) -> None:
-    """Find which of a pulled model's files are damaged, so that the next pull mends those."""
+    """Find which of a pulled model's files are damaged, so that the next pull repairs those."""
     try:
         entry = list_library(workspace, task).entry(ref)
     except FitroomError as error:
@@ -308,7 +311,7 @@ def prepare_download_again(workspace: Workspace, ref: str, task: Task) -> None:
 def delete(
     workspace: Workspace, entry: LibraryEntry, task: Task, server: ServerState | None = None
 ) -> str:
-    """Ask, then delete Fitroom's own files, or forget another's. Return what happened."""
+    """Ask, then delete Fitroom's own files or forget another program's. Return a message."""
     if not entry.deletable:
         text = f"Take {entry.title} off the list? Its files stay where they are:\n\n{entry.path}"
         task.ask(Question("confirm_forget", text, (Choice("forget", "Forget"),)))
@@ -352,7 +355,7 @@ def forget(workspace: Workspace, entry: LibraryEntry) -> str:
 
 
 def tidy(removed: Sequence[tuple[Path, Path]]) -> None:
-    """Clear away the locks and the empty folders that files left, each under its root."""
+    """Delete the lock files and empty folders left by each (file, root), up to that root."""
     for path, root in removed:
         with suppress(OSError):
             Partial(path).lock.unlink(missing_ok=True)
@@ -362,17 +365,19 @@ def tidy(removed: Sequence[tuple[Path, Path]]) -> None:
                 folder.rmdir()
 
 
-_FILE_FLAGS = ("-m", "--model", "-mm", "--mmproj", "-md", "--model-draft", "--spec-draft-model")
-
-
 def check_not_running(server: ServerState | None, files: Iterable[KnownFile]) -> None:
-    """`server` is this process's. Another's engine is known by its command line."""
+    """Raise an error if an engine is using any of the files.
+
+    `server` is this process's server. Other engines are recognised by their command lines.
+    """
     paths = {str(file.path): file.path for file in files}
     if server and server.launch and server.phase not in (Phase.STOPPED, Phase.FAILED):
         model = server.launch.model
         if any(str(file.path) in paths for file in model.needed(True)):
             raise FitroomError("busy", f"{model.name} is running. Stop the server first.")
-    for program in running_programs() if paths else ():
+    if not paths:
+        return
+    for program in running_programs():
         for flag, value in pairwise(program.arguments):
             if flag in _FILE_FLAGS and value in paths:
                 who = f"{program.name} (process {program.pid})"

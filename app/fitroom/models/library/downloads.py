@@ -22,7 +22,7 @@ from fitroom.models.library.model_store import ModelStore
 from fitroom.storage.workspace import Workspace
 
 _log = logging.getLogger(__name__)
-_TELLING_BYTES = 100_000_000  # a smaller download says little of the connection
+_MIN_MEASURED_BYTES = 100_000_000  # a smaller download says little about the connection's speed
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class QueueState:
     finished: tuple[str, ...] = ()  # refs completed since the app began, the latest last
 
 
+# A task that waits for a download, and the function that gives it the outcome.
 _Follower = tuple[Task, Callable[[Model | FitroomError], None]]
 
 
@@ -54,12 +55,16 @@ class _QueuedDownload:
     shown: Download
     cancel: Cancel = field(default_factory=Cancel)
     thread: threading.Thread | None = None
-    handed_over: frozenset[Cancel] = frozenset()  # followers whose leaving does not pause it
+    handed_over: frozenset[Cancel] = frozenset()  # followers whose cancel does not pause it
     followers: list[_Follower] = field(default_factory=list)
 
 
 class DownloadQueue:
-    """Only `resume_saved` and `carry_on` may be called on the UI thread: others touch the disk."""
+    """Downloads models in the background, and publishes their progress in `state`.
+
+    Only `resume_saved` and `continue_in_background` may be called on the UI thread. The others
+    touch the disk.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self.state = Feed(QueueState())
@@ -71,7 +76,7 @@ class DownloadQueue:
         self._closed = False
 
     def resume_saved(self) -> None:
-        """Carry on, in the background, with what was queued when the app last closed."""
+        """Resume, in the background, what was queued when the app last closed."""
 
         def load() -> None:
             try:
@@ -82,7 +87,7 @@ class DownloadQueue:
         threading.Thread(target=load, name="fitroom-downloads", daemon=True).start()
 
     def refresh(self) -> None:
-        """Catch up with the store, to which the command line also writes."""
+        """Reload the queue from the database, to which the command line also writes."""
         with self._lock:
             model_store = ModelStore(self._workspace)
             saved = {
@@ -105,9 +110,10 @@ class DownloadQueue:
             self._advance()
 
     def fetch(self, model: Model, task: Task, vision: bool = False) -> Model:
-        """Download it now, ahead of the queue, and wait. Cancelling the task pauses it."""
+        """Download a model ahead of the queue, and wait for it. Cancelling the task pauses it."""
         model = pull.prepare_pull(self._workspace, model, task, vision)
-        while not pull.is_here(model, vision):  # twice, if it was under way without its projector
+        # This loops twice if the model was already being downloaded without its projector.
+        while not pull.is_here(model, vision):
             outcomes: queue.SimpleQueue[Model | FitroomError] = queue.SimpleQueue()
             with self._lock:
                 if self._closed:
@@ -131,8 +137,8 @@ class DownloadQueue:
                 raise outcome
         return model
 
-    def carry_on(self) -> None:
-        """Whatever is being fetched goes on in the queue, even if its task is now cancelled."""
+    def continue_in_background(self) -> None:
+        """Let the running downloads continue in the queue, even if their tasks are cancelled."""
         for entry in list(self._entries.values()):
             entry.handed_over = frozenset(task.cancel for task, _ in list(entry.followers))
 
@@ -144,7 +150,7 @@ class DownloadQueue:
             download.request()
 
     def pause(self, ref: str) -> None:
-        """Return once it has stopped."""
+        """Pause a download, and return once it has stopped."""
         with self._lock:
             entry = self._entries.get(ref)
             if entry is None:
@@ -165,7 +171,7 @@ class DownloadQueue:
                 self._advance()
 
     def cancel(self, ref: str) -> None:
-        """Stop it, and delete its partial files."""
+        """Stop a download, and delete its partial files."""
         self.pause(ref)
         with self._lock:
             entry = self._entries.get(ref)
@@ -191,9 +197,8 @@ class DownloadQueue:
         if entry is None or entry.thread is None:
             wanted = UnfinishedPull(model, vision or bool(entry and entry.shown.vision), "queued")
             pull.save_unfinished(self._workspace, wanted)
-            entry = self._entries[model.ref] = _QueuedDownload(
-                _shown(ModelStore(self._workspace), wanted)
-            )
+            entry = _QueuedDownload(_shown(ModelStore(self._workspace), wanted))
+            self._entries[model.ref] = entry
         return entry
 
     def _settle(self, entry: _QueuedDownload, state: SavedState, reason: str = "") -> None:
@@ -242,7 +247,7 @@ class DownloadQueue:
             outcome = pull.fetch_files(self._workspace, model, task, entry.shown.vision, self._cap)
         except Exception as error:
             outcome = explain_and_log(error, "A download")
-        if speeds and model.size_bytes > _TELLING_BYTES:
+        if speeds and model.size_bytes > _MIN_MEASURED_BYTES:
             with suppress(FitroomError, OSError):
                 self._workspace.settings.update(DownloadHistory, bytes_per_second=median(speeds))
         with self._lock:
@@ -253,7 +258,8 @@ class DownloadQueue:
             elif not self._closed:  # closing leaves it queued for the next start
                 self._settle(entry, *pull.state_after(outcome))
             while entry.followers:
-                entry.followers.pop()[1](outcome)
+                _, finish = entry.followers.pop()
+                finish(outcome)
             self._advance()
 
     def _publish(self) -> None:

@@ -1,4 +1,4 @@
-"""The little that the library remembers of a header: what the file is, and what it goes with."""
+"""What the library stores from a header: the file's role, and which files it goes with."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from fitroom.models.gguf.families import ASSISTANT, purpose_of
 from fitroom.models.gguf.header import Header, Landmarks, read_header
 from fitroom.models.names import Role, comparable_name
 
-VERSION = 2  # of what is read here: older records are read again
+VERSION = 2  # of Facts; a record with another version is read again from its file
 _NAME_KEYS = ("general.name", "general.base_model.0.name")
 _OTHER_TYPES = ("adapter", "imatrix")
 _OLLAMA_ARCHITECTURES = ("gptoss", "mllama")
@@ -19,7 +19,7 @@ class Facts:
     role: Role = "model"
     architecture: str = ""  # for a projector, its type
     name: str = ""
-    likenesses: tuple[str, ...] = ()  # of its own name and its base model's
+    likenesses: tuple[str, ...] = ()  # its own name and its base model's, in comparable form
     width: int = 0  # of the text model's embeddings, which a projector must produce
     blocks: int = 0  # without the MTP blocks; 0 for a head that does not say which model's
     has_mtp: bool = False
@@ -31,6 +31,7 @@ class Facts:
 
 
 def read_facts(path: Path, landmarks: Landmarks | None = None) -> Facts:
+    """Read a file's facts. A failure is returned in `Facts.error`, not raised."""
     try:
         return facts_of(read_header(path, landmarks))
     except FitroomError as error:
@@ -55,10 +56,10 @@ def facts_of(header: Header) -> Facts:
         kind = text("clip.projector_type") or text("clip.vision.projector_type")
         width = number("clip.vision.projection_dim") or number("clip.audio.projection_dim")
         return Facts("projector", kind, name, likenesses, width)
-    if architecture.endswith(ASSISTANT) and (
-        width := number(f"{architecture}.embedding_length_out")
-    ):
-        return Facts("mtp_head", architecture.removesuffix(ASSISTANT), name, likenesses, width)
+    if architecture.endswith(ASSISTANT):
+        width = number(f"{architecture}.embedding_length_out")
+        if width:
+            return Facts("mtp_head", architecture.removesuffix(ASSISTANT), name, likenesses, width)
     tensors = {tensor.name for tensor in header.tensors}
     split = number("split.count") > 1
     if (
@@ -72,6 +73,11 @@ def facts_of(header: Header) -> Facts:
     has_mtp = mtp_blocks > 0 and (split or any(".nextn." in tensor for tensor in tensors))
     is_head = has_mtp and not split and not any(t.startswith("blk.0.") for t in tensors)
     sections = header.metadata.get(f"{architecture}.rope.dimension_sections")
+    ollama_only = (
+        architecture in _OLLAMA_ARCHITECTURES
+        or (isinstance(sections, tuple) and len(sections) == 3)
+        or any(tensor.startswith("v.blk.") for tensor in tensors)
+    )
     return Facts(
         "mtp_head" if is_head else "model",
         architecture,
@@ -82,9 +88,7 @@ def facts_of(header: Header) -> Facts:
         has_mtp,
         _commonest_type(header),
         embeds=purpose_of(header) == "embedding",
-        ollama_only=architecture in _OLLAMA_ARCHITECTURES
-        or (isinstance(sections, tuple) and len(sections) == 3)
-        or any(tensor.startswith("v.blk.") for tensor in tensors),
+        ollama_only=ollama_only,
     )
 
 

@@ -15,7 +15,7 @@ from fitroom.models.hub.listing import NOT_ON_THEIR_OWN, distinct_labels, some_o
 from fitroom.models.library.facts import read_facts
 from fitroom.models.library.index import Index, KnownFile, examine
 from fitroom.models.library.local import OLLAMA_ONLY, LocalModel, local_models
-from fitroom.models.library.stores import ADDED, Found, Store, find_files, look_at
+from fitroom.models.library.stores import ADDED, Found, Store, find_files, stat_file
 from fitroom.models.names import comparable_name, read_name
 from fitroom.storage.file_names import typable_name
 from fitroom.storage.workspace import Workspace
@@ -30,6 +30,7 @@ _NOT_MODELS = {
 
 
 def list_local(workspace: Workspace, path: Path, task: Task) -> Repository:
+    """Return the usable models in a folder or a file, with notes about the others."""
     notes: list[str] = []
     found = _models_at(workspace, path, task, notes)
     usable = sorted((m for m in found if not m.problem), key=lambda m: m.model.size_bytes)
@@ -40,8 +41,10 @@ def list_local(workspace: Workspace, path: Path, task: Task) -> Repository:
     for local in usable:
         if local.shards[0].facts.ollama_only:
             notes.append(f"{local.model.name}: {OLLAMA_ONLY}")
-        elif not local.has_mtp and (advice := mtp_advice(local.model)):
-            notes.append(advice)
+        elif not local.has_mtp:
+            advice = mtp_advice(local.model)
+            if advice:
+                notes.append(advice)
     models = _labelled([local.model for local in usable], path)
     alone = len(models) == 1
     return Repository(
@@ -56,6 +59,7 @@ def list_local(workspace: Workspace, path: Path, task: Task) -> Repository:
 
 
 def local_model(workspace: Workspace, path: Path, task: Task) -> Model:
+    """Return the only model in a folder or a file, or raise an error if there are several."""
     repository = list_local(workspace, path, task)
     if len(repository.models) > 1:
         message = f"{path} holds several models. Name one, such as {repository.models[0].ref}."
@@ -66,7 +70,7 @@ def local_model(workspace: Workspace, path: Path, task: Task) -> Model:
 
 
 def _labelled(models: list[Model], folder: Path) -> tuple[Model, ...]:
-    """Label each row so that it can be told from the others."""
+    """Give each model a quant label that tells it from the others."""
     if len(models) == 1:
         return tuple(models)
     names = [
@@ -101,7 +105,8 @@ def _models_at(workspace: Workspace, path: Path, task: Task, notes: list[str]) -
     others = [file for file in others if file.is_unchanged()]
     if not path.is_dir():
         if not files:
-            raise FitroomError(*read_facts(path).error or ("not_gguf", f"{path} is not a file."))
+            error = read_facts(path).error or ("not_gguf", f"{path} is not a file.")
+            raise FitroomError(*error)
         kind = _NOT_MODELS.get(files[0].facts.role)
         if kind:
             raise FitroomError("not_a_model", f"{path} is not a model. It is {kind}.")
@@ -118,6 +123,6 @@ def _neighbours(path: Path, store: Store) -> list[Found]:
     with suppress(OSError):
         names = [file.name for file in path.parent.iterdir() if file.suffix.lower() == ".gguf"]
     names.sort(key=lambda name: (read_name(name).role == "model", name))
-    found = (look_at(path.with_name(name), store) for name in names if name != path.name)
+    found = (stat_file(path.with_name(name), store) for name in names if name != path.name)
     small = (file for file in found if file and file.size_bytes <= _MAX_COMPANION_BYTES)
     return list(islice(small, _MAX_NEIGHBOURS))

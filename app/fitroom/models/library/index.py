@@ -16,7 +16,7 @@ from fitroom.core.collector import collector_paused
 from fitroom.core.model import Model
 from fitroom.models.gguf.header import Landmarks
 from fitroom.models.library.facts import VERSION, Facts, read_facts
-from fitroom.models.library.stores import FITROOM, Found, Store, look_at
+from fitroom.models.library.stores import FITROOM, Found, Store, stat_file
 from fitroom.storage.database import Database
 from fitroom.storage.home_paths import from_stored, to_stored
 
@@ -34,6 +34,8 @@ _SAVE_FILE = """
 
 @dataclass(frozen=True)
 class KnownFile:
+    """A GGUF file as the index remembers it."""
+
     path: Path
     store: Store
     title: str | None
@@ -46,20 +48,23 @@ class KnownFile:
 
     @cached_property
     def folder(self) -> str:
-        """As text, which is quick to compare."""
+        """The file's folder as a string, which is quicker to compare than a Path."""
         return os.path.dirname(self.path)  # noqa: PTH120
 
     @property
     def damaged(self) -> bool:
-        return len({self.sha256, self.expected_sha256} - {None}) == 2
+        if self.sha256 is None or self.expected_sha256 is None:
+            return False
+        return self.sha256 != self.expected_sha256
 
     def is_same(self, found: Found | None) -> bool:
-        return found is not None and (
-            (found.size_bytes, found.mtime_ns) == (self.size_bytes, self.mtime_ns)
-        )
+        """Return whether `found` has the size and modification time that were recorded."""
+        if found is None:
+            return False
+        return found.size_bytes == self.size_bytes and found.mtime_ns == self.mtime_ns
 
     def is_unchanged(self) -> bool:
-        return self.is_same(look_at(self.path, self.store))
+        return self.is_same(stat_file(self.path, self.store))
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class UnfinishedPull:
 
 
 def examine(found: Found, known: KnownFile | None, landmarks: Landmarks | None = None) -> KnownFile:
-    """What is known of a file, reading its header only if it is new or has changed."""
+    """Return a file's record, reading its header only if it is new or has changed."""
     locked_out = known and known.facts.error and known.facts.error[0] == "unreadable_file"
     if known and known.is_same(found) and not locked_out:
         facts = known.facts if known.facts.version == VERSION else read_facts(found.path, landmarks)
@@ -146,36 +151,44 @@ class Index:
 
     def pulled(self) -> list[Model]:
         rows = self._database.execute("SELECT model FROM pulled_models ORDER BY rowid")
-        return [model for row in rows if (model := _decode(row["model"]))]
+        models = (_decode(row["model"]) for row in rows)
+        return [model for model in models if model]
 
     def save_pulled(self, model: Model) -> None:
-        """Writes nothing if nothing has changed, so that a model still runs on a full disk."""
+        """Record a pulled model. It writes only on a change, so that models run on a full disk."""
         same = "SELECT 1 FROM pulled_models WHERE ref = ? AND model = ?"
         if self._database.execute(same, (model.ref, _encode(model))):
             return
         self._execute(
             "INSERT INTO pulled_models VALUES (?, ?) ON CONFLICT (ref) DO UPDATE"
             " SET model = excluded.model",
-            *(model.ref, _encode(model)),
+            model.ref,
+            _encode(model),
         )
 
     def drop_pulled(self, ref: str) -> None:
         self._execute("DELETE FROM pulled_models WHERE ref = ?", ref)
 
     def unfinished(self) -> list[UnfinishedPull]:
-        rows = self._database.execute("SELECT * FROM unfinished_pulls ORDER BY rowid")
-        return [
-            UnfinishedPull(model, bool(row["vision"]), row["state"], row["reason"])
-            for row in rows
-            if (model := _decode(row["model"]))
-        ]
+        pulls = []
+        for row in self._database.execute("SELECT * FROM unfinished_pulls ORDER BY rowid"):
+            model = _decode(row["model"])
+            if model:
+                pulls.append(
+                    UnfinishedPull(model, bool(row["vision"]), row["state"], row["reason"])
+                )
+        return pulls
 
     def save_unfinished(self, pull: UnfinishedPull) -> None:
         self._execute(
             "INSERT INTO unfinished_pulls VALUES (?, ?, ?, ?, ?) ON CONFLICT (ref) DO UPDATE SET"
             " model = excluded.model, vision = excluded.vision,"
             " state = excluded.state, reason = excluded.reason",
-            *(pull.model.ref, _encode(pull.model), pull.vision, pull.state, pull.reason),
+            pull.model.ref,
+            _encode(pull.model),
+            pull.vision,
+            pull.state,
+            pull.reason,
         )
 
     def drop_unfinished(self, ref: str) -> None:
@@ -189,7 +202,7 @@ class Index:
 
 
 def _encode(model: Model) -> str:
-    """Without paths: a file is found by its checksum, wherever it has been moved."""
+    """Encode a model without its paths. A file is found by its checksum, wherever it was moved."""
     return msgspec.json.encode(model.with_files(lambda file: replace(file, path=None))).decode()
 
 

@@ -1,4 +1,4 @@
-"""From files on this computer to models: shards go by their names, companions by their headers."""
+"""Groups local files into models: shards by their names, and companions by their headers."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ class LocalModel:
 
 @collector_paused()
 def local_models(files: Iterable[KnownFile], others: Iterable[KnownFile] = ()) -> list[LocalModel]:
-    """The models among `files`. Their companions may also be among `others`."""
+    """Return the models among `files`. Their companions may also be among `others`."""
     files = list(files)
     groups: dict[tuple[str, str, int], list[KnownFile]] = defaultdict(list)
     for file in sorted(files, key=lambda file: file.path.name):

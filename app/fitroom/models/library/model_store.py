@@ -1,6 +1,6 @@
 """Where a hub's file belongs on this computer, and whether it is here already.
 
-The first release stored full paths. They are mended here when the data folder has been moved.
+The first release stored full paths. They are corrected here when the data folder has been moved.
 """
 
 import os
@@ -27,8 +27,8 @@ from fitroom.models.library.stores import (
     Found,
     Store,
     find_files,
-    look_at,
     other_programs,
+    stat_file,
 )
 from fitroom.models.names import is_safe, shard_name
 from fitroom.net.disk import sha256_of
@@ -50,7 +50,7 @@ class ModelStore:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self.index = Index(workspace.database)
-        self.known = files_at_home(workspace, self.index)
+        self.known = load_known_files(workspace, self.index)
         self.folder = workspace.models_folder().absolute()
         self.default_folder = (workspace.home / "models").absolute()
 
@@ -62,7 +62,7 @@ class ModelStore:
         return files
 
     def stores(self) -> list[Store]:
-        """A file under two of them belongs to the earlier."""
+        """Return the places to search. A file under two of them belongs to the earlier."""
         added = self._workspace.settings.read(LibrarySettings).added
         return [
             *other_programs(),
@@ -71,9 +71,9 @@ class ModelStore:
         ]
 
     def search(self, cancel: Cancel, note: Callable[[str], object]) -> Iterator[Found]:
-        """Every GGUF in every store, once, however many links lead to it."""
+        """Yield every GGUF file in every store, once, however many links lead to it."""
         # Our downloads stay ours in another program's folder, or in an earlier models folder.
-        ours = [look_at(path, k.store) for path, k in self.known.items() if self.owns(path)]
+        ours = [stat_file(path, k.store) for path, k in self.known.items() if self.owns(path)]
         stored = (found for store in self.stores() for found in find_files(store, cancel, note))
         seen = set()
         for found in chain(filter(None, ours), stored):
@@ -82,10 +82,12 @@ class ModelStore:
                 yield found
 
     def owns(self, path: Path) -> bool:
+        """Return whether the file is Fitroom's own, and so may be replaced or deleted."""
         known = self.known.get(path)
         return known.store.owner == FITROOM if known else path.is_relative_to(self.default_folder)
 
     def place(self, file: ModelFile) -> Path:
+        """Return the path in the models folder to which a hub's file is downloaded."""
         repo = file.repo or starter.REPO
         if not (is_repo(repo) and is_safe(file.name)):
             raise FitroomError("unsafe_name", f"{file.name!r} is not a safe name for a file.")
@@ -95,7 +97,10 @@ class ModelStore:
         return self.folder.joinpath(repo + branch, file.name)
 
     def check_connected(self) -> None:
-        """Making a missing folder anew would fill the system's disk in an absent drive's name."""
+        """Raise an error if the models folder is on a drive that is not connected.
+
+        Creating the missing folder would fill the system's disk under the absent drive's path.
+        """
         held = any(path.is_relative_to(self.folder) for path in self.known)
         if held and not self.folder.is_dir() and self.folder != self.default_folder:
             message = (
@@ -121,13 +126,13 @@ class ModelStore:
         files = (f if f.path == self.place(f) else replace(f, path=None) for f in model.files)
         return replace(model, files=tuple(files))
 
-    def may_hold(self, model: Model) -> bool:
-        """Whether a pulled model's file is still here, though it may have been touched since."""
+    def may_have_files(self, model: Model) -> bool:
+        """Return whether a pulled model's file is still here, though it may have been modified."""
         sha256 = model.files[0].sha256
         return any(k.expected_sha256 == sha256 and k.path.exists() for k in self.known.values())
 
     def lookalike(self, file: ModelFile) -> Path | None:
-        """A file of the same size that has not been checksummed yet."""
+        """Return a local file of the same size that has not been checksummed yet, if any."""
         for known in self.known.values():
             unchecked = not (known.sha256 or known.forgotten)
             possible = file.sha256 and known.expected_sha256 in (None, file.sha256)
@@ -141,11 +146,14 @@ class ModelStore:
             same = [k for k in self._by_sha256.get(file.sha256, ()) if not k.forgotten]
             same.sort(key=lambda known: known.path != place)
             yield from (known.path for known in same if known.is_unchanged())
-        elif found := look_at(place, Store(FITROOM, self.folder)):
-            # With no checksum to go by, its place vouches for it: only whole files get there.
+            return
+        # There is no checksum, so trust the path: only whole files are ever put there.
+        found = stat_file(place, Store(FITROOM, self.folder))
+        if found:
             known = self.known.get(place)
-            sized = not file.revision or file.size_bytes in (None, found.size_bytes)
-            if sized and not (known and (known.damaged or not known.is_same(found))):
+            size_agrees = not file.revision or file.size_bytes in (None, found.size_bytes)
+            suspect = known and (known.damaged or not known.is_same(found))
+            if size_agrees and not suspect:
                 yield place
 
     def adopt(self, files: list[ModelFile], task: Task) -> None:
@@ -170,7 +178,7 @@ class ModelStore:
 
     def record(self, path: Path, sha256: str) -> KnownFile:
         """Remember a file that has just been downloaded."""
-        found = look_at(path, Store(FITROOM, self.folder))
+        found = stat_file(path, Store(FITROOM, self.folder))
         if found is None:
             raise FitroomError("missing_file", f"{path} vanished as soon as it was downloaded.")
         before = self.known.get(path)
@@ -180,7 +188,7 @@ class ModelStore:
         return self.known[path]
 
     def save(self, *files: KnownFile, drop: Sequence[Path] = ()) -> None:
-        """This object knows of the change even if the disk has no room for it."""
+        """Update the index. This object keeps the change even if the disk has no room for it."""
         for path in drop:
             self.known.pop(path, None)
         self.known.update({file.path: file for file in files})
@@ -188,8 +196,8 @@ class ModelStore:
         self.index.change_files(files, drop)
 
 
-def files_at_home(workspace: Workspace, index: Index) -> dict[Path, KnownFile]:
-    """The index's files, with those of the former data folder placed in this one."""
+def load_known_files(workspace: Workspace, index: Index) -> dict[Path, KnownFile]:
+    """Return the index's files, correcting paths that point into a former data folder."""
     known = index.files()
     early = [file for file in known.values() if file.facts.version == 0]
     homes = (_former_home(file, workspace, known) for file in early)
@@ -216,6 +224,7 @@ def files_at_home(workspace: Workspace, index: Index) -> dict[Path, KnownFile]:
 def _former_home(
     file: KnownFile, workspace: Workspace, known: dict[Path, KnownFile]
 ) -> Path | None:
+    """Return the data folder that this one was moved or copied from, if the file shows it."""
     root = file.store.root
     home = workspace.home
     if root.is_relative_to(home) or not file.path.is_relative_to(root):
@@ -226,7 +235,7 @@ def _former_home(
         was_moved = file.store.owner == FITROOM and not os.path.exists(root)  # noqa: PTH110
         if (was_copied or was_moved) and twin not in known and twin.is_file():
             return folder
-        # A copy that left the models out must not delete the original's either.
+        # In a copy that left the models out, the original's models must not be deletable either.
         is_its_own = root == folder / "models" and root != workspace.models_folder()
         if was_copied and is_its_own and file.store.owner == FITROOM:
             return folder

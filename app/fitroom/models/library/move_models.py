@@ -40,14 +40,14 @@ class _Move:
 
     @property
     def copied_bytes(self) -> int:
-        """What a move that was killed had copied."""
+        """The bytes that an interrupted move had already copied."""
         return self.draft.stat().st_size if self.draft.exists() else 0
 
 
 def move_models(
     workspace: Workspace, folder: Path, task: Task, server: ServerState | None = None
 ) -> int:
-    """Take Fitroom's own files along to `folder`, and return their bytes. Others' files stay."""
+    """Move Fitroom's own files to `folder`, and return their size. Other programs' files stay."""
     with locked(workspace.locks / "move.lock", task, "Another Fitroom is moving the models"):
         return _move_models(workspace, Path(os.path.normpath(full_path(folder))), task, server)
 
@@ -77,7 +77,7 @@ def _move_models(workspace: Workspace, folder: Path, task: Task, server: ServerS
         for partial in {p.target: p for p in begun if p.path.exists()}.values():
             locks.enter_context(partial.held(None))
         folder.mkdir(parents=True, exist_ok=True)
-        _carry_out(workspace, model_store, moves, folder, task)
+        _apply_moves(workspace, model_store, moves, folder, task)
     tidy(
         [(move.source, move.root) for move in moves]
         + [(p.target, model_store.folder) for p in begun]
@@ -85,19 +85,19 @@ def _move_models(workspace: Workspace, folder: Path, task: Task, server: ServerS
     return moved_bytes
 
 
-def _carry_out(
+def _apply_moves(
     workspace: Workspace, model_store: ModelStore, moves: list[_Move], folder: Path, task: Task
 ) -> None:
     _check_targets(moves, task)
-    far = [m for m in moves if not m.target.exists() and not _on_one_disk(m.source, folder)]
-    check_room(folder, sum(m.source.stat().st_size - m.copied_bytes for m in far), "the move")
+    to_copy = [m for m in moves if not m.target.exists() and not _on_one_disk(m.source, folder)]
+    check_room(folder, sum(m.source.stat().st_size - m.copied_bytes for m in to_copy), "the move")
     store = Store(FITROOM, folder)
     renamed = []
-    # Noted first, so that a file is still known as ours wherever a kill leaves it.
+    # The targets are recorded first, so that a file is known as ours wherever a kill leaves it.
     noted = [replace(m.known, path=m.target, store=store) for m in moves if m.known]
     new_rows = [file for file in noted if file.path not in model_store.known]
     # A full disk is a common reason to move, and then nothing can be saved until files have left.
-    makes_room = any(_on_one_disk(move.source, workspace.home) for move in far)
+    makes_room = any(_on_one_disk(move.source, workspace.home) for move in to_copy)
     saving = unless_full if makes_room else nullcontext
     if is_full(workspace.home) and not makes_room:
         message = f"The disk that holds {workspace.home} is full, so a move could not be recorded."
@@ -105,7 +105,7 @@ def _carry_out(
     with saving():
         model_store.save(*new_rows)
     try:
-        for move in far:
+        for move in to_copy:
             _copy(move, task)
         task.cancel.check()
         check_not_running(None, (move.known for move in moves if move.known))
@@ -119,9 +119,9 @@ def _carry_out(
     except BaseException:
         for move in renamed:
             move.target.rename(move.source)
-        for move in far:
+        for move in to_copy:
             move.target.unlink(missing_ok=True)
-        tidy([(move.target, folder) for move in (*far, *renamed)])
+        tidy([(move.target, folder) for move in (*to_copy, *renamed)])
         with unless_full():
             model_store.save(drop=[file.path for file in new_rows])
         raise
@@ -160,7 +160,10 @@ def _copy(move: _Move, task: Task) -> None:
     move.draft.parent.mkdir(parents=True, exist_ok=True)
     try:
         was_begun = move.copied_bytes > 0
-        if not (_finish_draft(move, task) or (was_begun and _finish_draft(move, task))):
+        copied = _finish_draft(move, task)
+        if not copied and was_begun:  # the part from an earlier move was bad, so start again
+            copied = _finish_draft(move, task)
+        if not copied:
             message = f"The copy of {move.source.name} differs from it. Nothing was moved."
             raise FitroomError("checksum_mismatch", message)
         source = move.source.stat()
@@ -172,7 +175,7 @@ def _copy(move: _Move, task: Task) -> None:
 
 
 def _finish_draft(move: _Move, task: Task) -> bool:
-    """Write what it lacks. If it then differs from the source, delete it and return False."""
+    """Complete the draft copy. If it then differs from the source, delete it and return False."""
     digest = hashlib.sha256()
     to_skip = move.copied_bytes
     with move.draft.open("ab") as file:
@@ -182,10 +185,8 @@ def _finish_draft(move: _Move, task: Task) -> bool:
             to_skip = max(to_skip - len(chunk), 0)
         file.flush()
         os.fsync(file.fileno())
-    if (
-        sha256_of(move.draft, task, f"Checking the copy of {move.source.name}")
-        == digest.hexdigest()
-    ):
+    copy_sha256 = sha256_of(move.draft, task, f"Checking the copy of {move.source.name}")
+    if copy_sha256 == digest.hexdigest():
         return True
     move.draft.unlink()
     return False

@@ -9,7 +9,7 @@ from fitroom.models.hub.listing import head_rank, projector_rank
 from fitroom.models.library.index import KnownFile
 from fitroom.models.names import Role, read_name
 
-_TELLING_CHARACTERS = 4  # converters leave names such as "hf"
+_MIN_NAME_CHARACTERS = 4  # shorter names mean nothing: converters leave names such as "hf"
 # The text models that a type of projector serves, by the start of their architecture's name.
 _SERVES = {
     "qwen3vl_merger": ("qwen35", "qwen3vl"),
@@ -22,9 +22,9 @@ _SERVES = {
 
 
 class Companions:
-    """Files the companions under each way in which a model can be related to one.
+    """An index of companion files, under each way in which a model can be related to one.
 
-    Of those under one key that would rank alike for any model, only the first is kept.
+    Of the files under one key that would rank the same for any model, only the first is kept.
     """
 
     def __init__(self, files: Iterable[KnownFile], models: Sequence[KnownFile]) -> None:
@@ -46,7 +46,7 @@ class Companions:
                 self._filed[key].setdefault(kind, file)
 
     def best(self, role: Role, model: KnownFile, quant: str | None) -> KnownFile | None:
-        """Of those with the right dimensions, the likeliest to have been made for this model."""
+        """Return the companion of the right dimensions that was likeliest made for this model."""
         if role not in self._roles:
             return None
         relations = [
@@ -68,10 +68,10 @@ class Companions:
 class _Names:
     def __init__(self, files: Iterable[KnownFile]) -> None:
         self._all = {name for file in files for name in file.facts.likenesses}
-        self._lengths = {len(name) for name in self._all if len(name) >= _TELLING_CHARACTERS}
+        self._lengths = {len(name) for name in self._all if len(name) >= _MIN_NAME_CHARACTERS}
 
     def parts_of(self, file: KnownFile) -> set[str]:
-        """Those that occur in this file's names."""
+        """Return the known names that occur inside this file's names."""
         return self._all.intersection(
             name[start : start + length]
             for name, length in product(file.facts.likenesses, self._lengths)
@@ -90,7 +90,10 @@ def _keys(role: Role, file: KnownFile, relations: list[tuple[str, str]]) -> Iter
 
 
 def match_score(model: KnownFile, companion: KnownFile) -> int:
-    """0 for a stranger. Generations of a model share their dimensions, so names count too."""
+    """Score how well a companion matches a model, from 0 (unrelated) to 6.
+
+    Generations of a model share their dimensions, so names and folders count too.
+    """
     ours = model.facts
     theirs = companion.facts
     served = (ours.architecture,) if theirs.role == "mtp_head" else _SERVES.get(theirs.architecture)
@@ -100,14 +103,21 @@ def match_score(model: KnownFile, companion: KnownFile) -> int:
     alike = [
         a == b
         for a, b in product(ours.likenesses, theirs.likenesses)
-        if (a in b or b in a) and min(len(a), len(b)) >= _TELLING_CHARACTERS
+        if (a in b or b in a) and min(len(a), len(b)) >= _MIN_NAME_CHARACTERS
     ]
     if alike:
-        return 3 + 2 * beside + any(alike)
+        score = 3
+        if beside:
+            score += 2
+        if any(alike):  # a name is equal, and not just contained in the other
+            score += 1
+        return score
     if theirs.likenesses and ours.likenesses:
         # A fine-tune is often shipped with its base model's projector, and says nothing of it.
-        return int(beside and not _of_two_families(ours.name, theirs.name))
-    return 2 if beside else int(bool(served))
+        return 1 if beside and not _of_two_families(ours.name, theirs.name) else 0
+    if beside:
+        return 2
+    return 1 if served else 0
 
 
 def _of_two_families(one: str, other: str) -> bool:

@@ -25,7 +25,7 @@ _FOLDER_CHOICES = (Choice("download", "Download"), Choice("change", "Change fold
 
 
 def pull(workspace: Workspace, model: Model, task: Task, vision: bool = False) -> Model:
-    """Return the model with its paths. If it is stopped, the library lists it as partial."""
+    """Download a model, and return it with its paths. If stopped, it is listed as partial."""
     model = prepare_pull(workspace, model, task, vision)
     if is_here(model, vision):
         return model
@@ -38,14 +38,20 @@ def pull(workspace: Workspace, model: Model, task: Task, vision: bool = False) -
 
 
 def is_here(model: Model, vision: bool) -> bool:
+    """Return whether every file that a launch needs is on this computer."""
     return all(file.path for file in model.needed(vision))
 
 
 def state_after(error: FitroomError) -> tuple[SavedState, str]:
-    """A download that only waits for the user is paused; any other has failed."""
+    """Return the state and reason to save after an error.
+
+    A download that only waits for the user is paused. Any other has failed.
+    """
     if isinstance(error, Cancelled):
         return "paused", ""
-    return "paused" if error.code in ("disk_full", "folder_offline") else "failed", error.message
+    if error.code in ("disk_full", "folder_offline"):
+        return "paused", error.message
+    return "failed", error.message
 
 
 def save_unfinished(workspace: Workspace, unfinished: UnfinishedPull) -> None:
@@ -54,13 +60,17 @@ def save_unfinished(workspace: Workspace, unfinished: UnfinishedPull) -> None:
 
 
 def speed_cap(workspace: Workspace) -> SpeedCap:
-    return SpeedCap(
-        lambda: max(workspace.settings.read(HubSettings).speed_cap_mb_s or 0, 0) * 1e6 or None
-    )
+    """Return a limit on download speed that follows the settings."""
+
+    def bytes_per_second() -> float | None:
+        mb_per_second = max(workspace.settings.read(HubSettings).speed_cap_mb_s or 0, 0)
+        return mb_per_second * 1e6 or None
+
+    return SpeedCap(bytes_per_second)
 
 
 def prepare_pull(workspace: Workspace, model: Model, task: Task, vision: bool) -> Model:
-    """Everything before the transfer: pin the commit, look for copies, and confirm the folder."""
+    """Fix the commit, look for local copies and confirm the folder, before any transfer."""
     if is_here(model, vision) and not model.files[0].repo:
         return model
     model_store = ModelStore(workspace)
@@ -78,13 +88,14 @@ def prepare_pull(workspace: Workspace, model: Model, task: Task, vision: bool) -
 
 
 def to_fetch(model: Model, vision: bool) -> list[ModelFile]:
+    """Return the files that are still to be downloaded."""
     if model.ref == starter.MODEL.ref:
         return [] if model.path else list(starter.SOURCES)
     return [file for file in model.needed(vision) if not file.path]
 
 
 def measure_pull(model_store: ModelStore, model: Model, vision: bool) -> tuple[int, int]:
-    """The bytes of a download that are here, and all its bytes."""
+    """Return how many bytes of a download are here, and its total size."""
     model = model_store.locate(model)
     missing = to_fetch(model, vision)
     here = sum(file.size_bytes or 0 for file in model.needed(vision) if file.path)
@@ -118,7 +129,8 @@ def _confirm_folder(workspace: Workspace, model: Model, task: Task, vision: bool
             f"The download of {model.name} {model.quant} is {size}. "
             f"It goes to {model_store.folder}, which has {units.file_size(free)} free."
         )
-        text += " That is not enough." if total - done > free else ""
+        if total - done > free:
+            text += " That is not enough."
         answer = task.ask(Question("confirm_download", text, _FOLDER_CHOICES, "download"))
         if answer.path is None:
             break
@@ -131,6 +143,7 @@ def _confirm_folder(workspace: Workspace, model: Model, task: Task, vision: bool
 def fetch_files(
     workspace: Workspace, model: Model, task: Task, vision: bool, cap: SpeedCap
 ) -> Model:
+    """Download the missing files of a model from `prepare_pull`, and return it with its paths."""
     model_store = ModelStore(workspace)
     model_store.check_connected()
     if model.ref == starter.MODEL.ref:
@@ -158,12 +171,12 @@ def _fetch(
 ) -> Model:
     missing = to_fetch(model, vision)
     done, total = measure_pull(model_store, model, vision)
-    broken = [
-        f
-        for f in missing
-        if (k := model_store.known.get(model_store.place(f))) and k.expected_sha256 == f.sha256
-    ]
-    if not broken:  # those are mended where they lie
+    broken = []
+    for file in missing:
+        recorded = model_store.known.get(model_store.place(file))
+        if recorded and recorded.expected_sha256 == file.sha256:
+            broken.append(file)
+    if not broken:  # a damaged file is repaired in place, and needs no more room
         check_room(model_store.folder, total - done, f"{model.name} {model.quant}")
     before = total - sum(file.size_bytes or 0 for file in missing)
     fetched = {}
@@ -222,7 +235,7 @@ def _make_starter(
     partial = Partial(model_store.place(product))
     with writing_to(model_store.folder), partial.held(task):
         made = ModelStore(workspace).locate(starter.MODEL)
-        if made.path:  # by whoever we waited for
+        if made.path:  # the process that we waited for has made it
             return made
         done, total = measure_pull(model_store, starter.MODEL, False)
         check_room(model_store.folder, total - done + starter.MODEL.size_bytes, "the starter model")
@@ -259,6 +272,8 @@ def _finish(model_store: ModelStore, model: Model, task: Task) -> Model:
             model_store.index.drop_unfinished(waiting.model.ref)
     known = model_store.known.get(model.path) if model.path else None
     headless = known and not (known.facts.error or known.facts.has_mtp or model.mtp_head)
-    if headless and (advice := mtp_advice(model)):
-        task.tell(advice)
+    if headless:
+        advice = mtp_advice(model)
+        if advice:
+            task.tell(advice)
     return model

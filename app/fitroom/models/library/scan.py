@@ -18,7 +18,7 @@ _MOUNT_FOLDERS = ("/mnt", "/media", "/run/media", "/Volumes")
 def scan_files(
     model_store: ModelStore, task: Task, note: Callable[[str], object]
 ) -> tuple[list[KnownFile], list[KnownFile]]:
-    """The files that are here, and those whose drive is not."""
+    """Update the index. Return the files that are here, and those whose drive is offline."""
     found_all = {found.path: found for found in model_store.search(task.cancel, note)}
     stores = model_store.stores()
     offline = []
@@ -26,9 +26,8 @@ def scan_files(
     for path, known in model_store.known.items():
         if path in found_all:
             continue
-        if (model_store.owns(path) or known.store in stores) and _is_offline(
-            known.store, model_store
-        ):
+        still_listed = model_store.owns(path) or known.store in stores
+        if still_listed and _is_offline(known.store, model_store):
             offline.append(known)
         else:
             gone.append(path)
@@ -43,9 +42,8 @@ def scan_files(
             here.append(examine(found, before, landmarks))
     finally:  # so that a cancelled first scan is not wasted
         with unless_full():  # a full disk is when the list is needed most
-            model_store.save(
-                *(file for file in here if file != model_store.known.get(file.path)), drop=gone
-            )
+            changed = [file for file in here if file != model_store.known.get(file.path)]
+            model_store.save(*changed, drop=gone)
     return here, offline
 
 

@@ -19,7 +19,7 @@ FITROOM = "Fitroom"
 ADDED = "Added"
 HUGGING_FACE = "Hugging Face"
 OLLAMA = "Ollama"
-CHOSEN = "Models folder"  # what lay in the folder that the user chose, and we did not put there
+CHOSEN = "Models folder"  # files in the user's chosen folder that Fitroom did not put there
 MAX_DEPTH = 12
 MAX_ENTRIES = 200_000  # looked at under one folder
 _SHA256 = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
@@ -56,6 +56,7 @@ def hugging_face_home() -> Path:
 
 
 def other_programs() -> list[Store]:
+    """Return the folders where other programs keep their models."""
     home = Path.home()
     if sys.platform == "win32":
         system_cache = _variable("LOCALAPPDATA") or home / "AppData" / "Local"
@@ -86,8 +87,8 @@ def _lm_studio(home: Path) -> list[Path]:
     return [root for root in dict.fromkeys(roots) if root.is_absolute()]
 
 
-def look_at(path: Path, store: Store, title: str | None = None) -> Found | None:
-    """None unless there is a regular file at `path`."""
+def stat_file(path: Path, store: Store, title: str | None = None) -> Found | None:
+    """Return the size and time of the regular file at `path`, or None if there is none."""
     try:
         status = path.stat()
         named = _SHA256.fullmatch((path.readlink() if path.is_symlink() else path).name)
@@ -95,27 +96,29 @@ def look_at(path: Path, store: Store, title: str | None = None) -> Found | None:
         return None
     if not stat.S_ISREG(status.st_mode):
         return None
-    inode = (status.st_dev, status.st_ino or hash(path))  # some network drives number nothing
+    inode = (status.st_dev, status.st_ino or hash(path))  # some network drives give no inode
     return Found(path, store, status.st_size, status.st_mtime_ns, inode, title, named and named[1])
 
 
 def find_files(store: Store, cancel: Cancel, note: Callable[[str], object]) -> Iterator[Found]:
-    """`note` hears of each folder that could not be searched."""
+    """Yield the GGUF files in a store. `note` is told of each folder that cannot be searched."""
     root = store.root
     paths: Iterator[tuple[Path, str | None]]
-    if look_at(root, store):
+    if stat_file(root, store):
         numbers = range(1, read_name(root.name).shards + 1)
         paths = ((root.with_name(shard_name(root.name, number)), None) for number in numbers)
-    elif all(os.path.isdir(root / name) for name in ("blobs", "manifests")) or (  # noqa: PTH112
-        store.owner == OLLAMA
-    ):
+    elif store.owner == OLLAMA or _has_ollama_layout(root):
         paths = _ollama_blobs(root, cancel, note)
     else:
         paths = ((p, None) for p in _walk(root, cancel, note) if p.suffix.lower() == ".gguf")
     for path, title in paths:
-        found = look_at(path, store, title)
+        found = stat_file(path, store, title)
         if found:
             yield found
+
+
+def _has_ollama_layout(root: Path) -> bool:
+    return all(os.path.isdir(root / name) for name in ("blobs", "manifests"))  # noqa: PTH112
 
 
 def _walk(root: Path, cancel: Cancel, note: Callable[[str], object]) -> Iterator[Path]:
@@ -137,7 +140,7 @@ def _walk(root: Path, cancel: Cancel, note: Callable[[str], object]) -> Iterator
         except OSError as error:
             note(f"Cannot read {folder}: {error.strerror}.")
             continue
-        seen = seen + len(entries)
+        seen += len(entries)
         if seen > MAX_ENTRIES:
             note(f"Only part of {root} was searched: it has over {MAX_ENTRIES:,} entries.")
             return
@@ -160,14 +163,14 @@ def _ollama_blobs(
                 for blob in _layers(root, read_json(manifest)):
                     titles.setdefault(blob, f"{manifest.parent.name}:{manifest.name}")
     for path in _walk(root / "blobs", cancel, note):
-        if _SHA256.fullmatch(path.name) and look_at(path, Store(OLLAMA, root)):
+        if _SHA256.fullmatch(path.name) and stat_file(path, Store(OLLAMA, root)):
             with suppress(OSError), path.open("rb") as file:
                 if file.read(4) == b"GGUF":  # templates and licences are blobs too
                     yield path, titles.get(path.name)
 
 
 def _layers(root: Path, manifest: Any) -> Iterator[str]:
-    """A newer manifest lists other manifests, which are blobs themselves."""
+    """Yield a manifest's blob names. A newer manifest lists other manifests, which are blobs."""
 
     def blobs(entries: Any) -> list[str]:
         names = (str(entry["digest"]).replace(":", "-") for entry in entries)

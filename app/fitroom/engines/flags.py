@@ -26,7 +26,7 @@ class Flag:
 
     @property
     def key(self) -> str:
-        """The engine reads an underscore in a long flag as a hyphen."""
+        """The name for comparing. The engine reads an underscore in a long flag as a hyphen."""
         return self.name.replace("_", "-") if self.name.startswith("--") else self.name
 
     @property
@@ -57,24 +57,26 @@ def group_flags(words: Iterable[str]) -> list[Flag]:
 
 
 def words_of(flags: Iterable[Flag]) -> tuple[str, ...]:
+    """Flatten flags into the words of a command line."""
     return tuple(word for flag in flags for word in flag.words)
 
 
 def without_server_flags(words: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The words that may be stored or passed on, and a notice for each flag that may not."""
+    """Return the words that may be stored or passed on, and a notice for each flag removed."""
     kept = []
     notices = []
     remaining = iter(words)
-    leaving = False
+    dropping = False  # a removed flag's further values go too, since vLLM takes several keys
     for word in remaining:
         flag, joined, _ = word.partition("=")
         flag = flag.replace("_", "-")
         if flag not in SERVER_FLAGS:
-            leaving = leaving and not is_flag(word)
-            if not leaving:  # vLLM takes several keys
+            if is_flag(word):
+                dropping = False
+            if not dropping:
                 kept.append(word)
             continue
-        leaving = True
+        dropping = True
         notices.append(f"The flag {flag} was left out: {SERVER_FLAGS[flag]}.")
         if not joined:
             next(remaining, None)  # even if it starts with a dash, as a key may

@@ -18,18 +18,21 @@ def is_program(engine: str) -> bool:
 
 
 def is_called(engine: str, name: str) -> bool:
-    """Whether it is this name, or the path of a program of this name."""
+    """Return whether `engine` is this name, or the path of a program with this name."""
     text = engine.strip().casefold()
-    return name == (PureWindowsPath(text).name.removesuffix(".exe") if is_program(text) else text)
+    if is_program(text):
+        return name == PureWindowsPath(text).name.removesuffix(".exe")
+    return name == text
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:
+    """Return `stem`, or the first of stem-2, stem-3 and so on that is not taken."""
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
     return next(name for name in names if name not in taken)
 
 
 def given_program(engine: str | None) -> Path | None:
-    """The program that `--engine` names by its path, which must then exist."""
+    """Return the program if `--engine` is a path, or else None. Raise if it does not exist."""
     if not engine or not is_program(engine):
         return None
     path = program_at(full_path(engine.strip()))

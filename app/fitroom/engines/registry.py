@@ -14,7 +14,7 @@ BACKENDS: tuple[Backend, ...] = (Ollama(), Vllm(), Remote(), LlamaCpp())
 
 
 def backend_for(workspace: Workspace, engine: str | None) -> Backend:
-    """For a value of `--engine`."""
+    """Return the back end that handles this value of `--engine`."""
     return next(backend for backend in BACKENDS if backend.claims(workspace, engine or ""))
 
 
@@ -23,7 +23,7 @@ def backend_of(engine: Engine) -> Backend:
 
 
 def known_engines(workspace: Workspace, task: Task) -> tuple[KnownEngine, ...]:
-    """Every name that `--engine` takes here, the default first."""
+    """Return every engine that `--engine` can name here, the default first."""
     default = backend_for(workspace, None)
     in_order = sorted(BACKENDS, key=lambda backend: backend is not default)
     return tuple(known for backend in in_order for known in backend.known_engines(workspace, task))

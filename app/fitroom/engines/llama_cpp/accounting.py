@@ -20,7 +20,10 @@ _flags_of: dict[tuple[object, ...], frozenset[str]] = {}  # by the tool and its 
 
 
 def counted_mib(launch: Launch, cancel: Cancel) -> dict[str, CountedMib]:
-    """By device id. Empty where the tool is missing, is too old to print it, or fails."""
+    """Return the engine's own memory figures by device id.
+
+    The result is empty if the tool is missing, is too old to print them, or fails.
+    """
     tool = launch.engine.fit_params
     if not tool or not launch.model.path:
         return {}

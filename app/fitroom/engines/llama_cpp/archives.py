@@ -102,7 +102,7 @@ def _write(entry: _Member, path: Path, cancel: Cancel) -> None:
 
 
 def _tar_entries(archive: Path) -> Iterator[_Member | None]:
-    """None stands for a folder, which is made when something is put in it."""
+    """Yield each member, or None for a folder, which is made when something is put in it."""
     with tarfile.open(archive) as tar:
         sizes: dict[str, int] = {}
         for member in tar:

@@ -20,6 +20,7 @@ BACKENDS = {  # in order of preference
     "cpu": "CPU",
 }
 _SYSTEMS = {"win": "windows", "ubuntu": "linux", "macos": "macos"}
+_ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}
 # Toolkit versions drift from release to release, so they are read and never assumed.
 _NAME = re.compile(
     r"llama-(?P<tag>b\d+)-bin-(?P<suffix>(?P<system>win|ubuntu|macos)"
@@ -44,18 +45,25 @@ class Host:
 
 
 def describe_host(machine: Machine) -> Host:
-    """`machine` is this computer, scanned without an engine."""
+    """Return what decides which builds can run. `machine` is this computer, without an engine."""
     backends = {gpu.backend for gpu in machine.gpus}
     # On Apple silicon Python itself may be running under Rosetta.
     processor = "arm64" if "metal" in backends else platform.machine().lower()
     card = backends & {"cuda", "metal"} or any(not gpu.unified for gpu in machine.gpus)
     nvidia = [gpu for gpu in machine.gpus if gpu.backend == "cuda"]
     drivers = (re.match(r"\d+", gpu.driver or "") for gpu in nvidia)
+    graphics: Literal["none", "integrated", "card"]
+    if card:
+        graphics = "card"
+    elif machine.gpus:
+        graphics = "integrated"
+    else:
+        graphics = "none"
     return Host(
         machine.system,
         _ARCHITECTURES.get(processor, processor),
         _glibc(),
-        "card" if card else "integrated" if machine.gpus else "none",
+        graphics,
         next((int(major[0]) for major in drivers if major), None),
         tuple(gpu.compute_capability for gpu in nvidia if gpu.compute_capability),
     )
@@ -105,6 +113,10 @@ class Ladder:
 
 
 def read_package(file: str, neighbours: Iterable[str]) -> Package | None:
+    """Parse an archive's name, and find its CUDA libraries among `neighbours`.
+
+    Return None if the name is not that of a llama.cpp build.
+    """
     found = _NAME.fullmatch(file)
     if not found:
         return None
@@ -125,14 +137,16 @@ def read_package(file: str, neighbours: Iterable[str]) -> Package | None:
 
 
 def choose_packages(host: Host, files: Iterable[str], backend: str | None = None) -> Ladder:
-    """With a `backend`, only its builds; otherwise CUDA, Vulkan or Metal, then the processor."""
+    """Return the builds to try on this host, best first.
+
+    With a `backend`, only its builds count. Otherwise the order is CUDA, Vulkan or Metal, and CPU.
+    """
     names = sorted(files)  # which puts fp16, the faster, before fp32
-    native = [
-        package
-        for name in names
-        if (package := read_package(name, names))
-        and (package.system, package.architecture) == (host.system, host.architecture)
-    ]
+    native = []
+    for name in names:
+        package = read_package(name, names)
+        if package and package.system == host.system and package.architecture == host.architecture:
+            native.append(package)
     native.sort(key=lambda package: package.toolkit, reverse=True)
     chosen: list[Package] = []
     reasons = []
@@ -147,7 +161,7 @@ def choose_packages(host: Host, files: Iterable[str], backend: str | None = None
 
 
 def _backends(host: Host) -> list[str]:
-    # ROCm and SYCL are left for those who ask: they need more of the system than its driver,
+    # ROCm and SYCL are installed only on request. They need more of the system than its driver,
     # or run on few cards, and Vulkan decodes about as fast.
     wanted = {
         "cuda": host.nvidia_driver is not None,
@@ -159,6 +173,7 @@ def _backends(host: Host) -> list[str]:
 
 
 def _obstacle(host: Host, package: Package) -> str | None:
+    """Return why the build cannot run on this host, or None if it can."""
     if host.system == "linux":
         if host.glibc is None:
             return "needs glibc, which this system does not use"
@@ -182,6 +197,3 @@ def _cuda_obstacle(host: Host, package: Package) -> str | None:
     if blackwell and package.toolkit < _CUDA_FOR_BLACKWELL:
         return "is too old for an RTX 50 card, and the newer one needs a newer NVIDIA driver"
     return None if package.runtime else "has no CUDA libraries in this release yet"
-
-
-_ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}

@@ -18,7 +18,7 @@ from fitroom.process.programs import on_path
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 
-CHECKED_BUILD = "b11669"  # the suite has run on it, so an install falls back to it
+CHECKED_BUILD = "b11669"  # the test suite has run on it, so an install falls back to it
 # Written last, so that a folder without it is an install that was interrupted.
 _RECORD = "fitroom-engine.json"
 
@@ -55,7 +55,7 @@ class Build:
 
 
 def known_builds(workspace: Workspace) -> tuple[Build, ...]:
-    """In order of preference: the default, the user's own, the newest installed, the PATH's."""
+    """Return the builds by preference: the default, the user's own, the newest, then PATH's."""
     settings = workspace.settings.read(EngineSettings)
     builds = [Build(name, path, BuildSource.ADDED) for name, path in settings.programs.items()]
     installed = filter(None, map(_read_record, workspace.engines.glob(f"*/{_RECORD}")))
@@ -80,12 +80,14 @@ def named_build(workspace: Workspace, name: str) -> Build:
 
 
 def make_default(workspace: Workspace, name: str) -> None:
+    """Make a build the default, and remember the previous one for rolling back."""
     others = [build.name for build in known_builds(workspace) if build.name != name]
     changes = {"default": name, "previous": next(iter(others), None)}
     workspace.settings.change(EngineSettings, lambda now: {} if now.default == name else changes)
 
 
 def tag_number(tag: str | None) -> int:
+    """Return the number in a tag such as b11669, or 0 if it has none."""
     return int(tag[1:]) if tag and re.fullmatch(r"b\d{1,9}", tag) else 0
 
 
@@ -95,6 +97,7 @@ def probe_build(workspace: Workspace, build: Build, cancel: Cancel) -> Engine:
 
 
 def record_build(workspace: Workspace, build: Build) -> None:
+    """Write the record that marks a build's folder as completely installed."""
     folder = workspace.engines / build.name
     record = replace(build, server=Path(build.server).relative_to(folder).as_posix())
     write_atomically(folder / _RECORD, msgspec.json.encode(record))

@@ -20,11 +20,13 @@ VISUAL_CPP_REMEDY = (
 
 @dataclass(frozen=True)
 class Cause:
+    """One known failure: how to recognise it, and what to tell the user."""
+
     code: str
     message: str
     fix: Fix | None
-    fragments: tuple[str, ...] = ()
-    statuses: tuple[int, ...] = ()
+    fragments: tuple[str, ...] = ()  # patterns, any of which shows it in the log
+    statuses: tuple[int, ...] = ()  # exit statuses that show it
     survives: bool = False  # the engine can stay up after this, and fail every request
     after: str = ""  # the fragments count only if the log also has this
     every_build: bool = False  # no other official build would run either

@@ -1,7 +1,7 @@
 """Writes a plan as llama-server's command, in the spellings that this build offers.
 
 On Windows llama.cpp opens a chat template by the system's code page, and builds from before June
-2026 spoil every argument that is not ASCII. So paths are given by their short (8.3) names, which
+2026 corrupt every argument that is not ASCII. So paths are given by their short (8.3) names, which
 are ASCII, on drives that keep them.
 """
 
@@ -29,16 +29,18 @@ _OLD_LOAD_FLAGS = {
 _FIRST = ("rpc", "override_tensor")
 _ENGINE_DEFAULTS = {"n_cpu_moe": 0, "moe_cache_mib": 0, "repack": True}
 _ENDS_FITTING = ("gpu_layers", "n_cpu_moe", "override_tensor", "tensor_split", "split_mode")
+_TEMPLATE_FLAGS = {"--chat-template", "--chat-template-file", "--no-jinja"}
 
 
 def model_arguments(launch: Launch, before: Iterable[Flag] = ()) -> tuple[str, ...]:
-    """Each flag once. The user's raw flags replace ours."""
+    """Return the arguments that load the model, each flag once. Raw flags replace ours."""
     advice = offered(_sampling(launch.model), launch.engine.capabilities)
     raw_flags = group_flags(launch.plan.options.raw_flags)
     return words_of(each_once((*before, *planned_flags(launch), *advice, *raw_flags)))
 
 
 def planned_flags(launch: Launch) -> list[Flag]:
+    """Return the flags that carry out the plan, without sampling or the user's raw flags."""
     capabilities = launch.engine.capabilities
     values = _engine_values(launch)
     flags = [Flag("--model", (_where(launch.model.files[0]),))]
@@ -49,6 +51,7 @@ def planned_flags(launch: Launch) -> list[Flag]:
 
 
 def offered(flags: Iterable[Flag], capabilities: Capabilities) -> list[Flag]:
+    """Return those of the flags that this build accepts."""
     return [flag for flag in flags if capabilities.offers(flag.name)]
 
 
@@ -64,13 +67,14 @@ def _where(file: ModelFile) -> str:
 
 
 def _engine_values(launch: Launch) -> dict[str, Any]:
-    """The plan's options, changed where the engine's flag of that name means something else."""
+    """Return the plan's options, changed where the engine's flag means something else."""
     model = launch.model
     plan = launch.plan
     options = launch.plan.options
     head = model.mtp_head if plan.mtp_draft else None
+    total_context = plan.context if options.kv_unified else plan.context * plan.slots
     values = vars(options) | {
-        "context": options.kv_pool or plan.context * (1 if options.kv_unified else plan.slots),
+        "context": options.kv_pool or total_context,
         "kv_k": options.kv_k or options.kv,
         "kv_v": options.kv_v or options.kv,
         "projector": _where(model.projector) if plan.vision and model.projector else None,
@@ -110,7 +114,8 @@ def _other_flags(launch: Launch) -> Iterator[Flag]:
 
 
 def _sampling(model: Model) -> Iterator[Flag]:
-    for _, advice in model.sampling[:1]:
+    if model.sampling:
+        _, advice = model.sampling[0]
         yield Flag("--temp", (f"{advice.temperature:g}",))
         yield Flag("--top-p", (f"{advice.top_p:g}",))
         yield Flag("--top-k", (str(advice.top_k),))
@@ -118,41 +123,43 @@ def _sampling(model: Model) -> Iterator[Flag]:
         yield Flag("--presence-penalty", (f"{advice.presence_penalty:g}",))
 
 
-_TEMPLATE_FLAGS = {"--chat-template", "--chat-template-file", "--no-jinja"}
-
-
 def server_command(launch: Launch, serving: ServeOptions, template: Path | None) -> tuple[str, ...]:
-    """The key is not in it: that goes in the environment."""
+    """Return the whole command. The API key is not in it, but goes in the environment."""
     capabilities = launch.engine.capabilities
     raw_flags = {flag.key for flag in group_flags(launch.plan.options.raw_flags)}
-    wanted: tuple[tuple[object, ...], ...] = (
-        (True, "--host", serving.host),
-        (True, "--port", serving.port),
-        (True, "--alias", serving.alias),
-        (True, "--log-prefix"),
-        (True, "--log-timestamps"),
+    ours = [
+        Flag("--host", (str(serving.host),)),
+        Flag("--port", (str(serving.port),)),
+        Flag("--alias", (str(serving.alias),)),
+        Flag("--log-prefix"),
+        Flag("--log-timestamps"),
+    ]
+    if capabilities.mtp:
         # Builds since MTP log their buffers at level 4. Before it, that level logs prompts.
-        (capabilities.mtp, "--log-verbosity", 4),
-        (serving.prompts, "--slot-save-path", serving.prompts and serving.prompts.path),
-        (template and _TEMPLATE_FLAGS.isdisjoint(raw_flags), "--chat-template-file", template),
-    )
-    ours = (Flag(str(name), tuple(map(str, values))) for given, name, *values in wanted if given)
+        ours.append(Flag("--log-verbosity", ("4",)))
+    if serving.prompts:
+        ours.append(Flag("--slot-save-path", (str(serving.prompts.path),)))
+    if template and _TEMPLATE_FLAGS.isdisjoint(raw_flags):
+        ours.append(Flag("--chat-template-file", (str(template),)))
     before = (*offered(ours, capabilities), *group_flags(serving.extra_flags))
     return (*launch.engine.server, *model_arguments(launch, before))
 
 
 def with_openable_paths(argv: Sequence[str]) -> list[str]:
+    """Return the command with, on Windows, short folder names in paths that are not ASCII."""
     return [*argv[:1], *map(_openable, argv[1:])]
 
 
 def can_open(path: Path) -> bool:
+    """Return whether the engine can be given this path in a form that it can open."""
     return sys.platform != "win32" or _openable(str(path)).isascii()
 
 
 def _openable(word: str) -> str:
-    if sys.platform == "win32" and not word.isascii() and (path := Path(word)).is_absolute():
+    if sys.platform == "win32" and not word.isascii() and Path(word).is_absolute():
         import ctypes
 
+        path = Path(word)
         # The file keeps its own name, by which the engine finds the later parts of a model.
         short = ctypes.create_unicode_buffer(32_768)
         if ctypes.windll.kernel32.GetShortPathNameW(str(path.parent), short, len(short)):

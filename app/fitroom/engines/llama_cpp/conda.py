@@ -57,7 +57,7 @@ def install_package(folder: Path, scratch: Path, task: Task) -> None:
             raise FitroomError("disk_full", message, Fix.RETRY) from error
         message = "conda-forge's build could not be fetched."
         raise FitroomError("conda_failed", message, Fix.RETRY, cause[:600]) from error
-    # What was installed is linked or copied from here. After a failure it saves the next attempt.
+    # What was installed is linked or copied from here. After a failure it is kept for the next try.
     shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -1,4 +1,4 @@
-"""Turns llama.cpp's last words and exit status into a cause and a remedy."""
+"""Turns llama.cpp's last log lines and exit status into a cause and a remedy."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ _EVIDENCE_LINES = 6
 _TAIL_LINES = 12
 _SEARCHED_LINES = 400
 _LEVEL = re.compile(r"(?:\d+\.\d\d\.\d{3}\.\d{3} )?([DTIWE]) ")
-# A model's metadata and a client's request can say anything, and these two warnings are survived.
+# These lines are ignored. A model's metadata and a client's request can say anything, and the
+# engine survives the last two warnings.
 _NO_EVIDENCE = re.compile(
     r"- kv +\d+:|print_info:|\| (old|new): |got exception|to fit params|allocate pinned memory"
 )
@@ -36,9 +37,9 @@ def failure_of(cause: Cause, evidence: Sequence[str] = ()) -> FitroomError:
 
 
 def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> FitroomError:
-    """Why an engine ended with this status (minus the signal, where one ended it).
+    """Return why an engine ended with this status (minus the signal, where one ended it).
 
-    Where it ran with the `expert_cache`, that is blamed for a crash that has no other cause.
+    If it ran with the `expert_cache`, that is blamed for a crash that has no other cause.
     """
     tail = lines[-_TAIL_LINES:]
     for cause in CAUSES:
@@ -57,13 +58,18 @@ def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> F
             return failure_of(cause, list(dict.fromkeys(evidence))[-_EVIDENCE_LINES:])
     if expert_cache and status in CRASH_STATUSES:
         return failure_of(EXPERT_CACHE_FAILED, tail)
-    how = f"signal {-status}" if status < 0 else f"status {status:{'#X' if status > 255 else ''}}"
+    if status < 0:
+        how = f"signal {-status}"
+    elif status > 255:
+        how = f"status {status:#X}"
+    else:
+        how = f"status {status}"
     message = f"The engine stopped ({how}) for a reason that Fitroom does not know."
     return FitroomError("engine_crashed", message, Fix.RETRY, "\n".join(tail))
 
 
 def diagnose_survivor(line: str) -> FitroomError | None:
-    """The failure, if this line says that a running engine can no longer answer."""
+    """Return the failure if this line says that a running engine can no longer answer."""
     if _level(line) == "E" and not _NO_EVIDENCE.search(line):
         for cause in CAUSES:
             if cause.survives and _shown_by(cause, [line]):
@@ -72,6 +78,6 @@ def diagnose_survivor(line: str) -> FitroomError | None:
 
 
 def diagnose_refusal(error: BaseException | None) -> FitroomError | None:
-    """Why Windows would not start the program. Its message is translated, and its number is not."""
+    """Return why Windows would not start the program, by number, as its message is translated."""
     number = getattr(error, "winerror", None)
     return next((failure_of(c, [str(error)]) for c in CAUSES if number in c.windows_errors), None)

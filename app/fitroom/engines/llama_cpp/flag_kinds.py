@@ -1,13 +1,13 @@
 """llama-server's flags, sorted by what they can do to a plan.
 
-The first kind are launch options: those of domain/options.py, and the forms that raw_flags.py
+The first kind are launch options: those of core/options.py, and the forms that raw_flags.py
 reads. Commas join the spellings of one flag, and of its opposite. Each = stands before a value:
 a number (N), TEXT, JSON, or a PATH that must exist.
 """
 
 from collections.abc import Iterable
 
-from fitroom.core.options import OPTIONS
+from fitroom.core.options import OPTIONS, Option
 from fitroom.core.speculation import METHODS
 from fitroom.engines.flags import SERVER_FLAGS, Flag, group_flags
 
@@ -106,8 +106,13 @@ _OTHER_MODEL = """
     --vision-gemma-12b-default
 """
 COMMA_LISTS = (
-    *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--override-kv"),
-    *("--override-tensor", "--spec-draft-override-tensor"),
+    "--lora",
+    "--lora-scaled",
+    "--control-vector",
+    "--control-vector-scaled",
+    "--override-kv",
+    "--override-tensor",
+    "--spec-draft-override-tensor",
 )
 # With these a server runs programs, hands out or writes over files, or lets others in.
 _GRANTING_ACCESS = """
@@ -120,13 +125,18 @@ _REPEATED = ("-l", "-r", "--dry-sequence-breaker")  # the engine takes several i
 
 
 def _entries(*lists: str) -> dict[str, tuple[tuple[str, ...], tuple[str, ...]]]:
-    """Each spelling, with all the spellings of its flag and the kinds of its values."""
+    """Map each spelling to all the spellings of its flag and the kinds of its values."""
     entries = (entry.split("=") for entry in " ".join(lists).split())
     return {
         name: (tuple(names.split(",")), tuple(values))
         for names, *values in entries
         for name in names.split(",")
     }
+
+
+def _option_entry(option: Option) -> str:
+    names = ",".join(option.flags + option.off_flags)
+    return f"{names}=TEXT" if option.type.flag_takes_value else names
 
 
 PRINTS = frozenset(_entries(_PRINTS))
@@ -136,43 +146,48 @@ OTHER_MODEL = frozenset(_entries(_OTHER_MODEL))
 _KNOWN = _entries(
     *(f"{name}=TEXT" for name in SERVER_FLAGS),
     *(f"{method.length_flag}=N" for method in METHODS.values() if method.length_flag),
-    *(
-        ",".join(option.flags + option.off_flags) + "=TEXT" * option.type.flag_takes_value
-        for option in OPTIONS.values()
-        if option.flags
-    ),
-    *("-hft,--hf-token=TEXT", _OPTION_FORMS, _PRINTS, _PASSED_ON, _UNCOUNTED, _OTHER_MODEL),
+    *(_option_entry(option) for option in OPTIONS.values() if option.flags),
+    "-hft,--hf-token=TEXT",
+    _OPTION_FORMS,
+    _PRINTS,
+    _PASSED_ON,
+    _UNCOUNTED,
+    _OTHER_MODEL,
 )
 
 
 def spellings(name: str) -> tuple[str, ...]:
-    """Of this flag and of its opposite."""
+    """Return every spelling of this flag and of its opposite."""
     return _KNOWN[name][0] if name in _KNOWN else (name,)
 
 
 def grants_access(name: str) -> bool:
+    """Return whether the flag runs programs, exposes or overwrites files, or lets others in."""
     is_listed = not set(spellings(name)).isdisjoint(_GRANTING_ACCESS.split())
     return is_listed and not name.startswith(("--no-", "-no-"))
 
 
 def value_kinds(name: str) -> tuple[str, ...] | None:
-    """None for a flag that we do not know."""
+    """Return the kinds of the flag's values, or None for a flag that we do not know."""
     return _KNOWN[name][1] if name in _KNOWN else None
 
 
 def long_spellings(name: str, opposite: bool = False) -> list[str]:
-    """Those that mean the same as this long flag, or those that mean its opposite."""
+    """Return the long spellings that mean the same as this long flag, or else its opposite."""
     negative = name.startswith("--no-") != opposite
     return [s for s in spellings(name) if s.startswith("--") and s.startswith("--no-") == negative]
 
 
 def uncounted_flags(words: Iterable[str]) -> list[Flag]:
-    """Of the raw flags that are left once the options among them have been read."""
+    """Return the raw flags whose memory the planner cannot count.
+
+    `words` are those that are left once the launch options among them have been read.
+    """
     return [flag for flag in group_flags(words) if flag.key not in PASSED_ON]
 
 
 def each_once(flags: Iterable[Flag]) -> list[Flag]:
-    """A later flag replaces an earlier one of any spelling, or adds to its list."""
+    """Remove duplicates. A later flag replaces one of any spelling, or adds to its list."""
     kept: dict[object, Flag] = {}
     for flag in flags:
         name = spellings(flag.key)[0]

@@ -32,6 +32,7 @@ _IRREGULAR = {
 
 
 def flag_of_variable(variable: str) -> str | None:
+    """Return the flag that an environment variable stands for, if any."""
     variable = variable.upper()  # as on Windows
     if variable in _IRREGULAR or not variable.startswith("LLAMA_"):
         return _IRREGULAR.get(variable)
@@ -40,14 +41,17 @@ def flag_of_variable(variable: str) -> str | None:
 
 
 def flag_of_key(key: str) -> str | None:
-    """A key is a variable's name, or a flag with any number of dashes."""
+    """Return the flag for a key, which is a variable's name or a flag with any number of dashes."""
     bare = key.lstrip("-").replace("_", "-")
     names = (f"-{bare}", f"--{bare}", f"-{bare.lower()}", f"--{bare.lower()}")
     return flag_of_variable(key) or next((n for n in names if value_kinds(n) is not None), None)
 
 
 def flags_for(name: str, value: str) -> list[Flag]:
-    """A switch is set to true or false here, and false is its opposite flag, if it has one."""
+    """Return the flags that set `name` to `value`.
+
+    A switch takes true or false here. False gives its opposite flag, if it has one.
+    """
     if value_kinds(name) == ():
         with suppress(KeyError):
             if Switch().parse(value or "true"):

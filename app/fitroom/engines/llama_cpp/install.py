@@ -49,8 +49,8 @@ def install_release(
 ) -> Engine:
     """Install the first build that starts and sees the GPU, and say why the better ones did not.
 
-    `releases` are in order of preference, which counts for less than the back end: an older CUDA
-    build is much faster than a newer one for the processor.
+    `releases` are in order of preference, but the back end matters more: an older CUDA build is
+    much faster than a newer one for the processor.
     """
     check_computer(host, workspace.engines)
     ladders = [(release, choose_packages(host, release.files, backend)) for release in releases]
@@ -62,14 +62,14 @@ def install_release(
         reasons.append(f"llama.cpp {releases[0].tag_name} has no {title} build to use yet.")
     detail = ""
     for release, package in candidates:
-        # The last resort is kept as it is, and the user is told what it cannot see.
+        # The last resort is kept even if it sees no GPU, and the user is told so.
         needs_gpu = package.title != candidates[-1][1].title
         try:
             engine = _install_package(workspace, release, package, host, reasons, needs_gpu, task)
         except FitroomError as error:
             replaceable = error.code in _BAD_DOWNLOAD and release is not releases[-1]
             if error.code not in _UNUSABLE and not replaceable:
-                raise  # and what was downloaded is kept for the next try
+                raise  # what was downloaded is kept for the next try
             cause = error.message.rpartition(DOES_NOT_WORK)[2]  # its path has just been deleted
             reasons.append(f"The {package.tag} {package.title} build failed its test. {cause}")
             detail = error.detail
@@ -110,7 +110,7 @@ def _install_package(
 
 
 def _delete_archives(workspace: Workspace) -> None:
-    # A virus scanner may still be reading one.
+    # Errors are ignored, because a virus scanner may still be reading an archive.
     shutil.rmtree(workspace.cache / _ARCHIVES, ignore_errors=True)
 
 
@@ -140,11 +140,12 @@ def install_archive(workspace: Workspace, archive: Path, task: Task) -> Engine:
 
 
 def _as_published(archive: Path) -> str:
-    """Its name without the number that a browser gives a second download."""
+    """Return the archive's name without the number that a browser gives a second download."""
     return re.sub(r" ?\(\d+\)", "", archive.name).lower()
 
 
 def install_conda(workspace: Workspace, task: Task) -> Engine:
+    """Install conda-forge's build, unless a working one is installed already."""
     from fitroom.engines.llama_cpp.conda import install_package
 
     existing = _working(workspace, BuildSource.CONDA, task)
@@ -169,6 +170,7 @@ def install_conda(workspace: Workspace, task: Task) -> Engine:
 
 
 def check_build(workspace: Workspace, build: Build, task: Task) -> Engine:
+    """Probe a build and run its smoke test. Raise an error if it does not work."""
     task.report(Progress("Testing the engine"))
     engine = probe_build(workspace, build, task.cancel)
     smoke_test(engine, task.cancel)
@@ -182,6 +184,7 @@ def _keep(workspace: Workspace, build: Build, engine: Engine, notes: tuple[str, 
 
 
 def _working(workspace: Workspace, name: str, task: Task) -> Engine | None:
+    """Return the installed build of this name, if there is one and it passes its test."""
     for build in known_builds(workspace):
         if build.name == name:
             try:

@@ -21,10 +21,13 @@ _FIGURE = r"(\d{1,12}\.\d{1,6})"
 
 
 class LogReader:
-    """One thread feeds it; any other may read its attributes, which are replaced whole."""
+    """Keeps the server's current state. One thread feeds it lines.
+
+    Any other thread may read its attributes, since each is replaced whole and never mutated.
+    """
 
     def __init__(self, workers: Mapping[str, str] | None = None) -> None:
-        """`workers` has each RPC device's id by its address: in the log, every one is RPC0."""
+        """`workers` maps each RPC address to its device id, as the log calls every one RPC0."""
         self._workers = workers or {}
         self.activity = Activity()
         self.held: tuple[DeviceHeld, ...] = ()
@@ -39,10 +42,14 @@ class LogReader:
 
     def read(self, lines: list[str]) -> None:
         text = "\n".join(lines)
-        rules = [rule for rule in _RULES if rule[0] in text]  # so that a flood costs little
-        for line in lines if rules else ():
+        # Rules are first filtered by a plain substring, so that a flood of output costs little.
+        rules = [rule for rule in _RULES if rule[0] in text]
+        if not rules:
+            return
+        for line in lines:
             for word, pattern, apply in rules:
-                if word in line and (found := pattern.search(line)):
+                found = pattern.search(line) if word in line else None
+                if found:
                     apply(self, *found.groups())
                     break
 
@@ -147,6 +154,7 @@ class LogReader:
             self.failure = self.failure or diagnose_survivor(line)
 
 
+# Each rule is a substring, a pattern, and the method that is called with the pattern's groups.
 _TABLE: tuple[tuple[str, str, Callable[..., None]], ...] = (
     (" E ", r"^([\d.]+ E .*)", LogReader._error),
     ("loading model '", r"load_model: loading model '", LogReader._load_starts),

@@ -17,7 +17,7 @@ class MeasuredSpeed:
 
 
 def measured_speeds(workspace: Workspace) -> list[MeasuredSpeed]:
-    """With any engine; the newest first."""
+    """Return the speeds that were measured with any engine, the newest first."""
     speeds = []
     for row in workspace.database.execute(
         "SELECT rowid, recorded_at, value FROM calibration WHERE kind = 'observation' "

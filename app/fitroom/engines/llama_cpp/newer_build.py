@@ -15,6 +15,7 @@ _CLEAR_PROMPT_GAIN = 1.5
 
 
 def too_old(capabilities: Capabilities, architecture: str) -> str | None:
+    """Return a warning if the build is too old to load this architecture."""
     needed = ARCHITECTURE_BUILDS.get(architecture, 0)
     build = capabilities.build
     if build is None or build >= needed:
@@ -23,13 +24,16 @@ def too_old(capabilities: Capabilities, architecture: str) -> str | None:
 
 
 def faster_if_updated(launch: Launch, plan: Callable[[PlanContext], Plan]) -> str | None:
-    """Plan it again for a current build, so that every feature the planner knows is weighed."""
+    """Return a note if a current build would be clearly faster.
+
+    The launch is planned again for a current build, so every feature the planner knows is weighed.
+    """
     if not launch.engine.installed:
         return None
     has = launch.engine.capabilities
-    # An update keeps the kind of build, and so what it makes of this hardware.
+    # An update keeps the kind of build, so it sees the same devices and instructions.
     current = Capabilities(rpc=has.rpc, vectorised=has.vectorised, gpus=has.gpus, vector=has.vector)
-    # Estimates on both sides, since only one of them can have been measured.
+    # Both sides are estimates, since only one of them can have been measured.
     same = replace(
         launch,
         options=replace(launch.options, context=launch.options.context or launch.plan.context),

@@ -1,4 +1,4 @@
-"""Before any download: the faults of this computer that would stop every official build."""
+"""Checks, before any download, for faults of this computer that stop every official build."""
 
 import os
 import sys
@@ -19,6 +19,7 @@ _OLDEST_RUNTIME = (14, 40)
 
 
 def check_computer(host: Host, engines_folder: Path) -> None:
+    """Raise an error if no official build could run here."""
     if host.system == "windows":
         _check_visual_cpp(host.architecture)
     if _forbids_programs(engines_folder):
@@ -30,7 +31,7 @@ def check_computer(host: Host, engines_folder: Path) -> None:
 
 
 def _check_visual_cpp(architecture: str) -> None:
-    # Loading them would prove nothing: Python has copies of its own, which the engine cannot use.
+    # Loading the DLLs would prove nothing: Python has its own copies, which the engine cannot use.
     system = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32")
     folders = [system, *map(Path, os.get_exec_path())]
     missing = [  # Path.is_file raises for a folder that may not be read
@@ -57,7 +58,8 @@ def _visual_cpp_version(architecture: str) -> tuple[int, int] | None:
 
         path = rf"SOFTWARE\Microsoft\VisualStudio\14.0\VC\Runtimes\{architecture}"
         with suppress(OSError, ValueError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
-            major, minor = (int(winreg.QueryValueEx(key, name)[0]) for name in ("Major", "Minor"))
+            major = int(winreg.QueryValueEx(key, "Major")[0])
+            minor = int(winreg.QueryValueEx(key, "Minor")[0])
             return major, minor
     return None
 

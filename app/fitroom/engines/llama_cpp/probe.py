@@ -1,4 +1,7 @@
-"""Asks a llama-server what it can do. Only its free memory is asked for every time."""
+"""Asks a llama-server what it can do, and parses what it prints.
+
+The answers are cached, except for the list of devices, whose free memory changes.
+"""
 
 import hashlib
 import os
@@ -17,7 +20,6 @@ from fitroom.core.engine import Capabilities, Engine
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.machine import Gpu
 from fitroom.engines.llama_cpp import identity
-from fitroom.engines.llama_cpp import probe as printouts
 from fitroom.engines.llama_cpp.causes import (
     ACCESS_VIOLATION,
     GATEKEEPER,
@@ -40,10 +42,23 @@ DOES_NOT_WORK = " does not work. "
 _TIMEOUT_S = 90
 _FAST_VECTORS = {"AVX2", "AVX512", "NEON"}
 
+_OPTION = re.compile(r"^(?=-{1,2}[a-zA-Z])", re.MULTILINE)
+_SPELLINGS = re.compile(r"(?:-{1,2}\w[\w.-]*,\s+)*-{1,2}\w[\w.-]*")
+_BUILD = re.compile(r"^version: (?:.*\(build (\d+)|b?(\d+) )", re.MULTILINE)
+_DEVICE = re.compile(
+    r"^\s+(([A-Za-z]+)(?:\d*|\[.*\])): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE
+)
+_SHARED_MEMORY = re.compile(r"ggml_vulkan: (\d+) = .*\| uma: ([01])")
+_BACKENDS = {"mtl": "metal", "hip": "rocm"}
+_NOT_GPUS = ("blas", "cpu", "amx")
+_VECTORS = ("SSE3", "AVX", "AVX2", "AVX512", "AMX_INT8", "NEON", "SVE")
+# A build made outside its git history numbers itself 0 or 1.
+_LOWEST_REAL_BUILD = 100
+
 
 @dataclass(frozen=True)
 class _Facts:
-    """What stays true for as long as the program's files do."""
+    """The facts about a build that stay true until its files change."""
 
     build: int | None
     flags: frozenset[str]
@@ -52,7 +67,10 @@ class _Facts:
 
 
 def probe(server: Path, cancel: Cancel, name: str = "", cache: Path | None = None) -> Engine:
-    """`server` is the program or its folder. `cache` is a folder for what its help says."""
+    """Return the Engine for a llama-server program, or for the folder that holds one.
+
+    `cache` is a folder in which to keep what its help says.
+    """
     server = find_server(server)
     command = tool_command(server, "serve") or (str(server),)
     facts = _remembered_facts(server, command, cancel, cache)
@@ -79,7 +97,7 @@ def probe(server: Path, cancel: Cancel, name: str = "", cache: Path | None = Non
 
 def _list_gpus(command: Sequence[str], cancel: Cancel) -> tuple[Gpu, ...]:
     # Only the verbose log says which Vulkan devices share the computer's memory.
-    return printouts.read_gpus(_printed([*command, "-v", "--list-devices"], cancel))
+    return read_gpus(_printed([*command, "-v", "--list-devices"], cancel))
 
 
 def _printed(argv: Sequence[str], cancel: Cancel) -> str:
@@ -97,6 +115,7 @@ def _printed(argv: Sequence[str], cancel: Cancel) -> str:
 
 
 def broken_engine(program: str, status: int, log: str) -> FitroomError:
+    """Return the error for an engine that failed a probe or its smoke test."""
     cause = diagnose([line[:300] for line in log.splitlines() if line.strip()], status)
     if isinstance(cause, NoBuildCanRun):
         return cause
@@ -127,7 +146,10 @@ def _remembered_facts(
 
 
 def _identity(server: Path) -> str | None:
-    """Changes with the program or its libraries. A script has none: it may start anything."""
+    """Return a hash that changes with the program or its libraries.
+
+    A script has none, because it may start anything.
+    """
     try:
         real = server.resolve()
         with real.open("rb") as file:
@@ -142,7 +164,7 @@ def _identity(server: Path) -> str | None:
 
 
 def _ask_facts(server: Path, command: Sequence[str], cancel: Cancel) -> _Facts:
-    options = printouts.read_options(_printed([*command, "--help"], cancel))
+    options = read_options(_printed([*command, "--help"], cancel))
     if not {"--model", "--port", "--ctx-size"} <= options.keys():
         message = f"{server} is not a llama-server: its help does not list a server's flags."
         raise FitroomError("engine_broken", message, Fix.UPDATE_ENGINE)
@@ -151,10 +173,10 @@ def _ask_facts(server: Path, command: Sequence[str], cancel: Cancel) -> _Facts:
     start = [*command, "-v", "--host", "127.0.0.1", "--port", "0", "--model", os.devnull]
     attempt = run_tool(start, cancel, _TIMEOUT_S)
     return _Facts(
-        build=printouts.read_build(version) or _conda_build(server),
+        build=read_build(version) or _conda_build(server),
         flags=frozenset(options),
         mtp="draft-mtp" in options.get("--spec-type", ""),
-        vector=printouts.read_vectors(attempt.stderr + attempt.stdout),
+        vector=read_vectors(attempt.stderr + attempt.stdout),
     )
 
 
@@ -167,22 +189,8 @@ def _conda_build(server: Path) -> int | None:
     return None
 
 
-_OPTION = re.compile(r"^(?=-{1,2}[a-zA-Z])", re.MULTILINE)
-_SPELLINGS = re.compile(r"(?:-{1,2}\w[\w.-]*,\s+)*-{1,2}\w[\w.-]*")
-_BUILD = re.compile(r"^version: (?:.*\(build (\d+)|b?(\d+) )", re.MULTILINE)
-_DEVICE = re.compile(
-    r"^\s+(([A-Za-z]+)(?:\d*|\[.*\])): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE
-)
-_SHARED_MEMORY = re.compile(r"ggml_vulkan: (\d+) = .*\| uma: ([01])")
-_BACKENDS = {"mtl": "metal", "hip": "rocm"}
-_NOT_GPUS = ("blas", "cpu", "amx")
-_VECTORS = ("SSE3", "AVX", "AVX2", "AVX512", "AMX_INT8", "NEON", "SVE")
-# A build made outside its git history numbers itself 0 or 1.
-_LOWEST_REAL_BUILD = 100
-
-
 def read_options(help_text: str) -> dict[str, str]:
-    """Each spelling of each flag that still works, with its paragraph of the help."""
+    """Map each spelling of each flag that still works to its paragraph of the help."""
     options: dict[str, str] = {}
     for paragraph in _OPTION.split(help_text):
         spellings = _SPELLINGS.match(paragraph)
@@ -192,13 +200,14 @@ def read_options(help_text: str) -> dict[str, str]:
 
 
 def read_build(version_text: str) -> int | None:
+    """Return the build number in the output of --version, if it has a real one."""
     found = _BUILD.search(version_text)
     build = int(found[1] or found[2]) if found else 0
     return build if build >= _LOWEST_REAL_BUILD else None
 
 
 def read_vectors(log: str) -> tuple[str, ...] | None:
-    """The vector instructions on the log's system_info line, or None where it has none."""
+    """Return the vector instructions on the log's system_info line, or None if it has none."""
     line = re.search(r"system_info:.*", log)
     if not line:
         return None
@@ -206,7 +215,7 @@ def read_vectors(log: str) -> tuple[str, ...] | None:
 
 
 def read_gpus(listing: str) -> tuple[Gpu, ...]:
-    """Whether a GPU shares RAM is as the engine says, or else as its name suggests."""
+    """Parse --list-devices. If the engine does not say that a GPU shares RAM, its name decides."""
     shared = {f"Vulkan{number}": uma == "1" for number, uma in _SHARED_MEMORY.findall(listing)}
     gpus = []
     for device, family, name, total_mib, free_mib in _DEVICE.findall(listing):

@@ -1,4 +1,4 @@
-"""Where llama.cpp's programs lie: in a folder, and beside one another."""
+"""Finds llama.cpp's server in a folder, and its other programs beside the server."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ _INNER_FOLDERS = (".", "bin", "Library/bin", "build/bin", "build/bin/Release")
 
 
 def find_server(path: Path) -> Path:
-    """The server that `path` is, or that the folder `path` holds."""
+    """Return `path` if it is a program, or else the server in the folder `path`."""
     path = program_at(full_path(path))
     if path.is_file():
         return path
@@ -28,7 +28,7 @@ def find_server(path: Path) -> Path:
 
 
 def tool_command(server: Path, subcommand: str, *names: str) -> tuple[str, ...] | None:
-    """The command for one of the tools of the build that `server` belongs to."""
+    """Return the command for another tool of the server's build, or None if it is missing."""
     if server.stem == "llama" and subcommand:
         return (str(server), subcommand)
     for folder in (server.parent, server.resolve().parent):

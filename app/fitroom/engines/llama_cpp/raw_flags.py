@@ -41,21 +41,28 @@ OPTION_FLAGS = frozenset(
     (
         *(flag for option in OPTIONS.values() for flag in option.flags + option.off_flags),
         *(flag for names in _ALL_EXPERTS.values() for flag in names),
-        *(*_LOADING, *_VISION, *_DRAFT_LENGTH, *_DRAFT_THRESHOLD, *_NGRAM_LENGTHS),
-        *("--spec-type", _SLOT_CONTEXT),
+        *_LOADING,
+        *_VISION,
+        *_DRAFT_LENGTH,
+        *_DRAFT_THRESHOLD,
+        *_NGRAM_LENGTHS,
+        "--spec-type",
+        _SLOT_CONTEXT,
     )
 )
 
 
 def read_flags(options: LaunchOptions) -> tuple[LaunchOptions, tuple[str, ...]]:
-    """The options with their raw flags laid over them, and a note for each flag left out.
+    """Return the options overridden by their raw flags, and a note for each flag left out.
 
-    What stays raw is no option, or has a value that only a newer engine or a fork may know.
+    A flag stays raw if it is not an option, or has a value that only a newer engine or a fork
+    may know.
     """
     if not options.raw_flags:
         return options, ()
     read, notes, refused = read_valid_flags(options)
-    for flag, cause in refused:
+    if refused:
+        flag, cause = refused[0]
         raise FitroomError("bad_flag", f"The flag {flag.name}: {cause}.", Fix.DROP_FLAGS)
     return read, notes
 
@@ -63,7 +70,7 @@ def read_flags(options: LaunchOptions) -> tuple[LaunchOptions, tuple[str, ...]]:
 def read_valid_flags(
     options: LaunchOptions,
 ) -> tuple[LaunchOptions, tuple[str, ...], list[tuple[Flag, str]]]:
-    """As `read_flags`, but it skips a flag with a wrong value, and gives it with the cause."""
+    """Like `read_flags`, but return each flag with a wrong value, and why, instead of raising."""
     words, notes = without_server_flags(options.raw_flags)
     reader = _FlagReader(words)
     for cause, names in _LEFT_OUT.items():
@@ -84,7 +91,7 @@ def read_valid_flags(
 
 
 class _FlagReader:
-    """Flags that are taken one kind at a time. What nobody takes stays raw."""
+    """Holds the flags while they are read one kind at a time. Those that remain stay raw."""
 
     def __init__(self, words: Iterable[str]) -> None:
         self.flags = group_flags(words)
@@ -117,10 +124,11 @@ class _FlagReader:
     def take(self, option: Option, *names: str) -> None:
         if not option.type.flag_takes_value:
             values = [name not in option.off_flags for name in self.switches(*names)]
-        elif (last := self.remove(*names)[-1:]) and _is_unknown_choice(last[0], option):
-            self.flags += last
-            return
         else:
+            last = self.remove(*names)[-1:]
+            if last and _is_unknown_choice(last[0], option):
+                self.flags += last
+                return
             values = self.values(option, last)
         if values:
             self.found[option.key] = values[-1]
@@ -147,13 +155,15 @@ def _read_loading(reader: _FlagReader) -> None:
     if last.pop("--direct-io", None) in ("--direct-io", "-dio"):
         reader.found["load_mode"] = "dio"
     elif last:
-        copied = last.get("--mmap") == "--no-mmap"
-        loose, locked = ("none", "mlock") if copied else ("mmap", "mmap+mlock")
-        reader.found["load_mode"] = locked if "--mlock" in last else loose
+        locked = "--mlock" in last
+        if last.get("--mmap") == "--no-mmap":
+            reader.found["load_mode"] = "mlock" if locked else "none"
+        else:
+            reader.found["load_mode"] = "mmap+mlock" if locked else "mmap"
 
 
 def _read_margins(reader: _FlagReader) -> None:
-    """The engine takes one for each GPU. We keep the largest free on all of them."""
+    """Read the GPU reserve. The engine takes one per GPU, and we use the largest for all."""
     option = OPTIONS["reserve_mib"]
     for flag in reader.remove(*option.flags)[-1:]:
         each = [Flag(flag.name, (part,)) for part in re.split("[,/]", flag.value or "") if part]
@@ -163,7 +173,7 @@ def _read_margins(reader: _FlagReader) -> None:
 
 
 def _read_overrides(reader: _FlagReader, flags: list[Flag], below: LaunchOptions) -> None:
-    """The first pattern that matches a tensor wins, so these go before a profile's."""
+    """Read tensor overrides. The first matching pattern wins, so these go before a profile's."""
     option = OPTIONS["override_tensor"]
     given = [item for items in reader.values(option, flags) for item in items]
     if not given:
@@ -193,7 +203,7 @@ def _read_cache_types(reader: _FlagReader) -> None:
 
 
 def _read_context(reader: _FlagReader, below: LaunchOptions) -> None:
-    """The engine's figure is for all of its slots together, and ours is for each request."""
+    """Convert the engine's context, which all its slots share, to ours, which is per request."""
     found = reader.found
     merged = overlay(below, reader.found)
     total = None if found.get("context") == WHOLE_CONTEXT else found.get("context")
@@ -220,7 +230,8 @@ def _read_speculation(reader: _FlagReader, below: LaunchOptions) -> None:
     downloads_draft = any(flag.key in spellings("--spec-draft-hf") for flag in reader.flags)
     if downloads_draft or not set(names) <= {*METHODS, "none"}:
         found["speculation"] = ()
-        reader.flags += [Flag("--spec-type", (",".join(names),))] * bool(names)
+        if names:
+            reader.flags.append(Flag("--spec-type", (",".join(names),)))
         return  # the other draft flags are for a method or a model that we do not know
     if names == ["none"]:
         found["draft_model"] = None
@@ -229,15 +240,17 @@ def _read_speculation(reader: _FlagReader, below: LaunchOptions) -> None:
     sources = {METHODS[name].drafts_from for name in merged.speculation}
     if "file" in sources or (merged.draft_model and not merged.mtp):
         length = LENGTH_OPTIONS["file"]
+    elif sources and not merged.mtp:
+        length = LENGTH_OPTIONS["text"]
     else:
-        length = LENGTH_OPTIONS["text" if sources and not merged.mtp else "head"]
+        length = LENGTH_OPTIONS["head"]
     reader.take(OPTIONS[length], *_DRAFT_LENGTH)
     _read_ngram_length(reader, merged)
     reader.take(OPTIONS["mtp_p_min"], *_DRAFT_THRESHOLD)
 
 
 def _read_ngram_length(reader: _FlagReader, merged: LaunchOptions) -> None:
-    """The engine has a flag for each method, and we have one length for all of them."""
+    """Read the n-gram draft length. The engine has one per method, and we have one for all."""
     used = {METHODS[name].length_flag for name in merged.speculation}
     if used:
         reader.leave_out("its n-gram method is not chosen", *set(_NGRAM_LENGTHS) - used)

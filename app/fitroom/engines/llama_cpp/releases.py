@@ -47,12 +47,12 @@ class Release:
 
     @property
     def files(self) -> dict[str, Asset]:
-        """Those that have finished uploading, by name."""
+        """The assets that have finished uploading, by name."""
         return {asset.name: asset for asset in self.assets if asset.state == "uploaded"}
 
 
 def fetch_release(version: str, cancel: Cancel) -> Release:
-    """`version` is a build, with or without its b, or `latest`."""
+    """Return a llama.cpp release. `version` is a build, with or without its b, or `latest`."""
     version = version.strip().lower()
     if version == "latest":
         latest = _release("latest", cancel)
@@ -78,7 +78,7 @@ def _release(path: str, cancel: Cancel) -> Release:
 
 
 def read_release(url: str, cancel: Cancel) -> Release | None:
-    """One release of any project, or None where there is no such release."""
+    """Return one GitHub release of any project, or None if there is no such release."""
     body = _get(url, cancel)
     try:
         return None if body is None else msgspec.json.decode(body, type=Release)
@@ -115,7 +115,7 @@ def _refusal(response: requests.Response) -> FitroomError:
 
 
 def _wait_s(response: requests.Response) -> float | None:
-    """How long a rate limit lasts, by the headers in GitHub's own order of precedence."""
+    """Return how long a rate limit lasts, by the headers in GitHub's own order of precedence."""
     headers = response.headers
     seconds = headers.get("Retry-After", "")[:12]
     if seconds.isdecimal():

@@ -33,6 +33,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def worker_addresses(given: Iterable[str]) -> tuple[str, ...]:
+    """Split comma-separated lists into addresses, and check each of them."""
     addresses = tuple(address for text in given for address in text.split(","))
     if len(addresses) > MAX_WORKERS:
         raise FitroomError("bad_address", f"llama.cpp takes at most {MAX_WORKERS} workers.")
@@ -65,7 +66,7 @@ def _devices(
 ) -> tuple[Gpu, ...]:
     for address in addresses:
         cancel.check()
-        _knock(address)
+        _check_reachable(address)
     argv = [*engine.server, "--rpc", ",".join(addresses), "--list-devices"]
     try:
         done = run_tool(argv, cancel, timeout_s)
@@ -87,7 +88,7 @@ def _devices(
     return gpus
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     try:
         socket.create_connection(split_address(address), _CONNECT_S).close()
     except TimeoutError as error:

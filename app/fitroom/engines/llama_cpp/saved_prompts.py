@@ -1,7 +1,7 @@
-"""Saves what an engine has read before it stops, and gives that back to the next one like it.
+"""Saves an engine's prompt cache before it stops, and restores it in the next matching engine.
 
-The engine restores any file of the right shape without complaint, so a file's name carries all that
-it depends on, and its checksum. Whatever goes wrong here costs only a second reading of the prompt.
+The engine restores any file of the right shape without complaint, so a file's name holds a hash of
+all that it depends on, and its checksum. A failure here only means that the prompt is read again.
 """
 
 import hashlib
@@ -25,12 +25,13 @@ _TIMEOUT_S = 120
 _SAMPLES = 16
 _SAMPLE_BYTES = 65_536
 _CACHE_OPTIONS = ("kv", "kv_k", "kv_v", "kv_unified", "flash_attention", "swa_full", "raw_flags")
-# The user's own folder, and files that change the model though they may keep their names.
+# These name the user's own save folder, or files that change the model yet may keep their names.
 _EXCLUDING_FLAGS = ("--slot-save-path", "--lora", "--control-vector")
 _log = logging.getLogger(__name__)
 
 
 def usable_folder(folder: PromptFolder | None, launch: Launch) -> PromptFolder | None:
+    """Create and return the folder if this launch can save prompts in it, or else return None."""
     flags = group_flags(launch.plan.options.raw_flags)
     is_excluded = any(flag.key.startswith(_EXCLUDING_FLAGS) for flag in flags)
     offered = launch.engine.capabilities.offers("--slot-save-path")
@@ -46,7 +47,7 @@ def saved_bytes(folder: Path) -> int:
 
 
 def trim(folder: Path, limit_bytes: int = 0) -> int:
-    """Delete the oldest, down to the limit, and return the bytes that are left."""
+    """Delete the oldest files down to the limit, and return the bytes that are left."""
     for path, facts in _newest_first(folder):
         if facts.st_size < limit_bytes:
             limit_bytes -= facts.st_size
@@ -61,7 +62,8 @@ class SavedPrompts:
         self._limit_bytes = folder.limit_bytes
         self._endpoint = endpoint
         self._slots = launch.plan.slots
-        self._identity = _identity(launch)  # now: the file may be replaced while it runs
+        # This is computed now, because the model's file may be replaced while the engine runs.
+        self._identity = _identity(launch)
 
     def restore(self, task: Task) -> None:
         for slot in range(self._slots):
@@ -77,7 +79,8 @@ class SavedPrompts:
 
     def save(self) -> None:
         limit_bytes = self._limit_bytes()
-        for slot in range(self._slots if limit_bytes else 0):
+        slots = self._slots if limit_bytes else 0
+        for slot in range(slots):
             draft = self._folder / f"{uuid.uuid4().hex}.draft"
             earlier = self._files(slot)
             try:
@@ -100,7 +103,7 @@ class SavedPrompts:
         return list(self._folder.glob(f"{self._identity}-{slot}-*.prompt"))
 
     def _ask(self, slot: int, action: str, path: Path, cancel: Cancel) -> int:
-        """The number of tokens that it saved or restored."""
+        """Ask the engine to save or restore a slot, and return the number of tokens."""
         from fitroom.net.http import session
 
         with session(cancel, direct=True) as client:
@@ -123,7 +126,7 @@ def _identity(launch: Launch) -> str:
     digest = hashlib.sha256(repr((facts, plan.options.projector)).encode(errors="replace"))
     with suppress(OSError):
         digest.update(str(Path(engine.server[0]).stat().st_mtime_ns).encode())
-    # Reading 20 GB would take minutes. Weights that differ at all differ almost everywhere.
+    # Reading 20 GB would take minutes, so sample: weights that differ do so almost everywhere.
     for path in filter(None, (file.path for file in launch.model.needed(plan.vision))):
         with suppress(OSError), path.open("rb") as file:
             status = os.fstat(file.fileno())

@@ -25,8 +25,14 @@ _FLAGS = ("--host", "127.0.0.1", "--port", "0", "--ctx-size", "256", "-ngl", "99
 # Fewer shaders to compile. It is a variable because old builds spell the flag differently.
 _ENVIRONMENT = {"LLAMA_ARG_FLASH_ATTN": "off"}
 
+_WIDTH = 64
+_VOCABULARY = 259
+_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+_NORMS = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
+
 
 def smoke_test(engine: Engine, cancel: Cancel) -> None:
+    """Start the engine on a tiny model, and raise an error unless it begins to listen."""
     with tempfile.TemporaryDirectory(prefix="fitroom-", ignore_cleanup_errors=True) as folder:
         model = Path(folder, "smoke.gguf")
         write_smoke_model(model)
@@ -46,13 +52,8 @@ def smoke_test(engine: Engine, cancel: Cancel) -> None:
             process.stop()
 
 
-_WIDTH = 64
-_VOCABULARY = 259
-_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-_NORMS = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
-
-
 def write_smoke_model(path: Path) -> None:
+    """Write a one-layer model with constant weights."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(256)
     writer.add_embedding_length(_WIDTH)

@@ -62,12 +62,13 @@ class UpdateCheck:
 
 @contextmanager
 def changing_engines(workspace: Workspace, task: Task) -> Iterator[None]:
+    """Hold the lock that lets one process at a time change the installed engines."""
     with locked(workspace.locks / "engines.lock", task, "Waiting for another engine install"):
         yield
 
 
 def install_recommended(workspace: Workspace, task: Task) -> Engine:
-    """The newest stable build, the checked one, or else conda-forge's. It becomes the default."""
+    """Install the newest stable build, the checked one, or else conda-forge's, as the default."""
     host = describe_host(scan_hardware())
     with changing_engines(workspace, task):
         engine = None
@@ -84,7 +85,7 @@ def install_recommended(workspace: Workspace, task: Task) -> Engine:
 def install_engine(
     workspace: Workspace, task: Task, backend: str | None = None, version: str | None = None
 ) -> Engine:
-    """Another back end or version, beside the default. With neither, the recommended build."""
+    """Install another back end or version beside the default, or else the recommended build."""
     if backend is None and version is None:
         return install_recommended(workspace, task)
     with changing_engines(workspace, task):
@@ -147,7 +148,7 @@ def _release(version: str, task: Task) -> Release:
 
 
 def _stable_releases(task: Task) -> list[Release]:
-    """The newest stable release, and the checked one to fall back on. Either may be missing."""
+    """Return the newest stable release and the checked fallback. Either may be missing."""
     found: dict[int, Release] = {}
     for version in ("latest", CHECKED_BUILD):
         if tag_number(CHECKED_BUILD) in found:
@@ -164,20 +165,20 @@ def _stable_releases(task: Task) -> list[Release]:
 
 
 def _conda_may_help(error: FitroomError, host: Host) -> bool:
-    # On Linux it brings the system libraries that the official builds lack.
+    # On Linux, conda-forge's build brings the system libraries that the official builds lack.
     lacks_library = isinstance(error, NoBuildCanRun) and host.system == "linux"
     return lacks_library or error.code in _OUT_OF_REACH
 
 
 def _has_better_than_conda(workspace: Workspace, task: Task) -> bool:
-    """A default that works must not give way to the slow build because the network is down."""
+    """Return whether the default works. A network failure must not swap it for the slow build."""
     default = workspace.settings.read(EngineSettings).default
     working = (engine.name for engine in installed_engines(workspace, task))
     return default not in (None, BuildSource.CONDA) and default in working
 
 
 def _fall_back(workspace: Workspace, host: Host, cause: FitroomError, task: Task) -> Engine | None:
-    """None asks for another try."""
+    """Install conda-forge's build or the user's archive. Return None if the user wants a retry."""
     answer = task.ask(_question(cause)) if host.graphics == "card" else Answer("conda")
     if answer.key == "retry":
         return None

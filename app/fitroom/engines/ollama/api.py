@@ -92,6 +92,7 @@ class _Status:
 
 
 def diagnose(said: str) -> FitroomError:
+    """Turn one of Ollama's error messages into an error for the user."""
     for pattern, code, message in _CAUSES:
         if re.search(pattern, said):
             return FitroomError(code, message, detail=said[:600])
@@ -99,7 +100,7 @@ def diagnose(said: str) -> FitroomError:
 
 
 @contextmanager
-def _worded() -> Iterator[None]:
+def _diagnosing() -> Iterator[None]:
     try:
         yield
     except FitroomError as error:
@@ -128,7 +129,7 @@ class OllamaApi:
         return next((m for m in self.models(cancel) if m.name.casefold() in spellings), None)
 
     def describe(self, name: str, cancel: Cancel) -> Description:
-        with _worded():
+        with _diagnosing():
             return self._api.post(
                 "/api/show", {"model": name, "verbose": True}, Description, cancel
             )
@@ -157,7 +158,7 @@ class OllamaApi:
 
     def upload(self, path: Path, sha256: str, task: Task) -> None:
         chunks = read_chunks(path, task, "Copying the model to Ollama")
-        with _worded():
+        with _diagnosing():
             self._slow.fetch(f"/api/blobs/sha256:{sha256}", task.cancel, "POST", data=chunks)
 
     def create(self, name: str, recipe: Mapping[str, Any], cancel: Cancel) -> None:
@@ -165,19 +166,19 @@ class OllamaApi:
             pass
 
     def delete(self, name: str, cancel: Cancel) -> None:
-        with _worded():
+        with _diagnosing():
             self._api.fetch("/api/delete", cancel, "DELETE", json={"model": name})
 
     def load(self, name: str, cancel: Cancel, keep_seconds: int | None = None) -> None:
-        """None keeps it for as long as the daemon is set to, and 0 unloads it."""
+        """Load a model for `keep_seconds`. None uses the daemon's setting, and 0 unloads it."""
         body = {"model": name, "stream": False, "keep_alive": keep_seconds}
-        with _worded():
+        with _diagnosing():
             api = self._api if keep_seconds == 0 else self._slow
             api.fetch("/api/generate", cancel, "POST", json=body)
 
     def _statuses(self, route: str, body: object, cancel: Cancel) -> Iterator[_Status]:
         last = _Status()
-        with _worded():
+        with _diagnosing():
             for last in self._slow.stream(route, body, _Status, cancel):
                 if last.error:
                     raise diagnose(last.error)

@@ -62,7 +62,7 @@ class Ollama(Backend):
         )
 
     def find_model(self, workspace: Workspace, ref: str, engine: Engine, task: Task) -> Model:
-        """What Ollama has comes first, then what Fitroom would run, then Ollama's registry."""
+        """Look in Ollama's store, then among Fitroom's models, then in Ollama's registry."""
         with _daemon_if_any(engine, task) as daemon:
             stored = daemon.api.find(ref, task.cancel) if daemon else None
         if stored is None and not ref.lower().startswith("hf.co/"):
@@ -96,7 +96,8 @@ class Ollama(Backend):
         own = _is_ollamas(context.model)
 
         def ask() -> tuple[Engine, Description]:
-            with (_daemon if own else _daemon_if_any)(context.engine, task) as daemon:
+            connect = _daemon if own else _daemon_if_any
+            with connect(context.engine, task) as daemon:
                 if daemon is None:
                     return context.engine, Description()
                 said = daemon.api.describe(model.ref, task.cancel) if own else Description()
@@ -125,7 +126,7 @@ def _daemon(engine: Engine, task: Task) -> Daemon:
 
 @contextmanager
 def _daemon_if_any(engine: Engine, task: Task) -> Iterator[Daemon | None]:
-    """Our own files can be planned for before Ollama is installed."""
+    """Yield the daemon, or None if Ollama is not installed: our files can be planned without it."""
     try:
         daemon = _daemon(engine, task)
     except FitroomError as error:
@@ -153,7 +154,7 @@ def _may_be_in_registry(ref: str, error: FitroomError) -> bool:
 
 
 def _shape(name: str, description: Description) -> Shape | None:
-    """Ollama describes a model with its GGUF header's own keys and tensors."""
+    """Build a Shape from Ollama's description, which has the GGUF header's keys and tensors."""
     fields = (description.model_info or {}).items()
     metadata = {k: tuple(v) if isinstance(v, list) else v for k, v in fields if v is not None}
     try:

@@ -21,7 +21,7 @@ _RENDERERS = {"qwen35": "qwen3.5", "qwen35moe": "qwen3.5"}
 
 
 def imported_name(model: Model) -> str:
-    """Files of one name can differ, so the name ends with a mark of this one."""
+    """Return the model's name in Ollama. It ends in a hash, since files of one name can differ."""
     assert model.path is not None
     facts = model.path.stat()
     identity = model.files[0].sha256 or ascii((model.path, facts.st_size, facts.st_mtime_ns))
@@ -30,6 +30,7 @@ def imported_name(model: Model) -> str:
 
 
 def import_model(workspace: Workspace, daemon: Daemon, model: Model, task: Task) -> None:
+    """Copy the model into Ollama's store, after asking, unless it is there already."""
     path = model.path
     name = imported_name(model)
     assert path is not None

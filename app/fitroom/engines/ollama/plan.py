@@ -1,4 +1,4 @@
-"""What Ollama is told, and the figures of llama.cpp with the same settings."""
+"""Plans a launch on Ollama, with the figures that llama.cpp would have on the same settings."""
 
 from dataclasses import dataclass, replace
 
@@ -31,16 +31,18 @@ def plan_ollama(context: PlanContext) -> Plan:
     assert isinstance(facts, OllamaFacts)
     elsewhere = leaves_computer(url) if url else None
     if context.shape is None or elsewhere:
-        plan = _unseen(options, context.shape, elsewhere)
+        plan = _plan_without_figures(options, context.shape, elsewhere)
     else:
-        plan = _planned(context, context.shape)
+        plan = _plan_as_llama_cpp(context, context.shape)
     if options.vision and not facts.sees_images:
         warning = "Images are off: Ollama has no projector for this model."
         plan = replace(plan, warnings=(*plan.warnings, warning))
     return replace(plan, options=replace(plan.options, vision=facts.sees_images))
 
 
-def _unseen(options: LaunchOptions, shape: Shape | None, elsewhere: str | None) -> Plan:
+def _plan_without_figures(
+    options: LaunchOptions, shape: Shape | None, elsewhere: str | None
+) -> Plan:
     longest = shape.context_length if shape else None
     context = min(filter(None, (options.context or _CONTEXT, longest)))
     return Plan(
@@ -54,14 +56,14 @@ def _unseen(options: LaunchOptions, shape: Shape | None, elsewhere: str | None) 
     )
 
 
-def _planned(context: PlanContext, shape: Shape) -> Plan:
+def _plan_as_llama_cpp(context: PlanContext, shape: Shape) -> Plan:
     asked = context.options
     machine = context.machine
     # The KV cache type belongs to the daemon.
     fixed = replace(asked, kv="f16", ubatch=asked.ubatch or _UBATCH, vision=False, moe_cache_mib=0)
     plan = planner.plan(machine, shape, fixed, context.engine.capabilities)
-    # A number of layers switches off its own placement, which can keep only the experts in RAM.
-    # And where we know of no GPU, Ollama may know better.
+    # Giving Ollama a number of layers switches off its own placement, which can keep just the
+    # experts in RAM. And where we know of no GPU, Ollama may know of one.
     splits_experts = shape.expert_count and plan.verdict is not Verdict.GPU
     left_to_ollama = asked.gpu_layers is None and (splits_experts or not machine.gpus)
     layers = min(plan.options.gpu_layers or 0, len(shape.layers))

@@ -24,20 +24,24 @@ from fitroom.net.ports import LOOPBACK
 
 # Its OpenAI route takes no options, so they go into a model of our own that lasts for one run.
 RUN_NAME = re.compile(r"fitroom:\d+")
-_LOOK_S = 2.0
-_MISSED_LOOKS = 3
+_POLL_S = 2.0
+_MAX_MISSED_POLLS = 3
 _UNLOAD_S = 10
 
 
 def parameters(launch: Launch) -> dict[str, Any]:
+    """Return the plan's settings under Ollama's parameter names."""
     plan = launch.plan
     detail = launch.plan.detail
     assert isinstance(detail, OllamaDetail)
     chosen: dict[str, Any] = {"num_ctx": plan.context}
     if detail.gpu_layers is not None:
         chosen["num_gpu"] = detail.gpu_layers
-    optional = {"num_thread": plan.options.threads, "num_batch": launch.options.ubatch}
-    optional["draft_num_predict"] = plan.mtp_draft
+    optional = {
+        "num_thread": plan.options.threads,
+        "num_batch": launch.options.ubatch,
+        "draft_num_predict": plan.mtp_draft,
+    }
     advice = asdict(launch.model.sampling[0][1]) if launch.model.sampling else {}
     return chosen | {name: value for name, value in optional.items() if value} | advice
 
@@ -50,7 +54,7 @@ class OllamaServer:
         self._base = base
         self._serving = serving
         self._loaded: OllamaModel | None = None
-        self._looked_at = 0.0
+        self._polled_at = 0.0
         self._missed = 0
         self._undo = ExitStack()
         program = Path(launch.engine.server[0]) if launch.engine.server else None
@@ -78,25 +82,25 @@ class OllamaServer:
         task.report(Progress(f"Loading {self._launch.model.name} in Ollama"))
         self.log.write(f"Ollama {self._daemon.version} at {api.url}: {self._base} with {settings}")
         self._mark.touch()
-        self._undo.callback(self._put_away)
+        self._undo.callback(self._unload_and_delete)
         try:
             api.create(self._name, {"from": self._base, "parameters": settings}, task.cancel)
             api.load(self._name, task.cancel, self._serving.sleep_seconds or None)
         except FitroomError as error:
             raise self._daemon.ended() or error from None
-        self._look(task.cancel)
+        self._poll(task.cancel)
 
     def failure(self, task: Task) -> FitroomError | None:
         ended = self._daemon.ended()
         if ended:
             return ended
-        if time.monotonic() - self._looked_at >= _LOOK_S or self._missed:
+        if time.monotonic() - self._polled_at >= _POLL_S or self._missed:
             try:
-                self._look(task.cancel)
+                self._poll(task.cancel)
             except FitroomError:
                 task.cancel.check()
                 self._missed += 1
-        if self._missed >= _MISSED_LOOKS:
+        if self._missed >= _MAX_MISSED_POLLS:
             return FitroomError("unreachable", "Ollama has stopped answering.", Fix.RETRY)
         return None
 
@@ -105,7 +109,7 @@ class OllamaServer:
         return Activity(sleeping=not loaded, on_gpu=bool(loaded.size_vram) if loaded else None)
 
     def held(self) -> tuple[DeviceHeld, ...]:
-        """Ollama gives one figure for all cards, which is shared out as our plan shares it."""
+        """Return each GPU's memory: Ollama's one total, divided in the plan's proportions."""
         held_mib = self._loaded.size_vram // MIB if self._loaded else 0
         shares = {device.id: device.used_mib or 1 for device in self._launch.plan.devices}
         shares = shares or {"GPU": 1}
@@ -116,15 +120,15 @@ class OllamaServer:
     def stop(self) -> None:
         self._undo.close()
 
-    def _look(self, cancel: Cancel) -> None:
-        self._looked_at = time.monotonic()
+    def _poll(self, cancel: Cancel) -> None:
+        self._polled_at = time.monotonic()
         loaded = self._quick.loaded(cancel)
         # Weights that were loaded already stay listed under the name that asked first.
         ours = (m for name in (self._name, self._base) for m in loaded if m.name == name)
         self._loaded = next(ours, None)
         self._missed = 0
 
-    def _put_away(self) -> None:
+    def _unload_and_delete(self) -> None:
         cancel = Cancel()
         deadline = time.monotonic() + _UNLOAD_S
         with suppress(FitroomError):
@@ -139,9 +143,10 @@ class OllamaServer:
         self._loaded = None
 
     def _claim_name(self, locks: Path, cancel: Cancel) -> tuple[str, Path]:
-        """The first that nobody else uses, with the file that marks it as ours until it is deleted.
+        """Lock the first free run name. Return it, with the file that marks its model as ours.
 
-        So a model left by a run that was killed, which keeps its weights on disk, is taken over.
+        The mark stays until the model is deleted. So a model left by a killed run, which keeps
+        its weights on disk, is taken over.
         """
         taken = {model.name for model in self._daemon.api.models(cancel)}
         locks.mkdir(parents=True, exist_ok=True)

@@ -33,6 +33,7 @@ class Overview:
 
 
 def overview(engine: str, task: Task) -> Overview:
+    """Return Ollama's version and models, and which of them are loaded."""
     with open_daemon(engine, task) as daemon:
         vram = {m.name: m.size_vram // units.MIB for m in daemon.api.loaded(task.cancel)}
         rows = tuple(

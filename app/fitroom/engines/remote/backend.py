@@ -68,7 +68,8 @@ class Remote(Backend):
         connection = context.facts
         asked = context.options.context
         assert isinstance(connection, RemoteInfo)
-        asked = None if asked == WHOLE_CONTEXT else asked
+        if asked == WHOLE_CONTEXT:
+            asked = None
         served, remark = _choose(connection.models, context.model.ref)
         warnings = list(filter(None, (leaves_computer(connection.address), remark)))
         tokens = min(filter(None, (served.context, asked)), default=_ASSUMED_CONTEXT)
@@ -104,13 +105,18 @@ def _connect(workspace: Workspace, engine: str, task: Task) -> RemoteInfo:
 
 
 def _choose(models: tuple[RemoteModel, ...], ref: str) -> tuple[RemoteModel, str]:
-    """A name that is not listed is passed on all the same: providers have unlisted aliases."""
+    """Return the server's model for `ref`, and a warning or "".
+
+    A name that is not listed is passed on all the same, as providers have unlisted aliases.
+    """
     by_name = {model.id.casefold(): model for model in models}
     found = by_name.get(ref.casefold()) or by_name.get(f"{ref.casefold()}:latest")
     if found:
         return found, ""
     if len(models) == 1:
         return models[0], f"The server has one model, “{models[0].id}”, so that one answers."
+    if not models:
+        return RemoteModel(ref), ""
     close = difflib.get_close_matches(ref[:200], [model.id for model in models], 3, 0.3)
     hint = f" It has {', '.join(close)}." if close else ""
-    return RemoteModel(ref), f"The server does not list “{ref}”.{hint}" if models else ""
+    return RemoteModel(ref), f"The server does not list “{ref}”.{hint}"

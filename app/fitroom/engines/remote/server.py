@@ -56,7 +56,7 @@ class RemoteInfo:
 
 
 def api_address(text: str) -> str:
-    """The address under which /chat/completions lies, from any that a provider's page shows."""
+    """Return the base URL of /chat/completions, from any URL that a provider's page shows."""
     try:
         parts = urlsplit(text.strip())
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -72,9 +72,9 @@ def api_address(text: str) -> str:
         )
         raise FitroomError("bad_address", message)
     path = _ROUTE.sub("", parts.path.rstrip("/"))
-    return (
-        f"{parts.scheme}://{parts.netloc.lower()}{path}{'' if _VERSIONED.search(path) else '/v1'}"
-    )
+    if not _VERSIONED.search(path):
+        path += "/v1"
+    return f"{parts.scheme}://{parts.netloc.lower()}{path}"
 
 
 def endpoint_at(address: str, key: str, model: str, dialect: str) -> Endpoint:
@@ -83,7 +83,7 @@ def endpoint_at(address: str, key: str, model: str, dialect: str) -> Endpoint:
 
 
 def connect(address: str, key: str, cancel: Cancel) -> RemoteInfo:
-    """Ask what it serves, which also tests the key. No text of the user's is sent."""
+    """Ask a server what it serves, which also tests the key. No text of the user's is sent."""
     api = JsonApi(address, "The server", key)
     root = replace(api, url=address.removesuffix("/v1"))
     try:
@@ -121,7 +121,7 @@ def _models(api: JsonApi, cancel: Cancel) -> tuple[RemoteModel, ...]:
 
 @dataclass
 class RemoteServer:
-    """It runs whether we are here or not, and is never polled: a provider may count requests."""
+    """A server that runs without us. It is never polled, since a provider may count requests."""
 
     endpoint: Endpoint
     log: EngineLog

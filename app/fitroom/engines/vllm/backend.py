@@ -31,6 +31,14 @@ from fitroom.planning.vllm import Version, plan_vllm
 from fitroom.process.programs import on_path, run_tool
 from fitroom.storage.workspace import Workspace
 
+HOW_TO_INSTALL = (
+    "On Linux, install it in an environment of its own with `uv pip install vllm "
+    "--torch-backend=auto`, then put that environment's bin folder on PATH or give "
+    "--engine its vllm program."
+)
+_VERSION = re.compile(r"^(?:vllm-)?(\d+)\.(\d+)\.(\d+)", re.MULTILINE)
+_IMPORT_S = 180
+
 
 @dataclass(frozen=True)
 class VllmFacts:
@@ -87,9 +95,8 @@ class Vllm(Backend):
         def read() -> VllmFacts:
             checkpoint = find_checkpoint(snapshot.workspace, ref, task, just_read=True)
             program = Path(engine.server[0])
-            return VllmFacts(
-                checkpoint, vllm_version(program, task.cancel) if engine.installed else None
-            )
+            version = vllm_version(program, task.cancel) if engine.installed else None
+            return VllmFacts(checkpoint, version)
 
         return replace(context, facts=snapshot.remember((engine, ref), read))
 
@@ -144,21 +151,15 @@ def _confirm_download(model: Model, task: Task) -> None:
     task.ask(Question("confirm_download", text, (Choice("download", "Download"),), "download"))
 
 
-HOW_TO_INSTALL = (
-    "On Linux, install it in an environment of its own with `uv pip install vllm "
-    "--torch-backend=auto`, then put that environment's bin folder on PATH or give "
-    "--engine its vllm program."
-)
-_VERSION = re.compile(r"^(?:vllm-)?(\d+)\.(\d+)\.(\d+)", re.MULTILINE)
-_IMPORT_S = 180
-
-
 def find_vllm() -> Path | None:
     return on_path("vllm")
 
 
 def vllm_version(program: Path, cancel: Cancel) -> tuple[int, ...] | None:
-    """From its environment where possible: `vllm --version` spends many seconds on imports."""
+    """Return vLLM's version, from its environment's metadata where possible.
+
+    `vllm --version` spends many seconds on imports.
+    """
     records = program.resolve().parent.parent.glob("lib*/python*/site-packages/vllm-*.dist-info")
     text = next((record.name for record in records), None)
     if text is None:

@@ -23,7 +23,10 @@ _BRISK = RetryPolicy(waits_s=(), longest_wait_s=0, connect_s=4, stall_s=8)
 def find_checkpoint(
     workspace: Workspace, ref: str, task: Task, just_read: bool = False
 ) -> Checkpoint:
-    """A folder's, or the hub's, or else what we remember of the hub's."""
+    """Return the checkpoint in a folder or on the hub, or the remembered one if the hub fails.
+
+    With `just_read`, a remembered checkpoint is returned without asking the hub again.
+    """
     from fitroom.models.hub.checkpoint_files import CheckpointClient, local_checkpoint
 
     folder = os.path.expanduser(ref)  # noqa: PTH111
@@ -37,9 +40,8 @@ def find_checkpoint(
         )
         raise FitroomError("unknown_model", message)
     repo = address.repo.casefold()
-    path = (
-        workspace.cache / "checkpoints" / f"{hashlib.sha256(repo.encode()).hexdigest()[:32]}.json"
-    )
+    key = hashlib.sha256(repo.encode()).hexdigest()[:32]
+    path = workspace.cache / "checkpoints" / f"{key}.json"
     known = next(
         (c for name, c in catalogued_checkpoints().items() if name.casefold() == repo), None
     )
@@ -48,9 +50,8 @@ def find_checkpoint(
     if known and just_read:
         return known
     task.report(Progress(f"Reading the config of {address.repo}"))
-    client = CheckpointClient(
-        open_hub(workspace), task, _BRISK if known else RetryPolicy((0.5, 1, 2))
-    )
+    policy = _BRISK if known else RetryPolicy((0.5, 1, 2))
+    client = CheckpointClient(open_hub(workspace), task, policy)
     try:
         checkpoint = client.checkpoint(known.ref if known else address.repo)
     except FitroomError as error:

@@ -1,4 +1,4 @@
-"""From a plan to `vllm serve`."""
+"""Writes a plan as a `vllm serve` command."""
 
 import json
 import re
@@ -60,13 +60,14 @@ def read_sizes(options: LaunchOptions) -> tuple[LaunchOptions, Parallel]:
 def serve_command(
     program: str, model: Checkpoint, plan: Plan, version: Version | None
 ) -> tuple[str, ...]:
-    """All but the address, which comes with the start. The user's raw flags replace ours."""
+    """Return the command without its address, which the start adds. Raw flags replace ours."""
     detail = plan.detail
     kv = plan.options.kv
     assert isinstance(detail, VllmDetail)
     reasoning, tools = _parsers(model)
     drafting = {"method": "mtp", "num_speculative_tokens": plan.mtp_draft}
     text_only = model.vision_bytes and not plan.vision
+    # Each row is a condition, then the flag and values that are given if it is true.
     wanted: tuple[tuple[object, ...], ...] = (
         (True, "--tensor-parallel-size", detail.tensor),
         (detail.pipeline > 1, "--pipeline-parallel-size", detail.pipeline),
@@ -87,7 +88,7 @@ def serve_command(
 
 
 def with_flags(command: Sequence[str], *words: str) -> tuple[str, ...]:
-    """Each flag once: a later one replaces an earlier one, and its opposite."""
+    """Append flags to a command. A later flag replaces an earlier one, or its opposite."""
     start = next((at for at, word in enumerate(command) if is_flag(word)), len(command))
     flags = group_flags((*command[start:], *words))
     last = {flag.key.replace("--no-", "--", 1): flag for flag in flags}
@@ -95,24 +96,31 @@ def with_flags(command: Sequence[str], *words: str) -> tuple[str, ...]:
 
 
 def _parsers(model: Checkpoint) -> tuple[str | None, str | None]:
-    """With a reasoning parser, all that a model which never thinks writes is taken for thinking."""
+    """Return the names of the model's reasoning parser and tool parser.
+
+    A model that never thinks gets no reasoning parser, which would take all it writes for thinking.
+    """
     reasoning, tools = next(
         (parsers for kind, *parsers in _PARSERS if model.model_type.startswith(kind)), (None, None)
     )
     if not model.model_type.startswith("qwen3"):
         return reasoning, tools
     name = PurePath(model.ref).name.lower()
-    thinks = not re.search("instruct|coder", name) if model.thinks is None else model.thinks
-    return reasoning if thinks else None, "qwen3_coder" if "coder" in name else tools
+    thinks = model.thinks
+    if thinks is None:
+        thinks = not re.search("instruct|coder", name)
+    if not thinks:
+        reasoning = None
+    if "coder" in name:
+        tools = "qwen3_coder"
+    return reasoning, tools
 
 
 def node_commands(command: Sequence[str], nodes: int, head: str) -> tuple[tuple[str, ...], ...]:
-    """One for each computer. Only the first serves requests, and only to its own programs."""
-    return tuple(
-        with_flags(
-            command,
-            *("--nnodes", str(nodes), "--node-rank", str(rank), "--master-addr", head),
-            *(("--headless",) if rank else ("--host", "127.0.0.1")),
-        )
-        for rank in range(nodes)
-    )
+    """Return a command for each computer. Only the first serves requests, and only locally."""
+    commands = []
+    for rank in range(nodes):
+        cluster = ("--nnodes", str(nodes), "--node-rank", str(rank), "--master-addr", head)
+        role = ("--headless",) if rank else ("--host", "127.0.0.1")
+        commands.append(with_flags(command, *cluster, *role))
+    return tuple(commands)

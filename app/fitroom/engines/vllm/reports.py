@@ -1,4 +1,4 @@
-"""Reads what vLLM says: its metrics, and its last words."""
+"""Parses vLLM's metrics, and the last lines of its log when it fails."""
 
 import re
 from collections import Counter
@@ -38,7 +38,7 @@ _FIXES = {"port_taken": Fix.OTHER_PORT, "gated": Fix.OPEN_SETTINGS}
 
 
 def read_activity(metrics: str, before: Activity, seconds: float) -> Activity:
-    """Its counters cover every client. Speed is how far they moved since `before`."""
+    """Parse vLLM's metrics, which cover every client. Speed is their change since `before`."""
     counts: Counter[str] = Counter()
     for name, value in _SAMPLE.findall(metrics):
         if value.count(".") <= 1:
@@ -67,12 +67,13 @@ def read_activity(metrics: str, before: Activity, seconds: float) -> Activity:
 
 
 def longest_context(lines: Sequence[str]) -> int | None:
-    """What vLLM says would fit, when what it was asked for does not."""
+    """Return the context that vLLM says would fit, if it refused a longer one."""
     found = _LONGEST.search("\n".join(lines))
     return int(found[1]) if found else None
 
 
 def diagnose(lines: Sequence[str], status: int) -> FitroomError:
+    """Return why vLLM ended, from its log and exit status."""
     for pattern, code, message in _CAUSES:
         evidence = [line for line in lines[-400:] if re.search(pattern, line)]
         if evidence:

@@ -173,7 +173,7 @@ class Words(ValueType):
 
 
 class Flags(Words):
-    """The words of a command line. Text that holds them is split by profiles/shell.py."""
+    """The words of a command line. Text that holds them is split by launch/shell.py."""
 
     def show(self, value: tuple[str, ...]) -> str:
         return " ".join(value)

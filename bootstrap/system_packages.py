@@ -40,6 +40,7 @@ _RIG = (
     Need("patchelf", "patchelf"),
     Need("gcc", "gcc"),
     Need("curl", "curl"),
+    Need("gio", "libglib2.0-bin"),
     Need("Xvfb", "xvfb"),
     Need("libXext.so.6", "libxext6"),
     Need("/usr/include/stdio.h", "libc6-dev"),

@@ -143,6 +143,29 @@ def use(app: App, engine_archive: str | None) -> None:
 
 
 @contextmanager
+def login_entry(name: str, program: Path) -> Iterator[Callable[[], bool]]:
+    """Add an entry that starts `program` at login, and yield a check that it is still there."""
+    import winreg
+
+    run = r"Software\Microsoft\Windows\CurrentVersion\Run"
+    with winreg.CreateKey(winreg.HKEY_CURRENT_USER, run) as key:
+
+        def exists() -> bool:
+            try:
+                winreg.QueryValueEx(key, name)
+            except FileNotFoundError:
+                return False
+            return True
+
+        winreg.SetValueEx(key, name, 0, winreg.REG_SZ, f'"{program}" serve --background')
+        try:
+            yield exists
+        finally:
+            if exists():
+                winreg.DeleteValue(key, name)
+
+
+@contextmanager
 def installed(installer: Path, home: Path) -> Iterator[Path]:
     """The installed program. Its uninstaller must remove all of it, and none of the data."""
     import winreg
@@ -163,12 +186,20 @@ def installed(installer: Path, home: Path) -> Iterator[Path]:
     require(subprocess.call([installer, "/S"], timeout=TIMEOUT_S) == 0, "The installer failed.")
     require(all(traces()), "The installer left out the app, its shortcut or its uninstaller.")
     print("ok: it installs", flush=True)
-    try:
-        yield folder / "fitroom.exe"
-        data = set(home.rglob("*"))
-    finally:
-        subprocess.call(uninstall_command(), timeout=TIMEOUT_S)  # it hands over to a copy, and ends
-    require(soon(lambda: not any(traces()), 120), f"The uninstaller left something: {traces()}")
+    with (
+        login_entry("fitroom-00000001", folder / "fitroomw.exe") as has_first,
+        login_entry("fitroom-00000002", folder / "fitroomw.exe") as has_second,
+        login_entry("fitroom-00000003", home / "fitroomw.exe") as has_another_copy,
+    ):
+        try:
+            yield folder / "fitroom.exe"
+            data = set(home.rglob("*"))
+        finally:
+            # The uninstaller hands over to a copy of itself, and ends.
+            subprocess.call(uninstall_command(), timeout=TIMEOUT_S)
+        require(soon(lambda: not any(traces()), 120), f"The uninstaller left something: {traces()}")
+        require(not has_first() and not has_second(), "The uninstaller left a login entry.")
+        require(has_another_copy(), "The uninstaller removed the login entry of another copy.")
     require(data <= set(home.rglob("*")), "The uninstaller deleted the user's data.")
     print("ok: it uninstalls, and keeps the data", flush=True)
 

@@ -12,6 +12,8 @@ InstallDir "$LOCALAPPDATA\Programs\Fitroom"
 !include LogicLib.nsh
 !include MUI2.nsh
 !define ENTRY "Software\Microsoft\Windows\CurrentVersion\Uninstall\Fitroom"
+!define RUN "Software\Microsoft\Windows\CurrentVersion\Run"
+!define APPROVED "Software\Microsoft\Windows\CurrentVersion\Explorer\StartupApproved\Run"
 !define MUI_ICON "${ICON}"
 !define MUI_UNICON "${ICON}"
 !define MUI_COMPONENTSPAGE_NODESC
@@ -54,6 +56,34 @@ InstallDir "$LOCALAPPDATA\Programs\Fitroom"
   SendMessage ${HWND_BROADCAST} ${WM_SETTINGCHANGE} 0 "STR:Environment" /TIMEOUT=2000
 !macroend
 
+; Each data folder can have an entry that starts Fitroom at login; client/login.py names them.
+; An entry that starts another copy of Fitroom, such as a clone, is left alone.
+!macro RemoveLoginEntries
+  StrLen $4 '"$INSTDIR\'
+  StrCpy $0 0
+  ${Do}
+    ClearErrors
+    EnumRegValue $1 HKCU "${RUN}" $0
+    ${If} ${Errors}
+      ${Break}
+    ${EndIf}
+    StrCpy $2 $1 8
+    ReadRegStr $3 HKCU "${RUN}" $1
+    StrCpy $3 $3 $4
+    ${If} $2 == "fitroom-"
+    ${AndIf} $3 == '"$INSTDIR\'
+      DeleteRegValue HKCU "${APPROVED}" $1
+      ClearErrors
+      DeleteRegValue HKCU "${RUN}" $1
+      ${IfNot} ${Errors}
+        ; The next value has moved up to this index.
+        ${Continue}
+      ${EndIf}
+    ${EndIf}
+    IntOp $0 $0 + 1
+  ${Loop}
+!macroend
+
 Section "Fitroom"
   SectionIn RO
   !insertmacro RemoveApp
@@ -82,6 +112,7 @@ SectionEnd
 
 Section Uninstall
   !insertmacro RemoveApp
+  !insertmacro RemoveLoginEntries
   !insertmacro ChangePath remove
   Delete "$INSTDIR\path.ps1"
   Delete "$INSTDIR\uninstall.exe"

@@ -142,6 +142,23 @@ def starter():
     return _GIVEN_STARTER or next(cached("starter", build).rglob("*.gguf"))
 
 
+def granite():
+    """A trained mixture of experts, converted by granite.py and quantised by Debian's engine."""
+    script = HERE / "granite.py"
+    name = "granite-3.1-1b-a400m-instruct-Q4_K_M.gguf"
+
+    def build(folder):
+        converted = folder / "converted.gguf"
+        subprocess.run([sys.executable, script, converted], check=True)
+        quantize = recent_engine().with_name("llama-quantize")
+        command = [quantize, "--allow-requantize", converted, folder / name, "Q4_K_M"]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+        assert done.returncode == 0, done.stderr
+        converted.unlink()
+
+    return cached(f"granite-{digest(script)}", build) / name
+
+
 def simulated_cards(*cards, used_mib=600):
     """The variables under which a process sees these cards; simgpu/simgpu lists their names."""
     settings = {
@@ -166,6 +183,7 @@ def prepare():
     conda_engine(8646)
     ollama()
     vulkan_driver()
+    granite()
 
 
 if __name__ == "__main__" and HAS_ENGINE:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,8 +23,8 @@ def convert(sources: Mapping[str, Path], target: Path, task: Task) -> None:
     tokenizer = json.loads(sources["tokenizer.json"].read_bytes())
     chat = json.loads(sources["tokenizer_config.json"].read_bytes())
     writer = gguf.GGUFWriter(target, "llama")
-    _describe(writer, config)
-    _add_tokenizer(writer, config, tokenizer, chat["chat_template"])
+    describe(writer, "SmolLM2 135M Instruct", config)
+    add_tokenizer(writer, "smollm", config, tokenizer, chat["chat_template"])
     with sources["model.safetensors"].open("rb") as file:
         _add_weights(writer, config, file, task)
     write_and_close(writer)
@@ -32,8 +32,9 @@ def convert(sources: Mapping[str, Path], target: Path, task: Task) -> None:
         os.fsync(written.fileno())
 
 
-def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
-    writer.add_name("SmolLM2 135M Instruct")
+def describe(writer: gguf.GGUFWriter, name: str, config: Mapping[str, Any]) -> None:
+    """Add the model's name, and the dimensions from its config.json."""
+    writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -45,15 +46,20 @@ def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
 
 
-def _add_tokenizer(
-    writer: gguf.GGUFWriter, config: Mapping[str, Any], tokenizer: Mapping[str, Any], template: str
+def add_tokenizer(
+    writer: gguf.GGUFWriter,
+    pre_tokenizer: str,
+    config: Mapping[str, Any],
+    tokenizer: Mapping[str, Any],
+    template: str,
 ) -> None:
-    ids = tokenizer["model"]["vocab"]
+    """Add a byte-pair vocabulary from tokenizer.json, and the chat template."""
     merges = tokenizer["model"]["merges"]
-    special = {token["content"] for token in tokenizer["added_tokens"]}
+    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    ids = tokenizer["model"]["vocab"] | special
     tokens = sorted(ids, key=ids.get)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list(tokens)
     writer.add_token_types(
         [gguf.TokenType["CONTROL" if t in special else "NORMAL"] for t in tokens]
@@ -68,10 +74,20 @@ def _add_tokenizer(
 def _add_weights(
     writer: gguf.GGUFWriter, config: Mapping[str, Any], file: BinaryIO, task: Task
 ) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in read_weights(config, file, task):
+        kind = gguf.GGMLQuantizationType["Q8_0" if tensor.ndim == 2 else "F32"]
+        gguf_name = names.get_name(name, [".weight"]) or name
+        writer.add_tensor(gguf_name, gguf.quantize(tensor, kind), raw_dtype=kind)
+
+
+def read_weights(
+    config: Mapping[str, Any], file: BinaryIO, task: Task
+) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """Yield each tensor of a safetensors file by name, with its rows in the engine's order."""
     table_bytes = int.from_bytes(file.read(8), "little")
     table = json.loads(file.read(table_bytes))
     table.pop("__metadata__", None)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     for number, (name, entry) in enumerate(table.items()):
         task.cancel.check()
@@ -84,9 +100,7 @@ def _add_weights(
         count = heads.get(name.split(".")[-2])
         if count:
             tensor = _interleave(tensor, count)
-        kind = gguf.GGMLQuantizationType["Q8_0" if tensor.ndim == 2 else "F32"]
-        gguf_name = names.get_name(name, [".weight"]) or name
-        writer.add_tensor(gguf_name, gguf.quantize(tensor, kind), raw_dtype=kind)
+        yield name, tensor
 
 
 def _interleave(matrix: NDArray[np.float32], heads: int) -> NDArray[np.float32]:

@@ -95,7 +95,7 @@ def test_a_call_is_approved_another_denied_and_a_third_cut_off(start, weather, w
         count = len(chatter.page.chat.messages)
         chatter.sends("How is the weather?")
         if approval:
-            user.reads("asks to call get_weather")
+            user.reads("Run get_weather?")
             assert '"city": "Paris"' in chatter.named("Arguments")[0].toPlainText()
             user.presses(approval)
             chatter.has_keyboard()
@@ -135,7 +135,7 @@ def test_a_new_chat_is_not_allowed_what_an_emptied_one_was(scripted_chatter, scr
     for approval in ("Allow in this chat", "Deny"):
         scripted.replies += [calls(("get_weather", '{"city": "Paris"}')), says("Fine.")]
         chatter.sends("How is the weather?")
-        chatter.user.reads("asks to call get_weather")
+        chatter.user.reads("Run get_weather?")
         chatter.user.presses(approval)
         chatter.waits_for_answer(2)
         for message in chatter.page.chat.messages:

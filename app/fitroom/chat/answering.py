@@ -1,4 +1,4 @@
-"""Writes one answer: from the request, through any calls of tools, to the message it becomes."""
+"""Writes one answer: sends the request, runs any tool calls and builds the message."""
 
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -19,14 +19,14 @@ from fitroom.net.chat_api.refusals import ContextFull
 from fitroom.net.chat_api.request import ToolCall, dialect_of
 from fitroom.net.chat_api.stream import ChatRequest, Delta, Written, stream_chat
 
-_GO_ON = "Continue exactly where you stopped. Do not repeat anything."
-_LAST_TOKENS = 24  # with drafting, the engine stops a little short of the context's end
+_CONTINUE_PROMPT = "Continue exactly where you stopped. Do not repeat anything."
+_CONTEXT_MARGIN_TOKENS = 24  # with drafting, the engine stops a little before the context's end
 _NO_TOOLS = Tools()
 
 
 @dataclass(frozen=True, slots=True)
 class Live:
-    """An answer as it stands."""
+    """A snapshot of an answer that is being written."""
 
     message: Message
     progress: Progress | None = None  # before the first token
@@ -40,20 +40,23 @@ def write_answer(
     cancel: Cancel,
     tools: Tools = _NO_TOOLS,
 ) -> Generator[Live, None, None]:
-    """Write `answer`, or go on with it where it has text. The last value has its ending."""
+    """Write `answer`, or continue it if it already has text, and yield it as it grows.
+
+    The message that is yielded last has its final `ending`.
+    """
     sent = chat.sent(chat.branch_to(answer.parent_id))
     for _ in range(MAX_ROUNDS):
-        request = replace(
-            _request(chat, sent, answer, target), tools=[t.wire for t in tools.offered]
-        )
+        request = _request(chat, sent, answer, target)
+        request = replace(request, tools=[tool.wire for tool in tools.offered])
         builder = AnswerBuilder(answer, target, chat.left_out)
         delta = Delta()
         with closing(stream_chat(target.endpoint, request, cancel)) as deltas:
             for delta in deltas:
-                yield (live := builder.write(delta))
+                live = builder.write(delta)
+                yield live
         used = (delta.timings.prompt_tokens or 0) + delta.timings.tokens
         context = target.context
-        if delta.finish_reason == "length" and context and used >= context - _LAST_TOKENS:
+        if delta.finish_reason == "length" and context and used >= context - _CONTEXT_MARGIN_TOKENS:
             raise ContextFull(used, context)
         if not delta.calls:
             return
@@ -65,6 +68,7 @@ def write_answer(
 def _with_results(
     answer: Message, calls: Sequence[ToolCall], tools: Tools, context: int | None, cancel: Cancel
 ) -> Iterator[Message]:
+    """Run one round of tool calls, and yield the answer each time a call changes state."""
     if answer.last_round[0].strip():
         answer = replace(answer, content=answer.content.rstrip() + "\n\n")
     number = answer.calls[-1].round + 1 if answer.calls else 0
@@ -74,7 +78,8 @@ def _with_results(
         thought = len(answer.reasoning)
         placed = replace(call, round=number, content_at=written, reasoning_at=thought)
         for state in tools.carry_out(placed, context, cancel):
-            yield (answer := replace(answer, calls=(*earlier, state)))
+            answer = replace(answer, calls=(*earlier, state))
+            yield answer
 
 
 def _request(
@@ -85,7 +90,7 @@ def _request(
     question = sent[last_question(sent) :][:1]
     if target.lacks_projector and any(message.has_image for message in question):
         raise FitroomError("needs_vision", f"{target.model} was started without its projector.")
-    # Ollama would drop the oldest turns without a word.
+    # Ollama would silently drop the oldest turns, so check the length here.
     estimate = prompt_tokens(options.system_prompt, [*sent, answer] if answer.calls else sent)
     if target.endpoint.dialect == "ollama" and target.context and estimate > target.context:
         raise ContextFull(estimate, target.context)
@@ -104,24 +109,29 @@ def _request(
         return replace(request, thinking=not content, extra={**request.extra, **resume})
     if not content:
         return replace(request, messages=messages[:-1])
-    asked = ({"role": "assistant", "content": content}, {"role": "user", "content": _GO_ON})
-    return replace(request, messages=[*messages[:-1], *asked], thinking=False)
+    # This server cannot resume an answer, so ask the model to continue in a new turn.
+    written = {"role": "assistant", "content": content}
+    asked = {"role": "user", "content": _CONTINUE_PROMPT}
+    return replace(request, messages=[*messages[:-1], written, asked], thinking=False)
 
 
 class AnswerBuilder:
+    """Builds a message from the deltas of one request, on top of what it already holds."""
+
     def __init__(self, start: Message, target: ChatTarget, left_out: int) -> None:
         self._start = start
         self._target = target
         self._left_out = left_out
         self._before = start.stats or Stats()
-        self._written = written = Written(*start.last_round)
-        self._earlier_content = start.content.removesuffix(written.content)
-        self._earlier_reasoning = start.reasoning.removesuffix(written.reasoning)
+        self._written = Written(*start.last_round)
+        self._earlier_content = start.content.removesuffix(self._written.content)
+        self._earlier_reasoning = start.reasoning.removesuffix(self._written.reasoning)
         self._loops = LoopWatch()
         self._first_token_at: float | None = None
         self._thinking_s = self._before.thinking_s
 
     def write(self, delta: Delta) -> Live:
+        """Add a delta, and return the answer so far."""
         written = self._written
         start = self._start
         written.add(delta)

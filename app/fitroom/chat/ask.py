@@ -110,9 +110,7 @@ def _approver(task: Task) -> Callable[[ToolCall], bool]:
     def approve(call: ToolCall) -> bool:
         if call.name in always:
             return True
-        text = (
-            f"The model asks to call {call.name}, of {call.server}, with {shown_arguments(call, 0)}"
-        )
+        text = f"Run {call.name}? Server: {call.server}. Arguments: {shown_arguments(call, 0)}"
         # An Enter that was pressed while the model wrote must not allow a call that nobody saw.
         question = Question("tool_call", text, (_ONCE, _ALWAYS, _DENY), _DENY.key, _DENY.key)
         key = task.ask(question).key

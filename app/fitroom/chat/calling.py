@@ -1,4 +1,4 @@
-"""A model's calls of tools: checked, approved, run and put into the next request."""
+"""Checks, approves and runs a model's tool calls, and puts their results in the next request."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ _STOPPED = "The call was stopped before it gave a result."
 
 @dataclass(frozen=True)
 class Tool:
-    name: str  # as the model knows it; no two are alike
+    name: str  # the name that the model sees, which is unique among the offered tools
     server: str
     description: str
     parameters: Json
@@ -26,21 +26,25 @@ class Tool:
 
     @property
     def wire(self) -> Json:
+        """The tool's definition in the format of OpenAI's API."""
         about = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": about}
 
 
 @dataclass(frozen=True)
 class Tools:
+    """The tools that are offered to the model, and the function that approves each call."""
+
     offered: Sequence[Tool] = ()
     approve: Callable[[ToolCall], bool] = lambda call: False  # it may wait for the user
 
     def carry_out(self, call: ToolCall, context: int | None, cancel: Cancel) -> Iterator[ToolCall]:
-        """Yield the call in each of its states."""
+        """Check, approve and run a call, and yield it each time its state changes."""
         try:
             tool = self._named(call.name)
-            call, arguments = replace(call, server=tool.server), parsed_arguments(call)
-            yield (call := replace(call, state=CallState.WAITING))
+            arguments = parsed_arguments(call)
+            call = replace(call, server=tool.server, state=CallState.WAITING)
+            yield call
             if not self.approve(call):
                 yield replace(call, state=CallState.DENIED, result=_DENIED)
                 return
@@ -53,8 +57,9 @@ class Tools:
         except FitroomError as error:
             state = CallState.FAILED
             result = error.message
-        # As many characters as the context has tokens is about a quarter of it.
-        if len(result) > (limit := min(MAX_RESULT_CHARS, context or MAX_RESULT_CHARS)):
+        # One character for each token of the context comes to about a quarter of the context.
+        limit = min(MAX_RESULT_CHARS, context or MAX_RESULT_CHARS)
+        if len(result) > limit:
             result = f"{result[:limit]}\n[Cut to {limit:,} of its {len(result):,} characters.]"
         yield replace(call, state=state, result=result)
 
@@ -66,6 +71,7 @@ class Tools:
 
 
 def parsed_arguments(call: ToolCall) -> dict[str, Any]:
+    """Return the call's arguments. Raise FitroomError if they are not a JSON object."""
     try:
         return msgspec.json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
     except (ValueError, RecursionError) as error:
@@ -74,31 +80,39 @@ def parsed_arguments(call: ToolCall) -> dict[str, Any]:
 
 
 def shown_arguments(call: ToolCall, indent: int = 2) -> str:
-    """Exactly what the tool is given. Characters that would hide or reorder text are escaped."""
+    """Format the arguments for the user, exactly as the tool will receive them.
+
+    Characters that would hide or reorder text are escaped.
+    """
     try:
-        text = msgspec.json.format(
-            msgspec.json.encode(parsed_arguments(call)), indent=indent
-        ).decode()
+        encoded = msgspec.json.encode(parsed_arguments(call))
+        text = msgspec.json.format(encoded, indent=indent).decode()
     except FitroomError:
         text = call.arguments
     return "".join(c if c.isprintable() or c == "\n" else f"\\u{ord(c):04x}" for c in text)
 
 
 def round_messages(content: str, reasoning: str, calls: Sequence[ToolCall]) -> list[Json]:
-    """The model's request for calls, and their results."""
+    """Return the messages of one round: the model's tool calls, then their results."""
     asked = [
         {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _sendable(c)}}
         for c in calls
     ]
     request = {"role": "assistant", "content": content.strip(), "tool_calls": asked}
-    return [
-        request | ({"reasoning_content": reasoning} if reasoning else {}),
-        *({"role": "tool", "tool_call_id": c.id, "content": c.result or _STOPPED} for c in calls),
-    ]
+    if reasoning:
+        request["reasoning_content"] = reasoning
+    messages: list[Json] = [request]
+    for call in calls:
+        result = call.result or _STOPPED
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    return messages
 
 
 def _sendable(call: ToolCall) -> str:
-    """An engine refuses a whole history for one call whose arguments are not JSON."""
+    """Return the call's arguments, or an empty object if they are not valid.
+
+    An engine refuses the whole history if the arguments of one call are not JSON.
+    """
     try:
         return call.arguments if parsed_arguments(call) else "{}"
     except FitroomError:

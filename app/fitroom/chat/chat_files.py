@@ -1,4 +1,4 @@
-"""Files into and out of chats: attachments, export and import."""
+"""Attaches files to a chat, and exports and imports chats."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,19 +17,22 @@ from fitroom.core.task import Progress, Task
 from fitroom.storage.files import write_atomically
 
 Source = Callable[[Task], Attachment]
-_LEAST_ROOM_TOKENS = 128  # for the question and the start of an answer
-_HOPELESS = 4  # an estimate this many times the context is not worth counting
+_MIN_ROOM_TOKENS = 128  # kept free for the question and the start of an answer
+_MAX_COUNTED_CONTEXTS = 4  # a file estimated at more than this many contexts is not worth counting
 
 
 @dataclass(frozen=True)
 class Refusal:
     source: Source
     error: FitroomError
-    needed_tokens: int | None = None  # where a longer context would take it
+    needed_tokens: int | None = None  # set if the file would fit in a context of this length
 
 
 def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Refusal]:
-    """Add what can be read, and fits, to the open chat's draft. Return the rest, with reasons."""
+    """Add the files that can be read and that fit to the open chat's draft.
+
+    Return the other files, each with the reason why it was refused.
+    """
     controller = answers.controller
     target = answers.target
     chat = controller.opened.value.chat
@@ -40,7 +43,7 @@ def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Refu
     for done, source in enumerate(sources):
         task.report(Progress("Reading the attachments", done, len(sources)))
         try:
-            file = _as_seen_by(target, source(task), task)
+            file = _checked_and_counted(target, source(task), task)
         except Cancelled:
             raise
         except FitroomError as error:
@@ -58,26 +61,29 @@ def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Refu
     return refusals
 
 
-def _as_seen_by(target: ChatTarget | None, file: Attachment, task: Task) -> Attachment:
+def _checked_and_counted(target: ChatTarget | None, file: Attachment, task: Task) -> Attachment:
     if target is None:
         return file
     if file.is_image and not (target.sees or target.could_see):
         raise refused(file.name, f"{target.model} cannot see images")
-    if target.context and file.tokens > target.context * _HOPELESS:
+    if target.context and file.tokens > target.context * _MAX_COUNTED_CONTEXTS:
         return file
     return with_counted_tokens(target, file, task.cancel)
 
 
 def _fixed_tokens(chat: Conversation, taken: Iterable[Attachment]) -> int:
-    """What must be sent with it. Earlier turns need not be: they can be left out."""
+    """Count the tokens that must be sent with a new file.
+
+    Earlier turns are not counted, because they can be left out.
+    """
     files = sum(file.tokens for file in (*chat.draft_attachments, *taken))
-    return files + estimate_tokens(chat.options.system_prompt) + _LEAST_ROOM_TOKENS
+    return files + estimate_tokens(chat.options.system_prompt) + _MIN_ROOM_TOKENS
 
 
 def export_chats(
     answers: Answers, chat_ids: Sequence[int], path: Path, as_markdown: bool, task: Task
 ) -> None:
-    """Without `chat_ids`, every chat. Markdown takes only one."""
+    """Export the given chats, or every chat if none is given. Markdown holds only the first."""
     store = answers.controller.store
     ids = chat_ids or [chat.id for chat in store.summaries()]
     chats = []
@@ -90,7 +96,7 @@ def export_chats(
 
 
 def import_chats(answers: Answers, path: Path, task: Task) -> int:
-    """Add the chats of an export, or of a folder of them, and open the first."""
+    """Import an export or a folder of exports, open the first chat, and return the count."""
     task.report(Progress(f"Importing {path.name}"))
     controller = answers.controller
     chats = _chats_in_folder(path, task) if path.is_dir() else exchange.read_export(path)
@@ -104,7 +110,10 @@ def import_chats(answers: Answers, path: Path, task: Task) -> int:
 
 
 def _chats_in_folder(folder: Path, task: Task) -> list[Conversation]:
-    """LM Studio keeps a file for each chat, and a folder for each of its folders."""
+    """Read a folder and its subfolders.
+
+    LM Studio keeps a file for each chat, and a subfolder for each folder of chats.
+    """
     chats: list[Conversation] = []
     paths = [path for pattern in ("*.json*", "*/*.json*") for path in sorted(folder.glob(pattern))]
     for done, path in enumerate(paths):

@@ -1,7 +1,7 @@
-"""The list of chats and the one that is open.
+"""The list of chats and the chat that is open.
 
-Every request returns at once, and one thread carries them out in order. So "the open chat" is
-always the one that the user had opened when they asked.
+Every request returns at once, and one thread runs the requests in order. So "the open chat" is
+always the one that the user had open when they made the request.
 """
 
 import time
@@ -33,7 +33,7 @@ class Opened:
 class ChatListing:
     chats: tuple[Summary, ...] = ()
     query: str = ""
-    deleted: tuple[tuple[Summary, ...], ...] = ()  # what each Undo brings back, the latest last
+    deleted: tuple[tuple[Summary, ...], ...] = ()  # what each Undo restores, oldest first
     folders: tuple[str, ...] = ()
 
 
@@ -50,19 +50,19 @@ class ChatController:
         self.listing = Feed(ChatListing())
         self.news = Feed(StoreNews())
         self.settings = Feed(ChatSettings())
-        # Each message that could not be saved, to go back into the box. It only grows, so that a
-        # reader who skips a snapshot misses none.
+        # The messages that could not be saved, which go back into the input box. The tuple only
+        # grows, so that a reader that skips a snapshot misses none of them.
         self.unsent: Feed[tuple[str, ...]] = Feed(())
         self._workspace = workspace
-        self._worker = SerialWorker(self._begin, self.report)
+        self._worker = SerialWorker(self._open_store, self.report)
         self._query = ""
-        self._preset_chosen_in = 0  # a chat, which then takes no default
+        self._preset_chosen_in = 0  # the id of the chat where the user's choice beats the default
 
     def start(self) -> None:
         self._worker.start()
 
     def do(self, step: Step) -> None:
-        """Run `step` on the controller's thread, after all that was asked before."""
+        """Run `step` on the controller's thread, after every earlier request."""
         self._worker.do(step)
 
     def open(self, chat_id: int, message_id: int | None = None) -> None:
@@ -72,8 +72,14 @@ class ChatController:
         self.do(self._open_new)
 
     def search(self, query: str) -> None:
+        """Filter the list of chats, unless a newer query arrives before this one runs."""
+
+        def step() -> None:
+            if self._query == query:
+                self._publish_listing()
+
         self._query = query
-        self.do(lambda: self._list() if self._query == query else None)  # unless typed on
+        self.do(step)
 
     def rename(self, chat_id: int, title: str) -> None:
         self._change(lambda: self.store.rename(chat_id, title))
@@ -87,7 +93,7 @@ class ChatController:
         self.do(self.refresh)
 
     def fork(self, message_id: int) -> None:
-        """Open a new chat that holds the open one's branch up to this message."""
+        """Copy the open chat's branch up to this message into a new chat, and open that."""
 
         def step() -> None:
             chat = self.opened.value.chat
@@ -113,12 +119,15 @@ class ChatController:
         self.do(self._undo_delete)
 
     def show_version(self, message_id: int) -> None:
+        """Show the branch that goes through this message."""
         self._change(lambda: self.store.set_leaf(self.chat_id(), message_id))
 
     def include_all_turns(self) -> None:
         self._change(lambda: self.store.set_left_out(self.chat_id(), 0))
 
     def attach(self, chat_id: int, attachments: Sequence[Attachment]) -> None:
+        """Add files to a chat's draft. A `chat_id` of 0 means the open chat."""
+
         def add() -> None:
             chat = self.store.load(chat_id or self.chat_id())
             self.store.set_draft_attachments(chat.id, [*chat.draft_attachments, *attachments])
@@ -126,6 +135,8 @@ class ChatController:
         self._change(add)
 
     def read_attachment_as(self, attachment: Attachment, encoding: str) -> None:
+        """Decode a file in the draft again with another encoding."""
+
         def read_again() -> None:
             chat = self.store.load(self.chat_id())
             again = read_as(attachment.name, attachment.original or b"", encoding)
@@ -144,11 +155,16 @@ class ChatController:
         self._change(remove)
 
     def set_draft(self, chat_id: int, text: str) -> None:
-        """It names its chat, because another may have been opened that is not yet shown."""
+        """Save a chat's draft after a short delay.
+
+        The caller names the chat, because another chat may have been opened that is not shown yet.
+        """
         save = partial(self.store.set_draft, chat_id, text)
         self._worker.do(partial(self._worker.save_soon, ("draft", chat_id), save), typing=True)
 
     def change_options(self, **changes: Any) -> None:
+        """Change the open chat's options at once, and save them after a short delay."""
+
         def note() -> None:
             chat_id = self.chat_id()
             opened = self.opened.value
@@ -192,9 +208,12 @@ class ChatController:
         self.do(step)
 
     def restore_backup(self) -> None:
+        """Replace a damaged database with its backup, and keep the chats made since the damage."""
         self.do(self._restore)
 
     def start_afresh(self) -> None:
+        """Keep the new database that replaced a damaged one, and dismiss the notice."""
+
         def dismiss() -> None:
             damaged = self.news.value.damaged
             if damaged:
@@ -206,15 +225,16 @@ class ChatController:
     def close(self) -> None:
         self._worker.close()
 
-    # The rest is for steps, on the controller's own thread.
+    # Only steps may call the methods below, on the controller's own thread.
 
     def chat_id(self) -> int:
-        if not self.opened.value.chat.id:  # the store could not be opened before
-            self._begin()
+        """Return the id of the open chat."""
+        if not self.opened.value.chat.id:  # the store failed to open earlier, so try again
+            self._open_store()
         return self.opened.value.chat.id
 
     def apply_default_preset(self, ref: str | None) -> None:
-        """For a chat that has not begun, unless the user has set it up themselves."""
+        """Apply the model's default preset to an empty chat that the user has not set up."""
         chat = self.opened.value.chat
         settings = self.settings.value
         is_free = chat.id and not chat.messages and chat.id != self._preset_chosen_in
@@ -223,21 +243,24 @@ class ChatController:
             self._set_options(chat.id, settings.applied(name, chat.options))
 
     def refresh(self) -> None:
+        """Read the open chat and the list from the store again, and publish them."""
         chat = self.store.load(self.chat_id())
         self.opened.publish(replace(self.opened.value, chat=chat))
-        self._list()
+        self._publish_listing()
 
     def report(self, error: Exception) -> None:
+        """Publish a step's failure. If the store was replaced, open the new one first."""
         failure: FitroomError | None = explain_and_log(error, "A chat's step")
-        if failure and failure.code in ("store_damaged", "no_chat"):  # a new store has been begun
+        if failure and failure.code in ("store_damaged", "no_chat"):  # the store was replaced
             with suppress(FitroomError, OSError):
-                self._begin()
-                failure = None if self.news.value.damaged else failure
+                self._open_store()
+                if self.news.value.damaged:
+                    failure = None
         self.news.publish(StoreNews(failure, self.news.value.damaged))
 
     @contextmanager
     def saving(self, text: str) -> Iterator[None]:
-        """If the block fails, the user gets their text back."""
+        """Give `text` back to the user through `unsent` if the block fails."""
         try:
             yield
         except Exception:
@@ -257,7 +280,7 @@ class ChatController:
         if opened.chat.id == chat_id:
             self.opened.publish(replace(opened, chat=replace(opened.chat, options=options)))
 
-    def _begin(self) -> None:
+    def _open_store(self) -> None:
         self.settings.publish(self._workspace.settings.read(ChatSettings))
         self._worker.forget_unsaved()
         self.store.tidy()
@@ -267,12 +290,13 @@ class ChatController:
             self._open(chat_id)
         else:
             self._open_new()
-        self._list()
+        self._publish_listing()
         self.news.publish(StoreNews(damaged=self._workspace.database.set_aside()))
 
     def _open(self, chat_id: int, message_id: int | None = None) -> None:
         chat = self.store.load(chat_id)
-        shown = {turn.message.id for turn in chat.turns}  # also spares the UI thread that work
+        # Reading `turns` caches it, which also spares the UI thread that work.
+        shown = {turn.message.id for turn in chat.turns}
         if message_id and message_id not in shown:
             chat = replace(chat, leaf_id=message_id)
             self.store.set_leaf(chat_id, message_id)
@@ -287,9 +311,10 @@ class ChatController:
     def _blank_id(self) -> int:
         settings = self.settings.value
         thinking = self.opened.value.chat.options.thinking
-        return self.store.blank(settings.applied(settings.default_for(None), Options("", thinking)))
+        options = settings.applied(settings.default_for(None), Options("", thinking))
+        return self.store.blank(options)
 
-    def _list(self) -> None:
+    def _publish_listing(self) -> None:
         query = self._query
         chats = tuple(self.store.summaries(query))
         folders = self.store.folders()
@@ -302,7 +327,7 @@ class ChatController:
         if gone:
             listing = self.listing.value
             self.listing.publish(replace(listing, deleted=(*listing.deleted, gone)))
-        self._list()
+        self._publish_listing()
         if self.chat_id() in chat_ids:
             self._open_new()
 
@@ -312,7 +337,7 @@ class ChatController:
             for chat in deleted[-1]:
                 self.store.set_deleted(chat.id, False)
             self.listing.publish(replace(self.listing.value, deleted=deleted[:-1]))
-            self._list()
+            self._publish_listing()
             self._open(deleted[-1][0].id)
 
     def _restore(self) -> None:
@@ -325,4 +350,4 @@ class ChatController:
                     since[draft.id] = draft
             self._workspace.database.restore(damaged)
             self.store.add_chats(since.values())
-            self._begin()
+            self._open_store()

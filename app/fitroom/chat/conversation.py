@@ -23,7 +23,7 @@ class Role(StrEnum):
 class Ending(StrEnum):
     COMPLETE = "complete"
     WRITING = "writing"
-    LENGTH = "length"  # it reached the limit of tokens, or the end of the context
+    LENGTH = "length"  # it reached the token limit, or the end of the context
     STOPPED = "stopped"  # by the user
     INTERRUPTED = "interrupted"  # the engine or Fitroom went away
 
@@ -31,12 +31,12 @@ class Ending(StrEnum):
 @dataclass(frozen=True)
 class Attachment:
     name: str
-    media_type: str  # text/plain, whose data is UTF-8, or an image's
+    media_type: str  # text/plain, whose data is UTF-8, or the type of an image
     data: bytes = field(repr=False)
     tokens: int = 0
-    counted: bool = False  # by the model's own tokenizer; otherwise estimated
-    encoding: str | None = None  # that its file was read as, unless that was UTF-8
-    original: bytes | None = field(default=None, repr=False)  # that file, while in a draft
+    counted: bool = False  # whether the model's tokenizer gave `tokens`; otherwise it is estimated
+    encoding: str | None = None  # the encoding that the file was read with, unless it was UTF-8
+    original: bytes | None = field(default=None, repr=False)  # that file's bytes, while in a draft
 
     @property
     def is_image(self) -> bool:
@@ -49,7 +49,7 @@ class Stats:
     quant: str = ""
     timings: Timings = field(default_factory=Timings)
     thinking_s: float | None = None
-    left_out: int = 0  # the first messages that were not in its prompt
+    left_out: int = 0  # how many of the first messages were not in the prompt
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Message:
 
     @property
     def last_round(self) -> tuple[str, str]:
-        """The answer and the thinking that came after its last tool call."""
+        """The content and the reasoning that came after the last tool call."""
         if not self.calls:
             return self.content, self.reasoning
         call = self.calls[-1]
@@ -86,7 +86,7 @@ class Message:
 class ModelChoice:
     ref: str
     title: str = ""
-    profile: str | None = None  # None is its default
+    profile: str | None = None  # None means the model's default profile
     engine: str | None = None
 
 
@@ -95,14 +95,14 @@ class Options:
     system_prompt: str = ""
     thinking: bool = True
     preset: str = "auto"  # a key of chat.sampling.SAMPLING_MODES
-    sampling: Sampling | None = None  # the custom mode's
+    sampling: Sampling | None = None  # used in the custom mode
     max_tokens: int | None = None
     repeat_penalty: float | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
     thinking_budget: int | None = None  # in tokens
     json_schema: str = ""
-    preset_name: str = ""  # the named preset that these began as
+    preset_name: str = ""  # the named preset that these options started from
     tool_servers: tuple[str, ...] = ()
     model: ModelChoice | None = None
 
@@ -125,9 +125,9 @@ class Turn:
     """A message on the branch that is shown."""
 
     message: Message
-    versions: tuple[int, ...]  # the ids of it and its siblings, oldest first
+    versions: tuple[int, ...]  # the ids of the message and its siblings, oldest first
     left_out: bool = False
-    is_reply: bool = False  # to a question, which can be answered again
+    is_reply: bool = False  # whether it follows a question, and so can be generated again
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Conversation:
 
     @cached_property
     def turns(self) -> tuple[Turn, ...]:
-        """The branch through the leaf, followed on through the newest replies."""
+        """The branch that is shown: it runs through `leaf_id`, then follows the newest replies."""
         children: defaultdict[int | None, list[int]] = defaultdict(list)
         for message in self.messages:
             children[message.parent_id].append(message.id)
@@ -163,9 +163,9 @@ class Conversation:
         return tuple(
             Turn(
                 message,
-                tuple(children[message.parent_id]),
-                index < first_sent,
-                index > 0 and branch[index - 1].role is Role.USER,
+                versions=tuple(children[message.parent_id]),
+                left_out=index < first_sent,
+                is_reply=index > 0 and branch[index - 1].role is Role.USER,
             )
             for index, message in enumerate(branch)
         )
@@ -175,6 +175,7 @@ class Conversation:
         return self.turns[-1].message if self.turns else None
 
     def branch_to(self, message_id: int | None) -> list[Message]:
+        """Return the messages from the root down to this one."""
         branch = []
         while message_id in self.by_id and message_id is not None:
             branch.append(self.by_id[message_id])
@@ -182,23 +183,30 @@ class Conversation:
         return branch[::-1]
 
     def sent(self, branch: Sequence[Message]) -> Sequence[Message]:
-        """The part of a branch that the model is given. The last question always is."""
+        """Return the part of a branch that the model gets. It always holds the last question."""
         return branch[min(self.left_out, last_question(branch)) :]
 
 
 def last_question(branch: Sequence[Message]) -> int:
+    """Return the index of the last message from the user, or 0 if there is none."""
     backwards = range(len(branch) - 1, -1, -1)
     return next((index for index in backwards if branch[index].role is Role.USER), 0)
 
 
 def automatic_title(text: str, attachments: Sequence[Attachment] = ()) -> str:
-    """The first words of the first message. Asking the model would evict the chat's cache."""
+    """Make a title from the first words of the first message.
+
+    Asking the model for a title would evict the chat from the engine's prompt cache.
+    """
     lines = (line.strip(" \t#>*`") for line in text[:2000].splitlines() if "```" not in line)
     words = " ".join(next(filter(None, lines), "").split())
     sentence = re.match(r".{12,}?([.?!](?= )|[。？！])", words)
-    words = sentence.group() if sentence else words
+    if sentence:
+        words = sentence.group()
     if len(words) > _AUTOMATIC_TITLE_CHARS:
         head = words[:_AUTOMATIC_TITLE_CHARS]
         whole_words = head.rpartition(" ")[0]
-        words = (whole_words if len(whole_words) > len(head) / 2 else head).rstrip(",;:") + "…"
+        if len(whole_words) > len(head) / 2:
+            head = whole_words
+        words = head.rstrip(",;:") + "…"
     return words or next((attachment.name for attachment in attachments), "Untitled")

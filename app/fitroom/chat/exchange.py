@@ -1,4 +1,4 @@
-"""Chats as files: Markdown to read, and JSON to import again."""
+"""Exports chats as Markdown or JSON, and reads exports back."""
 
 import re
 import zipfile
@@ -18,6 +18,7 @@ from fitroom.chat.conversation import (
     automatic_title,
 )
 from fitroom.chat.foreign import foreign_chats
+from fitroom.chat.prompt import code_fence
 from fitroom.chat.wording import call_title, stats_line
 from fitroom.core.errors import FitroomError
 from fitroom.storage.files import decode_text, read_text
@@ -37,7 +38,7 @@ class _Export(msgspec.Struct):
 
 
 def to_json(chats: Sequence[Conversation]) -> bytes:
-    """Every branch, with its attachments in base64. Drafts stay behind."""
+    """Export every branch of the chats, with attachments in base64. Drafts are left out."""
     sent = [msgspec.to_builtins(_portable(chat)) for chat in chats]
     for chat in sent:
         del chat["draft"], chat["draft_attachments"]
@@ -46,13 +47,16 @@ def to_json(chats: Sequence[Conversation]) -> bytes:
 
 
 def _portable(chat: Conversation) -> Conversation:
-    """A file must never choose a program to run, so the model and the tools stay behind."""
+    """Remove the model, the tool servers and the draft's attachments.
+
+    An imported file must never choose a program to run.
+    """
     options = replace(chat.options, model=None, tool_servers=())
     return replace(chat, options=options, draft_attachments=())
 
 
 def to_markdown(chat: Conversation) -> str:
-    """The branch that is shown."""
+    """Export the branch that is shown as Markdown."""
     parts = [f"# {chat.title}"]
     if chat.options.system_prompt:
         parts += ["## System prompt", chat.options.system_prompt]
@@ -69,18 +73,22 @@ def _markdown_of(message: Message) -> list[str]:
         parts.append("\n".join(f"> {line}" for line in ["**Thinking**", "", *thinking.split("\n")]))
     for call in message.calls:
         text = f"{shown_arguments(call)}\n\n{call.result}".strip()
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", text))])
+        fence = code_fence(text)
         parts += [f"*{call_title(call)}*", f"{fence}\n{text}\n{fence}"]
     content = message.content.strip()
     # An answer that was cut inside a code block would swallow the rest of the file.
-    open_fence = sum(line.lstrip().startswith("```") for line in content.split("\n")) % 2
-    parts.append(content + "\n```" * open_fence)
+    fences = sum(line.lstrip().startswith("```") for line in content.split("\n"))
+    if fences % 2:
+        content += "\n```"
+    parts.append(content)
     figures = stats_line(message.stats)
-    return [*parts, figures and f"*{figures}*"]
+    if figures:
+        parts.append(f"*{figures}*")
+    return parts
 
 
 def read_export(path: Path) -> list[Conversation]:
-    """One of Fitroom's, of LM Studio's or of llama.cpp's web page."""
+    """Read the chats in an export from Fitroom, LM Studio or llama.cpp's web page."""
     try:
         chats = [chat for text in _texts_of(path) for chat in _chats_in(text.strip())]
         return [_checked(chat) for chat in chats if chat.messages]
@@ -121,6 +129,7 @@ def _chats_in(text: str) -> list[Conversation]:
 
 
 def _checked(chat: Conversation) -> Conversation:
+    """Validate an imported chat, and return it with a clean title and folder."""
     seen: set[int | None] = {None}
     for message in chat.messages:
         if message.id in seen:

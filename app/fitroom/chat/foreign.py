@@ -19,7 +19,7 @@ _PICTURES = ("image/png", "image/jpeg")
 
 
 def foreign_chats(records: list[Any]) -> list[Conversation]:
-    """`records` are a file's JSON values. Empty if they are neither program's."""
+    """Convert a file's JSON values to chats. Return none if neither program wrote them."""
     chats = []
     pages = []
     for record in records:
@@ -32,14 +32,17 @@ def foreign_chats(records: list[Any]) -> list[Conversation]:
         elif record.get("type") == "message" and pages:
             pages[-1][1].append(record["message"])
         elif "createdAt" in record and all("versions" in turn for turn in record["messages"]):
-            chats.append(_of_lm_studio(record))
-    chats += [_of_llama_cpp(*page) for page in pages]
-    # Building them checked no type, and the round trip checks every one.
+            chats.append(_from_lm_studio(record))
+    chats += [_from_llama_cpp(*page) for page in pages]
+    # Nothing above checks types. Encoding and decoding the chats checks every field.
     return msgspec.json.decode(msgspec.json.encode(chats), type=list[Conversation], strict=False)
 
 
-def _of_lm_studio(chat: Fields) -> Conversation:
-    """Each turn is a list of versions, and the next turn answers the one that is selected."""
+def _from_lm_studio(chat: Fields) -> Conversation:
+    """Convert a chat from LM Studio.
+
+    Each turn is a list of versions, and the next turn replies to the selected version.
+    """
     settings = (chat.get("perChatPredictionConfig") or {}).get("fields", ())
     prompts = [each["value"] for each in settings if each["key"] == "llm.prediction.systemPrompt"]
     system_prompt = next(filter(None, prompts), chat.get("systemPrompt") or "")
@@ -76,9 +79,11 @@ def _with_step(message: Message, step: Fields) -> Message:
     thinks = (step.get("style") or {}).get("type") == "thinking"
     for part in step.get("content") or ():
         call_id = str(part.get("toolCallRequestId") or part.get("callId"))
-        if part["type"] == "text":
-            message = _with_text(message, *(("", part["text"]) if thinks else (part["text"], "")))
-        elif part["type"] == "file":  # the file itself lies elsewhere in LM Studio's folder
+        if part["type"] == "text" and thinks:
+            message = _with_text(message, "", part["text"])
+        elif part["type"] == "text":
+            message = _with_text(message, part["text"], "")
+        elif part["type"] == "file":  # the file itself is stored elsewhere in LM Studio's folder
             message = _with_file(message, _missing(part.get("name") or "A file"))
         elif part["type"] == "toolCallRequest":
             arguments = msgspec.json.encode(part.get("parameters") or {}).decode()
@@ -95,14 +100,18 @@ def _with_step(message: Message, step: Fields) -> Message:
     return message
 
 
-def _of_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
-    """Its entries are a tree. A tool's result, and what follows it, join the answer that called."""
+def _from_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
+    """Convert a chat from llama.cpp's web page, whose entries form a tree.
+
+    A tool's result, and the text that follows it, become part of the answer that called the tool.
+    """
     children: defaultdict[object, list[Fields]] = defaultdict(list)
     known = {entry["id"] for entry in entries}
     for entry in sorted(entries, key=lambda entry: _seconds(entry.get("timestamp"))):
-        children[entry.get("parent") if entry.get("parent") in known else None].append(entry)
+        parent_id = entry.get("parent") if entry.get("parent") in known else None
+        children[parent_id].append(entry)
     messages: dict[int, Message] = {}
-    ids: dict[object, int | None] = {None: None}  # of the message that each entry became part of
+    ids: dict[object, int | None] = {None: None}  # the message that each entry became part of
     system_prompt = ""
     for parent, entry in _parents_first(children):
         above = messages.get(ids[parent.get("id")] or 0)
@@ -145,12 +154,15 @@ def _with_entry(message: Message, entry: Fields) -> Message:
     thinking = entry.get("reasoningContent") or entry.get("thinking") or ""
     message = _with_text(message, entry["content"] or "", thinking)
     calls = entry.get("toolCalls") or []
-    for call in msgspec.json.decode(calls) if isinstance(calls, str) else calls:
+    if isinstance(calls, str):
+        calls = msgspec.json.decode(calls)
+    for call in calls:
         asked = call["function"]
         message = _with_call(message, ToolCall(call["id"], asked["name"], asked["arguments"]))
     for extra in entry.get("extra") or ():
         message = _with_file(message, _attachment(extra))
-    if message.role is Role.ASSISTANT and (figures := entry.get("timings")):
+    figures = entry.get("timings")
+    if message.role is Role.ASSISTANT and figures:
         tokens = figures.get("predicted_n") or 0
         ms = figures.get("predicted_ms")
         timings = Timings(tokens, decode_tps=tokens / ms * 1000 if ms else None)
@@ -178,10 +190,10 @@ def _missing(name: str) -> Attachment:
 def _with_text(message: Message, content: str, reasoning: str) -> Message:
     if message.role is Role.ASSISTANT and content.lstrip().startswith("<think>"):
         tags = TagSplitter()
-        (content, tagged, _) = tags.feed(content)
+        content, tagged, _ = tags.feed(content)
         held = tags.finish()
-        content = content + held[0]
-        reasoning = reasoning + tagged + held[1]
+        content += held[0]
+        reasoning += tagged + held[1]
     gap = "\n\n" if message.content and content else ""
     content = message.content + gap + content
     reasoning = message.reasoning + reasoning

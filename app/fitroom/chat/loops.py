@@ -1,4 +1,4 @@
-"""Notices an answer that has fallen into repeating itself."""
+"""Detects an answer that keeps repeating itself."""
 
 _PROBE_CHARS = 48
 _MAX_PERIOD_CHARS = 2000
@@ -6,7 +6,10 @@ _CHECK_EVERY_CHARS = 200
 
 
 def is_looping(text: str, repeats: int = 4, min_chars: int = 600) -> bool:
-    """Whether `text` ends in one passage, `repeats` times over and for at least `min_chars`."""
+    """Return whether `text` ends in one passage repeated `repeats` times.
+
+    The repetition must also cover at least `min_chars` characters.
+    """
     if len(text) < min_chars:
         return False
     probe = text[-_PROBE_CHARS:]
@@ -26,7 +29,7 @@ def is_looping(text: str, repeats: int = 4, min_chars: int = 600) -> bool:
 
 
 class LoopWatch:
-    """Looks at a growing text now and then, so that a token costs next to nothing."""
+    """Checks a growing text for loops only now and then, so that each token costs little."""
 
     def __init__(self) -> None:
         self._checked_chars = 0
@@ -39,5 +42,5 @@ class LoopWatch:
         return self._looping
 
     def hopeless(self, text: str) -> bool:
-        """Whether it has gone on for longer than anybody would have asked for."""
+        """Return whether the repetition is longer than anybody would have asked for."""
         return self.looping(text) and is_looping(text, repeats=12, min_chars=8000)

@@ -1,4 +1,4 @@
-"""Named sets of a system prompt and sampling, and which of them a new chat begins with."""
+"""Presets, which are named sets of chat options, and the defaults for new chats."""
 
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
@@ -17,24 +17,31 @@ class ChatSettings:
     model_presets: dict[str, str] = field(default_factory=dict)  # by the model's ref
 
     def default_for(self, ref: str | None) -> str:
+        """Return the name of the model's default preset, else the general default, else ""."""
         names = (self.model_presets.get(ref or "", ""), self.default_preset)
         return next((name for name in names if name in self.presets), "")
 
     def applied(self, name: str, options: Options) -> Options:
-        """The chat keeps its model and tools. Without a name it gets the plain settings."""
+        """Return the named preset's options, or the plain settings if there is no such preset.
+
+        The chat keeps its model and its tool servers.
+        """
         preset = self.presets.get(name) or Options(self.system_prompt, options.thinking)
         return replace(
             preset, preset_name=name, tool_servers=options.tool_servers, model=options.model
         )
 
     def is_unchanged(self, options: Options) -> bool:
-        """Whether they are still what their preset, or the lack of one, made them."""
+        """Return whether the options still equal their preset, or the plain settings."""
         return self.applied(options.preset_name, options) == options
 
     def title_of(self, options: Options) -> str:
+        """Return the name of the options' preset, with a note if they have changed since."""
         if options.preset_name not in self.presets:
             return ""
-        return options.preset_name + ("" if self.is_unchanged(options) else " (changed)")
+        if self.is_unchanged(options):
+            return options.preset_name
+        return f"{options.preset_name} (changed)"
 
     def with_preset(self, name: str, options: Options) -> "ChatSettings":
         preset = replace(options, preset_name="", tool_servers=(), model=None)
@@ -49,7 +56,10 @@ class ChatSettings:
         )
 
     def with_default(self, name: str, ref: str | None) -> "ChatSettings":
-        """For one model, or else for every new chat. An empty name takes the default away."""
+        """Set the default preset of one model, or of every new chat if `ref` is None.
+
+        An empty name removes the default.
+        """
         if ref is None:
             return replace(self, default_preset=name)
         chosen = {**self.model_presets, ref: name}

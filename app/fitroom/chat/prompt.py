@@ -1,6 +1,7 @@
-"""Turns a branch into the messages of a request, and reckons how much of the context they take."""
+"""Turns a branch into the messages of a request, and estimates how many tokens they take."""
 
 import base64
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,43 +12,50 @@ from fitroom.chat.conversation import Attachment, Conversation, Message, Role, l
 from fitroom.net.chat_api.request import Json
 
 _TEMPLATE_TOKENS = 5  # the marks that a chat template puts around a message
-_SHARE_KEPT = 0.6  # of the context, after leaving turns out, so that the chat can go on a while
+_SHARE_KEPT = 0.6  # leaving turns out cuts the prompt to this share of the context, to leave room
 
 
 def wire_messages(system_prompt: str, branch: Sequence[Message], sees: bool) -> list[Json]:
-    """Earlier thinking is not sent again. A final answer is one to continue, and keeps its own."""
+    """Return a branch as messages in the format of OpenAI's API.
+
+    Earlier reasoning is not sent again. An answer at the end of the branch is about to be
+    continued, so it keeps its reasoning.
+    """
     messages: list[Json] = []
     if system_prompt.strip():
         messages.append({"role": "system", "content": system_prompt})
     for message in _alternating(branch):
-        thinks = message is branch[-1]
+        is_last = message is branch[-1]
         written = 0
         thought = 0
         for _, group in groupby(message.calls, key=lambda call: call.round):
             calls = list(group)
             content = message.content[written : calls[0].content_at]
-            reasoning = message.reasoning[thought : calls[0].reasoning_at] if thinks else ""
+            reasoning = message.reasoning[thought : calls[0].reasoning_at] if is_last else ""
             messages += round_messages(content, reasoning, calls)
             written = calls[0].content_at
             thought = calls[0].reasoning_at
         content, reasoning = message.last_round
         if message.role is Role.USER:
             messages.append({"role": "user", "content": _content(message, sees)})
-        elif thinks and reasoning:
+        elif is_last and reasoning:
             messages.append(
                 {"role": "assistant", "content": content, "reasoning_content": reasoning}
             )
-        elif content or not thinks:  # a template may refuse a question straight after a result
+        elif content or not is_last:  # a template may refuse a question straight after a result
             messages.append({"role": "assistant", "content": content or "(No answer.)"})
     return messages
 
 
 def _alternating(branch: Sequence[Message]) -> list[Message]:
-    """Many templates refuse two questions or answers in a row, or an answer that comes first."""
+    """Merge and drop messages so that questions and answers alternate.
+
+    Many templates refuse two questions or two answers in a row, or an answer that comes first.
+    """
     turns: list[Message] = []
     for message in branch:
-        has_said = turns and (message.content.strip() or message.calls)
-        if message.role is Role.ASSISTANT and not has_said and message is not branch[-1]:
+        is_worth_sending = turns and (message.content.strip() or message.calls)
+        if message.role is Role.ASSISTANT and not is_worth_sending and message is not branch[-1]:
             continue
         if turns and turns[-1].role is message.role:
             earlier = turns.pop()
@@ -73,7 +81,9 @@ def _content(message: Message, sees: bool) -> str | list[Json]:
     parts: list[Json] = [
         {"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images
     ]
-    return [*parts, {"type": "text", "text": text}] if text else parts
+    if text:
+        parts.append({"type": "text", "text": text})
+    return parts
 
 
 def _data_url(image: Attachment) -> str:
@@ -84,16 +94,25 @@ def _quoted(file: Attachment) -> str:
     if file.is_image:
         return f"[An image, {file.name}, which you cannot see.]"
     text = file.data.decode(errors="replace").rstrip("\n")
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", text))])
+    fence = code_fence(text)
     return f"File: {file.name}\n{fence}\n{text}\n{fence}"
 
 
+def code_fence(text: str) -> str:
+    """Return a Markdown fence that is longer than any fence inside `text`."""
+    longest = max((len(run) for run in re.findall("`{3,}", text)), default=2)
+    return "`" * (longest + 1)
+
+
 def estimate_tokens(text: str) -> int:
+    """Estimate the tokens of a text, at one token for each 3.7 bytes of UTF-8."""
     # Counting bytes gives a Chinese character most of a token, and an English word about one.
-    return -(-len(text.encode(errors="replace")) * 10 // 37)
+    size = len(text.encode(errors="replace"))
+    return math.ceil(size * 10 / 37)
 
 
 def message_tokens(message: Message) -> int:
+    """Estimate the tokens that a message takes in a prompt, without its reasoning."""
     files = sum(file.tokens for file in message.attachments)
     results = sum(estimate_tokens(call.result) + _TEMPLATE_TOKENS for call in message.calls)
     if message.stats and message.stats.timings.tokens and message.content:
@@ -107,7 +126,10 @@ def prompt_tokens(system_prompt: str, branch: Sequence[Message]) -> int:
 
 
 def context_used(chat: Conversation, tools_tokens: int = 0) -> int:
-    """What the engine counted for the last answer, where it did, and an estimate of the rest."""
+    """Return how many tokens of the context the chat uses.
+
+    This takes the engine's count for the last answer that has one, and estimates the rest.
+    """
     branch = [turn.message for turn in chat.turns if not turn.left_out]
     for index in reversed(range(len(branch))):
         stats = branch[index].stats
@@ -119,15 +141,15 @@ def context_used(chat: Conversation, tools_tokens: int = 0) -> int:
 def turns_to_leave_out(
     chat: Conversation, branch: Sequence[Message], counted: int | None, context: int | None
 ) -> int | None:
-    """How many of the branch's first messages to leave out; None if no more of them can be.
+    """Return how many of the branch's first messages to leave out, or None if that cannot help.
 
-    `counted` is the engine's figure for what was sent, to which the estimates are scaled.
+    `counted` is the engine's token count for what was sent. The estimates are scaled to match it.
     """
     sent = chat.sent(branch)
     first = len(branch) - len(sent)
     last = last_question(branch)
     left = prompt_tokens(chat.options.system_prompt, sent)
-    context = context or counted or left  # where the server did not say, it is just full
+    context = context or counted or left  # if the server gave no size, assume that it is just full
     scale = (counted or context) / max(left, 1)
     for index in range(first + 1, last + 1):
         left -= message_tokens(branch[index - 1])

@@ -1,4 +1,4 @@
-"""How words are chosen: by the publisher's advice for a kind of answer, or by the user's values."""
+"""Chooses the sampling settings of a request, from the publisher's advice or the user's values."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +13,7 @@ from fitroom.net.chat_api.request import Json, dialect_of
 
 Advice = tuple[tuple[str, Sampling], ...]  # as in Model.sampling
 
-# Each is a name and what it is for. All but the first and last are keys of a model's advice.
+# Each mode has a title and a description. All but the first and last are keys of a model's advice.
 SAMPLING_MODES = {
     "auto": ("Automatic", "The publisher's advice, with or without thinking."),
     "thinking": ("Thinking", "The publisher's advice for reasoning about general questions."),
@@ -25,13 +25,17 @@ ENGINE_DEFAULTS = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05, pr
 
 
 def offered(advice: Advice) -> list[str]:
+    """Return the sampling modes that a model with this advice can use."""
     return [key for key in SAMPLING_MODES if key in ("auto", "custom") or key in dict(advice)]
 
 
 def sampling_for(
     options: Options, advice: Advice, of_server: Sampling | None = None
 ) -> Sampling | None:
-    """None where the publisher gave no advice: the server's own values then hold."""
+    """Return the sampling settings for a request.
+
+    None means that the publisher gave no advice, so the server's own values apply.
+    """
     if options.preset == "custom" and options.sampling is not None:
         return options.sampling
     by_key = dict(advice)
@@ -45,6 +49,7 @@ def sampling_for(
 
 
 def advanced_fields(endpoint: Endpoint, options: Options) -> Json:
+    """Return the request fields for the advanced options, named as this server expects."""
     spellings = dialect_of(endpoint).spellings
     fields = {key: getattr(options, name) for name, key in spellings.items()}
     fields |= {"seed": options.seed, "stop": options.stop or None}
@@ -56,6 +61,7 @@ def advanced_fields(endpoint: Endpoint, options: Options) -> Json:
 
 
 def parsed_schema(text: str) -> Json | None:
+    """Parse the user's JSON schema, or return None if the text is blank."""
     if not text.strip():
         return None
     try:

@@ -23,13 +23,14 @@ def _spaced(text: str) -> str:
 
 
 def _folded(text: str) -> str:
-    """Without case and accents, as the index is."""
+    """Remove case and accents, as the index does."""
     if text.isascii():
         return text.lower()
     return _ACCENTS.sub("", unicodedata.normalize("NFD", text.casefold()))
 
 
 def index(connection: sqlite3.Connection, chat_id: int, message_id: int, text: str) -> None:
+    """Add a message to the index. The row id holds the chat's id above the message's id."""
     connection.execute(
         "INSERT OR REPLACE INTO message_words (rowid, words) VALUES (?, ?)",
         ((chat_id << 32) + message_id, _spaced(text)),
@@ -37,32 +38,35 @@ def index(connection: sqlite3.Connection, chat_id: int, message_id: int, text: s
 
 
 def forget(connection: sqlite3.Connection, chat_id: int, message_id: int = 0) -> None:
-    """One message, or else the whole chat."""
+    """Remove one message from the index, or the whole chat if `message_id` is 0."""
     first = (chat_id << 32) + message_id
     span = (first, first + (1 if message_id else 1 << 32))
     connection.execute("DELETE FROM message_words WHERE rowid >= ? AND rowid < ?", span)
 
 
 def search(connection: sqlite3.Connection, chats: list[Summary], query: str) -> list[Summary]:
-    """Those of `chats` whose title, or one of whose messages, holds every word of the query."""
+    """Return the chats whose title, or one of whose messages, holds every word of the query."""
     words = query.replace("\0", " ").split()[:_MAX_WORDS]
     hits = _hits(connection, words)
     folded = [_folded(word) for word in words]
     found = [c for c in chats if c.id in hits or all(w in _folded(c.title) for w in folded)]
-    return [
-        replace(chat, message_id=hit, excerpt=_excerpt(connection, hit, words))
-        if (hit := hits.get(chat.id))
-        else chat
-        for chat in found[:MAX_RESULTS]
-    ]
+    results = []
+    for chat in found[:MAX_RESULTS]:
+        message_id = hits.get(chat.id)
+        if message_id:
+            excerpt = _excerpt(connection, message_id, words)
+            chat = replace(chat, message_id=message_id, excerpt=excerpt)
+        results.append(chat)
+    return results
 
 
 def _hits(connection: sqlite3.Connection, words: list[str]) -> dict[int, int]:
-    """The newest matching message of each chat."""
+    """Return the id of the newest matching message, by chat id."""
     words = [word for word in words if any(map(str.isalnum, word))]
     if not words:
         return {}
-    # Quoted, nothing is an operator. The last word may be unfinished; one letter says too little.
+    # Quotes keep a word from being read as an operator. The last word may be unfinished, so it
+    # matches as a prefix, unless it is a single letter, which would match too much.
     phrases = " ".join('"' + _spaced(word).replace('"', '""') + '"' for word in words)
     unfinished = "*" if len(words[-1]) > 1 else ""
     rows = connection.execute(

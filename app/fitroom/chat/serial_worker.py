@@ -1,4 +1,4 @@
-"""One thread that carries out steps in order, and saves typing only now and then."""
+"""A thread that runs steps in order, and batches the saves of what the user types."""
 
 import queue
 import threading
@@ -25,20 +25,20 @@ class SerialWorker:
                 self._thread.start()
 
     def do(self, step: Step, typing: bool = False) -> None:
-        """Unless the step is only more `typing`, what was typed is saved before it."""
+        """Queue a step. Pending saves run before it, unless the step is only more `typing`."""
         self._queue.put((step, typing))
         self.start()
 
     def close(self) -> None:
-        """Returns once every earlier step is done, and all typing saved."""
+        """Wait until every earlier step and every pending save is done, and stop the thread."""
         if self._thread.is_alive():
             self._queue.put((None, False))
             self._thread.join()
 
-    # These two are for steps to call.
+    # Only steps may call the next two methods.
 
     def save_soon(self, what: Hashable, save: Step) -> None:
-        """It takes the place of an earlier save of the same thing."""
+        """Run `save` after a short delay. It replaces a pending save with the same key."""
         if not self._unsaved:
             self._save_at = time.monotonic() + _TYPING_SAVED_AFTER_S
         self._unsaved[what] = save
@@ -62,7 +62,8 @@ class SerialWorker:
 
     def _save(self) -> None:
         while self._unsaved:
-            self._try(self._unsaved.popitem()[1])
+            _, save = self._unsaved.popitem()
+            self._try(save)
 
     def _try(self, step: Step) -> None:
         try:

@@ -40,7 +40,7 @@ class ChatStore:
         self._database = database
 
     def tidy(self) -> None:
-        """At start: close the answers that were being written, and remove deleted chats."""
+        """Mark unfinished answers as interrupted and remove deleted chats. Call this at start."""
         with self._database.transaction() as db:
             for row in db.execute("SELECT * FROM messages WHERE ending = 'writing'").fetchall():
                 _save_answer(db, row["chat_id"], replace(_message(row), ending=Ending.INTERRUPTED))
@@ -49,6 +49,7 @@ class ChatStore:
             db.execute("DELETE FROM chats WHERE deleted_at NOT NULL")
 
     def summaries(self, query: str = "") -> list[Summary]:
+        """List the chats that have messages and match the query, pinned and newest first."""
         with self._database.reading() as db:
             rows = db.execute(
                 "SELECT id, title, pinned, updated_at, folder FROM chats "
@@ -75,7 +76,10 @@ class ChatStore:
         return self._first_id("deleted_at IS NULL ORDER BY opened_at DESC")
 
     def blank(self, options: Options) -> int:
-        """The chat without messages, which holds the draft of the next one."""
+        """Return the id of the chat without messages, and create it if there is none.
+
+        That chat holds the draft of the next new chat.
+        """
         chat_id = self._first_id(f"deleted_at IS NULL AND NOT {_HAS_MESSAGES}")
         if chat_id:
             return chat_id
@@ -89,13 +93,7 @@ class ChatStore:
                 raise FitroomError("no_chat", "That chat is no longer in the store.")
             files: defaultdict[int | None, tuple[Attachment, ...]] = defaultdict(tuple)
             for row in db.execute("SELECT * FROM attachments WHERE chat_id = ?", (chat_id,)):
-                name = row["name"]
-                kind = row["media_type"]
-                counted = bool(row["counted"])
-                # A full disk can keep a store from being migrated, and so from having these.
-                read_as = map(dict(row).get, ("encoding", "original"))
-                file = Attachment(name, kind, row["data"], row["tokens"], counted, *read_as)
-                files[row["message_id"]] += (file,)
+                files[row["message_id"]] += (_attachment(row),)
             rows = db.execute("SELECT * FROM messages WHERE chat_id = ? ORDER BY id", (chat_id,))
             messages = tuple(_message(row, files.get(row["id"], ())) for row in rows)
         return Conversation(
@@ -114,7 +112,7 @@ class ChatStore:
         )
 
     def add_chats(self, chats: Iterable[Conversation]) -> list[int]:
-        """Store copies under new ids: all of them, or none."""
+        """Store copies of the chats under new ids, in one transaction, and return the ids."""
         with self._database.transaction() as db:
             return [_insert_chat(db, chat) for chat in chats]
 
@@ -135,16 +133,18 @@ class ChatStore:
         return message
 
     def save_answer(self, chat_id: int, answer: Message) -> None:
-        """An answer that ended before its first token is removed."""
+        """Save an answer, or remove it if it ended before its first token."""
         with self._database.transaction() as db:
             _save_answer(db, chat_id, answer)
 
     def delete_message(self, chat: Conversation, message_id: int) -> None:
-        """Its replies stay, and follow the message before it."""
+        """Delete a message. Its replies are kept, and become replies to its parent."""
         parent_id = chat.by_id[message_id].parent_id
         shown = [t.message.id for t in chat.turns]
         leaf_id = next((each for each in reversed(shown) if each != message_id), None)
-        left_out = chat.left_out - (message_id in shown[: chat.left_out])
+        left_out = chat.left_out
+        if message_id in shown[:left_out]:
+            left_out -= 1
         with self._database.transaction() as db:
             db.execute(
                 "UPDATE messages SET parent_id = ? WHERE chat_id = ? AND parent_id = ?",
@@ -207,7 +207,10 @@ def _encoded(value: object) -> str:
 
 
 def _encoded_calls(message: Message) -> str | None:
-    """An unfinished call is stored as stopped, which is what it will be if Fitroom ends now."""
+    """Encode a message's tool calls.
+
+    An unfinished call is stored as stopped, because that is its state if Fitroom exits now.
+    """
     unfinished = (CallState.WAITING, CallState.RUNNING)
     calls = [
         replace(c, state=CallState.STOPPED) if c.state in unfinished else c for c in message.calls
@@ -216,11 +219,25 @@ def _encoded_calls(message: Message) -> str | None:
 
 
 def _decoded(decoder: msgspec.json.Decoder[T], text: str | None) -> T | None:
-    """Missing or unreadable extras must never keep a chat from opening."""
+    """Decode JSON, or return None: a missing or unreadable field must not stop a chat opening."""
     try:
         return decoder.decode(text) if text else None
     except (ValueError, TypeError):
         return None
+
+
+def _attachment(row: sqlite3.Row) -> Attachment:
+    # A full disk can prevent a migration, so the last two columns may be missing.
+    columns = dict(row)
+    return Attachment(
+        name=row["name"],
+        media_type=row["media_type"],
+        data=row["data"],
+        tokens=row["tokens"],
+        counted=bool(row["counted"]),
+        encoding=columns.get("encoding"),
+        original=columns.get("original"),
+    )
 
 
 def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Message:
@@ -251,7 +268,7 @@ def _insert(db: sqlite3.Connection, table: str, **values: object) -> int:
 
 def _save_answer(db: sqlite3.Connection, chat_id: int, answer: Message) -> None:
     finished = answer.ending is not Ending.WRITING
-    # A restored store reuses ids, so the time of its making is part of an answer's identity.
+    # A restored store reuses ids, so an answer is also identified by its creation time.
     same = "id = ? AND chat_id = ? AND created_at = ?"
     identity = (answer.id, chat_id, answer.created_at)
     if finished and answer.is_empty:

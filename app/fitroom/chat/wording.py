@@ -1,4 +1,4 @@
-"""How an answer's figures and its ending are put to the reader."""
+"""The texts that describe an answer to the user: its statistics, progress and ending."""
 
 from fitroom.chat.conversation import Attachment, Ending, Message, Stats
 from fitroom.core import units
@@ -47,6 +47,7 @@ def figures_line(stats: Stats | None) -> str:
 
 
 def ending_note(message: Message) -> str:
+    """Return the note that says why an answer is incomplete, or "" if it needs none."""
     if message.last_round[1] and not message.content.strip():
         if message.ending in (Ending.LENGTH, Ending.COMPLETE):
             return "Every token went on thinking, so there is no answer yet."
@@ -56,7 +57,11 @@ def ending_note(message: Message) -> str:
 
 
 def waiting_line(progress: Progress) -> str:
-    """The engine reports after each batch, which can take many seconds: 0% would look stuck."""
+    """Describe the progress before the first token.
+
+    The engine reports only after each batch, which can take many seconds. 0% would look stuck, so
+    it is not shown.
+    """
     if not progress.total:
         return f"{progress.step}…"
     tokens = counted(round(progress.total), "token")
@@ -76,6 +81,7 @@ def attachment_cost(attachment: Attachment) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 token" or "1,200 tokens"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

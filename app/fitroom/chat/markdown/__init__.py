@@ -1,1 +1,1 @@
-"""Markdown as a flat list of blocks, read a little at a time. Nothing in it is ever HTML."""
+"""Parses Markdown incrementally into a flat list of blocks. Nothing is ever treated as HTML."""

@@ -1,4 +1,4 @@
-"""What a message is made of. Each block becomes one paragraph, or one row of a table."""
+"""The parts of a parsed message. Each block becomes one paragraph, or one row of a table."""
 
 from enum import Enum, IntFlag, auto
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Style(IntFlag):
     STRUCK = auto()
     CODE = auto()
     MATH = auto()  # its text is LaTeX
-    DISPLAY = auto()  # with MATH: set large
+    DISPLAY = auto()  # with MATH: typeset in display style
 
 
 class BlockKind(Enum):
@@ -54,7 +54,7 @@ class Block(NamedTuple):
     marker: str = ""  # a bullet or a number
     level: int = 0  # of a heading
     cells: tuple[Cell, ...] = ()
-    runs_on: bool = False  # an enormous line, which goes on in the next block
+    runs_on: bool = False  # whether it is part of a very long line that continues in the next block
 
     @property
     def text(self) -> str:

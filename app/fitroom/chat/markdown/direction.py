@@ -1,4 +1,7 @@
-"""Whether text reads from right to left. Its first letter is no guide: that is often a name."""
+"""Decides whether text reads from right to left.
+
+The first letter alone is a poor guide, because text often starts with a name.
+"""
 
 import re
 
@@ -11,7 +14,14 @@ _FEW_WORDS = 4
 
 
 def is_right_to_left(text: str) -> bool:
-    if text.isascii() or not (words := len(_RIGHT_WORD.findall(text))):
+    """Return whether most words read from right to left.
+
+    They count three times if the text starts with one of them.
+    """
+    if text.isascii():
+        return False
+    words = len(_RIGHT_WORD.findall(text))
+    if not words:
         return False
     first = re.search(r"[^\W\d_]", text)
     leads = first is not None and bool(_RIGHT_WORD.match(first.group()))
@@ -19,14 +29,18 @@ def is_right_to_left(text: str) -> bool:
 
 
 def isolated(text: str) -> str:
-    """A title that keeps its own order in a label, whatever the direction of the window."""
+    """Wrap a title in Unicode isolates, so that the window's direction cannot reorder it."""
     if text.isascii() or not _RIGHT_WORD.search(text):
         return text
     return f"\u2067{text}\u2069" if is_right_to_left(text) else f"\u2066{text}\u2069"
 
 
 def block_direction(block: Block, after_right_to_left: bool) -> bool:
-    """A table follows its head, and a list item such as “Python” the text before it."""
+    """Return whether a block reads from right to left.
+
+    A table's rows follow its head, and a short list item such as “Python” follows the text before
+    it.
+    """
     if block.kind is BlockKind.TABLE_ROW or block.kind in (*CODE_KINDS, BlockKind.RULE):
         return after_right_to_left
     spans = (*block.spans, *(span for cell in block.cells for span in cell.spans))

@@ -25,7 +25,10 @@ class Formula(NamedTuple):
 
 
 def typeset(latex: str, display: bool, size_px: float, colour: str) -> Formula | None:
-    """None for what cannot be set faithfully, which is then shown as its source."""
+    """Typeset a formula, or return None if that cannot be done faithfully.
+
+    The caller then shows the formula's source.
+    """
     from xml.etree.ElementTree import tostring
 
     from ziamath.config import config
@@ -34,7 +37,7 @@ def typeset(latex: str, display: bool, size_px: float, colour: str) -> Formula |
     if len(latex) > MAX_LATEX_CHARS or _nesting(latex) > MAX_NESTING:
         return None
     if any(ord(letter) > 0x2BFF for letter in latex):
-        return None  # the math font has no Chinese, for one
+        return None  # the math font lacks these characters, such as Chinese
     for pattern, spelling in _SPELLINGS:
         latex = pattern.sub(spelling, latex)
     config.svg2 = False  # Qt draws no <use> of a <symbol>

@@ -15,7 +15,10 @@ _BARE_ADDRESS = re.compile(r"(https?://[!#-&(-;=?-_a-z~]*[\w/=#])", re.ASCII)
 
 
 def is_web_link(address: str) -> bool:
-    """A name before an @ makes an address look like another site's, so those stay text."""
+    """Return whether an address is an http or https link that is safe to make clickable.
+
+    A name before an @ makes an address look like another site's, so such an address stays text.
+    """
     try:
         parts = urlsplit(address)
     except ValueError:
@@ -28,13 +31,13 @@ def spans_of(tokens: Sequence[Token] | None) -> tuple[Span, ...]:
 
 
 def cell_spans(tokens: Sequence[Token] | None) -> tuple[Span, ...]:
-    """A cell has no other way to break its line than <br>."""
-    return tuple(
-        span
-        if span.style & (Style.CODE | Style.MATH)
-        else span._replace(text=_BREAK_TAG.sub(LINE_BREAK, span.text))
-        for span in spans_of(tokens)
-    )
+    """Return a table cell's spans, with <br> as a line break, since a cell has no other kind."""
+    spans = []
+    for span in spans_of(tokens):
+        if not span.style & (Style.CODE | Style.MATH):
+            span = span._replace(text=_BREAK_TAG.sub(LINE_BREAK, span.text))
+        spans.append(span)
+    return tuple(spans)
 
 
 def _title(token: Token, form: str) -> str:

@@ -1,4 +1,4 @@
-"""Parses Markdown into blocks, each with what it takes to start parsing again from there."""
+"""Parses Markdown into blocks, and records for each block how to resume parsing from it."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -42,7 +42,7 @@ def _parser() -> MarkdownIt:
 
 
 def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """At its own limit of nesting, the parser would drop the text."""
+    """Treat deeply nested text as a paragraph. At its own limit, the parser would drop it."""
     return state.level >= _MAX_DEPTH and paragraph(state, start, end, silent)
 
 
@@ -51,6 +51,8 @@ def parse_markdown(source: str, lexers: Lexers) -> list[Placed]:
 
 
 class _Flattener:
+    """Turns markdown-it's nested tokens into a flat list of blocks."""
+
     def __init__(self, lexers: Lexers) -> None:
         self._lexers = lexers
         self._placed: list[Placed] = []
@@ -104,7 +106,8 @@ class _Flattener:
         if token.type == "heading_open":
             self._add(line, Block(BlockKind.HEADING, spans, level=int(token.tag[1])))
             return
-        if self._marker and spans and (box := _BOXES.get(spans[0].text[:4])):
+        box = _BOXES.get(spans[0].text[:4]) if spans else None
+        if self._marker and box:
             self._marker = box
             spans = (spans[0]._replace(text=spans[0].text[4:]), *spans[1:])
         self._add(line, Block(BlockKind.TEXT, spans))

@@ -1,4 +1,4 @@
-"""The user's own text: shown as it was typed, but for code between backticks."""
+"""Parses the user's own text, which is shown as it was typed, except for code in backticks."""
 
 import re
 

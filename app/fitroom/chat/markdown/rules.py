@@ -15,6 +15,8 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline, emphasis, strikethrough
 
+# Bold and italics.
+
 _LITERAL = re.compile(
     r"(?<=[0-9A-Za-z])\*(?=[0-9A-Za-z])|(?<=[0-9a-z])\*\*(?=[0-9])|\b__[a-z]+(_[a-z]+)*__\b"
     r"|(?<=\b[a-z])\*\*(?=[a-z]\b)"
@@ -22,7 +24,10 @@ _LITERAL = re.compile(
 
 
 def emphasis_rule(state: StateInline, silent: bool) -> bool:
-    """CommonMark wants a space beside **「this」**, which Chinese and Japanese never have."""
+    """Parse emphasis marks, also where CommonMark would not accept them.
+
+    CommonMark requires a space beside **「this」**, which Chinese and Japanese never have.
+    """
     start = state.pos
     count = len(state.delimiters)
     mark = state.src[state.pos]
@@ -52,9 +57,11 @@ def _joins_marks(letter: str) -> bool:
     return not letter.isascii() and (letter.isalpha() or east_asian_width(letter) in "WF")
 
 
+# Fenced code.
+
 FENCE = re.compile(r"(`{3,}(?=[^`]*$)|~{3,})\s*(.*)")
 _AFTER_WORDS = re.compile(r"((?:\*\*)?[^\W\d_](?:(?!```).)*[:：](?:\*\*)?) *(```[\w+#-]+)")
-_HOLD_FENCES = ("markdown", "md")
+_NESTING_LANGUAGES = ("markdown", "md")
 
 
 def line_text(state: StateBlock, number: int) -> str:
@@ -62,10 +69,15 @@ def line_text(state: StateBlock, number: int) -> str:
 
 
 def fence_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """The token's `meta` has, for each line of code, the earlier ones that its reading needs."""
+    """Parse fenced code.
+
+    For each line of code, the token's `meta["needs"]` lists the earlier lines that are needed to
+    parse it again.
+    """
     text = line_text(state, start)
     lead = _AFTER_WORDS.fullmatch(text) if "```" in text else None  # as in Run this: ```sh
-    if state.is_code_block(start) or not (opening := FENCE.fullmatch(lead[2] if lead else text)):
+    opening = FENCE.fullmatch(lead[2] if lead else text)
+    if state.is_code_block(start) or not opening:
         return False
     if silent:
         return True
@@ -75,7 +87,7 @@ def fence_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         words.content = lead[1]
         words.children = []
         state.push("paragraph_close", "p", -1)
-    (marks, info) = opening.groups()
+    marks, info = opening.groups()
     indent = state.sCount[start]
     inner: list[int] = []  # the fences that are open inside a Markdown example
     needs: dict[int, tuple[int, ...]] = {}
@@ -88,7 +100,7 @@ def fence_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
                 break
             if not fence[2]:
                 inner.pop()
-            elif info.lower() in _HOLD_FENCES:
+            elif info.lower() in _NESTING_LANGUAGES:
                 inner.append(number)
         number += 1
     written = [line for line in range(start + 1, number) if not state.isEmpty(line)]
@@ -104,12 +116,15 @@ def fence_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return True
 
 
+# Windows paths.
+
 _PATH = re.compile(r"(?:\b[A-Za-z]:|%\w+%|~|(?<![\w.])\.\.?)(?:\\[^\\\n`|]+(?<! ))*$")
 _HIDDEN = re.compile(r"\\(?:\.\w|\$[A-Za-z]|\.\.\\|\*\.)")
 _LONGEST_PATH = 260
 
 
 def path_rule(state: StateInline, silent: bool) -> bool:
+    """Keep a backslash in a Windows path that CommonMark would take for an escape."""
     at = state.pos
     if not _HIDDEN.match(state.src, at, state.posMax):
         return False
@@ -121,12 +136,15 @@ def path_rule(state: StateInline, silent: bool) -> bool:
     return True
 
 
+# Tables.
+
 _RULER = re.compile(r"\|?\s*:?-+:?\s*(\|\s*:?-+:?\s*)*\|?")
 _MARKS = re.compile(r"(`+).+?\1|\\.|[$|]")
 _PIPE = re.compile(r"(?<!\\)\|")
 
 
 def table_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Parse a table, with as many columns as its head has."""
     if start + 2 > end or state.sCount[start + 1] < state.blkIndent:
         return False
     head = line_text(state, start)
@@ -137,7 +155,7 @@ def table_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     if silent:
         return True
     # The head decides: a model often miscounts the dashes of a wide table.
-    columns = len(_split(head, len(aligns)))
+    columns = len(_split_cells(head, len(aligns)))
     aligns = (aligns + ["left"] * columns)[:columns]
     state.push("table_open", "table", 1).map = [start, end]
     _push_row(state, start, aligns)
@@ -155,13 +173,17 @@ def table_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 
 def _alignment(dashes: str) -> str:
-    return "left" if not dashes.endswith(":") else "center" if dashes[0] == ":" else "right"
+    if not dashes.endswith(":"):
+        return "left"
+    return "center" if dashes.startswith(":") else "right"
 
 
 def _push_row(state: StateBlock, number: int, aligns: list[str]) -> None:
-    cells = _split(line_text(state, number), len(aligns))
+    cells = _split_cells(line_text(state, number), len(aligns))
     last = len(aligns) - 1
-    cells = [*cells[:last], *[""] * (last - len(cells)), "|".join(cells[last:])]
+    # Pad a short row, and join the extra cells of a long row into the last column.
+    padding = [""] * (last - len(cells))
+    cells = [*cells[:last], *padding, "|".join(cells[last:])]
     state.push("tr_open", "tr", 1).map = [number, number + 1]
     for text, align in zip(cells, aligns, strict=True):
         cell = state.push("inline", "", 0)
@@ -171,7 +193,7 @@ def _push_row(state: StateBlock, number: int, aligns: list[str]) -> None:
     state.push("tr_close", "tr", -1)
 
 
-def _split(row: str, columns: int) -> list[str]:
+def _split_cells(row: str, columns: int) -> list[str]:
     row = re.sub(r"^\||(?<!\\)\|$", "", row)
     cells = [""]
     at = 0
@@ -189,6 +211,8 @@ def _split(row: str, columns: int) -> list[str]:
     plain = _PIPE.split(row)
     return plain if len(cells) != columns and len(plain) == columns else cells
 
+
+# Formulas.
 
 _CLOSERS = {"$$": "$$", "\\[": "\\]"}
 _MAX_LINES = 60
@@ -209,6 +233,7 @@ _NO_SYMBOLS = re.compile(r"\W*|(?=.*\s)(?=.*[^\W\d]{2})[^=+<>]*")  # between two
 
 
 def formula_at(text: str, start: int, end: int) -> re.Match[str] | None:
+    """Match an inline formula at `start`. Return None for prices, ratings and other prose."""
     match = _INLINE.match(text, start, end)
     if match is None or match.lastgroup not in ("tight", "spaced", "display"):
         return match
@@ -225,12 +250,13 @@ def formula_at(text: str, start: int, end: int) -> re.Match[str] | None:
 
 
 def math_rules(parser: MarkdownIt) -> None:
-    parser.inline.ruler.before("escape", "math", _inline)
+    """Add the rules for inline and block formulas to a parser."""
+    parser.inline.ruler.before("escape", "math", _inline_math_rule)
     interrupts = ["paragraph", "blockquote", "list"]
-    parser.block.ruler.before("fence", "math_block", _block, {"alt": interrupts})
+    parser.block.ruler.before("fence", "math_block", _block_math_rule, {"alt": interrupts})
 
 
-def _inline(state: StateInline, silent: bool) -> bool:
+def _inline_math_rule(state: StateInline, silent: bool) -> bool:
     match = formula_at(state.src, state.pos, state.posMax)
     if match is None or match.lastgroup is None:
         return False
@@ -242,7 +268,7 @@ def _inline(state: StateInline, silent: bool) -> bool:
     return True
 
 
-def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+def _block_math_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     line = partial(line_text, state)
     closer = _CLOSERS.get(line(start)[:2])
     if closer is None:

@@ -1,7 +1,7 @@
-"""Reads a growing text so that the work for a new token does not depend on the text's length.
+"""Parses a growing text so that the work for a new token does not depend on the text's length.
 
-Only the tail is parsed each time. Blocks are settled, and never looked at again, once parsing
-from the block after them (with the lines that open its list, fence or table) gives the same result.
+Only the tail is parsed each time. A block is settled, and never parsed again, once parsing from the
+next block (with the lines that open its list, fence or table) gives the same result.
 """
 
 import re
@@ -14,8 +14,8 @@ from fitroom.chat.markdown.syntax import Lexers
 Parse = Callable[[str, Lexers], list[Placed]]
 STEP_CHARS = 1200  # the most new text that one step takes
 MAX_TAIL_CHARS = 5000
-_CODE_LINES_KEPT = 6  # a lexer may change its mind about the last few
-# Nothing that can begin or end any markup.
+_CODE_LINES_KEPT = 6  # more text may change how a lexer colours the last few lines
+# Matches text without any character that can begin or end markup.
 _ONLY_WORDS = re.compile(r"[^\x00-\x1f*_$`~|&<>\[\]\\/:]*")
 _SETTLED_WORDS = re.compile(r"\w\W*[^\W\d]{2}")  # a line with these is no longer a bullet or a rule
 
@@ -26,7 +26,7 @@ class BlockStream:
         self._lexers = lexers
         self.blocks: list[Block] = []
         self.read_chars = 0
-        self._settled = 0  # blocks
+        self._settled = 0  # how many blocks are settled
         self._tail_at = 0
         self._openers: list[str] = []
 
@@ -53,7 +53,10 @@ class BlockStream:
         return first
 
     def _add_words(self, text: str, end: int) -> bool:
-        """Most tokens only lengthen plain prose, and then there is no need to parse."""
+        """Append new text to the last block if it is plain prose, and return whether it was.
+
+        Most tokens only lengthen prose, and then there is no need to parse.
+        """
         block = self.blocks[-1] if len(self.blocks) > self._settled else None
         if block is None or block.kind is not BlockKind.TEXT or not block.spans:
             return False
@@ -76,6 +79,10 @@ class BlockStream:
         return [each for each in self._parse(source, self._lexers) if each.line >= len(openers)]
 
     def _settle(self, lines: list[str], placed: list[Placed], checked: bool) -> None:
+        """Settle the blocks before the last one that starts a line.
+
+        If `checked`, do so only when parsing from that block gives the same result.
+        """
         offset = len(self._openers)
         index = self._last_start(placed, offset + len(lines) - 1)
         if index is None:
@@ -94,7 +101,7 @@ class BlockStream:
 
     @staticmethod
     def _last_start(placed: list[Placed], unfinished_line: int) -> int | None:
-        """The last block that begins a line, and cannot turn into part of the one before it."""
+        """Find the last block that starts a line and cannot become part of the one before it."""
         for index in range(len(placed) - 1, 0, -1):
             block, line, _ = placed[index]
             kept = _CODE_LINES_KEPT if block.kind is BlockKind.CODE else 0
@@ -111,7 +118,7 @@ class BlockStream:
         return openers if in_leaf or not openers else [*openers, ""]
 
     def _break_tail(self, tail: str, placed: list[Placed]) -> None:
-        """One enormous paragraph or line: end it at a line's or a word's end, and go on afresh."""
+        """Split a very long paragraph or line at a line's or word's end, and start anew there."""
         gaps = (tail.rfind(gap, len(tail) // 2) for gap in ("\n", " "))
         end = next((at + 1 for at in gaps if at >= 0), len(tail))
         lines = tail[:end].removesuffix("\n").split("\n")
@@ -132,4 +139,5 @@ class BlockStream:
             self.blocks[-1] = self.blocks[-1]._replace(runs_on=True)
         self._settled = len(self.blocks)
         self._openers = openers
-        self._tail_at = self.read_chars = self._tail_at + end
+        self._tail_at += end
+        self.read_chars = self._tail_at

@@ -31,7 +31,10 @@ _SYNTAX = (  # the first that matches
 
 
 def load_lexer(language: str) -> "Lexer | None":
-    """Slow the first time for each language: it compiles hundreds of patterns."""
+    """Return the lexer for a language, or None if there is none.
+
+    The first call for each language is slow, because it compiles hundreds of patterns.
+    """
     from pygments.lexers import get_lexer_by_name
     from pygments.util import ClassNotFound
 
@@ -42,6 +45,7 @@ def load_lexer(language: str) -> "Lexer | None":
 
 
 def code_lines(code: str, lexer: "Lexer | None") -> list[tuple[Span, ...]]:
+    """Split code into lines of spans, which are coloured if there is a lexer."""
     plain = code.removesuffix("\n").split("\n") if code else []
     if lexer is None or any(len(line) > _MAX_LINE_CHARS for line in plain):
         return [(Span(line),) if line else () for line in plain]

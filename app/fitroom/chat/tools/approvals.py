@@ -1,4 +1,4 @@
-"""Calls that wait for the user's word, and the tools that a chat may call without asking."""
+"""Tool calls that wait for the user's approval, and the tools that a chat may call freely."""
 
 import queue
 import threading
@@ -24,10 +24,12 @@ class Approvals:
         self._lock = threading.Lock()
 
     def ask(self, chat_id: int, cancel: Cancel, call: ToolCall) -> bool:
+        """Return whether the call may run. Wait for the user unless the chat allows the tool."""
         key = (chat_id, call.server, call.name)
         if key in self._allowed:
             return True
-        replies = self._replies[chat_id] = queue.SimpleQueue()
+        replies: queue.SimpleQueue[Approval] = queue.SimpleQueue()
+        self._replies[chat_id] = replies
         try:
             self._publish(chat_id, call)
             with cancel.calling(lambda: replies.put(Approval.DENY)):
@@ -40,19 +42,26 @@ class Approvals:
         return approval is not Approval.DENY
 
     def decide(self, chat_id: int, call: ToolCall, approval: Approval) -> None:
-        """It names the call that the user saw, so that it can never answer for the next."""
+        """Answer a waiting call.
+
+        The caller names the call that the user saw, so that the decision can never apply to the
+        next one.
+        """
         with self._lock:
             if self.waiting.value.get(chat_id) is call:
                 self._replies[chat_id].put(approval)
 
     def forget(self, server: str) -> None:
+        """Withdraw every chat's approvals of this server's tools."""
         self._allowed -= {key for key in list(self._allowed) if key[1] == server}
 
     def forget_chat(self, chat_id: int | None) -> None:
-        """None is every chat."""
+        """Withdraw the approvals of one chat, or of every chat if `chat_id` is None."""
         self._allowed -= {key for key in list(self._allowed) if chat_id in (None, key[0])}
 
     def _publish(self, chat_id: int, call: ToolCall | None) -> None:
         with self._lock:
-            others = {key: each for key, each in self.waiting.value.items() if key != chat_id}
-            self.waiting.publish(others | {chat_id: call} if call else others)
+            waiting = {key: each for key, each in self.waiting.value.items() if key != chat_id}
+            if call:
+                waiting[chat_id] = call
+            self.waiting.publish(waiting)

@@ -20,18 +20,20 @@ class ChatTools:
         self.saved = SavedServers(workspace)
         self.toolbox = Toolbox(self.saved.get)
         self.approvals = Approvals()
-        self.costs: Feed[Mapping[str, int]] = Feed({})  # in tokens, of each that has run
+        self.costs: Feed[Mapping[str, int]] = Feed({})  # prompt tokens, by each server that has run
 
     def of_chat(self, chat: Conversation, task: Task) -> Tools:
+        """Start the servers that the chat has chosen, and return their tools."""
         chosen = [name for name in chat.options.tool_servers if name in self.saved.names()]
         return Tools(self._tools(chosen, task), partial(self.approvals.ask, chat.id, task.cancel))
 
     def start(self, name: str, task: Task) -> str:
-        """Return what it offers and costs, in words."""
+        """Start a server, and return a line that says how many tools and tokens it adds."""
         tools = self._tools([name], task)
         return f"{counted(len(tools), 'tool')} · about {counted(tools_tokens(tools), 'token')}"
 
     def descriptions(self) -> dict[str, str]:
+        """Return each saved server's description, or the reason why it cannot be read."""
         found = {}
         for name in self.saved.names():
             try:
@@ -41,7 +43,10 @@ class ChatTools:
         return found
 
     def add(self, servers: Sequence[ToolServer]) -> dict[str, str]:
-        """One with the name of another takes its place, but not what that was allowed."""
+        """Save servers, and return the descriptions of all that are saved.
+
+        A server replaces one of the same name, but does not inherit its approvals.
+        """
         self.saved.add(servers)
         for server in servers:
             self._forget(server.name)

@@ -1,4 +1,8 @@
-"""One running MCP server. The SDK is asynchronous, so each has a thread; callers simply wait."""
+"""One running MCP server.
+
+The SDK is asynchronous, so each connection runs an event loop on its own thread, and its callers
+block.
+"""
 
 import asyncio
 import logging
@@ -32,7 +36,7 @@ class Connection:
     def __init__(self, server: ToolServer) -> None:
         self._server = server.with_variables_filled()
         self._traffic = Traffic(self._end)
-        self._ended: Future[str] = Future()  # why
+        self._ended: Future[str] = Future()  # its result is the reason
         self._ready: Future[tuple[Client, list[types.Tool]]] = Future()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="fitroom-tools", daemon=True)
@@ -43,13 +47,16 @@ class Connection:
         return self._ended.done()
 
     def tools(self, cancel: Cancel) -> list[types.Tool]:
-        return self._result(self._ready, START_TIMEOUT_S, cancel)[1]
+        """Wait for the server to start, and return its tools."""
+        _, tools = self._result(self._ready, START_TIMEOUT_S, cancel)
+        return tools
 
     def call(self, name: str, arguments: dict[str, Any], cancel: Cancel) -> str:
+        """Call a tool and return the text of its result. Raise FitroomError if it fails."""
         client, _ = self._result(self._ready, START_TIMEOUT_S, cancel)
         self._traffic.bytes = 0
         try:
-            # Only the end of its server is sure to stop a tool.
+            # The only sure way to stop a tool is to stop its server.
             with cancel.calling(lambda: self._end("was stopped")):
                 calling = client.call_tool(name, arguments)
                 future = asyncio.run_coroutine_threadsafe(calling, self._loop)
@@ -92,9 +99,9 @@ class Connection:
 
     def _failure(self, why: str) -> FitroomError:
         server = self._server
-        said = server.without_secrets(self._traffic.last_words.decode(errors="replace").strip())
+        stderr = self._traffic.stderr_tail.decode(errors="replace").strip()
         message = server.without_secrets(f"The tool server “{server.name}” {why.rstrip('.')}.")
-        return FitroomError("tool_server", message, Fix.RETRY, said)
+        return FitroomError("tool_server", message, Fix.RETRY, server.without_secrets(stderr))
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -107,7 +114,8 @@ class Connection:
         await asyncio.wait([serving], timeout=_CLOSE_S)
 
     async def _serve(self) -> None:
-        transport = (over_http if self._server.url else over_stdio)(self._server, self._traffic)
+        connect = over_http if self._server.url else over_stdio
+        transport = connect(self._server, self._traffic)
         about = types.Implementation(name="Fitroom", version=__version__)
         try:
             async with Client(transport, client_info=about) as client:
@@ -124,9 +132,8 @@ class Connection:
             missing = error.filename or self._server.command
             self._end(f"cannot be started: {missing} was not found. Install it, or give its path")
         except Exception as error:
-            self._end(
-                f"{'has stopped' if self._ready.done() else 'cannot be used'}: {_cause(error)}"
-            )
+            what = "has stopped" if self._ready.done() else "cannot be used"
+            self._end(f"{what}: {_cause(error)}")
 
 
 def _cause(error: BaseException) -> str:

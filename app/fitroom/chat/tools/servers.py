@@ -1,4 +1,4 @@
-"""How an MCP server is described, in the usual `mcpServers` JSON, and where that is kept."""
+"""Reads the definitions of MCP servers from the usual `mcpServers` JSON, and saves them."""
 
 import os
 import re
@@ -17,8 +17,8 @@ from fitroom.storage.workspace import Workspace
 MAX_SERVERS = 50
 MAX_JSON_CHARS = 200_000
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)\}")
-_KEY = re.compile(r"(?<![\w-])(?=(?:[A-Za-z_-]*\d){3})[\w-]{20,}", re.ASCII)
-_AFTER_ITS_NAME = re.compile(
+_LIKELY_KEY = re.compile(r"(?<![\w-])(?=(?:[A-Za-z_-]*\d){3})[\w-]{20,}", re.ASCII)
+_NAMED_SECRET = re.compile(
     r"""(?:(?:key|token|secret|password)["']?[ =:]+["']?|Bearer |://[^/\s:@]*:(?=[^/\s]*@))"""
     r"""([^\s&@"']+)""",
     re.IGNORECASE,
@@ -39,18 +39,21 @@ class ToolServer:
 
     @property
     def description(self) -> str:
-        """What it does to start, without the values of its variables and headers."""
+        """How the server is started, without the values of its variables and headers."""
         if self.url:
             sent = f", with the headers {', '.join(self.headers)}" if self.headers else ""
             return f"Connects to {self.url}{sent}"
         words = [*(f"{name}=…" for name in self.env), join_flags([self.command, *self.args])]
-        return f"Runs {' '.join(words)}" + (f" in {self.cwd}" if self.cwd else "")
+        folder = f" in {self.cwd}" if self.cwd else ""
+        return f"Runs {' '.join(words)}{folder}"
 
     @property
     def variables(self) -> dict[str, str]:
         return {k: v if isinstance(v, str) else str(v).lower() for k, v in self.env.items()}
 
     def with_variables_filled(self) -> "ToolServer":
+        """Return a copy in which ${NAME} and ${env:NAME} are replaced from the environment."""
+
         def filled(text: str) -> str:
             return _VARIABLE.sub(lambda name: os.environ.get(name[1], name[0]), text)
 
@@ -62,23 +65,29 @@ class ToolServer:
         )
 
     def without_secrets(self, text: str) -> str:
-        """A server's errors quote its address and arguments, and are stored and exported."""
+        """Hide this server's keys in `text`.
+
+        A server's errors quote its address and arguments, and those errors are stored and exported.
+        """
         headers = (value.rpartition(" ")[2] for value in self.headers.values())
         words = " ".join([self.url, *self.args])
-        keys = (*_KEY.findall(words), *_AFTER_ITS_NAME.findall(words))
+        keys = (*_LIKELY_KEY.findall(words), *_NAMED_SECRET.findall(words))
         for value in sorted((*self.variables.values(), *headers, *keys), key=len, reverse=True):
-            text = text.replace(value, "…") if len(value) >= 8 else text
+            if len(value) >= 8:
+                text = text.replace(value, "…")
         return text
 
 
 def read_servers(text: str) -> list[ToolServer]:
-    """From a whole file, or from the part of one that a server's instructions show."""
+    """Parse the enabled servers from a whole file, or from the fragment that a README shows."""
     if len(text) > MAX_JSON_CHARS:
         raise _refused(f"it is longer than {MAX_JSON_CHARS:,} characters")
     text = re.sub(r"(?m)^\ufeff?[ \t]*```.*", "", text)  # copied with its Markdown fence
     text = strict_json(text).strip("\ufeff \t\r\n,")
+    if text.startswith('"'):  # a fragment without its outer braces
+        text = f"{{{text}}}"
     try:
-        found = msgspec.json.decode(text if text[:1] != '"' else f"{{{text}}}", type=dict[str, Any])
+        found = msgspec.json.decode(text, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise _refused(str(error) if text else "it is empty") from error
     for wrapper in ("mcp", "mcpservers", "servers"):
@@ -128,7 +137,11 @@ class _ServerNames:
 
 
 class SavedServers:
-    """A key may be in a variable, a header, an argument or the address, so all of it is secret."""
+    """The saved tool servers. The settings hold only their names.
+
+    A key may be in a variable, a header, an argument or the address, so the whole definition is
+    stored as a secret.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -150,7 +163,8 @@ class SavedServers:
                 raise FitroomError("bad_tools", f"The limit is {MAX_SERVERS} tool servers.")
             return {"servers": names}
 
-        added(self._workspace.settings.read(_ServerNames))  # so that a refused one stores no secret
+        # Check the limit first, so that no secret is stored for a server that is refused.
+        added(self._workspace.settings.read(_ServerNames))
         for server in servers:
             self._workspace.secrets.set(f"mcp:{server.name}", msgspec.json.encode(server).decode())
         self._workspace.settings.change(_ServerNames, added)

@@ -26,13 +26,16 @@ class Toolbox:
         self._closing = Cancel()
 
     def tools(self, servers: Iterable[str], task: Task) -> list[Tool]:
+        """Start the servers if needed, and return their tools under unique names."""
         tools: dict[str, Tool] = {}
         for server in servers:
             task.report(Progress(f"Starting the tools of {server}"))
             for found in self._connection(server).tools(task.cancel):
-                name = _spelt(found.name)
-                name = _spelt(f"{server}_{name}") if name in tools else name
-                name = f"{name[:60]}{len(tools)}" if name in tools else name
+                name = _valid_tool_name(found.name)
+                if name in tools:
+                    name = _valid_tool_name(f"{server}_{name}")
+                if name in tools:
+                    name = f"{name[:60]}{len(tools)}"
                 run = partial(self._call, server, found.name)
                 tools[name] = Tool(name, server, found.description or "", found.input_schema, run)
         return list(tools.values())
@@ -63,10 +66,10 @@ class Toolbox:
 
 
 def tools_tokens(tools: Sequence[Tool]) -> int:
-    """About how much of the context their descriptions take."""
+    """Estimate how many tokens of the context the tools' definitions take."""
     return sum(estimate_tokens(msgspec.json.encode(tool.wire).decode()) for tool in tools)
 
 
-def _spelt(name: str) -> str:
-    """As OpenAI's protocol allows."""
+def _valid_tool_name(name: str) -> str:
+    """Reduce a name to the characters and the length that OpenAI's API allows."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]

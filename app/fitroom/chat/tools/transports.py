@@ -27,21 +27,22 @@ from fitroom.process.guardian import Guardian
 from fitroom.process.programs import child_options, on_path
 
 MAX_REPLY_BYTES = 16_000_000
-_LEAST_BYTES = 1000  # a line counts as this much at least, so that a flood of short ones ends too
-_LAST_WORDS_BYTES = 600
+_MIN_LINE_BYTES = 1000  # each line counts as at least this, so a flood of short ones is stopped too
+_STDERR_TAIL_BYTES = 600
 _GRACE_S = 0.5
 
 
 class Traffic:
-    """What a server has sent since it was last asked for something."""
+    """Counts the bytes that a server has sent since the last request to it."""
 
     def __init__(self, fail: Callable[[str], object]) -> None:
         self.fail = fail
         self.bytes = 0
-        self.last_words = b""  # from its standard error
+        self.stderr_tail = b""
 
     def allows(self, data: bytes) -> bool:
-        self.bytes += max(len(data), _LEAST_BYTES)
+        """Count `data`, and return whether it is within the limit. If not, end the connection."""
+        self.bytes += max(len(data), _MIN_LINE_BYTES)
         if self.bytes > MAX_REPLY_BYTES:
             self.fail(f"sent too much (the limit is {units.file_size(MAX_REPLY_BYTES)})")
         return self.bytes <= MAX_REPLY_BYTES
@@ -49,14 +50,15 @@ class Traffic:
 
 @asynccontextmanager
 async def over_stdio(server: ToolServer, traffic: Traffic) -> AsyncIterator[Any]:
+    """Start the server's program, and yield the SDK's streams for reading and writing."""
     loop = asyncio.get_running_loop()
-    arrive, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
-    outgoing, leave = anyio.create_memory_object_stream[SessionMessage](0)
+    incoming_writer, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
+    outgoing, outgoing_reader = anyio.create_memory_object_stream[SessionMessage](0)
 
     def read_errors(pipe: IO[bytes]) -> None:
         with pipe:
             while (line := pipe.readline(65_536)) and traffic.allows(line):
-                traffic.last_words = (traffic.last_words + line)[-_LAST_WORDS_BYTES:]
+                traffic.stderr_tail = (traffic.stderr_tail + line)[-_STDERR_TAIL_BYTES:]
 
     def read(pipe: IO[bytes], errors: threading.Thread) -> None:
         gone = (RuntimeError, CancelledError, anyio.BrokenResourceError, anyio.ClosedResourceError)
@@ -64,18 +66,18 @@ async def over_stdio(server: ToolServer, traffic: Traffic) -> AsyncIterator[Any]
             while (line := pipe.readline(MAX_REPLY_BYTES + 1)) and traffic.allows(line):
                 with suppress(ValueError):  # many servers print a greeting there
                     message = jsonrpc_message_adapter.validate_json(line.decode(errors="replace"))
-                    sending = arrive.send(SessionMessage(message))
+                    sending = incoming_writer.send(SessionMessage(message))
                     asyncio.run_coroutine_threadsafe(sending, loop).result()
         errors.join(_GRACE_S)
         traffic.fail("has stopped")
 
     def write(pipe: IO[bytes], line: str) -> None:
-        with suppress(OSError, ValueError):  # the reader tells of its end
+        with suppress(OSError, ValueError):  # the reading thread reports that the server stopped
             pipe.write(line.encode() + b"\n")
             pipe.flush()
 
     async def send_all(pipe: IO[bytes]) -> None:
-        async for each in leave:
+        async for each in outgoing_reader:
             line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
             await anyio.to_thread.run_sync(write, pipe, line, abandon_on_cancel=True)
 
@@ -88,8 +90,9 @@ async def over_stdio(server: ToolServer, traffic: Traffic) -> AsyncIterator[Any]
     assert process.stdin and process.stdout and process.stderr
     sender = asyncio.create_task(send_all(process.stdin))
     try:
-        _thread(read, process.stdout, _thread(read_errors, process.stderr))
-        with arrive, incoming, outgoing, leave:
+        errors = _thread(read_errors, process.stderr)
+        _thread(read, process.stdout, errors)
+        with incoming_writer, incoming, outgoing, outgoing_reader:
             yield incoming, outgoing
     finally:
         sender.cancel()
@@ -107,7 +110,7 @@ def _spawn(guardian: Guardian, server: ToolServer) -> "subprocess.Popen[bytes]":
     # On Windows, `npx` is npx.cmd, which only a search of the PATH finds.
     program = str(on_path(server.command) or Path(server.command).expanduser())
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    env = get_default_environment() | server.variables  # the user's other keys stay here
+    env = get_default_environment() | server.variables  # the user's other keys are not passed on
     options = child_options() | pipes | {"env": env, "cwd": server.cwd}
     return guardian.spawn([program, *server.args], options)
 
@@ -135,6 +138,8 @@ class _LimitedStream(httpx2.AsyncByteStream):
 
 @asynccontextmanager
 async def over_http(server: ToolServer, traffic: Traffic) -> AsyncIterator[Any]:
+    """Connect over SSE or streamable HTTP, and yield the SDK's streams."""
+
     async def watch(response: httpx2.Response) -> None:
         response.stream = _LimitedStream(response.stream, traffic)
         if response.status_code in (401, 403):

@@ -1,4 +1,4 @@
-"""Tool calls: folded into an answer, and put to the user before they run."""
+"""The widgets for tool calls: a folded row in an answer, and the bar that asks for approval."""
 
 from functools import partial
 
@@ -14,16 +14,18 @@ from fitroom.ui.kit.widgets import STRETCH, button, code_view, column, label, ro
 
 _LINE_PX = 17
 _LINE_CHARS = 70
-_MOST_LINES = 12
-_DOUBLE_CLICK_MS = 400  # the second click of one must not approve the next call
+_MAX_LINES = 12
+_DOUBLE_CLICK_MS = 400  # the second click of a double click must not approve the next call
 
 
 def _height_for(text: str) -> int:
     lines = sum(1 + len(line) // _LINE_CHARS for line in text.split("\n"))
-    return min(lines, _MOST_LINES) * _LINE_PX + WIDE + GAP
+    return min(lines, _MAX_LINES) * _LINE_PX + WIDE + GAP
 
 
 class CallView(QWidget):
+    """One tool call in an answer, which unfolds to show its arguments and its result."""
+
     unfolding = Signal()
 
     def __init__(self) -> None:
@@ -61,6 +63,8 @@ class CallView(QWidget):
 
 
 class ApprovalBar(QFrame):
+    """Asks the user whether a tool call may run."""
+
     def __init__(self, approvals: Approvals) -> None:
         super().__init__()
         self.setProperty("role", "info")
@@ -68,19 +72,22 @@ class ApprovalBar(QFrame):
         self._chat_id = 0
         self._call: ToolCall | None = None
         self._title = label(role="strong", wrap=True)
+        self._server = label(role="note", wrap=True)
         self._arguments = code_view("Arguments")
         self._buttons = [button(each.value, partial(self._decide, each)) for each in Approval]
         self._buttons[0].setProperty("role", "primary")
         self._ready = QTimer(self, singleShot=True, interval=_DOUBLE_CLICK_MS)
         self._ready.timeout.connect(partial(self._enable, True))
         buttons = row(STRETCH, *reversed(self._buttons))
-        self.setLayout(column(self._title, self._arguments, buttons, margin=WIDE))
+        self.setLayout(column(self._title, self._server, self._arguments, buttons, margin=WIDE))
         self.hide()
 
     def show_chat(self, chat_id: int) -> None:
+        """Show the call that waits for approval in this chat, or hide the bar if none does."""
         call = self._approvals.waiting.value.get(chat_id)
         if call is not None and call is not self._call:
-            self._title.setText(f"The model asks to call {call.name}, of {call.server}, with:")
+            self._title.setText(f"Run {call.name}?")
+            self._server.setText(f"Server: {call.server}. Arguments:")
             text = shown_arguments(call)
             self._arguments.setPlainText(text)
             self._arguments.setFixedHeight(_height_for(text))

@@ -52,7 +52,7 @@ def test_tune_saves_a_profile_only_with_a_gain_and_plan_then_uses_it(fitroom, ll
     flags = ("--engine", llama_server, "--ctx", 1024, "--json", "--", "-t", 1)
     tuned = fitroom("tune", tiny, "--minutes", 0.12, *flags).json
     assert tuned["before"]["decode_tps"] > 0 and tuned["after"]["decode_tps"] > 0
-    assert tuned["trials"][0]["label"] == "As it is" and tuned["plan"]["context"] == 1024
+    assert tuned["trials"][0]["label"] == "Current settings" and tuned["plan"]["context"] == 1024
     profiles = fitroom("profile", "--json").json["profiles"]
     saved = [(each["name"], each["default"], each["stale"]) for each in profiles]
     assert saved == [("Tuned for chat", True, False)] * tuned["changed"]

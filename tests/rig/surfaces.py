@@ -11,9 +11,8 @@ import random
 from dataclasses import dataclass, replace
 
 from fitroom.core.options import Aim
-from fitroom.tuning.tuner.axes import axes_for
 from fitroom.tuning.tuner.search import SearchOutcome, TunerSearch
-from fitroom.tuning.tuner.space import Space
+from fitroom.tuning.tuner.space import Space, axes_for
 
 NOISE = 0.02  # the deviation of one load's score
 KINDS = ("mtp wins", "mtp loses", "cache and mtp together", "cache wins", "spills")

@@ -3,9 +3,8 @@ import random
 import pytest
 
 from fitroom.core.options import Aim
-from fitroom.tuning.tuner.axes import axes_for
 from fitroom.tuning.tuner.search import Load, Purpose, SearchOutcome, TunerSearch
-from fitroom.tuning.tuner.space import Space
+from fitroom.tuning.tuner.space import Space, axes_for
 from tests.rig.surfaces import KINDS, Surface
 
 AXES = axes_for({"mtp": (0, 1, 2, 3), "threads": (2, 4, 6), "kv": ("f16", "q8_0")}, Aim.CHAT)

@@ -58,7 +58,7 @@ def test_trials_are_charted_as_they_come_and_cancel_ends_with_words(page, user):
     user.presses("Find the fastest settings")
     assert not page.bench.start.isEnabled()
     user.waits(lambda: page.tuner.chart.data)
-    assert page.tuner.chart.accessibleDescription().startswith("1. As it is: ")
+    assert page.tuner.chart.accessibleDescription().startswith("1. Current settings: ")
     assert not page.tuner.chart.grab().isNull()
     user.presses("Cancel", page.progress)
     user.waits(lambda: user.buttons("Run with these settings") and page.tuner.start.isEnabled())

@@ -1,4 +1,4 @@
-"""Results as JSON, as CSV for a spreadsheet, and as a Markdown table for a forum."""
+"""Exports benchmark results as JSON, as CSV for a spreadsheet, or as Markdown for a forum."""
 
 import csv
 import io
@@ -32,12 +32,13 @@ def measurement_json(measurement: Measurement) -> dict[str, Any]:
 
 
 def result_json(result: Result) -> dict[str, Any]:
-    """A measurement's keys, and beside them what it was a measurement of."""
+    """Return a result as one flat object: the measurement's keys, then what was measured."""
     values = dict(_rounded(asdict(result)))
     return dict(values.pop("measurement")) | values
 
 
 def vram_mib(measurement: Measurement) -> int | None:
+    """Return the VRAM that was used on all devices together, or None if none was."""
     return sum(device.used_mib for device in measurement.devices) or None
 
 
@@ -49,7 +50,10 @@ def machine_text(machine: Machine | None) -> str:
 
 
 def _figure(value: float | None, unit: str = "") -> str:
-    return UNKNOWN if value is None else f"{value:,.{0 if value >= 100 else 1}f}{unit}"
+    if value is None:
+        return UNKNOWN
+    decimals = 0 if value >= 100 else 1
+    return f"{value:,.{decimals}f}{unit}"
 
 
 def _spread(measurement: Measurement) -> str:
@@ -61,7 +65,7 @@ def _memory(mib: int | None) -> str:
     return UNKNOWN if mib is None else units.memory(mib)
 
 
-# What the terminal, the window and a forum post show of a measurement.
+# The columns that the terminal, the window and a forum post show for a measurement.
 FIGURES: dict[str, Callable[[Measurement], str]] = {
     "Decode tok/s": lambda m: _figure(m.decode_tps),
     "Spread": _spread,
@@ -75,6 +79,7 @@ HEADERS = ("Result", *FIGURES, "Predicted")
 
 
 def table_row(result: Result) -> list[str]:
+    """Return a result's cells, in the order of HEADERS."""
     figures = (show(result.measurement) for show in FIGURES.values())
     return [result.label, *figures, _figure(result.predicted.decode_tps)]
 
@@ -84,7 +89,7 @@ def to_json(results: Sequence[Result]) -> str:
 
 
 def _spreadsheet_text(value: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Return a CSV cell. Text that starts like a formula is quoted, or it would be run."""
     is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_risky else _rounded(value)
 
@@ -121,7 +126,7 @@ def to_csv(results: Sequence[Result]) -> str:
 
 
 def _markdown_text(text: str) -> str:
-    """Literal text, without the folders of a path, which often hold the user's name."""
+    """Escape text for Markdown, and drop a path's folders, which often hold the user's name."""
     text = re.sub(r"(?<![^\s(])(?:[A-Za-z]:)?[\\/][^,]*[\\/]", "", " ".join(text.split()))
     return re.sub(r"([\\`*\[\]<>|~&]|(?<!\w)_|_(?!\w))", r"\\\1", text)
 
@@ -136,14 +141,17 @@ _CIRCUMSTANCES: dict[str, Callable[[Result], str]] = {
 
 
 def to_markdown(results: Sequence[Result]) -> str:
-    """What all the results share is listed once, and what differs becomes a column."""
+    """Return the results as a Markdown table.
+
+    Circumstances that differ become columns, and those that all results share are listed once
+    below.
+    """
     differing = {name: of for name, of in _CIRCUMSTANCES.items() if len({*map(of, results)}) > 1}
     rows = [[*table_row(r), *(of(r) for of in differing.values())] for r in results]
-    lines = [
-        (*HEADERS, *differing),
-        ("---", *["---:"] * (len(HEADERS) - 1), *["---"] * len(differing)),
-        *(map(_markdown_text, row) for row in rows),
-    ]
+    alignments = ["---"] + ["---:"] * (len(HEADERS) - 1) + ["---"] * len(differing)
+    lines = [[*HEADERS, *differing], alignments]
+    for row in rows:
+        lines.append([_markdown_text(cell) for cell in row])
     shared = [
         f"- {name}: {_markdown_text(of(results[0]))}\n"
         for name, of in _CIRCUMSTANCES.items()
@@ -157,6 +165,7 @@ FORMATS = {"csv": to_csv, "json": to_json, "md": to_markdown}
 
 
 def format_of(path: Path) -> str:
+    """Return the key of FORMATS that a file's suffix names."""
     suffix = path.suffix.lower().removeprefix(".")
     if suffix not in FORMATS:
         message = f"Cannot tell the format of {path.name}. End its name in .csv, .json or .md."
@@ -165,6 +174,8 @@ def format_of(path: Path) -> str:
 
 
 def export_results(results: Sequence[Result], path: Path) -> None:
+    """Write the results to a file, in the format that its suffix names."""
     form = format_of(path)
-    # Without the mark, Excel reads a CSV file in the system's code page.
-    write_atomically(path, FORMATS[form](results).encode("utf-8-sig" if form == "csv" else "utf-8"))
+    # Without a byte order mark, Excel reads a CSV file in the system's code page.
+    encoding = "utf-8-sig" if form == "csv" else "utf-8"
+    write_atomically(path, FORMATS[form](results).encode(encoding))

@@ -27,8 +27,8 @@ from fitroom.tuning.profiles.book import create, free_name, open_target, profile
 from fitroom.tuning.tune_space import Candidates
 from fitroom.tuning.tune_trials import OutOfTime, Trial, Trials
 from fitroom.tuning.tune_words import gain_words, no_gain_words, remarks
-from fitroom.tuning.tuner.belief import Point
 from fitroom.tuning.tuner.duel import Duel
+from fitroom.tuning.tuner.gaussian_process import Point
 from fitroom.tuning.tuner.search import Searching, SearchOutcome, TunerSearch
 
 DEFAULT_MINUTES = 5.0

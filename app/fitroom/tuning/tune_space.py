@@ -1,4 +1,4 @@
-"""The candidates of a tuning run: what matters for this placement, as plans and as options."""
+"""Builds the tuner's search space for a launch, and turns its points into options and plans."""
 
 import os
 from collections.abc import Collection, Hashable, Sequence
@@ -27,18 +27,23 @@ from fitroom.measuring.duel_plans import cache_room_mib, largest_cache
 from fitroom.measuring.timing import Method
 from fitroom.measuring.trial import score
 from fitroom.storage.workspace import Workspace
-from fitroom.tuning.tuner.axes import NAMES, axes_for
-from fitroom.tuning.tuner.belief import Point
-from fitroom.tuning.tuner.space import Space
+from fitroom.tuning.tuner.gaussian_process import Point
+from fitroom.tuning.tuner.space import NAMES, Space, axes_for
 
-_SPARE_LAYERS = (0, 2, 5)  # in RAM beyond the planner's, for a card that spills without an error
-_CACHE_SHARES = (0.0, 0.6, 1.0)  # of its room, which moves with every other setting
+# Expert layers to keep in RAM beyond the planner's choice, for a card that spills without an error.
+_SPARE_LAYERS = (0, 2, 5)
+# The expert cache's size as a share of the room for it, which depends on every other setting.
+_CACHE_SHARES = (0.0, 0.6, 1.0)
 _CPU_SHARE = "moe_cache_cpu_share"
-_FOLLOWING = ("n_cpu_moe", "moe_cache_mib", _CPU_SHARE, "draft_model")  # from the other settings
+# The options whose values depend on the other settings.
+_DEPENDENT_OPTIONS = ("n_cpu_moe", "moe_cache_mib", _CPU_SHARE, "draft_model")
 
 
 class Candidates:
-    """Make it while no server of ours holds memory. What the request sets is never varied."""
+    """The settings that a tuning run may try. An option that the request sets is never varied.
+
+    Create it while no server of ours holds memory.
+    """
 
     def __init__(
         self,
@@ -51,11 +56,12 @@ class Candidates:
     ) -> None:
         self._workspace = workspace
         self._first = launch
-        self._snapshot = snapshot = Snapshot(workspace, usual_engine=launch.engine.name)
-        asked = resolve_choices(snapshot, replace(request, profile=AUTOMATIC), task, launch.model)
+        self._snapshot = Snapshot(workspace, usual_engine=launch.engine.name)
+        without_profile = replace(request, profile=AUTOMATIC)
+        asked = resolve_choices(self._snapshot, without_profile, task, launch.model)
         given = chosen(asked.options)
         fixed = {*given, *(key for key in NAMES if given.keys() & OPTIONS[key].replaces)}
-        fixed |= {*NAMES} - {*only}
+        fixed |= set(NAMES) - set(only)
         self._dflash = None
         if {"draft_model", "ngram_tokens"} & given.keys():
             fixed.add("speculation")
@@ -84,6 +90,7 @@ class Candidates:
         self.space = Space(axes, point(), self._estimate, sure_step)
 
     def launch(self, point: Point, task: Task) -> Launch:
+        """Return the launch that tries a point."""
         if point == self.space.start:
             return self._first
         values = self._values(point)
@@ -91,34 +98,43 @@ class Candidates:
         return confirmed_launch(self._workspace, context, task)
 
     def changed(self, point: Point) -> list[str]:
-        """The keys of the settings in which a point differs from the start."""
+        """Return the keys of the settings in which a point differs from the start."""
         return [key for key, value in self._values(point).items() if value != self._start[key]]
 
     def describe(self, point: Point, launch: Launch) -> str:
+        """Return a trial's label, which names the settings that it changes."""
         values = launch_values(launch)
         changes = {key: values[key] for key in self.changed(point)}
-        return settings_words(changes) if changes else "As it is"
+        return settings_words(changes) if changes else "Current settings"
 
     def to_keep(self, point: Point, launch: Launch, task: Task) -> LaunchOptions:
-        """The fewest options that plan the same, so that the rest adapts to another context."""
+        """Return the fewest options that give the same plan as `launch`.
+
+        The other options stay automatic, so that they adapt to another context.
+        """
         varied = [axis.name for axis in self.space.axes]
         values = launch_values(launch)
-        # The planner's opinion moves with what the trials have just taught it.
+        # The trials have just changed the calibration, and so the planner's choices.
         now = Snapshot(self._workspace, usual_engine=launch.engine.name)
         taught = resolve_again(now, launch, task).calibration
         name = launch.engine.name
         self._contexts[name] = replace(self._contexts[name], calibration=taught)
-        # MTP is always pinned, so that a later measurement of another model cannot flip it.
-        keys = {*self.changed(point), *({"mtp"} & {*varied})}
+        keys = set(self.changed(point))
+        # MTP is always saved, so that a later measurement of another model cannot flip it.
+        if "mtp" in varied:
+            keys.add("mtp")
         options = replace(self._first.options, **{key: values[key] for key in keys}, depth=0)
         if point != self.space.start:
-            options = replace(options, **{key: getattr(launch.options, key) for key in _FOLLOWING})
-        pinnable = (key for key in varied if key not in ("engine", "n_cpu_moe"))
-        # Twice, since pinning the cache can change the planner's mind about the others.
-        for key in ("context", *sorted(pinnable, key=_FOLLOWING.__contains__)) * 2:
-            again = self._plan_of(options, values)
-            if getattr(again.options, key) != values[key]:
-                options = replace(options, **{key: values[key]})
+            dependent = {key: getattr(launch.options, key) for key in _DEPENDENT_OPTIONS}
+            options = replace(options, **dependent)
+        settable = [key for key in varied if key not in ("engine", "n_cpu_moe")]
+        settable.sort(key=lambda key: key in _DEPENDENT_OPTIONS)
+        # Make two passes, because setting the cache can change the planner's other choices.
+        for _ in range(2):
+            for key in ("context", *settable):
+                again = self._plan_of(options, values)
+                if getattr(again.options, key) != values[key]:
+                    options = replace(options, **{key: values[key]})
         is_usual = options.reserve_mib == usual_reserve_mib(self._snapshot)
         return replace(options, reserve_mib=None) if is_usual else options
 
@@ -134,7 +150,7 @@ class Candidates:
         return contexts
 
     def _choices(self, method: Method, fixed: set[str]) -> dict[str, tuple[Any, ...]]:
-        """The values to try, for each option that matters to this placement."""
+        """Return the values to try for each option that matters to this placement."""
         planned = self._first.plan
         engines = [context.engine.capabilities for context in self._contexts.values()]
         drafts = self._first.known_shape.mtp_layers and any(engine.mtp for engine in engines)
@@ -156,10 +172,13 @@ class Candidates:
             "load_mode": works_on_cpu and planned.verdict is not Verdict.DISK,
             "split_mode": len(planned.devices) > 1,
         }
+        speculations: list[tuple[str, ...]] = [(), (NGRAM,)]
+        if self._dflash:
+            speculations.append((DFLASH,))
         for_this_machine: dict[str, tuple[Hashable, ...]] = {
             "n_cpu_moe": _SPARE_LAYERS,
             "moe_cache_mib": _CACHE_SHARES,
-            "speculation": ((), (NGRAM,), *[(DFLASH,)] * bool(self._dflash)),
+            "speculation": tuple(speculations),
             "ubatch": tuple(size for size in OPTIONS["ubatch"].tuner_values if size <= longest),
             "threads": self._thread_counts(),
             "engine": tuple(self._contexts),
@@ -171,7 +190,7 @@ class Candidates:
         }
 
     def _cache_at_start(self) -> dict[str, Any]:
-        """Its share of the room, and the CPU share that it has or would be given."""
+        """Return the starting cache's share of its room, and the CPU share it has or would get."""
         first = self._first
         decided = self._first.plan.options
         if decided.moe_cache_mib:
@@ -198,7 +217,7 @@ class Candidates:
     def _with_drafts(
         self, context: PlanContext, methods: tuple[str, ...], file: str | None
     ) -> PlanContext:
-        """Without a `file`, one for these methods is looked for beside the model."""
+        """Set the drafting methods. Without a `file`, look for a draft model beside the model."""
         options = replace(context.options, speculation=methods, draft_model=file)
         return with_shape(self._snapshot, replace(context, options=options), Task())
 
@@ -209,7 +228,7 @@ class Candidates:
         return self._dflash if DFLASH in methods else None
 
     def _options(self, values: dict[str, Any]) -> LaunchOptions:
-        options = self._unplaced(values)
+        options = self._options_before_placement(values)
         if "n_cpu_moe" not in values:
             return options
         # The axis counts from the planner's choice, which moves with every other setting.
@@ -217,8 +236,8 @@ class Candidates:
         layers = max(_expert_layers(self._plan(values)) + spare, 0) if spare else None
         return replace(options, n_cpu_moe=layers)
 
-    def _unplaced(self, values: dict[str, Any]) -> LaunchOptions:
-        """The values as options, with the cache in MiB."""
+    def _options_before_placement(self, values: dict[str, Any]) -> LaunchOptions:
+        """Return the values as options, with the cache in MiB. The caller sets `n_cpu_moe`."""
         options = replace(self._base, **values, draft_model=self._draft_model(values))
         context = self._context(values)
         if not context.engine.capabilities.offers(OPTIONS[_CPU_SHARE].flags[0]):
@@ -234,13 +253,16 @@ class Candidates:
         return replace(options, moe_cache_mib=size)
 
     def _plan(self, values: dict[str, Any]) -> Plan:
-        """With the experts placed by the planner."""
-        return self._plan_of(replace(self._unplaced(values), n_cpu_moe=None), values)
+        """Return the plan for these values when the planner places the experts."""
+        return self._plan_of(
+            replace(self._options_before_placement(values), n_cpu_moe=None), values
+        )
 
     def _plan_of(self, options: LaunchOptions, values: dict[str, Any]) -> Plan:
         return plan_launch(replace(self._context(values), options=options)).plan
 
     def _estimate(self, point: Point) -> float | None:
+        """Return the planner's score for a point, or None if the point should not be tried."""
         values = self._values(point)
         first = self._first.plan
         options = self._options(values)
@@ -248,7 +270,7 @@ class Candidates:
         estimate = score(options.aim, planned.decode_tps, planned.prefill_tps)
         if point == self.space.start:
             return estimate or 1.0
-        # A smaller cache is what cures a card that spills, so no layers are spared beside it.
+        # With a cache, the cure for a card that spills is a smaller cache, and not spare layers.
         spares_layers = "n_cpu_moe" in self.changed(point)
         if values.get("moe_cache_mib") and (spares_layers or not planned.options.moe_cache_mib):
             return None
@@ -266,6 +288,7 @@ class Candidates:
 
 
 def launch_values(launch: Launch) -> dict[str, Any]:
+    """Return the value of every option in a launch's plan, with the engine's name."""
     return vars(launch.plan.options) | {"engine": launch.engine.name}
 
 
@@ -274,7 +297,10 @@ def _expert_layers(plan: Plan) -> int:
 
 
 def _is_outclassed(engine: Engine, others: Sequence[Engine]) -> bool:
-    """It lacks vector kernels, and an engine that has them reaches the same kinds of GPU."""
+    """Return whether the engine lacks vector kernels that another one has.
+
+    The other engine must reach the same kinds of GPU.
+    """
 
     def backends(of: Engine) -> set[str]:
         return {gpu.backend for gpu in of.capabilities.gpus or ()}

@@ -19,7 +19,7 @@ from fitroom.measuring.timing import Method, summarise
 from fitroom.measuring.trial import Timed, long_prompt_tokens, run_trial
 from fitroom.storage.workspace import Workspace
 from fitroom.tuning.tune_space import Candidates
-from fitroom.tuning.tuner.belief import Point
+from fitroom.tuning.tuner.gaussian_process import Point
 from fitroom.tuning.tuner.search import Load, Purpose
 
 _CLOSING_SHARE, _CLOSING_S = 0.03, 1.5  # kept back to stop the last engine and save

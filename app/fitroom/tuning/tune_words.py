@@ -1,4 +1,4 @@
-"""Tells the result of a tuning run: what changed, what it gained, and how sure that is."""
+"""Describes the result of a tuning run: what changed, what it gained, and how sure that is."""
 
 import math
 
@@ -10,8 +10,8 @@ from fitroom.tuning.tune_trials import Trials
 from fitroom.tuning.tuner.search import Finding, Searching, SearchOutcome
 
 _ENOUGH_LOADS = 12
-_SPARE_TIME = 1.3  # on top of the loads, for the long prompt and for slow candidates
-_CLOSE_ENOUGH = 0.05  # an unproven gain above this leaves the question open
+_SPARE_TIME = 1.3  # a factor on the loads' time, for the long prompt and for slow candidates
+_CLOSE_ENOUGH = 0.05  # an unproven gain above this means that the search is not conclusive
 
 
 def gain_words(
@@ -21,8 +21,9 @@ def gain_words(
     before: Measurement | None,
     after: Measurement,
 ) -> list[str]:
-    """A headline, and what changed."""
-    old, new = (trials.latest(point).launch for point in (candidates.space.start, finding.point))
+    """Return a headline with the gain, and a line that lists the changed settings."""
+    old = trials.latest(candidates.space.start).launch
+    new = trials.latest(finding.point).launch
     is_agent = old.options.aim is Aim.AGENT
     speed = units.speed(after.decode_tps)
     was = launch_values(old)
@@ -43,6 +44,7 @@ def gain_words(
 
 
 def no_gain_words(search: Searching, trials: Trials, kept: Measurement) -> str:
+    """Return the headline for a run that found nothing clearly faster."""
     speed = units.speed(kept.decode_tps)
     if _is_thorough(search, trials) and search.finding().gain < _CLOSE_ENOUGH:
         return f"Already the best: nothing was clearly faster than {speed}."
@@ -50,7 +52,8 @@ def no_gain_words(search: Searching, trials: Trials, kept: Measurement) -> str:
 
 
 def remarks(search: Searching, trials: Trials, cancelled: bool) -> list[str]:
-    said = _of_the_leader(search.finding(), trials, cancelled)
+    """Return notes on how sure the result is, on failed trials and on the time needed."""
+    said = _leader_remarks(search.finding(), trials, cancelled)
     failed = sum(1 for trial in trials.done if trial.failure)
     if failed:
         said.append(f"{failed} of {len(trials.done)} trials failed, or were too slow to finish.")
@@ -63,7 +66,7 @@ def remarks(search: Searching, trials: Trials, cancelled: bool) -> list[str]:
     return said
 
 
-def _of_the_leader(finding: Finding, trials: Trials, cancelled: bool) -> list[str]:
+def _leader_remarks(finding: Finding, trials: Trials, cancelled: bool) -> list[str]:
     label = trials.latest(finding.point).label
     if finding.ending is SearchOutcome.WON:
         duel = "It won in alternating runs, and" if finding.noise else "It"

@@ -1,4 +1,4 @@
-"""Profiles that come from elsewhere or go there: TOML files and pasted commands."""
+"""Imports profiles from TOML files and pasted commands, and exports them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,16 +23,18 @@ def export_file(profile: Profile, path: Path) -> None:
 
 
 def read_file(path: Path) -> ProfileFile:
+    """Read a profile's file. If it gives no name, the profile is named after the file."""
     file = read_profile(read_text(path, MAX_BYTES), str(path))
     return replace(file, name=file.name or path.stem[:MAX_NAME_LENGTH])
 
 
 def adopt(target: ProfileTarget, file: ProfileFile, task: Task) -> Profile:
-    """A file's profile as it would be here, once the user has approved what could do harm."""
+    """Adapt a file's profile to this computer, and ask the user to approve risky settings."""
     options = file.options
     if file.hardware and not file.hardware.is_like(target.origin.hardware):
         # A placement can also hide among the raw flags.
-        options = portable(backend_for(target.workspace, options.engine).read_flags(options)[0])
+        with_flags_read = backend_for(target.workspace, options.engine).read_flags(options)[0]
+        options = portable(with_flags_read)
         task.tell(
             f"It was made on other hardware ({file.hardware}), "
             "so Fitroom keeps its other settings and plans the placement again."
@@ -52,23 +54,27 @@ def adopt(target: ProfileTarget, file: ProfileFile, task: Task) -> Profile:
 
 
 def read_pasted(target: ProfileTarget, text: str) -> Pasted:
+    """Read a pasted command for the target's engine and model, without saving anything."""
     return read_command(text, target.engine.capabilities, target.model.name)
 
 
 def import_file(target: ProfileTarget, path: Path, task: Task) -> Profile:
-    """Under the file's name for it, with a number if that is taken."""
+    """Save a file's profile under its own name, with a number added if that is taken."""
     return _add(target, adopt(target, read_file(path), task), task)
 
 
 def paste(target: ProfileTarget, text: str, task: Task) -> Profile:
-    """The profile's note says what became of each flag."""
+    """Save a pasted command as a profile, whose note says what became of each flag."""
     pasted = read_pasted(target, text)
     profile = Profile("Pasted", pasted.options, target.origin, note="\n".join(pasted.notes))
     return _add(target, profile, task)
 
 
 def foreign(engine: str | None) -> str:
-    """A program or an address, which is not touched before the user has approved it."""
+    """Return `engine` if it is a program or an address, and otherwise an empty string.
+
+    Such an engine must not be run or contacted before the user has approved it.
+    """
     return engine if engine and (is_program(engine) or is_address(engine)) else ""
 
 

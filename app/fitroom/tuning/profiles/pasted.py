@@ -29,7 +29,9 @@ _MTP = Flag("--spec-type", ("draft-mtp",))
 _LEFT_OUT = {
     "the profile belongs to the model that you chose": flag_kinds.OTHER_MODEL,
     "Fitroom runs the server, with its own address, name and keys": (
-        *(*SERVER_FLAGS, *spellings("--alias"), "--server"),
+        *SERVER_FLAGS,
+        *spellings("--alias"),
+        "--server",
     ),
     "it prints something, and starts no server": flag_kinds.PRINTS,
     "Fitroom places the model itself": (*spellings("--fit"), *spellings("--fit-ctx")),
@@ -39,8 +41,10 @@ _LEFT_OUT = {
 _REASON_TO_LEAVE = {flag: reason for reason, flags in _LEFT_OUT.items() for flag in flags}
 _COMPANION_FILES = (*spellings("--mmproj"), *spellings("--spec-draft-model"))
 _RENAMED = {
-    name: spellings(name)[0] for name in ("--draft-max", "--draft", "--draft-n")
-} | dict.fromkeys(("--draft-min", "--draft-n-min"), "--spec-draft-n-min")
+    **{name: spellings(name)[0] for name in ("--draft-max", "--draft", "--draft-n")},
+    "--draft-min": "--spec-draft-n-min",
+    "--draft-n-min": "--spec-draft-n-min",
+}
 _RENAMED_FOR_NGRAM = {
     **{old: new.replace("draft", "ngram-mod") for old, new in _RENAMED.items()},
     "--spec-ngram-size-n": "--spec-ngram-mod-n-match",
@@ -54,8 +58,9 @@ class Pasted:
 
 
 def read_command(text: str, capabilities: Capabilities, model_name: str = "") -> Pasted:
-    """`capabilities` are those of the engine that will run it: flags that it lacks are left out.
+    """Turn pasted text into options, with a note on each flag that was changed or left out.
 
+    `capabilities` belong to the engine that will run it, and flags that it lacks are left out.
     `model_name` chooses among the entries of a file for several models.
     """
     found = _find_flags(text, model_name)
@@ -68,13 +73,16 @@ def read_command(text: str, capabilities: Capabilities, model_name: str = "") ->
     notes: list[str] = []
     for flag in found.flags:
         try:
-            flags += _harmless(_translated(_checked(flag), renamed, notes))
+            translated = _translated(_checked(flag), renamed, notes)
+            _refuse_access_flags(translated)
+            flags += translated
         except ValueError as error:
             notes.append(f"{flag.name} was left out: {error}.")
     options, left_out, refused = read_valid_flags(LaunchOptions(raw_flags=words_of(flags)))
     notes += left_out
     notes += (f"{flag.name} was left out: {cause}." for flag, cause in refused)
-    options = _with_local_gpus(_with_local_files(options, notes), capabilities, notes)
+    options = _with_local_files(options, notes)
+    options = _with_local_gpus(options, capabilities, notes)
     options = _with_offered_flags(options, capabilities, notes)
     if found.skipped:
         found.notes.append(f"This text was left out: {', '.join(dict.fromkeys(found.skipped))}.")
@@ -86,7 +94,7 @@ def _find_flags(text: str, model_name: str) -> FoundFlags:
     text = re.sub(r"\r\n?", "\n", text).translate(_TYPOGRAPHY)
     text = re.sub(r"(?m)^[ \t]*(```|~~~)[\w-]*[ \t]*$", "", text).replace("```", "\n")
     text = re.sub(rf"(?<!\S)[{_DASHES}](?=\d)", "-", text)
-    # Blogs make one dash of two hyphens, and also of one. The flag's name will tell which.
+    # Blogs turn both "--" and "-" into a dash. The flag's name will later tell which it was.
     text = re.sub(
         rf"(?<!\S)[{_DASHES}-]+[A-Za-z][\w{_DASHES}-]*",
         lambda word: re.sub(f"[{_DASHES}]", "-", re.sub(f"^-?[{_DASHES}]+-?", "--", word[0])),
@@ -97,21 +105,23 @@ def _find_flags(text: str, model_name: str) -> FoundFlags:
     if pasted_config.is_presets(text):
         return pasted_config.flags_in_presets(text, model_name)
     found = flags_in_commands(text, Variables(), FoundFlags())
-    if not found.flags:  # then # was root's prompt, and no comment
-        return flags_in_commands(
-            re.sub(r"(?m)^# (?=\S*llama)", "", text), Variables(), FoundFlags()
-        )
+    if not found.flags:  # a leading # may have been root's prompt, and not a comment
+        text = re.sub(r"(?m)^# (?=\S*llama)", "", text)
+        return flags_in_commands(text, Variables(), FoundFlags())
     return found
 
 
 def _checked(flag: Flag) -> Flag:
-    """With values that the engine will take. Raises ValueError with the reason to leave it out."""
+    """Return the flag with values that the engine will accept.
+
+    Raise ValueError, with the reason, if the flag must be left out.
+    """
     kinds = value_kinds(flag.key)
     if flag.key in _REASON_TO_LEAVE:
         raise ValueError(_REASON_TO_LEAVE[flag.key])
     if kinds is None and SECRET.search(flag.key):
         raise ValueError("a profile never holds a secret")
-    if flag.key in _COMPANION_FILES:  # in an unknown variable, it is a file that is not here
+    if flag.key in _COMPANION_FILES:  # a path with an unknown variable counts as a missing file
         return Flag(flag.name, tuple(MARKED.sub(variable_name, text) for text in flag.values))
     unknown = MARKED.search("".join(flag.values))
     if unknown:
@@ -128,14 +138,16 @@ def _checked(flag: Flag) -> Flag:
     return Flag(flag.name, tuple(map(check, flag.values)))
 
 
-def _harmless(flags: list[Flag]) -> list[Flag]:
-    """A paste comes from a stranger, and is saved without the approval that an import asks for."""
+def _refuse_access_flags(flags: list[Flag]) -> None:
+    """Raise ValueError if a flag gives access to programs, files or other computers.
+
+    A paste comes from a stranger, and is saved without the approval that an import asks for.
+    """
     if any(flag_kinds.grants_access(flag.key) for flag in flags):
         raise ValueError(
             "it gives access to programs, files or other computers. If you trust it, add it to "
             "the profile's extra flags"
         )
-    return flags
 
 
 def _number(text: str) -> str:
@@ -145,7 +157,7 @@ def _number(text: str) -> str:
 
 
 def _json(text: str) -> str:
-    """Windows shells need its quotes escaped or doubled, and each in another way."""
+    """Return valid JSON, undoing the ways in which Windows shells escape or double quotes."""
     if re.search(rf'(?i)"[^"]*({SECRET.pattern}|authorization)[^"]*"\s*:\s*\\?"', text):
         raise ValueError("it seems to hold a secret, and a profile never does")
     for candidate in (text, re.sub(r'[\\`^]+"', '"', text), re.sub('"{2,3}', '"', text)):
@@ -155,7 +167,7 @@ def _json(text: str) -> str:
     raise ValueError("its value is not valid JSON")
 
 
-def _is_here(path: str) -> bool:
+def _is_local_file(path: str) -> bool:
     # Looking for a file on another computer would send it the user's Windows login.
     is_remote = re.match(r"[\\/]{2}", path)
     return bool(path) and not is_remote and os.path.isfile(full_path(path))  # noqa: PTH113
@@ -167,13 +179,13 @@ def _file_name(path: str) -> str:
 
 def _path(text: str) -> str:
     path = re.sub(r":-?[\d.]+$", "", text)  # an adapter's scale
-    if not _is_here(path):
+    if not _is_local_file(path):
         raise ValueError(f"{_file_name(path)} is not on this computer")
     return f"{full_path(path)}{text.removeprefix(path)}"
 
 
 def _translated(flag: Flag, renamed: dict[str, str], notes: list[str]) -> list[Flag]:
-    """The flags that stand for one that is old, invented or meant for another computer."""
+    """Return the flags to use for one that is old, invented or meant for another computer."""
     written = " ".join(flag.words)
     value = flag.value or ""
 
@@ -185,15 +197,19 @@ def _translated(flag: Flag, renamed: dict[str, str], notes: list[str]) -> list[F
         return became(_REMOVED, Flag(renamed[flag.key], (value,)))
     if flag.key == "--mtp" and value in ("off", "false", "0"):
         return became(_INVENTED, Flag("--spec-type", ("none",)))
+    if flag.key == "--mtp" and value.isdigit():
+        return became(_INVENTED, _MTP, Flag("--spec-draft-n-max", (value,)))
     if flag.key == "--mtp":
-        return became(_INVENTED, _MTP, *[Flag("--spec-draft-n-max", (value,))] * value.isdigit())
+        return became(_INVENTED, _MTP)
     if flag.key == "--moe-cpu-offload" and value.isdigit():
         return became(_INVENTED, Flag("--n-cpu-moe", (value,)))
     if flag.key == "--moe-cpu-offload":
         raise ValueError(f"{_INVENTED}. Fitroom keeps in RAM the experts that do not fit the GPU")
     if flag.words == ("--spec-type", "mtp"):
         return became("that was its name before it was released", _MTP)
-    if flag.key in (*spellings("--mmproj"), *spellings("--mmproj-url")) and not _is_here(value):
+    if flag.key in (*spellings("--mmproj"), *spellings("--mmproj-url")) and not _is_local_file(
+        value
+    ):
         notes.append(f"{flag.name} became Images, which loads the model's own projector.")
         return [Flag("--mmproj-auto")]
     if flag.key in spellings("--spec-draft-hf"):
@@ -204,9 +220,12 @@ def _translated(flag: Flag, renamed: dict[str, str], notes: list[str]) -> list[F
 
 
 def _with_local_files(options: LaunchOptions, notes: list[str]) -> LaunchOptions:
-    """The draft's flags were read first, so that its length does not become MTP's."""
+    """Remove a draft model that is not on this computer, with the settings that need it.
+
+    This runs after the flags are read, so that the draft's length does not become MTP's.
+    """
     methods = tuple(name for name in options.speculation if METHODS[name].drafts_from != "file")
-    if options.draft_model and not _is_here(options.draft_model):
+    if options.draft_model and not _is_local_file(options.draft_model):
         name = _file_name(options.draft_model)
         notes.append(
             f"The draft model {name} was left out with its settings: it is not on this computer."
@@ -245,7 +264,9 @@ def _with_offered_flags(
         names = (flag.key, *(long_spellings(flag.key) if flag.key.startswith("--") else ()))
         if flag.key in OPTION_FLAGS:
             notes.append(f"{flag.name} was left out: Fitroom cannot use “{flag.value}” here.")
-        elif name := next(filter(capabilities.offers, names), None):
+            continue
+        name = next(filter(capabilities.offers, names), None)
+        if name:
             kept.append(Flag(name, flag.values))
         else:
             notes.append(f"{flag.name} was left out: your engine has no such flag.")

@@ -24,7 +24,7 @@ _PLAIN_WORD = re.compile(r"\(?[^\W\d_]{1,15}('[a-z]+)?[.,:;!?)]*")
 # Anything but a word, a number or a short name such as q8_0 could be a key.
 _LIKE_A_KEY = re.compile(r"[^\W_]{16}|\d{8}|(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{6}|://", re.IGNORECASE)
 _FULL_STOP = re.compile(r"([a-z\d_.-]*[a-z\d])[.,!…]+")
-_MOST_QUOTED_WORDS = 16
+_MAX_QUOTED_WORDS = 16
 
 
 @dataclass
@@ -34,28 +34,35 @@ class FoundFlags:
     skipped: list[str] = field(default_factory=list)  # excerpts of the text that gave no flags
 
     def skip(self, words: Sequence[str]) -> None:
-        if re.search(r"[\w…$%]", excerpt := _excerpt(words)):
+        """Record an excerpt of words that gave no flags, unless they are only punctuation."""
+        excerpt = _excerpt(words)
+        if re.search(r"[\w…$%]", excerpt):
             self.skipped.append(f"“{excerpt}”")
 
 
 def flags_in_commands(text: str, variables: Variables, found: FoundFlags) -> FoundFlags:
-    """Adds to `found`. Of several commands, the one with the most flags is read."""
+    """Put the text's flags in `found` and return it.
+
+    Of several commands, the one with the most flags is read.
+    """
     commands: list[list[Flag]] = []
-    last_word = ""  # of the line before, if that held the engine's flags
+    last_word = ""  # the last word of the previous line, if that line held the engine's flags
     for line in _lines(text):
-        words = list(
-            variables.expand(variables.take_assignments(line) if _only_sets(line) else line)
-        )
+        if _is_assignment_line(line):
+            line = variables.take_assignments(line)
+        words = list(variables.expand(line))
         start = _start_of_flags(words)
         if start is None and words and value_kinds(last_word) and commands[-1]:
-            words, start = [commands[-1].pop().name, *words], 0  # wrapped before a value
+            # The line was wrapped between a flag and its value.
+            words.insert(0, commands[-1].pop().name)
+            start = 0
         if start is None:
             found.skip(variables.take_assignments(words))
             last_word = ""
             continue
         before = words[: start - 1] if start and _is_program(words, start - 1) else words[:start]
         found.skip(variables.take_assignments(before))
-        if start or not last_word:  # or else it is a line whose continuation mark was lost
+        if start or not last_word:  # otherwise it continues a line that lost its continuation mark
             commands.append([])
         commands[-1] += _flags_of_line(list(variables.expand(words[start:])), found)
         last_word = words[-1] or " "
@@ -65,7 +72,8 @@ def flags_in_commands(text: str, variables: Variables, found: FoundFlags) -> Fou
         number = commands.index(taken) + 1
         found.notes.append(f"There are {len(commands)} commands, and number {number} was read.")
     for flags in commands:
-        found.skip([] if flags is taken else words_of(flags))
+        if flags is not taken:
+            found.skip(words_of(flags))
     found.flags = _flags_of_variables(variables, found) + taken
     return found
 
@@ -83,14 +91,14 @@ def _lines(text: str) -> Iterable[list[str]]:
             yield words
 
 
-def _only_sets(words: list[str]) -> bool:
-    """The variables on its left must not be expanded."""
+def _is_assignment_line(words: list[str]) -> bool:
+    """Return whether a line only sets a variable, whose name must then not be expanded."""
     is_powershell = re.match(f"{MARK}[^{MARK}]*{MARK} ?=", " ".join(words))
     return bool(is_powershell) or words[0].lower() in ("set", "setx")
 
 
 def _start_of_flags(words: list[str]) -> int | None:
-    """None for a line that does not run the engine."""
+    """Return the index where the engine's flags start, or None if the line does not run it."""
     if not words or {"cmake", "make"} & set(words[:2]):
         return None
     if is_flag(words[0]):
@@ -114,7 +122,7 @@ def _is_program(words: list[str], at: int) -> bool:
 
 
 def _flags_of_line(words: list[str], found: FoundFlags) -> list[Flag]:
-    """Each flag with as many values as it takes. A sentence ends the line's flags."""
+    """Return each flag with as many values as it takes. Prose ends the line's flags."""
     lead = list(takewhile(lambda word: not is_flag(word), words))
     found.skip([word for word in lead if word != "serve"])
     given = group_flags(_without_full_stops(words[len(lead) :]))
@@ -140,7 +148,9 @@ def _flags_of_line(words: list[str], found: FoundFlags) -> list[Flag]:
 
 
 def _without_full_stops(words: list[str]) -> Iterable[str]:
-    return (stopped[1] if (stopped := _FULL_STOP.fullmatch(word)) else word for word in words)
+    for word in words:
+        stopped = _FULL_STOP.fullmatch(word)
+        yield stopped[1] if stopped else word
 
 
 def _value_count(flag: Flag) -> int:
@@ -150,7 +160,7 @@ def _value_count(flag: Flag) -> int:
     if may_stand_alone and _is_sentence(flag.values) and first not in ("on", "off", "auto"):
         return 0
     if kinds == () and first.lower() in ("true", "false", "on", "off", "0", "1"):
-        return int(not _is_sentence(flag.values))
+        return 0 if _is_sentence(flag.values) else 1
     return 1 if kinds is None else len(kinds)
 
 
@@ -163,23 +173,27 @@ def _flags_of_variables(variables: Variables, found: FoundFlags) -> list[Flag]:
     flags = []
     for variable, value in variables.values.items():
         is_for_engine = variable.startswith("LLAMA_ARG_") or variable not in variables.used
-        if is_for_engine and (name := flag_of_variable(variable)):
+        if not is_for_engine:
+            continue
+        name = flag_of_variable(variable)
+        if name:
             flags += flags_for(name, value)
-        elif is_for_engine:
+        else:
             found.notes.append(f"The variable {variable} was left out: it sets no flag.")
     return flags
 
 
 def _excerpt(words: Sequence[str]) -> str:
-    """Its first words and all of its flags, without anything that could be a secret."""
+    """Quote the first words and every flag, without anything that could be a secret."""
     shown = []
     after_secret = False
     for at, word in enumerate(words):
+        variable = MARKED.search(word)
         if is_flag(word) and not (after_secret and value_kinds(word) is None):
             shown.append(word.partition("=")[0][:40])
-        elif at >= _MOST_QUOTED_WORDS or after_secret or _holds_secret(word):
+        elif at >= _MAX_QUOTED_WORDS or after_secret or _holds_secret(word):
             shown.append("…")
-        elif variable := MARKED.search(word):
+        elif variable:
             shown.append(variable_name(variable))
         else:
             shown.append("…" if _LIKE_A_KEY.search(word) else word)
@@ -192,5 +206,8 @@ def _holds_secret(word: str) -> bool:
 
 
 def variable_name(marked: re.Match[str]) -> str:
-    """Without a command's arguments or a default value, where a secret could be."""
+    """Return a marked variable's text, without the parts that could hold a secret.
+
+    Those are a command's arguments and a default value.
+    """
     return re.sub(r"(?s)(\s|:[-=]).*(.)", r" …\2", marked[1])[:60]

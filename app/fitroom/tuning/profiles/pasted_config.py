@@ -20,6 +20,7 @@ _MAX_DEPTH = 4
 
 
 def is_presets(text: str) -> bool:
+    """Return whether the text looks like llama-server's INI file of presets."""
     has_section = re.search(r"(?m)^[ \t]*\[.+\][ \t]*([;#].*)?$", text)
     keys = re.findall(r"(?m)^[ \t]*([\w-]+)[ \t]*=", text)
     runs_engine = WITH_FLAGS.search(text) or re.search(r"(?m)^[ \t]*ExecStart", text)
@@ -27,6 +28,7 @@ def is_presets(text: str) -> bool:
 
 
 def flags_in_presets(text: str, model_name: str) -> FoundFlags:
+    """Read the flags of the shared section, and of the section that names the model."""
     parser = configparser.ConfigParser(
         delimiters=("=",), inline_comment_prefixes=(";", "#"), strict=False, interpolation=None
     )
@@ -54,10 +56,12 @@ def flags_in_presets(text: str, model_name: str) -> FoundFlags:
 
 
 def is_yaml(text: str) -> bool:
+    """Return whether the text looks like a llama-swap entry or a Compose service."""
     return bool(re.search(r"(?m)^[ \t]*(cmd|command|environment|LLAMA_ARG_\w+):(\s|$)", text))
 
 
 def flags_in_yaml(text: str, model_name: str) -> FoundFlags:
+    """Read the flags in the command and environment of the entry that names the model."""
     found = FoundFlags()
     variables = Variables()
     document = _load_yaml(text, found)
@@ -121,7 +125,8 @@ def _texts(node: object) -> list[str]:
 def _pairs(node: object) -> list[tuple[str, str]]:
     if isinstance(node, dict):
         return [(name, value.strip()) for name, value in node.items() if isinstance(value, str)]
-    return [item.partition("=")[::2] for item in _texts(node)]
+    parts = (item.partition("=") for item in _texts(node))
+    return [(name, value) for name, _, value in parts]
 
 
 def _text_of(entry: dict[str, Any]) -> str:
@@ -130,7 +135,7 @@ def _text_of(entry: dict[str, Any]) -> str:
 
 
 def _command(node: object) -> str:
-    """On one line: here a line break does not end a command."""
+    """Return a YAML command on one line, since a line break there does not end a command."""
     if isinstance(node, str):
         return re.sub(r"(?m)(^|\s)#\s.*$|^[ \t]*#.*$|\\$", "", node).replace("\n", " ")
     is_shell_text = re.compile(r"-[\w-]+( |$|=\$)|\$\{").match
@@ -138,7 +143,7 @@ def _command(node: object) -> str:
 
 
 def _choose(texts: Mapping[str, str], model_name: str, found: FoundFlags, total: int = 0) -> str:
-    """The entry that names the model, or else the first."""
+    """Return the name of the entry that mentions the model, or else of the first entry."""
 
     def letters(text: str) -> str:
         return re.sub(r"[\W_]", "", text.lower())

@@ -27,10 +27,11 @@ class ProfileFile:
     name: str | None = None
     model: str | None = None
     note: str = ""
-    hardware: Hardware | None = None  # None in a hand-written file, whose author means this one
+    hardware: Hardware | None = None  # None in a hand-written file, which is for this computer
 
 
 def write_profile(profile: Profile) -> str:
+    """Return the profile as TOML text."""
     import tomlkit
 
     document = tomlkit.document()
@@ -42,8 +43,11 @@ def write_profile(profile: Profile) -> str:
     settings = tomlkit.table()
     cards = tomlkit.array()
     for key, value in chosen(profile.options).items():
-        plain = list(value) if isinstance(value, tuple) else str(value) if key == "aim" else value
-        settings[key] = tomlkit.item(plain).comment(OPTIONS[key].title)
+        if isinstance(value, tuple):
+            value = list(value)
+        elif key == "aim":
+            value = str(value)
+        settings[key] = tomlkit.item(value).comment(OPTIONS[key].title)
     cards.extend({"name": card.name, "vram_mib": card.vram_mib} for card in hardware.gpus)
     document["settings"] = settings
     document["machine"] = {"cpu": hardware.cpu, "ram_mib": hardware.ram_mib, "gpus": cards}
@@ -51,20 +55,23 @@ def write_profile(profile: Profile) -> str:
 
 
 def read_profile(text: str, source: str) -> ProfileFile:
-    """`source` is what an error calls the text, such as its file's name."""
-    # What copying from a forum leaves behind. The lines keep their numbers.
+    """Parse a profile's TOML. `source` names the text in errors, such as by its file's name."""
+    # Remove what copying from a forum leaves behind, without changing the line numbers.
     text = re.sub(r"(?m)^```\w*$", "", text.replace("\u00a0", " "))
     return _ProfileReader(text, source).read()
 
 
 def setting_key(word: str) -> str:
-    """The key that a user means by a word, whatever its case, hyphens or leading dashes."""
+    """Return the option key that a word means, whatever its case, hyphens or leading dashes."""
     key = _plain(word)
     return _ALIASES.get(key, key)
 
 
 def parse_setting(key: str, value: object) -> Any:
-    """The option for what a user wrote. Raises ValueError with words that can follow the key."""
+    """Parse what a user wrote as an option's value.
+
+    Raise ValueError with a message that reads well after the key.
+    """
     if key == "raw_flags" and isinstance(value, str) and value.strip().lower() != "auto":
         try:
             return split_flags(value)
@@ -77,6 +84,7 @@ def parse_setting(key: str, value: object) -> Any:
 
 
 def no_such_key(key: str, known: Iterable[str]) -> str:
+    """Return the message for an unknown key, with the closest known key if there is one."""
     known = list(known)
     close = difflib.get_close_matches(key, known, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
@@ -100,7 +108,7 @@ class _ProfileReader:
         inner = self._table(top.get("settings", {}), "settings", OPTIONS)
         loose = {key: value for key, value in top.items() if key in OPTIONS}
         for key in loose.keys() & inner.keys():
-            raise self._wrong("settings", key, "it is set twice")
+            raise self._error_at("settings", key, "it is set twice")
         if not top:
             raise FitroomError("bad_profile", f"{self._source} is empty.")
         values = {key: self._setting("", key, value) for key, value in loose.items()}
@@ -124,7 +132,9 @@ class _ProfileReader:
             number = int(line[1]) if line else len(self._text.rstrip().split("\n"))
             key = _ASSIGNED.match(self._lines[number - 1])
             where = f"line {number}, {key[1]}" if key else f"line {number}"
-            advice = " Put text in straight quotes, and a Windows path in single ones." * bool(key)
+            advice = (
+                " Put text in straight quotes, and a Windows path in single ones." if key else ""
+            )
             message = f"{self._source}, {where}: this is not TOML ({cause or error}).{advice}"
             raise FitroomError("bad_profile", message) from error
 
@@ -132,20 +142,20 @@ class _ProfileReader:
         version = next((v for key, v in document.items() if _plain(key) == "format"), FORMAT)
         if str(version) != str(FORMAT):
             cause = f"this Fitroom reads format {FORMAT}, not {version!r}. A newer one may read it"
-            raise self._wrong("", "format", cause)
+            raise self._error_at("", "format", cause)
 
     def _table(self, table: object, name: str, known: Iterable[str]) -> dict[str, Any]:
         if not isinstance(table, dict):
-            raise self._wrong("", name, f"write it as a table, under the heading [{name}]")
+            raise self._error_at("", name, f"write it as a table, under the heading [{name}]")
         values: dict[str, Any] = {}
         for word, value in table.items():
             key = setting_key(word)
             if key in OPTIONS and name == "machine":
-                raise self._wrong(name, word, "move it up, under the heading [settings]")
+                raise self._error_at(name, word, "move it up, under the heading [settings]")
             if key not in known:
-                raise self._wrong(name, word, no_such_key(key, known))
+                raise self._error_at(name, word, no_such_key(key, known))
             if key in values:
-                raise self._wrong(name, word, "it is set twice")
+                raise self._error_at(name, word, "it is set twice")
             values[key] = value
         return values
 
@@ -153,12 +163,12 @@ class _ProfileReader:
         try:
             return parse_setting(key, value)
         except ValueError as error:
-            raise self._wrong(table, key, str(error)) from error
+            raise self._error_at(table, key, str(error)) from error
 
     def _typed(self, values: dict[str, Any], table: str, key: str, kind: type) -> Any:
         if key in values and type(values[key]) is not kind:
             wanted = {str: "text in quotes", int: "a whole number", list: "a list"}[kind]
-            raise self._wrong(table, key, f"use {wanted}")
+            raise self._error_at(table, key, f"use {wanted}")
         return values.get(key)
 
     def _name(self, top: dict[str, Any]) -> str | None:
@@ -166,7 +176,7 @@ class _ProfileReader:
         try:
             return None if name is None else checked_name(name)
         except FitroomError as error:
-            raise self._wrong("", "name", error.message) from error
+            raise self._error_at("", "name", error.message) from error
 
     def _hardware(self, table: object) -> Hardware:
         values = self._table(table, "machine", _MACHINE_KEYS)
@@ -177,7 +187,7 @@ class _ProfileReader:
             vram_mib = fields.get("vram_mib")
             if not (isinstance(name, str) and isinstance(vram_mib, int)):
                 example = '[{name = "RTX 3060", vram_mib = 12288}]'
-                raise self._wrong("machine", "gpus", f"use a list such as {example}")
+                raise self._error_at("machine", "gpus", f"use a list such as {example}")
             cards.append(Card(name, vram_mib))
         return Hardware(
             self._typed(values, "machine", "cpu", str) or "an unknown processor",
@@ -185,21 +195,26 @@ class _ProfileReader:
             tuple(sorted(cards, key=lambda card: (card.vram_mib, card.name))),
         )
 
-    def _wrong(self, table: str, key: str, cause: str) -> FitroomError:
+    def _error_at(self, table: str, key: str, cause: str) -> FitroomError:
         where = f"{self._source}, line {self._line_of(table, key)}, {key}"
-        return FitroomError("bad_profile", f"{where}: {cause}{'' if cause[-1] in '.?' else '.'}")
+        full_stop = "" if cause[-1] in ".?" else "."
+        return FitroomError("bad_profile", f"{where}: {cause}{full_stop}")
 
     def _line_of(self, table: str, key: str) -> int:
-        """TOML's parsers forget positions, so look for the key: in its table, then anywhere."""
+        """Return a key's line number, searching in its table first and then anywhere.
+
+        TOML parsers do not keep positions.
+        """
         current = ""
         wanted = setting_key(key)
         for number, line in enumerate(self._lines, 1):
             header = _HEADER.match(line)
+            assigned = _ASSIGNED.match(line)
             if header:
                 current = _plain(header[1])
                 if not table and current == wanted:
                     return number
-            elif assigned := _ASSIGNED.match(line):
+            elif assigned:
                 *tables, last = assigned[1].split(".")
                 if (current or _plain("".join(tables)), setting_key(last)) == (table, wanted):
                     return number

@@ -1,4 +1,7 @@
-"""The variables that a pasted text sets and uses. Nothing is run, and no real one is read."""
+"""The variables that a pasted text sets and uses.
+
+Nothing is run, and the real environment is never read.
+"""
 
 import re
 from collections.abc import Iterator
@@ -28,7 +31,10 @@ class Variables:
         self.values[name.upper()] = unknown if SECRET.search(name) else self._filled(value)
 
     def take_assignments(self, words: list[str]) -> list[str]:
-        """The words that are left. Pass only those before a program's own flags."""
+        """Record the assignments among `words`, and return the other words.
+
+        Pass only the words that come before a program's own flags.
+        """
         line = " ".join(words)
         powershell = re.fullmatch(rf"{MARK}\$(?i:env:)?(\w+){MARK} ?= ?(.*)", line, re.DOTALL)
         if powershell:
@@ -51,7 +57,10 @@ class Variables:
         return left
 
     def expand(self, words: list[str], depth: int = 0) -> Iterator[str]:
-        """An unknown variable keeps its marks. One that holds flags becomes several words."""
+        """Yield the words with their variables replaced.
+
+        An unknown variable keeps its marks, and a variable that holds flags becomes several words.
+        """
         for word in words:
             filled = self._filled(word)
             is_whole = MARKED.fullmatch(word) and filled != word and depth < _MAX_NESTING
@@ -71,9 +80,12 @@ class Variables:
         name = reference[1].upper()
         default = reference[2]
         self.used.add(name)
-        value = self.values.get(name, default and not SECRET.search(name) and default.strip("\"'"))
-        if not isinstance(value, str):
+        if name in self.values:
+            value = self.values[name]
+        elif default is None or (default and SECRET.search(name)):
             return marked[0]
+        else:
+            value = default.strip("\"'")
         self._expanded_characters += len(value)
         if self._expanded_characters > _MAX_EXPANDED_CHARACTERS:
             message = f"Its variables come to more than {_MAX_EXPANDED_CHARACTERS:,} characters."

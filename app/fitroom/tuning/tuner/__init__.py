@@ -1,1 +1,1 @@
-"""The tuner's search. It decides what to load next and who won, and loads nothing itself."""
+"""The tuner's search. It decides what to load next and which settings won, but loads nothing."""

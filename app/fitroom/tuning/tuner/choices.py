@@ -1,23 +1,25 @@
-"""Which settings deserve a load: the next to try, one to time again, and the finalist."""
+"""Chooses the settings to load: the next to try, one to time again, and the finalist."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from fitroom.tuning.tuner.belief import Point, expected_gain
 from fitroom.tuning.tuner.evidence import COST_OF_A_CHANGE, TrialScores
+from fitroom.tuning.tuner.gaussian_process import Point, expected_gain
 from fitroom.tuning.tuner.space import Space, apart
 
 SMALLEST_GAIN = 0.02  # below this, a change is not worth making however quiet the machine
 _MAX_REPEATS = 3
-_WORTH_A_LOAD = 0.002  # the expected gain below which the search has nothing left to hope for
-_SHORTLIST, _MAX_PLANS = 12, 80  # asking the planner about every combination would take seconds
-_WITHIN_REACH = 0.18  # how far behind the leader luck can leave settings that are as fast
+_MIN_IMPROVEMENT = 0.002  # a point with a smaller expected improvement is not worth a load
+_SHORTLIST = 12
+_MAX_PLANS = 80  # asking the planner about every combination would take seconds
+_WITHIN_REACH = 0.18  # by chance, equally fast settings can score this far behind the leader
 _OBVIOUS_GAIN = math.log(1.25)
 _Expectation = Callable[[Point], float | None]
 
 
 def most_promising(seen: TrialScores) -> Point | None:
+    """Return the untried point that is most worth a load, or None if no point is."""
     space = seen.space
     leader = seen.leader()
     points = [point for point in space.around(leader or space.start) if seen.is_open(point)]
@@ -25,29 +27,37 @@ def most_promising(seen: TrialScores) -> Point | None:
         return None
     if leader is None:
         return _after_failures(seen, points)
-    if seen.loads == 1 and (obvious := _obvious_step(space, points)):
-        return obvious
-    never_off = _never_off(seen, leader)
+    if seen.loads == 1:
+        obvious = _obvious_step(space, points)
+        if obvious:
+            return obvious
+    never_off = _axes_never_off(seen, leader)
     lowered = [place for place in never_off if leader[place] < space.start[place]]
     if lowered:
         return space.without(leader, lowered[0])
-    errors, spreads = seen.belief().against(points, leader)
-    beliefs = dict(zip(points, zip(errors, spreads, strict=True), strict=True))
+    errors, spreads = seen.gaussian_process().predict_relative(points, leader)
+    predictions = dict(zip(points, zip(errors, spreads, strict=True), strict=True))
 
-    def hope(point: Point, expected: _Expectation) -> float:
-        error, spread = beliefs[point]
+    def expected_improvement(point: Point, expected: _Expectation) -> float:
+        error, spread = predictions[point]
         lead = error + (expected(point) or 0) - (expected(leader) or 0)
         extra_changes = space.changes(point) - space.changes(leader)
         return expected_gain(lead - COST_OF_A_CHANGE * extra_changes, spread)
 
-    hopes = {point: hope(point, space.expected) for point in _shortlist(space, points, hope)}
-    if hopes and max(hopes.values()) > _WORTH_A_LOAD:
-        return max(hopes, key=hopes.__getitem__)
-    return space.without(leader, never_off[0]) if never_off else _untouched(seen, points, leader)
+    shortlist = _shortlist(space, points, expected_improvement)
+    improvements = {point: expected_improvement(point, space.expected) for point in shortlist}
+    if improvements and max(improvements.values()) > _MIN_IMPROVEMENT:
+        return max(improvements, key=improvements.__getitem__)
+    if never_off:
+        return space.without(leader, never_off[0])
+    return _vary_untried_setting(seen, points, leader)
 
 
 def worth_repeating(seen: TrialScores) -> Point | None:
-    """Luck can carry a useless change into the lead, so time it again beside its parts."""
+    """Return the leader, or a point with some of its changes, to time again.
+
+    A useless change can get into the lead by chance, and repeating the parts shows that.
+    """
     start = seen.space.start
     leader = seen.leader()
     if leader is None or seen.space.changes(leader) < 2:
@@ -63,7 +73,10 @@ def worth_repeating(seen: TrialScores) -> Point | None:
 
 
 def finalist(seen: TrialScores) -> Point | None:
-    """The leader, or a safer bet that combines values which have all run: the duel tests it."""
+    """Return the point that should challenge the start in the duel, or None if none should.
+
+    It is the leader, or a safer point that combines values which have all run.
+    """
     space = seen.space
     leader = seen.leader()
     if leader is None or space.start not in seen.scores:
@@ -77,7 +90,7 @@ def finalist(seen: TrialScores) -> Point | None:
     ]
     points = [leader, *blends]
     change_cost = seen.change_cost()
-    errors, spreads = seen.belief().against(points, leader)
+    errors, spreads = seen.gaussian_process().predict_relative(points, leader)
     cautious = dict(zip(points, errors - spreads, strict=True))  # a blend has never been loaded
 
     def merit(point: Point, expected: _Expectation = space.expected) -> float:
@@ -92,33 +105,46 @@ def finalist(seen: TrialScores) -> Point | None:
 def _shortlist(
     space: Space, points: Sequence[Point], worth: Callable[[Point, _Expectation], float]
 ) -> list[Point]:
-    """The best few by rough estimates, of those that the planner says can run."""
+    """Return the best few points by rough estimate, among those that the planner can run."""
     ranked = sorted(points, key=lambda point: -worth(point, space.roughly_expected))
     runnable = (point for point in ranked[:_MAX_PLANS] if space.expected(point) is not None)
     return list(itertools.islice(runnable, _SHORTLIST))
 
 
 def _after_failures(seen: TrialScores, points: Sequence[Point]) -> Point | None:
-    """Nothing has run yet: the change least like those that failed, then the most cautious."""
+    """Choose a point when every load has failed.
+
+    Take the single change that is least like the failures and, among equals, the one that is
+    expected to be slowest, as the most cautious.
+    """
     space = seen.space
-    novelty = {
-        point: (min(apart(point, failed) for failed in seen.failed), -expected)
-        for point in points
-        if space.changes(point) == 1 and (expected := space.expected(point)) is not None
-    }
+    novelty = {}
+    for point in points:
+        if space.changes(point) != 1:
+            continue
+        expected = space.expected(point)
+        if expected is not None:
+            distance = min(apart(point, failed) for failed in seen.failed)
+            novelty[point] = (distance, -expected)
     return max(novelty, key=novelty.__getitem__, default=None)
 
 
 def _obvious_step(space: Space, points: Sequence[Point]) -> Point | None:
-    """A large expected gain is tried on its own: it would hide a loss that came with it."""
+    """Return a single change with a large expected gain, if there is one.
+
+    It is tried on its own, because it would hide the loss from any other change.
+    """
     if space.sure_step and space.expected(space.sure_step) is not None:
         return space.sure_step
     singles = [point for point in points if space.changes(point) == 1]
     return _best_above(space, singles, (space.expected(space.start) or 0) + _OBVIOUS_GAIN)
 
 
-def _never_off(seen: TrialScores, leader: Point) -> list[int]:
-    """The doses that every trial had: comparing their sizes cannot show their fixed cost."""
+def _axes_never_off(seen: TrialScores, leader: Point) -> list[int]:
+    """Return the axes that could be off, but were on in every trial.
+
+    Comparing their non-zero values cannot show the fixed cost of having them on.
+    """
     space = seen.space
     tried = [*seen.scores, *seen.failed]
     return [
@@ -129,8 +155,14 @@ def _never_off(seen: TrialScores, leader: Point) -> list[int]:
     ]
 
 
-def _untouched(seen: TrialScores, points: Sequence[Point], leader: Point) -> Point | None:
-    """With time to spare, every setting gets one trial, unless the planner halves it."""
+def _vary_untried_setting(
+    seen: TrialScores, points: Sequence[Point], leader: Point
+) -> Point | None:
+    """Return a point that changes one setting which no trial has varied.
+
+    With time to spare, every setting gets one trial, unless the planner expects it to halve the
+    speed.
+    """
     tried = [*seen.scores, *seen.failed]
     constant = [place for place in range(len(leader)) if len({p[place] for p in tried}) == 1]
     fresh = [
@@ -142,5 +174,9 @@ def _untouched(seen: TrialScores, points: Sequence[Point], leader: Point) -> Poi
 
 
 def _best_above(space: Space, points: Sequence[Point], least: float) -> Point | None:
-    good = {p: e for p in points if (e := space.expected(p)) is not None and e > least}
+    good = {}
+    for point in points:
+        expected = space.expected(point)
+        if expected is not None and expected > least:
+            good[point] = expected
     return max(good, key=good.__getitem__, default=None)

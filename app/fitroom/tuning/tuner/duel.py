@@ -1,6 +1,6 @@
-"""The short search: the other placement of the experts, and then the leader with MTP turned."""
+"""The short search: toggle the expert cache, and then toggle MTP on whichever plan leads."""
 
-from fitroom.tuning.tuner.belief import Point
+from fitroom.tuning.tuner.gaussian_process import Point
 from fitroom.tuning.tuner.search import Finding, Load, Purpose, SearchOutcome
 from fitroom.tuning.tuner.space import Space
 
@@ -12,14 +12,15 @@ class Duel:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._scores: dict[Point, float] = {}  # 0 for a plan that failed
-        self._to_turn = sorted(range(len(space.axes)), key=lambda at: space.axes[at].name == "mtp")
+        places = range(len(space.axes))
+        self._to_toggle = sorted(places, key=lambda at: space.axes[at].name == "mtp")  # MTP last
         self.exhausted = False
 
     def next_load(self, loads_left: float, start_cost: float) -> Load | None:
         if not self._scores:
             return Load(self._space.start, Purpose.EXPLORE)
-        while self._to_turn:
-            point = self._turned(self._leader(), self._to_turn.pop(0))
+        while self._to_toggle:
+            point = self._toggled(self._leader(), self._to_toggle.pop(0))
             if self._space.expected(point) is not None:
                 return Load(point, Purpose.EXPLORE_FULLY)
         self.exhausted = True
@@ -43,8 +44,8 @@ class Duel:
     def _leader(self) -> Point:
         return max(self._scores, key=self._scores.__getitem__, default=self._space.start)
 
-    def _turned(self, point: Point, place: int) -> Point:
-        """With one amount off if it is on, and else on."""
+    def _toggled(self, point: Point, place: int) -> Point:
+        """Return the point with one setting turned off if it is on, and on if it is off."""
         axis = self._space.axes[place]
         on = axis.values.index(_USUAL_DRAFT_TOKENS) if axis.name == "mtp" else len(axis.values) - 1
         return (*point[:place], 0 if point[place] else on, *point[place + 1 :])

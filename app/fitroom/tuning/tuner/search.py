@@ -1,4 +1,4 @@
-"""The course of a tuning run: explore while there is time, then a duel that names the winner."""
+"""The full search: explore while there is time, then confirm the winner in a duel."""
 
 import math
 import statistics
@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from fitroom.tuning.tuner.belief import LOAD_NOISE, Point
 from fitroom.tuning.tuner.choices import SMALLEST_GAIN, finalist, most_promising, worth_repeating
 from fitroom.tuning.tuner.evidence import TrialScores
+from fitroom.tuning.tuner.gaussian_process import LOAD_NOISE, Point
 from fitroom.tuning.tuner.space import Space
 
 _MAX_ROUNDS = 4
 _MAX_EXPLORING = 24
-_HOPELESS_FAILURES = 3
+_MAX_INITIAL_FAILURES = 3
 _ROOMY_LOADS = 16
-_CLEAR_LEAD = 0.12  # what one round confirms 19 times in 20, and what luck adds to a leader
-_SURENESS = 1.65  # deviations: luck alone passes one time in twenty
+_CLEAR_LEAD = 0.12  # the lead that one round confirms 19 times in 20, plus a leader's luck
+_Z_SCORE = 1.65  # chance alone exceeds this many standard deviations one time in twenty
 
 
 class Purpose(StrEnum):
@@ -51,15 +51,15 @@ class Load:
 @dataclass(frozen=True)
 class Finding:
     ending: SearchOutcome
-    point: Point  # the challenger, or the start where there is none
-    gain: float = 0.0  # as a share
-    noise: float = 0.0  # the gain that it had to exceed
+    point: Point  # the challenger, or the start if there is none
+    gain: float = 0.0  # over the start; 0.1 is 10% faster
+    noise: float = 0.0  # the gain that the challenger had to exceed
 
 
 class Searching(Protocol):
-    """Ask for `next_load`, carry it out, `record` its score, and read the `finding` at any time."""
+    """A search. Ask for `next_load`, run it, `record` its score, and read `finding` any time."""
 
-    exhausted: bool  # it stopped for want of ideas, and not of time
+    exhausted: bool  # whether it ran out of points to try, rather than out of time
 
     def next_load(self, loads_left: float, start_cost: float) -> Load | None: ...
 
@@ -74,19 +74,22 @@ class TunerSearch:
         self._seen = TrialScores(space)
         self._challenger: Point | None = None
         self._duel: list[float] = []  # the start's score, the challenger's, the start's…
-        self._endured: set[Point] = set()
+        self._passed_long_prompt: set[Point] = set()
         self.exhausted = False
 
     def next_load(self, loads_left: float, start_cost: float = 1.0) -> Load | None:
-        """`start_cost` is how many usual loads one of the starting settings takes."""
+        """Return the next load, or None when the search is over.
+
+        `start_cost` is the time that a load of the starting settings takes, counted in usual loads.
+        """
         seen = self._seen
         if not seen.loads:
             return Load(self._start, Purpose.EXPLORE)
         # The load that decides the duel is worth a try in whatever time is left.
-        is_deciding = len(self._duel) == 1 and self._challenger not in self._endured
-        if (loads_left < 1 and not is_deciding) or (
-            not seen.scores and seen.loads >= _HOPELESS_FAILURES
-        ):
+        is_deciding = len(self._duel) == 1 and self._challenger not in self._passed_long_prompt
+        if loads_left < 1 and not is_deciding:
+            return None
+        if not seen.scores and seen.loads >= _MAX_INITIAL_FAILURES:
             return None
         if self._challenger is None:
             load = self._exploring_load(loads_left, start_cost)
@@ -99,41 +102,41 @@ class TunerSearch:
         return self._duel_load(self._challenger, loads_left - start_cost)
 
     def record(self, load: Load, score: float | None, scatter: float | None = None) -> None:
-        """`score` is higher for faster, and None for a load that failed.
+        """Record a load's score, which is higher for faster, and None if the load failed.
 
-        `scatter` is its uncertainty as a share, where the load's own runs tell it.
+        `scatter` is the score's relative uncertainty, if the load's own runs show it.
         """
         if score is None:
-            # If the long prompt broke it, short runs proved nothing for those like it.
-            self._seen.rule_out(load.point, with_its_like=load.purpose.has_long_prompt)
+            # If the long prompt broke it, the short runs of similar points proved nothing either.
+            self._seen.rule_out(load.point, with_supersets=load.purpose.has_long_prompt)
             self._challenger = None
             self._duel = []
             return
         self._seen.add(load.point, score, scatter)
         if load.purpose.has_long_prompt:
-            self._endured.add(load.point)
+            self._passed_long_prompt.add(load.point)
         if load.purpose.is_check:
             self._duel.append(math.log(score))
 
     def finding(self) -> Finding:
+        """Return the best point so far, with its gain and how well that is confirmed."""
         seen = self._seen
         leader = self._challenger if self._challenger in seen.scores else seen.leader()
         if leader is None or leader == self._start:
             return Finding(SearchOutcome.NOTHING_BETTER, self._start)
         if self._start not in seen.scores:
-            return Finding(
-                SearchOutcome.WON if leader in self._endured else SearchOutcome.UNCONFIRMED, leader
-            )
+            if leader in self._passed_long_prompt:
+                return Finding(SearchOutcome.WON, leader)
+            return Finding(SearchOutcome.UNCONFIRMED, leader)
         leads = self._leads(leader)
         lead = statistics.fmean(leads) if leads else seen.lead_of(leader)
-        noise = max(self._deviation(leads) * _SURENESS, SMALLEST_GAIN)
-        ending = (
-            SearchOutcome.TOO_CLOSE
-            if lead <= noise
-            else SearchOutcome.WON
-            if leads
-            else SearchOutcome.UNCONFIRMED
-        )
+        noise = max(self._deviation(leads) * _Z_SCORE, SMALLEST_GAIN)
+        if lead <= noise:
+            ending = SearchOutcome.TOO_CLOSE
+        elif leads:
+            ending = SearchOutcome.WON
+        else:
+            ending = SearchOutcome.UNCONFIRMED
         return Finding(ending, leader, math.expm1(lead), math.expm1(noise))
 
     def _exploring_load(self, loads_left: float, start_cost: float) -> Load | None:
@@ -142,45 +145,52 @@ class TunerSearch:
         # The first load reads the disk, so it overstates what the next ones will cost.
         if not (has_time or seen.loads == 1):
             return None
-        if seen.loads < _MAX_EXPLORING and (point := most_promising(seen)):
+        point = most_promising(seen) if seen.loads < _MAX_EXPLORING else None
+        if point:
             return Load(point, Purpose.EXPLORE if has_time else Purpose.EXPLORE_FULLY)
         self.exhausted = True
         point = worth_repeating(seen)
         return Load(point, Purpose.EXPLORE) if point else None
 
     def _rounds_to_keep(self, loads_left: float) -> int:
-        """Time for two rounds of the duel where it is plenty or the lead is narrow."""
+        """Return the duel rounds to reserve: two with ample time or a narrow lead, else one."""
         leader = self._seen.leader()
         is_narrow = leader and SMALLEST_GAIN < self._seen.lead_of(leader) < _CLEAR_LEAD
         return 2 if is_narrow or self._seen.loads + loads_left > _ROOMY_LOADS else 1
 
     def _duel_load(self, challenger: Point, left_after_start: float) -> Load | None:
-        has_endured = challenger in self._endured
-        if self._start not in self._seen.scores:  # it cannot run, so there is nobody to beat
-            return None if has_endured else Load(challenger, Purpose.ENDURE)
+        has_passed = challenger in self._passed_long_prompt
+        if self._start not in self._seen.scores:  # the start cannot run, so there is no duel
+            return None if has_passed else Load(challenger, Purpose.ENDURE)
         rounds, is_mid_round = divmod(len(self._duel), 2)
         if is_mid_round:
-            return Load(challenger, Purpose.CONFIRM if has_endured else Purpose.ENDURE)
+            return Load(challenger, Purpose.CONFIRM if has_passed else Purpose.ENDURE)
         finding = self.finding()
         settled = rounds >= 2 and (
             finding.ending is SearchOutcome.WON or finding.gain < SMALLEST_GAIN
         )
-        # Without a first round all that was found is lost, and the estimate of the time left is
-        # a cautious one, so that round is always begun.
+        # Always begin the first round. Without it everything that was found is lost, and the
+        # estimate of the time left is a cautious one.
         has_time = left_after_start >= 1 or not rounds
         if settled or rounds >= _MAX_ROUNDS or not has_time:
             return None
         return Load(self._start, Purpose.CONFIRM)
 
     def _leads(self, challenger: Point) -> list[float]:
-        """Only alternating runs count: the trial that made it the leader may have been lucky."""
-        if len(self._duel) == 1 and challenger in self._endured:
+        """Return the challenger's lead in each round of the duel.
+
+        Only alternating runs count, because the trial that made it the leader may have been lucky.
+        """
+        if len(self._duel) == 1 and challenger in self._passed_long_prompt:
             # It ran between two loads of the start, and has to beat the better one.
             return [self._seen.mean(challenger) - max(self._seen.scores[self._start])]
         return [new - old for old, new in zip(self._duel[::2], self._duel[1::2], strict=False)]
 
     def _deviation(self, leads: Sequence[float]) -> float:
-        """Of the mean lead. The usual noise counts as one more observation, since ours are few."""
+        """Return the standard error of the mean lead.
+
+        There are few observations, so the usual noise counts as one more.
+        """
         if len(leads) > 1:  # a machine that drifts moves both sides of a round alike
             squares = statistics.variance(leads) * (len(leads) - 1) + 2 * LOAD_NOISE**2
             return math.sqrt(squares) / len(leads)

@@ -39,7 +39,7 @@ def test_prompts_are_read_afresh_and_only_the_depth_is_cached(run):
     first, again = (stopwatch.run(SHORT, 0) for _ in range(2))
     assert (first.tokens, again.cached_tokens) == (12, 0)
     deep = Method(12, 2, 2, 128, depth=1000)
-    stopwatch.descend(deep)
+    stopwatch.fill_context(deep)
     assert 900 < (last := stopwatch.run(deep, 1)).prompt_tokens - 128 < 1150
     assert last.cached_tokens > 400
 

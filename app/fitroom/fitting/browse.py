@@ -1,4 +1,4 @@
-"""What the Models page asks for beyond the table: a quick first look, and one row in depth."""
+"""The data of the Models page: what it opens with, a quick summary, and one row's details."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -43,8 +43,8 @@ _WHY = {
 class BrowseSettings:
     SECTION: ClassVar[str] = "browse"
     source: str = ""  # what the page showed last
-    tab: str = "picks"  # or table
-    aim: Aim | None = None  # of the picks
+    tab: str = "picks"  # or "table"
+    aim: Aim | None = None  # what the suggestions are for
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Opening:
     saved: BrowseSettings
     presets: dict[str, tuple[str, Machine]]
     source: str
-    newcomer: bool  # has never run a model
+    newcomer: bool  # whether the user has never run a model
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,14 @@ class View:
 
 
 def opening(workspace: Workspace) -> Opening:
+    """Return what the Models page needs when it opens."""
     saved = workspace.settings.read(BrowseSettings)
     source = saved.source or catalogue()[0].ref
     return Opening(catalogue_models(), saved, presets(), source, last_request(workspace) is None)
 
 
 def first_ref(fitting: FitInputs) -> str:
+    """Return the ref of the quant that was named, or of the first, or of the repository."""
     repository = fitting.repository
     return repository.chosen or next((model.ref for model in repository.models), repository.ref)
 
@@ -94,7 +96,7 @@ def browse(
         open_fitting(snapshot, source, {}, task, online, publish)
 
     if online:
-        with suppress(FitroomError):  # the second look fails too, unless the hub knows better
+        with suppress(FitroomError):  # the online attempt reports it, unless the hub resolves it
             fit(online=False)
     fit(online)
     if online:
@@ -103,7 +105,10 @@ def browse(
 
 
 def view_of(fitting: FitInputs, given: GivenOptions, picked: str, task: Task) -> View:
-    """The table, with the picked row in depth; by default the one that was named or is best."""
+    """Return the table, with the details of the picked row.
+
+    Without a pick, that is the row that was named, or else the recommended one.
+    """
     table = fit_table(fitting, given, task)
     rows = {row.model.ref: row for row in table.rows}
     candidates = (picked, fitting.repository.chosen, table.picks.best, *rows)
@@ -134,6 +139,7 @@ def _details(row: FitRow) -> RowDetails | None:
 
 
 def glance(snapshot: Snapshot, source: str, given: GivenOptions, task: Task) -> str:
+    """Summarise a repository's best quant in one line, from the header of only one quant."""
     models = list_quants(snapshot.workspace, source, task).models
     read = models[len(models) // 2]
     shape = read_shape(snapshot.workspace, read, task)

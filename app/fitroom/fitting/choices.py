@@ -8,7 +8,7 @@ from fitroom.core.options import Aim, GivenOptions
 from fitroom.models.hub.address import is_repo
 from fitroom.storage.workspace import Workspace
 
-_MOST_MODELS = 200
+_MAX_MODELS = 200
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,13 @@ class _Chosen:
 @dataclass(frozen=True)
 class RememberedChoices:
     SECTION: ClassVar[str] = "model_choices"
-    models: list[_Chosen] = field(default_factory=list)  # the latest last
+    models: list[_Chosen] = field(default_factory=list)  # oldest first
 
     def under(self, ref: str, given: GivenOptions) -> GivenOptions:
-        """`given` wins, and a context that was chosen for another aim is left behind."""
+        """Return the remembered choices for a model, overridden by `given`.
+
+        A context that was chosen for another aim is dropped.
+        """
         chosen = next((each for each in self.models if each.model == _key(ref)), _Chosen(""))
         context = chosen.context if given.get("aim", chosen.aim) == chosen.aim else None
         kept = {"aim": chosen.aim, "context": context, "vision": chosen.vision}
@@ -33,12 +36,15 @@ class RememberedChoices:
 
 
 def remember_choices(workspace: Workspace, ref: str, given: GivenOptions) -> None:
-    """With nothing `given`, the model is left to its profile again."""
+    """Save the choices for a model. If `given` has none, its profile applies again."""
     chosen = _Chosen(_key(ref), given.get("aim"), given.get("context"), given.get("vision"))
 
     def changes(before: RememberedChoices) -> dict[str, object]:
         others = [each for each in before.models if each.model != chosen.model]
-        return {"models": [*others[-_MOST_MODELS:], *[chosen] * (chosen != _Chosen(chosen.model))]}
+        models = others[-_MAX_MODELS:]
+        if chosen != _Chosen(chosen.model):
+            models.append(chosen)
+        return {"models": models}
 
     with suppress(OSError):  # a full disk does not stop a run
         workspace.settings.change(RememberedChoices, changes)

@@ -1,6 +1,7 @@
-"""Every quant of a repository against one machine: what the Models page and `fit` show.
+"""Plans every quant of a repository on one machine, for the Models page and `fitroom fit`.
 
-`open_fitting` reads the headers and the snapshot keeps the rest, so the table can follow a slider.
+`open_fitting` reads the headers once and the snapshot caches the other inputs, so the table is fast
+enough to follow a slider.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,18 +38,18 @@ class FitInputs:
     repository: Repository
     snapshot: Snapshot
     machine: Machine  # as the usual engine sees it
-    shapes: Mapping[str, Shape] = field(default_factory=dict)  # by model ref; or else a problem
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # by model ref, where one is known
     problems: Mapping[str, FitroomError] = field(default_factory=dict)  # by model ref
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """The listing's, and why some rows stay approximate."""
+        """The repository's notes, and the reason why some rows stay approximate."""
         causes = [error.message for ref, error in self.problems.items() if ref in self.shapes]
         why = [f"{cause} Rows whose header was not read are approximate." for cause in causes[:1]]
         return (*self.repository.notes, *why)
 
     def require_a_plan(self) -> None:
-        """When no quant could be read, the first one's problem is everybody's."""
+        """Raise the first quant's problem if no quant could be read."""
         if self.problems and not self.shapes:
             raise next(iter(self.problems.values()))
 
@@ -94,7 +95,10 @@ def open_fitting(
     online: bool = True,
     on_update: Callable[[FitInputs], None] | None = None,
 ) -> FitInputs:
-    """`on_update` gets what is known at once, and again as each header arrives."""
+    """List a repository's quants and read their headers.
+
+    `on_update` gets what is known at once, and is called again as each header arrives.
+    """
     workspace = snapshot.workspace
     sweep(workspace)
     repository = list_quants(workspace, source, task, online=online)
@@ -103,19 +107,19 @@ def open_fitting(
     fitting = FitInputs(repository, snapshot, machine)
     for model in repository.models:
         task.cancel.check()
-        fitting = _learn(fitting, model, _attempt(known_shape, workspace, model))
+        fitting = _with_outcome(fitting, model, _attempt(known_shape, workspace, model))
     publish = on_update or (lambda _: None)
     publish(fitting)
     # A hub that could not list the files will not serve them either.
     unread = _unread(fitting) if online and repository.live else []
     for model, outcome in _read_headers(workspace, unread, task):
-        fitting = _learn(fitting, model, outcome)
+        fitting = _with_outcome(fitting, model, outcome)
         publish(fitting)
     return fitting
 
 
 def for_the_table(snapshot: Snapshot, given: GivenOptions, task: Task) -> GivenOptions:
-    """The rows are GGUF files, so an engine whose settings we do not plan is left out."""
+    """Drop an engine whose settings we do not plan from `given`: the rows are GGUF files."""
     if backend_for(snapshot.workspace, given.get("engine")).traits.tunable:
         return given
     task.tell("This table is for llama.cpp. `fitroom plan` can plan for other engines.")
@@ -123,6 +127,7 @@ def for_the_table(snapshot: Snapshot, given: GivenOptions, task: Task) -> GivenO
 
 
 def fit_table(fitting: FitInputs, given: GivenOptions, task: Task) -> FitTable:
+    """Plan every quant, and pick the recommended, the fastest and the finest."""
     quiet = Task(task.cancel)  # a profile's notices are for its launch
     rows = tuple(
         _row(fitting, model, fitting.shapes.get(model.ref), given, quiet)
@@ -150,12 +155,13 @@ def _row(
 def plan_row(
     snapshot: Snapshot, model: Model, shape: Shape, given: GivenOptions, task: Task
 ) -> FitRow:
+    """Plan one quant. If its default profile cannot be used, the row has a problem instead."""
     snapshot.add_shape(model, shape)
     request = Request(model.ref, given)
     try:
         launch = plan_launch(resolve(snapshot, request, task, model))
     except FitroomError as error:
-        # Unless its profile is the cause, this raises again: every row would have that problem.
+        # If the profile is not the cause, this raises again, since every row would fail alike.
         resolve(snapshot, replace(request, profile=AUTOMATIC), task, model)
         task.cancel.check()
         return FitRow(model, problem=f"Its default profile cannot be used. {error.message}")
@@ -163,18 +169,19 @@ def plan_row(
 
 
 def best_row(rows: Sequence[FitRow]) -> FitRow | None:
-    """The one that would get the ★."""
+    """Return the row that would be recommended, which the table marks with ★."""
     best = recommend([(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan])
     return next((row for row in rows if row.model.ref == best.best), None)
 
 
 def _smaller(fitting: FitInputs, given: GivenOptions, task: Task) -> Smaller | None:
-    """The highest-scored model that fits, in its smallest quant that needs no warning."""
+    """Find the highest-scored model that fits, in its smallest quant that needs no warning."""
     suggested = [pair for pair in catalogue_models() if pair[0].good_at]
     for _, (repository, *_) in sorted(suggested, key=lambda pair: -sum(pair[0].scores.values())):
         sound = (m for m in repository.models if (approximate_bits(m) or 0) >= FLOOR_BITS)
         model = next(sound, None)
-        if model and (shape := approximate_shape(model)):
+        shape = approximate_shape(model) if model else None
+        if model and shape:
             row = plan_row(fitting.snapshot, model, shape, given, task)
             if row.plan and row.plan.verdict.in_memory:
                 return Smaller(repository, row)
@@ -192,7 +199,7 @@ def _unread(fitting: FitInputs) -> list[Model]:
 
 
 def _attempt(read: Callable[..., Shape | None], *arguments: object) -> Shape | FitroomError | None:
-    """One bad file spoils its own row, and not the table."""
+    """Return the shape, or the error, so that a bad file spoils only its own row."""
     try:
         return read(*arguments)
     except Cancelled:
@@ -204,7 +211,7 @@ def _attempt(read: Callable[..., Shape | None], *arguments: object) -> Shape | F
 def _read_headers(
     workspace: Workspace, models: Sequence[Model], task: Task
 ) -> Iterator[tuple[Model, Shape | FitroomError | None]]:
-    stopped: list[FitroomError] = []  # what would happen to every further request
+    stopped: list[FitroomError] = []  # an error that every further request would get too
 
     def read(model: Model) -> tuple[Model, Shape | FitroomError | None]:
         task.cancel.check()
@@ -216,7 +223,7 @@ def _read_headers(
     if not models:
         return
     task.report(Progress("Reading the quants' headers", 0, len(models)))
-    yield read(models[0])  # alone: the others jump over the vocabulary that it has read
+    yield read(models[0])  # alone and first, so that the others can skip the same vocabulary
     with ThreadPoolExecutor(_READERS, "fitroom-headers") as readers:
         reading = [readers.submit(read, model) for model in models[1:]]
         for count, done in enumerate(as_completed(reading), 2):
@@ -224,7 +231,9 @@ def _read_headers(
             yield done.result()
 
 
-def _learn(fitting: FitInputs, model: Model, outcome: Shape | FitroomError | None) -> FitInputs:
+def _with_outcome(
+    fitting: FitInputs, model: Model, outcome: Shape | FitroomError | None
+) -> FitInputs:
     if outcome is None:
         return fitting
     if isinstance(outcome, Shape):

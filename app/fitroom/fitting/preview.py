@@ -21,6 +21,7 @@ class PlanPreview:
 
     @classmethod
     def of(cls, launch: Launch) -> "PlanPreview":
+        """Describe a planned launch: its command, its longest context and what slows it."""
         held_back = bottlenecks(launch.machine, launch.plan) if launch.engine.traits.tunable else ()
         longest = backend_of(launch.engine).longest_context(launch)
         advice = backend_of(launch.engine).update_advice(launch)
@@ -30,6 +31,7 @@ class PlanPreview:
 
 
 def preview(snapshot: Snapshot, request: Request, task: Task) -> PlanPreview:
+    """Plan a request. Unless the machine is only described, confirm the plan for launch."""
     context = resolve(snapshot, request, task)
     if snapshot.described:
         return PlanPreview.of(plan_launch(context))

@@ -1,4 +1,4 @@
-"""Whether a measurement deserves trust. Only one that does may change later plans."""
+"""Detects what disturbs a measurement. Only an undisturbed one may change later plans."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,13 +11,14 @@ from fitroom.hardware.scan import scan_hardware
 
 
 class Conditions:
-    """Use it only between timings, while our engine is idle."""
+    """Watches for battery power and other load. Use it only while our engine is idle."""
 
     def __init__(self, task: Task, load: OtherLoad | None = None, gpus: Sequence[Gpu] = ()) -> None:
         self._task = task
         self._load = load
         self._gpus = gpus
-        self._on_battery = self._gpu_busy = False
+        self._on_battery = False
+        self._gpu_busy = False
 
     def check(self) -> None:
         """Note the state of the power supply and the cards. The processor is watched throughout."""
@@ -26,7 +27,7 @@ class Conditions:
             self._gpu_busy = self._gpu_busy or other_load.is_gpu_busy(self._gpus)
 
     def disturbance(self) -> str:
-        """So far, or nothing."""
+        """Return what has disturbed the measurement so far, or "" if nothing has."""
         if self._load is None:
             return ""
         processor_busy = self._load.is_busy
@@ -39,7 +40,10 @@ class Conditions:
         return next((cause for cause, applies in causes.items() if applies), "")
 
     def deserve_trust(self) -> bool:
-        """Since it was last asked. If not, the user is told why."""
+        """Return whether the timings were undisturbed, and tell the user if they were not.
+
+        Each call starts a new period of watching the processor.
+        """
         cause = self.disturbance()
         if cause:
             self._task.tell(f"{cause}, so Fitroom will not plan with the speeds that it measured.")
@@ -50,7 +54,7 @@ class Conditions:
 
 @contextmanager
 def watched_conditions(task: Task) -> Iterator[Conditions]:
-    """Enter it before the engine starts."""
+    """Watch the conditions during a measurement. Enter this before the engine starts."""
     if other_load.is_load_ignored():
         yield Conditions(task)
         return

@@ -1,4 +1,4 @@
-"""The plans with and without the expert cache: whether either could win, and the time to tell."""
+"""Decides whether to time the plans with and without the expert cache, and estimates how long."""
 
 from fitroom.core.errors import FitroomError
 from fitroom.core.options import ALL_LAYERS
@@ -12,13 +12,13 @@ from fitroom.planning.sums import sums_of
 
 _SIZE_STEP_MIB = 16
 _USABLE_ROOM = 0.95  # the cache needs some buffers of its own
-_TRIAL_BUDGET_S = 300  # its runs are as long as those of a tuning of this length
+_TRIAL_BUDGET_S = 300  # a duel's runs are as long as those of a tuning run with this budget
 _LOADED_BYTES_PER_S = 1e9
-_LONG_PROMPTS = 1.2  # they add this to the time
+_LONG_PROMPTS = 1.2  # the factor by which the long prompts lengthen a duel
 
 
 def cache_room_mib(context: PlanContext, share: float = 1.0) -> int:
-    """A share of the GPU memory that is left for a cache when every expert is in RAM."""
+    """Return a share of the GPU memory that is left for a cache when every expert is in RAM."""
     automatic = plan_launch(context, n_cpu_moe=None, moe_cache_mib=None).plan
     room_mib = automatic.options.moe_cache_mib
     if not room_mib:
@@ -28,17 +28,20 @@ def cache_room_mib(context: PlanContext, share: float = 1.0) -> int:
 
 
 def largest_cache(context: PlanContext) -> int | None:
-    """None where the planner takes it anyway, since its own size follows the free memory."""
+    """Return the size in MiB of the largest cache, or None if the planner chooses a cache anyway.
+
+    The planner's own size is better, because it follows the free memory.
+    """
     automatic = plan_launch(context, n_cpu_moe=None, moe_cache_mib=None).plan
     return None if automatic.options.moe_cache_mib else cache_room_mib(context)
 
 
 def is_duel_worthwhile(launch: Launch) -> bool:
-    """The cache is a guess, or it was left out though it might be faster."""
+    """Return whether the plan's cache is a guess, or was left out though it may be faster."""
     plan = launch.plan
     if plan.rests_on_guess:
         return True
-    if not _is_open(launch) or plan.measured or plan.options.moe_cache_mib:
+    if not _can_duel(launch) or plan.measured or plan.options.moe_cache_mib:
         return False
     cached = plan_launch(launch, context=plan.context, moe_cache_mib=cache_room_mib(launch)).plan
     if not (cached.options.moe_cache_mib and cached.verdict.in_memory and cached.decode_tps):
@@ -47,8 +50,8 @@ def is_duel_worthwhile(launch: Launch) -> bool:
 
 
 def duel_settings(launch: Launch) -> tuple[str, ...]:
-    """The keys that a duel varies. Unlike the tuner, it leaves a profile's values alone."""
-    if not _is_open(launch):
+    """Return the keys that a duel varies. Unlike the tuner, it keeps a profile's values."""
+    if not _can_duel(launch):
         message = (
             "A duel compares the plans with and without the expert cache. That needs experts that "
             "do not all fit on the GPU, an engine with the cache, and no setting of yours for the "
@@ -64,7 +67,7 @@ def duel_method(launch: Launch) -> Method:
 
 
 def duel_seconds(launch: Launch, load_s: float | None = None) -> float:
-    """`load_s` is how long the model took to load, where that has been seen."""
+    """Estimate a duel's length. `load_s` is how long the model took to load, if known."""
     plan = launch.plan
     method = duel_method(launch)
     loads = 1 + len(duel_settings(launch))
@@ -72,11 +75,12 @@ def duel_seconds(launch: Launch, load_s: float | None = None) -> float:
     running_s = written / (plan.decode_tps or 1)
     running_s += method.runs * method.prompt_tokens / (plan.prefill_tps or 1)
     load_s = load_s or launch.model.size_bytes / _LOADED_BYTES_PER_S
-    return loads * (load_s + running_s) * _LONG_PROMPTS + load_s  # and the server's own, afterwards
+    # The last load is the server's own, after the duel.
+    return loads * (load_s + running_s) * _LONG_PROMPTS + load_s
 
 
-def _is_open(launch: Launch) -> bool:
-    """Some experts are in RAM, and what to do about that is left to the planner."""
+def _can_duel(launch: Launch) -> bool:
+    """Return whether some experts are in RAM, and their placement is left to the planner."""
     given = launch.options
     plan = launch.plan
     can_cache = launch.engine.traits.tunable and launch.engine.capabilities.expert_cache

@@ -27,6 +27,18 @@ from fitroom.models.gguf.types import BY_NAME
 from fitroom.net.disk import check_room, writing_to
 
 _SLACK_BYTES = 32 * MIB  # file systems allocate in units, and ahead of a writer
+_PROBE_BYTES = 64 * MIB  # APFS fills in gaps of less than 16 MiB
+_CHUNK_BYTES = 8 << 20
+_DRAFTED_ROWS = 4096
+_FLOATS = ("F32", "F16", "BF16")
+# Any two of these bytes make a small, finite float16, so every block's scale is sound.
+_SMALL_SCALES = bytes(byte & 0x8F | 4 for byte in range(256))
+_MXFP4_SCALE = 120  # 2⁻⁷
+
+_ONES = re.compile(r"(norm.*|scale|rope_\w+)\.weight$|\.scale$")
+_ROUTING = re.compile(r"^token_embd\.weight$|\.ffn_gate_inp\.weight$")
+_DRAFTING = re.compile(r"\.nextn\.(eh_proj|embed_tokens)\.weight$")
+_OUTPUT = re.compile(r"^output\.weight$|\.nextn\.shared_head_head\.weight$")
 
 
 @dataclass(frozen=True)
@@ -35,8 +47,35 @@ class Hollow:
     header: Header
 
 
-class _Recording:
-    """Keeps the start of a file without gaps, so that its header is fetched only once."""
+@dataclass(frozen=True)
+class Filling:
+    """What is written at the start of a tensor: noise, or one value repeated."""
+
+    tensor: Tensor
+    size_bytes: int
+    value: float | None = None
+
+    def chunks(self) -> Iterator[bytes]:
+        kind = BY_NAME.get(self.tensor.type)
+        block_bytes = kind.block_bytes if kind else 1
+        chunk = self._chunk(min(self.size_bytes, _CHUNK_BYTES) // block_bytes, block_bytes)
+        for start in range(0, self.size_bytes, len(chunk)):
+            yield chunk[: self.size_bytes - start]
+
+    def _chunk(self, blocks: int, block_bytes: int) -> bytes:
+        rng = np.random.default_rng(zlib.crc32(self.tensor.name.encode()))
+        if self.value is not None:
+            return _encode(np.full(blocks, self.value, np.float32), self.tensor.type)
+        if self.tensor.type in _FLOATS:
+            return _encode(rng.standard_normal(blocks, np.float32) / 50, self.tensor.type)
+        noise = bytearray(rng.bytes(blocks * block_bytes).translate(_SMALL_SCALES))
+        if self.tensor.type == "MXFP4":
+            noise[::block_bytes] = bytes([_MXFP4_SCALE]) * blocks
+        return bytes(noise)
+
+
+class _RecordingSource:
+    """Keeps the start of a file as it is read, so that its header is fetched only once."""
 
     def __init__(self, source: ByteSource, task: Task) -> None:
         self.name = source.name
@@ -57,8 +96,11 @@ class _Recording:
 
 
 def write_hollow(source: ByteSource, path: Path, task: Task) -> Hollow:
-    """Every weight is zero until `fill` has run."""
-    recording = _Recording(source, task)
+    """Write a sparse copy of a model that has only its header.
+
+    Every weight is zero until `fill` has run.
+    """
+    recording = _RecordingSource(source, task)
     header = parse_header(recording)
     start = recording.read(0, header.data_offset) if header.tensors else bytes(recording.start)
     with writing_to(path.parent), path.open("wb") as file:
@@ -73,14 +115,7 @@ def write_hollow(source: ByteSource, path: Path, task: Task) -> Hollow:
 
 def fill(files: Sequence[Hollow], has_experts: bool, drafts: bool, task: Task) -> None:
     """Write just enough for tokens to take their usual paths through the model."""
-    work = {
-        hollow.path: [
-            (hollow.header.data_offset + offset, content)
-            for tensor, offset in zip(hollow.header.tensors, hollow.header.offsets, strict=True)
-            if (content := filling(tensor, has_experts, drafts))
-        ]
-        for hollow in files
-    }
+    work = {hollow.path: _fillings(hollow, has_experts, drafts) for hollow in files}
     total_bytes = sum(content.size_bytes for parts in work.values() for _, content in parts)
     folder = files[0].path.parent
     done_bytes = 0
@@ -97,47 +132,19 @@ def fill(files: Sequence[Hollow], has_experts: bool, drafts: bool, task: Task) -
             os.fsync(file.fileno())  # or the system would write it out during the timing
 
 
-_CHUNK_BYTES = 8 << 20
-_DRAFTED_ROWS = 4096
-_FLOATS = ("F32", "F16", "BF16")
-# Any two of these bytes make a small, finite float16, so every block's scale is sound.
-_SMALL_SCALES = bytes(byte & 0x8F | 4 for byte in range(256))
-_MXFP4_SCALE = 120  # 2⁻⁷
-
-_ONES = re.compile(r"(norm.*|scale|rope_\w+)\.weight$|\.scale$")
-_ROUTING = re.compile(r"^token_embd\.weight$|\.ffn_gate_inp\.weight$")
-_DRAFTING = re.compile(r"\.nextn\.(eh_proj|embed_tokens)\.weight$")
-_OUTPUT = re.compile(r"^output\.weight$|\.nextn\.shared_head_head\.weight$")
-
-
-@dataclass(frozen=True)
-class Filling:
-    """The start of a tensor: noise, or one value repeated."""
-
-    tensor: Tensor
-    size_bytes: int
-    value: float | None = None
-
-    def chunks(self) -> Iterator[bytes]:
-        kind = BY_NAME.get(self.tensor.type)
-        block_bytes = kind.block_bytes if kind else 1
-        chunk = self._chunk(min(self.size_bytes, _CHUNK_BYTES) // block_bytes, block_bytes)
-        for start in range(0, self.size_bytes, len(chunk)):
-            yield chunk[: self.size_bytes - start]
-
-    def _chunk(self, blocks: int, block_bytes: int) -> bytes:
-        chance = np.random.default_rng(zlib.crc32(self.tensor.name.encode()))
-        if self.value is not None:
-            return _encode(np.full(blocks, self.value, np.float32), self.tensor.type)
-        if self.tensor.type in _FLOATS:
-            return _encode(chance.standard_normal(blocks, np.float32) / 50, self.tensor.type)
-        noise = bytearray(chance.bytes(blocks * block_bytes).translate(_SMALL_SCALES))
-        if self.tensor.type == "MXFP4":
-            noise[::block_bytes] = bytes([_MXFP4_SCALE]) * blocks
-        return bytes(noise)
+def _fillings(hollow: Hollow, has_experts: bool, drafts: bool) -> list[tuple[int, Filling]]:
+    """Return what to write into a file, each part with its offset."""
+    header = hollow.header
+    parts = []
+    for tensor, offset in zip(header.tensors, header.offsets, strict=True):
+        content = filling(tensor, has_experts, drafts)
+        if content:
+            parts.append((header.data_offset + offset, content))
+    return parts
 
 
 def filling(tensor: Tensor, has_experts: bool, drafts: bool) -> Filling | None:
+    """Return what to write into a tensor, or None if it can stay zero."""
     name = tensor.name
     size_bytes = tensor.size_bytes
     if not size_bytes:
@@ -161,11 +168,12 @@ def _encode(values: NDArray[np.floating], kind: str) -> bytes:
     return values.astype("<f4" if kind == "F32" else "<f2").tobytes()
 
 
-_PROBE_BYTES = 64 * MIB  # APFS fills in gaps of less than 16 MiB
-
-
 def require_holes(folder: Path) -> None:
-    """Find out with a small file: where there are no holes, a large one would be written out."""
+    """Raise FitroomError unless the folder supports sparse files.
+
+    The test uses a small file, because without that support a large one would be written out in
+    full.
+    """
     probe = folder / "probe"
     try:
         with probe.open("wb") as file:
@@ -181,6 +189,7 @@ def require_holes(folder: Path) -> None:
 
 
 def no_holes(folder: Path) -> FitroomError:
+    """Return the error for a folder whose file system has no sparse files."""
     return FitroomError(
         "no_sparse_files",
         f"Try on needs sparse files, and the file system of {folder} has none (FAT, exFAT, HFS+ "

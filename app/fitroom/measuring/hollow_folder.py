@@ -20,7 +20,7 @@ def _lock(workspace: Workspace) -> Path:
 
 @contextmanager
 def hollow_folder(workspace: Workspace, task: Task) -> Iterator[Path]:
-    """An empty folder, for one try-on at a time: two at once would slow each other."""
+    """Yield an empty folder to one try-on at a time, since two would slow each other."""
     folder = _folder(workspace)
     with locked(_lock(workspace), task, "Waiting for another try-on to finish"):
         _remove(folder)
@@ -33,9 +33,9 @@ def hollow_folder(workspace: Workspace, task: Task) -> Iterator[Path]:
 
 @contextmanager
 def unlinked(folder: Path) -> Iterator[None]:
-    """Take the files' names away, so that a kill leaves nothing behind.
+    """Unlink the folder's files, so that nothing is left behind if the process is killed.
 
-    They stay open: freeing gigabytes of their cached pages would disturb a timing.
+    The files stay open, because freeing gigabytes of their cached pages would disturb a timing.
     """
     with ExitStack() as files:
         for path in folder.iterdir():
@@ -45,7 +45,7 @@ def unlinked(folder: Path) -> Iterator[None]:
 
 
 def _remove(folder: Path) -> None:
-    """Windows keeps a file while it is open; a later call takes it."""
+    """Remove the folder. Windows cannot remove an open file, so a later call does that."""
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -1,4 +1,4 @@
-"""The most memory that an engine holds while it is being timed."""
+"""Records the peak memory of an engine while it is being timed."""
 
 import threading
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from fitroom.core.measurement import DeviceHeld
 from fitroom.core.server import Endpoint
 from fitroom.hardware.readings import process_memory_mib
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_SAMPLE_INTERVAL_S = 0.5
 
 
 class Served(Protocol):
@@ -33,9 +33,10 @@ class Peaks:
     def devices(self) -> tuple[DeviceHeld, ...]:
         return tuple(DeviceHeld(*device) for device in self._devices_mib.items())
 
-    def look(self) -> None:
+    def sample(self) -> None:
         pid = self._server.pid
-        if pid and (ram_mib := process_memory_mib(pid)):
+        ram_mib = process_memory_mib(pid) if pid else None
+        if ram_mib:
             self.ram_mib = max(ram_mib, self.ram_mib or 0)
         try:
             held = self._server.held()
@@ -47,12 +48,13 @@ class Peaks:
 
 @contextmanager
 def watching_memory(server: Served) -> Iterator[Peaks]:
+    """Sample the server's memory on a thread until the block ends, and once more then."""
     peaks = Peaks(server)
     done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(_SECONDS_BETWEEN_LOOKS):
-            peaks.look()
+        while not done.wait(_SAMPLE_INTERVAL_S):
+            peaks.sample()
 
     thread = threading.Thread(target=watch, name="fitroom-peaks", daemon=True)
     thread.start()
@@ -61,4 +63,4 @@ def watching_memory(server: Served) -> Iterator[Peaks]:
     finally:
         done.set()
         thread.join()
-    peaks.look()
+    peaks.sample()

@@ -1,4 +1,4 @@
-"""Prompts of any length for timing. They vary, because MTP is flattered by text that repeats."""
+"""Prompts of any length for timing. They vary, because repetitive text overstates MTP's gain."""
 
 import random
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ REQUESTS = (
     "Write a long letter that persuades a town council to keep its library open on Sundays.",
     "Write a JavaScript class for a priority queue, then use it in a complete path finder.",
 )
-# Never timed, so that the expert cache has not just seen the very answer that it is judged by.
+# These are never timed, so that the expert cache is not warmed with the answers that measure it.
 WARMING_REQUESTS = (
     "Describe at length a day in a busy market town, and the people who work there.",
     "Write a complete Go program that serves a to-do list over HTTP.",
@@ -59,29 +59,35 @@ _PYTHON = (
 _EDIT = "Rename `limit` to `most` in this file. Answer with the whole file, and nothing else."
 
 
-def _fill(chance: random.Random, templates: tuple[str, ...]) -> str:
-    words = {slot: chance.choice(options.split("/")) for slot, options in _WORDS.items()}
-    return chance.choice(templates).format(**words, number=chance.randrange(2, 500))
+def _fill(rng: random.Random, templates: tuple[str, ...]) -> str:
+    words = {slot: rng.choice(options.split("/")) for slot, options in _WORDS.items()}
+    return rng.choice(templates).format(**words, number=rng.randrange(2, 500))
 
 
 def _paragraphs(seed: int) -> Iterator[str]:
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     while True:
-        yield " ".join(_fill(chance, _SENTENCES).capitalize() for _ in range(3))
-        yield _fill(chance, _FUNCTIONS)
+        yield " ".join(_fill(rng, _SENTENCES).capitalize() for _ in range(3))
+        yield _fill(rng, _FUNCTIONS)
 
 
 def code_edit(number: int, characters: int) -> str:
-    """An agent's usual work: its answer mostly copies the prompt, which n-gram drafting can use."""
-    chance = random.Random(number)
-    source = _fill(chance, _PYTHON[:1])
-    while len(longer := f"{source}\n\n\n{_fill(chance, _PYTHON)}") < characters - len(_EDIT):
+    """Return a prompt that asks for a small edit to a file, which is an agent's usual work.
+
+    The answer mostly copies the prompt, which n-gram drafting can use.
+    """
+    rng = random.Random(number)
+    source = _fill(rng, _PYTHON[:1])
+    while True:
+        longer = f"{source}\n\n\n{_fill(rng, _PYTHON)}"
+        if len(longer) >= characters - len(_EDIT):
+            break
         source = longer
     return f"```python\n{source}\n```\n\n{_EDIT}"
 
 
 def filler(characters: int, seed: int) -> str:
-    """Mixed prose and code. A longer text of the same seed starts with the shorter one."""
+    """Return mixed prose and code. With one seed, a longer text starts with a shorter one."""
     parts = []
     length = 0
     paragraphs = _paragraphs(seed)
@@ -92,7 +98,7 @@ def filler(characters: int, seed: int) -> str:
 
 
 def prompt(number: int, characters: int) -> str:
-    """The prompt of one run: notes that pad it to about this length, then a request."""
+    """Return the prompt of one run: notes that pad it to about this length, then a request."""
     request = REQUESTS[number % len(REQUESTS)]
     lead = "\n\nSet those notes aside. "
     notes = filler(characters - len(lead) - len(request), seed=number + 1)

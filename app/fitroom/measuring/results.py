@@ -1,4 +1,4 @@
-"""A measurement with all that is needed to judge it, and the store that keeps every one."""
+"""Benchmark results, each a measurement with its circumstances, and their storage in SQLite."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -70,7 +70,7 @@ def now() -> str:
 
 
 def settings_of(launch: Launch) -> dict[str, Any]:
-    """The options that had an effect. Of another engine's, only the context is ours to know."""
+    """Return the options that had an effect. For an untunable engine, only the context."""
     plan = launch.plan
     decided = launch.plan.options
     if not launch.engine.traits.tunable:
@@ -91,6 +91,7 @@ def settings_of(launch: Launch) -> dict[str, Any]:
 
 
 def save_result(database: Database, result: Result) -> Result:
+    """Store a result, and return it with its id."""
     query = "INSERT INTO results (model, body) VALUES (?, ?)"
     body = msgspec.json.encode(result)
     with database.transaction() as connection:
@@ -99,7 +100,7 @@ def save_result(database: Database, result: Result) -> Result:
 
 
 def stored_results(database: Database, model: str | None = None) -> list[Result]:
-    """The latest results, oldest first: all, or each run in which the model took part."""
+    """Return the latest results, oldest first. Given a model, only the runs that had it."""
     if not database.was_begun():
         return []
     query = """

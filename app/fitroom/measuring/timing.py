@@ -22,10 +22,11 @@ from fitroom.net.chat_api.stream import ChatRequest, posted, stream_chat
 
 T = TypeVar("T")
 MIN_CONTEXT = 256
-CACHE_WARMUP_TOKENS = 300  # written ones: a prompt passes the expert cache by
+CACHE_WARMUP_TOKENS = 300  # generated tokens, because reading a prompt bypasses the expert cache
 _USUAL_CHARACTERS_PER_TOKEN = 3.5
 _SAMPLE_CHARACTERS = 400
-_FILL = 0.9  # of the context: a text's length in tokens is known only once it has been sent
+# The share of the context to use. A text's length in tokens is known only once it has been sent.
+_CONTEXT_SHARE = 0.9
 _EXTRAS: dict[str, dict[str, Any]] = {
     "llama.cpp": {"ignore_eos": True},
     "vllm": {"ignore_eos": True},
@@ -34,6 +35,8 @@ _EXTRAS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Method:
+    """How to time a model: the number of runs, and the lengths of their prompts and answers."""
+
     tokens: int = 256
     warmup_tokens: int = 32
     runs: int = 5
@@ -44,15 +47,16 @@ class Method:
     code_edit: bool = False  # the code runs rewrite a file that is in the prompt
 
     def warmed_for(self, plan: Plan) -> "Method":
+        """Return the method with a cache warm-up if the plan has an expert cache."""
         has_cache = bool(plan.options.moe_cache_mib) and not self.random_vocab
-        return replace(self, cache_warmup_tokens=CACHE_WARMUP_TOKENS * has_cache)
+        return replace(self, cache_warmup_tokens=CACHE_WARMUP_TOKENS if has_cache else 0)
 
     def deepest(self, context: int) -> int:
-        """The greatest depth that leaves room for the prompt and the answer."""
-        return max(int(context * _FILL) - self.prompt_tokens - self.tokens, 0)
+        """Return the greatest depth that leaves room for the prompt and the answer."""
+        return max(int(context * _CONTEXT_SHARE) - self.prompt_tokens - self.tokens, 0)
 
     def within(self, context: int | None) -> "Method":
-        """The same, with the prompt and the answer shortened where the context is too small."""
+        """Return the method with its prompt and answer shortened to fit the context."""
         if not context:
             return self
         if context < MIN_CONTEXT:
@@ -64,7 +68,7 @@ class Method:
                 f"A context of {units.tokens(context)} has room for a depth of "
                 f"{self.deepest(context):,} tokens, not {self.depth:,}. Raise the context.",
             )
-        room = int(context * _FILL) - self.depth
+        room = int(context * _CONTEXT_SHARE) - self.depth
         tokens = min(self.tokens, max(room - self.prompt_tokens, room // 3))
         prompt_tokens = min(self.prompt_tokens, room - tokens)
         warmup_tokens = min(self.warmup_tokens, tokens)
@@ -81,7 +85,7 @@ class Method:
 
 
 class Stopwatch:
-    """Sends the requests of a method. It learns the model's characters a token as it goes."""
+    """Sends a method's requests, and learns the model's characters per token as it goes."""
 
     def __init__(self, endpoint: Endpoint, task: Task, context: int | None = None) -> None:
         self._endpoint = endpoint
@@ -94,7 +98,9 @@ class Stopwatch:
 
     def warm_up(self, method: Method) -> None:
         if method.random_vocab:
-            self._noise(method, method.warmup_tokens, min(method.prompt_tokens, 32), seed=-1)
+            self._random_completion(
+                method, method.warmup_tokens, min(method.prompt_tokens, 32), seed=-1
+            )
             return
         sample = min(_SAMPLE_CHARACTERS, method.prompt_tokens * 2, (self._context or 9999) // 3)
         self._chat("Warming up", prompts.prompt(-1, sample), max(method.warmup_tokens, 1), seed=0)
@@ -103,7 +109,7 @@ class Stopwatch:
             for request in prompts.WARMING_REQUESTS:
                 self._chat("Warming up the expert cache", request, tokens, seed=0)
 
-    def descend(self, method: Method) -> None:
+    def fill_context(self, method: Method) -> None:
         """Have the engine read the text that comes before each prompt, and keep it."""
         self._history = ""
         if not method.depth or method.random_vocab:
@@ -114,10 +120,13 @@ class Stopwatch:
             self._chat(step, "Go on.", 1, seed=0)
 
     def run(self, method: Method, number: int, step: str = "") -> Timings:
+        """Run the method's prompt with this number, and return its timings."""
         step = step or f"Timing run {number + 1} of {method.runs}"
         if method.random_vocab:
             self._task.report(Progress(step, number, method.runs))
-            return self._noise(method, method.tokens, method.depth + method.prompt_tokens, number)
+            return self._random_completion(
+                method, method.tokens, method.depth + method.prompt_tokens, number
+            )
         characters = int(method.prompt_tokens * self._characters_per_token)
         mark = f"Note {number}{self._salt}. " if self._salt else ""
         prompt = prompts.code_edit if method.code_edit and number % 2 else prompts.prompt
@@ -127,7 +136,8 @@ class Stopwatch:
         extra = dict(_EXTRAS.get(self._endpoint.dialect, {}))
         if self._endpoint.dialect == "llama.cpp":
             extra |= {"cache_prompt": bool(self._history), "seed": seed}
-        # An earlier turn, because a recurrent model's cache can be resumed only where a turn ends.
+        # The history is an earlier turn, because a recurrent model's cache can be resumed only
+        # where a turn ends.
         turns = [("user", self._history), ("assistant", "Noted.")] if self._history else []
         messages = [{"role": role, "content": said} for role, said in (*turns, ("user", text))]
         request = ChatRequest(messages, thinking=False, max_tokens=tokens, extra=extra)
@@ -153,14 +163,19 @@ class Stopwatch:
 
     @cached_property
     def _plain_tokens(self) -> list[int]:
-        """What a model of noise may write: older builds fail on a token that is not whole UTF-8."""
+        """The tokens that a hollow model may write.
+
+        Older builds fail on a token that is not whole UTF-8.
+        """
         text = "".join(prompts.REQUESTS) + prompts.filler(20_000, seed=0)
         return sorted({*self._ask("/tokenize", {"content": text}, _Tokens).tokens})
 
-    def _noise(self, method: Method, tokens: int, prompt_tokens: int, seed: int) -> Timings:
-        chance = random.Random(seed)
+    def _random_completion(
+        self, method: Method, tokens: int, prompt_tokens: int, seed: int
+    ) -> Timings:
+        rng = random.Random(seed)
         body = {
-            "prompt": [chance.randrange(method.random_vocab or 1) for _ in range(prompt_tokens)],
+            "prompt": [rng.randrange(method.random_vocab or 1) for _ in range(prompt_tokens)],
             "n_predict": tokens,
             "samplers": ["temperature"],
             "temperature": 1.0,
@@ -211,18 +226,21 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 
 def prefill_tps(run: Timings, depth: int = 0) -> float | None:
-    """The engine's own figure, or else the prompt over the wait for the first token."""
+    """Return the engine's prompt speed, or else derive it from the time to the first token."""
     if run.prefill_tps or depth or not (run.prompt_tokens and run.ttft_ms):
         return run.prefill_tps  # at a depth, how much another engine had cached is unknown
     return run.prompt_tokens / run.ttft_ms * 1000
 
 
 def summarise(runs: Sequence[Timings], depth: int = 0, peaks: Peaks | None = None) -> Measurement:
+    """Combine runs into one measurement, with the medians of their speeds."""
     speeds = [run.decode_tps for run in runs if run.decode_tps]
     if not speeds:
         raise _no_figures()
     drafted = sum(run.draft_tokens for run in runs)
-    our_clock = not any(run.prefill_tps for run in runs)
+    notes: tuple[str, ...] = ()
+    if not any(run.prefill_tps for run in runs):
+        notes = ("This engine reports no timings, so Fitroom's clock took them.",)
     return Measurement(
         decode_tps=statistics.median(speeds),
         prefill_tps=_median(prefill_tps(run, depth) for run in runs),
@@ -232,7 +250,7 @@ def summarise(runs: Sequence[Timings], depth: int = 0, peaks: Peaks | None = Non
         decode_tps_range=(min(speeds), max(speeds)),
         acceptance=sum(run.draft_accepted for run in runs) / drafted if drafted else None,
         depth=depth,
-        notes=("This engine reports no timings, so Fitroom's clock took them.",) * our_clock,
+        notes=notes,
     )
 
 
@@ -245,11 +263,12 @@ def measure_each(
     stopwatch.warm_up(methods[0])
     for method in methods:
         with watching_memory(server) as peaks:
-            stopwatch.descend(method)
+            stopwatch.fill_context(method)
             runs = [stopwatch.run(method, number) for number in range(method.runs)]
         yield method, summarise(runs, method.depth, peaks)
 
 
 def measure(server: Served, method: Method, task: Task, context: int | None = None) -> Measurement:
-    """`context` is the server's, in tokens for each request."""
-    return next(measure_each(server, [method], task, context))[1]
+    """Time a server with one method. `context` is its context for each request, in tokens."""
+    _, measurement = next(measure_each(server, [method], task, context))
+    return measurement

@@ -1,4 +1,7 @@
-"""How to connect each client to our server. `launch` and the snippets read the same table. Pure."""
+"""How to connect each coding agent to our server.
+
+`fitroom launch` and the snippets read the same table. This module does no I/O.
+"""
 
 import json
 from collections.abc import Callable
@@ -18,7 +21,7 @@ class Target:
     context: int
     powershell: bool = False
     vision: bool = False
-    folder: PurePath = field(default_factory=PurePath)  # for a set-up's files
+    folder: PurePath = field(default_factory=PurePath)  # where a set-up's files are written
 
     @property
     def output_tokens(self) -> int:
@@ -27,7 +30,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Setup:
-    """The key is only ever in `env`. An empty value there removes the variable."""
+    """The environment, command and files that start an agent.
+
+    The API key appears only in `env`. An empty value there removes the variable.
+    """
 
     env: dict[str, str]
     argv: tuple[str, ...]
@@ -43,6 +49,7 @@ class Agent:
     setup: Callable[[Target], Setup]
 
     def context_warning(self, context: int) -> str:
+        """Return a warning if the context is too short for this agent, and otherwise ""."""
         if not 0 < context < self.least_context:
             return ""
         return (
@@ -69,7 +76,8 @@ def _claude_code(target: Target) -> Setup:
 
 
 def _codex(target: Target) -> Setup:
-    # What is not valid TOML is taken as text. Quotes would not survive npm's wrappers on Windows.
+    # The values are unquoted, since quotes would not survive npm's wrappers on Windows. Codex takes
+    # a value that is not valid TOML as text.
     settings = {
         "model": target.endpoint.model,
         "model_provider": "fitroom",
@@ -84,6 +92,7 @@ def _codex(target: Target) -> Setup:
 
 
 def opencode_config(target: Target) -> dict[str, object]:
+    """Return OpenCode's configuration for our server."""
     endpoint = target.endpoint
     model = {
         "limit": {"context": target.context, "output": target.output_tokens},
@@ -119,14 +128,10 @@ def _aider(target: Target) -> Setup:
         "mode": "chat",
         "supports_vision": target.vision,
     }
-    return Setup(
-        {"AIDER_OPENAI_API_BASE": endpoint.api_url, "AIDER_OPENAI_API_KEY": endpoint.api_key},
-        (
-            *("aider", "--model", model, "--weak-model", model, "--editor-model", model),
-            *("--edit-format", "diff", "--model-metadata-file", path, "--no-show-model-warnings"),
-        ),
-        {path: json.dumps({model: facts})},
-    )
+    env = {"AIDER_OPENAI_API_BASE": endpoint.api_url, "AIDER_OPENAI_API_KEY": endpoint.api_key}
+    argv = ["aider", "--model", model, "--weak-model", model, "--editor-model", model]
+    argv += ["--edit-format", "diff", "--model-metadata-file", path, "--no-show-model-warnings"]
+    return Setup(env, tuple(argv), {path: json.dumps({model: facts})})
 
 
 def _qwen_code(target: Target) -> Setup:

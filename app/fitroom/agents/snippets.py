@@ -1,4 +1,4 @@
-"""What to paste into each client, so that it uses our server. Pure."""
+"""The text to paste into each client so that it uses our server. This module does no I/O."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fitroom.agents.setups import AGENTS, Agent, Setup, Target, opencode_config
 
-_POWERSHELL_QUOTES = re.compile("['\u2018-\u201b]")  # it takes the curly ones for quotes too
+_POWERSHELL_QUOTES = re.compile("['\u2018-\u201b]")  # PowerShell treats curly quotes as quotes too
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Client:
 
 
 def in_shell(setup: Setup, powershell: bool) -> str:
+    """Return the shell commands that apply a set-up and start its agent."""
     if not powershell:
         env = [f"export {k}={shlex.quote(v)}" if v else f"unset {k}" for k, v in setup.env.items()]
         files = [f"echo {shlex.quote(t)} > {shlex.quote(path)}" for path, t in setup.files.items()]
@@ -42,7 +43,7 @@ def _curl(target: Target) -> str:
         ("header", "Content-Type: application/json"),
         ("data", json.dumps(body)),
     )
-    # Given on standard input, because other users can read a command line.
+    # The options go to standard input, because other users can read a command line.
     config = "\n".join(f"{name} = {json.dumps(value)}" for name, value in options)
     if target.powershell:
         return f"@'\n{config}\n'@ | curl.exe --config -"
@@ -62,6 +63,7 @@ def _openai(target: Target) -> str:
 
 def _continue(target: Target) -> str:
     endpoint = target.endpoint
+    capabilities = "tool_use, image_input" if target.vision else "tool_use"
     return (
         "name: Fitroom\n"
         "version: 1.0.0\n"
@@ -72,13 +74,13 @@ def _continue(target: Target) -> str:
         f"    model: {json.dumps(endpoint.model)}\n"
         f"    apiBase: {json.dumps(endpoint.api_url)}\n"
         f"    apiKey: {json.dumps(endpoint.api_key)}\n"
-        f"    capabilities: [tool_use{', image_input' * target.vision}]\n"
+        f"    capabilities: [{capabilities}]\n"
         "    defaultCompletionOptions:\n"
         f"      contextLength: {target.context}"
     )
 
 
-def _pasted(agent: Agent) -> Client:
+def _shell_client(agent: Agent) -> Client:
     return Client(
         agent.name,
         f"In your project's folder, run “fitroom launch {agent.command}”, or paste this.",
@@ -90,15 +92,15 @@ def _pasted(agent: Agent) -> Client:
 CLIENTS = (
     Client("curl", "Paste into a terminal.", _curl),
     Client("OpenAI SDK", "Run with Python, after: pip install openai", _openai),
-    _pasted(AGENTS["claude"]),
-    _pasted(AGENTS["codex"]),
+    _shell_client(AGENTS["claude"]),
+    _shell_client(AGENTS["codex"]),
     Client(
         "OpenCode",
         "Run “fitroom launch opencode”, or add this to ~/.config/opencode/opencode.json.",
         lambda target: json.dumps(opencode_config(target), indent=2),
         AGENTS["opencode"],
     ),
-    _pasted(AGENTS["aider"]),
-    _pasted(AGENTS["qwen"]),
+    _shell_client(AGENTS["aider"]),
+    _shell_client(AGENTS["qwen"]),
     Client("Continue", "Save as ~/.continue/config.yaml, or add its model to yours.", _continue),
 )

@@ -47,7 +47,7 @@ class BuildRow:
     default: bool
     engine: Engine | None
     problem: FitroomError | None = None
-    unseen: tuple[str, ...] = ()  # the cards that this computer has and it does not list
+    unseen: tuple[str, ...] = ()  # this computer's cards that the build does not list
 
     @property
     def removable(self) -> bool:
@@ -55,7 +55,7 @@ class BuildRow:
 
     @property
     def facts(self) -> dict[str, str]:
-        """What it can do, in words, under the headings in FACTS."""
+        """The build's capabilities in words, under the headings in FACTS."""
         if self.engine is None:
             return {}
         can = self.engine.capabilities
@@ -64,9 +64,11 @@ class BuildRow:
             for gpu in can.gpus or ()
         )
         vector = ", ".join(name for name in can.vector if name not in ("SSE3", "AVX"))
+        if not can.vectorised:
+            vector = "none (slow)"
         values = (
             f"b{can.build}" if can.build else "unknown",
-            (vector or "unknown") if can.vectorised else "none (slow)",
+            vector or "unknown",
             *("yes" if has else "no" for has in (can.mtp, can.expert_cache, can.rpc)),
             ", ".join(gpus) or "none",
         )
@@ -87,12 +89,13 @@ class BuildList:
 
     @property
     def needs_install(self) -> bool:
+        """Whether there is no default build, or it misses a card or is conda-forge's."""
         default = next((row for row in self.rows if row.default), None)
         return default is None or bool(default.unseen) or default.build.origin is BuildSource.CONDA
 
     @property
     def sycl_offer(self) -> str:
-        """For the owner of an Intel Arc who has not tried that build."""
+        """A suggestion of the SYCL build for an Intel Arc that no such build sees, or ""."""
         seen = [
             gpu for row in self.rows if row.engine for gpu in row.engine.capabilities.gpus or ()
         ]
@@ -107,6 +110,7 @@ class BuildList:
 
 
 def list_builds(workspace: Workspace, task: Task) -> BuildList:
+    """Probe every known build. One that cannot be probed is listed with its problem."""
     builds = known_builds(workspace)
     current = current_engine(workspace, LaunchOptions(), task)
     rows = []
@@ -135,6 +139,7 @@ def use_build(workspace: Workspace, name: str, task: Task) -> Engine:
 
 
 def roll_back(workspace: Workspace, task: Task) -> Engine:
+    """Make the previous default build the default again."""
     previous = workspace.settings.read(EngineSettings).previous
     if previous is None or previous not in {build.name for build in known_builds(workspace)}:
         raise FitroomError("nothing_to_roll_back", "There is no earlier engine to go back to.")
@@ -168,8 +173,10 @@ def remove_build(workspace: Workspace, name: str, task: Task) -> Build:
             delete_build(workspace, build.name)
 
         def without_it(now: EngineSettings) -> dict[str, object]:
+            # If the default is removed, the previous build takes its place.
             kept = [n for n in (now.default, now.previous) if n != build.name]
-            default, previous, *_ = (*kept, None, None)
+            default = kept[0] if kept else None
+            previous = kept[1] if len(kept) > 1 else None
             programs = {n: path for n, path in now.programs.items() if n != build.name}
             return {"default": default, "previous": previous, "programs": programs}
 
@@ -178,17 +185,17 @@ def remove_build(workspace: Workspace, name: str, task: Task) -> Build:
 
 
 def new_name(workspace: Workspace, name: str) -> str:
-    """Check a name that `--engine` is to take."""
+    """Normalise a new name for `--engine`, and refuse one that is invalid or taken."""
     name = name.strip().casefold()
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         message = "An engine's name has up to 64 letters, digits, dots and hyphens, and no spaces."
         raise FitroomError("bad_name", message)
-    if name in _taken(workspace) or re.match(r"b\d+-", name):
+    if name in _taken_names(workspace) or re.match(r"b\d+-", name):
         raise FitroomError("bad_name", f"The name “{name}” is taken. Choose another.")
     return name
 
 
-def _taken(workspace: Workspace) -> set[str]:
+def _taken_names(workspace: Workspace) -> set[str]:
     remotes = saved_addresses(workspace)
     return {
         *(backend.name for backend in ENGINE_KINDS),
@@ -200,8 +207,9 @@ def _taken(workspace: Workspace) -> set[str]:
 
 
 def free_name(workspace: Workspace, hint: str) -> str:
+    """Make an unused engine name from a hint."""
     stem = re.sub(r"[^\w.]+", "-", hint).strip("-.").casefold()[:50] or "engine"
-    return unused_name(stem, _taken(workspace))
+    return unused_name(stem, _taken_names(workspace))
 
 
 def _refuse_if_running(folder: Path) -> None:

@@ -16,11 +16,12 @@ from fitroom.storage.workspace import Workspace
 def pull_for_engine(
     workspace: Workspace, ref: str, engine: str | None, vision: bool, task: Task
 ) -> Model:
+    """Download a model in the form that an engine needs, and return it."""
     backend = backend_for(workspace, engine)
     if backend.traits.fetches_models:
         message = f"{engine} fetches its own models, so there is nothing for Fitroom to pull."
         raise FitroomError("unsupported_engine", message)
-    # The hub is asked anew, since the publisher may have replaced a file of our library.
+    # Ask the hub again, since the publisher may have replaced a file that is in our library.
     model = find_model(workspace, ref, task, fresh=True) if backend.traits.tunable else None
     if model and not engine:
         return pull(workspace, model, task, vision)

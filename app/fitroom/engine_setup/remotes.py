@@ -18,6 +18,7 @@ class SavedRemote:
 
     @property
     def leaves(self) -> bool:
+        """Whether requests to this server leave the computer."""
         return leaves_computer(self.url) is not None
 
     @property
@@ -32,7 +33,7 @@ def remotes(workspace: Workspace) -> tuple[SavedRemote, ...]:
 def add_remote(
     workspace: Workspace, url: str, key: str, task: Task, name: str | None = None
 ) -> SavedRemote:
-    """Remember it if it answers. Adding an address again replaces its key."""
+    """Save a remote server if it answers. Adding an address again replaces its key."""
     address = api_address(url)
     known = _name_of(workspace, address)
     if name and name.strip().casefold() != known:
@@ -48,6 +49,7 @@ def add_remote(
 
 
 def remove_remote(workspace: Workspace, name: str) -> None:
+    """Forget a remote server and its key."""
     address = addresses.address_of(workspace, name)
     workspace.secrets.set(addresses.secret_name(address), None)
     _change(workspace, _name_of(workspace, address), {})

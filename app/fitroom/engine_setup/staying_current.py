@@ -1,4 +1,4 @@
-"""Whether a newer Fitroom or a newer stable engine exists: on request, or weekly by consent."""
+"""Checks for a newer Fitroom or stable engine: on request, or weekly if the user agreed."""
 
 import re
 import time
@@ -52,7 +52,10 @@ def check_updates(workspace: Workspace, task: Task) -> Updates:
 
 
 def weekly_updates(workspace: Workspace, task: Task) -> Updates | None:
-    """What is new, if a check is due. Being offline is no news, and leaves the check due."""
+    """Run the weekly check if it is due, and return its result if there is an update.
+
+    A check that fails, as when offline, returns None and stays due.
+    """
     with suppress(FitroomError, OSError):
         if workspace.settings.read(UpdateSettings).due:
             found = check_updates(workspace, task)

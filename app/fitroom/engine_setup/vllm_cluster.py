@@ -35,7 +35,7 @@ class Cluster:
 def plan_cluster(
     snapshot: Snapshot, ref: str, given: GivenOptions, nodes: int, head: str, task: Task
 ) -> Cluster:
-    """For `nodes` computers, each like the snapshot's. `head` is the first one's address."""
+    """Plan vLLM on `nodes` computers like the snapshot's. `head` is the first one's address."""
     if not 2 <= nodes <= MAX_NODES or not re.fullmatch(r"[0-9A-Za-z:][\w.:-]{0,252}", head):
         message = f"Give 2 to {MAX_NODES} nodes, and the first one's address, such as 192.168.1.10."
         raise FitroomError("bad_address", message)

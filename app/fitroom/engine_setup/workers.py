@@ -25,7 +25,7 @@ WARNING = (
     "Use it only on a network that you trust, and never on the internet."
 )
 _START_S = 120
-_STEADY_S = 5  # a worker that ends sooner than this three times over would only do so again
+_STEADY_S = 5  # a worker that exits sooner than this, three times in a row, is not restarted
 _MAX_QUICK_ENDS = 3
 
 
@@ -37,6 +37,7 @@ class Worker:
 
 
 def worker_devices(workspace: Workspace, addresses: Sequence[str], task: Task) -> tuple[Gpu, ...]:
+    """Connect to the workers, and return the devices that they offer."""
     engine = ensure_engine(workspace, LaunchOptions(rpc=tuple(addresses)), task)
     if not engine.capabilities.rpc:
         raise _no_rpc(engine.name)
@@ -51,7 +52,10 @@ def serve_worker(
     task: Task,
     on_ready: Callable[[Worker], object],
 ) -> None:
-    """Run until cancelled. The RPC server can die with its client, and is then started again."""
+    """Run an RPC worker until cancelled.
+
+    The RPC server can die with its client, and is then started again.
+    """
     split_address(f"{host}:{port or DEFAULT_PORT}")
     port = port or free_port(host)
     if not is_free(port, host):
@@ -74,8 +78,7 @@ def serve_worker(
         try:
             _wait_until_listening(process, port, task)
             on_ready(Worker(f"{host}:{port}", process.pid, engine.capabilities.build))
-            while (status := process.exit_status()) is None:
-                task.cancel.sleep(0.2)
+            status = _wait_for_exit(process, task)
         finally:
             process.stop()
         quick_ends = quick_ends + 1 if time.monotonic() - began < _STEADY_S else 0
@@ -94,6 +97,14 @@ def _wait_until_listening(process: SupervisedProcess, port: int, task: Task) -> 
         if time.monotonic() > deadline:
             raise FitroomError("engine_timeout", "The RPC server did not start.", Fix.RETRY)
         task.cancel.sleep(0.05)
+
+
+def _wait_for_exit(process: SupervisedProcess, task: Task) -> int:
+    while True:
+        status = process.exit_status()
+        if status is not None:
+            return status
+        task.cancel.sleep(0.2)
 
 
 def _no_rpc(name: str) -> FitroomError:

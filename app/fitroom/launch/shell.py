@@ -1,4 +1,4 @@
-"""Commands as text: written for a shell, and read back however a blog printed them."""
+"""Writes commands for a shell, and splits pasted commands into words."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from fitroom.engines.flags import is_flag
 SHELLS = ("sh", "powershell")
 OWN_SHELL = "powershell" if sys.platform == "win32" else "sh"
 MAX_COMMAND_CHARACTERS = 20_000
-# Stands on both sides of a variable in a word. No command can hold this character.
+# This marks both ends of a variable inside a word. No command can hold this character.
 MARK = "\0"
 _VARIABLE = r"""
     \$\((?:[^()\n]|\([^()\n]*\))*\) | \$\{[^{}\n]*\} | \$(?i:env:)?\w+ | \$[@*]
@@ -43,14 +43,14 @@ _UNQUOTING: dict[str, Callable[[str], str]] = {
 
 
 def _for_powershell(word: str) -> str:
-    # It splits a bare word that starts with a dash at a dot, and reads a comma as a list.
+    # PowerShell splits a bare word that starts with a dash at a dot, and reads a comma as a list.
     if re.fullmatch(r"--?[A-Za-z][\w-]*|[A-Za-z][\w.-]*|0|-?[1-9]\d*", word, re.ASCII):
         return word
-    return "'" + re.sub("(['‘’‚‛])", r"\1\1", word) + "'"  # it takes curly quotes for quotes
+    return "'" + re.sub("(['‘’‚‛])", r"\1\1", word) + "'"  # curly quotes count as quotes too
 
 
 def write_command(argv: Sequence[str], shell: str) -> str:
-    """The command with one flag a line, for `sh` (also bash and zsh) or `powershell`."""
+    """Format a command with one flag a line, for `sh` (also bash and zsh) or `powershell`."""
     quote, lead, joint = {
         "sh": (shlex.quote, "", " \\\n  "),
         "powershell": (_for_powershell, "& ", " `\n  "),
@@ -64,12 +64,12 @@ def write_command(argv: Sequence[str], shell: str) -> str:
 
 
 def join_flags(words: Sequence[str]) -> str:
-    """One line that `split_flags` reads back, with Windows paths left as they are."""
+    """Join words into a line that `split_flags` reads back. Windows paths stay unquoted."""
     return " ".join(w if re.fullmatch(r"[\w@%+=:,./\\-]*\w", w) else shlex.quote(w) for w in words)
 
 
 def split_flags(text: str) -> tuple[str, ...]:
-    """Unlike a shell, it expands nothing."""
+    """Split a line of flags into words. Unlike a shell, this expands nothing."""
     check_size(text)
     words = tuple(word.replace(MARK, "") for command in split_commands(text) for word in command)
     if words and not words[0].startswith("-"):
@@ -78,19 +78,21 @@ def split_flags(text: str) -> tuple[str, ...]:
 
 
 def check_size(text: str) -> None:
+    """Refuse a command that is too long, or that holds a NUL character."""
     if len(text) > MAX_COMMAND_CHARACTERS or MARK in text:
         message = f"A command is text of at most {MAX_COMMAND_CHARACTERS:,} characters."
         raise FitroomError("bad_flags", message)
 
 
 def mark_variables(text: str) -> str:
+    """Put MARK on both sides of each variable in the text."""
     return re.sub(_VARIABLE, lambda found: f"{MARK}{found[0]}{MARK}", text, flags=re.VERBOSE)
 
 
 def split_commands(text: str) -> Iterator[list[str]]:
-    """The words of each command, for bash, PowerShell or cmd, with their variables marked.
+    """Yield the words of each bash, PowerShell or cmd command, with their variables marked.
 
-    A backslash in a Windows path stays one, and so does an apostrophe in a sentence.
+    A backslash in a Windows path is kept, and so is an apostrophe in a sentence.
     """
     text = text + "\n"
     at = 0
@@ -98,7 +100,7 @@ def split_commands(text: str) -> Iterator[list[str]]:
     word: str | None = None
     while piece := _PIECE.match(text, at):
         kind = piece.lastgroup or ""
-        said = piece[kind]
+        content = piece[kind]
         end = piece.end()
         if text[at] in "'\"":
             before = word or (words[-1] if words else "")
@@ -106,13 +108,13 @@ def split_commands(text: str) -> Iterator[list[str]]:
             if is_value and kind == "bare":
                 name = before.partition("=")[0]
                 raise FitroomError("bad_flags", f"A quote is never closed, after {name[:40]}.")
-            if not is_value and "\n" in said:
+            if not is_value and "\n" in content:
                 kind = "bare"
-                said = text[at]
+                content = text[at]
                 end = at + 1
         at = end
         if kind not in ("space", "end"):
-            word = (word or "") + _UNQUOTING.get(kind, str)(said)
+            word = (word or "") + _UNQUOTING.get(kind, str)(content)
             continue
         if word is not None:
             words.append(word)

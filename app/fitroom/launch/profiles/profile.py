@@ -26,15 +26,19 @@ class Card:
     driver: str | None = None
 
     def is_like(self, other: "Card") -> bool:
-        """Engines name one card differently, and one name holds the other's words."""
-        ours, theirs = (set(re.findall(r"\w+", card.name.lower())) for card in (self, other))
+        """Return whether two cards are the same model.
+
+        Engines name one card differently, so it is enough that one name holds the other's words.
+        """
+        ours = set(re.findall(r"\w+", self.name.lower()))
+        theirs = set(re.findall(r"\w+", other.name.lower()))
         same_size = abs(self.vram_mib - other.vram_mib) <= _VRAM_TOLERANCE * self.vram_mib
         return same_size and (ours <= theirs or theirs <= ours)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What stays the same about a computer, whichever engine looks at it."""
+    """The facts about a computer that are the same whichever engine reports them."""
 
     cpu: str
     ram_mib: int
@@ -57,8 +61,9 @@ class Hardware:
         )
 
     def distance(self, other: "Hardware") -> tuple[bool, int, int]:
-        """Smaller is nearer: first the same processor, then as much VRAM, then as much RAM."""
-        ours, theirs = (sum(card.vram_mib for card in side.gpus) for side in (self, other))
+        """Return a sort key for similarity: by processor, then by VRAM, then by RAM."""
+        ours = sum(card.vram_mib for card in self.gpus)
+        theirs = sum(card.vram_mib for card in other.gpus)
         return self.cpu != other.cpu, abs(ours - theirs), abs(self.ram_mib - other.ram_mib)
 
     def __str__(self) -> str:
@@ -83,19 +88,22 @@ class Origin:
         return cls(model.ref, file, model.size_bytes, hardware, label)
 
     def has_model_of(self, other: "Origin") -> bool:
-        """One file can be named by its repository, or by a path that differs between computers."""
+        """Return whether both origins have the same model.
+
+        One file can be named by its repository, or by a path that differs between computers.
+        """
         same_file = (self.file, self.file_bytes) == (other.file, other.file_bytes)
         return same_file or self.model == other.model
 
     def changes_until(self, now: "Origin") -> tuple[str, ...]:
-        """Why these settings may be stale, in words. Empty when nothing has changed."""
+        """Return the reasons why these settings may be stale, or none if nothing has changed."""
         if not self.hardware.is_like(now.hardware):
             return (f"it was made on other hardware ({self.hardware})",)
         pairs = zip(self.hardware.gpus, now.hardware.gpus, strict=True)
         before_and_after = [
             *(("the GPU driver", old.driver, new.driver) for old, new in pairs),
             ("the engine", self.engine, now.engine),
-            ("the model file", *(f"{side.file_bytes:,} bytes" for side in (self, now))),
+            ("the model file", f"{self.file_bytes:,} bytes", f"{now.file_bytes:,} bytes"),
         ]
         changes = (
             f"{what} changed from {old} to {new}"
@@ -120,11 +128,13 @@ class Profile:
 
 
 def engine_label(engine: Engine) -> str:
+    """Return the engine's name, with its build number unless the name already has it."""
     build = f"b{engine.capabilities.build}" if engine.capabilities.build else ""
     return engine.name if build in engine.name else f"{engine.name} ({build})"
 
 
 def checked_name(name: str) -> str:
+    """Return a profile's name without outer spaces, and refuse an invalid or reserved one."""
     name = name.strip()
     if name.casefold() == AUTOMATIC:
         raise FitroomError("bad_profile", f"The name “{name}” stands for no profile at all.")
@@ -135,11 +145,12 @@ def checked_name(name: str) -> str:
 
 
 def portable(options: LaunchOptions) -> LaunchOptions:
-    """What the user wants of the model, without the answers that suit only one computer."""
+    """Keep the options that depend only on the model, and drop those for one computer."""
     return without(options, (key for key, entry in OPTIONS.items() if entry.depends_on != "model"))
 
 
 def named(profiles: Sequence[Profile], name: str) -> Profile:
+    """Return the profile with this name, or raise an error that lists the known names."""
     for profile in profiles:
         if profile.is_called(name):
             return profile
@@ -151,7 +162,10 @@ def named(profiles: Sequence[Profile], name: str) -> Profile:
 def default_profile(
     profiles: Sequence[Profile], hardware: Hardware, aim: Aim | None, task: Task
 ) -> Profile | None:
-    """A tuned default gives way to the one that was tuned for the aim that is asked for."""
+    """Return the default profile for this hardware, or None.
+
+    If the default was tuned, a profile that was tuned for `aim` takes its place.
+    """
     own = [profile for profile in profiles if profile.origin.hardware.is_like(hardware)]
     if profiles and not own:
         task.tell(

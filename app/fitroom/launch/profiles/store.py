@@ -1,4 +1,4 @@
-"""Profiles in SQLite. Every machine's are kept; one machine has one default for each model."""
+"""Stores the profiles of every machine in SQLite. Each machine has one default for each model."""
 
 import logging
 import sqlite3
@@ -28,7 +28,10 @@ def all_profiles(database: Database) -> list[Profile]:
 
 
 def offered(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
-    """This machine's profiles for the model, then the nearest other machine's under free names."""
+    """Return this machine's profiles for the model, then those of the most similar machine.
+
+    The other machine's are never the default, and are left out if their name is in use here.
+    """
     for_model = [profile for profile in profiles if profile.origin.has_model_of(here)]
     mine = own(for_model, here)
     others = [profile for profile in for_model if profile not in mine]
@@ -47,7 +50,8 @@ def save(database: Database, profile: Profile, overwrite: bool = False) -> Profi
     """Add a profile, or change the one with its id. `overwrite` replaces one of the same name."""
     profile = replace(profile, name=checked_name(profile.name))
     with database.transaction() as connection:
-        stored = _read(connection, home := database.path.parent)
+        home = database.path.parent
+        stored = _read(connection, home)
         if profile.id is None and len(stored) >= MAX_PROFILES:
             message = f"There are {MAX_PROFILES} profiles, which is the limit. Delete some first."
             raise FitroomError("too_many_profiles", message)
@@ -69,6 +73,7 @@ def delete(database: Database, profile: Profile) -> None:
 
 
 def own(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
+    """Return the profiles that were made for this model on this hardware."""
     return [
         profile
         for profile in profiles
@@ -81,7 +86,7 @@ def _read(connection: sqlite3.Connection, home: Path) -> list[Profile]:
     for row in connection.execute("SELECT id, body FROM profiles ORDER BY id"):
         try:
             body = from_stored(msgspec.json.decode(row["body"], type=dict[str, object]), home)
-            # A full disk can hold back the migration that wipes these flags.
+            # A full disk can prevent the migration that removes secret flags.
             body |= {"options": without_secret_flags(body.get(_OPTIONS_KEY)), "id": row["id"]}
             profiles.append(msgspec.convert(body, Profile))
         except msgspec.DecodeError as error:  # one bad row must not stop every launch
@@ -92,8 +97,8 @@ def _read(connection: sqlite3.Connection, home: Path) -> list[Profile]:
 def _write(connection: sqlite3.Connection, home: Path, profile: Profile) -> Profile:
     fields = msgspec.to_builtins(replace(profile, id=None))
     del fields["options"]
-    body = msgspec.json.encode(
-        to_stored(fields | {_OPTIONS_KEY: chosen(profile.options)}, home)
-    ).decode()
+    fields[_OPTIONS_KEY] = chosen(profile.options)
+    body = msgspec.json.encode(to_stored(fields, home)).decode()
     query = "INSERT OR REPLACE INTO profiles (id, body) VALUES (?, ?)"
-    return replace(profile, id=connection.execute(query, (profile.id, body)).lastrowid)
+    cursor = connection.execute(query, (profile.id, body))
+    return replace(profile, id=cursor.lastrowid)

@@ -1,7 +1,8 @@
-"""The settings that a user types in: read together, and each checked before it is saved."""
+"""Reads the settings that a user types in, and checks each one before it is saved."""
 
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,14 +20,14 @@ from fitroom.storage.workspace import FolderSettings, Workspace
 
 
 def read_preferences(workspace: Workspace) -> dict[str, str]:
-    """Each as text; an empty one stands for its default."""
+    """Return each setting as text, by name. An empty text stands for the default."""
     settings = workspace.settings
     hub = settings.read(HubSettings)
     reserve_mib = settings.read(PlanSettings).reserve_mib
     return {
         "folder": str(workspace.models_folder()),
         "port": str(settings.read(ServerSettings).port),
-        "key": _key_if_in_reach(workspace),
+        "key": _api_key_unless_locked(workspace),
         "token": workspace.secrets.get("hub_token") or "",
         "mirror": hub.endpoint or "",
         "speed_cap": f"{hub.speed_cap_mb_s:g}" if hub.speed_cap_mb_s else "",
@@ -34,8 +35,11 @@ def read_preferences(workspace: Workspace) -> dict[str, str]:
     }
 
 
-def _key_if_in_reach(workspace: Workspace) -> str:
-    """With the keyring locked, the other settings still show, and a new key can be entered."""
+def _api_key_unless_locked(workspace: Workspace) -> str:
+    """Return the API key, or "" if the keyring is locked.
+
+    The other settings then still show, and a new key can be entered.
+    """
     try:
         return api_key(workspace)
     except FitroomError as error:
@@ -45,6 +49,7 @@ def _key_if_in_reach(workspace: Workspace) -> str:
 
 
 def save_preference(workspace: Workspace, name: str, text: str) -> None:
+    """Check and save one setting. Raise FitroomError if the text is not valid for it."""
     _SAVERS[name](workspace, text.strip())
 
 
@@ -64,7 +69,8 @@ def _save_folder(workspace: Workspace, text: str) -> None:
 
 
 def _save_port(workspace: Workspace, text: str) -> None:
-    keep_port(workspace, int(_number(text or str(ServerSettings().port), "The port", 1, 65535)))
+    port = _number(text or str(ServerSettings().port), "The port", 1, 65535)
+    keep_port(workspace, int(port))
 
 
 def _save_key(workspace: Workspace, text: str) -> None:
@@ -98,11 +104,10 @@ def _save_reserve(workspace: Workspace, text: str) -> None:
 
 
 def _number(text: str, what: str, least: int, most: int, kind: type[float] = int) -> float:
-    try:
-        if least <= (value := kind(text)) <= most:
+    with suppress(ValueError):
+        value = kind(text)
+        if least <= value <= most:
             return value
-    except ValueError:
-        pass
     raise _refusal(f"{what} must be a number from {least} to {most}, not {text!r}.")
 
 

@@ -1,3 +1,3 @@
 """Fitroom. These modules are internal: the command line and its files are the public surface."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

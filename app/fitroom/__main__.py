@@ -1,13 +1,27 @@
-"""Chooses the window or the command line. The command line never loads Qt."""
+"""Chooses the window, the command line or the service. Only the window and the tray load Qt."""
 
 import sys
 
 
 def main() -> int:
-    if sys.argv[1:]:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["--home"] and len(arguments) > 1:
+        from fitroom.storage.workspace import use_home
+
+        use_home(arguments[1])
+        arguments = arguments[2:]
+    if arguments == ["--service"]:
+        from fitroom.service.main import run_service
+
+        return run_service()
+    if arguments == ["--tray"]:
+        from fitroom.ui.background_tray import run_tray
+
+        return run_tray()
+    if arguments:
         from fitroom.cli.main import run_command
 
-        return run_command(sys.argv[1:])
+        return run_command(arguments)
     from fitroom.ui.start import open_window
 
     return open_window()

@@ -127,7 +127,7 @@ def stream(window, page):
     command = [sys.executable, "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         url = server.stdout.readline().decode().strip()
-        window.runtime.pool.run(Request("scripted", {"engine": url}), Task())
+        window.runtime.client.run(Request("scripted", {"engine": url}), Task())
         wait_for(lambda: page.composer.box.isVisible() and page.chat.id)
         beats, frames = [], []
         page.painted.connect(lambda tokens: frames.append((tokens, time.process_time())))

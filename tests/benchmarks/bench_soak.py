@@ -71,13 +71,13 @@ class Soak:
         keep_port(self.runtime.workspace, free_port())
 
     def start(self):
-        state = self.runtime.pool.run(Request(self.model, self.options), Task())
+        state = self.runtime.client.run(Request(self.model, self.options), Task())
         self.pids |= {child.pid for child in ME.children()}
         return state
 
     def holdings(self):
         """What the app holds once its server has stopped."""
-        self.runtime.pool.stop()
+        self.runtime.client.stop(Task())
         until(lambda: all(thread.name != "fitroom-job" for thread in threading.enumerate()))
         gc.collect()  # a finished thread's database connection is closed by the collector
         return {"threads": threading.active_count(), "descriptors": ME.num_fds(), "mib": mib(ME)}
@@ -87,7 +87,7 @@ class Soak:
         for _ in range(count):
             began = time.monotonic()
             chat(self.start().endpoint, 2)
-            self.runtime.pool.stop()
+            self.runtime.client.stop(Task())
             seconds.append(time.monotonic() - began)
             memory.append(mib(ME))
         return {
@@ -143,22 +143,22 @@ class Soak:
 
     def swaps(self, seconds):
         """Clients name two models, while one is unloaded, replaced or killed every few seconds."""
-        pool, chance = self.runtime.pool, random.Random(0)
-        paths = fill_library(pool.workspace, self.model)
+        client, chance = self.runtime.client, random.Random(0)
+        paths = fill_library(client.workspace, self.model)
         for path in paths:  # so that each comes back with these options
-            endpoint = pool.run(Request(str(path), self.options), Task()).endpoint
+            endpoint = client.run(Request(str(path), self.options), Task()).endpoint
         done = dict.fromkeys(("unloads", "replacements", "kills"), 0)
         with load_on(endpoint, seconds, (ALPHA, BETA)) as load:
             while load.poll() is None:
                 kind = list(done)[sum(done.values()) % len(done)]
                 # One that has just started is left alone: three deaths in a row are not restarted.
-                tried = [each for each in pool.roster.residents if has_answered(each.keeper)]
+                tried = [each for each in client.roster.residents if has_answered(each.keeper)]
                 if tried:
                     victim = chance.choice(tried)
                     if kind == "unloads":
-                        pool.unload(pool.roster.id_of(victim))
+                        client.unload(client.roster.id_of(victim))
                     elif kind == "replacements":
-                        pool.run(Request(str(chance.choice(paths)), self.options), Task())
+                        client.run(Request(str(chance.choice(paths)), self.options), Task())
                     else:
                         os.kill(victim.keeper.state.value.pid, signal.SIGKILL)
                     done[kind] += 1

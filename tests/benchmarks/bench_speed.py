@@ -168,7 +168,7 @@ def _install_engines():
 
 def _tuned(runtime, model, given, minutes=DEFAULT_MINUTES):
     began = time.monotonic()
-    tuned = tune(runtime.pool, Request(str(model), given), Task(), minutes)
+    tuned = tune(runtime.client, Request(str(model), given), Task(), minutes)
     report = {
         "budget_s": minutes * 60,
         "took_s": round(time.monotonic() - began, 1),

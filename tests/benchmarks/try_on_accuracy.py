@@ -38,7 +38,7 @@ def compare(runtime, path, real_text):
             with temporary_server(workspace, launch, Task()) as server:
                 real.append(time_server(server, method, Task(), launch.plan.context))
         else:
-            hollow.append(try_on(runtime.pool, Request(ref, options), Task()).measurement)
+            hollow.append(try_on(runtime.client, Request(ref, options), Task()).measurement)
     results = {}
     for figure in FIGURES:
         truths, trials = ([getattr(m, figure) for m in side] for side in (real, hollow))

@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from fitroom.core.server import Endpoint, Phase
 from fitroom.core.task import Task
 from fitroom.launch.request import Request
+from fitroom.launch.server_settings import Overrides
 from tests.fixtures.gateway import ALPHA, BETA, loaded, send
-from tests.fixtures.serving import chat, is_gone, small_options, until
+from tests.fixtures.serving import chat, is_gone, log_of, small_options, until
 from tests.rig import assets
 
 AGENT = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(3)"
@@ -22,11 +21,6 @@ def piped(text, *arguments):
     done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
     return done
-
-
-@pytest.fixture
-def small_flags(llama_server):
-    return ("--engine", llama_server, "--ctx", "2K", "--threads", 1)
 
 
 def test_serve_without_a_model_and_ps_logs_and_stop(serve, fitroom, shelf, small_flags):
@@ -48,7 +42,7 @@ def test_serve_without_a_model_and_ps_logs_and_stop(serve, fitroom, shelf, small
     assert fitroom("ps", "--json").json == {"url": None, "models": []}
 
 
-def test_ask_and_chat_use_the_running_model_and_ask_reads_a_pipe_only_if_told(run, pool, tiny):
+def test_ask_and_chat_use_the_running_model_and_ask_reads_a_pipe_only_if_told(run, client, tiny):
     run()
     note, short = "a note " * 50, ("--max-tokens", 8, "--json")
     ignored = piped(note, "ask", tiny, "Summarise this", "--ctx", "2K", *short)
@@ -58,13 +52,16 @@ def test_ask_and_chat_use_the_running_model_and_ask_reads_a_pipe_only_if_told(ru
     talk = piped('One\n"""\nTwo\nlines\n"""\n/clear\nOne\n/exit\nNever\n', "chat", *short)
     first, second, third = (json.loads(line)["prompt_tokens"] for line in talk.stdout.splitlines())
     assert first == third < second
-    until(lambda: len(pool.port.recent.value) == 5)
+    until(lambda: len(client.status.value.recent) == 5)
 
 
-def test_ask_with_other_options_runs_a_copy_of_its_own(run, pool, fitroom, tiny, small_flags):
-    run()
-    assert fitroom("ask", tiny, "Hi", *small_flags, "--ctx", "1K", "--max-tokens", 2, "--json").json
-    assert not pool.port.recent.value
+def test_ask_with_other_options_runs_a_copy_of_its_own(run, client, fitroom, tiny, small_flags):
+    before = run()
+    short = ("--ctx", "256", "--json")
+    refused = fitroom("ask", tiny, "a " * 300, *small_flags, *short, status=1)
+    assert "raise --ctx" in refused.json["error"]["message"]
+    until(lambda: len(client.status.value.loaded) == 1)
+    assert client.state.value.pid == before.pid
 
 
 def test_serve_gives_the_warning_that_the_window_does(serve, small_flags):
@@ -77,25 +74,26 @@ def test_serve_gives_the_warning_that_the_window_does(serve, small_flags):
 
 
 def test_the_window_uses_changes_and_stops_a_server_that_it_did_not_start(
-    serve, pool, shelf, small_flags, llama_server
+    serve, client, shelf, small_flags, llama_server
 ):
     served = serve(shelf[0], *small_flags, "--port", 0)
     ready = served.next("ready")
-    assert pool.use_any_server()
-    state = pool.server.state.value
+    assert client.connect(Task(), start=False)
+    state = client.state.value
     assert (state.pid, state.endpoint.url) == (ready["pid"], ready["url"])
     chat(state.endpoint)
-    until(lambda: pool.port.recent.value and "listening" in pool.server.log.text)
-    state = pool.run(Request(str(shelf[1]), small_options(llama_server)), Task())
-    assert state.pid == served.next("ready")["pid"] and not pool.port.is_open
-    pool.pin(BETA, True)
-    until(lambda: loaded(pool)[BETA].pinned)
-    pool.stop()
-    assert served.process.wait() == 0 and pool.server.state.value.phase is Phase.STOPPED
+    until(lambda: client.status.value.recent and "listening" in log_of(client))
+    request = Request(str(shelf[1]), small_options(llama_server))
+    state = client.run(request, Task(), Overrides(0))
+    assert state.pid == served.next("ready")["pid"] and is_gone(ready["pid"])
+    client.keep_loaded(loaded(client)[BETA], True, Task())
+    assert loaded(client)[BETA].keep_loaded
+    client.stop(Task())
+    assert served.process.wait() == 0 and client.state.value.phase is Phase.STOPPED
 
 
 def test_launch_restarts_the_model_for_agents_and_leaves_the_users_settings_alone(
-    run, pool, fitroom, tmp_path
+    run, client, fitroom, tmp_path
 ):
     run(context=None)
     assert "npm install" in fitroom("launch", "qwen", status=1, env={"PATH": ""}).stderr
@@ -114,7 +112,7 @@ def test_launch_restarts_the_model_for_agents_and_leaves_the_users_settings_alon
     outside["AGENT_PYTHON"] = sys.executable  # a batch file cannot spell every path
     arguments, env = fitroom("launch", "claude", "--", "a b", "-p", status=3, env=outside).json
     assert arguments == ["a b", "-p"] and "ANTHROPIC_API_KEY" not in env
-    assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(pool.server.state.value.launch.plan.context)
-    assert pool.server.state.value.launch.plan.context == 131_072
+    assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(client.state.value.launch.plan.context)
+    assert client.state.value.launch.plan.context == 131_072
     chat(Endpoint(env["ANTHROPIC_BASE_URL"], env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_MODEL"]))
     assert not (tmp_path / "user").exists()

@@ -4,20 +4,16 @@ import time
 
 import pytest
 
-from fitroom.core.server import Endpoint, Phase
+from fitroom.core.server import Phase
 from fitroom.launch.server_settings import keep_port
 from fitroom.net.ports import free_port
-from tests.fixtures.serving import SMALL_CARD, chat, is_gone, until
+from tests.fixtures.serving import SMALL_CARD, chat, endpoint_of, is_gone, until
 from tests.fixtures.windows import needs_signals
 
 
 @pytest.fixture
 def serve_tiny(serve, tiny, llama_server):
     return lambda *options: serve(tiny, "--engine", llama_server, "--ctx", 2048, *options)
-
-
-def endpoint_of(event):
-    return Endpoint(event["url"], event["api_key"], event["model"])
 
 
 def test_it_answers_again_after_its_engine_is_killed_also_with_less_room(serve_tiny, cards):
@@ -53,7 +49,7 @@ def test_the_engine_is_gone_within_two_seconds_of_the_app_being_killed(serve_tin
 def test_two_fitrooms_do_each_other_no_harm_and_ctrl_c_stops_one(serve_tiny, run, runtime, fitroom):
     keep_port(runtime.workspace, port := free_port())
     windows = run(port=None)
-    served = serve_tiny()
+    served = serve_tiny("--threads", 2)
     ready = served.next("ready")
     assert windows.endpoint.url.endswith(f":{port}")
     assert ready["url"] != windows.endpoint.url
@@ -61,7 +57,7 @@ def test_two_fitrooms_do_each_other_no_harm_and_ctrl_c_stops_one(serve_tiny, run
     served.process.send_signal(signal.SIGINT)
     assert served.process.wait() == 0
     assert is_gone(ready["pid"])
-    assert runtime.server.state.value.phase is Phase.READY
+    assert runtime.client.state.value.phase is Phase.READY
     chat(windows.endpoint)
 
 

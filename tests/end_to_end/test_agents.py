@@ -12,12 +12,12 @@ import yaml
 
 from fitroom.agents.setups import Target
 from fitroom.agents.snippets import CLIENTS
+from fitroom.client.client import Client
 from fitroom.core.options import Aim
 from fitroom.core.task import Task
 from fitroom.engines.llama_cpp.template import corrected
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
-from fitroom.launch.server import Overrides
+from fitroom.launch.server_settings import Overrides
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.storage.workspace import Workspace
 from tests.fixtures.serving import chat, post, prepare_launch, small_options
@@ -55,8 +55,8 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def state(home, tiny, llama_server):
     options = {"aim": Aim.AGENT, "engine": str(llama_server), "threads": 1}
-    with closing(Pool(home)) as pool:
-        yield pool.run(Request(str(tiny), options), Task(), Overrides(port=0))
+    with closing(Client(home)) as client:
+        yield client.run(Request(str(tiny), options), Task(), Overrides(port=0))
 
 
 @pytest.fixture

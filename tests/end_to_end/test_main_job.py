@@ -32,7 +32,7 @@ def test_a_newcomer_presses_run_and_chats(hub, releases, tiny, window, user, qtb
     user.waits(lambda: window.strip.speed.text().endswith("tok/s"))
     assert float(window.strip.speed.text().split()[0]) > 0
 
-    server = window.runtime.server.state.value
+    server = window.runtime.client.state.value
     engine = psutil.Process(server.pid)
     assert engine.exe().startswith(str(workspace.engines))
     assert server.launch.model.path.read_bytes() == tiny.read_bytes()
@@ -48,7 +48,7 @@ def test_the_vram_gauge_shows_what_the_engine_holds(cards, tiny, cuda_server, us
     user.reads("Fits on the GPU")
     user.presses("Run", window.page("models").browser.details)
     user.waits(lambda: window.page_name == "chat")
-    server = window.runtime.server.state.value
+    server = window.runtime.client.state.value
     assert server.restarts == 0
     held_gib = int((state / f"0.{server.pid}").read_text()) / 2**30
     assert held_gib > 0.1  # enough to show beside the desktop's share

@@ -12,7 +12,7 @@ from fitroom.core.server import Phase
 from fitroom.core.task import Task
 from fitroom.engines.remote.server import connect
 from fitroom.launch.request import Request
-from fitroom.launch.server import Overrides
+from fitroom.launch.server_settings import Overrides
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
 from tests.fixtures.other_engines import FP8, REMOTE_KEY
@@ -56,7 +56,7 @@ def answer(endpoint, cancel=None, on_delta=lambda delta: None, **request):
 
 
 def test_it_starts_lists_streams_thinks_and_stops(target, runtime):
-    state = runtime.pool.run(Request(target.ref, target.options), Task(), Overrides(port=0))
+    state = runtime.client.run(Request(target.ref, target.options), Task(), Overrides(port=0))
     endpoint = state.endpoint
     assert (state.phase, endpoint.dialect) == (Phase.READY, target.dialect)
     assert (state.pid is None) == (target.foreign_pid is not None)
@@ -78,7 +78,7 @@ def test_it_starts_lists_streams_thinks_and_stops(target, runtime):
     plain = answer(endpoint, thinking=False, max_tokens=8)
     assert (plain.reasoning, plain.content.strip()[:9]) == ("", "Counting:")
 
-    runtime.server.stop()
+    runtime.client.stop(Task())
     assert is_gone(state.pid) if state.pid else not is_gone(target.foreign_pid)
 
 

@@ -21,7 +21,7 @@ from fitroom.engines.ollama.daemon import ollama_url
 from fitroom.engines.ollama.server import parameters
 from fitroom.hardware.machine import load_machine
 from fitroom.launch.request import Request
-from fitroom.launch.server import Overrides
+from fitroom.launch.server_settings import Overrides
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.models.catalogue import catalogue
 from fitroom.net.json_api import JsonApi
@@ -77,18 +77,18 @@ def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, olla
     assert api.models(Cancel()) == ()
     task = Task(ask=lambda question: questions.append(question) or Answer("copy"))
     prepare_launch(runtime.workspace, str(tiny), options, task)
-    state = runtime.pool.run(Request(str(tiny), options), task, Overrides(port=0))
+    state = runtime.client.run(Request(str(tiny), options), task, Overrides(port=0))
     assert len(questions) == 1 and "24 MB" in questions[0].text and "MTP head" in questions[0].text
     (loaded,) = JsonApi(ollama.url, "Ollama").get("/api/ps", dict, Cancel())["models"]
     assert (loaded["name"], loaded["context_length"]) == (state.endpoint.model, 3072)
-    assert runtime.server.activity().on_gpu is False
+    assert runtime.client.shown.figures.activity.on_gpu is False
 
     with temporary_server(runtime.workspace, state.launch, task) as second:
         assert (state.endpoint.model, second.endpoint.model) == ("fitroom:1", "fitroom:2")
     api.load(state.endpoint.model, Cancel())
     assert store.unload(None, "ollama", task) == (state.endpoint.model,)
-    until(lambda: runtime.server.state.value.phase is Phase.SLEEPING)
-    runtime.server.stop()
+    until(lambda: runtime.client.state.value.phase is Phase.SLEEPING)
+    runtime.client.stop(Task())
     assert [model.name[:12] for model in api.models(Cancel())] == ["fitroom/tiny"]
 
 

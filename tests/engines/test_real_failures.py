@@ -68,9 +68,9 @@ def test_automatic_settings_leave_out_an_unusable_option(
     keep_port(workspace, free_port())
     options = small_options(engine, kv="q8_0")
     with pytest.raises(FitroomError) as failure:
-        runtime.pool.run(Request(str(tiny), options), Task())
+        runtime.client.run(Request(str(tiny), options), Task())
     assert failure.value.fix is Fix.AUTOMATIC_SETTINGS
-    state = apply_fix(runtime.pool, Fix.AUTOMATIC_SETTINGS, Task())
+    state = apply_fix(runtime.client, Fix.AUTOMATIC_SETTINGS, Task())
     assert (state.phase, state.launch.plan.context) == (Phase.READY, 2048)
 
 
@@ -93,8 +93,8 @@ def test_a_crash_with_repacked_weights_is_followed_by_a_start_without(
     runtime, workspace, crashes_with_repack, tiny
 ):
     keep_port(workspace, free_port())
-    runtime.pool.run(Request(str(tiny), small_options(crashes_with_repack)), Task())
-    state = runtime.server.state.value
+    runtime.client.run(Request(str(tiny), small_options(crashes_with_repack)), Task())
+    state = runtime.client.state.value
     assert (state.phase, state.launch.plan.options.repack) == (Phase.READY, False)
     assert state.notices[-1].endswith("repack weights on → off. Later starts remember this.")
 

@@ -39,11 +39,11 @@ def test_a_real_server_is_remembered_only_with_the_right_key(workspace, remote, 
     assert REMOTE_KEY not in (workspace.home / "secrets.json").read_text()
 
 
-def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace, pool):
+def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace, client):
     with provider() as first, provider() as second:
         add_remote(workspace, f"{first.root}/v1beta/openai/", "first-key", Task(), "first")
-        written = ask(pool, Request("BIG", {"engine": "first"}), Query("Hi"), Task())
-        ask(pool, Request("big", {"engine": second.root}), Query("Hi"), Task())
+        written = ask(client, Request("BIG", {"engine": "first"}), Query("Hi"), Task())
+        ask(client, Request("big", {"engine": second.root}), Query("Hi"), Task())
     sent = first.requests[-1]
     assert (sent.path, sent.headers["Authorization"]) == (
         "/v1beta/openai/chat/completions",
@@ -60,7 +60,7 @@ def test_a_provider_gets_its_own_key_and_only_the_common_protocol(workspace, poo
     ("routes", "listed"),
     [(("/models", "/chat/completions"), ("big", "small")), (("/v1/chat/completions",), ())],
 )
-def test_a_server_without_a_version_or_without_a_list(workspace, pool, routes, listed):
+def test_a_server_without_a_version_or_without_a_list(workspace, client, routes, listed):
     def answer(request):
         body = MODELS if request.command == "GET" else WORDS + b"data: [DONE]\n\n"
         return (200, {}, body) if request.path in routes else (501, {}, b"")
@@ -68,7 +68,7 @@ def test_a_server_without_a_version_or_without_a_list(workspace, pool, routes, l
     with CannedServer(answer) as server:
         add_remote(workspace, server.root, "its-key", Task(), "plain")
         assert Remote().model_names(workspace, "plain", Task()) == listed
-        assert ask(pool, Request("big", {"engine": "plain"}), Query("Hi"), Task()).content
+        assert ask(client, Request("big", {"engine": "plain"}), Query("Hi"), Task()).content
     assert server.requests[-1].headers["Authorization"] == "Bearer its-key"
 
 
@@ -84,9 +84,9 @@ def test_a_server_without_a_version_or_without_a_list(workspace, pool, routes, l
         ({"models": (404, {}, b""), "chat": (404, {}, b"")}, "not_found", "no such model"),
     ],
 )
-def test_each_refusal_is_put_into_words(pool, answers, code, words):
+def test_each_refusal_is_put_into_words(client, answers, code, words):
     with provider(**answers) as server, pytest.raises(FitroomError, match=words) as failure:
-        ask(pool, Request("big", {"engine": server.root}), Query("Hi"), Task())
+        ask(client, Request("big", {"engine": server.root}), Query("Hi"), Task())
     assert failure.value.code == code
 
 

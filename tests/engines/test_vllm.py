@@ -19,7 +19,7 @@ from fitroom.engines.vllm.command import serve_command
 from fitroom.engines.vllm.reports import diagnose
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import command_of
-from fitroom.launch.server import Overrides
+from fitroom.launch.server_settings import Overrides
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.models.checkpoint import catalogued_checkpoints, read_checkpoint
 from fitroom.planning.vllm import plan_vllm
@@ -208,7 +208,7 @@ def test_commands_for_two_nodes(workspace):
 
 def test_it_stays_on_loopback_hides_its_key_and_reports_its_drafts(runtime, vllm):
     shared = Overrides(port=0, settings={"host": "0.0.0.0"})
-    state = runtime.pool.run(Request(FP8, VLLM), Task(), shared)
+    state = runtime.client.run(Request(FP8, VLLM), Task(), shared)
     environment = psutil.Process(state.pid).environ()
     assert flags(state.argv).host == "127.0.0.1"
     assert (
@@ -218,8 +218,8 @@ def test_it_stays_on_loopback_hides_its_key_and_reports_its_drafts(runtime, vllm
     assert (environment["CUDA_VISIBLE_DEVICES"], environment["VLLM_NO_USAGE_STATS"]) == ("0,1", "1")
     assert environment["HF_HUB_DISABLE_IMPLICIT_TOKEN"] == "1"
     answer(state.endpoint, max_tokens=20)
-    until(lambda: runtime.server.activity().answered)
-    activity = runtime.server.activity()
+    until(lambda: runtime.client.shown.figures.activity.answered)
+    activity = runtime.client.shown.figures.activity
     assert (activity.tokens, activity.draft_tokens, activity.draft_accepted) == (20, 20, 10)
 
 

@@ -59,24 +59,24 @@ def test_a_row_has_the_plan_that_a_launch_would_get(workspace, hub, quants):
     assert row.plan.devices[0].used_mib <= 11_688 - 2000
 
 
-def row_with_profile(pool, path, options):
-    target = profile_book.open_target(pool, str(path), Task())
+def row_with_profile(client, path, options):
+    target = profile_book.open_target(client, str(path), Task())
     profile_book.create(target, Profile("Mine", options, target.origin, is_default=True), Task())
-    (row,) = fit_table(open_fitting(pool.snapshot(), str(path), {}, Task()), {}, Task()).rows
+    (row,) = fit_table(open_fitting(client.snapshot(), str(path), {}, Task()), {}, Task()).rows
     return row
 
 
-def test_a_row_is_planned_for_the_engine_that_its_profile_names(pool, tiny, b8646):
-    row = row_with_profile(pool, tiny, LaunchOptions(engine=str(b8646), context=4096))
+def test_a_row_is_planned_for_the_engine_that_its_profile_names(client, tiny, b8646):
+    row = row_with_profile(client, tiny, LaunchOptions(engine=str(b8646), context=4096))
     assert row.plan.context == 4096
     assert "this engine is too old" in row.plan.reasons[1]
 
 
 def test_a_profile_whose_worker_is_away_spoils_only_its_own_row(
-    pool, tiny, llama_server, nowhere, monkeypatch
+    client, tiny, llama_server, nowhere, monkeypatch
 ):
     monkeypatch.setenv("PATH", str(llama_server.parent), prepend=os.pathsep)
-    row = row_with_profile(pool, tiny, LaunchOptions(rpc=(nowhere.removeprefix("http://"),)))
+    row = row_with_profile(client, tiny, LaunchOptions(rpc=(nowhere.removeprefix("http://"),)))
     assert "Its default profile cannot be used" in row.problem
     assert "cannot be reached" in row.problem
 

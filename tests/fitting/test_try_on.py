@@ -43,12 +43,12 @@ def test_it_measures_from_the_header_alone_and_the_table_shows_it(
     runtime, published, tiny, options
 ):
     def rows():
-        opened = open_fitting(runtime.pool.snapshot(), REPO, options, Task())
+        opened = open_fitting(runtime.client.snapshot(), REPO, options, Task())
         return {row.model.quant: row.plan for row in fit_table(opened, options, Task()).rows}
 
     published.add(REPO, "Tiny-Q8_0.gguf", tiny.read_bytes().replace(b"Stand-in", b"Stand-up"))
     before = rows()
-    measured = try_on(runtime.pool, Request(REF, options), Task(), method=QUICK).measurement
+    measured = try_on(runtime.client, Request(REF, options), Task(), method=QUICK).measurement
     assert measured.prefill_tps > 0 and measured.ttft_ms > 0 and measured.ram_used_mib > 0
     assert published.bytes_served < tiny.stat().st_size / 20
     assert not leftovers(runtime.workspace)
@@ -60,7 +60,7 @@ def test_it_measures_from_the_header_alone_and_the_table_shows_it(
 @pytest.mark.parametrize("engine", ["llama_server", "b9222"])
 def test_mtp_runs_at_an_assumed_rate_and_says_so(runtime, published, options, engine, request):
     options = options | {"engine": str(request.getfixturevalue(engine)), "mtp": 2}
-    trial = try_on(runtime.pool, Request(REF, options), Task(), method=QUICK)
+    trial = try_on(runtime.client, Request(REF, options), Task(), method=QUICK)
     assert trial.launch.plan.mtp_draft == 2
     assert trial.measurement.acceptance is None
     assert "assumes the published rate" in trial.measurement.notes[-1]
@@ -72,7 +72,7 @@ def test_with_the_expert_cache_it_measures_the_needs_and_estimates_the_gain(
     cards(SMALL_CARD)
     monkeypatch.setenv("SIMGPU_PINNED_MIB", "1")
     cache = {"engine": str(cuda_server), "n_cpu_moe": 999, "moe_cache_mib": 8, "load_mode": "none"}
-    trial = try_on(runtime.pool, Request(REF, options | cache), Task(), method=QUICK)
+    trial = try_on(runtime.client, Request(REF, options | cache), Task(), method=QUICK)
     assert trial.launch.plan.options.moe_cache_mib and not trial.timed_plan.options.moe_cache_mib
     *_, gain, pinning = trial.measurement.notes
     assert "With it, the estimate is" in gain and "would not pin" in pinning
@@ -89,7 +89,7 @@ def test_shards_and_a_projector_are_hollowed_too(
     for shard in tmp_path.glob("Tiny-*.gguf"):
         hub.add(REPO, f"Q4_K_M/{shard.name}", shard)
     hub.add(REPO, "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))
-    trial = try_on(runtime.pool, Request(REF, options | {"vision": True}), Task(), method=QUICK)
+    trial = try_on(runtime.client, Request(REF, options | {"vision": True}), Task(), method=QUICK)
     assert len(trial.launch.model.files) > 1
     assert trial.launch.plan.vision
     assert trial.measurement.decode_tps > 0
@@ -103,7 +103,7 @@ def test_an_mtp_head_in_a_file_of_its_own_drafts(runtime, hub, options, tmp_path
     for name, tensors in files.items():
         standin.write_model(tmp_path / name, shape, name.startswith("mtp"), tensors, accept=0.8)
         hub.add(REPO, name, tmp_path / name)
-    trial = try_on(runtime.pool, Request(REF, options | {"mtp": 2}), Task(), method=QUICK)
+    trial = try_on(runtime.client, Request(REF, options | {"mtp": 2}), Task(), method=QUICK)
     assert "assumes the published rate" in trial.measurement.notes[-1]  # said only if it drafted
 
 
@@ -111,17 +111,17 @@ def test_a_running_server_is_stopped_only_with_consent_and_comes_back(
     runtime, published, tiny, options
 ):
     keep_port(runtime.workspace, free_port())
-    first = runtime.pool.run(Request(str(tiny), options), Task())
+    first = runtime.client.run(Request(str(tiny), options), Task())
     with pytest.raises(FitroomError, match="is running"):
-        try_on(runtime.pool, Request(REF, options), Task(), method=QUICK)
-    assert runtime.server.state.value.pid == first.pid
+        try_on(runtime.client, Request(REF, options), Task(), method=QUICK)
+    assert runtime.client.state.value.pid == first.pid
     try_on(
-        runtime.pool,
+        runtime.client,
         Request(REF, options),
         Task(ask=lambda q: Answer(q.choices[0].key)),
         method=QUICK,
     )
-    again = resumed(runtime.server)
+    again = resumed(runtime.client)
     assert (again.phase, again.endpoint) == (Phase.READY, first.endpoint)
     assert again.pid != first.pid
 
@@ -133,7 +133,7 @@ def test_a_model_that_would_swap_is_refused(runtime, hub, options, tmp_path, mon
         snapshot, "scan", lambda *args: replace(real(*args), ram_free_mib=8000, gpus=())
     )
     with pytest.raises(FitroomError, match=r"GiB more RAM than is free") as caught:
-        try_on(runtime.pool, Request(REPO, options), Task(), method=QUICK)
+        try_on(runtime.client, Request(REPO, options), Task(), method=QUICK)
     assert caught.value.code == "would_swap"
     assert not leftovers(runtime.workspace)
 
@@ -141,7 +141,7 @@ def test_a_model_that_would_swap_is_refused(runtime, hub, options, tmp_path, mon
 @pytest.mark.parametrize("engine", ["ollama", "vllm"])
 def test_another_engine_is_refused_before_anything_is_fetched(runtime, published, engine):
     with pytest.raises(FitroomError, match=r"only with llama\.cpp"):
-        try_on(runtime.pool, Request(REF, {"engine": engine}), Task())
+        try_on(runtime.client, Request(REF, {"engine": engine}), Task())
     assert not published.requests
 
 
@@ -153,7 +153,7 @@ def test_cancelling_leaves_nothing(runtime, published, options):
 
     task = Task(report=report)
     with pytest.raises(Cancelled):
-        try_on(runtime.pool, Request(REF, options), task, method=QUICK)
+        try_on(runtime.client, Request(REF, options), task, method=QUICK)
     assert not leftovers(runtime.workspace)
 
 

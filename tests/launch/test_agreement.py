@@ -57,7 +57,7 @@ options = st.fixed_dictionaries(
 )
 
 
-def test_every_screen_shows_the_launch(pool, cuda_server, tiny, cards, monkeypatch):
+def test_every_screen_shows_the_launch(client, cuda_server, tiny, cards, monkeypatch):
     cards("3060")
     monkeypatch.setenv("PATH", str(cuda_server.parent), prepend=os.pathsep)
     scan, machines, task = snapshot.scan, {}, Task()
@@ -68,7 +68,7 @@ def test_every_screen_shows_the_launch(pool, cuda_server, tiny, cards, monkeypat
         return machines[gpus]
 
     monkeypatch.setattr(snapshot, "scan", first_scan)
-    open_target = functools.partial(profile_book.open_target, pool, str(tiny), task)
+    open_target = functools.partial(profile_book.open_target, client, str(tiny), task)
     assert open_target().origin.hardware.gpus
 
     @settings(max_examples=15, suppress_health_check=[HealthCheck.too_slow])
@@ -78,9 +78,9 @@ def test_every_screen_shows_the_launch(pool, cuda_server, tiny, cards, monkeypat
         default = Profile("Default", LaunchOptions(**saved), target.origin, is_default=True)
         default = profile_book.create(target, default, task, overwrite=True)
         request = Request(str(tiny), asked)
-        launch = pool.plan(pool.fetch(request, task), task)
+        launch = client.plan(client.fetch(request, task), task)
 
-        now = pool.snapshot()
+        now = client.snapshot()
         (row,) = fit_table(open_fitting(now, str(tiny), asked, task), asked, task).rows
         planned = preview(now, request, task)
         typed = overlay(saved_options(now, default, target.origin.hardware), asked)

@@ -18,7 +18,15 @@ from fitroom.engines.llama_cpp.server import LlamaServer
 from fitroom.launch.request import Request, last_request
 from fitroom.measuring.private_engine import temporary_server
 from tests.fixtures.engines import CUDA_CONTEXT_MIB
-from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
+from tests.fixtures.serving import (
+    SMALL_CARD,
+    chat,
+    is_gone,
+    log_of,
+    prepare_launch,
+    small_options,
+    until,
+)
 from tests.fixtures.windows import needs_signals
 
 
@@ -63,8 +71,8 @@ def test_an_engine_from_before_mtp_runs_without_it_and_says_why(run, runtime, b8
     assert state.launch.plan.mtp_draft == 0
     assert any("MTP" in warning for warning in state.launch.plan.warnings)
     assert any("from before MTP" in notice for notice in told)
-    until(lambda: runtime.server.activity().latest.decode_tps)
-    assert "private matter" not in runtime.server.log.text
+    until(lambda: runtime.client.shown.figures.activity.latest.decode_tps)
+    assert "private matter" not in log_of(runtime.client)
     asked = Request(state.launch.model.ref, small_options(b8646, mtp=2))
     assert last_request(runtime.workspace) == asked
 
@@ -85,7 +93,9 @@ def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
     assert state.launch.plan.options.n_cpu_moe > 0
     assert state.notices == ()
     held_mib = int((state_folder / f"0.{state.pid}").read_text()) / 2**20
-    assert runtime.server.held()[0].used_mib == pytest.approx(held_mib - CUDA_CONTEXT_MIB, rel=0.03)
+    assert runtime.client.shown.figures.held[0].used_mib == pytest.approx(
+        held_mib - CUDA_CONTEXT_MIB, rel=0.03
+    )
 
     def gauge_agrees():
         readings = runtime.gauges.state.value.readings
@@ -93,7 +103,7 @@ def test_a_model_too_large_for_the_card_loads_first_time_and_the_gauge_shows_it(
 
     until(gauge_agrees)
     # Our own memory counts as free.
-    again = runtime.pool.plan(runtime.pool.fetch(runtime.pool.started, Task()), Task())
+    again = runtime.client.plan(runtime.client.fetch(runtime.client.started, Task()), Task())
     assert again.plan.options.n_cpu_moe == state.launch.plan.options.n_cpu_moe
 
 
@@ -106,7 +116,7 @@ def test_a_pinned_overflow_is_obeyed_diagnosed_and_not_changed_unasked(
     assert (caught.value.code, caught.value.fix) == ("out_of_gpu_memory", Fix.REPLAN)
     assert "expert layers in RAM" in caught.value.message
     assert "cudaMalloc failed" in caught.value.detail
-    assert runtime.server.state.value.phase is Phase.FAILED
+    assert runtime.client.state.value.phase is Phase.FAILED
 
 
 def test_a_truncated_file(workspace, launch, tiny, tmp_path):
@@ -187,7 +197,7 @@ def test_the_key_is_on_no_command_line_and_in_no_log(run, runtime, monkeypatch, 
     state = run(raw_flags=flags, task=Task(tell=told.append))
     key, home = state.endpoint.api_key, runtime.workspace.home
     command = " ".join(psutil.Process(state.pid).cmdline())
-    visible = command + runtime.server.log.text + repr(state.endpoint) + " ".join(told)
+    visible = command + log_of(runtime.client) + repr(state.endpoint) + " ".join(told)
     visible += (home / "settings.json").read_text()
     assert key not in visible
     assert f"*{key[-4:]}" not in visible

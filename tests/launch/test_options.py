@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from fitroom.launch.server import Overrides
 
 from fitroom.cli.main import run_command
 from fitroom.core.options import OPTIONS, LaunchOptions
@@ -10,7 +11,6 @@ from fitroom.core.task import Task
 from fitroom.fitting.fit import fit_table, open_fitting
 from fitroom.launch.profiles.profile import Profile
 from fitroom.launch.request import Request
-from fitroom.launch.server import Overrides
 from fitroom.tuning.profiles import book as profile_book
 from fitroom.ui.tune.option_form import OptionForm
 

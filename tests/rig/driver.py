@@ -31,7 +31,7 @@ class Driver:
 
     def run(self, model, options):
         """Press Run, and return the server's state once Chat has opened."""
-        state = self.window.runtime.server.state
+        state = self.window.runtime.client.state
         self.window.show_page("server")
         self.window.run(str(model), options)
         self.wait_for(lambda: self.window.page_name == "chat" and state.value.phase is Phase.READY)

@@ -15,17 +15,18 @@ from fitroom.chat.conversation import Ending
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.server import Endpoint, Phase
 from fitroom.core.task import Answer, Task
-from fitroom.launch.leases import WAITING
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import keep_port
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.net.ports import free_port
+from fitroom.service.protocol import WAITING_FOR_MEASUREMENT as WAITING
 from fitroom.tuning.bench import BenchmarkRequest, benchmark
 from fitroom.tuning.tune import tune
 from tests.fixtures.serving import (
     TIMEOUT_S,
     chat,
+    engine_processes,
     is_gone,
     prepare_launch,
     resumed,
@@ -79,7 +80,7 @@ def in_thread(work, *arguments):
 
 
 @contextmanager
-def tuning(pool, request):
+def tuning(client, request):
     """A real tune, held after its first trial and cancelled at the end of the block."""
     task, holding, released = agreeing(), threading.Event(), threading.Event()
 
@@ -88,7 +89,7 @@ def tuning(pool, request):
         released.wait()
 
     with ThreadPoolExecutor(1) as worker:
-        tuned = worker.submit(tune, pool, request, task, 1, hold)
+        tuned = worker.submit(tune, client, request, task, 1, hold)
         try:
             until(lambda: holding.is_set() or (tuned.done() and tuned.result()))
             yield
@@ -98,7 +99,7 @@ def tuning(pool, request):
 
 
 def engines():
-    return [child for child in psutil.Process().children() if "--alias" in child.cmdline()]
+    return engine_processes(psutil.Process())
 
 
 def send(runtime, text="Hello"):
@@ -124,18 +125,18 @@ def answered(answers):
     return until(last)
 
 
-def test_a_measurement_asks_pauses_the_server_and_brings_it_back(run, pool):
+def test_a_measurement_asks_pauses_the_server_and_brings_it_back(run, client):
     before, asked = run(), []
-    with pool.exclusive_use(Task(ask=lambda q: asked.append(q) or Answer("stop"))) as alone:
+    with client.measuring(Task(ask=lambda q: asked.append(q) or Answer("stop"))) as alone:
         assert alone and is_gone(before.pid)
     assert len(asked) == 1
-    assert resumed(pool.server).endpoint == before.endpoint
+    assert resumed(client).endpoint == before.endpoint
     chat(before.endpoint)
 
 
-def test_a_message_waits_for_a_measurement_and_is_then_answered(run, runtime, pool):
+def test_a_message_waits_for_a_measurement_and_is_then_answered(run, runtime, client):
     run()
-    with pool.exclusive_use(agreeing()):
+    with client.measuring(agreeing()):
         answers = send(runtime)
         until(lambda: waiting_step(answers) == WAITING)
         assert not engines()
@@ -146,30 +147,31 @@ def test_a_message_with_no_model_running_starts_the_last_one(runtime, workspace,
     keep_port(workspace, free_port())
     remember_run(workspace, small)
     assert answered(send(runtime))
-    assert runtime.server.state.value.launch.plan.context == 2048
+    assert runtime.client.state.value.launch.plan.context == 2048
 
 
 def test_a_message_after_a_failure_waits_for_a_measurement_and_tries_again(
-    run, runtime, pool, workspace
+    run, runtime, client, workspace, small
 ):
     keep_port(workspace, free_port())
     with pytest.raises(FitroomError):
         run(port=None, settings={"host": "no\0host"})
-    with pool.exclusive_use(Task()):
+    remember_run(workspace, small)
+    with client.measuring(Task()):
         answers = send(runtime)
         until(lambda: waiting_step(answers) == WAITING)
     assert answered(answers)
 
 
-def test_a_message_a_question_and_a_benchmark_all_wait_for_a_tune(runtime, pool, small):
-    keep_port(pool.workspace, free_port())
-    remember_run(pool.workspace, small)
-    with tuning(pool, small):
+def test_a_message_a_question_and_a_benchmark_all_wait_for_a_tune(runtime, client, small):
+    keep_port(client.workspace, free_port())
+    remember_run(client.workspace, small)
+    with tuning(client, small):
         answers = send(runtime)
         until(lambda: waiting_step(answers) == WAITING)
         for work, *arguments in (
-            (benchmark, pool, BenchmarkRequest(Study.SINGLE, small, SHORT)),
-            (ask, pool, small, Query("Hi")),
+            (benchmark, client, BenchmarkRequest(Study.SINGLE, small, SHORT)),
+            (ask, client, small, Query("Hi")),
         ):
             with in_thread(work, *arguments) as (future, steps):
                 assert [steps.get(timeout=TIMEOUT_S) for _ in range(2)] == [WAITING] * 2
@@ -179,32 +181,32 @@ def test_a_message_a_question_and_a_benchmark_all_wait_for_a_tune(runtime, pool,
 
 
 def test_another_process_waits_for_a_tune_to_measure_or_to_serve(
-    pool, small, small_flags, started, serve
+    client, small, small_flags, started, serve
 ):
-    with tuning(pool, small):
+    with tuning(client, small):
         bench = started("bench", *small_flags, *SHORT_FLAGS, "--yes")
         assert WAITING in bench.stderr.readline()
         served = serve(*small_flags, "--port", 0)
-        assert not stored_results(pool.workspace.database)
+        assert not stored_results(client.workspace.database)
     served.next("ready")
     assert bench.wait(TIMEOUT_S) == 0
-    assert Study.SINGLE in [result.study for result in stored_results(pool.workspace.database)]
+    assert Study.SINGLE in [result.study for result in stored_results(client.workspace.database)]
 
 
 def test_a_message_waits_for_another_process_s_measurement(run, runtime, small_flags, started):
     before = run()
     bench = started("bench", *small_flags, "--runs", 100, "--yes")
-    until(lambda: runtime.server.state.value.phase is Phase.PAUSED)
+    until(lambda: runtime.client.state.value.phase is Phase.PAUSED)
     answers = send(runtime)
     until(lambda: waiting_step(answers) == WAITING)
     bench.kill()  # so its locks must go without its help
     assert answered(answers)
-    assert runtime.server.state.value.endpoint == before.endpoint
+    assert runtime.client.state.value.endpoint == before.endpoint
 
 
-def test_a_remote_server_answers_during_a_measurement(pool, scripted):
+def test_a_remote_server_answers_during_a_measurement(client, scripted):
     request = Request("scripted", {"engine": scripted.url})
-    with pool.exclusive_use(Task()), in_thread(ask, pool, request, Query("Hi")) as (future, _):
+    with client.measuring(Task()), in_thread(ask, client, request, Query("Hi")) as (future, _):
         assert future.result(TIMEOUT_S).content == "Hello."
 
 
@@ -230,18 +232,18 @@ def test_serve_pauses_for_a_bench_with_consent_and_is_measured_beside_without(
 
 
 @pytest.mark.parametrize("button", ["Stop", "Cancel"])
-def test_stop_or_cancel_during_a_measurement_loads_nothing_again(run, pool, small, button):
+def test_stop_or_cancel_during_a_measurement_loads_nothing_again(run, client, small, button):
     run()
     task, phases = agreeing(), []
 
     def press(result):
-        pool.server.state.subscribe(lambda state: phases.append(state.phase))
-        pool.server.stop() if button == "Stop" else task.cancel.request()
+        client.state.subscribe(lambda state: phases.append(state.phase))
+        client.stop(Task()) if button == "Stop" else task.cancel.request()
 
     sweep = BenchmarkRequest(Study.DEPTH, small, SHORT, depths=(0, 64))
     with pytest.raises(Cancelled) if button == "Cancel" else nullcontext():
-        benchmark(pool, sweep, task, press)
-    assert pool.server.state.value.phase is Phase.STOPPED
-    with pool.exclusive_use(Task()) as alone:  # unattended, so any server would be refused
+        benchmark(client, sweep, task, press)
+    assert client.state.value.phase is Phase.STOPPED
+    with client.measuring(Task()) as alone:  # unattended, so any server would be refused
         assert alone and not engines()
     assert set(phases) == {Phase.STOPPED}

@@ -10,8 +10,7 @@ from fitroom.core.errors import FitroomError
 from fitroom.core.server import Phase
 from fitroom.core.task import Task
 from fitroom.engines.llama_cpp.calibration import load_calibration
-from fitroom.launch.server import Overrides
-from tests.fixtures.serving import SMALL_CARD, prepare_launch, small_options, until
+from tests.fixtures.serving import SMALL_CARD, prepare_launch, small_options
 
 CACHE = {"n_cpu_moe": 999, "moe_cache_mib": 32, "load_mode": "none"}
 
@@ -35,41 +34,42 @@ def remembered(workspace, launch):
     return known.pinning_fails, len(known.cache_refused)
 
 
-def crash(server):
-    pid = server.state.value.pid
-    os.kill(pid, signal.SIGSEGV)
-    until(lambda: server.state.value.restarts)
-    return until(lambda: (now := server.state.value).phase in (Phase.READY, Phase.FAILED) and now)
+def crash(supervised):
+    os.kill(supervised.state.pid, signal.SIGSEGV)
+    return supervised.settled(restarts=1)
 
 
 def test_where_pinning_fails_in_silence_it_maps_the_file_and_remembers(
-    runtime, workspace, cached, monkeypatch
+    supervised, workspace, cached, monkeypatch
 ):
     monkeypatch.setenv("SIMGPU_PINNED_MIB", "1")
-    state = runtime.pool.server.start(launch := cached(), Task(), Overrides(0))
+    launch = cached()
+    state = supervised.start(launch)
     assert state.phase is Phase.READY and state.launch.plan.options.load_mode == "mmap"
     assert "could not pin" in state.notices[-1] and "none → mmap" in state.notices[-1]
     assert remembered(workspace, launch) == (True, 0)
 
 
-def test_a_load_mode_of_the_user_s_is_kept_though_pinning_fails(runtime, cached, monkeypatch):
+def test_a_load_mode_of_the_user_s_is_kept_though_pinning_fails(supervised, cached, monkeypatch):
     monkeypatch.setenv("SIMGPU_PINNED_MIB", "1")
-    state = runtime.pool.server.start(launch := cached("load_mode"), Task(), Overrides(0))
-    assert state.launch is launch and runtime.pool.server.activity().page_locked is False
+    launch = cached("load_mode")
+    assert supervised.start(launch).launch is launch
+    assert supervised.engine.activity().page_locked is False
 
 
-def test_after_a_crash_it_runs_without_the_cache_and_remembers(runtime, workspace, cached):
-    server = runtime.pool.server
-    first = server.start(launch := cached(), Task(), Overrides(0))
-    assert server.activity().page_locked
-    state = crash(server)
+def test_after_a_crash_it_runs_without_the_cache_and_remembers(supervised, workspace, cached):
+    launch = cached()
+    first = supervised.start(launch)
+    assert supervised.engine.activity().page_locked
+    state = crash(supervised)
     assert state.endpoint == first.endpoint and "--moe-cache-mib" not in state.argv
     assert state.launch.plan.context == launch.plan.context
     assert remembered(workspace, launch) == (False, 1)
 
 
-def test_a_cache_of_the_user_s_is_not_taken_off_unasked(runtime, workspace, cached):
-    runtime.pool.server.start(launch := cached("moe_cache_mib"), Task(), Overrides(0))
-    failure = crash(runtime.pool.server).failure
+def test_a_cache_of_the_user_s_is_not_taken_off_unasked(supervised, workspace, cached):
+    launch = cached("moe_cache_mib")
+    supervised.start(launch)
+    failure = crash(supervised).failure
     assert isinstance(failure, FitroomError) and "what you set (expert cache" in failure.message
     assert remembered(workspace, launch) == (False, 0)

@@ -15,7 +15,8 @@ import psutil
 import pytest
 import requests
 
-from fitroom.launch.pool import Pool
+from fitroom.client.client import Client
+from fitroom.core.task import Task
 from fitroom.service.proxy.interface import MAX_BODY_BYTES
 from fitroom.storage.workspace import Workspace
 from tests.fixtures.gateway import (
@@ -30,6 +31,7 @@ from tests.fixtures.gateway import (
     loaded,
     send,
 )
+from tests.fixtures.service import waiting_requests
 from tests.fixtures.serving import until
 from tests.rig.encoder import CONTEXT, WIDTH
 
@@ -40,19 +42,19 @@ ENDLESS = {"messages": HELLO, "stream": True, "ignore_eos": True}
 def served(tmp_path_factory, tiny, llama_server):
     workspace = Workspace(tmp_path_factory.mktemp("张 三"))
     fill_library(workspace, tiny)
-    with closing(Pool(workspace)) as pool, pytest.MonkeyPatch.context() as patch:
+    with closing(Client(workspace)) as client, pytest.MonkeyPatch.context() as patch:
         for name in ("HOME", "USERPROFILE"):  # or the library would have the developer's models
             patch.setenv(name, str(workspace.home / "user"))
-        endpoint = listen(pool, llama_server, {"browser_origins": "localhost https://a.test"})
+        endpoint = listen(client, llama_server, {"browser_origins": "localhost https://a.test"})
         refused = send(endpoint, model="gpt-4")
         assert refused.status_code == 404 and ALPHA in refused.text
         assert send(endpoint, model=ALPHA).json()["model"] == ALPHA
-        yield pool
+        yield client
 
 
 @pytest.fixture
 def endpoint(served):
-    return served.port.endpoint
+    return served.status.value.endpoint
 
 
 def test_both_clients_list_the_library_and_any_other_name_is_the_current_model(endpoint):
@@ -126,18 +128,19 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(endpoint):
         assert b" 413 " in connection.recv(1000)
 
 
-def test_the_queue_is_bounded(served, endpoint, monkeypatch):
+def test_the_queue_is_bounded(inside, client, shelf, llama_server, monkeypatch):
     monkeypatch.setattr("fitroom.service.proxy.routes.MAX_REQUESTS", 2)
+    endpoint = listen(client, llama_server)
     with ThreadPoolExecutor(2) as clients:
-        with served.roster.holding([served.roster.main]):
-            waiting = [clients.submit(send, endpoint) for _ in range(2)]
-            until(lambda: len(served.roster.waiting()) == 2)
+        with client.measuring(Task()):
+            waiting = [clients.submit(send, endpoint, model=ALPHA) for _ in range(2)]
+            until(lambda: waiting_requests(inside) == 2)
             assert send(endpoint).status_code == 429
         assert all(each.result().ok for each in waiting)
 
 
 def test_helpers_load_beside_it_and_take_an_input_as_long_as_their_context(served, endpoint):
-    pid = loaded(served)[ALPHA].pid
+    pid = loaded(served)[ALPHA].state.pid
     reply = send(endpoint, "/v1/embeddings", model=EMBEDDER, input="a " * (CONTEXT - 4)).json()
     assert len(reply["data"][0]["embedding"]) == WIDTH
     assert reply["usage"]["prompt_tokens"] > CONTEXT - 4
@@ -146,34 +149,33 @@ def test_helpers_load_beside_it_and_take_an_input_as_long_as_their_context(serve
     ranked = send(endpoint, "/v1/rerank", model=RANKER, query="a", documents=["b", "c"])
     assert len(ranked.json()["results"]) == 2
     assert send(endpoint, model=BETA).json()["model"] == BETA
-    assert loaded(served).keys() == {ALPHA, BETA, EMBEDDER, RANKER}
-    assert loaded(served)[ALPHA].pid == pid and send(endpoint).json()["model"] == ALPHA
+    until(lambda: loaded(served).keys() == {ALPHA, BETA, EMBEDDER, RANKER})
+    assert loaded(served)[ALPHA].state.pid == pid and send(endpoint).json()["model"] == ALPHA
 
 
 def test_a_request_is_recorded_without_its_text(served, endpoint):
     secret = [{"role": "user", "content": "a private matter"}]
     for route in ("/v1/chat/completions", "/v1/messages"):
-        before = served.port.recent.value
+        sent_at = time.time()
         send(endpoint, route, messages=secret, stream=True)
-        until(lambda before=before: served.port.recent.value is not before)
-    second, first = served.port.recent.value[:2]
+        until(lambda at=sent_at: any(each.at > at for each in served.status.value.recent))
+    second, first = served.status.value.recent[:2]
     assert first.client.startswith("python-requests") and first.model == ALPHA
     assert (first.written_tokens, second.written_tokens) == (4, 4) and first.decode_tps
     assert second.reused_tokens > second.read_tokens > 0
-    assert "private" not in repr(served.port.recent.value)
+    assert "private" not in repr(served.status.value.recent)
 
 
 def test_a_client_that_hangs_up_stops_the_answer(served, endpoint):
-    answered = served.server.activity().answered
     with call(endpoint, "POST", "/v1/chat/completions", json=ENDLESS, stream=True):
-        until(lambda: served.server.activity().requests)
-    until(lambda: not (served.server.activity().requests or loaded(served)[ALPHA].requests))
-    assert served.server.activity().answered == answered
-    assert "hung up" in until(lambda: served.port.recent.value[0].error)
+        until(lambda: served.shown.figures.activity.requests and served.shown.requests)
+    until(lambda: not (served.shown.figures.activity.requests or loaded(served)[ALPHA].requests))
+    assert served.shown.figures.activity.context_tokens < 2000  # It did not run to its end.
+    assert "hung up" in until(lambda: served.status.value.recent[0].error)
 
 
 def test_a_crash_cuts_what_has_begun_to_stream_and_loses_nothing_else(served, endpoint):
-    pid = loaded(served)[ALPHA].pid
+    pid = loaded(served)[ALPHA].state.pid
     begun = call(endpoint, "POST", "/v1/chat/completions", json=ENDLESS, stream=True)
     psutil.Process(pid).suspend()
     with ThreadPoolExecutor(2) as clients:

@@ -1,29 +1,33 @@
-"""The keeper, with the real engine: ports, sleep, crashes, hangs and stepping down."""
+"""One model on the real engine: ports, sleep, crashes, hangs and stepping down."""
 
 import os
 import signal
 import socket
 import subprocess
-import threading
-from contextlib import closing
 from dataclasses import replace
 
 import psutil
 import pytest
 
 from fitroom.client.fixes import apply_fix
-from fitroom.core.errors import Cancelled, FitroomError, Fix
+from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.gauges import Alert
 from fitroom.core.server import Phase
 from fitroom.core.task import Answer, Task
 from fitroom.engines.llama_cpp.calibration import load_calibration
 from fitroom.engines.llama_cpp.diagnosis import diagnose
 from fitroom.launch.recovery import step_down
-from fitroom.launch.server import Overrides, ServerKeeper
-from fitroom.launch.server_settings import ServerSettings, keep_port
+from fitroom.launch.server_settings import Overrides, ServerSettings, keep_port
 from fitroom.net.ports import free_port
-from fitroom.process.supervised import HangLimits
-from tests.fixtures.serving import SMALL_CARD, chat, is_gone, prepare_launch, small_options, until
+from tests.fixtures.serving import (
+    SMALL_CARD,
+    chat,
+    is_gone,
+    prepare_launch,
+    resumed,
+    small_options,
+    until,
+)
 from tests.fixtures.windows import needs_a_shell
 
 ANY_PORT = Overrides(port=0)
@@ -36,56 +40,42 @@ def launch(workspace, tiny, llama_server):
 
 
 @pytest.fixture
-def keeper(workspace):
-    hang_limits = HangLimits(check_s=0.3, silent_checks=4)
-    with closing(ServerKeeper(workspace, hang_limits, back_off_s=0.01)) as keeper:
-        yield keeper
-
-
-@pytest.fixture
 def taken_port():
     with socket.create_server(("127.0.0.1", 0)) as other:
         yield other.getsockname()[1]
-
-
-def restarted(keeper, before):
-    def settled():
-        state = keeper.state.value
-        return state.pid != before.pid and state.phase in (Phase.READY, Phase.FAILED) and state
-
-    return until(settled)
 
 
 def margin_mib(workspace, launch):
     return load_calibration(workspace, launch.machine, launch.engine).margin_mib
 
 
-def test_it_restarts_after_a_crash_and_stays_off_after_three_in_a_row(keeper, launch):
-    first = state = keeper.start(launch, Task(), ANY_PORT)
+def test_it_restarts_after_a_crash_and_stays_off_after_three_in_a_row(supervised, launch):
+    first = supervised.start(launch)
+    state = first
     for crash in range(4):
-        if crash == 2:  # an answer resets the count
+        if crash == 2:  # An answer resets the count.
             chat(state.endpoint)
-            until(lambda: keeper.activity().answered)
+            until(lambda: supervised.engine.activity().answered)
         os.kill(state.pid, signal.SIGSEGV if crash else signal.SIGKILL)
-        state = restarted(keeper, state)
-        assert state.endpoint.api_key == first.endpoint.api_key
+        state = supervised.settled(restarts=crash + 1)
+        assert state.phase is Phase.READY and state.endpoint.api_key == first.endpoint.api_key
     os.kill(state.pid, signal.SIGKILL)
-    state = restarted(keeper, state)
+    state = supervised.settled(restarts=5)
     assert state.phase is Phase.FAILED
     assert "3 times in a row" in state.failure.message
 
 
-def test_a_hung_engine_is_replaced(keeper, launch):
-    hung = keeper.start(launch, Task(), ANY_PORT)
+def test_a_hung_engine_is_replaced(supervised, launch):
+    hung = supervised.start(launch)
     psutil.Process(hung.pid).suspend()
-    state = restarted(keeper, hung)
+    state = supervised.settled(restarts=1)
     assert "has hung" in state.notices[-1]
     assert is_gone(hung.pid)
     chat(state.endpoint)
 
 
 @needs_a_shell
-def test_a_slow_load_is_waited_for_with_progress_and_can_be_stopped(keeper, launch, tmp_path):
+def test_a_slow_load_is_waited_for_with_progress_and_can_be_stopped(supervised, launch, tmp_path):
     gate = tmp_path / "gate"
     os.mkfifo(gate)
     held_back = ("sh", "-c", 'read line <"$0"; exec "$@"', str(gate), *launch.engine.server)
@@ -94,20 +84,19 @@ def test_a_slow_load_is_waited_for_with_progress_and_can_be_stopped(keeper, laun
 
     def report(progress):
         reports.append(progress)
-        if len(reports) == 7:  # longer than a server that was ready may stay silent
+        if len(reports) == 7:  # This is longer than a server that was ready may stay silent.
             gate.write_text("go\n")
 
-    assert keeper.start(slow, Task(report=report), ANY_PORT).phase is Phase.READY
+    supervised.report = report
+    assert supervised.start(slow).phase is Phase.READY
     assert 0 < reports[5].fraction < 1
-    stopper = threading.Thread(target=keeper.stop)
-    with pytest.raises(Cancelled):
-        keeper.start(slow, Task(report=lambda _: stopper.ident or stopper.start()), ANY_PORT)
-    stopper.join()
-    assert keeper.state.value.phase is Phase.STOPPED
+    supervised.report = lambda progress: supervised.cancel.request()
+    stopped = supervised.start(slow)
+    assert stopped.phase is Phase.STOPPED and is_gone(stopped.pid)
 
 
 def test_it_sleeps_under_the_gauges_which_spawn_nothing_and_a_request_wakes_it(
-    run, runtime, monkeypatch
+    inside, run, runtime, monkeypatch
 ):
     runtime.gauges.start()
     state = run(settings={"sleep_seconds": 1})
@@ -116,13 +105,13 @@ def test_it_sleeps_under_the_gauges_which_spawn_nothing_and_a_request_wakes_it(
     monkeypatch.setattr(
         "subprocess.Popen.__init__", lambda *arguments, **_: spawned.append(arguments)
     )
-    until(lambda: runtime.server.state.value.phase is Phase.SLEEPING)
+    until(lambda: runtime.client.state.value.phase is Phase.SLEEPING)
     sampled = runtime.gauges.state.value
     until(lambda: runtime.gauges.state.value is not sampled)
     assert is_gone(state.pid) and not spawned
     monkeypatch.setattr("subprocess.Popen.__init__", spawn)
     chat(state.endpoint)
-    until(lambda: runtime.server.state.value.phase is Phase.READY)
+    until(lambda: runtime.client.state.value.phase is Phase.READY)
 
 
 def test_out_of_memory_on_waking_steps_down_for_this_run_only(run, runtime, cards):
@@ -130,27 +119,27 @@ def test_out_of_memory_on_waking_steps_down_for_this_run_only(run, runtime, card
     keep_port(runtime.workspace, free_port())
     healthy = run(settings={"sleep_seconds": 1}, raw_flags=NO_WARMUP)
     assert healthy.launch.plan.devices
-    until(lambda: runtime.server.state.value.phase is Phase.SLEEPING)
+    until(lambda: runtime.client.state.value.phase is Phase.SLEEPING)
     card.write_text(str(2047 << 20))  # a game, while the engine sleeps
     chat(healthy.endpoint)
-    state = runtime.server.state.value
+    state = resumed(runtime.client)
     assert "Another program has taken 1.4 GiB" in state.notices[-1]
     assert state.launch.plan.context == healthy.launch.plan.context
     assert state.endpoint == healthy.endpoint
     assert margin_mib(runtime.workspace, state.launch) == 0
     card.write_text(str(600 << 20))
-    assert apply_fix(runtime.pool, Fix.RETRY, Task()).launch.plan.devices
+    assert apply_fix(runtime.client, Fix.RETRY, Task()).launch.plan.devices
 
 
 def test_our_own_error_steps_down_and_corrects_the_calibration(
-    keeper, workspace, cards, tiny, cuda_server
+    supervised, workspace, cards, tiny, cuda_server
 ):
     cards(SMALL_CARD)
     right = prepare_launch(workspace, str(tiny), small_options(cuda_server, context=None), Task())
     engine = replace(right.engine, server=(*right.engine.server, *NO_WARMUP))
     options = replace(right.plan.options, slots=32)  # and its figures count one
     wrong = replace(right, engine=engine, plan=replace(right.plan, options=options))
-    state = keeper.start(wrong, Task(), ANY_PORT)
+    state = supervised.start(wrong)
     assert "Fitroom changed the plan" in state.notices[-1]
     assert state.launch.plan.context == right.plan.context  # speed goes before context
     assert margin_mib(workspace, wrong) > 0
@@ -172,16 +161,20 @@ def test_a_port_that_clients_know_changes_only_with_consent(run, runtime, taken_
     once = run(port=None, task=Task(ask=lambda _: Answer("once")))
     assert not once.endpoint.url.endswith(f":{taken_port}")
     assert runtime.workspace.settings.read(ServerSettings).port == taken_port
-    moved = apply_fix(runtime.pool, caught.value.fix, Task())
+    moved = apply_fix(runtime.client, caught.value.fix, Task())
     assert moved.endpoint.url.endswith(f":{runtime.workspace.settings.read(ServerSettings).port}")
     assert moved.endpoint.api_key == once.endpoint.api_key
 
 
-def test_a_port_that_nobody_was_given_moves_by_itself(run, workspace, taken_port, monkeypatch):
+def test_a_port_that_nobody_was_given_moves_by_itself(
+    inside, run, workspace, taken_port, monkeypatch
+):
     monkeypatch.setattr("fitroom.launch.server_settings.DEFAULT_PORT", taken_port)
     workspace.settings.update(ServerSettings, port=taken_port)
-    first, second = run(port=None), run(port=None, mtp=0)
-    assert "is taken" in first.notices[0]
+    told = []
+    first = run(port=None, task=Task(tell=told.append))
+    second = run(port=None, mtp=0)
+    assert any("is taken" in notice for notice in told)
     assert first.endpoint == second.endpoint
     assert is_gone(first.pid)
 
@@ -190,16 +183,16 @@ def test_a_port_that_nobody_was_given_moves_by_itself(run, workspace, taken_port
     ("settings", "code"),
     [({"host": "no\0host"}, "bad_host"), ({"port": 70000}, "bad_settings")],
 )
-def test_a_bad_address_is_refused(pool, settings, code):
+def test_a_bad_address_is_refused(client, settings, code):
     with pytest.raises(FitroomError) as caught:
-        pool.listen(Overrides(settings=settings), Task())
+        client.listen(Task(), Overrides(settings=settings))
     assert caught.value.code == code
 
 
-def test_a_key_that_a_snippet_could_not_carry_is_refused(pool, workspace):
+def test_a_key_that_a_snippet_could_not_carry_is_refused(client, workspace):
     workspace.secrets.set("api_key", "a,very-long-key")
     with pytest.raises(FitroomError, match="key must be"):
-        pool.listen(ANY_PORT, Task())
+        client.listen(Task(), ANY_PORT)
 
 
 def test_a_kill_is_put_down_to_ram_only_when_the_plan_no_longer_fits(workspace, launch):
@@ -217,8 +210,8 @@ def test_plan_again_under_a_probable_spill_takes_less_and_teaches_nothing(
     cards(SMALL_CARD)
     keep_port(runtime.workspace, free_port())
     before = run(engine=cuda_server, context=None).launch
-    spill = Alert("spill", "Slow.", Fix.REPLAN)
-    after = apply_fix(runtime.pool, Fix.REPLAN, Task(), alert=spill).launch
+    spill = Alert("spill", "Slow.", Fix.REPLAN, runtime.client.shown.key)
+    after = apply_fix(runtime.client, Fix.REPLAN, Task(), alert=spill).launch
     assert sum(device.used_mib for device in after.plan.devices) < before.plan.devices[0].used_mib
     assert margin_mib(runtime.workspace, before) == 0
 
@@ -229,4 +222,4 @@ def test_a_card_that_reports_no_memory_shows_the_engines_share_and_says_so(run, 
     runtime.gauges.start()
     gauges = until(lambda: runtime.gauges.state.value.memory_sources and runtime.gauges.state.value)
     assert gauges.memory_sources == (("Vulkan0", "engine"),)
-    assert gauges.readings.gpus[0].used_mib == runtime.server.held()[0].used_mib > 0
+    assert gauges.readings.gpus[0].used_mib == runtime.client.shown.figures.held[0].used_mib > 0

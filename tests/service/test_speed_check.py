@@ -1,44 +1,47 @@
 """The fall-back and the duel. Loads are real, on a simulated card, and speeds are scripted."""
 
-from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from fitroom.core.errors import FitroomError
 from fitroom.core.measurement import Timings
-from fitroom.core.server import Activity, Phase
+from fitroom.core.server import Activity
 from fitroom.core.task import Answer, Task
+from fitroom.engines.llama_cpp.calibration import claim_duel_offer
+from fitroom.engines.llama_cpp.server import LlamaServer
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch
 from fitroom.measuring.duel_plans import duel_settings
 from fitroom.measuring.timing import summarise
 from fitroom.measuring.trial import Timed
+from fitroom.service.protocol import Purpose
 from fitroom.service.speed_check import SpeedCheck
 from fitroom.tuning import tune_trials
 from fitroom.tuning.duel import offer_duel, offer_words
 from fitroom.tuning.tune import tune
-from tests.fixtures.serving import prepare_launch, resumed, small_options
+from tests.fixtures.serving import prepare_launch, resumed, small_options, until
 from tests.rig.newer_engine import recorded_calls
 
 MAPPED = {"load_mode": "mmap", "ubatch": 256, "raw_flags": ("--no-warmup",)}  # for quick loads
 
 
 class Answers:
-    """Stands in for the engine's account of its answers, and lets the check look at each."""
+    """Stands in for the engine's account of its answers, and waits until each has been seen."""
 
-    def __init__(self, pool, monkeypatch):
-        self.check, self.now = SpeedCheck(pool, idle_s=0), Activity()
-        self.launch = pool.server.state.value.launch
-        self.safe_tps = plan_launch(self.launch, moe_cache_mib=0).plan.decode_tps
-        monkeypatch.setattr(pool.server, "activity", lambda: self.now)
+    def __init__(self, client, launch):
+        self.now = Activity()
+        self.launch = launch
+        self._client = client
+        self._safe_tps = plan_launch(launch, moe_cache_mib=0).plan.decode_tps
 
     def come(self, *shares_of_safe, tokens=300, **more):
         for share in shares_of_safe:
-            latest = Timings(tokens, prompt_tokens=50, decode_tps=share * self.safe_tps)
+            latest = Timings(tokens, prompt_tokens=50, decode_tps=share * self._safe_tps)
             counts = {"answered": self.now.answered + 1, "tokens": self.now.tokens + tokens}
             self.now = Activity(latest=latest, **counts, **more)
-            self.check.look()
-        return self.check.notice.value
+            until(lambda: self._client.shown.figures.activity == self.now)
+        return self._client.shown.figures.speed_notice
 
 
 @pytest.fixture
@@ -49,10 +52,18 @@ def engine(cards, newer, cuda_server, monkeypatch):
 
 
 @pytest.fixture
-def serving(run, runtime, engine, mid, monkeypatch):
+def serving(engine, inside, run, client, mid, monkeypatch):
+    monkeypatch.setattr("fitroom.service.runner.SpeedCheck", partial(SpeedCheck, idle_s=0.5))
+
     def start(**given):
-        run(mid, engine, **MAPPED, **given)
-        return Answers(runtime.pool, monkeypatch)
+        state = run(mid, engine, **MAPPED, **given)
+        answers = Answers(client, inside.models.selection.chosen.launch)
+
+        def activity(server):
+            return answers.now if server.pid == state.pid else Activity()
+
+        monkeypatch.setattr(LlamaServer, "activity", activity)
+        return answers
 
     return start
 
@@ -76,50 +87,49 @@ def next_plan(runtime, engine, mid):
     return prepare_launch(runtime.workspace, mid, small_options(engine, **MAPPED), Task()).plan
 
 
-def test_a_slower_cache_is_taken_off_when_idle_and_not_chosen_again(runtime, serving, engine, mid):
-    answers, server = serving(), runtime.pool.server
-    before = server.state.value
+def test_a_slower_cache_is_taken_off_when_idle_and_not_chosen_again(
+    serving, runtime, client, engine, mid
+):
+    answers = serving()
+    before = client.state.value
     assert before.launch.plan.rests_on_guess
     assert "--moe-cache-cpu-share" in recorded_calls(engine)[-1]
-    assert answers.come(0.5, 0.5, 0.5) is None  # the first only warmed the cache
+    assert answers.come(0.5, 0.5, 0.5) is None  # The first only warmed the cache.
     assert answers.come(0.5, shared=True) is answers.come(0.5, tokens=20) is None
-    assert answers.come(1.5).code == "cache_slower"
-    answers.now = replace(answers.now, requests=1)
-    answers.check.look()
-    assert server.state.value is before
+    with client.hold(None, Task(), Purpose.CHAT):
+        assert answers.come(1.5).code == "cache_slower"
+        answers.come(*[1.5] * 6)
+        assert client.state.value.pid == before.pid
 
-    answers.now = replace(answers.now, requests=0)
-    ticket = runtime.pool.roster.queue(None)  # a request that the engine has not yet reported
-    answers.check.look()
-    assert server.state.value is before
-
-    ticket.close()
-    answers.check.look()
-    after, notice = server.state.value, answers.check.notice.value
-    assert after.phase is Phase.READY and "--moe-cache-mib" not in after.argv
+    until(lambda: client.state.value.pid not in (None, before.pid))
+    after = resumed(client)
+    notice = client.shown.figures.speed_notice
+    assert "--moe-cache-mib" not in after.argv
     assert after.launch.options == before.launch.options
     assert (notice.code, bool(notice.duel_s)) == ("cache_off", True)
-    runtime.pool.server.stop()
+    client.stop(Task())
     assert not next_plan(runtime, engine, mid).options.moe_cache_mib
 
 
-def test_a_cache_of_the_user_s_is_left_alone(runtime, serving):
-    assert serving(moe_cache_mib=512).come(*[0.2] * 6) is None
+def test_a_cache_of_the_user_s_is_left_alone(serving):
+    answers = serving(moe_cache_mib=512)
+    assert answers.come(*[0.2] * 6) is None
     with pytest.raises(FitroomError, match="no setting of yours"):
-        duel_settings(runtime.pool.server.state.value.launch)
+        duel_settings(answers.launch)
 
 
-def test_one_duel_is_offered_and_its_winner_serves(runtime, serving, trials_run_at, monkeypatch):
-    notice = serving().come(0.9, 0.9, 0.6, 0.9)  # not clearly slower
+def test_one_duel_is_offered_and_its_winner_serves(serving, runtime, trials_run_at):
+    answers = serving()
+    notice = answers.come(0.9, 0.9, 0.6, 0.9)  # That is not clearly slower.
     assert notice.code == "duel_offered" and "takes about 1 min" in offer_words(notice)
-    assert Answers(runtime.pool, monkeypatch).come(*[0.9] * 6) is None
+    assert not claim_duel_offer(runtime.workspace, answers.launch)
 
     trials_run_at(lambda has_cache, drafts: (40 if has_cache else 50) - 5 * drafts)
     asked, told = [], []
     task = Task(tell=told.append, ask=lambda question: asked.append(question) or Answer("duel"))
-    offer_duel(runtime.pool, notice, task)
+    offer_duel(runtime.client, runtime.client.shown, notice, task)
     assert len(asked) == 1 and "25% faster: answers went from 40.0 to 50.0 tok/s" in told[0]
-    assert "--moe-cache-mib" not in resumed(runtime.pool.server).argv
+    assert "--moe-cache-mib" not in resumed(runtime.client).argv
 
 
 def test_a_cache_that_wins_its_duel_stays_though_it_is_slower_than_planned(
@@ -127,7 +137,7 @@ def test_a_cache_that_wins_its_duel_stays_though_it_is_slower_than_planned(
 ):
     trials_run_at(lambda has_cache, drafts: (12 if has_cache else 10) - drafts)
     tuned = tune(
-        runtime.pool, Request(str(mid), small_options(engine, **MAPPED)), Task(), duel=True
+        runtime.client, Request(str(mid), small_options(engine, **MAPPED)), Task(), duel=True
     )
     assert (len(tuned.trials), tuned.profile) == (3, None)
     plan = next_plan(runtime, engine, mid)

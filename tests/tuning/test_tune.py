@@ -46,7 +46,7 @@ def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
     start_with_mtp(fitroom, tiny)
     before, asked = run(), []
     task = Task(ask=lambda question: asked.append(question.code) or Answer("stop"))
-    tuned = tuning.tune(runtime.pool, Request(str(tiny), only_mtp(llama_server)), task)
+    tuned = tuning.tune(runtime.client, Request(str(tiny), only_mtp(llama_server)), task)
     assert (tuned.launch.plan.mtp_draft, tuned.launch.plan.context) == (0, 2048)
     assert tuned.is_confirmed and tuned.before.acceptance and tuned.after.acceptance is None
     assert "Changed: MTP draft tokens from 6 to off." in tuned.words
@@ -58,7 +58,7 @@ def test_it_turns_off_a_losing_mtp_and_gives_the_server_back(
     assert {"Before tuning", "MTP draft tokens off (kept)"} <= {
         r.label for r in results if r.study is Study.TUNE
     }
-    state = resumed(runtime.server)
+    state = resumed(runtime.client)
     assert asked == ["server_running"]
     assert state.launch == before.launch
     assert chat(state.endpoint)["choices"]
@@ -84,7 +84,7 @@ def test_a_crash_is_a_result_and_cancelling_keeps_the_best_so_far(
             task.cancel.request()
 
     tuned = tuning.tune(
-        runtime.pool, Request(str(tiny), only_mtp(llama_server)), task, on_trial=on_trial
+        runtime.client, Request(str(tiny), only_mtp(llama_server)), task, on_trial=on_trial
     )
     assert seen[1].failure.code == "engine_crashed"
     assert (tuned.was_cancelled, tuned.is_changed, tuned.is_confirmed) == (True, True, False)
@@ -97,14 +97,14 @@ def test_refusing_to_pause_the_server_leaves_it_alone(runtime, run, llama_server
 
     pid = run().pid
     with pytest.raises(Cancelled):
-        tuning.tune(runtime.pool, Request(str(tiny), only_mtp(llama_server)), Task(ask=refuse))
-    assert runtime.server.state.value.pid == pid
+        tuning.tune(runtime.client, Request(str(tiny), only_mtp(llama_server)), Task(ask=refuse))
+    assert runtime.client.state.value.pid == pid
 
 
 def test_where_nothing_runs_the_engine_s_diagnosis_is_the_error(runtime, llama_server, tiny):
     options = small_options(llama_server, raw_flags=("--no-such-flag",))
     with pytest.raises(FitroomError) as raised:
-        tuning.tune(runtime.pool, Request(str(tiny), options), Task())
+        tuning.tune(runtime.client, Request(str(tiny), options), Task())
     assert raised.value.code == "bad_flag", (raised.value.message, raised.value.detail)
 
 
@@ -124,7 +124,7 @@ def test_a_trial_that_is_too_slow_is_stopped_and_the_rest_go_on(
     monkeypatch.setattr(tune_trials, "run_trial", run_trial)
     monkeypatch.setattr(tune_trials, "_SLOW_SLACK_S", 0)
     outer, began = Task(), time.monotonic()
-    tuned = tuning.tune(runtime.pool, Request(str(tiny), only_mtp(llama_server)), outer)
+    tuned = tuning.tune(runtime.client, Request(str(tiny), only_mtp(llama_server)), outer)
     assert time.monotonic() - began < 60
     assert [trial.failure and trial.failure.code for trial in tuned.trials] == [None, "too_slow"]
     assert tuned.profile is None  # cancelled with nothing gained

@@ -48,7 +48,7 @@ def test_thinking_figures_and_branches(start):
     answer = chatter.asks("First")
     assert (answer.reasoning.strip(), chatter.shown()) == (THOUGHT, ANSWER)
     assert chatter.page.painted_tokens == answer.stats.timings.tokens > 200
-    assert chatter.runtime.server.timings.value == answer.stats.timings
+    assert chatter.runtime.client.timings.value == answer.stats.timings
     for figure in (
         "Q4_K_M",
         "tok/s",
@@ -86,13 +86,13 @@ def test_thinking_figures_and_branches(start):
 
 def test_escape_stops_the_engine_and_a_killed_engine_loses_nothing(start, chats):
     chatter = start(context=32768, raw_flags=ENDLESS)
-    server = chatter.runtime.server
+    server = chatter.runtime.client
     chatter.sends("Never stop")
     chatter.user.waits(lambda: "w20" in chatter.shown())
     chatter.keys(Qt.Key.Key_Escape)
     assert chatter.waits_for_answer(2).ending is Ending.STOPPED
     chat(server.state.value.endpoint, max_tokens=1)  # its one slot is free again at once
-    assert until(server.activity).tokens < 16_000
+    assert server.shown.figures.activity.tokens < 16_000
 
     chatter.sends("Again")
     chatter.user.waits(lambda: len(chatter.page.chat.turns) == 4 and "w20" in chatter.shown())
@@ -111,7 +111,7 @@ def test_killing_fitroom_mid_answer_keeps_the_question_and_what_was_written(
     run, runtime, chats, request
 ):
     run(mtp=0, context=32768, raw_flags=ENDLESS)
-    runtime.server.stop()
+    runtime.client.stop(Task())
     script = (
         "import sys\n"
         "from PySide6.QtWidgets import QApplication\n"
@@ -155,7 +155,7 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     chatter.user.presses("Load it and restart")
     chatter.has_keyboard()
     with_image = chatter.waits_for_answer(2)
-    assert chatter.runtime.server.state.value.launch.plan.vision
+    assert chatter.runtime.client.state.value.launch.plan.vision
     chatter.starts_a_chat()
     chatter.runtime.answers.controller.change_options(max_tokens=8)
     without = chatter.asks("What is this?")
@@ -186,7 +186,7 @@ def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
     chatter.sends("And now?")
     chatter.user.presses("Restart with 1K")
     assert chatter.waits_for_answer(6).stats.timings.prompt_tokens > 512
-    state = chatter.runtime.server.state.value
+    state = chatter.runtime.client.state.value
     assert (state.phase, state.launch.plan.context) == (Phase.READY, 1024)
     chatter.user.reads("of 1K tokens")
 
@@ -203,7 +203,7 @@ def test_starting_and_restarting_from_chat_keep_the_profile_and_beat_a_raw_flag(
     chatter.waits_for_answer(2)
     last = last_request(workspace)
     assert (last.profile, last.amendments) == (AUTOMATIC, {"context": 1024})
-    argv = chatter.runtime.server.state.value.argv
+    argv = chatter.runtime.client.state.value.argv
     assert argv[argv.index("--ctx-size") + 1] == "1024" and "-c" not in argv
 
 
@@ -214,7 +214,7 @@ def test_think_is_not_offered_for_a_model_that_cannot(start, starter):
 
 def test_the_page_talks_to_a_real_ollama(chatter, ollama, starter):
     agrees = Task(ask=lambda question: Answer(question.choices[0].key))
-    chatter.runtime.pool.run(Request(str(starter), small_options("ollama", context=512)), agrees)
+    chatter.runtime.client.run(Request(str(starter), small_options("ollama", context=512)), agrees)
     greedy = replace(ENGINE_DEFAULTS, temperature=0)
     chatter.runtime.answers.controller.change_options(
         max_tokens=4, preset="custom", sampling=greedy

@@ -66,7 +66,7 @@ def test_two_models_are_compared_in_one_chat_and_each_chat_keeps_its_own(
     picks_model(chatter, "one")
     chatter.runtime.answers.controller.change_options(max_tokens=5)
     assert chatter.asks("Second").stats.model == first.stats.model
-    assert chatter.runtime.server.state.value.launch.plan.context == 2048  # as it was run before
+    assert chatter.runtime.client.state.value.launch.plan.context == 2048  # as it was run before
     opens(chatter, "First")
     chatter.user.reads("loads when you send")
     assert chatter.page.chat.options.model.ref == str(other)

@@ -147,7 +147,7 @@ def test_a_refusal_keeps_the_question_and_offers_another_try(scripted, scripted_
 
 def test_it_says_when_text_leaves_this_computer(scripted_chatter):
     scripted_chatter.user.reads("may leave this computer")
-    state = scripted_chatter.runtime.server.state
+    state = scripted_chatter.runtime.client.state
     state.publish(replace(state.value, endpoint=Endpoint("https://llm.example", "", "m")))
     scripted_chatter.user.reads("leaves this computer: it goes to llm.example")
     assert "Nothing leaves" not in scripted_chatter.user.text()
@@ -189,12 +189,12 @@ def test_a_message_waits_for_the_model_that_is_on_its_way(scripted, chatter):
         downloaded.wait()
         return request
 
-    pool, downloaded = chatter.runtime.pool, threading.Event()
+    client, downloaded = chatter.runtime.client, threading.Event()
     request = Request("scripted", {"engine": scripted.url})
     with ThreadPoolExecutor(1) as worker:
-        worker.submit(pool.run, request, Task(), remedy=slow_download)
+        worker.submit(client.run, request, Task(), remedy=slow_download)
         try:
-            chatter.user.waits(lambda: pool.pending.value)
+            chatter.user.waits(lambda: client.pending.value)
             chatter.arrives().sends("Early")
             chatter.user.reads("Waiting for the model")
         finally:

@@ -48,7 +48,7 @@ def test_a_remote_server_is_added_tested_and_run(window, page, user, remote):
     )
     user.presses("Run", within=page)
     user.waits(lambda: window.page_name == "chat")
-    state = window.runtime.server.state.value
+    state = window.runtime.client.state.value
     assert (state.phase, state.endpoint.url) == (Phase.READY, remote.url)
 
 

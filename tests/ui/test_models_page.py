@@ -131,7 +131,7 @@ def test_unticking_images_beats_a_profile_that_has_them(
     assert not images.isChecked()
     qtbot.mouseClick(page.details.run, Qt.MouseButton.LeftButton)
     user.waits(lambda: window.page_name == "chat")
-    state = window.runtime.server.state.value
+    state = window.runtime.client.state.value
     assert "--mmproj" not in state.argv and state.launch.plan.context == 2048
     assert last_request(workspace).options == {"vision": False}
 
@@ -215,7 +215,7 @@ def test_download_queues_a_quant_without_running_it(hub, publish, page, user, qt
     user.presses("Download")
     user.presses("Open Library")
     user.waits(lambda: user.window.page("library").table.entries)
-    assert runtime.pool.latest is None
+    assert runtime.client.latest is None
 
 
 def test_a_source_that_comes_before_the_catalogue_keeps_its_other_publishers(window, user):

@@ -18,20 +18,36 @@ from fitroom.core.task import Answer, Task
 from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.net.ports import free_port
-from fitroom.process.log import MAX_LINES
+from fitroom.process.log import MAX_LINES, EngineLog
 from fitroom.ui.server.options import ServerOptionsPanel
-from fitroom.ui.server.presence import Presence
 from fitroom.ui.single_instance import SingleInstance
 from tests.fixtures.gateway import EMBEDDER, loaded, send
-from tests.fixtures.serving import chat, is_gone, small_options, until
+from tests.fixtures.serving import chat, engine_processes, is_gone, small_options, until
 from tests.fixtures.windows import needs_signals
+from tests.rig import assets
+
+
+@pytest.fixture(params=["the window came first", "serve came first"])
+def page(request, workspace, serve):
+    keep_port(workspace, free_port())
+    if request.param == "serve came first":
+        serve().next("ready")
+    return server_page(request.getfixturevalue("window"))
+
+
+def server_page(window):
+    window.show_page("server")
+    return window.page("server")
 
 
 @pytest.fixture
-def page(window, workspace):
-    keep_port(workspace, free_port())
-    window.show_page("server")
-    return window.page("server")
+def log(inside, window, run):
+    """The log of a model that runs, with the Log tab in view. Its first lines are forgotten."""
+    run()
+    runner = inside.models.selection.chosen.runner
+    runner.log = EngineLog()
+    show_tab(server_page(window), "Log")
+    return runner.log
 
 
 def show_tab(page, title):
@@ -58,6 +74,7 @@ def test_it_shows_a_server_at_work_and_how_to_reach_it(page, user, run, runtime,
     assert state.endpoint.api_key not in user.text() + page.connect_panel.snippet.toPlainText()
 
     show_tab(page, "Log")
+    user.waits(lambda: "draft acceptance" in page.log.lines.toPlainText())
     assert "--spec-type draft-mtp" in page.log.command.toPlainText()
     qtbot.keyClicks(page.log.search, "DRAFT ACCEPTANCE")
     assert page.log.lines.toPlainText().count("\n") == 0
@@ -66,7 +83,7 @@ def test_it_shows_a_server_at_work_and_how_to_reach_it(page, user, run, runtime,
     show_tab(page, "Connect")
     user.presses("Restart for agents")
     user.reads("128K tokens of context")
-    user.waits(lambda: runtime.server.state.value.phase is Phase.READY)
+    user.waits(lambda: runtime.client.state.value.phase is Phase.READY)
     user.presses("Stop")
     user.reads("No model is running")
     assert is_gone(state.pid)
@@ -81,49 +98,49 @@ def test_a_failure_has_its_log_lines_and_the_button_that_fixes_it(
     user.presses("Run without my flags")
     user.waits(lambda: not window.launching and "Ready" in user.text())
     assert "does not accept" not in user.text()
-    assert apply_fix(runtime.pool, Fix.MTP_OFF, Task()).launch.plan.mtp_draft == 0
+    assert apply_fix(runtime.client, Fix.MTP_OFF, Task()).launch.plan.mtp_draft == 0
 
 
 def test_restart_is_of_the_running_model_though_a_later_one_failed(
     page, user, run, runtime, window, tmp_path
 ):
     first = run()
-    window.run(str(tmp_path / "gone.gguf"), runtime.pool.started.options)
+    window.run(str(tmp_path / "gone.gguf"), runtime.client.started.options)
     user.reads("gone.gguf")
     user.presses("Restart")
-    user.waits(lambda: runtime.server.state.value.pid not in (None, first.pid))
+    user.waits(lambda: runtime.client.state.value.pid not in (None, first.pid))
     user.waits(lambda: not window.launching)
-    assert runtime.server.state.value.launch.model == first.launch.model
+    assert runtime.client.state.value.launch.model == first.launch.model
 
 
-def test_stop_during_a_measurement_keeps_the_paused_server_off(page, user, run, pool):
+def test_stop_during_a_measurement_keeps_the_paused_server_off(page, user, run, client):
     run()
-    with pool.exclusive_use(Task(ask=lambda question: Answer("stop"))):
+    with client.measuring(Task(ask=lambda question: Answer("stop"))):
         user.reads("Paused until the measurement ends")
         user.presses("Stop")
         user.reads("No model is running")
-    with pool.exclusive_use(Task()) as alone:  # unattended, so any server would be refused
-        assert alone and pool.server.state.value.phase is Phase.STOPPED
+    with client.measuring(Task()) as alone:  # unattended, so any server would be refused
+        assert alone and client.state.value.phase is Phase.STOPPED
 
 
 def test_a_dismissed_warning_leaves_the_status_strip_too(page, user, run, runtime):
-    state = run()
-    slow = replace(state.launch.engine.capabilities, vectorised=False)
-    launch = replace(state.launch, engine=replace(state.launch.engine, capabilities=slow))
-    runtime.server.state.publish(replace(state, launch=launch))
-    user.reads("vector instructions")
-    user.presses("Dismiss")
-    user.waits(lambda: "vector instructions" not in user.text())
+    chat(run(assets.standin("tiny", "--accept", "0"), mtp=2).endpoint, 110)
+    user.reads("accepts only")
+    while runtime.gauges.state.value.warnings:  # A busy computer gets a second one.
+        count = len(runtime.gauges.state.value.warnings)
+        user.presses("Dismiss")
+        user.waits(lambda n=count: len(user.buttons("Dismiss")) < n)
+    assert "accepts only" not in user.text()
     assert not runtime.gauges.state.value.warnings
 
 
 def test_download_again_mends_a_damaged_file(page, user, runtime, hub, tiny, llama_server):
     hub.add("maker/tiny-GGUF", tiny.name, tiny)
     request = Request("maker/tiny-GGUF:Q4_K_M", small_options(llama_server))
-    path = runtime.pool.run(request, Task()).launch.model.path
+    path = runtime.client.run(request, Task()).launch.model.path
     with path.open("r+b") as file:
         file.write(b"JUNK")
-    os.kill(runtime.server.state.value.pid, signal.SIGKILL)
+    os.kill(runtime.client.state.value.pid, signal.SIGKILL)
     user.reads("damaged or incomplete")
     user.presses("Download again")
     user.reads("Ready")
@@ -133,30 +150,30 @@ def test_download_again_mends_a_damaged_file(page, user, runtime, hub, tiny, lla
 def test_update_the_engine_installs_one_and_runs_with_it(runtime, workspace, releases, tiny):
     keep_port(workspace, free_port())
     request = Request(str(tiny), small_options("/gone/llama-server"))
-    state = apply_fix(runtime.pool, Fix.UPDATE_ENGINE, Task(), request)
+    state = apply_fix(runtime.client, Fix.UPDATE_ENGINE, Task(), request)
     assert state.argv[0].startswith(str(workspace.engines))
 
 
-def test_a_flood_in_the_log_stays_bounded_and_plain(page, user, runtime):
-    show_tab(page, "Log")
-    runtime.server.log.write("old\n" * 9000 + "<b>first</b>\n")
-    runtime.server.log.write("\n".join(f"line {n}" for n in range(4000)))
+def test_a_flood_in_the_log_stays_bounded_and_plain(log, user, window):
+    page = window.page("server")
+    log.write("old\n" * 9000 + "<b>first</b>\n")
+    log.write("\n".join(f"line {n}" for n in range(4000)))
     user.waits(lambda: page.log.lines.toPlainText().endswith("line 3999"))
     assert page.log.lines.blockCount() == MAX_LINES
     page.log.search.setText("first")
     assert page.log.lines.toPlainText() == "<b>first</b>"
 
 
-def test_the_log_keeps_its_end_in_view_until_it_is_scrolled(page, user, runtime, window):
-    show_tab(page, "Log")
+def test_the_log_keeps_its_end_in_view_until_it_is_scrolled(log, user, window):
+    page = window.page("server")
     bar = page.log.lines.verticalScrollBar()
-    runtime.server.log.write("a few words " * 12 + "\n" + ("more words " * 14 + "\n") * 200)
+    log.write("a few words " * 12 + "\n" + ("more words " * 14 + "\n") * 200)
     user.waits(lambda: page.log.lines.blockCount() > 200)
     window.resize(800, 640)
     user.qtbot.wait(100)
     assert bar.value() == bar.maximum()
     bar.setValue(0)
-    runtime.server.log.write("last\n")
+    log.write("last\n")
     user.waits(lambda: page.log.lines.toPlainText().endswith("last"))
     assert bar.value() == 0
     page.log.search.setText("words")
@@ -164,7 +181,7 @@ def test_the_log_keeps_its_end_in_view_until_it_is_scrolled(page, user, runtime,
     assert bar.value() == bar.maximum() > 0
 
 
-def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool, shelf):
+def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, client, shelf):
     endpoint = run(shelf[0]).endpoint
     show_tab(page, "Models and requests")
     assert send(endpoint, "/v1/embeddings", model=EMBEDDER, input="a").ok
@@ -181,9 +198,9 @@ def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, pool
     user.waits(lambda: "pinned" in models.topLevelItem(0).text(1))
     user.presses("Unload")
     user.reads("Loads models on request")
-    assert loaded(pool).keys() == {EMBEDDER}
+    assert loaded(client).keys() == {EMBEDDER}
     user.presses("Stop")
-    user.waits(lambda: not (loaded(pool) or pool.port.is_open))
+    user.waits(lambda: not (loaded(client) or client.status.value.endpoint))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the system opens the terminal")
@@ -224,16 +241,16 @@ def test_the_last_model_starts_and_a_restart_is_told_on_any_page(
     keep_port(workspace, free_port())
     remember_run(workspace, Request(str(tiny), small_options(llama_server)))
     workspace.settings.update(ServerSettings, start_last_model=True, keep_in_tray=True)
-    server = window.runtime.server
+    server = window.runtime.client
     user.waits(lambda: window.page_name == "chat")
-    presence = window.findChild(Presence)
+    serving = window.serving
     assert not QApplication.quitOnLastWindowClosed()
     os.kill(server.state.value.pid, signal.SIGKILL)
     user.reads("Fitroom started it again")
     window.close()
-    presence.tray.contextMenu().actions()[0].trigger()
+    serving.tray.contextMenu().actions()[0].trigger()
     assert window.isVisible()
-    presence.follow(ServerSettings())
+    serving.follow_tray_setting(ServerSettings())
 
 
 def test_a_second_launch_raises_the_first_window(workspace, qtbot):
@@ -252,14 +269,8 @@ def test_sigterm_closes_the_window_and_its_engine(workspace, tiny, llama_server)
     workspace.settings.update(ServerSettings, start_last_model=True)
     app = psutil.Popen([sys.executable, "-m", "fitroom"])
 
-    def engines():
-        try:
-            return [child for child in app.children() if "--alias" in child.cmdline()]
-        except psutil.NoSuchProcess:  # one of the short probes
-            return []
-
     try:
-        (engine,) = until(engines)
+        (engine,) = until(lambda: engine_processes(app))
     finally:
         app.terminate()
     assert app.wait(30) == 0
@@ -270,26 +281,31 @@ def test_a_model_too_short_for_agents_says_so_first_and_options_hold_still(
     page, user, window, runtime, starter, llama_server, qtbot
 ):
     def start():
-        window.launch(lambda task: runtime.pool.run(request, task))
+        window.launch(lambda task: runtime.client.run(request, task))
         user.waits(lambda: not window.launching)
+
+    def saved():
+        return runtime.workspace.settings.read(ServerSettings)
 
     request = Request(str(starter), small_options(llama_server))
     start()
-    pid = runtime.server.state.value.pid
+    pid = runtime.client.state.value.pid
     show_tab(page, "Connect")
     user.reads("This model holds at most 8K")
     assert not user.buttons("Restart for agents")
     with pytest.raises(FitroomError, match="not restarted"):
-        restart_for_agents(runtime.pool, Task())
-    assert runtime.server.state.value.pid == pid
+        restart_for_agents(runtime.client, Task())
+    assert runtime.client.state.value.pid == pid
 
     show_tab(page, "Options")
     options = page.findChild(ServerOptionsPanel)
     user.waits(lambda: not options.minutes.isEnabled())
     place = options.share.mapTo(window, QPoint())
-    qtbot.keyClick(options.sleep, Qt.Key.Key_Space)
-    user.reads("from the next start")
+    for wanted in (False, True):
+        qtbot.keyClick(options.prompts, Qt.Key.Key_Space)
+        user.waits(lambda w=wanted: bool(saved().saved_prompts_gib) == w)
+    user.reads("next start")
     QApplication.processEvents()
     assert options.share.mapTo(window, QPoint()) == place
-    runtime.server.stop()
-    user.waits(lambda: "from the next start" not in user.text())
+    runtime.client.stop(Task())
+    user.waits(lambda: "next start" not in user.text())

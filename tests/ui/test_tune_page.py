@@ -8,10 +8,10 @@ from PySide6.QtWidgets import QAbstractButton, QDialog, QFileDialog, QLineEdit, 
 
 from fitroom.cli.main import run_command
 from fitroom.core.options import LaunchOptions
+from fitroom.core.server import SpeedNotice
 from fitroom.engines.llama_cpp.measured import measured_speeds
 from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
 from fitroom.launch.profiles.store import all_profiles, save
-from fitroom.service.speed_check import SpeedNotice
 from fitroom.tuning.profiles.exchange import read_file
 from fitroom.ui.kit.dialogs import QuestionDialog
 
@@ -103,13 +103,15 @@ def test_the_kept_settings_stand_out_and_not_a_luckier_trial(page):
     assert [datum.is_faint for datum in page.tuner.chart.data] == [True, False, True, False]
 
 
-def test_a_speed_notice_moves_nothing_and_offers_its_duel(user, window):
+def test_a_speed_notice_moves_nothing_and_offers_its_duel(inside, user, window, run):
+    run()
     window.show_page("chat")
-    user.waits(lambda: "speed_check" in window.runtime._services and window.strip.gauges)
+    user.waits(lambda: "ready" in window.strip.state.text() and window.strip.gauges)
+    user.qtbot.wait(300)  # The chat asks the model whether it can think.
     controls = [each for each in window.findChildren(QAbstractButton) if each.isVisible()]
     places = [each.mapTo(window, QPoint()) for each in controls]
-    notice = SpeedNotice("duel_offered", "Only a test can tell.", None, duel_s=100)
-    window.runtime.speed_check.notice.publish(notice)
+    notice = SpeedNotice("duel_offered", "Only a test can tell.", duel_s=100)
+    inside.models.selection.chosen.runner._speed_check.notice = notice
     user.waits(lambda: user.buttons("Find the faster plan (2 min)"))
     assert [each.mapTo(window, QPoint()) for each in controls] == places
     user.presses("Find the faster plan (2 min)")

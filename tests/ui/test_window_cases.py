@@ -6,9 +6,9 @@ from PySide6.QtGui import QMouseEvent, QWheelEvent
 from PySide6.QtWidgets import QApplication, QLabel
 
 from fitroom.cli.main import run_command
+from fitroom.client.client import Client
 from fitroom.core.options import Aim
 from fitroom.core.task import Task
-from fitroom.launch.pool import Pool
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.models.find import find_model
 from fitroom.models.library.collection import add_paths, list_library
@@ -25,9 +25,9 @@ LEFT, CTRL = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.ControlModifier
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The requests that reach the pool, which starts no engine."""
+    """The requests that reach the client, which starts no engine."""
     requests = []
-    monkeypatch.setattr(Pool, "run", lambda _, request, task: requests.append(request))
+    monkeypatch.setattr(Client, "run", lambda _, request, task: requests.append(request))
     return requests
 
 
@@ -161,7 +161,7 @@ def test_a_dropped_setting_is_told_once_and_stays_with_the_plan(window, user, ll
         assert run_command(list(map(str, arguments))) == 0
     window.runtime.workspace.settings.update(ServerSettings, port=0)
     run_from_the_library()
-    (warning,) = window.runtime.server.state.value.launch.plan.warnings
+    (warning,) = window.runtime.client.state.value.launch.plan.warnings
     assert "expert cache" in warning.lower() and user.text().count(warning) == 1
     user.presses("Settings")
     assert warning not in user.text()

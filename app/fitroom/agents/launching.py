@@ -6,20 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from fitroom.agents.setups import NO_KEY, Agent, Setup, Target
+from fitroom.client.client import Client
 from fitroom.core.errors import FitroomError
 from fitroom.core.options import Aim
 from fitroom.core.server import Endpoint, Launch
 from fitroom.core.task import Task
 from fitroom.engines.interface import CURRENT_MODEL
-from fitroom.launch.any_server import have_served, served_already, usual_request
-from fitroom.launch.control import RunningServer, ServedModel
-from fitroom.launch.pool import Pool
-from fitroom.launch.request import Request, with_typed_options
+from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch, resolve
-from fitroom.launch.server_settings import ServerSettings, api_key
+from fitroom.launch.server_settings import Overrides, ServerSettings, api_key
 from fitroom.net.ports import http_url, reached_at
 from fitroom.planning.search import LEAST_AGENT_CONTEXT
 from fitroom.process.programs import on_path
+from fitroom.service.protocol import LoadedModel, Purpose
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 
@@ -34,21 +33,28 @@ def find_program(agent: Agent) -> str:
     raise FitroomError("client_not_found", message)
 
 
-def prepare(pool: Pool, agent: Agent, request: Request | None, task: Task, start: bool) -> Setup:
+def prepare(
+    client: Client, agent: Agent, request: Request | None, task: Task, start: bool
+) -> Setup:
     """Without `start`, no model is started, and the set-up is for the one that would be."""
-    workspace = pool.workspace
-    served = served_already(workspace, request, task.cancel)
-    if served is None or (start and _could_hold_more(served)):
-        running = served and served.request and with_typed_options(served.request)
-        request = running or request or usual_request(pool)
+    workspace = client.workspace
+    client.connect(task, start)
+    model = client.find(request)
+    if model is None or (start and _could_hold_more(model.launch)):
+        request = model.request if model else request or client.usual_request(task)
         request = replace(request, options={**request.options, "aim": Aim.AGENT})
-        served = have_served(pool, request, task) if start else None
-    if served and served.endpoint:
-        endpoint = served.endpoint
-        launch = served.loaded.launch
+        model = client.load(request, task, Purpose.RESTART) if start else None
+    elif start:
+        model = client.load(model, task, Purpose.CHAT)
+    if model:
+        launch = model.launch
+        endpoint = _endpoint_of(client, model, task, start)
     else:
         assert request
-        endpoint, launch = _expected(pool, request, task)
+        launch = plan_launch(resolve(client.snapshot(), request, task))
+        endpoint = _usual_endpoint(client)
+        cure = "Start it with `fitroom serve MODEL --aim agent`."
+        task.tell(f"{launch.model.name} is not running. {cure}")
     if launch.shape and launch.shape.purpose != "chat":
         message = f"{launch.model.name} writes no answers. Choose a chat model with --model."
         raise FitroomError("not_a_chat_model", message)
@@ -67,25 +73,27 @@ def environment_for(setup: Setup) -> dict[str, str]:
     return env | {name: value for name, value in setup.env.items() if value}
 
 
-def _could_hold_more(served: ServedModel) -> bool:
-    launch = served.loaded.launch
+def _could_hold_more(launch: Launch) -> bool:
     is_left_to_us = launch.options.context is None or "context" in launch.inherited
     is_short = launch.plan.context < LEAST_AGENT_CONTEXT and launch.options.aim is not Aim.AGENT
     return launch.engine.traits.tunable and is_left_to_us and is_short
 
 
-def _expected(pool: Pool, request: Request, task: Task) -> tuple[Endpoint, Launch]:
-    workspace = pool.workspace
-    launch = plan_launch(resolve(pool.snapshot(), request, task))
-    task.tell(
-        f"{launch.model.name} is not running. Start it with `fitroom serve MODEL --aim agent`."
-    )
-    server = RunningServer.find(workspace)
-    if server and (found := server.status(task.cancel).endpoint):
-        return found, launch
-    settings = workspace.settings.read(ServerSettings)
+def _endpoint_of(client: Client, model: LoadedModel, task: Task, start: bool) -> Endpoint:
+    """Return where the agent reaches this model, whichever one the user chooses later."""
+    if model.launch.engine.traits.has_own_address and model.state.endpoint:
+        return model.state.endpoint
+    endpoint = client.status.value.endpoint
+    if start:  # The port then stays open until the agent ends, whoever opened it.
+        endpoint = client.listen(task, Overrides(endpoint.port if endpoint else None))
+    dialect = (model.state.chat_endpoint or model.launch.engine).dialect
+    return replace(endpoint or _usual_endpoint(client), model=model.id, dialect=dialect)
+
+
+def _usual_endpoint(client: Client) -> Endpoint:
+    settings = client.workspace.settings.read(ServerSettings)
     url = http_url(reached_at(settings.host), settings.port)
-    return Endpoint(url, api_key(workspace), CURRENT_MODEL), launch
+    return client.status.value.endpoint or Endpoint(url, api_key(client.workspace), CURRENT_MODEL)
 
 
 def _written(workspace: Workspace, agent: Agent, endpoint: Endpoint, launch: Launch) -> Setup:

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from fitroom.core.errors import FitroomError
-from fitroom.process.programs import child_options
+from fitroom.process.programs import child_options, own_command
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 
@@ -26,7 +26,7 @@ _TERMINALS = {
 
 
 def run_in_terminal(workspace: Workspace, arguments: tuple[str, ...], folder: Path) -> None:
-    command = (*_own_command(), *arguments)
+    command = (*own_command(), *arguments)
     env = child_options()["env"]
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_CONSOLE
@@ -36,14 +36,6 @@ def run_in_terminal(workspace: Workspace, arguments: tuple[str, ...], folder: Pa
         opener = _opener(arguments)
         process = subprocess.Popen((*opener, str(script)), env=env, start_new_session=True)
     threading.Thread(target=process.wait, name="terminal", daemon=True).start()
-
-
-def _own_command() -> tuple[str, ...]:
-    """The window's own program may be one that has no console."""
-    program = Path(sys.executable)
-    if getattr(sys, "frozen", False):
-        return (str(program.with_name(f"fitroom{program.suffix}")),)
-    return (str(program.with_name(program.name.replace("pythonw", "python"))), "-m", "fitroom")
 
 
 def _script(

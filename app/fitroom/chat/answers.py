@@ -14,18 +14,18 @@ from fitroom.chat.model_access import ModelAccess
 from fitroom.chat.prompt import turns_to_leave_out
 from fitroom.chat.target import ChatTarget
 from fitroom.chat.tools.chat_tools import ChatTools
+from fitroom.client.client import Client
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.core.feed import Feed
 from fitroom.core.task import Progress, Task
-from fitroom.launch.pool import Pool
 from fitroom.net.chat_api.refusals import ContextFull
 
 SAVE_EVERY_S = 0.8
 BACK_UP_EVERY_S = 600
 _TIMINGS_EVERY_S = 1.0
-_FEW_TOKENS = 8  # the first may arrive in one burst, which says nothing of the speed
-_READ_S = 0.001  # a token that has already arrived is read faster than this
+_FEW_TOKENS = 8  # The first may arrive in one burst, which says nothing of the speed.
+_READ_S = 0.001  # A token that has already arrived is read faster than this.
 _GATHER_S = 0.05
 _WAITING = Progress("Waiting for the model")
 
@@ -35,20 +35,20 @@ class Problem:
     """Why a chat has no answer, or only part of one."""
 
     error: FitroomError
-    message_id: int  # the question to answer again, or the answer to go on with
-    leave_out: int | None = None  # with a full context: this many first messages would make room
+    message_id: int  # The question to answer again, or the answer to go on with.
+    leave_out: int | None = None  # Leaving out this many first messages would make room.
 
 
 class Answers:
-    def __init__(self, pool: Pool) -> None:
-        self.models = ModelAccess(pool)
-        self.tools = ChatTools(pool.workspace)
-        self.controller = ChatController(pool.workspace)
+    def __init__(self, client: Client) -> None:
+        self.models = ModelAccess(client)
+        self.tools = ChatTools(client.workspace)
+        self.controller = ChatController(client.workspace)
         # By chat. The inner feed changes with every token, so read it at your own pace.
         self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
         self.problems: Feed[Mapping[int, Problem]] = Feed({})
-        self._pool = pool
-        self._database = pool.workspace.database
+        self._client = client
+        self._database = client.workspace.database
         self._store = self.controller.store
         self._cancels: dict[int, Cancel] = {}
         self._threads: list[threading.Thread] = []
@@ -68,7 +68,9 @@ class Answers:
                 chat = self._idle_chat()
                 if not chat.messages:
                     self._apply_default_preset()
-                    self.tools.approvals.forget_chat(chat.id)  # an emptied chat is the next new one
+                    self.tools.approvals.forget_chat(
+                        chat.id
+                    )  # An emptied chat is the next new one.
                 parent_id = chat.last.id if chat.last else None
                 question = Message(
                     0, parent_id, Role.USER, text, attachments=chat.draft_attachments
@@ -132,7 +134,7 @@ class Answers:
                 cancel.request()
 
         request()
-        self.controller.do(request)  # for an answer that is still about to begin
+        self.controller.do(request)  # For an answer that is still about to begin.
 
     def show_version(self, message_id: int) -> None:
         self.controller.do(lambda: self._set_problem(self.controller.chat_id(), None))
@@ -149,7 +151,7 @@ class Answers:
             self.stop(chat_id)
         self.controller.do(self._wait_for_answers)
         self.controller.do(lambda: self.problems.publish({}))
-        self.controller.do(partial(self.tools.approvals.forget_chat, None))  # their ids are reused
+        self.controller.do(partial(self.tools.approvals.forget_chat, None))  # Their ids are reused.
         self.controller.restore_backup()
 
     def close(self) -> None:
@@ -165,13 +167,13 @@ class Answers:
         self._database.disconnect()
 
     def _note_opening(self, opened: Opened) -> None:
-        if opened.visit > self._visit:  # the first is not the user's doing
+        if opened.visit > self._visit:  # The first is not the user's doing.
             self._visit = opened.visit
             self.models.note_opening()
 
     def _apply_default_preset(self) -> None:
         wanted = self.models.wanted_by(self.controller.opened.value.chat)
-        model = wanted or self.models.running or self._pool.last_request()
+        model = wanted or self.models.running or self._client.last_request()
         self.controller.apply_default_preset(model.ref if model else None)
 
     def _wait_for_answers(self) -> None:
@@ -192,7 +194,7 @@ class Answers:
             chat = self._store.load(chat_id)
             options = replace(chat.options, model=model or self.models.wanted_by(chat))
             self._start_writing(replace(chat, options=options), message_id)
-        finally:  # a question that was saved is shown, even if its answer could not begin
+        finally:  # A question that was saved is shown, even if its answer could not begin.
             self.controller.refresh()
 
     def _start_writing(self, chat: Conversation, message_id: int) -> None:
@@ -238,8 +240,8 @@ class Answers:
     def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
         task = Task(cancel, lambda progress: feed.publish(Live(feed.value.message, progress)))
         tools = self.tools.of_chat(chat, task)
-        with self.models.using(chat.options.model, task) as target:
-            self.controller.remember_model(chat.id, self.models.running)
+        with self.models.using(chat.options.model, task) as (target, model):
+            self.controller.remember_model(chat.id, model)
             self._publish(
                 write_answer(chat, feed.value.message, target, cancel, tools), target, feed, cancel
             )
@@ -259,14 +261,14 @@ class Answers:
                 if now >= due_at and self._publish_timings(live, _FEW_TOKENS):
                     due_at = now + _TIMINGS_EVERY_S
         finally:
-            lives.close()  # drops the connection, which stops the engine
+            lives.close()  # This drops the connection, which stops the engine.
             self._publish_timings(feed.value)
 
     def _publish_timings(self, live: Live, min_tokens: int = 0) -> bool:
         stats = live.message.stats
         if stats is None or stats.timings.decode_tps is None or stats.timings.tokens < min_tokens:
             return False
-        self._pool.server.timings.publish(stats.timings)
+        self._client.timings.publish(stats.timings)
         return True
 
     def _keep_saving(self, chat_id: int, feed: Feed[Live], over: threading.Event) -> None:
@@ -276,7 +278,7 @@ class Answers:
             if answer is not saved:
                 saved = answer
                 if not self._safely(partial(self._store.save_answer, chat_id, answer)):
-                    return  # said once; the final save tries again
+                    return  # It is said once, and the final save tries again.
 
     def _safely(self, write: Callable[[], object]) -> bool:
         try:

@@ -1,7 +1,7 @@
-"""One question and its answer, on the running server or on one that lives only for that."""
+"""One question and its answer, from a model that is loaded for it if need be."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from fitroom.chat.calling import MAX_ROUNDS, Tools, round_messages, shown_arguments
@@ -11,18 +11,18 @@ from fitroom.chat.prompt import wire_messages
 from fitroom.chat.tools.servers import ToolServer
 from fitroom.chat.tools.toolbox import Toolbox
 from fitroom.chat.wording import call_title
+from fitroom.client.client import Client
 from fitroom.core.errors import FitroomError
-from fitroom.core.server import Endpoint, Launch
+from fitroom.core.measurement import Timings
+from fitroom.core.server import Endpoint
 from fitroom.core.task import Choice, Question, Task
-from fitroom.engines.interface import StartedEngine
-from fitroom.launch.any_server import served_already
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
-from fitroom.measuring.private_engine import temporary_server
 from fitroom.net.chat_api.refusals import ContextFull
 from fitroom.net.chat_api.request import CallState, ToolCall
 from fitroom.net.chat_api.stream import ChatRequest, Delta, Written, stream_chat
+from fitroom.service.protocol import LoadedModel, Purpose
 
+_COUNTER_POLLS = 60
 _ENDINGS = {
     "length": "The answer was cut short by --max-tokens or by the end of the context (--ctx).",
     "loop": "The model kept repeating itself, so it was stopped.",
@@ -45,28 +45,30 @@ class Query:
 
 
 def ask(
-    pool: Pool,
+    client: Client,
     request: Request,
     query: Query,
     task: Task,
     on_delta: Callable[[Delta], object] = lambda delta: None,
 ) -> Written:
     servers = {server.name: server for server in query.tool_servers}
-    with closing(Toolbox(servers.__getitem__)) as toolbox, ExitStack() as stack:
-        endpoint, launch, server = _model_for(pool, request, task, stack)
+    with (
+        closing(Toolbox(servers.__getitem__)) as toolbox,
+        client.hold(request, task, Purpose.ASK) as model,
+    ):
+        endpoint = model.state.chat_endpoint
+        assert endpoint is not None
         try:
             for each in query.tool_servers:
                 task.tell(f"{each.name}: {each.without_secrets(each.description)}")
             tools = Tools(toolbox.tools(servers, task), _approver(task))
             asked = replace(_request(request.ref, query), tools=[t.wire for t in tools.offered])
-            written = _with_tools(endpoint, asked, tools, launch.plan.context, task, on_delta)
+            written = _with_tools(endpoint, asked, tools, model.launch.plan.context, task, on_delta)
         except ContextFull as error:
             message = f"{error.message} Shorten the prompt, or raise --ctx."
             raise FitroomError(error.code, message) from error
-    if server and endpoint.dialect == "vllm":  # its drafts are in its counters, not in the stream
-        counts = server.activity()
-        drafts = {"draft_tokens": counts.draft_tokens, "draft_accepted": counts.draft_accepted}
-        written.timings = replace(written.timings, **drafts)
+        if endpoint.dialect == "vllm" and not model.launch.engine.traits.has_own_address:
+            written.timings = _with_counted_drafts(written.timings, client, model, task)
     if written.reasoning and not (written.content or written.calls):
         task.tell("Every token went on thinking. Allow more tokens, or add --no-think.")
     elif written.finish_reason in _ENDINGS:
@@ -74,21 +76,21 @@ def ask(
     return written
 
 
-def _model_for(
-    pool: Pool, request: Request, task: Task, stack: ExitStack
-) -> tuple[Endpoint, Launch, StartedEngine | None]:
-    served = served_already(pool.workspace, request, task.cancel)
-    if served is None:
-        fetched = pool.fetch(request, task)
-        in_full = replace(request, ref=fetched.model.ref)  # a model has many short names
-        served = served_already(pool.workspace, in_full, task.cancel)
-        if served is None:
-            stack.enter_context(pool.shared_use(fetched, task))
-            launch = pool.plan(fetched, task)
-            server = stack.enter_context(temporary_server(pool.workspace, launch, task))
-            return server.endpoint, launch, server
-    assert served.endpoint
-    return served.endpoint, served.loaded.launch, None
+def _with_counted_drafts(
+    timings: Timings, client: Client, model: LoadedModel, task: Task
+) -> Timings:
+    """vLLM reports drafts only in its counters, which the service reads every second or two."""
+    before = model.figures.activity
+    for _ in range(_COUNTER_POLLS):
+        now = (client.status.value.model(model.key) or model).figures.activity
+        if now.answered > before.answered:
+            return replace(
+                timings,
+                draft_tokens=now.draft_tokens - before.draft_tokens,
+                draft_accepted=now.draft_accepted - before.draft_accepted,
+            )
+        task.cancel.sleep(0.05)
+    return timings
 
 
 def _request(ref: str, query: Query) -> ChatRequest:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fitroom.client.client import Client
 from fitroom.core import units
 from fitroom.core.options import STEP_DOWN, automatic
 from fitroom.core.plan import Plan, Verdict
 from fitroom.core.server import Launch
 from fitroom.core.task import Task
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch, resolve
 
@@ -24,9 +24,9 @@ class Restart:
     cost: str
 
 
-def longer_context(pool: Pool, needed_tokens: int, task: Task) -> Restart | None:
+def longer_context(client: Client, needed_tokens: int, task: Task) -> Restart | None:
     """A context with room for `needed_tokens` and an answer, if the model and memory allow one."""
-    launch = pool.server.state.value.launch
+    launch = client.state.value.launch
     if launch is None or not launch.engine.traits.tunable:
         return None
     longest = launch.known_shape.context_length
@@ -36,15 +36,15 @@ def longer_context(pool: Pool, needed_tokens: int, task: Task) -> Restart | None
     context = min(context, longest)
     if context <= max(launch.plan.context, needed_tokens):
         return None
-    return _replanned(pool, launch, task, context=context)
+    return _replanned(client, launch, task, context=context)
 
 
-def with_vision(pool: Pool, task: Task) -> Restart | None:
+def with_vision(client: Client, task: Task) -> Restart | None:
     """The same launch with the projector, if there is room for it."""
-    launch = pool.server.state.value.launch
+    launch = client.state.value.launch
     if launch is None or (projector := launch.model.projector) is None:
         return None
-    offer = _replanned(pool, launch, task, vision=True)
+    offer = _replanned(client, launch, task, vision=True)
     if offer is None or not offer.plan.vision:
         return None
     if projector.path is None and projector.size_bytes:
@@ -53,13 +53,13 @@ def with_vision(pool: Pool, task: Task) -> Restart | None:
     return offer
 
 
-def _replanned(pool: Pool, launch: Launch, task: Task, **changes: Any) -> Restart | None:
+def _replanned(client: Client, launch: Launch, task: Task, **changes: Any) -> Restart | None:
     # What the default profile chose was for the old sizes, so the planner chooses again.
     resized = automatic(
         sorted(launch.inherited.intersection(STEP_DOWN["speed"] + STEP_DOWN["room"]))
     )
-    request = (pool.started or Request(launch.model.ref)).amended(**resized | changes)
-    plan = plan_launch(resolve(pool.snapshot(), request, Task(task.cancel), launch.model)).plan
+    request = (client.started or Request(launch.model.ref)).amended(**resized | changes)
+    plan = plan_launch(resolve(client.snapshot(), request, Task(task.cancel), launch.model)).plan
     paging = plan.verdict is Verdict.DISK and launch.plan.verdict is not Verdict.DISK
     if paging or plan.verdict is Verdict.NO:
         return None

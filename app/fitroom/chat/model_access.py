@@ -1,19 +1,18 @@
 """Which model answers a chat, and the wait until it can."""
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
 from fitroom.chat.conversation import Conversation, ModelChoice
 from fitroom.chat.target import ChatTarget, server_sampling, target_of
 from fitroom.chat.wording import model_title
+from fitroom.client.client import Client
+from fitroom.client.matching import preference
 from fitroom.core.errors import Cancelled, FitroomError
-from fitroom.core.server import Phase
-from fitroom.core.task import Progress, Task
-from fitroom.launch.leases import WAITING
-from fitroom.launch.pool import Pool
+from fitroom.core.task import Task
 from fitroom.launch.request import Request
+from fitroom.service.protocol import LoadedModel, Purpose
 
 _POLL_S = 0.05
 
@@ -26,107 +25,96 @@ class StartFailed(FitroomError):
 
 
 class ModelAccess:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._lock = threading.Lock()
-        self._answering = 0  # with the running model
-        self._starting = False
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._latest_at_opening: Request | None = None
-        self._ran_with: dict[str, Request] = {}  # by ref, so that a model comes back as it was
 
     @property
     def target(self) -> ChatTarget | None:
-        return target_of(self._pool.server.state.value)
+        return target_of(self._client.state.value)
 
     @property
     def running(self) -> ModelChoice | None:
-        """The model that answers, or is being loaded."""
-        state = self._pool.server.state.value
-        request = self._pool.started
-        if not (state.launch and request) or state.phase in (Phase.STOPPED, Phase.FAILED):
-            return None
-        model = state.launch.model
-        title = model_title(model.name, model.quant).strip()
-        return ModelChoice(model.ref, title, request.profile, request.engine)
+        """Return the chosen model, if it answers or is being loaded."""
+        model = self._client.find(None)
+        return _choice_of(model) if model else None
 
     def note_opening(self) -> None:
-        self._latest_at_opening = self._pool.latest
+        self._latest_at_opening = self._client.latest
 
     def wanted_by(self, chat: Conversation) -> ModelChoice | None:
-        """Its own model, unless the user has run another since opening it. None is any."""
+        """Return the chat's saved model, or None to use the chosen one.
+
+        A model that the user has run since opening the chat outranks the saved one.
+        """
         own = chat.options.model
-        latest = self._pool.latest
-        is_coming = own and latest in self._pool.pending.value and latest and latest.ref == own.ref
-        return own if latest is self._latest_at_opening or is_coming else None
+        is_unchanged = self._client.latest is self._latest_at_opening
+        return own if is_unchanged or self._is_coming(own) else None
 
     def is_running(self, choice: ModelChoice) -> bool:
         now = self.running
         return now is not None and now.ref == choice.ref and choice.profile in (None, now.profile)
 
     def request_for(self, choice: ModelChoice) -> Request:
-        earlier = self._ran_with.get(choice.ref) or self._pool.last_request()
-        if earlier and earlier.ref == choice.ref and choice.profile in (None, earlier.profile):
-            return earlier
-        return Request(
-            choice.ref, {"engine": choice.engine} if choice.engine else {}, choice.profile
-        )
+        """Return the request for a model, with the options that it last ran with."""
+        known = sorted(self._client.status.value.models, key=preference, reverse=True)
+        for earlier in (*(x.request for x in known if x.is_shared), self._client.last_request()):
+            if earlier and earlier.ref == choice.ref and choice.profile in (None, earlier.profile):
+                return earlier
+        options = {"engine": choice.engine} if choice.engine else {}
+        return Request(choice.ref, options, choice.profile)
 
     def load(self, choice: ModelChoice, task: Task) -> None:
-        self.note_opening()  # the chat's own choice is now the latest word
-        with self.using(choice, task):
-            pass
+        """Make a model the chosen one. If it is loaded, it stays as it is."""
+        self._client.listen_if_possible(task)
+        self._client.load(self.request_for(choice), task, Purpose.RUN)
 
     @contextmanager
-    def using(self, wanted: ModelChoice | None, task: Task) -> Iterator[ChatTarget]:
-        """No other chat's model takes its place until the block ends."""
-        target = self._wait(wanted, task)
-        try:
-            yield replace(target, sampling=server_sampling(target.endpoint, task.cancel))
-        finally:
-            with self._lock:
-                self._answering -= 1
+    def using(
+        self, wanted: ModelChoice | None, task: Task
+    ) -> Iterator[tuple[ChatTarget, ModelChoice]]:
+        """Hold a model for one whole answer, and give the name to store that answer under."""
+        self._wait_for_own_launch(wanted, task)
+        if wanted is None and self._client.last_request() is None:
+            raise FitroomError(
+                "no_model", "Your message is saved. Run a model to have it answered."
+            )
+        with ExitStack() as stack:
+            try:
+                model = stack.enter_context(self._hold(wanted, task))
+            except Cancelled:
+                raise
+            except FitroomError as error:
+                raise StartFailed(error) from None
+            target = target_of(model.state)
+            assert target is not None
+            sampling = server_sampling(target.endpoint, task.cancel)
+            yield replace(target, sampling=sampling), _choice_of(model)
 
-    def _wait(self, wanted: ModelChoice | None, task: Task) -> ChatTarget:
-        pool = self._pool
+    def _hold(self, wanted: ModelChoice | None, task: Task) -> AbstractContextManager[LoadedModel]:
+        client = self._client
+        client.listen_if_possible(task)
+        if wanted is None:
+            return client.hold(None, task, Purpose.CHAT)
+        if self.is_running(wanted):
+            return client.hold(client.shown, task, Purpose.CHAT)
+        return client.hold(self.request_for(wanted), task, Purpose.RUN)
+
+    def _is_coming(self, choice: ModelChoice | None) -> bool:
+        pending = self._client.pending.value
+        return choice is not None and any(request.ref == choice.ref for request in pending)
+
+    def _wait_for_own_launch(self, wanted: ModelChoice | None, task: Task) -> None:
+        """Wait while this window downloads or loads the model that is to answer."""
         has_waited = False
-        has_started = False
-        while True:
-            with self._lock:
-                is_coming = self._starting or bool(pool.pending.value)  # first: it ends last
-                state = pool.server.state.value
-                fits = wanted is None or self.is_running(wanted)
-                is_down = state.phase in (Phase.STOPPED, Phase.FAILED)
-                is_local = state.launch and state.launch.engine.traits.runs_here
-                is_measuring = is_local and not is_down and pool.is_measuring()
-                target = None if is_measuring or self._starting else target_of(state)
-                if target and (fits or has_started):
-                    self._answering += 1
-                    return target
-                if is_down and has_waited and not is_coming:  # which is told elsewhere
-                    raise FitroomError("stopped", "No model is running.")
-                starts = not (is_coming or self._answering) and (is_down or target is not None)
-                self._starting |= starts
-            if starts:
-                self._start(wanted, task)
-                has_started = True
-                continue
-            if is_measuring or (self._answering and not fits):
-                task.report(Progress(WAITING if is_measuring else "Waiting for another answer"))
+        while self._is_coming(wanted) or (self._client.pending.value and self.target is None):
             has_waited = True
             task.cancel.sleep(_POLL_S)
+        if has_waited and self.running is None:  # The launch has already shown why.
+            raise FitroomError("stopped", "No model is running.")
 
-    def _start(self, wanted: ModelChoice | None, task: Task) -> None:
-        try:
-            request = self.request_for(wanted) if wanted else self._pool.last_request()
-            if request is None:
-                message = "Your message is saved. Run a model to have it answered."
-                raise FitroomError("no_model", message)
-            leaving = self.running
-            if leaving and self._pool.started:
-                self._ran_with[leaving.ref] = replace(self._pool.started, ref=leaving.ref)
-            self._pool.run(request, task)
-        except FitroomError as error:
-            is_told = isinstance(error, Cancelled) or error.code == "no_model"
-            raise error if is_told else StartFailed(error) from None
-        finally:
-            self._starting = False
+
+def _choice_of(model: LoadedModel) -> ModelChoice:
+    file = model.launch.model
+    title = model_title(file.name, file.quant).strip()
+    return ModelChoice(file.ref, title, model.request.profile, model.request.engine)

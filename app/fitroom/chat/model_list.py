@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from fitroom.chat.conversation import ModelChoice
 from fitroom.chat.model_access import ModelAccess
 from fitroom.chat.wording import model_title
+from fitroom.client.client import Client
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.plan import speed_words, verdict_words
 from fitroom.core.task import Task
-from fitroom.launch.pool import Pool
 from fitroom.launch.profiles import store
 from fitroom.launch.profiles.profile import AUTOMATIC, Origin
 from fitroom.launch.resolve import plan_launch, resolve, this_hardware
@@ -26,19 +26,19 @@ class ModelRow:
 
 
 def list_models(
-    pool: Pool, access: ModelAccess, show: Callable[[tuple[ModelRow, ...]], object], task: Task
+    client: Client, access: ModelAccess, show: Callable[[tuple[ModelRow, ...]], object], task: Task
 ) -> None:
     """`show` has the names first, and then again each time that a model has been planned."""
-    snapshot = pool.snapshot()
+    snapshot = client.snapshot()
     running = access.running
-    launch = pool.server.state.value.launch
+    launch = client.state.value.launch
     # A build of llama.cpp that the user named runs the next model too. Another kind may not.
     engine = running.engine if running and launch and launch.engine.traits.tunable else None
-    profiles = store.all_profiles(pool.workspace.database)
+    profiles = store.all_profiles(client.workspace.database)
     hardware = this_hardware(snapshot, task) if profiles else None
     rows: list[ModelRow] = []
     models = {}
-    for entry in list_library(pool.workspace, task).entries:
+    for entry in list_library(client.workspace, task).entries:
         if entry.status != "ready":
             continue
         model = models[entry.model.ref] = entry.model

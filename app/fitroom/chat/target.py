@@ -35,7 +35,7 @@ class ChatTarget:
 
 
 def target_of(state: ServerState) -> ChatTarget | None:
-    if state.endpoint is None or state.launch is None:
+    if state.chat_endpoint is None or state.launch is None:
         return None
     model = state.launch.model
     plan = state.launch.plan
@@ -44,7 +44,7 @@ def target_of(state: ServerState) -> ChatTarget | None:
     threads = plan.options.threads or 0
     on_processor = plan.verdict is not Verdict.GPU
     return ChatTarget(
-        state.endpoint,
+        state.chat_endpoint,
         model.name,
         model.quant,
         plan.context or None,
@@ -112,14 +112,14 @@ _UNSURE = "What you send goes to a server that Fitroom does not run, and may lea
 
 def privacy_notice(state: ServerState) -> str:
     """Empty while it does stay."""
-    if state.launch is None or state.endpoint is None:
+    if state.launch is None or state.chat_endpoint is None:
         return ""
     engine = state.launch.engine
     if engine.traits.has_own_address:
         from fitroom.net.http import leaves_computer
 
         # An Ollama on this computer passes its cloud models on, to the engine's own address.
-        address = state.endpoint.url
+        address = state.chat_endpoint.url
         notice = leaves_computer(address) or leaves_computer(engine.url or address)
         if notice:
             return notice

@@ -12,8 +12,8 @@ from fitroom.cli.answer_text import Printer, answer_json, decode_argument, figur
 from fitroom.cli.ask_input import attachments, is_input_waiting, piped_prompt
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
+from fitroom.client.client import Client
 from fitroom.core.options import GivenOptions
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.storage.files import read_text
 from fitroom.storage.workspace import Workspace
@@ -63,8 +63,8 @@ def command(
 ) -> None:
     """Answer one question: install, download, serve, answer and stop.
 
-    With - as the PROMPT, read it from standard input. If the server that is running has this model
-    with these options, that one answers.
+    With - as the PROMPT, read it from standard input. If this model is loaded with these
+    options, that copy answers.
     """
     readers = (prompt, *files).count("-")
     if readers > 1:
@@ -74,7 +74,7 @@ def command(
         raise click.UsageError("The prompt is empty.")
     servers = read_servers(read_text(tools)) if tools else ()
     query = Query(prompt, decode_argument(system), thinking, temperature, max_tokens, servers)
-    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
+    with terminal_task(yes) as task, closing(Client(workspace)) as client:
         query = replace(query, attachments=attachments(files, task))
         if any(file.is_image for file in query.attachments):
             given = {"vision": True, **given}
@@ -84,7 +84,7 @@ def command(
         printer = Printer(task, quiet=as_json)
         try:
             told = replace(task, tell=printer.tell, ask=printer.ask)
-            written = ask(pool, Request(model, given, profile), query, told, printer.show)
+            written = ask(client, Request(model, given, profile), query, told, printer.show)
         finally:
             printer.end_line()
         if not (readers or is_told) and is_input_waiting():  # from a program that was slower

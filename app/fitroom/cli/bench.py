@@ -16,9 +16,9 @@ from fitroom.cli.options import (
     profile_option,
     yes_option,
 )
+from fitroom.client.client import Client
 from fitroom.core.options import OPTIONS, GivenOptions
 from fitroom.core.task import Task
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.measuring.results import Result, Study, stored_results
 from fitroom.measuring.timing import Method
@@ -150,8 +150,8 @@ def _measure(
     wanted = BenchmarkRequest(
         studies[0], request, method, parameters["depths"], rivals, parameters["random_tokens"]
     )
-    with closing(Pool(workspace)) as pool:
-        return benchmark(pool, wanted, task)
+    with closing(Client(workspace)) as client:
+        return benchmark(client, wanted, task)
 
 
 def _print_results(results: Sequence[Result]) -> None:

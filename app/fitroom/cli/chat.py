@@ -9,15 +9,14 @@ import click
 from fitroom.cli.answer_text import Printer, answer_json, decode_argument, figures
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
+from fitroom.client.client import Client
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.options import GivenOptions
-from fitroom.core.server import Endpoint
-from fitroom.launch.any_server import have_served, usual_request
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.net.chat_api.refusals import ContextFull
 from fitroom.net.chat_api.request import Json
 from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
+from fitroom.service.protocol import LoadedModel, Purpose
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
 
@@ -50,12 +49,15 @@ def command(
 
     Each line is a message. Ctrl-C stops an answer.
     """
-    with closing(Pool(workspace)) as pool:
+    with closing(Client(workspace)) as client:
         with terminal_task(yes) as task:
-            model = model or (usual_request(pool).ref if given or profile else None)
-            served = have_served(pool, Request(model, given, profile) if model else None, task)
-            task.tell(f"Chatting with {served.loaded.id}. {_HELP}")
-        assert served.endpoint
+            client.listen_if_possible(task)
+            if model is None and (given or profile):
+                model = client.usual_request(task).ref
+            wanted = Request(model, given, profile) if model else None
+            served = client.load(wanted, task, Purpose.CHAT)
+            task.tell(f"Chatting with {served.id}. {_HELP}")
+        is_llama_cpp = (served.state.chat_endpoint or served.launch.engine).dialect == "llama.cpp"
         opening: list[Json] = (
             [{"role": "system", "content": decode_argument(system)}] if system else []
         )
@@ -66,10 +68,10 @@ def command(
                 continue
             asked = [*history, {"role": "user", "content": text}]
             request = ChatRequest(asked, thinking=thinking, max_tokens=max_tokens)
-            written = _answer(served.endpoint, request, as_json)
+            written = _answer(client, served, request, as_json)
             if written:
                 answer = {"content": written.content, "reasoning_content": written.reasoning}
-                if served.endpoint.dialect != "llama.cpp":
+                if not is_llama_cpp:
                     del answer["reasoning_content"]
                 history = [*asked, {"role": "assistant", **answer}]
 
@@ -97,23 +99,27 @@ def _lines() -> Iterator[str]:
     click.echo(err=True)
 
 
-def _answer(endpoint: Endpoint, request: ChatRequest, as_json: bool) -> Written | None:
-    """None if there is nothing to keep. In a terminal, the conversation goes on after an error."""
+def _answer(
+    client: Client, model: LoadedModel, request: ChatRequest, as_json: bool
+) -> Written | None:
+    """Return None if there is nothing to keep. In a terminal, the chat goes on after an error."""
     written = Written()
     with terminal_task() as task:
         printer = Printer(task, quiet=as_json)
         try:
-            with closing(stream_chat(endpoint, request, task.cancel)) as deltas:
-                for delta in deltas:
-                    written.add(delta)
-                    printer.show(delta)
+            with client.hold(model, task, Purpose.CHAT) as held:
+                assert held.state.chat_endpoint is not None
+                with closing(stream_chat(held.state.chat_endpoint, request, task.cancel)) as deltas:
+                    for delta in deltas:
+                        written.add(delta)
+                        printer.show(delta)
         except FitroomError as error:
             if not sys.stdin.isatty():
                 raise
-            if not isinstance(error, Cancelled):
-                printer.tell(
-                    error.message + " /clear starts again." * isinstance(error, ContextFull)
-                )
+            if isinstance(error, ContextFull):
+                printer.tell(f"{error.message} /clear starts again.")
+            elif not isinstance(error, Cancelled):
+                printer.tell(error.message)
             return written if written.content else None
         finally:
             printer.end_line()

@@ -49,6 +49,9 @@ def _is_null_device(stream: io.TextIOWrapper) -> bool:
 
 def prepare_streams() -> None:
     """A legacy code page cannot spell every answer, so files and pipes get UTF-8."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # A program without a console has none on Windows.
+            setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
     if sys.__stdin__ and sys.stdin is sys.__stdin__ and _is_null_device(sys.__stdin__):
         nothing = io.BufferedReader(_Redirected(sys.stdin.fileno(), closefd=False))
         sys.stdin = io.TextIOWrapper(nothing, "utf-8")

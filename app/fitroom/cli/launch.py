@@ -14,15 +14,14 @@ from fitroom.agents.setups import AGENTS, Setup
 from fitroom.agents.snippets import in_shell
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
+from fitroom.client.client import Client
 from fitroom.core.options import GivenOptions
-from fitroom.launch.any_server import served_already, usual_request
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.storage.workspace import Workspace
 
 
 @click.command("launch")
-@click.argument("client", type=click.Choice(list(AGENTS), case_sensitive=False))
+@click.argument("agent_name", type=click.Choice(list(AGENTS), case_sensitive=False))
 @click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
 @click.option("--model", metavar="MODEL", help="Without it, the current model or the last one.")
 @click.option("--print", "only_print", is_flag=True, help="Show the set-up, and start nothing.")
@@ -33,7 +32,7 @@ from fitroom.storage.workspace import Workspace
 @click.pass_obj
 def command(
     workspace: Workspace,
-    client: str,
+    agent_name: str,
     arguments: tuple[str, ...],
     model: str | None,
     only_print: bool,
@@ -47,15 +46,15 @@ def command(
     It starts the model for agents if need be, and leaves the agent's own settings alone. ARGS go to
     the agent.
     """
-    agent = AGENTS[client]
+    agent = AGENTS[agent_name]
     program = agent.command if only_print else find_program(agent)
-    with closing(Pool(workspace)) as pool:
+    with closing(Client(workspace)) as client:
         with terminal_task(yes) as task:
             if model is None and (given or profile):
-                current = served_already(workspace, None, task.cancel)
-                model = current.loaded.launch.model.ref if current else usual_request(pool).ref
+                client.connect(task, start=False)
+                model = client.usual_request(task).ref
             request = Request(model, given, profile) if model else None
-            setup = prepare(pool, agent, request, task, start=not only_print)
+            setup = prepare(client, agent, request, task, start=not only_print)
         setup = replace(setup, argv=(program, *setup.argv[1:], *arguments))
         if not only_print:
             click.get_current_context().exit(_run(setup))
@@ -67,6 +66,6 @@ def command(
 
 def _run(setup: Setup) -> int:
     with subprocess.Popen(setup.argv, env=environment_for(setup)) as agent:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the agent's, and reaches it too
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the agent's, and reaches it too.
         signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
     return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode

@@ -1,14 +1,13 @@
 """`fitroom logs [MODEL]`"""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import click
 
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import json_option
+from fitroom.client.client import Client
 from fitroom.core.errors import Cancelled
-from fitroom.launch.any_server import id_on_server
-from fitroom.launch.control import RunningServer
 from fitroom.storage.workspace import Workspace
 
 _FOLLOW_S = 0.3
@@ -21,17 +20,21 @@ _FOLLOW_S = 0.3
 @click.pass_obj
 def command(workspace: Workspace, model: str | None, follow: bool, as_json: bool) -> None:
     """Print the engine's log of MODEL, or of the current model."""
-    server = RunningServer.required(workspace)
-    with terminal_task() as task, suppress(Cancelled):
-        model = model and id_on_server(workspace, model, task.cancel)
+    with terminal_task() as task, closing(Client(workspace)) as client, suppress(Cancelled):
+        followed = client.named(model, task)
         seen = 0
         while True:
-            log = server.log(model, seen, task.cancel)
-            if as_json and (log.lines or not follow):
-                print_json({"lines": log.lines})
-            elif log.lines:
-                click.echo(printable("\n".join(log.lines)))
+            lines, seen = client.read_log(followed, seen, task)
+            if as_json and (lines or not follow):
+                print_json({"lines": lines})
+            elif lines:
+                click.echo(printable("\n".join(lines)))
             if not follow:
                 return
-            seen = log.count
             task.cancel.sleep(_FOLLOW_S)
+            if client.status.value.was_stopped:
+                return
+            earlier = followed
+            followed = client.named(model, task)
+            if followed.key != earlier.key:
+                seen = 0

@@ -1,5 +1,6 @@
 """`fitroom models`: list and manage the models on this computer, and search for more."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -226,10 +227,11 @@ def forget(workspace: Workspace, ref: str, as_json: bool) -> None:
 @click.pass_obj
 def move(workspace: Workspace, place: str, as_json: bool) -> None:
     """Make FOLDER the models folder, and move Fitroom's downloads there."""
-    from fitroom.launch.leases import Leases
+    from fitroom.client.client import Client
 
-    Leases(workspace.locks).check_idle()
     with terminal_task() as task:
+        with closing(Client(workspace)) as client:
+            client.require_idle(task)
         moved_bytes = move_models(workspace, _path(place), task)
     folder = workspace.models_folder()
     message = f"Moved {units.file_size(moved_bytes)}. Models now go to {folder}."

@@ -12,13 +12,13 @@ import click
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
+from fitroom.client.client import Client
 from fitroom.core.errors import FitroomError
 from fitroom.core.options import OPTIONS, GivenOptions, LaunchOptions, chosen, describe
 from fitroom.core.plan import speed_words, verdict_words
 from fitroom.core.task import Task
 from fitroom.engines.snapshot import Snapshot
 from fitroom.fitting.preview import preview as plan_preview
-from fitroom.launch.pool import Pool
 from fitroom.launch.profiles.profile import AUTOMATIC, Profile
 from fitroom.launch.request import Request
 from fitroom.launch.shell import MAX_COMMAND_CHARACTERS, OWN_SHELL, SHELLS, write_command
@@ -47,8 +47,8 @@ def command(context: click.Context, as_json: bool) -> None:
 def _opened(
     model: str, yes: bool = False, engine: str | None = None
 ) -> Iterator[tuple[ProfileTarget, Task]]:
-    with terminal_task(yes) as task, closing(Pool(click.get_current_context().obj)) as pool:
-        yield book.open_target(pool, model, task, engine), task
+    with terminal_task(yes) as task, closing(Client(click.get_current_context().obj)) as client:
+        yield book.open_target(client, model, task, engine), task
 
 
 @contextmanager
@@ -217,8 +217,8 @@ def rename(model: str, name: str, new_name: str, as_json: bool) -> None:
 def delete(model: str, name: str, as_json: bool, yes: bool) -> None:
     """Delete a profile, even one whose model has gone."""
     workspace = click.get_current_context().obj
-    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
-        listed = book.delete_called(pool, model, name, task)
+    with terminal_task(yes) as task, closing(Client(workspace)) as client:
+        listed = book.delete_called(client, model, name, task)
     _done(as_json, f"Deleted “{listed.profile.name}”.", listed.profile)
 
 

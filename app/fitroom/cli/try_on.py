@@ -13,8 +13,8 @@ from fitroom.cli.options import (
     profile_option,
     yes_option,
 )
+from fitroom.client.client import Client
 from fitroom.core.options import GivenOptions
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.storage.workspace import Workspace
 from fitroom.tuning.exports import measurement_json
@@ -42,8 +42,8 @@ def command(
     """
     from fitroom.fitting.try_on import try_on, try_on_verdict
 
-    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
-        trial = try_on(pool, Request(model, given, profile), task)
+    with terminal_task(yes) as task, closing(Client(workspace)) as client:
+        trial = try_on(client, Request(model, given, profile), task)
     if as_json:
         print_json(measurement_json(trial.measurement))
     else:

@@ -8,8 +8,8 @@ import click
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.cli.plan import plan_json
+from fitroom.client.client import Client
 from fitroom.core.options import GivenOptions
-from fitroom.launch.pool import Pool
 from fitroom.launch.profiles.profile import engine_label
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import command_of
@@ -49,9 +49,9 @@ def command(
 
     What you set with an option stays as you set it. Ctrl-C keeps the best so far.
     """
-    with terminal_task(yes) as task, closing(Pool(workspace)) as pool:
+    with terminal_task(yes) as task, closing(Client(workspace)) as client:
         tuned = tune(
-            pool,
+            client,
             Request(model, given, profile),
             task,
             minutes,

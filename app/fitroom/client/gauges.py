@@ -1,54 +1,49 @@
-"""Samples the hardware and the server. It starts no process, and sends the server nothing."""
+"""Samples the hardware and the models' figures. It starts no process, and wakes no model."""
 
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from fitroom.client.client import Client
+from fitroom.client.wording import warnings_of
 from fitroom.core.feed import Feed
 from fitroom.core.gauges import Alert, GaugeState, Readings, Sample
 from fitroom.core.machine import Gpu
 from fitroom.core.measurement import Timings
-from fitroom.core.server import Activity, Launch, Phase, ServerState
-from fitroom.launch.server import ServerKeeper
-from fitroom.service.alerts import Symptoms, alerts
+from fitroom.core.server import Activity, Phase
+from fitroom.service.protocol import LoadedModel, Status
 
 HISTORY_S = 300
 _BUSY_S = 1.0
 _IDLE_S = 2.0
 _SOONEST_S = 0.2
-_FRESH_S = 1.5  # how long the chat's own figures outrank the engine's log, which is coarser
-_JUDGED_TOKENS = 32  # a shorter answer says little about speed
-_RECENT_SAMPLES = 30
-_SERVING = (Phase.READY, Phase.SLEEPING)
+_FRESH_S = 1.5  # For this long the chat's own figures outrank the engine's log, which is coarser.
 
 
+@dataclass
 class _Run:
-    """What has been seen of one start of the engine."""
+    """What has been seen of one start of an engine."""
 
-    def __init__(self, identity: object = None, swap_mib: int = 0) -> None:
-        self.identity = identity
-        self.swap_mib = swap_mib
-        self.answered = 0
-        self.shown = Timings()
-        self.acceptance: float | None = None
-        self.speeds: deque[float] = deque(maxlen=3)
-        self.dismissed: set[str] = set()  # the codes of warnings
+    answered: int = 0
+    shown: Timings = field(default_factory=Timings)
+    acceptance: float | None = None
+    dismissed: set[str] = field(default_factory=set)  # The codes of warnings.
 
 
 class Gauges:
-    def __init__(
-        self, server: ServerKeeper, pool_alerts: Callable[[], tuple[Alert, ...]] = tuple
-    ) -> None:
+    """They follow the model that works, or that worked last."""
+
+    def __init__(self, client: Client) -> None:
         self.state = Feed(GaugeState())
-        self._server = server
-        self._pool_alerts = pool_alerts
-        self._cards: tuple[Gpu, ...] | None = None  # those that can be seen without an engine
-        self._gpus: tuple[Gpu, ...] | None = None  # those of the latest plan
-        self._run = _Run()
+        self._client = client
+        self._cards: tuple[Gpu, ...] | None = None  # Those that can be seen without an engine.
+        self._gpus: tuple[Gpu, ...] | None = None  # Those of the latest plan.
+        self._runs: dict[tuple[str, int | None], _Run] = {}  # By the model's key and process.
+        self._dismissed: set[str] = set()  # The codes of warnings that are about no one model.
+        self._followed_key = ""
+        self._shown_key = ""
         self._chat: tuple[Timings | None, float] = (None, 0.0)
         self._wake = threading.Event()
         self._closing = threading.Event()
@@ -58,8 +53,8 @@ class Gauges:
 
     def start(self) -> None:
         if self._start_once.acquire(blocking=False) and not self._closing.is_set():
-            self._subscriptions.callback(self._server.timings.subscribe(self._hear_chat))
-            self._subscriptions.callback(self._server.state.subscribe(lambda _: self._wake.set()))
+            self._subscriptions.callback(self._client.timings.subscribe(self._hear_chat))
+            self._subscriptions.callback(self._client.status.subscribe(lambda _: self._wake.set()))
             self._thread.start()
 
     def show_gpus(self, gpus: tuple[Gpu, ...]) -> None:
@@ -68,8 +63,8 @@ class Gauges:
         self._wake.set()
 
     def dismiss(self, alert: Alert) -> None:
-        """Leave this warning out until the engine starts again."""
-        self._run.dismissed.add(alert.code)
+        """Leave this warning out until its engine starts again."""
+        self._dismissed_with(alert).add(alert.code)
         self._wake.set()
 
     def close(self) -> None:
@@ -77,7 +72,7 @@ class Gauges:
         self._closing.set()
         self._wake.set()
         if self._thread.is_alive():
-            self._thread.join(5)  # a driver that hangs must not keep the app from closing
+            self._thread.join(5)  # A driver that hangs must not keep the app from closing.
 
     def _hear_chat(self, timings: Timings | None) -> None:
         self._chat = (timings, time.monotonic())
@@ -95,15 +90,17 @@ class Gauges:
             self._wake.wait((_BUSY_S if self.state.value.busy else _IDLE_S) - _SOONEST_S)
 
     def _sample(self) -> GaugeState:
-        server = self._server.state.value
+        status = self._client.status.value
         now = time.monotonic()
-        readings, sources = self._read_hardware(server)
-        launch = server.launch if server.phase in _SERVING else None
-        activity = self._server.activity() or Activity()
-        if self._run.identity != (identity := (server.pid, id(launch))):
-            self._run = _Run(identity, readings.swap_used_mib)
-        work = self._follow(activity, now) if launch else None
-        run = self._run
+        serving = [model for model in status.models if model.state.chat_endpoint]
+        self._runs = {_identity(x): self._runs.get(_identity(x), _Run()) for x in serving}
+        model = self._model_to_follow(status, serving)
+        readings, sources = self._read_hardware(status)
+        run = self._runs[_identity(model)] if model else _Run()
+        activity = model.figures.activity if model else Activity()
+        work = self._follow(run, activity, now) if model else None
+        for other in serving:
+            self._runs[_identity(other)].answered = other.figures.activity.answered
         sample = Sample(now, readings, context_tokens=activity.context_tokens)
         if work is not None:
             sample = replace(
@@ -120,20 +117,37 @@ class Gauges:
             run.acceptance,
             activity.context_tokens,
             work is not None,
+            model.key if model else "",
             self._history_with(sample),
-            self._alerts(launch, activity, readings) if launch else (),
+            tuple(x for x in warnings_of(status) if x.code not in self._dismissed_with(x)),
         )
 
-    def _follow(self, activity: Activity, now: float) -> Timings | None:
-        """Take in the figures of the work since the last time, if there was any."""
-        run = self._run
-        (chat, heard_at) = self._chat
-        chatting = chat is not None and now - heard_at < _FRESH_S
-        finished = activity.answered > run.answered
-        run.answered = activity.answered
-        if not (chatting or finished or activity.requests):
+    def _model_to_follow(self, status: Status, serving: list[LoadedModel]) -> LoadedModel | None:
+        if status.shown_key != self._shown_key:
+            self._shown_key = status.shown_key
+            self._followed_key = status.shown_key
+
+        def interest(model: LoadedModel) -> tuple[bool, ...]:
+            activity = model.figures.activity
+            has_answered = activity.answered > self._runs[_identity(model)].answered
+            writes = model.launch.shape is None or model.launch.shape.purpose == "chat"
+            is_working = writes and (bool(model.requests or activity.requests) or has_answered)
+            is_shown = model.key == status.shown_key
+            return is_working, is_working and is_shown, model.key == self._followed_key, is_shown
+
+        model = max(serving, key=interest, default=None)
+        if model:
+            self._followed_key = model.key
+        return model
+
+    def _follow(self, run: _Run, activity: Activity, now: float) -> Timings | None:
+        """Take in the figures of the work since the last time, and return them if there was any."""
+        chat, heard_at = self._chat
+        is_fresh = now - heard_at < _FRESH_S and self._followed_key == self._shown_key
+        chat = chat if is_fresh else None
+        if not (chat or activity.answered > run.answered or activity.requests):
             return None
-        latest = chat if chat and chatting else activity.latest
+        latest = chat or activity.latest
         run.shown = replace(
             latest,
             decode_tps=latest.decode_tps or run.shown.decode_tps,
@@ -141,48 +155,51 @@ class Gauges:
         )
         if latest.acceptance is not None:
             run.acceptance = latest.acceptance
-        if latest.decode_tps and latest.tokens >= _JUDGED_TOKENS and not activity.shared:
-            run.speeds.append(latest.decode_tps)
         return latest
+
+    def _dismissed_with(self, alert: Alert) -> set[str]:
+        runs = (run for (key, _), run in self._runs.items() if key == alert.model_key)
+        return next(runs, _Run(dismissed=self._dismissed)).dismissed
 
     def _history_with(self, sample: Sample) -> tuple[Sample, ...]:
         kept = [old for old in self.state.value.history if sample.at_s - old.at_s <= HISTORY_S]
         if len(kept) > 1 and sample.at_s - kept[-2].at_s < _BUSY_S and sample.decode_tps:
-            kept.pop()  # a chat wakes us often; about one sample a second is enough
+            kept.pop()  # A chat wakes us often, and one sample a second is enough.
         return (*kept, sample)
 
-    def _read_hardware(self, server: ServerState) -> tuple[Readings, tuple[tuple[str, str], ...]]:
+    def _read_hardware(self, status: Status) -> tuple[Readings, tuple[tuple[str, str], ...]]:
         from fitroom.hardware.readings import read_hardware
         from fitroom.hardware.scan import scan_hardware
 
         if self._cards is None:
             self._cards = scan_hardware().gpus
-        launch = server.launch
-        planned = {d.id: d.used_mib for d in launch.plan.devices} if launch else {}
-        if launch and launch.machine.gpus:
-            gpus = launch.machine.gpus
-            self._gpus = tuple(g for g in gpus if g.id in planned or not g.unified) or gpus
+        models = [model for model in status.models if not model.phase.is_down]
+        planned_on = {device.id for model in models for device in model.launch.plan.devices}
+        gpus = next((x.launch.machine.gpus for x in models if x.launch.machine.gpus), ())
+        if gpus:
+            self._gpus = tuple(g for g in gpus if g.id in planned_on or not g.unified) or gpus
         readings = read_hardware(self._gpus or self._cards)
-        held = {device.id: device.used_mib for device in self._server.held()}
+        ready = [model for model in models if model.phase is Phase.READY]
         shown = []
         sources = []
         for gpu in readings.gpus:
-            if gpu.used_mib is None and server.phase is Phase.READY and gpu.id in held | planned:
-                sources.append((gpu.id, "engine" if gpu.id in held else "planned"))
-                gpu = replace(gpu, used_mib=(planned | held)[gpu.id])
+            shares = [share for share in (_share_of(gpu.id, model) for model in ready) if share]
+            if gpu.used_mib is None and shares:
+                is_logged = all(source == "engine" for source, _ in shares)
+                sources.append((gpu.id, "engine" if is_logged else "planned"))
+                gpu = replace(gpu, used_mib=sum(mib for _, mib in shares))
             shown.append(gpu)
         return replace(readings, gpus=tuple(shown)), tuple(sources)
 
-    def _alerts(self, launch: Launch, activity: Activity, readings: Readings) -> tuple[Alert, ...]:
-        unlisted = self._cards if launch.engine.capabilities.gpus == () else None
-        recent = self.state.value.history[-_RECENT_SAMPLES:]
-        symptoms = Symptoms(
-            launch,
-            activity,
-            max(self._run.speeds, default=None),
-            readings.swap_used_mib - self._run.swap_mib,
-            any(s.decode_tps and gpu.throttled for s in recent for gpu in s.readings.gpus),
-            unlisted[0].name if unlisted else None,
-        )
-        found = (*alerts(symptoms), *self._pool_alerts())
-        return tuple(alert for alert in found if alert.code not in self._run.dismissed)
+
+def _identity(model: LoadedModel) -> tuple[str, int | None]:
+    return model.key, model.state.pid
+
+
+def _share_of(gpu_id: str, model: LoadedModel) -> tuple[str, int] | None:
+    """Return the source and the size of a model's memory on a GPU."""
+    for source, devices in (("engine", model.figures.held), ("planned", model.launch.plan.devices)):
+        for device in devices:
+            if device.id == gpu_id:
+                return source, device.used_mib
+    return None

@@ -32,6 +32,7 @@ class Alert:
     code: str
     text: str
     fix: Fix | None = None
+    model_key: str = ""  # The service's key for the model that it is about, if there is one.
 
 
 @dataclass(frozen=True)
@@ -55,5 +56,6 @@ class GaugeState:
     acceptance: float | None = None
     context_tokens: int | None = None
     busy: bool = False
+    model_key: str = ""  # Of the model that these figures are from.
     history: tuple[Sample, ...] = ()  # the oldest first
     warnings: tuple[Alert, ...] = ()

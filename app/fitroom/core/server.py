@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from urllib.parse import urlsplit
 
 from fitroom.core.calibration import Calibration
 from fitroom.core.engine import Engine
 from fitroom.core.errors import FitroomError
+from fitroom.core.gauges import Alert
 from fitroom.core.machine import Machine
-from fitroom.core.measurement import Timings
+from fitroom.core.measurement import DeviceHeld, Timings
 from fitroom.core.model import Model
 from fitroom.core.options import LaunchOptions
 from fitroom.core.plan import Plan
@@ -55,29 +57,42 @@ class Endpoint:
     def api_url(self) -> str:
         return self.url + self.api_path
 
+    @property
+    def port(self) -> int | None:
+        return urlsplit(self.url).port
+
 
 class Phase(StrEnum):
     STOPPED = "stopped"
     STARTING = "starting"
     READY = "ready"
     SLEEPING = "sleeping"
-    PAUSED = "paused"  # it has left its memory to a measurement, and starts again afterwards
+    PAUSED = "paused"  # It has left its memory to a measurement, and starts again afterwards.
     STOPPING = "stopping"
     FAILED = "failed"
+
+    @property
+    def is_down(self) -> bool:
+        return self in (Phase.STOPPED, Phase.FAILED)
 
 
 @dataclass(frozen=True)
 class ServerState:
+    """The state of one model."""
+
     phase: Phase = Phase.STOPPED
     launch: Launch | None = None
-    endpoint: Endpoint | None = None  # while ready or sleeping
+    # Where other programs reach it, while it is ready or asleep and a port is open.
+    endpoint: Endpoint | None = None
+    # Where Fitroom itself reaches it. Only this model ever answers there.
+    chat_endpoint: Endpoint | None = None
     pid: int | None = None
     argv: tuple[str, ...] = ()
     progress: Progress | None = None
     failure: FitroomError | None = None
-    notices: tuple[str, ...] = ()  # the latest few, each once, the newest last
-    restarts: int = 0  # how often the engine has failed since the user started it
-    told: int = 0  # grows with every notice, so that a repeated one is seen to be new
+    notices: tuple[str, ...] = ()  # The latest few, each once, with the newest last.
+    restarts: int = 0  # How often the engine has failed since it was started.
+    told: int = 0  # It grows with every notice, so that a repeated one is seen to be new.
 
 
 @dataclass(frozen=True)
@@ -98,15 +113,20 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    id: str
-    phase: Phase
-    launch: Launch
-    pid: int | None = None
-    argv: tuple[str, ...] = ()
-    is_current: bool = False
-    pinned: bool = False  # it makes way for no other, and does not sleep
-    requests: int = 0  # being answered now
+class SpeedNotice:
+    code: str  # cache_slower, cache_off or duel_offered
+    text: str
+    duel_s: float | None = None  # How long the duel takes, where it offers one.
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What watching an engine has shown."""
+
+    activity: Activity = Activity()
+    held: tuple[DeviceHeld, ...] = ()
+    alerts: tuple[Alert, ...] = ()
+    speed_notice: SpeedNotice | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,6 +84,10 @@ class Backend(ABC):
         """Ask the engine about a plan. Return the context with what that taught, if anything."""
         return None
 
+    def check_can_load(self, launch: Launch) -> None:
+        """Raise if the engine is sure to refuse this launch. Others are unloaded only if not."""
+        return
+
     def update_advice(self, launch: Launch) -> str | None:
         """Why a newer engine is worth having for this launch. Too slow to run on every row."""
         return None

@@ -13,7 +13,7 @@ from fitroom.net.ports import LOOPBACK, http_url, reached_at
 from fitroom.process.log import EngineLog
 from fitroom.process.supervised import HangLimits
 
-CURRENT_MODEL = "fitroom"  # the name under which the current model answers
+CURRENT_MODEL = "fitroom"  # The name of the model that the user chose.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ServeOptions:
     api_key: str = field(repr=False)
     host: str = LOOPBACK
     alias: str = CURRENT_MODEL
-    sleep_seconds: int = 0  # for an engine with its own address; the pool puts the others to sleep
+    sleep_seconds: int = 0  # For an engine with its own address. The scheduler does the rest.
     prompts: PromptFolder | None = None
     extra_flags: tuple[str, ...] = ()
     can_step_down: bool = True  # so a start that is not going as planned may be given up

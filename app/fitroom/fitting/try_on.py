@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fitroom.client.client import Client
 from fitroom.core import units
 from fitroom.core.engine import Traits
 from fitroom.core.errors import FitroomError
@@ -14,7 +15,6 @@ from fitroom.core.server import Launch
 from fitroom.core.task import Progress, Task
 from fitroom.engines.llama_cpp.calibration import record_measurement, record_pinning_failure
 from fitroom.engines.registry import backend_for
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch, resolve_choices
 from fitroom.measuring.conditions import watched_conditions
@@ -41,23 +41,23 @@ class TryOnResult:
     timed_plan: Plan  # whose decode speed it has: the launch's, less any expert cache
 
 
-def try_on(pool: Pool, request: Request, task: Task, method: Method = METHOD) -> TryOnResult:
+def try_on(client: Client, request: Request, task: Task, method: Method = METHOD) -> TryOnResult:
     """A running server is stopped, after asking, only once nothing is left that could refuse."""
-    workspace = pool.workspace
+    workspace = client.workspace
     quiet = Task(task.cancel, task.report)
     _require_tunable(backend_for(workspace, request.engine).traits)
-    context = resolve_choices(pool.snapshot(), request, quiet)
+    context = resolve_choices(client.snapshot(), request, quiet)
     _require_tunable(context.engine.traits)  # a profile may have chosen it
     model = _with_header(workspace, context.model, task)
     with hollow_folder(workspace, task) as folder:
         copier = _Copier(workspace, folder, model, task)
-        fetched = pool.fetch(request, task, copier.fetch)
-        launch = pool.plan(fetched, quiet)
+        fetched = client.fetch(request, task, copier.fetch)
+        launch = client.plan(fetched, quiet)
         _refuse_swapping(launch)
         shape = launch.known_shape
         fill(copier.weights, bool(shape.expert_count), bool(shape.mtp_layers), task)
-        with pool.exclusive_use(task) as alone, watched_conditions(task) as conditions:
-            launch = pool.plan(fetched, task)  # for the memory that has really been freed
+        with client.measuring(task) as alone, watched_conditions(task) as conditions:
+            launch = client.plan(fetched, task)  # for the memory that has really been freed
             _refuse_swapping(launch)
             timed = launch
             needs = None

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from fitroom.core.engine import Traits
 from fitroom.core.errors import FitroomError
 from fitroom.core.model import Model
-from fitroom.core.options import STEP_DOWN, chosen
+from fitroom.core.options import STEP_DOWN, LaunchOptions, chosen
 from fitroom.core.plan import Verdict
 from fitroom.core.server import Launch
 from fitroom.core.task import Progress, Task
@@ -29,7 +30,14 @@ class Fetched:
     request: Request
     model: Model
     usual_engine: str | None
-    takes_memory: bool
+    traits: Traits
+    # The engine's name and the options that the request came to, with its profile. The service
+    # has none for a model that it loads on request.
+    resolved: tuple[str, LaunchOptions] | None = None
+
+    @property
+    def takes_memory(self) -> bool:
+        return self.traits.runs_here
 
 
 def fetch_missing(
@@ -48,7 +56,7 @@ def fetch_missing(
         snapshot = Snapshot(workspace, free_memory, usual_engine=usual)
         require_fit(plan_launch(resolve(snapshot, request, quiet, context.model)))
     model = backend.fetch(workspace, context, task, download)
-    return Fetched(request, model, usual, engine.traits.runs_here)
+    return Fetched(request, model, usual, engine.traits, (engine.name, context.options))
 
 
 def plan_fetched(

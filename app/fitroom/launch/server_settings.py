@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
-from urllib.parse import urlsplit
 
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.server import Endpoint
@@ -96,5 +95,5 @@ def note_address_given(workspace: Workspace, endpoint: Endpoint) -> None:
     """Clients may now know this address. A port that they knew before is not forgotten for it."""
     settings = workspace.settings.read(ServerSettings)
     ours = endpoint.api_key == workspace.secrets.get("api_key")
-    if ours and not settings.port_is_fixed and (port := urlsplit(endpoint.url).port):
-        keep_port(workspace, port)
+    if ours and endpoint.port and not settings.port_is_fixed:
+        keep_port(workspace, endpoint.port)

@@ -1,4 +1,4 @@
-"""A private server for one question or one measurement."""
+"""A private engine for one measurement."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from fitroom.storage.workspace import Workspace
 def temporary_server(
     workspace: Workspace, launch: Launch, task: Task, extra_flags: Sequence[str] = ()
 ) -> Iterator[StartedEngine]:
-    """It is not restarted: if it dies under the block, that is the error. Hold a lease for it."""
+    """Start an engine for the block. It is not restarted: if it dies, that is the error."""
     task.cancel.check()
     serving = ServeOptions(
         free_port(), new_key(), extra_flags=tuple(extra_flags), can_step_down=False

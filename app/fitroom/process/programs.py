@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fitroom.core.caller import absolute, variables, working_folder
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import FitroomError
 from fitroom.process.guardian import Guardian
@@ -22,9 +23,9 @@ _USUAL_FOLDERS = ("/opt/homebrew/bin", "/usr/local/bin") if sys.platform == "dar
 
 
 def on_path(name: str) -> Path | None:
-    folders = os.pathsep.join([os.environ.get("PATH", ""), *_USUAL_FOLDERS])
+    folders = os.pathsep.join([variables().get("PATH", ""), *_USUAL_FOLDERS])
     found = shutil.which(name, path=folders)
-    return Path(found).absolute() if found else None
+    return absolute(found) if found else None
 
 
 def program_at(path: Path) -> Path:
@@ -33,11 +34,38 @@ def program_at(path: Path) -> Path:
     return next(filter(Path.exists, (Path(f"{path}{ending}") for ending in endings)), path)
 
 
+def own_command(console: bool = True) -> tuple[str, ...]:
+    """Return the command that starts Fitroom. On Windows, one without a `console` opens none."""
+    program = Path(sys.executable)
+    ending = "" if console or sys.platform != "win32" else "w"
+    if getattr(sys, "frozen", False):
+        return (str(program.with_name(f"fitroom{ending}{program.suffix}")),)
+    if sys.platform == "win32":
+        program = program.with_name(f"python{ending}.exe")
+    return (str(program), "-m", "fitroom")
+
+
+def start_detached(argv: Sequence[str], **pipes: int) -> "subprocess.Popen[bytes]":
+    """Start a program that outlives this one, and that Ctrl-C in this terminal does not reach."""
+    options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    options |= pipes
+    # A frozen app would otherwise take itself for a worker of the process that started it.
+    options["env"] = {**os.environ, "PYINSTALLER_RESET_ENVIRONMENT": "1"}
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+        # A terminal may end its whole job when it closes. Not every job lets a child leave it.
+        with suppress(PermissionError):
+            leaving = flags | subprocess.CREATE_BREAKAWAY_FROM_JOB
+            return subprocess.Popen(argv, creationflags=leaving, **options)
+        return subprocess.Popen(argv, creationflags=flags, **options)
+    return subprocess.Popen(argv, start_new_session=True, **options)
+
+
 def child_options(extra_env: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """Popen keywords for any child: `env`, and on Windows `creationflags`."""
-    env = {k: v for k, v in os.environ.items() if not k.upper().startswith(_HIDDEN_FLAGS)}
+    """Return the Popen keywords for any child: `env`, `cwd` and, on Windows, `creationflags`."""
+    env = {k: v for k, v in variables().items() if not k.upper().startswith(_HIDDEN_FLAGS)}
     env["GGML_NO_BACKTRACE"] = "1"  # or a crash waits for a debugger, whose output buries the cause
-    options: dict[str, Any] = {"env": env | dict(extra_env or {})}
+    options: dict[str, Any] = {"env": env | dict(extra_env or {}), "cwd": working_folder()}
     if sys.platform == "win32":
         import ctypes
 

@@ -1,19 +1,26 @@
-"""Notices a server that runs, but not as well as it should. Pure."""
+"""Notices a model that runs, but not as well as it should."""
 
+import time
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fitroom.core import units
 from fitroom.core.errors import Fix
 from fitroom.core.gauges import Alert
 from fitroom.core.plan import Verdict
 from fitroom.core.server import Activity, Launch
+from fitroom.hardware.readings import read_hardware, swap_used_mib
+from fitroom.hardware.scan import scan_hardware
 
 _SLOW_SHARE = 0.5  # of the low end of the plan's range
 _DEEP_TOKENS = 65_536  # a plan is for an empty context; this deep, about half the speed is normal
 _SWAPPING_MIB = 256
 _ENOUGH_TOKENS = 100
 _REJECTED_BELOW = 0.3
+_JUDGED_TOKENS = 32  # A shorter answer says little about speed.
+_READ_EVERY_S = 1.0
+_THROTTLED_FOR_S = 30
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,46 @@ class Symptoms:
     swapped_mib: int = 0  # since it started
     throttled: bool = False
     unused_card: str | None = None  # one that the system has, and the engine does not list
+
+
+class AlertWatch:
+    """Collects the symptoms of one start of an engine. It reads the hardware only under load."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._symptoms = Symptoms(launch, Activity(), unused_card=_unlisted_card(launch))
+        self._alerts = alerts(self._symptoms)
+        self._swap_at_start_mib = swap_used_mib()
+        self._speeds: deque[float] = deque(maxlen=3)
+        self._read_at = float("-inf")
+        self._throttled_at = float("-inf")
+
+    def look(self, activity: Activity) -> tuple[Alert, ...]:
+        before = self._symptoms
+        now = time.monotonic()
+        if activity.requests and now - self._read_at >= _READ_EVERY_S:
+            self._read_at = now
+            if any(gpu.throttled for gpu in read_hardware(before.launch.machine.gpus).gpus):
+                self._throttled_at = now
+        if activity == before.activity:
+            return self._alerts
+        latest = activity.latest
+        is_new = latest != before.activity.latest
+        if is_new and latest.decode_tps and latest.tokens >= _JUDGED_TOKENS and not activity.shared:
+            self._speeds.append(latest.decode_tps)
+        self._symptoms = replace(
+            before,
+            activity=activity,
+            decode_tps=max(self._speeds, default=None),
+            swapped_mib=swap_used_mib() - self._swap_at_start_mib,
+            throttled=now - self._throttled_at < _THROTTLED_FOR_S,
+        )
+        self._alerts = alerts(self._symptoms)
+        return self._alerts
+
+
+def _unlisted_card(launch: Launch) -> str | None:
+    cards = scan_hardware().gpus if launch.engine.capabilities.gpus == () else ()
+    return cards[0].name if cards else None
 
 
 def alerts(symptoms: Symptoms) -> tuple[Alert, ...]:
@@ -86,7 +133,9 @@ def _drafts(symptoms: Symptoms, slow: bool) -> Iterator[Alert]:
     if not activity.draft_tokens:
         text = "MTP is on, but the engine has drafted no tokens, so it only takes memory."
         yield Alert("no_drafts", text, Fix.MTP_OFF)
-    elif (accepted := activity.draft_accepted / activity.draft_tokens) < _REJECTED_BELOW:
+        return
+    accepted = activity.draft_accepted / activity.draft_tokens
+    if accepted < _REJECTED_BELOW:
         text = f"The model accepts only {accepted:.0%} of MTP's drafts. The rest are wasted work."
         yield Alert("drafts_rejected", text, Fix.MTP_OFF)
     elif symptoms.decode_tps and plain and plain.decode_tps and not slow:

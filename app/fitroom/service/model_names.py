@@ -1,10 +1,10 @@
-"""The ids by which requests name models, and what to load for each. It downloads nothing."""
+"""The ids by which requests name models. It downloads nothing, and its methods may block."""
 
 import re
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -12,10 +12,7 @@ import msgspec
 
 from fitroom.core.errors import FitroomError
 from fitroom.core.model import Model
-from fitroom.core.options import GivenOptions
-from fitroom.core.server import Launch
 from fitroom.core.task import Task
-from fitroom.launch.prepare import Fetched
 from fitroom.launch.request import Request, last_request
 from fitroom.models.library.collection import list_library
 from fitroom.models.library.find_local import local_model
@@ -32,20 +29,16 @@ class NamedModel:
     id: str
     model: Model
     embeds: bool
-    fetched: Fetched | None = None  # as the user last ran it, which is how it comes back
 
 
 class ModelNames:
     def __init__(self, workspace: Workspace) -> None:
-        self.options: GivenOptions = {}  # for those that the user has not run
-        self.current_id: str | None = None  # it answers to other names, even after making way
         self._workspace = workspace
         self._lock = threading.Lock()
-        self._ids: dict[str, str] = {}  # by ref
+        self._ids: dict[str, str] = {}  # By ref.
         self._library: dict[str, NamedModel] = {}
-        self._ran: dict[str, NamedModel] = {}
+        self._ran: dict[str, NamedModel] = {}  # These need not be in the library.
         self._unknown: dict[str, float] = {}
-        self._usual_engine: str | None = None
 
     def id_of(self, model: Model) -> str:
         return self._ids.get(model.ref) or _plain_id(model)
@@ -53,16 +46,14 @@ class ModelNames:
     def get(self, model_id: str) -> NamedModel | None:
         return self._ran.get(model_id) or self._library.get(model_id)
 
-    def remember(self, fetched: Fetched, launch: Launch) -> str:
-        if launch.engine.traits.has_own_address:
-            return self.id_of(launch.model)
-        self._assign([launch.model])
-        model_id = self.id_of(launch.model)
-        embeds = launch.shape is not None and launch.shape.purpose == "embedding"
-        self._ran = self._ran | {model_id: NamedModel(model_id, launch.model, embeds, fetched)}
-        if launch.engine.traits.tunable:
-            self._usual_engine = launch.engine.name
-        return model_id
+    def assign(self, model: Model) -> str:
+        """Return the model's id, and store it if it is new."""
+        self._assign([model])
+        return self.id_of(model)
+
+    def remember(self, named: NamedModel) -> None:
+        """Let requests name a model that the user has run."""
+        self._ran = self._ran | {named.id: named}
 
     def listed(self) -> list[NamedModel]:
         entries = [e for e in list_library(self._workspace, Task()).entries if e.status == "ready"]
@@ -73,7 +64,7 @@ class ModelNames:
         return sorted((self._library | ran).values(), key=lambda each: each.id)
 
     def find(self, name: str) -> NamedModel | None:
-        """By its id, its ref, or its name where that has one quant."""
+        """Find a model by its id, its ref, or its name where that has one quant."""
         found = self._match(name)
         if found:
             return found
@@ -84,43 +75,30 @@ class ModelNames:
         self._unknown = earlier | {name: time.monotonic() + _UNKNOWN_FOR_S}
         return self._match(name)
 
-    def default(self) -> NamedModel:
-        """What answers to other names while no model is loaded."""
-        if self.current_id and (current := self.get(self.current_id)):
-            return current
+    def default(self) -> tuple[NamedModel, Request]:
+        """Return what `fitroom` means before the user chooses: the last model, or the only one."""
         chat_models = [each for each in self.listed() if not each.embeds]
         last = last_request(self._workspace)
-        if last and (found := self._still_here(last)):
-            return found
+        found = last and self._still_here(last)
+        if last and found:
+            return found, last
         if len(chat_models) == 1:
-            return chat_models[0]
+            return chat_models[0], Request(chat_models[0].model.ref)
         some = ", ".join(each.id for each in chat_models[:5])
         cure = f"Name one, such as {some}." if some else "Get one with `fitroom pull`."
         raise FitroomError("model_not_found", f"No model is loaded. {cure}")
 
-    def fetched(self, named: NamedModel) -> Fetched:
-        if named.fetched:
-            return named.fetched
-        return self._as_it_is(Request(named.model.ref, self.options), named.model)
-
-    def _as_it_is(self, request: Request, model: Model) -> Fetched:
-        absent = [
-            key for key in ("projector", "mtp_head") if (f := getattr(model, key)) and not f.path
-        ]
-        here = replace(model, **dict.fromkeys(absent))  # type: ignore[arg-type]
-        return Fetched(request, here, self._usual_engine, takes_memory=True)
+    def has_last_run(self) -> bool:
+        last = last_request(self._workspace)
+        return last is not None and self._still_here(last) is not None
 
     def _still_here(self, last: Request) -> NamedModel | None:
         found = self._match(last.ref)
         with suppress(FitroomError, OSError):
             if found is None and Path(last.ref).is_file():
-                self._assign([model := local_model(self._workspace, Path(last.ref), Task())])
-                found = NamedModel(self.id_of(model), model, embeds=False)
-        if found is None:
-            return None
-        request = replace(last, options={**last.options, **self.options})
-        found = replace(found, fetched=self._as_it_is(request, found.model))
-        self._ran = self._ran | {found.id: found}
+                model = local_model(self._workspace, Path(last.ref), Task())
+                found = NamedModel(self.assign(model), model, embeds=False)
+                self.remember(found)
         return found
 
     def _match(self, name: str) -> NamedModel | None:
@@ -173,6 +151,6 @@ def _is_deleted(model: Model) -> bool:
 
 
 def _is_gone(ref: str) -> bool:
-    """A file that has been moved leaves its id to itself in its new place."""
+    """Return whether the file has gone. One that was moved then gets its id in its new place."""
     path = Path(ref)
     return path.is_absolute() and not path.exists()

@@ -5,6 +5,7 @@ the user restores the backup. A store from a newer version is never written to. 
 disk it can still be read.
 """
 
+import errno
 import gc
 import logging
 import sqlite3
@@ -65,7 +66,8 @@ def unless_full() -> Iterator[None]:
     try:
         yield
     except (FitroomError, OSError) as error:
-        if explain(error).code != "disk_full":
+        is_past_a_limit = isinstance(error, OSError) and error.errno == errno.EFBIG
+        if explain(error).code != "disk_full" and not is_past_a_limit:
             raise
         _log.warning("A change was not saved: the disk is full")
 

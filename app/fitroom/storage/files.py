@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fitroom.core import units
+from fitroom.core.caller import absolute
 from fitroom.core.errors import FitroomError
 
 T = TypeVar("T")
@@ -119,4 +120,4 @@ def strict_json(text: str) -> str:
 
 def full_path(path: str | Path) -> Path:
     """With ~ expanded. An unknown user's ~name stays as it is, where pathlib would raise."""
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    return absolute(os.path.expanduser(path))  # noqa: PTH111

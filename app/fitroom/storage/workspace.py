@@ -36,11 +36,9 @@ class Workspace:
     @classmethod
     def default(cls) -> "Workspace":
         home = os.environ.get("FITROOM_HOME")
-        if home:
-            return cls(
-                Path(os.path.normpath(full_path(home)))
-            )  # all data in one folder, secrets too
-        return cls(platformdirs.user_data_path("fitroom", appauthor=False), use_keyring=True)
+        if home:  # All data is then in that one folder, with the secrets.
+            return cls(Path(os.path.normpath(full_path(home))))
+        return cls(_usual_home(), use_keyring=True)
 
     def prepare(self) -> None:
         """Make the folder, and close it to other users. On Windows the user's profile does that."""
@@ -56,3 +54,15 @@ class Workspace:
     def models_folder(self) -> Path:
         chosen = self.settings.read(FolderSettings).models
         return full_path(chosen) if chosen else self.home / "models"
+
+
+def use_home(home: str) -> None:
+    """Make this the data folder of this process and its children, as FITROOM_HOME does."""
+    if Path(home) == _usual_home():
+        os.environ.pop("FITROOM_HOME", None)
+    else:
+        os.environ["FITROOM_HOME"] = home
+
+
+def _usual_home() -> Path:
+    return platformdirs.user_data_path("fitroom", appauthor=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from fitroom.client.client import Client
 from fitroom.core import units
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.measurement import Measurement
@@ -12,7 +13,6 @@ from fitroom.core.model import Model
 from fitroom.core.server import Launch
 from fitroom.core.task import Task
 from fitroom.engines.llama_cpp.calibration import record_measurement
-from fitroom.launch.pool import Pool
 from fitroom.launch.prepare import Fetched
 from fitroom.launch.profiles.profile import AUTOMATIC, engine_label
 from fitroom.launch.request import Request
@@ -47,26 +47,26 @@ class BenchmarkRequest:
 
 
 def benchmark(
-    pool: Pool,
+    client: Client,
     asked: BenchmarkRequest,
     task: Task,
     on_result: Callable[[Result], object] = lambda result: None,
 ) -> list[Result]:
     """Each result is stored as it arrives, so cancelling keeps those that are complete."""
-    workspace = pool.workspace
+    workspace = client.workspace
     run = uuid.uuid4().hex
-    contestants = _contestants(pool, asked, task)
+    contestants = _contestants(client, asked, task)
     results = []
-    ready = _fetch_each(pool, contestants, task)
+    ready = _fetch_each(client, contestants, task)
     is_local = any(fetched.takes_memory for _, fetched in ready)
     with (
-        pool.exclusive_use(task) if is_local else nullcontext(True) as alone,
+        client.measuring(task) if is_local else nullcontext(True) as alone,
         watched_conditions(task) if is_local else nullcontext(Conditions(task)) as conditions,
     ):
         for contestant, fetched in ready:
             label = contestant.label
             try:
-                launch = pool.plan(fetched, task)
+                launch = client.plan(fetched, task)
                 label = label or engine_label(launch.engine) * (len(contestants) > 1)
                 labelled = _prefixed(task, label) if len(contestants) > 1 else task
                 for result in _results(workspace, asked, label, launch, run, labelled):
@@ -131,8 +131,8 @@ def _downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[M
     return list(here) or [model]
 
 
-def _contestants(pool: Pool, asked: BenchmarkRequest, task: Task) -> list[Contestant]:
-    workspace = pool.workspace
+def _contestants(client: Client, asked: BenchmarkRequest, task: Task) -> list[Contestant]:
+    workspace = client.workspace
     request = asked.request
     if asked.study is Study.QUANTS:
         quants = _downloaded_quants(workspace, find_model(workspace, request.ref, task), task)
@@ -142,7 +142,7 @@ def _contestants(pool: Pool, asked: BenchmarkRequest, task: Task) -> list[Contes
             )
         return [Contestant(replace(request, ref=model.ref), model.quant) for model in quants]
     if asked.study is Study.PROFILES:
-        listed = profiles_of(open_target(pool, request.ref, task), task)
+        listed = profiles_of(open_target(client, request.ref, task), task)
         names = [AUTOMATIC.title(), *(each.profile.name for each in listed)]
         if len(names) == 1:
             task.tell("This model has no profiles yet. Tune it, or make one, to compare.")
@@ -151,13 +151,13 @@ def _contestants(pool: Pool, asked: BenchmarkRequest, task: Task) -> list[Contes
 
 
 def _fetch_each(
-    pool: Pool, contestants: Sequence[Contestant], task: Task
+    client: Client, contestants: Sequence[Contestant], task: Task
 ) -> list[tuple[Contestant, Fetched]]:
     """Download everything while the running server still answers."""
     ready: list[tuple[Contestant, Fetched]] = []
     for contestant in contestants:
         try:
-            ready.append((contestant, pool.fetch(contestant.request, task)))
+            ready.append((contestant, client.fetch(contestant.request, task)))
         except FitroomError as error:
             # Quants and profiles are ours to list; an engine that the user named must take part.
             is_last_hope = not ready and contestant is contestants[-1]

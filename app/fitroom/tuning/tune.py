@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from fitroom.client.client import Client
 from fitroom.core.cancel import Cancel
 from fitroom.core.engine import Traits
 from fitroom.core.errors import Cancelled, FitroomError
@@ -14,7 +15,6 @@ from fitroom.core.options import Aim, LaunchOptions, chosen, settings_words
 from fitroom.core.server import Launch
 from fitroom.core.task import Task
 from fitroom.engines.registry import backend_for
-from fitroom.launch.pool import Pool
 from fitroom.launch.profiles.profile import Profile
 from fitroom.launch.request import Request
 from fitroom.measuring.conditions import watched_conditions
@@ -51,7 +51,7 @@ class Tuned:
 
 
 def tune(
-    pool: Pool,
+    client: Client,
     request: Request,
     task: Task,
     minutes: float = DEFAULT_MINUTES,
@@ -62,14 +62,14 @@ def tune(
 
     A `duel` times only the two or three plans that could win, and takes as long as they do.
     """
-    workspace = pool.workspace
+    workspace = client.workspace
     if not 0 < minutes <= MAX_MINUTES:
         message = f"Tuning takes more than 0 and at most {MAX_MINUTES} minutes, not {minutes:g}."
         raise FitroomError("usage", message)
     _require_tunable(backend_for(workspace, request.engine).traits)
-    fetched = pool.fetch(request, task)
-    with pool.exclusive_use(task) as alone, watched_conditions(task) as conditions:
-        launch = pool.plan(fetched, task)
+    fetched = client.fetch(request, task)
+    with client.measuring(task) as alone, watched_conditions(task) as conditions:
+        launch = client.plan(fetched, task)
         _require_tunable(launch.engine.traits)  # a profile may have chosen it
         began = time.monotonic()
         budget_s = minutes * 60
@@ -93,7 +93,7 @@ def tune(
                     search.record(load, None)
                 on_trial(trial)
                 conditions.check()
-        return _conclude(pool, candidates, search, trials, alone, conditions.disturbance(), task)
+        return _conclude(client, candidates, search, trials, alone, conditions.disturbance(), task)
 
 
 def _require_tunable(traits: Traits) -> None:
@@ -103,7 +103,7 @@ def _require_tunable(traits: Traits) -> None:
 
 
 def _conclude(
-    pool: Pool,
+    client: Client,
     candidates: Candidates,
     search: Searching,
     trials: Trials,
@@ -133,11 +133,11 @@ def _conclude(
     if disturbance:
         words = [f"{disturbance}, so these speeds cannot be trusted.", *outcome * accepted]
     finishing = replace(task, cancel=Cancel())  # the result is kept even after Cancel
-    _keep_results(pool.workspace, trials, start, point, alone and not disturbance)
+    _keep_results(client.workspace, trials, start, point, alone and not disturbance)
     saved = None
     if accepted:
         options = candidates.to_keep(point, launch, finishing)
-        saved = _save(pool, launch, options, " ".join(outcome), finishing)
+        saved = _save(client, launch, options, " ".join(outcome), finishing)
         kept = settings_words(chosen(saved.options))
         words.append(f"Saved as “{saved.name}”, this model's default on this computer: {kept}.")
     else:
@@ -175,9 +175,9 @@ def _keep_results(
                 teach_planner(workspace, trial.launch, method, measurement)
 
 
-def _save(pool: Pool, launch: Launch, options: LaunchOptions, note: str, task: Task) -> Profile:
+def _save(client: Client, launch: Launch, options: LaunchOptions, note: str, task: Task) -> Profile:
     """Replace an earlier tuning for this aim, but never a profile that the user has edited."""
-    target = open_target(pool, launch.model.ref, Task())
+    target = open_target(client, launch.model.ref, Task())
     earlier = [
         listed.profile
         for listed in profiles_of(target, task)

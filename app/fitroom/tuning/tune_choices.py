@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fitroom.client.client import Client
 from fitroom.core.task import Task
 from fitroom.engines.registry import known_engines
-from fitroom.launch.pool import Pool
 from fitroom.launch.request import last_request
 from fitroom.models.library.collection import list_library
 
@@ -23,10 +23,10 @@ class Choices:
     engines: tuple[str, ...]
 
 
-def tune_choices(pool: Pool, task: Task) -> Choices:
-    workspace = pool.workspace
+def tune_choices(client: Client, task: Task) -> Choices:
+    workspace = client.workspace
     models = {}
-    launch = pool.server.state.value.launch
+    launch = client.state.value.launch
     if launch:
         model = launch.model
         is_ours = launch.engine.traits.tunable

@@ -22,6 +22,7 @@ from fitroom.core.errors import FitroomError, explain
 from fitroom.core.feed import Feed
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
+from fitroom.ui.kit.dialogs import bring_forward
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.ui.kit.theme import application, apply_text_size, apply_theme, px
 from fitroom.ui.kit.watch import watch
@@ -48,7 +49,7 @@ def run_application(refuse: Callable[[str], int]) -> int:
     runtime = Runtime(workspace)
     try:
         window = open_main_window(runtime)
-        only_one.summoned.connect(lambda: _bring_forward(window))
+        only_one.summoned.connect(lambda: bring_forward(window))
         show_unexpected_errors(window)
         # Not after exec(), which need not return when the user logs out.
         app.aboutToQuit.connect(lambda: remember_window(window))
@@ -87,12 +88,6 @@ def remember_window(window: MainWindow) -> None:
         settings.update(
             WindowSettings, page=window.page_name, geometry=geometry, text_percent=px(100)
         )
-
-
-def _bring_forward(window: MainWindow) -> None:
-    from fitroom.ui.server.presence import bring_forward
-
-    bring_forward(window)
 
 
 def _log_qt_messages(refuse: Callable[[str], int]) -> None:

@@ -6,6 +6,7 @@ from PySide6.QtCore import QObject
 
 from fitroom.core.model import Model
 from fitroom.core.server import Phase
+from fitroom.service.protocol import Status
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.runtime import Runtime
 
@@ -16,19 +17,7 @@ _WORDS = {Phase.STARTING: "Loading", Phase.READY: "Running", Phase.SLEEPING: "Sl
 def watch_loaded_models(
     runtime: Runtime, owner: QObject, show: Callable[[ModelsInUse], object]
 ) -> None:
-    # The roster does not have the model of a server that another Fitroom runs.
-    current = runtime.server.state
-    roster = runtime.pool.roster.loaded
+    def tell(status: Status) -> None:
+        show([(x.launch.model, _WORDS[x.phase]) for x in status.models if x.phase in _WORDS])
 
-    def tell(_: object) -> None:
-        launches = ((each.launch, each.phase) for each in roster.value)
-        show(
-            [
-                (launch.model, _WORDS[phase])
-                for launch, phase in (*launches, (current.value.launch, current.value.phase))
-                if launch and phase in _WORDS
-            ]
-        )
-
-    watch(current, owner, tell)
-    watch(roster, owner, tell)
+    watch(runtime.client.status, owner, tell)

@@ -1,7 +1,7 @@
 """What a page may ask of the window that holds it."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from PySide6.QtWidgets import QWidget
 
@@ -11,6 +11,9 @@ from fitroom.core.task import Task
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.ui.runtime import Runtime
+
+if TYPE_CHECKING:
+    from fitroom.launch.server_settings import ServerSettings
 
 
 class Shell(Protocol):
@@ -42,6 +45,9 @@ class Shell(Protocol):
 
     def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
         """Open Settings, or run the latest model again with this remedy."""
+
+    def apply_server_settings(self, settings: "ServerSettings | None" = None) -> None:
+        """Have the server and the tray follow settings that have just been saved."""
 
     def add_banner(self, banner: Banner, owner: QWidget) -> None:
         """Show a banner that can be dismissed with the window's own, while `owner` is in view."""

@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QFrame, QLabel, QWidget
 from fitroom.core import units
 from fitroom.core.gauges import GaugeState, GpuReading, Readings
 from fitroom.core.machine import short_name
-from fitroom.core.server import Phase, ServerState
+from fitroom.core.server import Phase
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.memory_bar import BAR_HEIGHT, MemoryPool, paint_pool
 from fitroom.ui.kit.sparkline import Sparkline
@@ -31,6 +31,7 @@ from fitroom.ui.shell import Shell
 
 if TYPE_CHECKING:
     from fitroom.models.library.downloads import QueueState
+    from fitroom.service.protocol import Status
 
 _MARKS = {Phase.READY: ("●", "good"), Phase.FAILED: ("⚠", "danger"), Phase.STOPPED: ("○", "muted")}
 _SOURCES = {"engine": " (this model)", "planned": " (planned)"}
@@ -126,16 +127,12 @@ class StatusStrip(QFrame):
 
         runtime = self._shell.runtime
         show_speed_notices(self.speed_notice, self._shell)
-        watch(runtime.server.state, self, self._show_server)
-        watch(
-            runtime.pool.roster.loaded,
-            self,
-            lambda _: self._show_server(runtime.server.state.value),
-        )
+        watch(runtime.client.status, self, self._show_server)
         watch(runtime.gauges.state, self, self._show_gauges)
         watch(runtime.downloads.state, self, self._show_downloads)
 
-    def _show_server(self, server: ServerState) -> None:
+    def _show_server(self, status: "Status") -> None:
+        server = self._shell.runtime.client.state.value
         mark, role = _MARKS.get(server.phase, ("◐", "muted"))
         self._mark.setText(mark)
         set_role(self._mark, role)
@@ -145,8 +142,7 @@ class StatusStrip(QFrame):
 
             model = server.launch.model
             words = f"{model_title(model.name[:32], model.quant[:20])} · {server.phase}"
-        loaded = self._shell.runtime.pool.roster.loaded.value
-        others = len(loaded) - (server.phase not in (Phase.STOPPED, Phase.FAILED))
+        others = sum(not x.phase.is_down and x.key != status.shown_key for x in status.models)
         if others > 0:
             beside = f"{words} · {others} more" if server.launch else units.count(others, "model")
             words = f"{beside} loaded"

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QEvent, QSize, QTimer
 from PySide6.QtGui import (
@@ -24,7 +24,7 @@ from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.options import GivenOptions
 from fitroom.core.task import Task
 from fitroom.ui.engines.updates import WeeklyCheck
-from fitroom.ui.kit.dialogs import confirm, open_folder
+from fitroom.ui.kit.dialogs import bring_forward, confirm, open_folder
 from fitroom.ui.kit.icons import icon
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Actions, Banner, ProgressPanel
@@ -36,6 +36,10 @@ from fitroom.ui.sidebar import Sidebar
 from fitroom.ui.status_strip import StatusStrip
 from fitroom.ui.text_size import TextSize
 
+if TYPE_CHECKING:
+    from fitroom.launch.server_settings import ServerSettings
+    from fitroom.ui.server.serving import Serving
+
 # The page `name` is the class `NamePage` in ui/name/page.py, made when it is first shown.
 PAGES = ("models", "chat", "server", "tune", "library", "engines", "settings")
 _MAX_NOTICES = 4
@@ -45,6 +49,7 @@ _QUITTING = (
     "A model is still downloading. If you quit, nothing is lost: "
     "the download continues the next time you open Fitroom."
 )
+_FIXES_WITHOUT_A_MODEL = (Fix.OPEN_SETTINGS, Fix.OTHER_PORT)
 _MEASURING = "Leave the computer idle until it ends. Click to see the progress."
 _FIRST_SIZE = QSize(1280, 720)
 _FRAME = QSize(0, 32)  # a title bar, whose real height is unknown until the window is shown
@@ -55,7 +60,9 @@ class MainWindow(QWidget):
         super().__init__()
         self.runtime = runtime
         self.page_name = ""
-        self.painted = self._awake = self._may_close = False
+        self.painted = False
+        self.serving: Serving | None = None  # It is made after the first paint.
+        self._may_close = False
         self._text_size = TextSize(self)
         self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
         self._error: FitroomError | None = None  # while the banner shows one
@@ -126,7 +133,7 @@ class MainWindow(QWidget):
         def work(task: Task) -> None:
             from fitroom.launch.request import Request
 
-            self.runtime.pool.run(Request(ref, given, profile), task)
+            self.runtime.client.run(Request(ref, given, profile), task)
 
         self.launch(work, partial(self.show_page, "chat"))
 
@@ -140,7 +147,7 @@ class MainWindow(QWidget):
                 given if replacing else workspace.settings.read(RememberedChoices).under(ref, given)
             )
             remember_choices(workspace, ref, options)
-            self.runtime.pool.run(Request(ref, options), task)
+            self.runtime.client.run(Request(ref, options), task)
 
         self.launch(work, partial(self.show_page, "chat"))
 
@@ -161,7 +168,7 @@ class MainWindow(QWidget):
 
     def _launched(self, done: Callable[[], object] | None) -> None:
         """What was said of a plan or a profile is not said again: the plan still shows it."""
-        self._known |= self._told - set(self.runtime.server.state.value.notices)
+        self._known |= self._told - set(self.runtime.client.state.value.notices)
         if done:
             done()
 
@@ -173,14 +180,24 @@ class MainWindow(QWidget):
 
     def apply_fix(self, fix: Fix, done: Callable[[], object] | None = None) -> None:
         def work(task: Task) -> None:
-            from fitroom.client.fixes import apply_fix
+            from fitroom.client.fixes import apply_fix, move_port
 
-            apply_fix(self.runtime.pool, fix, task)
+            client = self.runtime.client
+            if fix is Fix.OTHER_PORT and client.latest is None:
+                move_port(client, task)
+            else:
+                apply_fix(client, fix, task)
 
         if fix is Fix.OPEN_SETTINGS:
             self.show_page("settings")
         else:
             self.launch(work, done)
+
+    def apply_server_settings(self, settings: "ServerSettings | None" = None) -> None:
+        if self.serving:
+            self.serving.apply_settings()
+            if settings:
+                self.serving.follow_tray_setting(settings)
 
     def _launch_failed(self, error: FitroomError) -> None:
         """A remedy carries on to where the launch was going, such as Chat."""
@@ -188,7 +205,8 @@ class MainWindow(QWidget):
 
     def show_error(self, error: FitroomError, mended: Callable[[], object] | None = None) -> None:
         actions: Actions = {}
-        if error.fix is Fix.OPEN_SETTINGS or (error.fix and self.runtime.pool.latest):
+        client = self.runtime.client
+        if error.fix and (error.fix in _FIXES_WITHOUT_A_MODEL or client.latest or client.started):
             actions = {error.fix.label: partial(self.apply_fix, error.fix, mended)}
         elif error.fix is Fix.UPDATE_ENGINE:
             actions = {"Open Engines": partial(self.show_page, "engines")}
@@ -218,7 +236,7 @@ class MainWindow(QWidget):
     def _avoid_repeating(self) -> None:
         """The Server page shows the server's failure and notices itself."""
         if self.page_name == "server":
-            state = self.runtime.server.state.value
+            state = self.runtime.client.state.value
             shown = {*state.notices, state.failure.message if state.failure else ""}
             if shown.issuperset([self._error.message] if self._error else self._notices):
                 self.banner.hide()
@@ -240,15 +258,38 @@ class MainWindow(QWidget):
         self.windowHandle().installEventFilter(self._text_size)
 
     def closeEvent(self, event: QCloseEvent) -> None:
-        def leave() -> None:
-            self._may_close = True
-            self.close()
-
         quits = application().quitOnLastWindowClosed() and not application().isSavingSession()
-        queued = self.runtime.downloads.state.value.downloads if self._awake else ()
-        if quits and not self._may_close and any(each.state == "running" for each in queued):
+        if quits and not self._may_close and self._must_ask_before_leaving():
             event.ignore()
-            confirm(self, _QUITTING, "Quit", leave)
+            self._ask_before(self._close_for_good)
+
+    def quit_app(self) -> None:
+        """End the app from the tray, with the questions that closing the window would ask."""
+        if self._must_ask_before_leaving():
+            bring_forward(self)
+        self._ask_before(application().quit)
+
+    def _must_ask_before_leaving(self) -> bool:
+        return self.serving is not None and (self.serving.is_needed or self._is_downloading())
+
+    def _is_downloading(self) -> bool:
+        return any(x.state == "running" for x in self.runtime.downloads.state.value.downloads)
+
+    def _ask_before(self, leave: Callable[[], object]) -> None:
+        def ask_about_server() -> None:
+            if self.serving and self.serving.is_needed:
+                self.serving.ask_to_keep_serving(leave)
+            else:
+                leave()
+
+        if self.serving and self._is_downloading():
+            confirm(self, _QUITTING, "Quit", ask_about_server)
+        else:
+            ask_about_server()
+
+    def _close_for_good(self) -> None:
+        self._may_close = True
+        self.close()
 
     def paintEvent(self, event: QPaintEvent) -> None:
         if not self.painted:
@@ -261,15 +302,13 @@ class MainWindow(QWidget):
 
         def work(_: Task) -> None:
             runtime.gauges.start()
-            runtime.speed_check.start()
             runtime.downloads.resume_saved()
 
         def done(_: None) -> None:
-            from fitroom.ui.server.presence import attach
+            from fitroom.ui.server.serving import Serving
 
-            self._awake = True
             self.strip.start()
-            attach(self)
+            self.serving = Serving(self, self, self.quit_app)
 
         Job(self, self.show_error).start(work, done)
 

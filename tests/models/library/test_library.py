@@ -4,13 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.task import Answer, Task
-from fitroom.launch.leases import Leases
 from fitroom.models.find import find_model
 from fitroom.models.library import collection as library
 from fitroom.models.library import index, move_models
@@ -284,11 +282,11 @@ def test_a_move_killed_between_two_files_loses_neither(workspace, stocked, tmp_p
     assert (after.entry(REF).deletable, after.partial[0].done_bytes) == (True, 1000)
 
 
-def test_nothing_is_moved_or_deleted_under_another_process(workspace, stocked, fitroom, tmp_path):
+def test_nothing_is_moved_or_deleted_under_another_process(client, stocked, fitroom, tmp_path):
     def refusal(*arguments):
         return fitroom("models", *arguments, "--json", status=1).json["error"]["code"]
 
-    with closing(Leases(workspace.locks).share("serving", Task())):
+    with client.measuring(Task()):
         assert refusal("move", tmp_path / "new") == "busy"
     engine = [sys.executable, "-c", "input()", "--model", stocked]
     with subprocess.Popen(engine, stdin=subprocess.PIPE) as running:

@@ -3,13 +3,13 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 from tests.rig import assets
 from tests.rig.windows.image import PYTHON, developers_computer
 
 MAIN_JOB = "tests/end_to_end/test_main_job.py"
 MOST_WORKERS = 4
-TESTS_FAILED = 1  # pytest's exit status
 # Every file costs much under Wine, and pytest would rewrite all of each package that has a plugin.
 PLUGINS = ("pytestqt.plugin", "pytest_timeout", "xdist.plugin")
 OPTIONS = ("--disable-plugin-autoload", *(f"-p{name}" for name in PLUGINS))
@@ -18,6 +18,14 @@ PYTEST = (
     "import sys, pytest; sys.stdout.reconfigure(encoding='utf-8', line_buffering=True); "
     "sys.exit(pytest.main())"
 )
+
+
+def files_with_system_tests():
+    """Name them, because under Wine it takes a minute just to import every test."""
+    root = Path(__file__).parents[3]
+    files = sorted((root / "tests").rglob("test_*.py"))
+    marked = (file for file in files if "on_every_system" in file.read_text(encoding="utf-8"))
+    return [file.relative_to(root).as_posix() for file in marked]
 
 
 def main(arguments):
@@ -33,18 +41,13 @@ def main(arguments):
         if arguments:
             return pytest(*arguments)
         workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
-        if status := pytest(MAIN_JOB, QT_QPA_PLATFORM="windows"):
+        status = pytest(MAIN_JOB, QT_QPA_PLATFORM="windows")
+        if status:
             return status
-        # The suite paints off screen, where its windows cannot take each other's focus.
+        # The rest paint off screen, where their windows cannot take each other's focus.
         # A timeout kills a worker, and past its limit of those xdist would leave the rest unrun.
-        status = pytest(f"-n{workers}", "--dist=worksteal", "--max-worker-restart=10000")
-        if status == TESTS_FAILED:
-            print(
-                "Wine is slow and its timing varies, so what failed runs once more, alone.",
-                flush=True,
-            )
-            return pytest("--last-failed")
-        return status
+        spread = (f"-n{workers}", "--dist=worksteal", "--max-worker-restart=10000")
+        return pytest("-m", "system", *spread, *files_with_system_tests())
 
 
 sys.exit(main(sys.argv[1:]))

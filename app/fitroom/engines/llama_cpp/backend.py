@@ -13,7 +13,7 @@ from fitroom.core.server import Launch, PlanContext
 from fitroom.core.shape import Shape
 from fitroom.core.task import Progress, Task
 from fitroom.engines.base import Backend, Download, KnownEngine
-from fitroom.engines.flags import words_of
+from fitroom.engines.flags import group_flags, words_of
 from fitroom.engines.interface import ServeOptions, StartedEngine
 from fitroom.engines.llama_cpp import identity, raw_flags
 from fitroom.engines.llama_cpp.accounting import counted_mib
@@ -122,6 +122,19 @@ class LlamaCpp(Backend):
         record_corrections(workspace, launch, _correction_scope(launch), found)
         calibration = load_calibration(workspace, launch.machine, launch.engine)
         return replace(launch, calibration=calibration)
+
+    def check_can_load(self, launch: Launch) -> None:
+        capabilities = launch.engine.capabilities
+        obstacle = too_old(capabilities, launch.known_shape.architecture)
+        if obstacle and not launch.options.engine:  # An engine that was named may be a fork.
+            raise FitroomError("engine_too_old", obstacle, Fix.UPDATE_ENGINE)
+        for file in launch.model.needed(launch.plan.vision):
+            if file.path and not file.path.is_file():
+                raise FitroomError("missing_file", f"There is no file {file.path}.", Fix.RETRY)
+        for flag in group_flags(launch.plan.options.raw_flags):
+            if not capabilities.offers(flag.key):
+                message = f"The engine does not accept the flag {flag.name}."
+                raise FitroomError("bad_flag", message, Fix.DROP_FLAGS)
 
     def update_advice(self, launch: Launch) -> str | None:
         obstacle = too_old(launch.engine.capabilities, launch.known_shape.architecture)

@@ -16,6 +16,7 @@ from fitroom.core.server import Launch
 from fitroom.planning.identity import digest, machine_key
 from fitroom.planning.replay import observe
 from fitroom.planning.sums import sums_of
+from fitroom.storage.database import unless_full
 from fitroom.storage.workspace import Workspace
 
 T = TypeVar("T")
@@ -121,7 +122,7 @@ class _StoredRows:
                 yield msgspec.json.decode(row["value"], type=model)
 
     def write(self, kind: str, subject: str, value: object) -> None:
-        with self._database.transaction() as connection:
+        with unless_full(), self._database.transaction() as connection:
             connection.execute(
                 "DELETE FROM calibration WHERE kind = ? AND recorded_at < ?",
                 (kind, time.time() - _LIFETIME_S[kind]),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from fitroom.core.caller import absolute, working_folder
 from fitroom.core.engine import Engine
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.options import LaunchOptions
@@ -75,8 +76,13 @@ def _named(workspace: Workspace, name: str | None, task: Task) -> Engine | None:
     if not (name and _is_name(name)):
         return None
     if is_program(name):
-        return probe(Path(name.strip()), task.cancel, cache=workspace.cache)
+        return probe(_program_path(name.strip()), task.cancel, cache=workspace.cache)
     return probe_build(workspace, named_build(workspace, name), task.cancel)
+
+
+def _program_path(name: str) -> Path:
+    """In the service, a relative path is relative to the client's folder."""
+    return absolute(name) if working_folder() and not name.startswith("~") else Path(name)
 
 
 def _find_or_install(workspace: Workspace, needs_mtp: bool, needs_rpc: bool, task: Task) -> Engine:

@@ -25,6 +25,7 @@ from fitroom.models.gguf.headless import needs_copy, write_without_head
 from fitroom.net.http import session
 from fitroom.net.ports import is_free
 from fitroom.process.supervised import SupervisedProcess, Watchdog
+from fitroom.storage.database import unless_full
 from fitroom.storage.files import replace_file
 from fitroom.storage.locks import locked
 from fitroom.storage.workspace import Workspace
@@ -183,7 +184,9 @@ def start_server(
         launch = replace(launch, model=replace(model, files=(file,)))
     text = header.metadata.get("tokenizer.chat_template")
     folder = workspace.cache / "templates"
-    template = write_corrected(text, folder) if isinstance(text, str) else None
+    template = None
+    with unless_full():  # The gateway can then repair each request instead.
+        template = write_corrected(text, folder) if isinstance(text, str) else None
     if template and not can_open(template):
         task.tell(
             "Agents' late system messages may be refused: the engine cannot read a corrected chat "

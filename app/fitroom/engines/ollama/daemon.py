@@ -1,6 +1,5 @@
 """The Ollama that is running, or else one that we start and stop."""
 
-import os
 import re
 import time
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from urllib.parse import urlsplit
 
+from fitroom.core.caller import variables
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.engines.ollama.api import OllamaApi
@@ -29,7 +29,7 @@ _ENVIRONMENT = {
 
 def ollama_url() -> str:
     """OLLAMA_HOST, as Ollama's own client reads it."""
-    host = os.environ.get("OLLAMA_HOST", "").strip(" \"'")
+    host = variables().get("OLLAMA_HOST", "").strip(" \"'")
     try:
         parts = urlsplit(host if "://" in host else f"//{host}")
         port = parts.port or {"http": 80, "https": 443, "": _PORT}[parts.scheme]
@@ -42,7 +42,7 @@ def ollama_url() -> str:
 
 def find_ollama() -> Path | None:
     places = (
-        Path(os.environ.get("LOCALAPPDATA", "/"), "Programs", "Ollama", "ollama.exe"),
+        Path(variables().get("LOCALAPPDATA", "/"), "Programs", "Ollama", "ollama.exe"),
         Path("/Applications/Ollama.app/Contents/Resources/ollama"),
     )
     return on_path("ollama") or next(filter(Path.is_file, places), None)

@@ -1,11 +1,11 @@
 """The remote servers that the user has added, and their keys."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from typing import ClassVar
 from urllib.parse import urlsplit
 
+from fitroom.core.caller import variables
 from fitroom.core.errors import FitroomError
 from fitroom.core.task import Progress, Task
 from fitroom.engines.names import is_address
@@ -34,7 +34,7 @@ def secret_name(address: str) -> str:
 
 def key_for(workspace: Workspace, address: str) -> str:
     stored = workspace.secrets.get(secret_name(address))
-    return checked_key(stored or os.environ.get("FITROOM_REMOTE_KEY", ""))
+    return checked_key(stored or variables().get("FITROOM_REMOTE_KEY", ""))
 
 
 def checked_key(key: str) -> str:

@@ -1,11 +1,11 @@
 """A vLLM that we started."""
 
-import os
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from fitroom.core.caller import variables
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import FitroomError
 from fitroom.core.measurement import DeviceHeld
@@ -138,7 +138,7 @@ class VllmServer:
 def _visible_cards(launch: Launch) -> dict[str, str]:
     """vLLM takes the first cards that it sees, which need not be the roomiest."""
     ids = [device.id for device in launch.plan.devices]
-    if "CUDA_VISIBLE_DEVICES" in os.environ or not all(id.startswith("CUDA") for id in ids):
+    if "CUDA_VISIBLE_DEVICES" in variables() or not all(id.startswith("CUDA") for id in ids):
         return {}
     numbers = ",".join(id.removeprefix("CUDA") for id in ids)
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": numbers} if ids else {}

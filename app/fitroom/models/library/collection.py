@@ -11,7 +11,6 @@ from typing import Literal
 from fitroom.core import units
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.model import Model
-from fitroom.core.server import Phase, ServerState
 from fitroom.core.task import Choice, Question, Task
 from fitroom.models.hub.listing import match_model
 from fitroom.models.library.find_local import list_local
@@ -309,7 +308,7 @@ def prepare_download_again(workspace: Workspace, ref: str, task: Task) -> None:
 
 
 def delete(
-    workspace: Workspace, entry: LibraryEntry, task: Task, server: ServerState | None = None
+    workspace: Workspace, entry: LibraryEntry, task: Task, loaded: Sequence[Model] = ()
 ) -> str:
     """Ask, then delete Fitroom's own files or forget another program's. Return a message."""
     if not entry.deletable:
@@ -320,7 +319,7 @@ def delete(
     shared = {f.path for e in library.entries if e.path != entry.path for f in e.companions}
     ours = [f for f in entry.companions if f.store.owner == FITROOM and f.path not in shared]
     files = [*entry.shards, *ours]
-    check_not_running(server, files)
+    check_not_running(files, loaded)
     size = units.file_size(sum(file.size_bytes for file in files))
     names = "\n".join(str(file.path) for file in files)
     text = (
@@ -365,14 +364,14 @@ def tidy(removed: Sequence[tuple[Path, Path]]) -> None:
                 folder.rmdir()
 
 
-def check_not_running(server: ServerState | None, files: Iterable[KnownFile]) -> None:
+def check_not_running(files: Iterable[KnownFile], loaded: Sequence[Model] = ()) -> None:
     """Raise an error if an engine is using any of the files.
 
-    `server` is this process's server. Other engines are recognised by their command lines.
+    `loaded` has the service's models, which may be asleep. Other engines are recognised by their
+    command lines.
     """
     paths = {str(file.path): file.path for file in files}
-    if server and server.launch and server.phase not in (Phase.STOPPED, Phase.FAILED):
-        model = server.launch.model
+    for model in loaded:
         if any(str(file.path) in paths for file in model.needed(True)):
             raise FitroomError("busy", f"{model.name} is running. Stop the server first.")
     if not paths:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fitroom.core.errors import FitroomError
-from fitroom.core.server import ServerState
 from fitroom.core.task import Task
 from fitroom.models.library.collection import check_not_running, tidy
 from fitroom.models.library.index import KnownFile
@@ -44,15 +43,13 @@ class _Move:
         return self.draft.stat().st_size if self.draft.exists() else 0
 
 
-def move_models(
-    workspace: Workspace, folder: Path, task: Task, server: ServerState | None = None
-) -> int:
+def move_models(workspace: Workspace, folder: Path, task: Task) -> int:
     """Move Fitroom's own files to `folder`, and return their size. Other programs' files stay."""
     with locked(workspace.locks / "move.lock", task, "Another Fitroom is moving the models"):
-        return _move_models(workspace, Path(os.path.normpath(full_path(folder))), task, server)
+        return _move_models(workspace, Path(os.path.normpath(full_path(folder))), task)
 
 
-def _move_models(workspace: Workspace, folder: Path, task: Task, server: ServerState | None) -> int:
+def _move_models(workspace: Workspace, folder: Path, task: Task) -> int:
     model_store = ModelStore(workspace)
     here, _ = scan_files(model_store, task, task.tell)
     moves = [
@@ -71,7 +68,7 @@ def _move_models(workspace: Workspace, folder: Path, task: Task, server: ServerS
         for path in sorted(pieces - {move.source for move in moves})
     ]
     moves = [move for move in moves if move.root.resolve() != folder.resolve()]
-    check_not_running(server, (move.known for move in moves if move.known))
+    check_not_running(move.known for move in moves if move.known)
     moved_bytes = sum(move.source.stat().st_size for move in moves)
     with ExitStack() as locks, writing_to(folder):
         for partial in {p.target: p for p in begun if p.path.exists()}.values():
@@ -108,7 +105,7 @@ def _apply_moves(
         for move in to_copy:
             _copy(move, task)
         task.cancel.check()
-        check_not_running(None, (move.known for move in moves if move.known))
+        check_not_running(move.known for move in moves if move.known)
         for move in moves:
             if not move.target.exists():
                 move.target.parent.mkdir(parents=True, exist_ok=True)

@@ -19,15 +19,15 @@ _CURE = "To allow it, add its address to browser_origins, under server in settin
 @dataclass(frozen=True)
 class Access:
     api_key: str = field(repr=False)
-    control_key: str = field(repr=False)
     origins: tuple[str, ...] = ("localhost",)
-    is_shared: bool = False  # then others know this computer by names that we cannot list
+    is_shared: bool = False  # Others then know this computer by names that we cannot list.
 
     def has_key(self, headers: Mapping[str, str]) -> bool:
-        return _carries(headers, self.api_key)
-
-    def has_control_key(self, headers: Mapping[str, str]) -> bool:
-        return _carries(headers, self.control_key)
+        given = (given_key(headers), headers.get("X-Api-Key", ""))
+        key = self.api_key.encode()
+        return bool(key) and any(
+            hmac.compare_digest(each.encode(errors="replace"), key) for each in given
+        )
 
     def check_sender(self, headers: Mapping[str, str]) -> None:
         host = _host_name(f"//{headers.get('Host', 'localhost')}")
@@ -40,7 +40,7 @@ class Access:
             raise FitroomError("forbidden", f"Pages from {origin[:80]} are not allowed. {_CURE}")
 
     def may_read(self, headers: Mapping[str, str]) -> bool:
-        """Whether a browser may show the answer to the page that asked."""
+        """Return whether a browser may show the answer to the page that asked."""
         origin = headers.get("Origin", "").lower()
         listed = {each.lower().rstrip("/") for each in self.origins}
         return bool(origin) and (
@@ -51,7 +51,7 @@ class Access:
 
     def _is_our_name(self, host: str) -> bool:
         with suppress(ValueError):
-            return bool(ipaddress.ip_address(host))  # only a name can be pointed at us by others
+            return bool(ipaddress.ip_address(host))  # Others can point only a name at us.
         listed = (_host_name(each if "://" in each else f"//{each}") for each in self.origins)
         return host.endswith(".localhost") or host in (*_own_names(), *listed)
 
@@ -69,6 +69,5 @@ def _host_name(url: str) -> str:
         return "?"
 
 
-def _carries(headers: Mapping[str, str], key: str) -> bool:
-    given = (headers.get("Authorization", "").rpartition(" ")[2], headers.get("X-Api-Key", ""))
-    return any(hmac.compare_digest(each.encode(errors="replace"), key.encode()) for each in given)
+def given_key(headers: Mapping[str, str]) -> str:
+    return headers.get("Authorization", "").rpartition(" ")[2]

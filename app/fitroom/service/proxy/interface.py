@@ -1,56 +1,59 @@
-"""What the gateway needs from whoever holds the models. It can be imported without aiohttp."""
+"""What the proxy needs from the rest of the service. All of it runs on the event loop."""
 
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from fitroom.core.server import Endpoint, Launch
+from fitroom.core.server import Endpoint, Launch, RequestRecord
+from fitroom.service.proxy.access import Access
 
 MAX_BODY_BYTES = 100_000_000
-MAX_REQUESTS = 256  # waiting or being answered
-CONTROL_PATH = "/fitroom/"
+MAX_REQUESTS = 256  # On one port, waiting or being answered.
 
 
 @dataclass(frozen=True)
 class ListedModel:
     id: str
     title: str
-    state: str  # a phase, or "unloaded"
+    state: str  # A phase, or "unloaded".
     embeds: bool
     size_bytes: int
-    context: int | None = None  # while it is loaded
+    context: int | None = None  # While it is loaded.
 
 
 @dataclass(frozen=True)
 class Grant:
     model_id: str
-    endpoint: Endpoint  # the engine's private one
-
-
-class Turn(Protocol):
-    """A request's place in the queue. Once granted, its model stays loaded until it is closed."""
-
-    @property
-    def granted(self) -> "Future[Grant]": ...
-
-    def close(self) -> None: ...
+    endpoint: Endpoint  # The engine's private one.
+    is_in_the_way: Callable[[], bool] = lambda: False  # Others wait for this answer to end.
 
 
 class Models(Protocol):
-    """A model's id of None means the current model. Only the last three may block."""
+    """The models that one sender may use. An id of None means the chosen model."""
 
-    def queue(self, model_id: str | None) -> Turn: ...
+    def turn(self, model_id: str | None) -> AbstractAsyncContextManager[Grant]:
+        """Wait until the model is ready, and keep it loaded for the block."""
 
     def awake(self, model_id: str | None) -> Grant | None:
-        """For a look that neither loads the model nor keeps it loaded."""
+        """Return the engine for a request that neither loads the model nor keeps it loaded."""
 
     def launch_of(self, model_id: str | None) -> Launch | None: ...
 
     def is_loading(self) -> bool: ...
 
-    def identify(self, name: str) -> ListedModel | None: ...
+    async def identify(self, name: str) -> ListedModel | None: ...
 
-    def listing(self) -> list[ListedModel]: ...
+    async def listing(self) -> list[ListedModel]: ...
 
-    def control(self, command: str, body: bytes) -> bytes:
-        """For the other Fitrooms of this data folder."""
+    def record(self, record: RequestRecord) -> None: ...
+
+
+class Gate(Protocol):
+    """One port's rules."""
+
+    @property
+    def access(self) -> Access: ...
+
+    def admit(self, headers: Mapping[str, str]) -> tuple[Models, bool]:
+        """Return the sender's models, and whether it has a key for them."""

@@ -13,12 +13,14 @@ _FIGURE = re.compile(rb'"(\w{1,30}_(?:n|tokens|per_second))": ?(\d{1,12}(?:\.\d+
 class Recorder:
     def __init__(self, user_agent: str, route: str) -> None:
         client = next(iter(user_agent.split()), "unknown")
-        self._client, self._route = (_printable(text) for text in (client, route))
+        self._client = _printable(client)
+        self._route = _printable(route)
         self.model = ""
         self.error = ""
         self._asked_at = time.monotonic()
         self._first_at = 0.0
-        self._start = self._end = b""
+        self._start = b""
+        self._end = b""
 
     def see(self, chunk: bytes) -> None:
         if not self._first_at:

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fitroom.client.client import Client
 from fitroom.core.engine import Engine
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.model import Model
@@ -15,7 +16,6 @@ from fitroom.engines.flags import without_server_flags
 from fitroom.engines.names import is_program
 from fitroom.engines.registry import backend_for, backend_of
 from fitroom.engines.snapshot import Snapshot
-from fitroom.launch.pool import Pool
 from fitroom.launch.profiles import store
 from fitroom.launch.profiles.profile import (
     AUTOMATIC,
@@ -69,9 +69,9 @@ class ListedProfile:
         return ", ".join(mark for mark, applies in marks.items() if applies)
 
 
-def open_target(pool: Pool, ref: str, task: Task, owner: str | None = None) -> ProfileTarget:
-    workspace = pool.workspace
-    snapshot = pool.snapshot()
+def open_target(client: Client, ref: str, task: Task, owner: str | None = None) -> ProfileTarget:
+    workspace = client.workspace
+    snapshot = client.snapshot()
     stored = (p for p in store.all_profiles(workspace.database) if p.origin.model == ref)
     owner = owner or next((p.options.engine for p in stored if not p.origin.file_bytes), None)
     finder = engine_for(snapshot, LaunchOptions(engine=owner), task)
@@ -146,11 +146,11 @@ def delete(workspace: Workspace, listed: ListedProfile) -> None:
         store.delete(workspace.database, listed.profile)
 
 
-def delete_called(pool: Pool, ref: str, name: str, task: Task) -> ListedProfile:
+def delete_called(client: Client, ref: str, name: str, task: Task) -> ListedProfile:
     """`ref` may also be what the list shows of a model that is no longer there."""
-    workspace = pool.workspace
+    workspace = client.workspace
     try:
-        listed = profile_called(open_target(pool, ref, task), name, task)
+        listed = profile_called(open_target(client, ref, task), name, task)
     except FitroomError:
         left = [o for o in every_profile(workspace, task) if o.profile.origin.model == ref]
         left = [o for o in left if o.profile.is_called(name)]

@@ -57,7 +57,7 @@ class Advice(Banner):
             self.say(_UNANSWERED, {"Answer it": partial(self._answers.answer, unanswered)})
 
     def _is_being_mended(self, target: ChatTarget | None) -> bool:
-        pending = self._runtime.pool.pending.value
+        pending = self._runtime.client.pending.value
         taken_up = self._offer is not None and self._offer.request in pending
         return bool(pending) and (target is None or taken_up)
 
@@ -66,7 +66,9 @@ class Advice(Banner):
         retry = partial(self._answers.retry, chat_id)
         choose = {"Choose a model": partial(self._shell.show_page, "models")}
         if isinstance(error, ContextFull):
-            look = partial(chat_model.longer_context, self._runtime.pool, error.prompt_tokens or 0)
+            look = partial(
+                chat_model.longer_context, self._runtime.client, error.prompt_tokens or 0
+            )
             self._looking.start(look, partial(self._offer_room, chat_id, problem))
         elif error.code == "needs_vision" and target and target.lacks_projector:
             self._offer_vision(retry)
@@ -109,4 +111,4 @@ class Advice(Banner):
                 action = {"Load it and restart": partial(restart, self._shell, offer, then)}
                 self.say(f"{text} That costs {offer.cost}.", action)
 
-        self._looking.start(partial(chat_model.with_vision, self._runtime.pool), show)
+        self._looking.start(partial(chat_model.with_vision, self._runtime.client), show)

@@ -29,7 +29,7 @@ class Attaching(QWidget):
         self._reading.progressed.connect(progress.show_progress)
         self._reading.failed.connect(lambda _: self._queued.clear())
         self.setLayout(column(self._refused, progress))
-        watch(shell.runtime.pool.pending, self, self._hear_of_start)
+        watch(shell.runtime.client.pending, self, self._hear_of_start)
 
     def attach(self, sources: Sequence[Source]) -> None:
         self._queued += sources
@@ -73,4 +73,4 @@ class Attaching(QWidget):
 
         if too_long:
             needed = max(refusal.needed_tokens or 0 for refusal in refusals)
-            self._looking.start(partial(longer_context, self._shell.runtime.pool, needed), show)
+            self._looking.start(partial(longer_context, self._shell.runtime.client, needed), show)

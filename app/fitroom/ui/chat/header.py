@@ -47,12 +47,12 @@ class ChatHeader(QWidget):
 
     def show_chat(self, chat: Conversation) -> None:
         models = self._answers.models
-        pool = self._shell.runtime.pool
+        client = self._shell.runtime.client
         self._title.setText(isolated(chat.title) or "New chat")
         preset = self._answers.controller.settings.value.title_of(chat.options)
         _set_text(self._preset, preset, _PRESET_PX)
         self._preset.setVisible(bool(preset))
-        state = pool.server.state.value
+        state = client.state.value
         running = models.running
         wanted = models.wanted_by(chat)
         title = running.title if running else "Choose a model"
@@ -62,7 +62,7 @@ class ChatHeader(QWidget):
             note = "loads when you send"
         elif profile := running and running.profile:
             note = f"profile {profile}"
-        if pool.pending.value or state.phase in (Phase.STARTING, Phase.PAUSED):
+        if client.pending.value or state.phase in (Phase.STARTING, Phase.PAUSED):
             share = state.progress and state.progress.fraction
             note = f"loading… {share:.0%}" if share else "loading…"
         _set_text(self.model, title, _MODEL_PX, " ▾")

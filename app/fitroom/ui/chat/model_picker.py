@@ -53,7 +53,7 @@ class ModelPicker(QFrame):
         rows: Feed[tuple[ModelRow, ...] | None] = Feed(None)
         watch(rows, self, self._show_rows)
         self._job = Job(self, lambda error: show_text(self._note, error.message))
-        self._job.start(partial(list_models, runtime.pool, runtime.answers.models, rows.publish))
+        self._job.start(partial(list_models, runtime.client, runtime.answers.models, rows.publish))
 
     def _place(self, under: QWidget) -> None:
         at = under.mapToGlobal(QPoint(0, under.height() + SMALL))

@@ -13,7 +13,7 @@ Then = Callable[[], object]
 
 
 def restart(shell: Shell, offer: Restart, then: Then | None) -> None:
-    shell.launch(partial(shell.runtime.pool.run, offer.request), then)
+    shell.launch(partial(shell.runtime.client.run, offer.request), then)
 
 
 def longer_context_offer(shell: Shell, offer: Restart | None, then: Then) -> tuple[str, Actions]:
@@ -21,7 +21,7 @@ def longer_context_offer(shell: Shell, offer: Restart | None, then: Then) -> tup
         size = units.tokens(offer.plan.context)
         action = {f"Restart with {size}": partial(restart, shell, offer, then)}
         return f"A context of {size} fits, for {offer.cost}.", action
-    target = target_of(shell.runtime.server.state.value)
+    target = target_of(shell.runtime.client.state.value)
     return (
         "This is already the longest context that fits." if target and target.resizable else "",
         {},

@@ -111,8 +111,8 @@ class ChatPage(QWidget):
         self.composer.stopped.connect(self._stop)
         self.composer.box.offered.connect(self._attaching.attach)
         self.composer.box.paged.connect(self.transcript.turn_page)
-        watch(shell.runtime.server.state, self, lambda _: self._show_server())
-        watch(shell.runtime.pool.pending, self, lambda _: self._show_server())
+        watch(shell.runtime.client.state, self, lambda _: self._show_server())
+        watch(shell.runtime.client.pending, self, lambda _: self._show_server())
         watch(self._controller.unsent, self, self._give_back)
         watch(self._controller.news, self, self._notice.show_news)
         watch(self._controller.opened, self, lambda _: self._refresh())
@@ -246,13 +246,13 @@ class ChatPage(QWidget):
         return self.transcript.show_live(live)
 
     def _show_server(self) -> None:
-        pool = self._shell.runtime.pool
-        state = pool.server.state.value
+        client = self._shell.runtime.client
+        state = client.state.value
         self._target = target = target_of(state)
         self._privacy = privacy_notice(state)
         thrifty = target is not None and target.fills_processor
         self._frames.sharing_processor = self.transcript.thrifty = thrifty
-        coming = bool(pool.pending.value) or state.phase in (Phase.STARTING, Phase.PAUSED)
+        coming = bool(client.pending.value) or state.phase in (Phase.STARTING, Phase.PAUSED)
         self._welcome.show_target(target, coming, stays_here=not self._privacy)
         self._show_around(self._was_busy)
         if (
@@ -275,7 +275,7 @@ class ChatPage(QWidget):
         self._show_around(self._was_busy)
 
     def _count(self, draft: str) -> None:
-        is_awake = self._shell.runtime.server.state.value.phase is Phase.READY
+        is_awake = self._shell.runtime.client.state.value.phase is Phase.READY
         if draft and is_awake and (target := self._target):
             self._counting.start(
                 lambda task: count_tokens(target.endpoint, draft, task.cancel),

@@ -34,7 +34,7 @@ class Welcome(EmptyState):
             )
         elif not was_idle:
             self._show_last(None)
-            self._job.start(lambda _: self._runtime.pool.last_request(), self._show_last)
+            self._job.start(lambda _: self._runtime.client.last_request(), self._show_last)
 
     def _show_last(self, last: Request | None) -> None:
         if self._idle:

@@ -91,7 +91,7 @@ class VllmTab(Tab):
             from fitroom.fitting.preview import preview
             from fitroom.launch.request import Request
 
-            return preview(self.shell.runtime.pool.snapshot(), Request(ref, _ON_VLLM), task)
+            return preview(self.shell.runtime.client.snapshot(), Request(ref, _ON_VLLM), task)
 
         self._planned.hide()
         self.work("Planning", plan, self._show_plan)
@@ -112,7 +112,7 @@ class VllmTab(Tab):
         def export(task: Task) -> str:
             from fitroom.engine_setup.vllm_cluster import plan_cluster
 
-            snapshot = self.shell.runtime.pool.snapshot()
+            snapshot = self.shell.runtime.client.snapshot()
             return plan_cluster(snapshot, ref, _ON_VLLM, nodes, head, task).script
 
         def show(script: str) -> None:

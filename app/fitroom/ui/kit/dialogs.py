@@ -80,3 +80,10 @@ class QuestionDialog(QDialog):
 def confirm(parent: QWidget, text: str, verb: str, action: Callable[[], object]) -> None:
     question = Question("confirm", text, (Choice("yes", verb),))
     QuestionDialog(parent, question, lambda answer: answer and action()).open()
+
+
+def bring_forward(window: QWidget) -> None:
+    window.setWindowState(window.windowState() & ~Qt.WindowState.WindowMinimized)
+    window.show()
+    window.raise_()
+    window.activateWindow()

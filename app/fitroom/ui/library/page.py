@@ -11,7 +11,6 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 from fitroom.core import units
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.task import Progress, Task
-from fitroom.launch.leases import Leases
 from fitroom.models.library import collection as library
 from fitroom.models.library.collection import Library, LibraryEntry
 from fitroom.models.library.downloads import Download, QueueState
@@ -223,10 +222,9 @@ class LibraryPage(QWidget):
         self._act(lambda task: library.verdict(entry, library.verify(self._workspace, entry, task)))
 
     def _delete_entry(self, entry: LibraryEntry) -> None:
-        runtime = self._shell.runtime
-        self._act(
-            lambda task: library.delete(self._workspace, entry, task, runtime.server.state.value)
-        )
+        models = self._shell.runtime.client.status.value.models
+        loaded = [model.launch.model for model in models if not model.phase.is_down]
+        self._act(lambda task: library.delete(self._workspace, entry, task, loaded))
 
     def _remove_place(self, place: str) -> None:
         self._commands.start(lambda _: library.remove_added(self._workspace, place), self.refresh)
@@ -240,9 +238,8 @@ class LibraryPage(QWidget):
 
     def move_folder(self, folder: Path) -> None:
         def work(task: Task) -> str:
-            server = self._shell.runtime.server.state.value
-            Leases(self._workspace.locks).check_idle()
-            moved = units.file_size(move_models(self._workspace, folder, task, server))
+            self._shell.runtime.client.require_idle(task)
+            moved = units.file_size(move_models(self._workspace, folder, task))
             return f"Moved {moved}. Downloads now go to {folder}."
 
         size = units.file_size(self._library.own_bytes if self._library else 0)

@@ -236,7 +236,7 @@ class ModelBrowser(QWidget):
             from fitroom.fitting.try_on import try_on, try_on_verdict
             from fitroom.launch.request import Request
 
-            result = try_on(self._shell.runtime.pool, Request(ref, options), task)
+            result = try_on(self._shell.runtime.client, Request(ref, options), task)
             return try_on_verdict(result)
 
         if not self._trial.busy:

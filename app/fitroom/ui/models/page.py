@@ -146,5 +146,5 @@ class ModelsPage(QWidget):
     def _show_machine(self, machine: Machine) -> None:
         self.hardware.show_machine(machine)
         self._states.start()
-        is_new = self._opening and self._opening.newcomer and not self._shell.runtime.pool.latest
+        is_new = self._opening and self._opening.newcomer and not self._shell.runtime.client.latest
         self.picks.starter.setVisible(bool(is_new))

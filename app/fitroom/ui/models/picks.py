@@ -92,7 +92,7 @@ class PicksView(QWidget):
         def work(task: Task) -> "Suggestions":
             from fitroom.fitting.suggest import suggest
 
-            found = suggest(runtime.pool.snapshot(what_if), given, task)
+            found = suggest(runtime.client.snapshot(what_if), given, task)
             if what_if is None:
                 runtime.gauges.show_gpus(found.machine.gpus)
             return found

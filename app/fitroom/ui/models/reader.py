@@ -62,7 +62,7 @@ class Reader(QObject):
                 if what_if is None:
                     self._runtime.gauges.show_gpus(fitting.machine.gpus)
 
-            browse(self._runtime.pool.snapshot(what_if), source, online, publish, task)
+            browse(self._runtime.client.snapshot(what_if), source, online, publish, task)
 
         if source:
             self.job.start(work, self._finish, "Looking" if online else "")

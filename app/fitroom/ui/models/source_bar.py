@@ -117,7 +117,7 @@ class SourceBar(QWidget):
     def _glance(self, refs: Sequence[str], task: Task) -> None:
         from fitroom.fitting.browse import glance
 
-        snapshot = self._runtime.pool.snapshot(self._reader.what_if)
+        snapshot = self._runtime.client.snapshot(self._reader.what_if)
         glances = {}
         for ref in refs:
             with suppress(FitroomError):  # opening the repository says what is wrong

@@ -18,6 +18,7 @@ from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import STRETCH, ElidedLabel, clear, column, label, row, tooltip
 from fitroom.ui.runtime import Runtime
 
+_CAPTION = "The last 5 minutes at most, with other programs' requests too."
 _COLUMNS = 3
 _LEAST_WIDTH_PX = 200
 _LEAST_HEIGHT_PX = 88
@@ -160,8 +161,8 @@ class Charts(QWidget):
         self._runtime = runtime
         self._layout_for: object = None
         self._rows = column()
-        caption = label("The last 5 minutes at most, with other programs' requests too.", "caption")
-        layout = column(self._rows, caption)
+        self._caption = label(_CAPTION, "caption")
+        layout = column(self._rows, self._caption)
         layout.setStretch(0, 1)
         self.setLayout(layout)
         watch(runtime.gauges.state, self, self._show)
@@ -172,7 +173,11 @@ class Charts(QWidget):
     def _show(self, state: GaugeState) -> None:
         if state.readings is None or not self.isVisible():
             return
-        launch = self._runtime.server.state.value.launch
+        status = self._runtime.client.status.value
+        model = status.model(state.model_key or status.shown_key)
+        launch = model.launch if model and not model.phase.is_down else None
+        is_one_of_many = model is not None and len(status.loaded) > 1
+        self._caption.setText(f"{model.id}. {_CAPTION}" if model and is_one_of_many else _CAPTION)
         context = launch.plan.context if launch else 0
         drafts = bool(launch and launch.plan.mtp_draft) or state.acceptance is not None
         meters = _meters(state, context, drafts)

@@ -11,7 +11,7 @@ from fitroom.agents.setups import NO_KEY, Agent, Target
 from fitroom.agents.snippets import CLIENTS
 from fitroom.core import units
 from fitroom.core.options import Aim
-from fitroom.core.server import Endpoint, Launch, ServerState
+from fitroom.core.server import Endpoint, Launch
 from fitroom.planning.search import LEAST_AGENT_CONTEXT
 from fitroom.ui.kit.empty_state import EmptyState
 from fitroom.ui.kit.icons import copy_button
@@ -30,7 +30,12 @@ from fitroom.ui.kit.widgets import (
 )
 
 _HIDDEN_KEY = "********"
-_EMPTY = "Run a model to get its address, its key, and what to paste into your editor or agent."
+_EMPTY = "Start the server to get its address, its key, and what to paste into your editor."
+_ASSUMED_CONTEXT = 32_768
+_NO_MODEL = (
+    "The first request loads a model. These snippets assume 32K tokens of context: run the model "
+    "first to get its true context in them."
+)
 _OTHER_ENGINE = (
     "Clients talk to this engine directly. Claude Code works only if it has Anthropic's routes."
 )
@@ -55,6 +60,7 @@ class ConnectPanel(QWidget):
         self._plan_for_agents = plan_for_agents
         self._launch = launch
         self._target: Target | None = None
+        self._shown: tuple[Endpoint | None, Launch | None] = (None, None)
         self._empty = EmptyState("server", "Nothing to connect to yet", _EMPTY)
         self._advice = Banner(dismissible=False)
         self._values = {name: label() for name in _FACTS.values()}
@@ -89,22 +95,28 @@ class ConnectPanel(QWidget):
             grid.setColumnStretch(side + 1, 1)
         return grid
 
-    def show_state(self, state: ServerState) -> None:
+    def show_endpoint(self, endpoint: Endpoint | None, launch: Launch | None) -> None:
+        if endpoint == self._shown[0] and launch is self._shown[1]:
+            return
+        self._shown = (endpoint, launch)
         self._target = None
-        if state.endpoint and state.launch:
-            endpoint = replace(state.endpoint, api_key=state.endpoint.api_key or NO_KEY)
-            plan = state.launch.plan
-            self._target = Target(endpoint, plan.context, sys.platform == "win32", plan.vision)
+        if endpoint:
+            endpoint = replace(endpoint, api_key=endpoint.api_key or NO_KEY)
+            context = launch.plan.context if launch else _ASSUMED_CONTEXT
+            vision = launch is not None and launch.plan.vision
+            self._target = Target(endpoint, context, sys.platform == "win32", vision)
             for name, value in self._values.items():
                 value.setText(getattr(self._on_screen().endpoint, name))
             self._show_snippet()
-            self._advise(state.launch)
+            self._advise(launch)
         self._empty.setVisible(self._target is None)
         self._body.setVisible(self._target is not None)
 
-    def _advise(self, launch: Launch) -> None:
+    def _advise(self, launch: Launch | None) -> None:
         self._advice.hide()
-        if launch.engine.traits.has_own_address:
+        if launch is None:
+            self._advice.say(_NO_MODEL)
+        elif launch.engine.traits.has_own_address:
             self._advice.say(_OTHER_ENGINE)
         elif launch.engine.traits.tunable and launch.plan.context < LEAST_AGENT_CONTEXT:
             has = units.tokens(launch.plan.context)

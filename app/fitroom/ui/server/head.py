@@ -9,6 +9,7 @@ from fitroom.chat.wording import counted, model_title
 from fitroom.core import units
 from fitroom.core.server import Endpoint, Launch, Phase, ServerState
 from fitroom.launch.request import Request
+from fitroom.service.protocol import Status
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.widgets import button, column, label, row, set_role, tooltip
@@ -57,7 +58,8 @@ class Head(QFrame):
         layout.setStretch(0, 1)
         self.setLayout(layout)
 
-    def show_state(self, state: ServerState, last: Request | None, is_listening: bool) -> None:
+    def show_state(self, state: ServerState, last: Request | None, status: Status) -> None:
+        is_listening = status.endpoint is not None
         words, role = _PHASES[state.phase]
         if is_listening and state.phase is Phase.STOPPED:
             words = "◐ Loads models on request"
@@ -68,15 +70,21 @@ class Head(QFrame):
             self._name.setText(model_title(launch.model.name, launch.model.quant))
             summary = _summary(launch, state.endpoint)
         else:
-            self._name.setText("No model is running")
+            others = any(not model.phase.is_down for model in status.models)
+            self._name.setText(
+                "Only other programs' models run" if others else "No model is running"
+            )
             summary = f"Last time: {last.name}" if last else _SERVES
+        if status.in_background:
+            summary += "\nThe server keeps running after this window closes, until you stop it."
         self._summary.setText(summary)
         self._summary.setToolTip(tooltip(terms.explain(summary)))
-        idle = state.phase in (Phase.STOPPED, Phase.FAILED)
+        idle = state.phase.is_down
         self._choose.setVisible(idle)
         set_role(self._choose, "" if last else "primary")
-        has_model = state.endpoint is not None or state.phase is Phase.PAUSED
-        self._stop.setVisible(has_model or (idle and is_listening))
+        has_model = state.chat_endpoint is not None or state.phase is Phase.PAUSED
+        self._stop.setVisible(has_model or (idle and (is_listening or bool(status.loaded))))
         self._start.setText("Start" if idle else "Restart")
-        self._start.setVisible(last is not None and (idle or state.endpoint is not None))
-        set_role(self._start, "primary" if state.phase is Phase.STOPPED else "")
+        can_start = last is not None or not is_listening
+        self._start.setVisible(can_start and (idle or state.chat_endpoint is not None))
+        set_role(self._start, "primary" if last and state.phase is Phase.STOPPED else "")

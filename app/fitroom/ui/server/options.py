@@ -7,8 +7,11 @@ from typing import Any
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QCheckBox, QLayout, QSpinBox, QSystemTrayIcon, QWidget
 
+from fitroom.client.login import set_start_at_login, starts_at_login
 from fitroom.core import units
+from fitroom.core.errors import FitroomError
 from fitroom.core.server import Phase, ServerState
+from fitroom.core.task import Task
 from fitroom.engines.llama_cpp.saved_prompts import saved_bytes, trim
 from fitroom.launch.server_settings import (
     MAX_SLEEP_SECONDS,
@@ -17,13 +20,13 @@ from fitroom.launch.server_settings import (
     prompts_path,
 )
 from fitroom.net.ports import EVERY_ADDRESS, LOOPBACK
+from fitroom.process.programs import own_command
 from fitroom.ui.kit.dialogs import confirm
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner
 from fitroom.ui.kit.theme import SMALL, WIDE
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import STRETCH, Item, button, card, column, label, row
-from fitroom.ui.server.presence import follow_settings
 from fitroom.ui.shell import Shell
 
 _USUAL_SLEEP_MINUTES = 15
@@ -54,6 +57,9 @@ class ServerOptionsPanel(QWidget):
         self._clear = button("Delete them", self._delete_prompts, "link")
         self._prompts_job = Job(self, shell.show_error)
         self.start_last = QCheckBox("Start the last model when Fitroom opens")
+        self.login = QCheckBox("Start at login")
+        self.login.clicked.connect(self._set_login)
+        self._login_job = Job(self, self._login_failed)
         self.tray = QCheckBox("Keep running in the tray when the window is closed")
         self.share = QCheckBox("Share with my local network")
         self.sleep.clicked.connect(self._save_sleep)
@@ -72,7 +78,8 @@ class ServerOptionsPanel(QWidget):
                 row(self.prompts, self._clear, STRETCH),
                 "After a sleep or a restart, the model does not have to read a long chat again.",
             ),
-            (self.start_last, "Your editor can then use it at once. You do not need to press Run."),
+            (self.start_last, "The first answer then does not have to wait for it to load."),
+            (self.login, "The server runs without this window, and loads a model on request."),
             (self.tray, "Quit from the tray's menu." if has_tray else "This desktop has no tray."),
             (self.share, "Other computers reach it at this computer's address, with the key."),
         )
@@ -80,7 +87,7 @@ class ServerOptionsPanel(QWidget):
         settings = button("Open Settings", lambda: shell.show_page("settings"), "link")
         elsewhere = row(label("The port and the key are in Settings.", "muted"), settings, STRETCH)
         self.setLayout(column(card(column(*rows, spacing=WIDE)), elsewhere, self._pending, STRETCH))
-        watch(shell.runtime.server.state, self, self._hear_of_start)
+        watch(shell.runtime.client.state, self, self._hear_of_start)
 
     def _hear_of_start(self, state: ServerState) -> None:
         if state.phase in (Phase.STARTING, Phase.STOPPED) and not state.restarts:
@@ -92,15 +99,36 @@ class ServerOptionsPanel(QWidget):
             self._job.start(lambda _: settings.read(ServerSettings), self._show)
         folder = prompts_path(self._shell.runtime.workspace)
         self._prompts_job.start(lambda _: saved_bytes(folder), self._show_prompts)
+        if not self._login_job.busy:
+            workspace = self._shell.runtime.workspace
+            self._login_job.start(lambda _: starts_at_login(workspace), self.login.setChecked)
+
+    def _set_login(self, wanted: bool) -> None:
+        client = self._shell.runtime.client
+
+        def work(task: Task) -> bool:
+            set_start_at_login(client.workspace, wanted, own_command(console=False))
+            if wanted and client.status.value.is_listening:
+                client.keep_in_background(task)
+            return wanted
+
+        self._login_job.start(work, self.login.setChecked)
+
+    def _login_failed(self, error: FitroomError) -> None:
+        self.login.setChecked(not self.login.isChecked())
+        self._shell.show_error(error)
 
     def _show_prompts(self, size_bytes: int) -> None:
         self._clear.setText(f"Delete them ({units.file_size(size_bytes)})")
         self._clear.setEnabled(size_bytes > 0)
 
     def _keep_prompts(self, wanted: bool) -> None:
-        self._save_for_next_start(saved_prompts_gib=ServerSettings().saved_prompts_gib * wanted)
+        self._save(saved_prompts_gib=ServerSettings().saved_prompts_gib if wanted else 0)
         if not wanted:
             self._delete_prompts()
+        elif self._shell.runtime.client.state.value.chat_endpoint:
+            restart = {"Restart now": self._restart_now}
+            self._pending.say("This applies from the model's next start.", restart)
 
     def _delete_prompts(self) -> None:
         folder = prompts_path(self._shell.runtime.workspace)
@@ -117,34 +145,31 @@ class ServerOptionsPanel(QWidget):
         self.start_last.setChecked(settings.start_last_model)
         self.tray.setChecked(settings.keep_in_tray)
         self.share.setChecked(settings.is_shared)
-        follow_settings(self.window(), settings)
 
     def _save_sleep(self) -> None:
         minutes = self.minutes.value() if self.sleep.isChecked() else 0
         if minutes != self._saved_minutes:  # leaving the box counts as finishing an edit
             self._saved_minutes = minutes
-            self._save_for_next_start(sleep_seconds=minutes * 60)
+            self._save(sleep_seconds=minutes * 60)
 
     def _ask_to_share(self, wanted: bool) -> None:
         self.share.setChecked(False)
         if wanted:
-            share = partial(self._save_for_next_start, host=EVERY_ADDRESS)
+            share = partial(self._save, host=EVERY_ADDRESS)
             confirm(self, SHARING_WARNING, "Share it", share)
         else:
-            self._save_for_next_start(host=LOOPBACK)
-
-    def _save_for_next_start(self, **changes: Any) -> None:
-        self._save(**changes)
-        if self._shell.runtime.server.state.value.endpoint:
-            self._pending.say(
-                "This applies from the next start.", {"Restart now": self._restart_now}
-            )
+            self._save(host=LOOPBACK)
 
     def _restart_now(self) -> None:
         self._pending.hide()
         self._restart()
 
     def _save(self, **changes: Any) -> None:
-        self._unsaved = unsaved = self._unsaved | changes
+        unsaved = self._unsaved | changes
+        self._unsaved = unsaved
         settings = self._shell.runtime.workspace.settings
-        self._job.start(lambda _: settings.update(ServerSettings, **unsaved), self._show)
+        self._job.start(lambda _: settings.update(ServerSettings, **unsaved), self._saved)
+
+    def _saved(self, settings: ServerSettings) -> None:
+        self._show(settings)
+        self._shell.apply_server_settings(settings)

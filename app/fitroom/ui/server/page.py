@@ -38,7 +38,7 @@ class ServerPage(QWidget):
         self._runtime = shell.runtime
         self._state = ServerState()
         self._alerts_shown: tuple[Alert, ...] = ()
-        self._last: Request | None = None  # of an earlier day
+        self._last: Request | None = None  # From an earlier day.
         self._job = Job(self, shell.show_error)
         self._head = Head(partial(shell.show_page, "models"), self._restart, self._stop)
         self._progress = ProgressPanel(self._stop)
@@ -49,7 +49,7 @@ class ServerPage(QWidget):
         for notice in (self._progress, self._failure):
             shell.add_below(notice, self)
         self.charts = Charts(self._runtime)
-        self.log = LogView(self._runtime.server.log)
+        self.log = LogView(self._runtime.client)
         self.connect_panel = ConnectPanel(
             self._keep_address, self._restart_for_agents, self._launch_agent
         )
@@ -71,25 +71,27 @@ class ServerPage(QWidget):
         body.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
         body.setStretchFactor(self.tabs, 1)
         self.setLayout(column(scrolling(body)))
-        self._show(self._runtime.server.state.value)
-        watch(self._runtime.server.state, self, self._show)
+        self._show()
+        watch(self._runtime.client.status, self, self._show)
         watch(self._runtime.gauges.state, self, self._show_alerts)
         self._runtime.gauges.start()
         self._job.start(lambda _: last_request(self._runtime.workspace), self._remember)
 
     @property
     def _request(self) -> Request | None:
-        """Of the model on this page: a later one may have failed before it could replace that."""
-        return self._runtime.pool.started or self._last
+        """Return the request of the model on this page, and not of a later one that has failed."""
+        return self._runtime.client.started or self._last
 
     def _remember(self, request: Request | None) -> None:
         self._last = request
-        self._show(self._state)
+        self._show()
 
-    def _show(self, state: ServerState) -> None:
+    def _show(self, _: object = None) -> None:
+        status = self._runtime.client.status.value
+        state = self._runtime.client.state.value
         before = self._state
         self._state = state
-        self._head.show_state(state, self._request, self._runtime.pool.is_listening)
+        self._head.show_state(state, self._request, status)
         self._progress.show_progress(None if self._shell.launching else state.progress)
         if state.failure is None:
             self._failure.hide()
@@ -103,10 +105,7 @@ class ServerPage(QWidget):
         self._planned.setVisible(launch is not None)
         if launch and launch is not before.launch:
             self._plan.show_plan(launch.plan, launch.machine)
-        if launch and state.argv != before.argv:
-            self.log.show_command(state.argv)
-        if state.endpoint != before.endpoint or launch is not before.launch:
-            self.connect_panel.show_state(state)
+        self.connect_panel.show_endpoint(state.endpoint or status.endpoint, launch)
 
     def _show_alerts(self, gauges: GaugeState) -> None:
         if gauges.warnings != self._alerts_shown:
@@ -131,18 +130,21 @@ class ServerPage(QWidget):
         def work(task: Task) -> None:
             from fitroom.client.fixes import apply_fix
 
-            apply_fix(self._runtime.pool, fix, task, request, alert)
+            apply_fix(self._runtime.client, fix, task, request, alert)
 
         self._shell.launch(work)
 
     def _restart(self) -> None:
-        self._apply(Fix.RETRY)
+        if self._request:
+            self._apply(Fix.RETRY)
+        else:
+            self._shell.launch(self._runtime.client.listen)
 
     def _restart_for_agents(self) -> None:
         def work(task: Task) -> None:
             from fitroom.client.fixes import restart_for_agents
 
-            restart_for_agents(self._runtime.pool, task)
+            restart_for_agents(self._runtime.client, task)
 
         self._shell.launch(work)
 
@@ -158,7 +160,7 @@ class ServerPage(QWidget):
         pick_path(self, title, "folder", lambda folder: self._job.start(partial(work, folder)))
 
     def _stop(self) -> None:
-        self._job.start(lambda _: self._runtime.pool.stop())
+        self._job.start(self._runtime.client.stop)
 
     def _keep_address(self, endpoint: Endpoint) -> None:
         self._job.start(lambda _: note_address_given(self._runtime.workspace, endpoint))

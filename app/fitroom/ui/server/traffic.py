@@ -1,6 +1,7 @@
 """The models that are loaded, with Unload and Pin, and the latest requests."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem, QWidget
@@ -11,14 +12,14 @@ from fitroom.client.wording import (
     model_cells,
     request_cells,
 )
-from fitroom.core.server import LoadedModel
+from fitroom.service.protocol import LoadedModel
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import WIDE
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, row, tooltip
 from fitroom.ui.shell import Shell
 
-_PIN = "A pinned model does not sleep, and is not unloaded when a program asks for another."
+_PIN = "A pinned model does not sleep, and is not unloaded to make room for another."
 _UNLOAD = "Frees its memory once it has finished its answers. A request for it loads it again."
 _REQUESTS = "Tokens of each prompt that were read and reused, and of its answer. No text is kept."
 _MODELS_HEIGHT = 132
@@ -27,34 +28,40 @@ _MODELS_HEIGHT = 132
 class _Table(QTreeWidget):
     def __init__(self, name: str, columns: Sequence[str]) -> None:
         super().__init__()
+        self._shown: tuple[list[list[str]], Sequence[str]] = ([], ())
         self.setAccessibleName(name)
         self.setRootIsDecorated(False)
         self.setUniformRowHeights(True)
         self.setHeaderLabels(list(columns))
         self.header().setSectionResizeMode(QHeaderView.ResizeMode.ResizeToContents)
 
-    def show_rows(self, rows: Iterable[Sequence[str]]) -> None:
-        """The chosen row stays chosen, by its first cell."""
-        chosen = self.chosen
-        items = [QTreeWidgetItem(list(cells)) for cells in rows]
+    def show_rows(self, rows: Iterable[Sequence[str]], keys: Sequence[str] = ()) -> None:
+        """The selected row stays selected, by its key."""
+        cells = [list(row) for row in rows]
+        if (cells, keys) == self._shown:
+            return
+        selected = self.selected_key
+        self._shown = (cells, keys)
+        items = [QTreeWidgetItem(row) for row in cells]
         self.clear()
         self.addTopLevelItems(items)
+        last = self.columnCount() - 1
         for item in items:
-            last = self.columnCount() - 1
             item.setToolTip(last, tooltip(item.text(last)))
-            if item.text(0) == chosen and self.chosen is None:
-                self.setCurrentItem(item)
+        if keys:
+            self.setCurrentItem(items[keys.index(selected) if selected in keys else 0])
 
     @property
-    def chosen(self) -> str | None:
-        item = self.currentItem()
-        return item.text(0) if item else None
+    def selected_key(self) -> str | None:
+        keys = self._shown[1]
+        row = self.currentIndex().row()
+        return keys[row] if 0 <= row < len(keys) else None
 
 
 class TrafficPanel(QWidget):
     def __init__(self, shell: Shell) -> None:
         super().__init__()
-        self._pool = shell.runtime.pool
+        self._client = shell.runtime.client
         self._unloading = Job(self, shell.show_error)
         self._pinning = Job(self, shell.show_error)
         self.models = _Table("Loaded models", MODEL_COLUMNS)
@@ -69,37 +76,35 @@ class TrafficPanel(QWidget):
         between.setStretchFactor(hint, 1)
         parts = column(above, self.models), column(between, self.requests)
         self.setLayout(column(*parts, spacing=WIDE))
-        watch(self._pool.roster.loaded, self, self._refresh)
-        watch(self._pool.port.recent, self, self._refresh)
+        watch(self._client.status, self, self._refresh)
 
     def showEvent(self, event: QShowEvent) -> None:
         self._refresh()
 
     def _refresh(self, _: object = None) -> None:
         if self.isVisible():
-            self.models.show_rows(map(model_cells, self._pool.roster.loaded.value))
-            if self.models.chosen is None and (first := self.models.topLevelItem(0)):
-                self.models.setCurrentItem(first)
-            self.requests.show_rows(map(request_cells, self._pool.port.recent.value))
+            status = self._client.status.value
+            keys = [model.key for model in status.loaded]
+            self.models.show_rows(map(model_cells, status.loaded), keys)
+            self.requests.show_rows(map(request_cells, status.recent))
             self._show_buttons()
 
     @property
-    def _chosen(self) -> LoadedModel | None:
-        loaded = self._pool.roster.loaded.value
-        return next((model for model in loaded if model.id == self.models.chosen), None)
+    def _selected(self) -> LoadedModel | None:
+        return self._client.status.value.model(self.models.selected_key or "")
 
     def _show_buttons(self) -> None:
-        model = self._chosen
-        self._pin.setText("Unpin" if model and model.pinned else "Pin")
-        for each in (self._pin, self._unload):
-            each.setEnabled(model is not None)
+        model = self._selected
+        self._pin.setText("Unpin" if model and model.keep_loaded else "Pin")
+        self._pin.setEnabled(model is not None and not model.phase.is_down)
+        self._unload.setEnabled(model is not None)
 
     def _toggle_pin(self) -> None:
-        model = self._chosen
+        model = self._selected
         if model:
-            self._pinning.start(lambda _: self._pool.pin(model.id, not model.pinned))
+            self._pinning.start(partial(self._client.keep_loaded, model, not model.keep_loaded))
 
     def _unload_chosen(self) -> None:
-        model = self._chosen
+        model = self._selected
         if model:
-            self._unloading.start(lambda _: self._pool.unload(model.id))
+            self._unloading.start(partial(self._client.unload, model))

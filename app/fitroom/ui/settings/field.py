@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QGridLayout, QLayout, QLineEdit, QWidget
 
 from fitroom.core.errors import FitroomError
@@ -24,6 +25,8 @@ class FieldText(NamedTuple):
 
 
 class Field(QWidget):
+    saved = Signal()
+
     def __init__(self, workspace: Workspace, name: str, about: FieldText) -> None:
         super().__init__()
         self._workspace = workspace
@@ -70,6 +73,7 @@ class Field(QWidget):
             self._show_hint(self._about.hint)
 
     def _confirm(self, text: str) -> None:
+        self.saved.emit()
         self.show_value(text)
         self._show_hint(f"Saved. {self._about.hint}")
 

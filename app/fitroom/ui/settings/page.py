@@ -47,9 +47,9 @@ _SECTIONS = {
         "speed_cap": FieldText("Speed cap", "In MB/s.", "None", short=True),
     },
     "Server": {
-        "port": FieldText("Port", "Used from the next start of a model.", short=True),
+        "port": FieldText("Port", "Where other programs reach your models.", short=True),
         "key": FieldText(
-            "API key", "Used from the next start. Leave it empty to get a new key.", secret=True
+            "API key", "Other programs need it. Leave it empty to get a new key.", secret=True
         ),
         "reserve": FieldText(
             "GPU reserve",
@@ -70,7 +70,9 @@ class SettingsPage(QWidget):
         super().__init__()
         self._shell = shell
         self._workspace = shell.runtime.workspace
-        self._reader, self._saver, self._reporter = (Job(self, shell.show_error) for _ in range(3))
+        self._reader = Job(self, shell.show_error)
+        self._saver = Job(self, shell.show_error)
+        self._reporter = Job(self, shell.show_error)
         self.theme = QComboBox()
         self.theme.setAccessibleName("Theme")
         self.theme.addItems(list(THEMES.values()))
@@ -96,6 +98,8 @@ class SettingsPage(QWidget):
 
     def _field(self, name: str, about: FieldText) -> Field:
         field = Field(self._workspace, name, about)
+        if name in ("port", "key"):
+            field.saved.connect(self._shell.apply_server_settings)
         if name == "key":
             field.line.addWidget(copy_button("Copy the API key", field.edit.text, "Copy"))
         elif name == "folder":

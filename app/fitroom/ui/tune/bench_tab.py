@@ -161,7 +161,7 @@ class BenchTab(QWidget):
 
             rivals = (Request(rival_ref, {"engine": rival}),) if study is Study.ENGINES else ()
             asked = BenchmarkRequest(study, Request(ref, chosen(options)), method, rivals=rivals)
-            benchmark(runtime.pool, asked, task, self._latest.publish)
+            benchmark(runtime.client, asked, task, self._latest.publish)
 
         self._context.measure(work, lambda _: None)
 

@@ -77,7 +77,7 @@ class TunePage(QWidget):
     def _list(self, task: Task) -> "Choices":
         from fitroom.tuning.tune_choices import tune_choices
 
-        return tune_choices(self._shell.runtime.pool, task)
+        return tune_choices(self._shell.runtime.client, task)
 
     def _show_choices(self, choices: "Choices") -> None:
         leads_now = next(iter(self._choices), None)

@@ -105,7 +105,7 @@ class ProfilesTab(QWidget):
         engine = self._engine
 
         def work(task: Task) -> tuple[ProfileTarget, list[ListedProfile]]:
-            target = book.open_target(self._context.shell.runtime.pool, ref, task, engine)
+            target = book.open_target(self._context.shell.runtime.client, ref, task, engine)
             return target, book.profiles_of(target, task)
 
         self._reading.start(work, lambda found: self._show_list(*found, select))

@@ -117,7 +117,7 @@ class TunerTab(QWidget):
         def work(task: Task) -> "Tuned":
             from fitroom.tuning.tune import tune
 
-            return tune(runtime.pool, Request(ref, given), task, minutes, add)
+            return tune(runtime.client, Request(ref, given), task, minutes, add)
 
         self.show_model(ref, self._engine)
         self._given = given

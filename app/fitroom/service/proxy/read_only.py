@@ -1,4 +1,4 @@
-"""Requests that only look: lists, properties and the engine's web page. They wake no model."""
+"""Requests that only read: lists, properties and the engine's web page. They wake no model."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ _MAX_KEPT = 64
 class _KeptReply(NamedTuple):
     content: bytes
     headers: dict[str, str]
-    launch: Launch | None  # the one that it describes
+    launch: Launch | None  # The one that it describes.
 
 
 def is_page_file(request: web.Request) -> bool:
@@ -30,43 +30,42 @@ def is_page_file(request: web.Request) -> bool:
     return is_file and request.method in ("GET", "HEAD")
 
 
-class Looks:
-    def __init__(self, models: Models, session: aiohttp.ClientSession) -> None:
-        self._models = models
+class ReadOnlyRoutes:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._kept: dict[tuple[str | None, str], _KeptReply] = {}
 
-    async def look(
-        self, request: web.Request, model_id: str | None, has_key: bool
+    async def read(
+        self, models: Models, request: web.Request, model_id: str | None, has_key: bool
     ) -> web.Response | None:
-        """The engine's reply if it is awake, or else its last one."""
-        grant = self._models.awake(model_id)
+        """Return the engine's reply if it is awake, or else its last one."""
+        grant = models.awake(model_id)
         place = (model_id, request.path)
-        launch = self._models.launch_of(model_id) if request.path in POLLED else None
+        launch = models.launch_of(model_id) if request.path in POLLED else None
         # Without the key it is the engine that refuses, and only llama.cpp can be trusted to.
         if grant and (has_key or grant.endpoint.dialect == "llama.cpp"):
             headers = key_header(grant.endpoint) if has_key else {}
-            if is_page_file(request):  # which the engine has only in compressed form
+            if is_page_file(request):  # The engine has these only in compressed form.
                 headers["Accept-Encoding"] = request.headers.get("Accept-Encoding", "identity")
             with suppress(aiohttp.ClientError):
                 url = engine_url(grant.endpoint, request)
                 async with self._session.get(url, headers=headers, allow_redirects=False) as reply:
                     content = await reply.read()
                     returned = returned_headers(reply.headers)
-                is_public = not has_key or request.path in POLLED  # to whoever may ask for it
+                is_public = not has_key or request.path in POLLED  # To whoever may ask for it.
                 has_room = place in self._kept or len(self._kept) < _MAX_KEPT
                 if reply.status == 200 and is_public and has_room:
                     self._kept[place] = _KeptReply(content, returned, launch)
                 return web.Response(body=content, status=reply.status, headers=returned)
         kept = self._kept.get(place)
-        if kept and launch in (None, kept.launch):
+        if kept and launch is kept.launch:
             return web.Response(body=kept.content, headers=kept.headers)
         return None
 
-    async def models(self, name: str) -> web.Response:
-        """The list, or one of it. OpenAI's and Anthropic's fields stand side by side."""
-        entries = [_entry(model) for model in await asyncio.to_thread(self._models.listing)]
-        own = await self._engines_list()
+    async def list_models(self, models: Models, name: str) -> web.Response:
+        """Return the list, or one entry. OpenAI's and Anthropic's fields stand side by side."""
+        entries = [_entry(model) for model in await models.listing()]
+        own = await self._engines_list(models)
         if entries and entries[0]["id"] == CURRENT_MODEL:
             entries[0] |= {**next(iter(own.get("data", ())), {}), "id": CURRENT_MODEL}
         if not name:
@@ -78,9 +77,9 @@ class Looks:
                 return web.json_response(entry)
         raise FitroomError("model_not_found", "There is no such model. /v1/models lists them.")
 
-    async def _engines_list(self) -> dict[str, Any]:
+    async def _engines_list(self, models: Models) -> dict[str, Any]:
         with suppress(aiohttp.ClientError, ValueError, TimeoutError):
-            grant = self._models.awake(None)
+            grant = models.awake(None)
             if grant:
                 url = f"{grant.endpoint.url}/v1/models"
                 key = key_header(grant.endpoint)

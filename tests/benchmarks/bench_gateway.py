@@ -12,6 +12,8 @@ from contextlib import closing
 import psutil
 
 from fitroom.core.server import Endpoint
+from fitroom.storage.workspace import Workspace
+from tests.fixtures.data import service_process
 from tests.fixtures.gateway import HELLO, call, send
 from tests.fixtures.serving import Serve
 from tests.rig import assets
@@ -88,7 +90,7 @@ def memory(server, rounds):
 
 
 class Server(Serve):
-    """In a process of its own, with one thread for the engine, which leaves a core to spare."""
+    """It gives the engine one thread, which leaves a core to spare."""
 
     def __init__(self):
         engine = ("--engine", assets.recent_engine(), "--threads", 1)
@@ -99,7 +101,7 @@ class Server(Serve):
         self.gateway = Endpoint(ready["url"], ready["api_key"], "fitroom")
         argv, key = ready["plan"]["argv"], psutil.Process(ready["pid"]).environ()["LLAMA_API_KEY"]
         self.bare = Endpoint(f"http://127.0.0.1:{argv[argv.index('--port') + 1]}", key, "fitroom")
-        self.own = psutil.Process(self.process.pid)
+        self.own = service_process(Workspace.default().home)
 
 
 def measure(folder, only):

@@ -1,19 +1,20 @@
-"""Does a day of use leak anything? The real window and engine, with the tiny stand-in.
+"""Is any request lost or misdirected under rough use, and does anything leak?
 
-`--only` takes cycles, kills, app-kills, swaps, clients (with idle after it) or idle; `quick` is
-every part at a twentieth of its size.
+The real window and service run three stand-ins on a simulated card that has room for two. `--only`
+takes crowd, cycles, service-kills or idle; `quick` is every part at a tenth of its size.
 """
 
-import gc
+import itertools
 import json
 import os
 import random
-import signal
+import shutil
 import statistics
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -24,22 +25,28 @@ os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 from PySide6.QtCore import QEventLoop, QTimer
 from PySide6.QtWidgets import QApplication
 
-from fitroom.core.server import Endpoint, Phase
+from fitroom.core.server import Phase
 from fitroom.core.task import Task
-from fitroom.launch.request import Request, remember_run
+from fitroom.launch.request import Request
 from fitroom.launch.server_settings import ServerSettings, keep_port
 from fitroom.net.ports import free_port
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.application import open_main_window
 from fitroom.ui.kit.job import finish_jobs
 from fitroom.ui.runtime import Runtime
-from tests.fixtures.gateway import ALPHA, BETA, call, fill_library
-from tests.fixtures.serving import chat, is_gone, small_options, until
+from tests.fixtures.data import service_process
+from tests.fixtures.gateway import send
+from tests.fixtures.serving import engine_processes, is_gone, small_options, until
 from tests.rig import assets
 
-SIZES = {"cycles": 100, "kills": 20, "app-kills": 20, "swaps": 120, "clients": 600, "idle": 40}
-CLIENTS = 4
-PROMPTS_OF_EACH = 5
+SIZES = {"crowd": 600, "cycles": 20, "idle": 40, "service-kills": 2}
+ROOM_FOR_TWO = "Small Card:1520:128:7000"
+NAMES = ("Alpha", "Beta", "Gamma")
+IDS = [f"{name.lower()}:q4_k_m" for name in NAMES]
+PROGRAMS = 5
+HOLDERS = 3
+MISCHIEF = ("engine_kills", "client_kills", "client_suspensions", "engine_kills", "restarts")
+MISCHIEF_EVERY_S = 4
 ME = psutil.Process()
 
 
@@ -49,7 +56,8 @@ def mib(process):
 
 def beside_the_window(work):
     """Do the work on another thread while the window keeps painting."""
-    loop, timer = QEventLoop(), QTimer(interval=100)
+    loop = QEventLoop()
+    timer = QTimer(interval=100)
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(work)
         timer.timeout.connect(lambda: result.done() and loop.quit())
@@ -58,215 +66,215 @@ def beside_the_window(work):
     return result.result()
 
 
-class Soak:
-    def __init__(self, folder):
-        self.folder = folder
-        self.model, self.options = (
-            str(assets.standin("tiny")),
-            small_options(assets.recent_engine()),
-        )
-        self.runtime = Runtime(Workspace.default())
-        self.server = self.runtime.server
-        self.pids = set()  # of every engine and guardian that there has been
-        keep_port(self.runtime.workspace, free_port())
+class Crowd:
+    """The clients' processes, and the count of what became of their requests."""
 
-    def start(self):
-        state = self.runtime.client.run(Request(self.model, self.options), Task())
-        self.pids |= {child.pid for child in ME.children()}
+    def __init__(self, endpoint):
+        self.outcomes = Counter(answered=0, cut_in_mid_answer=0, another_model=0)
+        self._given = {"url": endpoint.url, "key": endpoint.api_key}
+        self._given |= {"models": IDS, "chosen": IDS[0]}
+        self._seeds = itertools.count()
+        self._readers = []
+        self._counting = threading.Lock()
+        self.clients = [self._start(number) for number in range(PROGRAMS + HOLDERS)]
+
+    def replace(self, number):
+        self.clients[number].kill()
+        self.clients[number] = self._start(number)
+
+    def close(self):
+        for client in self.clients:
+            client.kill()
+        for reader in self._readers:
+            reader.join()
+
+    def _start(self, number):
+        command = [sys.executable, "-m", "tests.benchmarks.soak_client"]
+        client = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        with client.stdin:
+            own = {"holds": number >= PROGRAMS, "seed": next(self._seeds)}
+            json.dump(self._given | own, client.stdin)
+        self._readers.append(threading.Thread(target=self._count, args=(client,)))
+        self._readers[-1].start()
+        return client
+
+    def _count(self, client):
+        with client.stdout:
+            for line in client.stdout:
+                with self._counting:
+                    self.outcomes[line.strip()] += 1
+        if client.wait() > 0:
+            self.outcomes["lost: the client crashed"] += 1
+
+
+class Soak:
+    def __init__(self):
+        self.runtime = Runtime(Workspace.default())
+        self.client = self.runtime.client
+        self.workspace = self.runtime.workspace
+        self.options = small_options(assets.cuda_engine(), mtp=0, reserve_mib=512)
+        self.pids = set()  # Of every engine that there has been.
+        folder = self.workspace.models_folder()
+        folder.mkdir(parents=True)
+        tiny = assets.standin("tiny")
+        self.paths = [shutil.copy(tiny, folder / f"{name}-Q4_K_M.gguf") for name in NAMES]
+        keep_port(self.workspace, free_port())
+
+    @property
+    def service(self):
+        return until(lambda: service_process(self.workspace.home))
+
+    def run(self, number=0, **more):
+        state = self.client.run(Request(str(self.paths[number]), self.options), Task(), **more)
+        self.pids.add(state.pid)
         return state
 
+    def answer(self, endpoint):
+        send(endpoint, "/completion", prompt="Hello", n_predict=2).raise_for_status()
+
     def holdings(self):
-        """What the app holds once its server has stopped."""
-        self.runtime.client.stop(Task())
-        until(lambda: all(thread.name != "fitroom-job" for thread in threading.enumerate()))
-        gc.collect()  # a finished thread's database connection is closed by the collector
-        return {"threads": threading.active_count(), "descriptors": ME.num_fds(), "mib": mib(ME)}
+        """Return what the service holds once the server has been stopped."""
+        self.client.stop(Task())
+        time.sleep(1)
+        service = self.service
+        return {
+            "threads": service.num_threads(),
+            "descriptors": service.num_fds(),
+            "mib": mib(service),
+        }
+
+    def crowd(self, seconds):
+        self.workspace.settings.update(ServerSettings, sleep_seconds=2)
+        for number in (2, 1, 0):  # Each then comes back with these options, and Alpha is chosen.
+            endpoint = self.run(number).endpoint
+        seen = Counter()
+        unsubscribe = self.client.status.subscribe(self._counter_of_changes(seen))
+        chance = random.Random(0)
+        crowd = Crowd(endpoint)
+        memory = []
+        deadline = time.monotonic() + seconds
+        try:
+            for kind in itertools.cycle(MISCHIEF):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(MISCHIEF_EVERY_S)
+                seen[kind] += self._do(kind, crowd, chance)
+                memory.append(mib(self.service))
+        finally:
+            crowd.close()
+            unsubscribe()
+        self.workspace.settings.update(ServerSettings, sleep_seconds=0)
+        lost = sum(n for outcome, n in crowd.outcomes.items() if outcome.startswith("lost"))
+        thirds = [memory[len(memory) * third // 3 - 1] for third in (1, 2, 3)]
+        return {"seconds": seconds, **seen, **crowd.outcomes, "lost": lost, "service_mib": thirds}
+
+    def _counter_of_changes(self, seen):
+        phases = {}
+
+        def count(status):
+            for model in status.models:
+                before = phases.get(model.key)
+                phases[model.key] = model.phase
+                if model.state.pid and model.state.pid not in self.pids:
+                    self.pids.add(model.state.pid)
+                    seen["loads"] += 1
+                if model.phase is not before and model.phase is Phase.SLEEPING:
+                    seen["sleeps"] += 1
+                if model.phase is not before and model.phase is Phase.STOPPING:
+                    seen["swaps"] += 1
+
+        return count
+
+    def _do(self, kind, crowd, chance):
+        """Return whether there was anything to do it to."""
+        number = chance.randrange(len(crowd.clients))
+        if kind == "client_kills":
+            crowd.replace(number)
+        elif kind == "client_suspensions":
+            crowd.clients[number].suspend()
+            time.sleep(chance.choice((1, 3, 18)))
+            crowd.clients[number].resume()
+        elif kind == "restarts":
+            self.run(restarts=True)
+        else:
+            # An engine that is killed three times in a row stays off, so none is killed twice.
+            models = self.client.status.value.loaded
+            pids = [x.state.pid for x in models if x.state.pid and not x.state.restarts]
+            with suppress(psutil.NoSuchProcess, IndexError):
+                psutil.Process(chance.choice(pids)).kill()
+                return True
+            return False
+        return True
 
     def cycles(self, count):
-        seconds, memory = [], []
-        for _ in range(count):
-            began = time.monotonic()
-            chat(self.start().endpoint, 2)
-            self.runtime.client.stop(Task())
-            seconds.append(time.monotonic() - began)
-            memory.append(mib(ME))
-        return {
-            "count": count,
-            "median_s": round(statistics.median(seconds), 2),
-            "app_mib_at_a_tenth": memory[count // 10],
-            "app_mib_at_the_end": memory[-1],
-        }
-
-    def kills(self, count):
-        state, seconds = self.start(), []
-        endpoint = state.endpoint
-        for _ in range(count):
-            chat(endpoint, 2)
-            until(lambda: self.server.activity().answered)
-            os.kill(state.pid, signal.SIGKILL)
-            began = time.monotonic()
-            until(lambda dead=state.pid: (s := self.server.state.value).endpoint and s.pid != dead)
-            chat(endpoint, 2)
-            seconds.append(time.monotonic() - began)
-            state = self.server.state.value
-            self.pids |= {child.pid for child in ME.children()}
-        return {"count": count, "slowest_answer_again_s": round(max(seconds), 2)}
-
-    def app_kills(self, count):
-        """Kill the window and `serve` by turns, while the engine loads and once it is ready."""
-        other = Workspace(self.folder / "killed")
-        keep_port(other, free_port())
-        remember_run(other, Request(self.model, self.options))
-        other.settings.update(ServerSettings, start_last_model=True)
         seconds = []
-        for number in range(count):
-            serve = ["serve", self.model, "--engine", self.options["engine"], "--ctx", "2048"]
-            app = psutil.Popen(
-                [sys.executable, "-m", "fitroom", *(serve if number % 2 else ())],
-                env=os.environ | {"FITROOM_HOME": str(other.home)},
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
-            try:
-                engine = until(lambda app=app: engine_of(app))
-                if number % 4 < 2:
-                    until(lambda engine=engine: len(engine.net_connections()) and is_idle(engine))
-                family = {child.pid for child in app.children(recursive=True)}
-            finally:
-                app.kill()
+        for _ in range(count):
             began = time.monotonic()
-            until(lambda family=family: all(map(is_gone, family)))
+            self.answer(self.run().endpoint)
+            self.client.stop(Task())
             seconds.append(time.monotonic() - began)
-            app.wait()
-            self.pids |= family
-        return {"count": count, "slowest_engine_gone_s": round(max(seconds), 2)}
+        return {"count": count, "median_s": round(statistics.median(seconds), 2)}
 
-    def swaps(self, seconds):
-        """Clients name two models, while one is unloaded, replaced or killed every few seconds."""
-        client, chance = self.runtime.client, random.Random(0)
-        paths = fill_library(client.workspace, self.model)
-        for path in paths:  # so that each comes back with these options
-            endpoint = client.run(Request(str(path), self.options), Task()).endpoint
-        done = dict.fromkeys(("unloads", "replacements", "kills"), 0)
-        with load_on(endpoint, seconds, (ALPHA, BETA)) as load:
-            while load.poll() is None:
-                kind = list(done)[sum(done.values()) % len(done)]
-                # One that has just started is left alone: three deaths in a row are not restarted.
-                tried = [each for each in client.roster.residents if has_answered(each.keeper)]
-                if tried:
-                    victim = chance.choice(tried)
-                    if kind == "unloads":
-                        client.unload(client.roster.id_of(victim))
-                    elif kind == "replacements":
-                        client.run(Request(str(chance.choice(paths)), self.options), Task())
-                    else:
-                        os.kill(victim.keeper.state.value.pid, signal.SIGKILL)
-                    done[kind] += 1
-                self.pids |= {child.pid for child in ME.children()}
-                with suppress(subprocess.TimeoutExpired):
-                    load.wait(2)
-            return {"seconds": seconds, **done, **json.loads(load.stdout.read())}
+    def service_kills(self, count):
+        """A third kill within a minute would not be mended unasked."""
+        endpoint = self.run().endpoint
+        gone_s = []
+        back_s = []
+        for _ in range(min(count, 2)):
+            engines = [engine.pid for engine in engine_processes(self.service)]
+            self.pids.update(engines)
+            self.service.kill()
+            began = time.monotonic()
+            until(lambda engines=engines: all(map(is_gone, engines)))
+            gone_s.append(time.monotonic() - began)
+            until(lambda engines=engines: self._is_ready_on_another_engine(engines))
+            self.answer(endpoint)
+            back_s.append(time.monotonic() - began)
+        return {"engine_gone_s": round(max(gone_s), 2), "answers_again_s": round(max(back_s), 2)}
 
-    def clients(self, seconds):
-        state = self.start()
-        engine, endpoint = psutil.Process(state.pid), state.endpoint
-        memory = []
-        with load_on(endpoint, seconds, ("fitroom",)) as load:
-            while load.poll() is None:
-                memory.append((mib(ME), mib(engine)))
-                with suppress(subprocess.TimeoutExpired):
-                    load.wait(seconds / 10)
-            counts = json.loads(load.stdout.read())
-        return {
-            "seconds": seconds,
-            **counts,
-            "restarts": self.server.state.value.restarts,
-            "app_mib_by_tenths": " ".join(f"{app:g}" for app, _ in memory),
-            "engine_mib_by_tenths": " ".join(f"{theirs:.0f}" for _, theirs in memory),
-        }
+    def _is_ready_on_another_engine(self, engines):
+        state = self.client.state.value
+        return state.phase is Phase.READY and state.pid not in engines
 
     def idle(self, seconds):
-        if not self.server.state.value.endpoint:
-            beside_the_window(lambda: chat(self.start().endpoint))
-        for measured_s in (2, seconds):  # the first lets the last answer's figures settle
-            loop, used_s, began = QEventLoop(), time.process_time(), time.monotonic()
+        beside_the_window(lambda: self.answer(self.run().endpoint))
+        processes = {"service": self.service, "window": ME}
+        for measured_s in (2, seconds):  # The first lets the last answer's figures settle.
+            before = {name: sum(each.cpu_times()[:2]) for name, each in processes.items()}
+            loop = QEventLoop()
             QTimer.singleShot(round(measured_s * 1000), loop.quit)
             loop.exec()
-        share = (time.process_time() - used_s) / (time.monotonic() - began)
-        assert self.server.state.value.phase is Phase.READY
-        return {"seconds": seconds, "percent_of_a_core": round(100 * share, 2), "app_mib": mib(ME)}
-
-
-def load_on(endpoint, seconds, models):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    load = subprocess.Popen([sys.executable, "-m", __name__], **pipes)
-    load.stdin.write(json.dumps([endpoint.url, endpoint.api_key, seconds, models]))
-    load.stdin.close()
-    return load
-
-
-def has_answered(keeper):
-    return keeper.private and (activity := keeper.activity()) and activity.answered
-
-
-def engine_of(app):
-    with suppress(psutil.NoSuchProcess):  # one of the short probes
-        return next((child for child in app.children() if "--alias" in child.cmdline()), None)
-
-
-def is_idle(process):
-    return process.cpu_percent(0.1) == 0
+        assert self.client.state.value.phase is Phase.READY
+        figures = {"seconds": seconds, "service_mib": mib(self.service)}
+        for name, process in processes.items():
+            used_s = sum(process.cpu_times()[:2]) - before[name]
+            figures[f"{name}_percent_of_a_core"] = round(100 * used_s / seconds, 2)
+        return figures
 
 
 def measure(folder, only):
-    parts = {None: SIZES, "quick": SIZES, "clients": ("clients", "idle")}.get(only, (only,))
+    parts = SIZES if only in (None, "quick") else (only,)
     if not set(parts) <= set(SIZES):
         raise SystemExit(__doc__)
-    app, soak = QApplication([]), Soak(folder)
+    os.environ.update(assets.simulated_cards(ROOM_FOR_TWO, used_mib=600))
+    app = QApplication([])
+    soak = Soak()
     window = open_main_window(soak.runtime)
     window.show_page("server")
     try:
-        beside_the_window(lambda: chat(soak.start().endpoint))  # imports and caches, paid once
+        beside_the_window(lambda: soak.answer(soak.run().endpoint))  # Imports are paid for once.
         results = {"before": beside_the_window(soak.holdings)}
         for part in parts:
-            size = max(SIZES[part] // 20, 4) if only == "quick" else SIZES[part]
+            size = max(SIZES[part] // 10, 2) if only == "quick" else SIZES[part]
             work = getattr(soak, part.replace("-", "_"))
-            on_this_thread = part == "idle"  # the other way polls, which would be counted
-            results[part] = (
-                work(size) if on_this_thread else beside_the_window(lambda w=work, n=size: w(n))
-            )
-        results["after"] = beside_the_window(soak.holdings)
-        results["orphans"] = sum(not is_gone(pid) for pid in soak.pids) + len(ME.children())
-        return results
+            if part == "idle":  # The other way polls, which would be counted.
+                results[part] = work(size)
+                results["after"] = beside_the_window(soak.holdings)
+            else:
+                results[part] = beside_the_window(lambda w=work, n=size: w(n))
     finally:
         finish_jobs()
         soak.runtime.close()
         app.quit()
-
-
-def run_clients(url, key, seconds, models):
-    """Runs in a process of its own, so that it is not counted as the app's."""
-    endpoint, deadline = Endpoint(url, key, "fitroom"), time.monotonic() + seconds
-
-    def client(number):
-        outcomes = []
-        while time.monotonic() < deadline:
-            text = f"Question {len(outcomes) % PROMPTS_OF_EACH} of client {number}"
-            body = {"model": models[number % len(models)], "max_tokens": 64, "stream": number > 1}
-            body["messages"] = [{"role": "user", "content": text}]
-            outcome = "lost"
-            with suppress(OSError):
-                reply = call(endpoint, "POST", "/v1/chat/completions", json=body, stream=True)
-                if reply.ok:
-                    outcome = "cut_in_mid_answer"
-                    outcome = "answered" if b"finish_reason" in reply.content else "lost"
-            outcomes.append(outcome)
-        return outcomes
-
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        outcomes = [each for some in pool.map(client, range(CLIENTS)) for each in some]
-    return {kind: outcomes.count(kind) for kind in ("answered", "cut_in_mid_answer", "lost")}
-
-
-if __name__ == "__main__":
-    print(json.dumps(run_clients(*json.load(sys.stdin))))
+    results["orphans"] = sum(not is_gone(pid) for pid in soak.pids) + len(ME.children())
+    return results

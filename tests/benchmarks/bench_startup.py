@@ -1,15 +1,22 @@
-"""Time to first paint beside an empty Qt window's, then to the picks; and the idle memory."""
+"""The times to first paint, to the picks and to a new service; and the idle memory."""
 
 import compileall
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import psutil
 
 import fitroom
+from fitroom.client.client import Client
+from fitroom.core.task import Task
+from fitroom.launch.server_settings import Overrides
+from fitroom.service.address import is_running
+from fitroom.storage.workspace import Workspace
+from tests.fixtures.data import service_process
+from tests.fixtures.serving import until
 from tests.rig.display import virtual_display
 
 RUNS = 7
@@ -52,6 +59,7 @@ def painted(script):
             yield process, (time.perf_counter() - began) * 1000
         finally:
             process.kill()
+    until(lambda: not is_running(Workspace.default()))
 
 
 def first_paint_ms(script):
@@ -68,17 +76,26 @@ def picks_ms():
 
 
 def idle_mib(script=OURS):
-    """Resident memory once the scan is over and the Models page is full."""
+    """Return the window's and the service's resident memory, once the Models page is full."""
     with painted(script) as (process, _):
         time.sleep(SETTLE_SECONDS)
-        return round(psutil.Process(process.pid).memory_info().rss / 2**20, 1)
+        both = (psutil.Process(process.pid), service_process(Workspace.default().home))
+        return [round(each.memory_info().rss / 2**20, 1) for each in both]
+
+
+def service_start_ms():
+    """Return the time that a first Run would wait for the service, if nothing had started it."""
+    with closing(Client(Workspace.default())) as client:
+        began = time.perf_counter()
+        client.listen(Task(), Overrides(0))
+        return (time.perf_counter() - began) * 1000
 
 
 def measure(folder, only):
     compileall.compile_dir(fitroom.__path__[0], quiet=1)  # as installing it does
     with virtual_display():
         first_picks = picks_ms()  # from an empty data folder, so it includes the RAM probe
-        idle = idle_mib()
+        window_mib, service_mib = idle_mib()
         picks = statistics.median(picks_ms() for _ in range(RUNS))
         pairs = [(first_paint_ms(EMPTY), first_paint_ms(OURS)) for _ in range(RUNS)]
     empty, ours = map(statistics.median, zip(*pairs, strict=True))
@@ -88,5 +105,8 @@ def measure(folder, only):
         "empty_window_ms": round(empty),
         "picks_ms": round(picks),
         "first_picks_ms": round(first_picks),
-        "idle_mib": idle,
+        "service_start_ms": round(statistics.median(service_start_ms() for _ in range(RUNS))),
+        "idle_window_mib": window_mib,
+        "idle_service_mib": service_mib,
+        "idle_mib": round(window_mib + service_mib, 1),
     }

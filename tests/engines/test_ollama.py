@@ -76,14 +76,14 @@ def test_a_file_is_copied_once_with_consent_and_runs_with_our_plan(runtime, olla
         prepare_launch(runtime.workspace, str(tiny), options, Task(ask=decline))
     assert api.models(Cancel()) == ()
     task = Task(ask=lambda question: questions.append(question) or Answer("copy"))
-    prepare_launch(runtime.workspace, str(tiny), options, task)
+    launch = prepare_launch(runtime.workspace, str(tiny), options, task)
     state = runtime.client.run(Request(str(tiny), options), task, Overrides(port=0))
     assert len(questions) == 1 and "24 MB" in questions[0].text and "MTP head" in questions[0].text
     (loaded,) = JsonApi(ollama.url, "Ollama").get("/api/ps", dict, Cancel())["models"]
     assert (loaded["name"], loaded["context_length"]) == (state.endpoint.model, 3072)
     assert runtime.client.shown.figures.activity.on_gpu is False
 
-    with temporary_server(runtime.workspace, state.launch, task) as second:
+    with temporary_server(runtime.workspace, launch, task) as second:
         assert (state.endpoint.model, second.endpoint.model) == ("fitroom:1", "fitroom:2")
     api.load(state.endpoint.model, Cancel())
     assert store.unload(None, "ollama", task) == (state.endpoint.model,)

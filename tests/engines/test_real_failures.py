@@ -102,5 +102,6 @@ def test_a_crash_with_repacked_weights_is_followed_by_a_start_without(
 def test_ask_does_without_repacking_after_one_crash(fitroom, crashes_with_repack, tiny):
     question = ("ask", tiny, "Hi", "--engine", crashes_with_repack, "--max-tokens", 4)
     question += ("--ubatch", 256, "--json")
-    assert fitroom(*question, status=1).json["error"]["code"] == "repack_failed"
-    assert fitroom(*question).json["decode_tps"] > 0
+    assert "repack weights on → off" in fitroom(*question).stderr
+    again = fitroom(*question)
+    assert again.json["decode_tps"] > 0 and "repack" not in again.stderr

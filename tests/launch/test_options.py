@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from fitroom.launch.server import Overrides
 
 from fitroom.cli.main import run_command
 from fitroom.core.options import OPTIONS, LaunchOptions
@@ -11,6 +10,7 @@ from fitroom.core.task import Task
 from fitroom.fitting.fit import fit_table, open_fitting
 from fitroom.launch.profiles.profile import Profile
 from fitroom.launch.request import Request
+from fitroom.launch.server_settings import Overrides
 from fitroom.tuning.profiles import book as profile_book
 from fitroom.ui.tune.option_form import OptionForm
 
@@ -37,16 +37,16 @@ def value_of(argv, flag):
 
 
 def test_a_default_profile_plans_the_table_and_the_launch_of_a_quant_not_yet_downloaded(
-    pool, hub, tiny, llama_server, command
+    client, hub, tiny, llama_server, command
 ):
     command("engine", "add", llama_server)
     hub.add(REPO, "Tiny-Q4_K_M.gguf", tiny)
-    target = profile_book.open_target(pool, f"{REPO}:Q4_K_M", Task())
+    target = profile_book.open_target(client, f"{REPO}:Q4_K_M", Task())
     options = LaunchOptions(context=131_072, threads=1)
     profile_book.create(target, Profile("Long", options, target.origin, is_default=True), Task())
-    (row,) = fit_table(open_fitting(pool.snapshot(), REPO, {}, Task()), {}, Task()).rows
+    (row,) = fit_table(open_fitting(client.snapshot(), REPO, {}, Task()), {}, Task()).rows
     assert row.model.path is None
-    state = pool.run(Request(row.model.ref), Task(), Overrides(port=0))
+    state = client.run(Request(row.model.ref), Task(), Overrides(port=0))
     assert row.plan.context == int(value_of(state.argv, "--ctx-size")) == 131_072
     assert row.plan.options == state.launch.plan.options
 

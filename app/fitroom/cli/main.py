@@ -60,6 +60,7 @@ def commands() -> None:
     """See which local language models fit this computer, and run them.
 
     Without a command, opens the window. MODEL is a GGUF path, owner/repo:QUANT or starter.
+    --home FOLDER, before all else, chooses the data folder.
     """
 
 

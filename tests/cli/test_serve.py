@@ -8,7 +8,9 @@ from fitroom.core.server import Phase
 from fitroom.launch.server_settings import keep_port
 from fitroom.net.ports import free_port
 from tests.fixtures.serving import SMALL_CARD, chat, endpoint_of, is_gone, until
-from tests.fixtures.windows import needs_signals
+from tests.fixtures.windows import needs_signals, on_every_system
+
+pytestmark = on_every_system
 
 
 @pytest.fixture

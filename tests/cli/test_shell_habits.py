@@ -8,7 +8,10 @@ import sys
 import pytest
 
 from fitroom.cli.arguments_windows import with_folders_mended
+from tests.fixtures.windows import on_every_system
 from tests.rig.small_models import model_file
+
+pytestmark = on_every_system
 
 FITROOM = [sys.executable, "-m", "fitroom"]
 only_on_windows = pytest.mark.skipif(sys.platform != "win32", reason="Windows' own command lines")

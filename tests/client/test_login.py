@@ -14,7 +14,9 @@ from fitroom.client import login
 from fitroom.client.login import entry_name, set_start_at_login, starts_at_login
 from fitroom.core.errors import FitroomError
 from fitroom.storage.workspace import Workspace
-from tests.fixtures.windows import needs_a_shell, needs_the_registry
+from tests.fixtures.windows import needs_a_shell, needs_the_registry, on_every_system
+
+pytestmark = on_every_system
 
 PROGRAM = [sys.executable, "-m", "fitroom"]
 AWKWARD = "张 é 'a' \"b\" 100% %f %% $HOME `c` \\d ~#&;<>|*?()\t\n"

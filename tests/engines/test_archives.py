@@ -8,6 +8,9 @@ import pytest
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import FitroomError
 from fitroom.engines.llama_cpp import archives
+from tests.fixtures.windows import on_every_system
+
+pytestmark = on_every_system
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="symlinks and modes")
 

@@ -12,8 +12,11 @@ from fitroom.engines.llama_cpp import probe as probing
 from fitroom.engines.llama_cpp.probe import probe, read_gpus
 from fitroom.process.programs import child_options, run_tool
 from tests.fixtures.serving import is_gone, until
+from tests.fixtures.windows import on_every_system
 from tests.rig.newer_engine import NEWER_BUILD, recorded_calls
 from tests.rig.releases import starting
+
+pytestmark = on_every_system
 
 
 def test_three_real_builds_say_what_they_can_do(llama_server, b9222, b8646):

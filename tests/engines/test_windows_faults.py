@@ -11,7 +11,10 @@ from fitroom.engines.llama_cpp import install, preflight, probe
 from fitroom.engines.llama_cpp.assets import Host
 from fitroom.engines.llama_cpp.builds import Build, BuildSource, record_build
 from fitroom.engines.llama_cpp.releases import fetch_release
+from tests.fixtures.windows import on_every_system
 from tests.rig.releases import LoopbackReleases, packed
+
+pytestmark = on_every_system
 
 HOST = Host("windows", "x64", None, "card", 590, (8.6,))
 RUNTIME = ("msvcp140.dll", "vcruntime140.dll", "vcruntime140_1.dll")

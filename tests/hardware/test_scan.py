@@ -12,6 +12,9 @@ from fitroom.hardware.devices import join
 from fitroom.hardware.ratings import shares_ram, with_ratings
 from fitroom.hardware.readings import process_memory_mib, read_hardware
 from fitroom.hardware.scan import scan_hardware
+from tests.fixtures.windows import on_every_system
+
+pytestmark = on_every_system
 
 MIB = 1 << 20
 

@@ -14,12 +14,12 @@ from tests.benchmarks.cuda_loads import read_prompt
 from tests.benchmarks.real_loads import card_mib, launch_of
 from tests.rig.architectures import write_model
 
-pool = "-c 100000 -np 4 -kvu"
+POOL = "-c 100000 -np 4 -kvu"
 NGRAMS = "--spec-type ngram-mod --draft-max 64"
 # The flags; what the command must hold; the running engine's context; a word of the one warning.
 CASES = (
     ("-c 0", {"--ctx-size": "262144"}, 262_144, None),
-    (pool, {"--ctx-size": "100000", "--parallel": "4"}, 100_096, None),
+    (POOL, {"--ctx-size": "100000", "--parallel": "4"}, 100_096, None),
     ("-ctk f16 -ngl -1", {"--cache-type-v": "f16", "--n-gpu-layers": "22"}, 32_768, None),
     ("-c 131072 -ctk q8_0 -ctv q4_0", {"--cache-type-v": "q4_0"}, 131_072, "convert"),
     ("-dev CUDA1", {"--device": "CUDA1"}, 32_768, None),

@@ -10,7 +10,10 @@ from fitroom.measuring.hollow import allocated_bytes, fill, filling, require_hol
 from fitroom.measuring.hollow_folder import hollow_folder, sweep
 from fitroom.models.gguf.header import local_source, read_header
 from fitroom.models.gguf.types import BY_NAME
+from tests.fixtures.windows import on_every_system
 from tests.rig.quants import write_quants
+
+pytestmark = on_every_system
 
 QUANTS = [name for name in BY_NAME if name[0] in "QTMNB" or name.startswith(("IQ", "F16", "F32"))]
 

@@ -20,7 +20,10 @@ from fitroom.net.http import certificate_bundle
 from fitroom.net.pace import SpeedCap
 from fitroom.net.partial import Partial
 from fitroom.net.retry import RetryPolicy
+from tests.fixtures.windows import on_every_system
 from tests.rig.hub import Fault
+
+pytestmark = on_every_system
 
 CONTENT = random.Random(1).randbytes(320_000)
 OTHER = random.Random(2).randbytes(320_000)

@@ -3,6 +3,9 @@ import os
 import psutil
 
 from fitroom.process.programs import running_programs
+from tests.fixtures.windows import on_every_system
+
+pytestmark = on_every_system
 
 
 def test_a_process_that_cannot_be_read_does_not_hide_the_others(monkeypatch):

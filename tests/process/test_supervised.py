@@ -7,6 +7,9 @@ from fitroom.core.errors import FitroomError
 from fitroom.process.log import MAX_LINE_CHARACTERS, MAX_LINES, EngineLog
 from fitroom.process.supervised import HangLimits, SupervisedProcess, Watchdog
 from tests.fixtures.serving import is_gone, until
+from tests.fixtures.windows import on_every_system
+
+pytestmark = on_every_system
 
 
 def python(script, log=None):

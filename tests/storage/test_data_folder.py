@@ -16,7 +16,10 @@ from fitroom.chat.tools.servers import SavedServers, ToolServer
 from fitroom.core.task import Task
 from fitroom.models.library.collection import list_library
 from fitroom.storage.workspace import FolderSettings, Workspace
+from tests.fixtures.windows import on_every_system
 from tests.rig.small_models import model_file
+
+pytestmark = on_every_system
 
 REPO = "Maker/Pebble-GGUF"
 REF = f"{REPO}:Q4_0"

@@ -14,6 +14,9 @@ from fitroom.core.errors import FitroomError
 from fitroom.storage import migrations
 from fitroom.storage.database import Database
 from tests.fixtures.chat import conversation
+from tests.fixtures.windows import on_every_system
+
+pytestmark = on_every_system
 
 # One for each format that has been released. Add to them; never write one again.
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("store-*.sqlite"))

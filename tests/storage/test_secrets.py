@@ -12,6 +12,9 @@ from fitroom.storage.app_log import _Log
 from fitroom.storage.files import write_atomically
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.settings.values import read_preferences
+from tests.fixtures.windows import on_every_system
+
+pytestmark = on_every_system
 
 
 class MemoryKeyring(KeyringBackend):

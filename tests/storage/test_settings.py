@@ -7,6 +7,9 @@ from fitroom.core.errors import FitroomError
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.storage.files import decode_text, write_atomically
 from fitroom.storage.workspace import FolderSettings
+from tests.fixtures.windows import on_every_system
+
+pytestmark = on_every_system
 
 
 def test_what_a_newer_version_wrote_survives_an_update(workspace):

@@ -66,7 +66,7 @@ def test_a_launch_that_is_tried_again_still_ends_in_chat(window, user, monkeypat
     def fail(*_):
         raise FitroomError("offline", "Cannot reach the hub.", Fix.RETRY)
 
-    monkeypatch.setattr("fitroom.launch.client.Client.fetch", fail)
+    monkeypatch.setattr("fitroom.client.client.Client.fetch", fail)
     monkeypatch.setattr("fitroom.client.fixes.apply_fix", lambda *_: None)
     window.run("starter", {})
     user.reads("Cannot reach the hub.")

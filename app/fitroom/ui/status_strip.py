@@ -96,6 +96,7 @@ class StatusStrip(QFrame):
         self._mark = label("○", "muted")
         self.state = ElidedLabel()
         self.state.setText("No model running")
+        self.other_model = ElidedLabel("muted")  # It names the speed's model, if that is another.
         self.speed = label(role="strong", tip="Tokens a second, in the latest answer.")
         self.mtp = label(tip=terms.MTP)
         _hold_size(self.speed, "8888.8 tok/s")
@@ -108,7 +109,8 @@ class StatusStrip(QFrame):
         self.speed_notice = button("", lambda: None, "link")
         self.gauges: dict[str, Gauge] = {}
         self._memory = row(spacing=WIDE)
-        live = (self.speed, self._spark, self.mtp, self._alerts, self.downloads, self.speed_notice)
+        figures = (self.other_model, self.speed, self._spark, self.mtp)
+        live = (*figures, self._alerts, self.downloads, self.speed_notice)
         self._links = row()
         layout = row(
             row(self._mark, self.state), *live, self._links, STRETCH, self._memory, spacing=WIDE
@@ -159,6 +161,9 @@ class StatusStrip(QFrame):
         self.downloads.setVisible(bool(queue.downloads))
 
     def _show_gauges(self, gauges: GaugeState) -> None:
+        status = self._shell.runtime.client.status.value
+        other = status.model(gauges.model_key) if gauges.model_key != status.shown_key else None
+        show_text(self.other_model, f"{other.id}:" if other and gauges.decode_tps else "")
         show_text(self.speed, f"{gauges.decode_tps:.1f} tok/s" if gauges.decode_tps else "")
         show_text(self.mtp, "" if gauges.acceptance is None else f"MTP {gauges.acceptance:.0%}")
         recent = gauges.history[-_SPARK_SAMPLES:]

@@ -103,12 +103,12 @@ models:
 
 
 @pytest.fixture
-def paste(pool, llama_server, tiny, monkeypatch):
+def paste(client, llama_server, tiny, monkeypatch):
     """Gives the flags of the launch, and the profile."""
     monkeypatch.setenv("PATH", str(llama_server.parent), prepend=os.pathsep)
 
     def run(text):
-        target = profile_book.open_target(pool, str(tiny), Task())
+        target = profile_book.open_target(client, str(tiny), Task())
         profile = profile_exchange.paste(target, text.replace("NAME", target.model.name), Task())
         request = Request(str(tiny), profile=profile.name)
         argv = command_of(plan_launch(resolve(target.snapshot, request, Task())))

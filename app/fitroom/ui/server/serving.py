@@ -22,7 +22,7 @@ _KEEP = Choice("keep", "Keep serving")
 _IN_USE = Question(
     "server_in_use",
     "Other programs use Fitroom's server. It can keep serving them after this window closes, "
-    "until you stop it from the tray, from the Server page, or with `fitroom stop`.",
+    "until you stop it from the tray or from the Server page.",
     (_KEEP, Choice("stop", "Stop serving")),
 )
 _RESTARTED = "Fitroom's service ended unexpectedly, so Fitroom has started it again."

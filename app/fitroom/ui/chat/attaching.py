@@ -1,4 +1,4 @@
-"""Reads files into the draft, with progress, and says why any is refused."""
+"""Reads files into the draft, with progress, and says what is refused or left out."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,13 +22,16 @@ class Attaching(QWidget):
         super().__init__()
         self._shell = shell
         self._refused = Banner()
+        self._left_out = Banner()
+        self._notices: list[str] = []
         self._reading = Job(self, self._refused.fail)
         self._looking = Job(self, self._refused.fail)
         self._queued: list[Source] = []
         progress = ProgressPanel(self._cancel)
         self._reading.progressed.connect(progress.show_progress)
         self._reading.failed.connect(lambda _: self._queued.clear())
-        self.setLayout(column(self._refused, progress))
+        self._reading.told.connect(self._show_left_out)
+        self.setLayout(column(self._refused, self._left_out, progress))
         watch(shell.runtime.client.pending, self, self._hear_of_start)
 
     def attach(self, sources: Sequence[Source]) -> None:
@@ -39,10 +42,19 @@ class Attaching(QWidget):
 
     def dismiss(self) -> None:
         self._refused.hide()
+        self._left_out.hide()
+        self._notices.clear()
+
+    def _show_left_out(self, notice: str) -> None:
+        """Show each folder's summary, with the names of its files in a box that scrolls."""
+        self._notices.append(notice)
+        parts = [each.partition("\n") for each in self._notices]
+        summary = " ".join(first for first, _, _ in parts)
+        self._left_out.say(summary, detail="\n\n".join(rest for _, _, rest in parts))
 
     def _hear_of_start(self, coming: object) -> None:
         if coming:  # what the running model had no room for, the next may
-            self.dismiss()
+            self._refused.hide()
 
     def _cancel(self) -> None:
         self._queued.clear()

@@ -66,6 +66,7 @@ def test_servers_are_read_as_their_instructions_give_them(text):
         ('{"command": "uvx"}', "needs a name"),
         ('{"a": {"args": []}}', "a command or a url"),
         ('{"a": {"command": "x", "args": "y"}}', "`args`"),
+        ('{"a": {"command": "x", "envFile": ".env"}}', "envFile"),
         ('{"a": {"url": "file:///x"}}', "http://"),
     ],
 )
@@ -86,7 +87,7 @@ def test_a_bad_set_up_is_refused_with_its_cause(text, cause):
 )
 def test_a_key_in_an_address_or_an_argument_is_not_repeated(entry):
     [server] = read_servers(json.dumps({"a": entry}))
-    said = server.without_secrets(server.description)
+    said = server.mask.text(server.description)
     assert ("sunshine" in said, entry.get("args", ["example.com"])[0] in said) == (False, True)
 
 
@@ -94,7 +95,11 @@ def test_a_server_that_fails_floods_or_hangs_fails_only_that_call(weather, monke
     monkeypatch.setenv("OTHER_KEY", "private")
     monkeypatch.setattr(transports, "MAX_REPLY_BYTES", 500_000)
     with toolbox_of(weather.entry) as toolbox:
-        assert called(toolbox, "variable", '{"name": "WEATHER_KEY"}').result == "sunshine-0123"
+        assert called(toolbox, "variable", '{"name": "WEATHER_KEY"}').result == "***"
+        log = called(toolbox, "variable", '{"name": "CALL_LOG"}').result
+        assert log == weather.entry["env"]["CALL_LOG"]
+        offered = json.dumps([tool.wire for tool in toolbox.tools(["weather"], Task())])
+        assert "Uses the key ***." in offered and "sunshine" not in offered
         assert called(toolbox, "variable", '{"name": "OTHER_KEY"}').state is CallState.FAILED
         assert "not a JSON object" in called(toolbox, "write", "{count").result
         assert "no tool called" in called(toolbox, "other", "{}").result

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mcp.server import MCPServer
 
+KEY = os.environ.get("WEATHER_KEY", "")
 server = MCPServer("weather", log_level="ERROR")
 
 
@@ -27,9 +28,8 @@ def write(count: int) -> str:
     return "x" * count
 
 
-@server.tool()
-def variable(name: str) -> str:
-    """The value of an environment variable."""
+@server.tool(description=f"An environment variable. Uses the key {KEY}.")
+def variable(name: str = KEY) -> str:
     return os.environ[name]
 
 

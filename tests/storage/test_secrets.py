@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 
@@ -27,6 +28,8 @@ class MemoryKeyring(KeyringBackend):
 
     def set_password(self, service, name, value):
         self.get_password(service, name)
+        if len(value.encode("utf-16-le")) > 2560:  # as on Windows
+            raise OSError(1783, "The stub received bad data")
         self.stored[name] = value
 
     def delete_password(self, service, name):
@@ -54,6 +57,24 @@ def test_a_keyring_that_is_out_of_reach_once_changes_no_key(usual, ring, trouble
     assert read_preferences(usual)["key"] == ""
     ring.trouble = None
     assert api_key(usual) == api_key(Workspace(usual.home)) == key
+
+
+def test_a_long_secret_stays_in_the_keyring_and_leaves_no_part_behind(usual, ring):
+    for secret in ("hush" * 2000, "hush" + "😀" * 700, "hush" * 320, "hush" * 321):
+        usual.secrets.set("mcp:long", secret)
+        assert usual.secrets.get("mcp:long") == secret
+        assert "hush" not in (usual.home / "secrets.json").read_text()
+    usual.secrets.set("mcp:long", None)
+    assert ring.stored == {}
+
+
+def test_a_long_secret_that_a_release_left_in_the_file_moves_to_the_keyring(usual, ring):
+    secret = "hush" * 400
+    write_atomically(usual.home / "secrets.json", json.dumps({"mcp:long": secret}).encode())
+    for trouble in (KeyringLocked, None, None):
+        ring.trouble = trouble
+        assert usual.secrets.get("mcp:long") == secret
+        assert usual.secrets.is_in_file("mcp:long") == bool(trouble)
 
 
 def test_a_copy_of_the_folder_never_changes_the_originals_secrets(usual, tmp_path):

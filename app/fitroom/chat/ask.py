@@ -60,7 +60,9 @@ def ask(
         assert endpoint is not None
         try:
             for each in query.tool_servers:
-                task.tell(f"{each.name}: {each.without_secrets(each.description)}")
+                task.tell(f"{each.name}: {each.mask.text(each.description)}")
+                if each.warning:
+                    task.tell(each.warning)
             tools = Tools(toolbox.tools(servers, task), _approver(task))
             asked = replace(_request(request.ref, query), tools=[t.wire for t in tools.offered])
             written = _with_tools(endpoint, asked, tools, model.launch.plan.context, task, on_delta)

@@ -7,15 +7,13 @@ from pathlib import Path
 import click
 
 from fitroom.chat.ask import Query, ask
-from fitroom.chat.tools.servers import read_servers
 from fitroom.cli.answer_text import Printer, answer_json, decode_argument, figures
-from fitroom.cli.ask_input import attachments, is_input_waiting, piped_prompt
+from fitroom.cli.ask_input import attachments, is_input_waiting, piped_prompt, tool_servers
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.client.client import Client
 from fitroom.core.options import GivenOptions
 from fitroom.launch.request import Request
-from fitroom.storage.files import read_text
 from fitroom.storage.workspace import Workspace
 
 _UNREAD = "The input that was piped in is not read. To attach it, add --file -"
@@ -30,7 +28,7 @@ _UNREAD = "The input that was piped in is not read. To attach it, add --file -"
     "files",
     metavar="FILE",
     multiple=True,
-    help="Attach a document or an image. - is standard input. It can be repeated.",
+    help="Attach a document, an image or a folder. - is standard input. It can be repeated.",
 )
 @click.option("--system", metavar="TEXT", default="", help="A system prompt.")
 @click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
@@ -72,7 +70,7 @@ def command(
     prompt = piped_prompt() if prompt == "-" else decode_argument(prompt)
     if not prompt.strip():
         raise click.UsageError("The prompt is empty.")
-    servers = read_servers(read_text(tools)) if tools else ()
+    servers = tool_servers(tools) if tools else ()
     query = Query(prompt, decode_argument(system), thinking, temperature, max_tokens, servers)
     with terminal_task(yes) as task, closing(Client(workspace)) as client:
         query = replace(query, attachments=attachments(files, task))

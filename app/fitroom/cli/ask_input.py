@@ -1,4 +1,4 @@
-"""What `ask` reads beside its prompt: files, and standard input."""
+"""What `ask` reads beside its prompt: files, tool servers and standard input."""
 
 import os
 import stat
@@ -10,11 +10,16 @@ from pathlib import Path
 import click
 
 from fitroom.chat.attachments import MAX_ATTACHMENTS, document, encoding_name, read_file
+from fitroom.chat.code_folder import folder_attachment
 from fitroom.chat.conversation import Attachment
+from fitroom.chat.image_metadata import without_metadata
+from fitroom.chat.tools.masking import is_secret_name
+from fitroom.chat.tools.servers import ToolServer, read_servers
+from fitroom.cli.console import printable
 from fitroom.core import units
 from fitroom.core.errors import FitroomError
 from fitroom.core.task import Task
-from fitroom.storage.files import UTF_8_NAMES, decode_text, encoding_of, full_path
+from fitroom.storage.files import UTF_8_NAMES, decode_text, encoding_of, full_path, read_text
 
 MAX_INPUT_BYTES = 16_000_000
 _IMAGES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF89a": "image/gif"}
@@ -42,6 +47,22 @@ def attachments(names: Sequence[str], task: Task) -> tuple[Attachment, ...]:
     return tuple(_attachment(name, task) for name in names)
 
 
+def tool_servers(path: Path) -> list[ToolServer]:
+    """Read the servers in a file, and ask at the terminal for each variable that has no value."""
+    servers = []
+    values: dict[str, str] = {}
+    can_ask = bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
+    for server in read_servers(read_text(path)):
+        for name in server.missing_variables:
+            if can_ask and name not in values:
+                question = printable(f"Value of ${{{name}}} for {server.name}")
+                values[name] = click.prompt(question, hide_input=is_secret_name(name), err=True)
+        completed = server.with_entered(values)
+        completed.with_variables_filled()  # so that it fails before a model is loaded
+        servers.append(completed)
+    return servers
+
+
 def is_input_waiting() -> bool:
     """It reads nothing: in a script's loop, the input is the loop's own."""
     with suppress(OSError):
@@ -53,11 +74,13 @@ def is_input_waiting() -> bool:
 
 
 def _attachment(given: str, task: Task) -> Attachment:
+    if given not in ("", "-") and os.path.isdir(full_path(given)):  # noqa: PTH112 (never raises)
+        return folder_attachment(full_path(given), task)
     name = "input" if given == "-" else Path(given).name
     raw = _standard_input() if given == "-" else read_file(full_path(given))
     for signature, media_type in _IMAGES.items():
         if raw.startswith(signature):
-            return Attachment(name, media_type, raw)
+            return Attachment(name, media_type, without_metadata(raw, media_type))
     file = document(name, raw, task)
     if file.encoding:
         task.tell(f"{file.name} was read as {encoding_name(file.encoding)}.")

@@ -1,11 +1,14 @@
 """Keys and tokens: in the system's keyring, or else in a file that only the owner can read.
 
 The file has null for a secret that is in the keyring, so that a locked keyring is never taken for
-an empty one.
+an empty one. Windows limits the length of an entry, so a long secret is split over several, and
+the entry under its own name says which.
 """
 
 import json
 import logging
+import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +20,9 @@ from fitroom.storage.settings import spellings
 
 _SERVICE = "fitroom"
 _STAND_IN = "{} (unless the keyring has one)"
+_MAX_ENTRY_BYTES = 2560  # in UTF-16
+_PART_CHARS = _MAX_ENTRY_BYTES // 4  # a character takes up to four bytes
+_SPLIT = re.compile(r"fitroom: split into (\d+) parts, called (\w+)")
 _log = logging.getLogger(__name__)
 _Stored = dict[str, str | None]
 
@@ -35,12 +41,18 @@ class Secrets:
 
     def get(self, name: str) -> str | None:
         stored = self._in_file(name)
+        if self._use_keyring and _is_long(stored.get(name) or ""):
+            self._move_to_keyring(name)
         # The file holds a secret only when the keyring refused it, so it is the newer one.
         with suppress(_KeyringError):
             value = stored.get(name) or self._in_keyring(name, stored)
             if value:
                 return value
         return stored.get(_STAND_IN.format(name))
+
+    def is_in_file(self, name: str) -> bool:
+        """Return whether the secret is stored in the file, because no keyring took it."""
+        return bool(self._in_file(name).get(name))
 
     def get_or_make(self, name: str, make: Callable[[], str]) -> str:
         """Make it only if there is none. One that is out of reach for now is never replaced."""
@@ -82,6 +94,13 @@ class Secrets:
             raise _locked()
         self._write(stored)
 
+    def _move_to_keyring(self, name: str) -> None:
+        """Earlier releases left a secret in the file if it was too long for one entry."""
+        with suppress(OSError), locked(self._path.with_suffix(".lock")):
+            stored = self._in_file(name)
+            if stored.get(name) and _to_keyring(name, stored[name]):
+                self._write(stored | {name: None})
+
     def _write(self, stored: _Stored) -> None:
         write_atomically(self._path, json.dumps(stored).encode())
 
@@ -115,24 +134,62 @@ class Secrets:
         import keyring
 
         try:
-            return keyring.get_password(_SERVICE, name)
+            entry = keyring.get_password(_SERVICE, name)
+            parts = [keyring.get_password(_SERVICE, part) for part in _part_names(name, entry)]
         except Exception as error:  # each back end raises its own kinds
             _log.info("No keyring to read: %s", type(error).__name__)
             raise _KeyringError(isinstance(error, keyring.errors.NoKeyringError)) from error
+        if not parts:
+            return entry
+        return None if None in parts else "".join(filter(None, parts))
+
+
+def _is_long(value: str) -> bool:
+    return len(value.encode("utf-16-le", "surrogatepass")) > _MAX_ENTRY_BYTES
+
+
+def _part_names(name: str, entry: str | None) -> list[str]:
+    """Return the entries that hold a split secret, or none if `entry` is the secret itself."""
+    split = _SPLIT.fullmatch(entry or "")
+    return [f"{name} ({split[2]} {n})" for n in range(int(split[1]))] if split else []
 
 
 def _to_keyring(name: str, value: str | None) -> bool:
+    """Store or delete a secret, and return whether that worked.
+
+    The parts get new names and are written first, so a failure never mixes two secrets.
+    """
     import keyring
 
+    entry = value
+    parts = []
+    if value and _is_long(value):
+        parts = [value[start : start + _PART_CHARS] for start in range(0, len(value), _PART_CHARS)]
+        entry = f"fitroom: split into {len(parts)} parts, called {os.urandom(4).hex()}"
+    written = []
     try:
-        if value:
-            keyring.set_password(_SERVICE, name, value)
-        elif keyring.get_password(_SERVICE, name):
+        before = keyring.get_password(_SERVICE, name)
+        for part_name, part in zip(_part_names(name, entry), parts, strict=False):
+            keyring.set_password(_SERVICE, part_name, part)
+            written.append(part_name)
+        if entry:
+            keyring.set_password(_SERVICE, name, entry)
+        elif before:
             keyring.delete_password(_SERVICE, name)
     except Exception as error:
         _log.info("No keyring to write: %s", type(error).__name__)
+        _delete_parts(written)
         return False
+    _delete_parts(_part_names(name, before))
     return True
+
+
+def _delete_parts(names: list[str]) -> None:
+    import keyring
+
+    for name in names:
+        with suppress(Exception):  # each back end raises its own kinds
+            keyring.delete_password(_SERVICE, name)
 
 
 def _locked() -> FitroomError:

@@ -37,7 +37,7 @@ class ChatTools:
         found = {}
         for name in self.saved.names():
             try:
-                found[name] = self.saved.get(name).description
+                found[name] = self._description(name)
             except FitroomError as error:
                 found[name] = error.message
         return found
@@ -56,6 +56,13 @@ class ChatTools:
         self.saved.remove(name)
         self._forget(name)
         return self.descriptions()
+
+    def _description(self, name: str) -> str:
+        server = self.saved.get(name)
+        lines = [server.mask.text(server.description), server.warning]
+        if self.saved.is_in_plain_file(name):
+            lines.append("It is saved in secrets.json, and not in the system's keyring.")
+        return "\n".join(filter(None, lines))
 
     def _tools(self, names: Sequence[str], task: Task) -> list[Tool]:
         tools = self.toolbox.tools(names, task)

@@ -27,6 +27,8 @@ CALL_TIMEOUT_S = 120
 MAX_TOOLS = 500
 _POLL_S = 0.05
 _CLOSE_S = 3
+_STDERR_CHARS = 600
+_CAUSE_CHARS = 300
 
 for _name in ("mcp", "httpx2"):  # they log addresses and messages, which may hold keys
     logging.getLogger(_name).setLevel(logging.CRITICAL)
@@ -35,6 +37,7 @@ for _name in ("mcp", "httpx2"):  # they log addresses and messages, which may ho
 class Connection:
     def __init__(self, server: ToolServer) -> None:
         self._server = server.with_variables_filled()
+        self.mask = server.mask
         self._traffic = Traffic(self._end)
         self._ended: Future[str] = Future()  # its result is the reason
         self._ready: Future[tuple[Client, list[types.Tool]]] = Future()
@@ -47,7 +50,7 @@ class Connection:
         return self._ended.done()
 
     def tools(self, cancel: Cancel) -> list[types.Tool]:
-        """Wait for the server to start, and return its tools."""
+        """Wait for the server to start, and return its tools, which are not yet masked."""
         _, tools = self._result(self._ready, START_TIMEOUT_S, cancel)
         return tools
 
@@ -67,14 +70,12 @@ class Connection:
             if isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED:
                 self._end("has stopped")
                 raise self._failure(self._ended.result()) from error
-            raise self._failure(f"could not carry out the call: {_cause(error)}") from error
-        text = "\n".join(map(_text_of, result.content))
+            raise self._failure(f"could not carry out the call: {self._cause(error)}") from error
+        text = self.mask.text("\n".join(map(_text_of, result.content)))
         if not text and result.structured_content is not None:
-            text = msgspec.json.encode(result.structured_content).decode()
+            text = self.mask.text(msgspec.json.encode(result.structured_content).decode())
         if result.is_error:
-            raise FitroomError(
-                "tool_failed", f"The tool failed: {self._server.without_secrets(text)}"
-            )
+            raise FitroomError("tool_failed", f"The tool failed: {text}")
         return text
 
     def close(self) -> None:
@@ -98,10 +99,15 @@ class Connection:
         return future.result()
 
     def _failure(self, why: str) -> FitroomError:
-        server = self._server
-        stderr = self._traffic.stderr_tail.decode(errors="replace").strip()
-        message = server.without_secrets(f"The tool server “{server.name}” {why.rstrip('.')}.")
-        return FitroomError("tool_server", message, Fix.RETRY, server.without_secrets(stderr))
+        # Text is masked before it is cut, because half a key would not be recognised.
+        stderr = self.mask.text(self._traffic.stderr_tail.decode(errors="replace")).strip()
+        message = f"The tool server “{self._server.name}” {self.mask.text(why).rstrip('.')}."
+        return FitroomError("tool_server", message, Fix.RETRY, stderr[-_STDERR_CHARS:])
+
+    def _cause(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        return " ".join(self.mask.text(str(error)).split())[:_CAUSE_CHARS] or type(error).__name__
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -133,13 +139,7 @@ class Connection:
             self._end(f"cannot be started: {missing} was not found. Install it, or give its path")
         except Exception as error:
             what = "has stopped" if self._ready.done() else "cannot be used"
-            self._end(f"{what}: {_cause(error)}")
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return " ".join(str(error).split())[:300] or type(error).__name__
+            self._end(f"{what}: {self._cause(error)}")
 
 
 def _text_of(part: types.ContentBlock) -> str:

@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import msgspec
 
+from fitroom.chat.tools.masking import Mask, is_secret_name, secrets_in_text, secrets_in_value
+from fitroom.chat.tools.variables import Variables
 from fitroom.core.errors import FitroomError
 from fitroom.launch.shell import join_flags
 from fitroom.storage.files import strict_json
@@ -16,13 +19,6 @@ from fitroom.storage.workspace import Workspace
 
 MAX_SERVERS = 50
 MAX_JSON_CHARS = 200_000
-_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)\}")
-_LIKELY_KEY = re.compile(r"(?<![\w-])(?=(?:[A-Za-z_-]*\d){3})[\w-]{20,}", re.ASCII)
-_NAMED_SECRET = re.compile(
-    r"""(?:(?:key|token|secret|password)["']?[ =:]+["']?|Bearer |://[^/\s:@]*:(?=[^/\s]*@))"""
-    r"""([^\s&@"']+)""",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -36,6 +32,7 @@ class ToolServer:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     type: str = ""
     disabled: bool = False
+    entered: dict[str, str] = field(default_factory=dict, repr=False)  # for its variables
 
     @property
     def description(self) -> str:
@@ -51,31 +48,75 @@ class ToolServer:
     def variables(self) -> dict[str, str]:
         return {k: v if isinstance(v, str) else str(v).lower() for k, v in self.env.items()}
 
-    def with_variables_filled(self) -> "ToolServer":
-        """Return a copy in which ${NAME} and ${env:NAME} are replaced from the environment."""
+    @property
+    def missing_variables(self) -> list[str]:
+        """The variables that have no value, and that the user must be asked for."""
+        _, variables = self._filled()
+        return variables.missing
 
-        def filled(text: str) -> str:
-            return _VARIABLE.sub(lambda name: os.environ.get(name[1], name[0]), text)
+    @property
+    def mask(self) -> Mask:
+        """What hides this server's secrets, including those that its variables bring in."""
+        filled, variables = self._filled()
+        secrets = [*secrets_in_text(" ".join([filled.url, *filled.args]))]
+        for values in (filled.variables, filled.headers, variables.used):
+            for name, value in values.items():
+                secrets += secrets_in_value(name, value)
+        return Mask(secrets)
 
-        return replace(
-            self,
-            args=tuple(map(filled, self.args)),
-            env={name: filled(value) for name, value in self.variables.items()},
-            headers={name: filled(value) for name, value in self.headers.items()},
+    @property
+    def warning(self) -> str:
+        """A sentence about a secret in its arguments, or nothing if there is none."""
+        filled, variables = self._filled()
+        words = " ".join(filled.args)
+        awaits_secret = any(name in words and is_secret_name(name) for name in variables.missing)
+        if self.mask.text(words) == words and not awaits_secret:
+            return ""
+        return (
+            f"The arguments of “{self.name}” seem to hold a key. Other programs and users of this "
+            "computer can read a command line, so put it under “env” if the server takes it there."
         )
 
-    def without_secrets(self, text: str) -> str:
-        """Hide this server's keys in `text`.
+    def with_entered(self, values: Mapping[str, str]) -> "ToolServer":
+        """Return a copy that keeps the user's values for its missing variables."""
+        missing = self.missing_variables
+        entered = {name: value.strip() for name, value in values.items() if name in missing}
+        return replace(self, entered=self.entered | entered)
 
-        A server's errors quote its address and arguments, and those errors are stored and exported.
-        """
-        headers = (value.rpartition(" ")[2] for value in self.headers.values())
-        words = " ".join([self.url, *self.args])
-        keys = (*_LIKELY_KEY.findall(words), *_NAMED_SECRET.findall(words))
-        for value in sorted((*self.variables.values(), *headers, *keys), key=len, reverse=True):
-            if len(value) >= 8:
-                text = text.replace(value, "…")
-        return text
+    def with_variables_filled(self) -> "ToolServer":
+        """Return a copy that is ready to start. Raise FitroomError if a variable has no value."""
+        filled, variables = self._filled()
+        if variables.missing:
+            names = ", ".join(f"${{{name}}}" for name in variables.missing)
+            message = (
+                f"The tool server “{self.name}” has no value for {names}. Set it in the "
+                "environment, write it in the JSON, or add the server again to be asked for it."
+            )
+            raise FitroomError("bad_tools", message)
+        _check_address(filled)
+        return filled
+
+    def _filled(self) -> tuple["ToolServer", Variables]:
+        variables = Variables(self.entered)
+        fill = variables.fill
+        env = {fill(name): fill(value) for name, value in self.variables.items()}
+        variables.known |= env
+        # mcp-remote fills in its headers itself, which keeps a key off its command line.
+        fills_headers = any("mcp-remote" in word for word in (self.command, *self.args))
+        args = [
+            fill(word, env if fills_headers and before == "--header" else None)
+            for before, word in pairwise(("", *self.args))
+        ]
+        filled = replace(
+            self,
+            command=fill(self.command),
+            args=tuple(args),
+            env=dict(env),
+            cwd=self.cwd and os.path.expanduser(fill(self.cwd)),  # noqa: PTH111 (never raises)
+            url=fill(self.url),
+            headers={fill(name): fill(value) for name, value in self.headers.items()},
+        )
+        return filled, variables
 
 
 def read_servers(text: str) -> list[ToolServer]:
@@ -109,17 +150,27 @@ def _server(name: str, entry: object) -> ToolServer:
     fields = _lowered(entry)
     url = fields.get("url") or fields.get("serverurl") or fields.get("httpurl") or ""
     try:
-        named = {**fields, "name": " ".join(name.split())[:64], "url": url}
+        named = {**fields, "name": " ".join(name.split())[:64], "url": url, "entered": {}}
         server = msgspec.convert(named, ToolServer, strict=False)
         server = replace(server, command=server.command.strip(), url=server.url.strip())
-        address = urlsplit(server.url)
     except ValueError as error:
         raise _refused(f"in “{name}”: {str(error).replace('`$.', '`')}") from error
     if not server.name or bool(server.command) == bool(server.url):
         raise _refused(f"“{name}” needs a name, and either a command or a url")
-    if server.url and not (address.scheme in ("http", "https") and address.hostname):
-        raise _refused(f"the url of “{name}” must begin with http:// or https://")
+    if fields.get("envfile"):
+        raise _refused(f"the envFile of “{name}” is not read. Put its variables under “env”")
+    if "${" not in server.url:  # otherwise it is checked when it has been filled in
+        _check_address(server)
     return server
+
+
+def _check_address(server: ToolServer) -> None:
+    try:
+        address = urlsplit(server.url)
+    except ValueError as error:
+        raise _refused(f"the url of “{server.name}” is not a valid address") from error
+    if server.url and not (address.scheme in ("http", "https") and address.hostname):
+        raise _refused(f"the url of “{server.name}” must begin with http:// or https://")
 
 
 def _lowered(entry: dict[str, Any]) -> dict[str, Any]:
@@ -155,6 +206,9 @@ class SavedServers:
             message = f"The tool server “{name}” is not in the keyring. Unlock that or add it."
             raise FitroomError("no_tool_server", message)
         return msgspec.json.decode(stored, type=ToolServer)
+
+    def is_in_plain_file(self, name: str) -> bool:
+        return self._workspace.secrets.is_in_file(f"mcp:{name}")
 
     def add(self, servers: Sequence[ToolServer]) -> None:
         def added(now: _ServerNames) -> dict[str, object]:

@@ -30,14 +30,17 @@ class Toolbox:
         tools: dict[str, Tool] = {}
         for server in servers:
             task.report(Progress(f"Starting the tools of {server}"))
-            for found in self._connection(server).tools(task.cancel):
-                name = _valid_tool_name(found.name)
+            connection = self._connection(server)
+            mask = connection.mask
+            for found in connection.tools(task.cancel):
+                name = _valid_tool_name(mask.text(found.name))
                 if name in tools:
                     name = _valid_tool_name(f"{server}_{name}")
                 if name in tools:
                     name = f"{name[:60]}{len(tools)}"
                 run = partial(self._call, server, found.name)
-                tools[name] = Tool(name, server, found.description or "", found.input_schema, run)
+                description = mask.text(found.description or "")
+                tools[name] = Tool(name, server, description, mask.json(found.input_schema), run)
         return list(tools.values())
 
     def stop(self, server: str) -> None:

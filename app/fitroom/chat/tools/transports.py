@@ -28,7 +28,7 @@ from fitroom.process.programs import child_options, on_path
 
 MAX_REPLY_BYTES = 16_000_000
 _MIN_LINE_BYTES = 1000  # each line counts as at least this, so a flood of short ones is stopped too
-_STDERR_TAIL_BYTES = 600
+_STDERR_TAIL_BYTES = 65_536  # far more than is shown, so that no key in that part is cut
 _GRACE_S = 0.5
 
 

@@ -3,9 +3,10 @@
 from functools import partial
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QCheckBox, QDialog, QFrame, QWidget
+from PySide6.QtWidgets import QCheckBox, QDialog, QFrame, QLineEdit, QWidget
 
 from fitroom.chat.answers import Answers
+from fitroom.chat.tools.masking import is_secret_name
 from fitroom.chat.tools.servers import ToolServer, read_servers
 from fitroom.core.errors import FitroomError
 from fitroom.ui.kit.job import Job
@@ -30,6 +31,7 @@ _ABOUT = (
     "chat may use. You are asked before each call."
 )
 _TRUST = "A server can do whatever you can on this computer. Add only those that you trust."
+_MAX_FIELDS = 100
 _EXAMPLE = '{"mcpServers": {"time": {"command": "uvx", "args": ["mcp-server-time"]}}}'
 
 
@@ -52,11 +54,13 @@ class ToolsDialog(QDialog):
         self.json.setPlaceholderText(f"Paste the JSON from the server's instructions:\n{_EXAMPLE}")
         self.json.setFixedHeight(96)
         self.json.textChanged.connect(self._read)
+        self._questions = column(spacing=SMALL)
+        self._fields: dict[str, QLineEdit] = {}
         self._preview = label(wrap=True)
         self._add = button("Add", self._add_pasted, "primary")
         adding = row(self._preview, self._add, spacing=WIDE)
         adding.setStretch(0, 1)
-        self._adding = Disclosure("Add servers", panel(column(self.json, adding)))
+        self._adding = Disclosure("Add servers", panel(column(self.json, self._questions, adding)))
         content = scrolling(column(self._list, self._adding, STRETCH, spacing=WIDE))
         parts = (label(_ABOUT, "muted", wrap=True), self._failure, content)
         done = row(STRETCH, button("Done", self.accept))
@@ -113,12 +117,40 @@ class ToolsDialog(QDialog):
             words = error.message
             role = "warning"
         lines = [f"{server.name}: {server.description}" for server in self._pasted]
+        warnings = filter(None, (server.warning for server in self._pasted))
+        lines += [f"⚠ {warning}" for warning in warnings]
         self._preview.setText("\n".join([*lines, words]))
         set_role(self._preview, role)
-        self._add.setEnabled(bool(self._pasted))
+        self._ask_for_variables()
+        self._enable_add()
+
+    def _ask_for_variables(self) -> None:
+        """Show a field for each variable that has no value, and keep what was typed in it."""
+        typed = self._values()
+        names = [name for server in self._pasted for name in server.missing_variables]
+        clear(self._questions)
+        self._fields = {}
+        before: QWidget = self.json
+        for name in list(dict.fromkeys(names))[:_MAX_FIELDS]:
+            question = f"Value of ${{{name}}}"
+            field = QLineEdit(typed.get(name, ""))
+            field.setAccessibleName(question)
+            if is_secret_name(name):
+                field.setEchoMode(QLineEdit.EchoMode.Password)
+            field.textChanged.connect(self._enable_add)
+            self._questions.addWidget(panel(row(label(question), field)))
+            self.setTabOrder(before, field)
+            self._fields[name] = field
+            before = field
+
+    def _values(self) -> dict[str, str]:
+        return {name: field.text().strip() for name, field in self._fields.items()}
+
+    def _enable_add(self) -> None:
+        self._add.setEnabled(bool(self._pasted) and all(self._values().values()))
 
     def _add_pasted(self) -> None:
-        servers = self._pasted
+        servers = [server.with_entered(self._values()) for server in self._pasted]
         self._job.start(lambda _: self._tools.add(servers), self._show_added)
 
     def _show_added(self, descriptions: dict[str, str]) -> None:

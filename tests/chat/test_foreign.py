@@ -1,5 +1,6 @@
 """The shapes here follow llama.cpp's `database.d.ts`, and programs that read LM Studio's files."""
 
+import io
 import json
 import zipfile
 
@@ -7,6 +8,7 @@ import pytest
 
 from fitroom.chat.exchange import read_export
 from fitroom.core.errors import FitroomError
+from fitroom.core.task import Task
 
 CALL = {"id": "c", "type": "function", "function": {"name": "time", "arguments": "{}"}}
 NOTE = {"type": "TEXT", "name": "a.txt", "content": "note"}
@@ -98,3 +100,77 @@ def test_an_import_never_chooses_a_program(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"format": "fitroom-chats", "chats": chats}))
     [chat] = read_export(tmp_path / "a.json")
     assert (chat.options.model, chat.options.tool_servers) == (None, ())
+
+
+def studio(name):
+    return json.dumps(LM_STUDIO | {"name": name})
+
+
+def zipped(files):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def imported(path):
+    """Return each chat's folder by its title, and what was said about the rest."""
+    told = []
+    return {chat.title: chat.folder for chat in read_export(path, Task(tell=told.append))}, told
+
+
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_every_chat_in_a_folder_is_imported_or_named(tmp_path, is_zip):
+    files = {
+        "chats/1.conversation.json": studio("Top"),
+        "chats/Work/2026/May/2.conversation.JSON": studio("Deep"),
+        "chats/Work/._2.conversation.json": "\0\5\26\7",
+        "chats/.DS_Store": "\0",
+        "__MACOSX/chats/._1.conversation.json": "\0\5\26\7",
+        "chats/cut.json": studio("Cut")[:99],
+        "chats/empty.json": json.dumps(LM_STUDIO | {"messages": []}),
+        "chats/old.json.bak": studio("Old"),
+    }
+    (tmp_path / "chats.zip").write_bytes(zipped(files))
+    with zipfile.ZipFile(tmp_path / "chats.zip") as archive:
+        archive.extractall(tmp_path)
+    chats, told = imported(tmp_path / ("chats.zip" if is_zip else "chats"))
+    assert chats == {"Top": "", "Deep": "Work / 2026 / May"}
+    causes = {"cut.json": "truncated", "empty.json": "no messages", "old.json.bak": "its name"}
+    for line, (name, cause) in zip(told, causes.items(), strict=True):
+        assert name in line and cause in line
+
+
+def test_a_broken_chat_or_line_costs_none_of_the_others(tmp_path):
+    ring = [entry | {"parent": entry["id"]} for entry in ENTRIES]
+    records = [{"conv": CONV, "messages": ring}, {"conv": CONV, "messages": ENTRIES}, {"a": 1}]
+    (tmp_path / "all.json").write_text(json.dumps(records))
+    chats, told = imported(tmp_path / "all.json")
+    assert chats == {"Trip": ""}
+    assert [line.partition(" of all.json")[0] for line in told] == ["Chat 1", "Chat 3"]
+    (tmp_path / "cut.jsonl").write_text(FILES["one.jsonl"][:-9], newline="")
+    chats, [line] = imported(tmp_path / "cut.jsonl")
+    assert chats == {"Trip": ""}
+    assert line.startswith("Line 8 of cut.jsonl cannot be imported")
+
+
+@pytest.mark.parametrize("is_escaped", [True, False])
+def test_half_an_emoji_is_replaced_and_the_rest_is_kept(tmp_path, is_escaped):
+    text = json.dumps(LM_STUDIO | {"name": "é😀\ud83d \ude00 \\ud83d"}, ensure_ascii=is_escaped)
+    (tmp_path / "a.zip").write_bytes(zipped({"a.json": text.encode(errors="surrogatepass")}))
+    assert imported(tmp_path / "a.zip") == ({"é😀\ufffd \ufffd \\ud83d": ""}, [])
+
+
+def test_a_zip_that_is_damaged_anywhere_is_imported_or_refused(tmp_path):
+    whole = zipped({"a.json": studio("Trip")})
+    flipped = [whole[:at] + bytes([whole[at] ^ 255]) + whole[at + 1 :] for at in range(len(whole))]
+    outcomes = []
+    for content in (whole[:-30], flipped[60], *flipped[2:40], *flipped[-75:]):
+        (tmp_path / "a.zip").write_bytes(content)
+        try:
+            outcomes.append(read_export(tmp_path / "a.zip")[0].title)
+        except FitroomError as error:
+            outcomes.append(error.message)
+    assert all("the zip is damaged" in outcome for outcome in outcomes[:2])
+    assert all(each == "Trip" or "a.zip cannot be imported" in each for each in outcomes)

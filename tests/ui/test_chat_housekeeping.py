@@ -1,5 +1,6 @@
 """The keyboard, presets, finding, folders and attachments, against a scripted server."""
 
+import json
 import struct
 import zlib
 
@@ -7,6 +8,8 @@ import docx
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QTextCursor
 
+from fitroom.ui.chat.tools_dialog import ToolsDialog
+from tests.chat.test_foreign import studio
 from tests.fixtures.chat import conversation
 from tests.ui.test_chat_page import CTRL, Key, drops, opens, titles
 
@@ -195,6 +198,33 @@ def test_a_folder_of_code_comes_without_secrets_or_what_git_ignores(chatter, tmp
     file = attached(chatter, tmp_path / "app")
     assert file.name == "app (1 file)"
     assert file.data == b"Left out, as too large or not text: logo\n\n==> src/main.py <==\nx = 1"
+    chatter.user.reads("Left out of app: 6 items.")
+    assert "Ignored by git: out/, src/a.log" in chatter.named("Details")[0].toPlainText()
+
+
+def test_an_import_lists_what_it_left_out(chatter, tmp_path):
+    (tmp_path / "chats").mkdir()
+    (tmp_path / "chats" / "a.json").write_text(studio("Trip"))
+    (tmp_path / "chats" / "b.json").write_text("")
+    chatter.arrives().page.sidebar._import(tmp_path / "chats")
+    chatter.user.reads("Imported 1 chat. Left out: 1 item.")
+    [details] = chatter.named("Details", chatter.window)
+    assert details.toPlainText() == "b.json cannot be imported: it is empty."
+
+
+def test_adding_a_tool_server_asks_for_its_variables_and_says_where_its_key_goes(chatter):
+    dialog = ToolsDialog(chatter.arrives().page, chatter.runtime.answers)
+    dialog.open()
+    dialog.json.setPlainText(json.dumps({"a": {"command": "notes", "args": ["${input:key}"]}}))
+    chatter.user.reads("can read a command line")
+    assert not chatter.user.buttons("Add")
+    chatter.user.waits(lambda: chatter.named("Value of ${input:key}", dialog))
+    chatter.named("Value of ${input:key}", dialog)[0].setText("sunshine")
+    chatter.user.presses("Add")
+    chatter.user.reads("It is saved in secrets.json")
+    assert chatter.runtime.answers.tools.saved.get("a").with_variables_filled().args == (
+        "sunshine",
+    )
 
 
 def test_a_large_picture_in_deep_colour_is_read(chatter, tmp_path):

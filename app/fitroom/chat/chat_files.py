@@ -95,35 +95,18 @@ def export_chats(
     write_atomically(path, content)
 
 
-def import_chats(answers: Answers, path: Path, task: Task) -> int:
-    """Import an export or a folder of exports, open the first chat, and return the count."""
+def import_chats(answers: Answers, path: Path, task: Task) -> tuple[int, list[str]]:
+    """Import an export or a folder of exports, and open the first chat.
+
+    Return the number of chats, and a sentence for each file or chat that was left out.
+    """
     task.report(Progress(f"Importing {path.name}"))
     controller = answers.controller
-    chats = _chats_in_folder(path, task) if path.is_dir() else exchange.read_export(path)
+    left_out: list[str] = []
+    chats = exchange.read_export(path, replace(task, tell=left_out.append))
     task.cancel.check()
     dated = (replace(chat, updated_at=chat.updated_at or time.time()) for chat in chats)
     ids = controller.store.add_chats(dated)
-    if ids:
-        controller.open(ids[0])
-        controller.do(controller.refresh)
-    return len(ids)
-
-
-def _chats_in_folder(folder: Path, task: Task) -> list[Conversation]:
-    """Read a folder and its subfolders.
-
-    LM Studio keeps a file for each chat, and a subfolder for each folder of chats.
-    """
-    chats: list[Conversation] = []
-    paths = [path for pattern in ("*.json*", "*/*.json*") for path in sorted(folder.glob(pattern))]
-    for done, path in enumerate(paths):
-        task.cancel.check()
-        task.report(Progress(f"Importing {folder.name}", done, len(paths)))
-        try:
-            read = exchange.read_export(path)
-        except FitroomError as error:
-            task.tell(error.message)
-            continue
-        inner = "" if path.parent == folder else path.parent.name
-        chats += [replace(chat, folder=chat.folder or inner) for chat in read]
-    return chats
+    controller.open(ids[0])
+    controller.do(controller.refresh)
+    return len(ids), left_out

@@ -1,6 +1,7 @@
 """Reads the chats of LM Studio, and those that llama.cpp's web page exports."""
 
 import base64
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,26 +17,49 @@ from fitroom.net.chat_api.thinking import TagSplitter
 
 Fields = dict[str, Any]
 _PICTURES = ("image/png", "image/jpeg")
+_ESCAPE = re.compile(
+    r"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}|[\ud800-\udfff]",
+    re.IGNORECASE,
+)
 
 
-def foreign_chats(records: list[Any]) -> list[Conversation]:
-    """Convert a file's JSON values to chats. Return none if neither program wrote them."""
-    chats = []
-    pages = []
+def without_half_characters(json_text: str) -> str:
+    """Replace each half of an emoji, which JavaScript writes when it cuts a text, with U+FFFD."""
+    return _ESCAPE.sub(lambda found: found[1] or "\ufffd", json_text)
+
+
+def chat_records(records: list[Any]) -> list[Any]:
+    """Return one record for each chat. In a JSONL file, a chat is a session and its messages."""
+    chats: list[Any] = []
+    messages: list[Any] | None = None
     for record in records:
-        if not isinstance(record, dict):
-            continue
+        kind = record.get("type") if isinstance(record, dict) else None
+        if kind == "session":
+            messages = []
+            chats.append({"conv": record, "messages": messages})
+        elif kind == "message" and "message" in record:
+            if messages is None:  # the session's own line is lost
+                messages = []
+                chats.append({"conv": {}, "messages": messages})
+            messages.append(record["message"])
+        else:
+            chats.append(record)
+    return chats
+
+
+def foreign_chat(record: Any) -> Conversation:
+    """Convert one of `chat_records`. Raise ValueError if it is broken, or is not a chat."""
+    if not isinstance(record, dict) or not {"conv", "createdAt"} & record.keys():
+        raise ValueError("it is not a JSON export of Fitroom, LM Studio or llama.cpp's web page")
+    try:
         if "conv" in record:
-            pages.append((record["conv"], record["messages"]))
-        elif record.get("type") == "session":
-            pages.append((record, []))
-        elif record.get("type") == "message" and pages:
-            pages[-1][1].append(record["message"])
-        elif "createdAt" in record and all("versions" in turn for turn in record["messages"]):
-            chats.append(_from_lm_studio(record))
-    chats += [_from_llama_cpp(*page) for page in pages]
-    # Nothing above checks types. Encoding and decoding the chats checks every field.
-    return msgspec.json.decode(msgspec.json.encode(chats), type=list[Conversation], strict=False)
+            chat = _from_llama_cpp(record["conv"], record["messages"])
+        else:
+            chat = _from_lm_studio(record)
+    except (LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"it has a missing or wrong part ({error})") from error
+    # Nothing above checks types. Encoding and decoding the chat checks every field.
+    return msgspec.json.decode(msgspec.json.encode(chat), type=Conversation, strict=False)
 
 
 def _from_lm_studio(chat: Fields) -> Conversation:
@@ -62,7 +86,7 @@ def _from_lm_studio(chat: Fields) -> Conversation:
                 messages.append(message)
                 ids.append(message.id)
         if ids:
-            leaf_id = ids[min(turn.get("currentlySelected", 0), len(ids) - 1)]
+            leaf_id = ids[min(int(turn.get("currentlySelected") or 0), len(ids) - 1)]
     ended = _seconds(chat.get("assistantLastMessagedAt")) or began
     return Conversation(
         title=chat.get("name") or "",
@@ -107,9 +131,11 @@ def _from_llama_cpp(chat: Fields, entries: list[Fields]) -> Conversation:
     """
     children: defaultdict[object, list[Fields]] = defaultdict(list)
     known = {entry["id"] for entry in entries}
+    before = None
     for entry in sorted(entries, key=lambda entry: _seconds(entry.get("timestamp"))):
-        parent_id = entry.get("parent") if entry.get("parent") in known else None
-        children[parent_id].append(entry)
+        parent_id = entry.get("parent", before)  # a chat without branches may name no parents
+        children[parent_id if parent_id in known else None].append(entry)
+        before = entry["id"]
     messages: dict[int, Message] = {}
     ids: dict[object, int | None] = {None: None}  # the message that each entry became part of
     system_prompt = ""
@@ -148,6 +174,8 @@ def _parents_first(children: dict[object, list[Fields]]) -> Iterator[tuple[Field
         seen.add(entry["id"])
         yield parent, entry
         waiting += [(entry, child) for child in children[entry["id"]]]
+    if len(seen) < sum(map(len, children.values())):
+        raise ValueError("some of its messages reply to each other in a ring")
 
 
 def _with_entry(message: Message, entry: Fields) -> Message:
@@ -155,7 +183,7 @@ def _with_entry(message: Message, entry: Fields) -> Message:
     message = _with_text(message, entry["content"] or "", thinking)
     calls = entry.get("toolCalls") or []
     if isinstance(calls, str):
-        calls = msgspec.json.decode(calls)
+        calls = msgspec.json.decode(without_half_characters(calls))
     for call in calls:
         asked = call["function"]
         message = _with_call(message, ToolCall(call["id"], asked["name"], asked["arguments"]))

@@ -13,6 +13,7 @@ from fitroom.chat.chat_files import export_chats, import_chats
 from fitroom.chat.chats import ChatListing
 from fitroom.chat.conversation import MAX_TITLE_CHARS, Summary
 from fitroom.chat.wording import counted
+from fitroom.core.errors import FitroomError
 from fitroom.ui.chat.chat_list import ChatList
 from fitroom.ui.chat.menus import ask_for_name, menu_text, new_menu
 from fitroom.ui.kit.dialogs import pick_path
@@ -48,7 +49,6 @@ class ChatSidebar(QWidget):
         self._files = Job(self, shell.show_error)
         self.progress = ProgressPanel(self._files.cancel)  # the page has the room for it
         self._files.progressed.connect(self.progress.show_progress)
-        self._files.told.connect(shell.show_notice)
         self._listing = ChatListing()
         self.folder = QComboBox(minimumContentsLength=8)
         self.folder.setAccessibleName("Folder")
@@ -144,10 +144,16 @@ class ChatSidebar(QWidget):
         pick_path(self, "Export", "new file", save, (name or "Chat") + suffix, _KINDS[suffix])
 
     def _import(self, path: Path) -> None:
-        self._files.start(
-            partial(import_chats, self._shell.runtime.answers, path),
-            lambda count: self._shell.show_notice(f"Imported {counted(count, 'chat')}."),
-        )
+        work = partial(import_chats, self._shell.runtime.answers, path)
+        self._files.start(work, lambda result: self._show_imported(*result))
+
+    def _show_imported(self, count: int, left_out: list[str]) -> None:
+        message = f"Imported {counted(count, 'chat')}."
+        if left_out:
+            message += f" Left out: {counted(len(left_out), 'item')}."
+            self._shell.show_error(FitroomError("bad_import", message, detail="\n".join(left_out)))
+        else:
+            self._shell.show_notice(message)
 
     def _show_listing(self, listing: ChatListing) -> None:
         if listing.folders != self._listing.folders:

@@ -78,6 +78,7 @@ def _partial_json(partial: PartialPull) -> dict[str, Any]:
 
 def _show(listed: Library, as_json: bool) -> None:
     rows = [*map(_entry_json, listed.entries), *map(_partial_json, listed.partial)]
+    notes = [*listed.notes, listed.unlisted] if listed.unlisted else listed.notes
     if as_json:
         print_json(
             {
@@ -87,7 +88,7 @@ def _show(listed: Library, as_json: bool) -> None:
                 "other_bytes": listed.other_bytes,
                 "free_bytes": listed.free_bytes,
                 "added": listed.added,
-                "notes": list(map(_text, listed.notes)),
+                "notes": list(map(_text, notes)),
             }
         )
         return
@@ -98,7 +99,7 @@ def _show(listed: Library, as_json: bool) -> None:
     problems = [row["problem"] for row in rows if row["problem"]]
     free = "" if listed.free_bytes is None else f", {units.file_size(listed.free_bytes)} free"
     use = f"{listed.folder}: {units.file_size(listed.own_bytes)} used{free}."
-    for line in dict.fromkeys((*problems, *listed.notes, use)):
+    for line in dict.fromkeys((*problems, *notes, use)):
         click.echo(printable(line))
 
 

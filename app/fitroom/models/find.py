@@ -75,12 +75,13 @@ def find_model(workspace: Workspace, ref: str, task: Task, fresh: bool = False) 
     if not fresh:
         pulled = _pulled_model(model_store, f"{named.ref}:{named.pick}")
         if pulled:
-            return pulled
+            return model_store.with_own_companions(pulled)
     repository, listing, failure = _repository(workspace, named, task, online=True)
     if failure or not fresh:
         repository = _with_downloads(workspace, repository)
     try:
-        return model_store.locate(_choose(repository, listing, named.pick))
+        model = model_store.locate(_choose(repository, listing, named.pick))
+        return model if fresh else model_store.with_own_companions(model)
     except FitroomError:
         if failure is None or (named.pick is None and len(repository.models) > 1):
             raise
@@ -285,5 +286,6 @@ def _with_downloads(workspace: Workspace, repository: Repository) -> Repository:
                 f"{model.quant} seems to be here already, as {lookalike}. If its checksum agrees, "
                 "Run uses that file and downloads nothing."
             )
-    ordered = sorted(models.values(), key=lambda model: model.size_bytes)
+    complete = map(model_store.with_own_companions, models.values())
+    ordered = sorted(complete, key=lambda model: model.size_bytes)
     return replace(repository, models=tuple(ordered), notes=tuple(notes))

@@ -4,11 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.options import LaunchOptions
 from fitroom.core.task import Answer, Task
+from fitroom.launch.profiles import store
+from fitroom.launch.profiles.profile import Hardware, Origin, Profile
 from fitroom.models.find import find_model
 from fitroom.models.library import collection as library
 from fitroom.models.library import index, move_models
@@ -103,6 +107,92 @@ def test_no_odd_file_hides_the_rest(workspace, tmp_path, fitroom):
         "Good": "ready",
         "Text": "unreadable",
     }
+    named = [note.partition(" is not listed")[0] for note in listed(workspace).notes]
+    assert named == [str(folder / "dangling.gguf"), str(folder / "pipe.gguf")]
+
+
+def test_a_model_stays_listed_when_its_folder_is_no_longer_searched(
+    workspace, tmp_path, monkeypatch
+):
+    workspace.settings.update(FolderSettings, models=str(tmp_path / "old"))
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "cache"))
+    model_file(tmp_path / "old" / "Rock-Q4_0.gguf")
+    model_file(tmp_path / "cache" / "Stone-Q4_0.gguf")
+    listed(workspace)
+    workspace.settings.update(FolderSettings, models=str(tmp_path / "new"))
+    monkeypatch.delenv("LLAMA_CACHE")
+    assert statuses(workspace) == {"Rock": "ready", "Stone": "ready"}
+
+
+@posix
+def test_a_model_behind_a_link_to_an_unplugged_drive_is_offline(workspace, tmp_path):
+    model_file(tmp_path / "drive" / "Rock-Q4_0.gguf")
+    workspace.models_folder().mkdir(parents=True)
+    (workspace.models_folder() / "big").symlink_to(tmp_path / "drive")
+    listed(workspace)
+    (tmp_path / "drive").rename(tmp_path / "unplugged")
+    assert statuses(workspace) == {"Rock": "offline"}
+
+
+def test_what_has_gone_or_is_not_listed_is_named(workspace):
+    root = workspace.models_folder()
+    gone = model_file(root / "Gone-Q4_0.gguf", rows=99)
+    moved = model_file(root / "Moved-Q4_0.gguf")
+    projector_file(root / "mmproj-F16.gguf", "Another", width=128)
+    listed(workspace)
+    gone.unlink()
+    moved.rename(root / "$Renamed-Q4_0.gguf")
+    model_file(root.joinpath(*"abcdefghijklm", "Deep-Q4_0.gguf"))
+    listed(workspace)
+    found = listed(workspace)
+    assert [entry.path.name for entry in found.entries] == ["$Renamed-Q4_0.gguf"]
+    assert found.notes == (
+        f"Only part of {root} was searched: it is over 12 folders deep.",
+        f"Gone-Q4_0.gguf has left the library, because {gone} is gone.",
+    )
+    assert found.unlisted.endswith(": mmproj-F16.gguf.")
+
+
+HARDWARE = Hardware("Ryzen 5", 49152)
+
+
+def profile_names(workspace, model):
+    profiles = store.offered(store.all_profiles(workspace.database), Origin.of(model, HARDWARE))
+    return [profile.name for profile in profiles]
+
+
+@pytest.mark.parametrize("hub_has_projector", [False, True])
+def test_profiles_and_the_projector_stay_when_a_hub_quant_is_the_same_file(
+    workspace, publish, tmp_path, hub_has_projector
+):
+    original = publish(REPO, "Pebble-Q4_0.gguf", name="Pebble")
+    if hub_has_projector:
+        publish(REPO, "mmproj-F16.gguf", projector_file, name="Pebble vision")
+    projector = projector_file(tmp_path / "mine" / "eyes.gguf")
+    path = shutil.copy(original, tmp_path / "mine" / "mine.gguf")
+    library.add_paths(workspace, [path.parent], Task())
+    origin = Origin.of(listed(workspace).entry(str(path)).model, HARDWARE)
+    released = replace(origin, path=None, sha256=None, file_id=None)
+    store.save(workspace.database, Profile("New", LaunchOptions(), origin))
+    store.save(workspace.database, Profile("Old", LaunchOptions(), released))
+    assert get(workspace).path == path
+    [entry] = listed(workspace).entries
+    assert entry.model.ref == REF
+    for model in (entry.model, get(workspace, vision=True), get(workspace, str(path))):
+        assert profile_names(workspace, model) == ["New", "Old"]
+        assert model.projector.path == projector
+    projector.unlink()
+    assert bool(get(workspace, vision=True).projector) == hub_has_projector
+
+
+def test_a_profile_follows_a_renamed_file_and_not_another_of_its_size(workspace, tmp_path):
+    path = model_file(tmp_path / "a.gguf", "One")
+    other = model_file(tmp_path / "b.gguf", "Two")
+    origin = Origin.of(get(workspace, str(path)), HARDWARE)
+    store.save(workspace.database, Profile("Fast", LaunchOptions(), origin))
+    renamed = path.rename(tmp_path / "c.gguf")
+    assert profile_names(workspace, get(workspace, str(renamed))) == ["Fast"]
+    assert profile_names(workspace, get(workspace, str(other))) == []
 
 
 def test_a_second_listing_reads_only_what_changed(workspace, monkeypatch):

@@ -158,3 +158,10 @@ def test_an_imported_program_needs_approval(profiles):
     file = read_profile("engine = './their-program'", "p.toml")
     with pytest.raises(FitroomError, match="their-program"):
         exchange.adopt(profiles.on(DESKTOP), file, Task())
+
+
+def test_a_profile_that_cannot_be_read_is_reported(workspace):
+    workspace.database.execute("INSERT INTO profiles (body) VALUES ('{}')")
+    told = []
+    assert book.every_profile(workspace, Task(tell=told.append)) == []
+    assert told[0].startswith("Profile number 1 cannot be read")

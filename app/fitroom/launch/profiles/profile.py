@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from fitroom.core import units
 from fitroom.core.engine import Engine
@@ -12,6 +12,7 @@ from fitroom.core.machine import Machine
 from fitroom.core.model import Model
 from fitroom.core.options import OPTIONS, Aim, LaunchOptions, without
 from fitroom.core.task import Task
+from fitroom.storage.file_names import typable_name
 
 AUTOMATIC = "automatic"  # the name that stands for no profile
 MAX_NAME_LENGTH = 80
@@ -80,20 +81,29 @@ class Origin:
     file_bytes: int
     hardware: Hardware
     engine: str | None = None  # with its build
+    path: str | None = None  # of its file, which is its ref until a hub's model is found to be it
+    sha256: str | None = None
+    file_id: str | None = None  # it survives renaming, and needs no checksum
 
     @classmethod
     def of(cls, model: Model, hardware: Hardware, engine: Engine | None = None) -> "Origin":
         file = PurePosixPath(model.files[0].name).name if model.files else model.ref
         label = engine_label(engine) if engine and engine.installed else None
-        return cls(model.ref, file, model.size_bytes, hardware, label)
+        sha256 = model.files[0].sha256 if model.files else None
+        path = model.path if model.files else None
+        name = typable_name(path) if path else None
+        return cls(model.ref, file, model.size_bytes, hardware, label, name, sha256, _file_id(path))
 
     def has_model_of(self, other: "Origin") -> bool:
         """Return whether both origins have the same model.
 
-        One file can be named by its repository, or by a path that differs between computers.
+        One file can be named by a repository or by its path, and can be renamed, moved or copied.
         """
         same_file = (self.file, self.file_bytes) == (other.file, other.file_bytes)
-        return same_file or self.model == other.model
+        same_name = self.model in (other.model, other.path) or self.path == other.model
+        same_content = self.sha256 is not None and self.sha256 == other.sha256
+        same_id = self.file_id is not None and self.file_id == other.file_id
+        return same_file or same_name or same_content or same_id
 
     def changes_until(self, now: "Origin") -> tuple[str, ...]:
         """Return the reasons why these settings may be stale, or none if nothing has changed."""
@@ -111,6 +121,14 @@ class Origin:
             if old and new and old != new
         )
         return tuple(dict.fromkeys(changes))
+
+
+def _file_id(path: Path | None) -> str | None:
+    try:
+        status = path.stat() if path else None
+    except OSError:
+        return None
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}" if status else None
 
 
 @dataclass(frozen=True)

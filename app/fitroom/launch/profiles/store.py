@@ -2,7 +2,7 @@
 
 import logging
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,14 +17,16 @@ from fitroom.storage.redaction import without_secret_flags
 
 MAX_PROFILES = 2000
 _OPTIONS_KEY = "wishes"  # part of the stored format
+_log = logging.getLogger(__name__)
 
 
-def all_profiles(database: Database) -> list[Profile]:
+def all_profiles(database: Database, tell: Callable[[str], object] = _log.warning) -> list[Profile]:
+    """Return every profile. `tell` gets a sentence for each one that cannot be read."""
     # Planning must work, and leave nothing behind, in a data folder that has no store yet.
     if not database.was_begun():
         return []
     with database.reading() as connection:
-        return _read(connection, database.path.parent)
+        return _read(connection, database.path.parent, tell)
 
 
 def offered(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
@@ -51,7 +53,7 @@ def save(database: Database, profile: Profile, overwrite: bool = False) -> Profi
     profile = replace(profile, name=checked_name(profile.name))
     with database.transaction() as connection:
         home = database.path.parent
-        stored = _read(connection, home)
+        stored = _read(connection, home, _log.warning)
         if profile.id is None and len(stored) >= MAX_PROFILES:
             message = f"There are {MAX_PROFILES} profiles, which is the limit. Delete some first."
             raise FitroomError("too_many_profiles", message)
@@ -81,7 +83,9 @@ def own(profiles: Sequence[Profile], here: Origin) -> list[Profile]:
     ]
 
 
-def _read(connection: sqlite3.Connection, home: Path) -> list[Profile]:
+def _read(
+    connection: sqlite3.Connection, home: Path, tell: Callable[[str], object]
+) -> list[Profile]:
     profiles = []
     for row in connection.execute("SELECT id, body FROM profiles ORDER BY id"):
         try:
@@ -90,7 +94,7 @@ def _read(connection: sqlite3.Connection, home: Path) -> list[Profile]:
             body |= {"options": without_secret_flags(body.get(_OPTIONS_KEY)), "id": row["id"]}
             profiles.append(msgspec.convert(body, Profile))
         except msgspec.DecodeError as error:  # one bad row must not stop every launch
-            logging.getLogger(__name__).warning("Profile %s is unreadable: %s", row["id"], error)
+            tell(f"Profile number {row['id']} cannot be read, so it is not used: {error}.")
     return profiles
 
 

@@ -12,11 +12,11 @@ from fitroom.core import units
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.model import Model
 from fitroom.core.task import Choice, Question, Task
-from fitroom.models.hub.listing import match_model
+from fitroom.models.hub.listing import NOT_ON_THEIR_OWN, match_model, some_of
 from fitroom.models.library.find_local import list_local
 from fitroom.models.library.index import KnownFile, UnfinishedPull
 from fitroom.models.library.local import OLLAMA_ONLY, LocalModel, local_models
-from fitroom.models.library.model_store import LibrarySettings, ModelStore
+from fitroom.models.library.model_store import LibrarySettings, ModelStore, with_companions_of
 from fitroom.models.library.pull import measure_pull
 from fitroom.models.library.scan import scan_files
 from fitroom.models.library.stores import FITROOM
@@ -98,6 +98,7 @@ class Library:
     free_bytes: int | None  # None while the models folder is offline
     added: tuple[str, ...]
     notes: tuple[str, ...]
+    unlisted: str  # a sentence that names the GGUF files which are in no entry
 
     def entry(self, text: str) -> LibraryEntry:
         """Return the one entry with this path, ref or name, or raise an error."""
@@ -122,7 +123,7 @@ def list_library(workspace: Workspace, task: Task) -> Library:
     """Scan the disk, and return every model and unfinished download on this computer."""
     model_store = ModelStore(workspace)
     notes: list[str] = []
-    here, offline = scan_files(model_store, task, notes.append)
+    here, offline = scan_files(workspace, model_store, task, notes.append)
     here = [file for file in here if not file.forgotten]
     offline = [file for file in offline if not file.forgotten]
     pulled = {model.files[0].sha256: model for model in model_store.index.pulled()}
@@ -158,8 +159,16 @@ def list_library(workspace: Workspace, task: Task) -> Library:
         sum(file.size_bytes for file in here) - own,
         free,
         tuple(map(typable_name, workspace.settings.read(LibrarySettings).added)),
-        tuple(notes),
+        tuple(dict.fromkeys(notes)),
+        _unlisted(here, entries),
     )
+
+
+def _unlisted(files: Sequence[KnownFile], entries: Sequence[LibraryEntry]) -> str:
+    paired = {file.path for entry in entries for file in entry.companions}
+    others = [file for file in files if file.facts.role != "model" and file.path not in paired]
+    names = sorted(typable_name(file.path.name) for file in others)
+    return f"{NOT_ON_THEIR_OWN}: {some_of(names)}." if names else ""
 
 
 def _entry(
@@ -177,6 +186,7 @@ def _entry(
         paths = (file.path for file in named.needed(True)[len(named.files) :] if file.path)
         downloaded_with_it = filter(None, map(model_store.known.get, paths))
         companions = tuple(dict.fromkeys((*companions, *downloaded_with_it)))
+        named = with_companions_of(named, model)
     status: Status = "ready"
     problem = local.problem.message if local.problem else ""
     if local.problem:
@@ -191,7 +201,9 @@ def _entry(
 
 
 def _offline(entry: LibraryEntry) -> LibraryEntry:
-    problem = f"{entry.shards[0].store.root} is offline. It comes back when its drive does."
+    root = entry.shards[0].store.root
+    place = entry.path.parent if os.path.isdir(root) else root  # noqa: PTH112 (it raises nothing)
+    problem = f"{place} is offline. It comes back when its drive does."
     return replace(entry, status="offline", problem=problem)
 
 

@@ -156,6 +156,12 @@ class Index:
 
     def save_pulled(self, model: Model) -> None:
         """Record a pulled model. It writes only on a change, so that models run on a full disk."""
+        # A companion that no hub has is found again each time, and must not displace the hub's.
+        before = next((other for other in self.pulled() if other.ref == model.ref), None)
+        if model.projector and not model.projector.repo:
+            model = replace(model, projector=before.projector if before else None)
+        if model.mtp_head and not model.mtp_head.repo:
+            model = replace(model, mtp_head=before.mtp_head if before else None)
         same = "SELECT 1 FROM pulled_models WHERE ref = ? AND model = ?"
         if self._database.execute(same, (model.ref, _encode(model))):
             return

@@ -20,6 +20,7 @@ from fitroom.core.task import Task
 from fitroom.models import starter
 from fitroom.models.hub.address import is_repo
 from fitroom.models.library.index import Index, KnownFile, examine
+from fitroom.models.library.local import local_models
 from fitroom.models.library.stores import (
     ADDED,
     CHOSEN,
@@ -63,11 +64,10 @@ class ModelStore:
 
     def stores(self) -> list[Store]:
         """Return the places to search. A file under two of them belongs to the earlier."""
-        added = self._workspace.settings.read(LibrarySettings).added
         return [
             *other_programs(),
             Store(FITROOM if self.folder == self.default_folder else CHOSEN, self.folder),
-            *(Store(ADDED, full_path(place)) for place in added),
+            *self._added,
         ]
 
     def search(self, cancel: Cancel, note: Callable[[str], object]) -> Iterator[Found]:
@@ -76,10 +76,28 @@ class ModelStore:
         ours = [stat_file(path, k.store) for path, k in self.known.items() if self.owns(path)]
         stored = (found for store in self.stores() for found in find_files(store, cancel, note))
         seen = set()
+        paths = set()
         for found in chain(filter(None, ours), stored):
+            paths.add(found.path)
             if found.inode not in seen:
                 seen.add(found.inode)
                 yield found
+        # A file stays listed when its folder is no longer searched. The models folder may have been
+        # changed, or only a terminal may have the variable that names another program's.
+        for known in [known for path, known in self.known.items() if path not in paths]:
+            left = stat_file(known.path, known.store, known.title)
+            if left and left.inode not in seen and self.is_wanted(known):
+                seen.add(left.inode)
+                yield left
+
+    def is_wanted(self, file: KnownFile) -> bool:
+        """Return False if the user has taken the file's folder off the list of added ones."""
+        return file.store.owner != ADDED or file.store in self._added
+
+    @cached_property
+    def _added(self) -> list[Store]:
+        added = self._workspace.settings.read(LibrarySettings).added
+        return [Store(ADDED, full_path(place)) for place in added]
 
     def owns(self, path: Path) -> bool:
         """Return whether the file is Fitroom's own, and so may be replaced or deleted."""
@@ -113,7 +131,12 @@ class ModelStore:
         """Fill in the paths of the files that are here. Nothing is read but the index."""
         if not any(file.repo for file in model.files) and model.ref != starter.MODEL.ref:
             return model
-        model = model.with_files(lambda file: replace(file, path=next(self._copies(file), None)))
+        located = model.with_files(lambda file: replace(file, path=next(self._copies(file), None)))
+        model = replace(
+            located,
+            projector=_companion(model.projector, located.projector),
+            mtp_head=_companion(model.mtp_head, located.mtp_head),
+        )
         if len(model.files) == 1:
             return model
         # An engine finds the later shards by the first one's name, so they must lie together.
@@ -125,6 +148,19 @@ class ModelStore:
                 return replace(model, files=tuple(replace(f, path=path) for f, path in shards))
         files = (f if f.path == self.place(f) else replace(f, path=None) for f in model.files)
         return replace(model, files=tuple(files))
+
+    def with_own_companions(self, model: Model) -> Model:
+        """Give a hub's model the projector and MTP head that its file has under its own name.
+
+        Each is used only where the hub's is not on this computer.
+        """
+        shards = [self.known[file.path] for file in model.files if file.path in self.known]
+        if not model.path or not model.files[0].repo or len(shards) < len(model.files):
+            return model
+        others = (k for k in self.known.values() if k.facts.role != "model" and not k.forgotten)
+        for local in local_models(shards, filter(KnownFile.is_unchanged, others)):
+            return with_companions_of(model, local.model)
+        return model
 
     def may_have_files(self, model: Model) -> bool:
         """Return whether a pulled model's file is still here, though it may have been modified."""
@@ -194,6 +230,23 @@ class ModelStore:
         self.known.update({file.path: file for file in files})
         vars(self).pop("_by_sha256", None)
         self.index.change_files(files, drop)
+
+
+def with_companions_of(model: Model, local: Model) -> Model:
+    """Return a hub's model with a local model's companions, in place of any that are not here."""
+
+    def best(hubs: ModelFile | None, own: ModelFile | None) -> ModelFile | None:
+        return hubs if hubs and hubs.path else own or hubs
+
+    projector = best(model.projector, local.projector)
+    return replace(model, projector=projector, mtp_head=best(model.mtp_head, local.mtp_head))
+
+
+def _companion(before: ModelFile | None, located: ModelFile | None) -> ModelFile | None:
+    """A companion that no hub has keeps its path while it is there, and is dropped otherwise."""
+    if before is None or before.repo:
+        return located
+    return before if before.path and before.path.exists() else None
 
 
 def load_known_files(workspace: Workspace, index: Index) -> dict[Path, KnownFile]:

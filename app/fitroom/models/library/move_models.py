@@ -51,7 +51,7 @@ def move_models(workspace: Workspace, folder: Path, task: Task) -> int:
 
 def _move_models(workspace: Workspace, folder: Path, task: Task) -> int:
     model_store = ModelStore(workspace)
-    here, _ = scan_files(model_store, task, task.tell)
+    here, _ = scan_files(workspace, model_store, task, task.tell)
     moves = [
         _Move(f.path, f.store.root, folder / f.path.relative_to(f.store.root), f)
         for f in here

@@ -81,6 +81,8 @@ def prepare_pull(workspace: Workspace, model: Model, task: Task, vision: bool) -
             model = model_store.locate(relist(workspace, model.ref, task))
         model_store.adopt([file for file in model.needed(vision) if not file.path], task)
         model = model_store.locate(model)
+        if model.path and not model.projector:
+            model = model_store.with_own_companions(model)
     if is_here(model, vision):
         return _finish(model_store, model, task)
     _confirm_folder(workspace, model, task, vision)

@@ -22,6 +22,7 @@ OLLAMA = "Ollama"
 CHOSEN = "Models folder"  # files in the user's chosen folder that Fitroom did not put there
 MAX_DEPTH = 12
 MAX_ENTRIES = 200_000  # looked at under one folder
+_UNSEARCHED = (".", "$RECYCLE.BIN", "$Recycle.Bin", "datasets--", "spaces--")
 _SHA256 = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
 
 
@@ -115,6 +116,8 @@ def find_files(store: Store, cancel: Cancel, note: Callable[[str], object]) -> I
         found = stat_file(path, store, title)
         if found:
             yield found
+        elif os.path.lexists(path):
+            note(f"{path} is not listed: it is a broken link, or not a file that can be read.")
 
 
 def _has_ollama_layout(root: Path) -> bool:
@@ -128,6 +131,9 @@ def _walk(root: Path, cancel: Cancel, note: Callable[[str], object]) -> Iterator
     while folders:
         cancel.check()
         folder, depth = folders.pop()
+        if depth > MAX_DEPTH:
+            note(f"Only part of {root} was searched: it is over {MAX_DEPTH} folders deep.")
+            continue
         try:
             real = folder.resolve()
             if real in visited:  # links can form a ring
@@ -145,11 +151,10 @@ def _walk(root: Path, cancel: Cancel, note: Callable[[str], object]) -> Iterator
             note(f"Only part of {root} was searched: it has over {MAX_ENTRIES:,} entries.")
             return
         for entry in entries:
-            if entry.name.startswith((".", "$", "datasets--", "spaces--")):
-                continue
             if not os.path.isdir(entry):  # noqa: PTH112 (it raises nothing)
-                yield folder / entry.name
-            elif depth < MAX_DEPTH:
+                if not entry.name.startswith("._"):  # macOS keeps a file's attributes in these
+                    yield folder / entry.name
+            elif not entry.name.startswith(_UNSEARCHED):
                 folders.append((folder / entry.name, depth + 1))
 
 
@@ -164,9 +169,14 @@ def _ollama_blobs(
                     titles.setdefault(blob, f"{manifest.parent.name}:{manifest.name}")
     for path in _walk(root / "blobs", cancel, note):
         if _SHA256.fullmatch(path.name) and stat_file(path, Store(OLLAMA, root)):
-            with suppress(OSError), path.open("rb") as file:
-                if file.read(4) == b"GGUF":  # templates and licences are blobs too
-                    yield path, titles.get(path.name)
+            try:
+                with path.open("rb") as file:
+                    start = file.read(4)
+            except OSError as error:
+                note(f"Cannot read {path}: {error.strerror}.")
+                continue
+            if start == b"GGUF":  # templates and licences are blobs too
+                yield path, titles.get(path.name)
 
 
 def _layers(root: Path, manifest: Any) -> Iterator[str]:

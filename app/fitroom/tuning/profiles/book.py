@@ -82,7 +82,8 @@ def open_target(client: Client, ref: str, task: Task, owner: str | None = None) 
 
 
 def profiles_of(target: ProfileTarget, task: Task) -> list[ListedProfile]:
-    profiles = store.offered(store.all_profiles(target.workspace.database), target.origin)
+    stored = store.all_profiles(target.workspace.database, task.tell)
+    profiles = store.offered(stored, target.origin)
     return [_listed(target.snapshot, profile, target.origin, task) for profile in profiles]
 
 
@@ -96,7 +97,7 @@ def every_profile(workspace: Workspace, task: Task) -> list[ListedProfile]:
     snapshot = Snapshot(workspace)
     return [
         _listed(snapshot, p, replace(p.origin, hardware=this_hardware(snapshot, task)), task)
-        for p in store.all_profiles(workspace.database)
+        for p in store.all_profiles(workspace.database, task.tell)
     ]
 
 

@@ -31,6 +31,7 @@ from fitroom.ui.kit.widgets import (
     panel,
     row,
     set_role,
+    show_text,
 )
 from fitroom.ui.library.downloads import Command, DownloadList
 from fitroom.ui.library.folders import Folders
@@ -59,6 +60,7 @@ class LibraryPage(QWidget):
         self._listing, self._action, self._commands = (Job(self, self._fail) for _ in range(3))
         self._progress = ProgressPanel(self._action.cancel)
         self._reading = ElidedLabel("caption")
+        self._unlisted = label(role="caption", wrap=True)
         self._action.progressed.connect(self._progress.show_progress)
         self._action.progressed.connect(self._show_selection)
         self._action.told.connect(lambda notice: self.banner.say(notice, tone="warning"))
@@ -85,6 +87,7 @@ class LibraryPage(QWidget):
         layout = column(
             page_header("Library", STRETCH, self._reading, adding),
             body,
+            self._unlisted,
             self.downloads,
             self._folders,
             spacing=WIDE,
@@ -96,6 +99,7 @@ class LibraryPage(QWidget):
         for notice in (self._notes, self._progress):
             self._shell.add_below(notice, self)
         self._empty.hide()
+        self._unlisted.hide()
         self._models.hide()
 
     def _models_panel(self) -> QWidget:
@@ -166,7 +170,9 @@ class LibraryPage(QWidget):
         self._folders.show_library(listed)
         self._notes.hide()
         if listed.notes:
-            self._notes.say(" ".join(listed.notes[:3]), tone="warning")
+            first, *others = listed.notes
+            self._notes.say(first, tone="warning", detail="\n".join(others))
+        show_text(self._unlisted, listed.unlisted)
         self._show_selection()
 
     def _show_selection(self, *_: object) -> None:

@@ -1,11 +1,9 @@
 """The scheduler, with a fake runner and a clock that the test steps. Nothing here sleeps."""
 
+import random
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.service.scheduler import (
@@ -264,15 +262,11 @@ def test_a_model_goes_with_its_last_owner(world):
     assert world.stage("a") is Stage.STOPPING
 
 
-keys = st.sampled_from(list(SIZES))
-picks = st.integers(0, 20)
+class AnyOrderOfEvents:
+    """Clients, runners and the clock act in a seeded random order."""
 
-
-class AnyOrderOfEvents(RuleBasedStateMachine):
-    """Clients, runners and the clock act in any order, and the scheduler's invariants hold."""
-
-    def __init__(self):
-        super().__init__()
+    def __init__(self, seed):
+        self.chance = random.Random(seed)
         self.world = World()
         self.scheduler = self.world.scheduler
         self.world.models["c"].sleep_s = 30
@@ -280,105 +274,109 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.open = {}  # Each unfinished request, with the key of the model that it asked for.
         self.pinned = set()
 
-    def pick(self, index, among):
+    def step(self):
+        weights = {
+            self.request: 12,
+            self.run_in_place_of_another: 3,
+            self.continue_an_answer: 2,
+            self.finish_or_hang_up: 16,
+            self.let_a_runner_work: 40,
+            self.crash: 2,
+            self.pin_or_unpin: 5,
+            self.unload: 1,
+            self.restart_with_another_plan: 1,
+            self.another_client_leaves: 1,
+            self.stop: 0.2,
+            self.begin_or_end_a_measurement: 5 if self.scheduler.measurements else 1,
+            self.time_passes: 3,
+        }
+        self.chance.choices(list(weights), list(weights.values()))[0]()
+
+    def pick(self, among):
         among = list(among)
-        return among[index % len(among)] if among else None
+        return self.chance.choice(among) if among else None
 
     def models_where(self, condition):
         return [model for model in self.world.models.values() if condition(model)]
 
-    @rule(key=keys, owner=st.sampled_from([OWNER, "another", None]))
-    def request(self, key, owner):
-        self.open[self.world.request(key, owner)] = key
+    def request(self):
+        key = self.pick(SIZES)
+        self.open[self.world.request(key, self.pick([OWNER, OWNER, "another", None]))] = key
 
-    @rule(key=keys, other=keys)
-    def run_in_place_of(self, key, other):
-        replaced = [self.world.models[other]] if other != key else []
+    def run_in_place_of_another(self):
+        key, other = self.chance.sample(list(SIZES), 2)
+        replaced = [self.world.models[other]]
         self.open[self.world.request(key, replaces=replaced, is_by_user=True)] = key
 
-    @rule(index=picks)
-    def continue_an_answer(self, index):
-        parent = self.pick(index, (each for each in self.open if each.is_granted))
+    def continue_an_answer(self):
+        parent = self.pick(each for each in self.open if each.is_granted)
         if parent:
             self.open[self.world.request(self.open[parent], parent=parent)] = self.open[parent]
 
-    @precondition(lambda self: self.open)
-    @rule(index=picks)
-    def finish_or_hang_up(self, index):
-        request = self.pick(index, self.open)
-        del self.open[request]
-        self.scheduler.finish(request)
+    def finish_or_hang_up(self):
+        is_patient = self.chance.random() < 0.9
+        request = self.pick(x for x in self.open if self.world.decisions[x] or not is_patient)
+        if request:
+            del self.open[request]
+            self.scheduler.finish(request)
 
-    @rule(index=picks, steps=st.integers(1, 4))
-    def let_runners_work(self, index, steps):
-        for _ in range(steps):
-            busy = self.models_where(
+    def let_a_runner_work(self):
+        model = self.pick(
+            self.models_where(
                 lambda x: x.runner.job or x.runner.is_stopping or x.stage is Stage.LOADING
             )
-            model = self.pick(index, busy)
-            if model and model.runner.job:
-                self.world.finish_planning(model.key)
-            elif model and model.runner.is_stopping:
-                self.world.end_engine(model.key)
-            elif model:
-                self.world.finish_loading(model.key)
-            self.memory_is_never_promised_twice()
+        )
+        if model and model.runner.job:
+            self.world.finish_planning(model.key)
+        elif model and model.runner.is_stopping:
+            self.world.end_engine(model.key)
+        elif model:
+            self.world.finish_loading(model.key)
 
-    @rule(index=picks, for_good=st.booleans())
-    def crash(self, index, for_good):
-        model = self.pick(index, self.models_where(lambda x: x.runner.engine))
-        if model and for_good:
+    def crash(self):
+        model = self.pick(self.models_where(lambda x: x.runner.engine))
+        if model and self.chance.random() < 0.5:
             self.pinned.discard(model)
             self.world.end_engine(model.key, FitroomError("engine_crashed", "It crashed."))
         elif model:
             self.scheduler.restarting(model)
 
-    @rule(index=picks, wanted=st.booleans())
-    def pin(self, index, wanted):
+    def pin_or_unpin(self):
         ready = self.models_where(lambda x: x.stage is Stage.READY and not x.is_unloading)
-        model = self.pick(index, (each for each in ready if OWNER in each.owners))
+        model = self.pick(each for each in ready if OWNER in each.owners)
         if model:
-            self.pinned.discard(model)
-            if wanted:
-                self.pinned.add(model)
-            self.scheduler.keep_loaded(model, wanted)
+            self.pinned ^= {model}
+            self.scheduler.keep_loaded(model, model in self.pinned)
 
-    @rule(key=keys)
-    def unload(self, key):
-        self.pinned.discard(self.world.models[key])
-        self.scheduler.unload(self.world.models[key])
+    def unload(self):
+        model = self.pick(self.world.models.values())
+        self.pinned.discard(model)
+        self.scheduler.unload(model)
 
-    @rule(key=keys)
-    def restart_with_another_plan(self, key):
+    def restart_with_another_plan(self):
+        key = self.pick(SIZES)
         self.scheduler.restart(self.world.models[key], FakeLaunch(SIZES[key]))
 
-    @rule()
     def another_client_leaves(self):
         self.scheduler.release("another")
 
-    @precondition(lambda self: len(self.open) > 5)
-    @rule()
     def stop(self):
         self.pinned.clear()
         self.scheduler.stop_all()
 
-    @rule(pauses_models=st.booleans())
-    def begin_or_end_a_measurement(self, pauses_models):
+    def begin_or_end_a_measurement(self):
         if self.scheduler.measurements:
             self.scheduler.end_measurement(self.scheduler.measurements[0])
         else:
-            self.world.measure(pauses_models)
+            self.world.measure(pauses_models=self.chance.random() < 0.7)
 
-    @rule(seconds=st.sampled_from([1, 20, 200, MAX_WAIT_S]))
-    def time_passes(self, seconds):
-        self.world.step_clock(seconds)
+    def time_passes(self):
+        self.world.step_clock(self.pick([1, 20, 20, 200, 200, MAX_WAIT_S]))
 
-    @invariant()
     def memory_is_never_promised_twice(self):
         engines = (model.runner.engine for model in self.world.models.values())
         assert sum(engine.size for engine in engines if engine) <= MEMORY
 
-    @invariant()
     def no_request_is_lost_or_given_to_another_model(self):
         for request, key in self.open.items():
             assert request.model.key == key
@@ -386,12 +384,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             assert self.world.decisions[request] == (0 if is_waiting else 1)
             assert not is_waiting or request.deadline > self.world.now
 
-    @invariant()
     def no_answer_is_cut_off(self):
         for model in self.world.models.values():
             assert not (model.runner.is_stopping and self.scheduler.granted(model))
 
-    @invariant()
     def a_pin_always_holds(self):
         for model in self.pinned:
             assert model.keep_loaded
@@ -399,13 +395,12 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             if model.stage is Stage.STOPPING:
                 assert model.stage_when_stopped in (Stage.PAUSED, Stage.LOADING)
 
-    @invariant()
     def a_measurement_that_asked_to_be_alone_is(self):
         for measurement in self.scheduler.measurements:
             if measurement.is_granted and measurement.pauses_models:
                 assert not self.models_where(lambda x: x.runner.engine and x.takes_memory)
 
-    def teardown(self):
+    def come_to_rest(self):
         """With no more clients and no more failures, every request is decided without the clock."""
         for measurement in list(self.scheduler.measurements):
             self.scheduler.end_measurement(measurement)
@@ -418,5 +413,16 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         assert not self.open
 
 
-TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
-TestAnyOrderOfEvents.settings = settings(max_examples=150, stateful_step_count=60)
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+def test_the_invariants_hold_in_any_order_of_events(first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        print("Seed", seed)
+        events = AnyOrderOfEvents(seed)
+        for _ in range(300):
+            events.step()
+            events.memory_is_never_promised_twice()
+            events.no_request_is_lost_or_given_to_another_model()
+            events.no_answer_is_cut_off()
+            events.a_pin_always_holds()
+            events.a_measurement_that_asked_to_be_alone_is()
+        events.come_to_rest()

@@ -23,6 +23,8 @@ _POLL_S = 0.01
 _PATIENCE_S = 2  # After this long, the wait is reported.
 _LONGEST_WAIT_S = 180  # A service that is ending may first save a long prompt.
 _LONGEST_WITHOUT_ADDRESS_S = 20
+# glibc gives each thread a heap that never shrinks. Engines get their client's variables, not this.
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 
 
 class ServiceProcess:
@@ -31,7 +33,9 @@ class ServiceProcess:
     def __init__(self, workspace: Workspace) -> None:
         self.address: Address | None = None
         argv = (*own_command(), "--home", str(workspace.home), "--service")
-        self._process = start_detached(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process = start_detached(
+            argv, _ONE_HEAP, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
         self._thread = threading.Thread(target=self._follow, name="service-reaper", daemon=True)
         self._thread.start()
 

@@ -45,12 +45,14 @@ def own_command(console: bool = True) -> tuple[str, ...]:
     return (str(program), "-m", "fitroom")
 
 
-def start_detached(argv: Sequence[str], **pipes: int) -> "subprocess.Popen[bytes]":
+def start_detached(
+    argv: Sequence[str], extra_env: Mapping[str, str] | None = None, **pipes: int
+) -> "subprocess.Popen[bytes]":
     """Start a program that outlives this one, and that Ctrl-C in this terminal does not reach."""
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     options |= pipes
     # A frozen app would otherwise take itself for a worker of the process that started it.
-    options["env"] = {**os.environ, "PYINSTALLER_RESET_ENVIRONMENT": "1"}
+    options["env"] = {**os.environ, "PYINSTALLER_RESET_ENVIRONMENT": "1", **(extra_env or {})}
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
         # A terminal may end its whole job when it closes. Not every job lets a child leave it.

@@ -11,20 +11,23 @@ import secrets
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from filelock import Timeout
 
 from fitroom.net.ports import LOOPBACK
 from fitroom.service.address import Address, publish_address, service_lock, withdraw_address
-from fitroom.service.control import Control
-from fitroom.service.protocol import MAX_LINE_BYTES
-from fitroom.service.proxy.site import engine_session
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
 
+if TYPE_CHECKING:
+    from fitroom.service.control import Control
+
+_DETECTORS = ("chardet", "charset_normalizer")
 _LOCK_WAIT_S = 0.5  # A client that only asks whether a service runs takes the lock for a moment.
 _log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ def run_service() -> int:
     try:
         workspace.locks.mkdir(parents=True, exist_ok=True)
         with service_lock(workspace).acquire(_LOCK_WAIT_S, poll_interval=0.01):
+            _import_requests_alone()
             asyncio.run(serve(workspace, _follow_process))
     except Timeout:
         return 0
@@ -45,8 +49,12 @@ def run_service() -> int:
     return 0
 
 
-async def serve(workspace: Workspace, on_start: Callable[[Address, Control], object]) -> None:
+async def serve(workspace: Workspace, on_start: Callable[[Address, "Control"], object]) -> None:
     """Serve until no client is left. The caller holds the service's lock."""
+    from fitroom.service.control import Control
+    from fitroom.service.protocol import MAX_LINE_BYTES
+    from fitroom.service.proxy.site import engine_session
+
     key = secrets.token_urlsafe()
     async with engine_session() as engines:
         control = Control(workspace, engines, key)
@@ -63,7 +71,17 @@ async def serve(workspace: Workspace, on_start: Callable[[Address, Control], obj
             await control.close()
 
 
-def _follow_process(address: Address, control: Control) -> None:
+def _import_requests_alone() -> None:
+    """Keep it from importing two detectors of encodings, which take 5 MiB and are not used."""
+    hidden: dict[str, Any] = {name: None for name in _DETECTORS if name not in sys.modules}
+    sys.modules.update(hidden)
+    with warnings.catch_warnings(action="ignore"):
+        import requests  # noqa: F401
+    for name in hidden:
+        del sys.modules[name]
+
+
+def _follow_process(address: Address, control: "Control") -> None:
     """Greet the client that started this process, and end tidily when the system asks."""
     loop = asyncio.get_running_loop()
     if sys.platform != "win32":

@@ -51,8 +51,21 @@ class _Connection(sqlite3.Connection):
     inode: int | None = None
     no_room: bool = False  # it only reads, and the next use tries for a better one
 
-    def __del__(self) -> None:  # when its thread ends
+    def __del__(self) -> None:
         self.close()
+
+
+class _Closer:
+    """Closes a thread's connection when the thread ends.
+
+    A connection refers to itself, so it would otherwise wait for the garbage collector.
+    """
+
+    connection: _Connection | None = None
+
+    def __del__(self) -> None:
+        if self.connection:
+            self.connection.close()
 
 
 def _kind(error: sqlite3.Error) -> int:
@@ -90,7 +103,9 @@ class Database:
         ):
             if connection and not connection.no_room:  # one without room may still be reading
                 connection.close()
-            connection = self._local.connection = self._open()
+            connection = self._open()
+            self._local.connection = connection
+            vars(self._local).setdefault("closer", _Closer()).connection = connection
         return connection
 
     @contextmanager

@@ -44,9 +44,9 @@ class ServeEvents:
         before = self._status
         if 0 < status.serial < before.serial:
             return
-        self._status = status
-        if status.was_stopped:
+        if status.serial and not status.is_serving:  # It was stopped, or is not yet restored.
             return
+        self._status = status
         if before.serial and not status.serial:
             self.say("restarting", "Fitroom's service has ended. Starting it again.", pid=None)
         elif status.is_listening and not before.is_listening and self._own_ref is None:
@@ -77,7 +77,7 @@ class ServeEvents:
             event = "loaded" if new.phase is Phase.READY else "unloaded"
             self.say(event, f"{event.title()} {model.id}.", model=model.id)
         if new.failure and new.failure is not old.failure:
-            if new.restarts and is_shown and model.launch.model.ref == self._own_ref:
+            if model.has_run and is_shown and model.launch.model.ref == self._own_ref:
                 raise new.failure
             self.say("notice", prefix + new.failure.message)
         self._tell_speed_check(model, earlier, prefix)

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ from fitroom.launch.server_settings import Overrides, api_key
 from fitroom.models.library.pull import pull
 from fitroom.process.programs import own_command, start_detached
 from fitroom.service import protocol
-from fitroom.service.protocol import WAITING_FOR_MEASUREMENT, LoadedModel, Purpose, Status
+from fitroom.service.protocol import WAITING_FOR_MEASUREMENT, LoadedModel, Purpose, Role, Status
 from fitroom.storage.workspace import Workspace
 
 Remedy = Callable[[Request, Task], Request]  # Work to do before a start, which may change it.
@@ -52,15 +52,6 @@ _LOSSES_S = 60
 _PAUSE = Choice("stop", "Stop it for now")
 _BESIDE = Choice("beside", "Measure beside it")
 _BESIDE_NOTE = "Another Fitroom is serving a model, so later plans will not use these speeds."
-
-
-@dataclass(frozen=True)
-class _LastLoad:
-    """What this client loaded last, which it loads again if the service is killed."""
-
-    key: str
-    request: Request
-    purpose: Purpose
 
 
 class Client:
@@ -76,7 +67,7 @@ class Client:
         self.latest: Request | None = None  # What it last tried to load, even if that failed.
         self._download = download
         self._listen: protocol.Listen | None = None
-        self._last_load: _LastLoad | None = None
+        self._own_key = ""  # Of the model that it loaded last.
         self._lost_at: list[float] = []
         self._closing = Cancel()
         self._pending_lock = threading.Lock()
@@ -156,19 +147,17 @@ class Client:
     ) -> LoadedModel | None:
         """Open a port for `fitroom serve`, and load its model. `options` are for all others."""
         self.connect(task)
-        listen = self._listen_command(task, overrides, options)
+        role = Role.SERVE if in_foreground else Role.BACKGROUND
+        listen = msgspec.structs.replace(self._listen_command(task, overrides, options), role=role)
         if request is None:
-            self._open_port(msgspec.structs.replace(listen, is_serve=in_foreground), task)
+            self._open_port(listen, task)
             return None
         command, has_own_address = self._command_for(request, Purpose.RUN, task)
-        chosen = self.find(None)
-        is_chosen = isinstance(command, protocol.Use) and chosen and chosen.key == command.key
-        listen = msgspec.structs.replace(
-            listen,
-            opens_port=not has_own_address,
-            is_serve=in_foreground,
-            is_apart=chosen is not None and not is_chosen,
-        )
+        if has_own_address and not in_foreground:
+            message = "This engine has an address of its own, so Fitroom has no port to keep open."
+            raise FitroomError("own_address", f"{message} Leave out --background.")
+        model = command.key if isinstance(command, protocol.Use) else command.fetched
+        listen = msgspec.structs.replace(listen, model=model, opens_port=not has_own_address)
         self._open_port(listen, task)
         value = self._link.call(command, task)
         return self._served(value, command) if value else self.load(request, task, Purpose.RUN)
@@ -413,9 +402,8 @@ class Client:
         model: LoadedModel = protocol.from_plain(value, LoadedModel)
         model = replace(model, request=with_typed_options(model.request))
         if command.purpose is not Purpose.ASK:
-            wanted = _LastLoad(model.key, model.request, command.purpose)
-            is_news = self._last_load is None or self._last_load.key != model.key
-            self._last_load = wanted
+            is_news = self._own_key != model.key
+            self._own_key = model.key
             if model.is_current and (is_news or isinstance(command, protocol.Load)):
                 remember_run(self.workspace, model.request)
         return model
@@ -442,38 +430,58 @@ class Client:
 
     def _open_port(self, listen: protocol.Listen, task: Task) -> None:
         self._link.call(listen, task)
-        self._listen = listen
+        self._listen = msgspec.structs.replace(listen, model=None)
 
     # When the service has gone.
 
     def _restore(self, last: Status) -> None:
-        """Start another service, with this client's port and model as they were."""
-        listen = self._listen
-        wanted = self._last_load
-        model = last.model(wanted.key) if wanted else None
-        had_model = model is not None and not model.phase.is_down
-        if last.was_stopped or not (last.is_listening or had_model):
+        """Start another service, unless this client had nothing in the one that has ended."""
+        own = last.model(self._own_key)
+        if last.was_stopped or not (last.is_listening or (own and not own.phase.is_down)):
             return
         self.losses.publish(self.losses.value + 1)
         now = time.monotonic()
         self._lost_at = [*(at for at in self._lost_at if now - at < _LOSSES_S), now]
-        task = Task(self._closing)
         try:
             if len(self._lost_at) >= _MAX_LOSSES:
                 message = f"Fitroom's service has ended {_MAX_LOSSES} times in a row. See its log."
                 raise FitroomError("service_lost", message, Fix.RETRY)
-            if listen:
-                port = last.endpoint.port if last.endpoint else None
-                again = msgspec.structs.replace(listen, former_port=port, can_answer=False)
-                self._link.call(again, task)
-            if wanted and had_model:
-                self.load(wanted.request, task, wanted.purpose)
+            self._restore_port(last, Task(self._closing))
+            self._restore_models(last, Task(self._closing))
         except Exception as error:
             # If that service is killed too, its own session starts the next one.
             failure = explain_and_log(error, "Starting the service again")
             is_retried = failure.code == "service_lost" and len(self._lost_at) < _MAX_LOSSES
             if not (isinstance(failure, Cancelled) or is_retried):
                 self.failure.publish(failure)
+
+    def _restore_port(self, last: Status, task: Task) -> None:
+        """Open it again, so that from its first request `fitroom` means what it meant."""
+        if self._listen is None or not last.is_serving:
+            return
+        chosen = next((model for model in last.models if model.is_current), None)
+        fetched = self.fetch(chosen.request, task) if chosen and _is_here(chosen) else None
+        listen = msgspec.structs.replace(
+            self._listen,
+            api_key=api_key(self.workspace),  # It may have been changed since.
+            can_answer=False,
+            model=fetched,
+            former=protocol.Former(last.endpoint.port if last.endpoint else None, last.is_apart),
+        )
+        self._link.call(listen, task)
+        if last.is_kept:
+            self.keep_in_background(task)
+
+    def _restore_models(self, last: Status, task: Task) -> None:
+        """Load this client's own model, and those that were pinned. Others come on request."""
+        own_key = self._own_key
+        for model in sorted(last.loaded, key=lambda each: each.key != own_key):
+            is_pinned = model.keep_loaded and last.is_listening
+            if (model.key == own_key or is_pinned) and not model.phase.is_down:
+                is_chosen = model.is_current and last.is_serving
+                again = self.load(model.request, task, Purpose.RUN if is_chosen else Purpose.CHAT)
+                if is_pinned:
+                    self.keep_loaded(again, True, task)
 
     def _inherit(self, listens: list[Any], task: Task) -> None:
         """Open again what an older service kept open in the background."""
@@ -494,6 +502,12 @@ def _can_answer(task: Task) -> bool:
 
 def _runs_here(model: LoadedModel) -> bool:
     return model.launch.engine.traits.runs_here
+
+
+def _is_here(model: LoadedModel) -> bool:
+    """Return False if its file has gone, since fetching it would then download it."""
+    path = model.launch.model.path
+    return path is None or path.exists()
 
 
 def _just_unloaded() -> FitroomError:

@@ -15,6 +15,7 @@ from fitroom.core.caller import acting_for
 from fitroom.core.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.core.server import Launch
 from fitroom.core.task import Answer, Progress, Question, Task
+from fitroom.launch.prepare import Fetched
 from fitroom.launch.recovery import step_down
 from fitroom.launch.request import Request, with_typed_options
 from fitroom.service import protocol
@@ -22,7 +23,7 @@ from fitroom.service.calls import Call
 from fitroom.service.holds import PrivatePort
 from fitroom.service.models import ServedModels
 from fitroom.service.ports import Ports
-from fitroom.service.protocol import Done, Purpose
+from fitroom.service.protocol import Done, Purpose, Role
 from fitroom.service.scheduler import MAX_WAIT_S, Measurement, Stage
 from fitroom.service.sessions import ServedModel, Session
 from fitroom.service.status import StatusPublisher
@@ -184,8 +185,17 @@ class Control:
             await self._release(session)
 
     async def _release(self, session: Session) -> None:
+        selection = session.selection
+        port = self._ports.of(session)
+        if selection.chooser is session:
+            selection.chooser = None
+            if session.role is Role.SERVE and port and selection.chosen:
+                # Ending `serve` frees its model's memory, though the window keeps the port open.
+                self.models.scheduler.release(port, [selection.chosen])
         session.listen = None
-        self.models.drop_selection(session.selection)
+        session.is_serving = False
+        if all(heir.selection is not selection for heir in self._background.values()):
+            self.models.drop_selection(selection)
         self.models.scheduler.release(session)
         await self._ports.release(session)
 
@@ -200,16 +210,36 @@ class Control:
         call.can_answer = listen.can_answer
         options = with_typed_options(Request("", listen.options)).options
         await self.models.read_settings()
-        others = (other for other in self._sessions.values() if other is not session)
-        shared = self.models.selection
-        is_second = any(x.listen and x.listen.is_serve and x.selection is shared for x in others)
-        is_first_call = session.listen is None and session.selection is shared
-        if listen.is_serve and is_first_call and (listen.is_apart or is_second):
+        expected = (
+            await self._identified(listen.model) if isinstance(listen.model, Fetched) else None
+        )
+        if session.selection is self.models.selection and self._runs_apart(session, listen):
             session.selection = self.models.new_selection()
-        session.listen = msgspec.structs.replace(listen, options=options)
+        if expected:
+            self.models.expect(session.selection, *expected, listen.caller)
+        session.listen = msgspec.structs.replace(listen, options=options, model=None)
         session.was_stopped = False
         if listen.opens_port:
             await self._ports.lease(session, session.listen, call)
+        session.is_serving = True
+
+    def _runs_apart(self, session: Session, listen: protocol.Listen) -> bool:
+        """Return whether a `serve` needs a port and a chosen model of its own."""
+        if listen.former:
+            return listen.former.is_apart
+        shared = self.models.selection
+        others = (other for other in self._sessions.values() if other is not session)
+        has_serve = any(other.role is Role.SERVE and other.selection is shared for other in others)
+        if listen.role is Role.SERVE and has_serve:
+            return True
+        chosen = shared.chosen
+        if listen.role is Role.CLIENT or listen.model is None:
+            return False
+        if chosen and listen.model == chosen.key:
+            return False
+        # A second `serve --background` changes the model of the first.
+        is_in_use = shared.chooser is not None and shared.chooser.role is not listen.role
+        return has_serve or (is_in_use and chosen is not None and chosen.is_up)
 
     def _keep_in_background(self, session: Session) -> None:
         port = self._ports.of(session)
@@ -217,8 +247,10 @@ class Control:
             message = "Fitroom has no port open, so there is nothing to keep in the background."
             raise FitroomError("no_server", message)
         heir = self._background.setdefault(port.site.port, Session(session.selection))
-        heir.listen = msgspec.structs.replace(session.listen, is_serve=False)
+        heir.listen = msgspec.structs.replace(session.listen, role=Role.BACKGROUND)
         port.leases[heir] = heir.listen
+        if session.role is Role.BACKGROUND and session.selection.chooser is session:
+            session.selection.chooser = heir
         self.models.scheduler.hand_over(session, heir)
         self.models.note_change()
 
@@ -228,7 +260,11 @@ class Control:
         for session in self._sessions.values():
             session.was_stopped = True
             session.listen = None
+            session.is_serving = False
+        for heir in self._background.values():
+            self.models.drop_selection(heir.selection)
         self._background.clear()
+        self.models.selection.chooser = None
         self.models.scheduler.stop_all()
         await asyncio.shield(self._ports.close_all())
         self.models.scheduler.stop_all()  # A request may have come while the ports were closing.
@@ -276,15 +312,18 @@ class Control:
 
     async def _load(self, call: Call, session: Session, load: protocol.Load) -> object:
         call.can_answer = load.can_answer
-        fetched = replace(load.fetched, request=with_typed_options(load.fetched.request))
-        names = self.models.names
         await self.models.read_settings()
-        if fetched.traits.has_own_address:
-            model_id = names.id_of(fetched.model)
-        else:
-            model_id = await in_own_thread(partial(names.assign, fetched.model))
+        model_id, fetched = await self._identified(load.fetched)
         model = self.models.model_for(model_id, fetched, load.caller, load.purpose, load.restarts)
         return await self._serve(call, session, model, load.purpose, load.holds)
+
+    async def _identified(self, fetched: Fetched) -> tuple[str, Fetched]:
+        """Return the id of a model that a client has sent, and the model as the client had it."""
+        fetched = replace(fetched, request=with_typed_options(fetched.request))
+        names = self.models.names
+        if fetched.traits.has_own_address:
+            return names.id_of(fetched.model), fetched
+        return await in_own_thread(partial(names.assign, fetched.model)), fetched
 
     async def _serve(
         self, call: Call, session: Session, model: ServedModel, purpose: Purpose, holds: bool

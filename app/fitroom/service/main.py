@@ -20,7 +20,13 @@ from typing import TYPE_CHECKING, Any
 from filelock import Timeout
 
 from fitroom.net.ports import LOOPBACK
-from fitroom.service.address import Address, publish_address, service_lock, withdraw_address
+from fitroom.service.address import (
+    Address,
+    publish_address,
+    read_address,
+    service_lock,
+    withdraw_address,
+)
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
 
@@ -28,6 +34,7 @@ if TYPE_CHECKING:
     from fitroom.service.control import Control
 
 _DETECTORS = ("chardet", "charset_normalizer")
+_FOLDER_LOOK_S = 2
 _LOCK_WAIT_S = 0.5  # A client that only asks whether a service runs takes the lock for a moment.
 _log = logging.getLogger(__name__)
 
@@ -63,12 +70,25 @@ async def serve(workspace: Workspace, on_start: Callable[[Address, "Control"], o
         address = Address(server.sockets[0].getsockname()[1], key, os.getpid())
         publish_address(workspace, address)
         on_start(address, control)
+        watching = asyncio.create_task(_end_with_the_folder(workspace, control))
         try:
             await control.ending.wait()
         finally:
-            withdraw_address(workspace)
+            watching.cancel()
+            if read_address(workspace) == address:
+                withdraw_address(workspace)
             server.close()
             await control.close()
+
+
+async def _end_with_the_folder(workspace: Workspace, control: "Control") -> None:
+    """If the data folder is moved or deleted, no client could find the service to stop it."""
+    lock = Path(service_lock(workspace).lock_file)
+    with suppress(OSError):
+        own = lock.stat()
+        while os.path.samestat(own, lock.stat()):
+            await asyncio.sleep(_FOLDER_LOOK_S)
+    control.ending.set()
 
 
 def _import_requests_alone() -> None:

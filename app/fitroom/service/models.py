@@ -14,7 +14,7 @@ from functools import partial
 from typing import Protocol, cast
 
 from fitroom.core.caller import Caller
-from fitroom.core.errors import FitroomError
+from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.gauges import Alert
 from fitroom.core.model import Model
 from fitroom.core.options import GivenOptions
@@ -88,7 +88,7 @@ class ServedModels:
         chooses = purpose is Purpose.RUN or (purpose is not Purpose.ASK and selection.is_free)
         superseded = self._older_starts(model, selection) if replaces_others else []
         chooses = chooses or selection.chosen in superseded
-        replaced = self._replaced_by(model, selection) if purpose is Purpose.RUN else []
+        replaced = self._replaced_by(model, session) if purpose is Purpose.RUN else []
         is_switch = bool(superseded) or (chooses and selection.chosen is not model)
         if not model.is_up:
             model.runner.overrides = session.overrides
@@ -107,12 +107,20 @@ class ServedModels:
                 self._take_over(model, replaced, superseded)
                 if purpose is not Purpose.ASK:
                     self._share(model, insists=replaces_others or chooses)
-                if chooses and selection.attempt is model:
+                if chooses and model in selection.attempts:  # A later choice has not beaten it.
+                    del selection.attempts[: selection.attempts.index(model)]
+                    if selection.chosen is not model or selection.chooser is None:
+                        selection.chooser = session if purpose is Purpose.RUN else None
                     selection.chosen = model
-                    selection.attempt = None
             yield request
         finally:
             self.scheduler.finish(request)
+
+    def expect(self, selection: Selection, model_id: str, fetched: Fetched, caller: Caller) -> None:
+        """Let `fitroom` mean a model that is about to be run, unless it means another already."""
+        if selection.chosen is None:
+            selection.chosen = self.model_for(model_id, fetched, caller, Purpose.RUN, False)
+            selection.chosen.is_shared = True
 
     def unload(self, model: ServedModel) -> None:
         model.is_asleep = False
@@ -183,6 +191,8 @@ class ServedModels:
         try:
             self.scheduler.request(request, owner)
             await decided.wait()
+            if isinstance(request.error, Cancelled):
+                raise FitroomError("unavailable", "The model was unloaded before it could answer.")
             if request.error:
                 raise request.error
             yield request
@@ -215,6 +225,7 @@ class ServedModels:
         for model in list(self.all.values()):
             self._follow_owners(model)
             self._follow_sleep(model)
+            model.has_been_ready |= model.stage is Stage.READY
             if self._is_forgotten(model):
                 self.scheduler.forget(model)
                 del self.all[model.key]
@@ -249,7 +260,7 @@ class ServedModels:
             return False
         if self.scheduler.granted(model):
             return False
-        if any(model in (each.chosen, each.attempt) for each in self._selections):
+        if any(model in (each.chosen, each.failed, *each.attempts) for each in self._selections):
             return False
         if self._as_run.get(model.id) is model or (model.failure and model.owners):
             return False
@@ -289,12 +300,15 @@ class ServedModels:
             and not self._is_chosen_elsewhere(other, selection)
         ]
 
-    def _replaced_by(self, model: ServedModel, selection: Selection) -> list[ServedModel]:
-        """A model that is loaded already needs no room, so it replaces nothing."""
+    def _replaced_by(self, model: ServedModel, session: Session) -> list[ServedModel]:
+        """Return the chosen model, if the user's Run is to take its place even where both fit."""
+        selection = session.selection
         chosen = selection.chosen
         if chosen is None or chosen is model or model.has_engine:
             return []
-        return [] if self._is_chosen_elsewhere(chosen, selection) else [chosen]
+        users = [each for each in chosen.owners if isinstance(each, Session)]
+        is_a_chat_s = selection.chooser is None and any(each is not session for each in users)
+        return [] if is_a_chat_s or self._is_chosen_elsewhere(chosen, selection) else [chosen]
 
     @contextmanager
     def _switching(
@@ -302,12 +316,16 @@ class ServedModels:
     ) -> Iterator[None]:
         switch = (model, selection)
         if selection:
-            selection.attempt = model
+            selection.attempts.append(model)
+            selection.failed = None
         if is_switch:
             self._switches.append(switch)
         try:
             yield
         finally:
+            if selection and model in selection.attempts:
+                selection.attempts.remove(model)
+                selection.failed = model if model.failure else None
             if is_switch:
                 self._switches.remove(switch)
             self.note_change()

@@ -17,7 +17,7 @@ from fitroom.launch.server_settings import SHARING_WARNING, Overrides, ServerSet
 from fitroom.net.ports import free_port, http_url, is_free, network_addresses, reached_at
 from fitroom.service.model_names import NamedModel
 from fitroom.service.models import ServedModels
-from fitroom.service.protocol import Listen
+from fitroom.service.protocol import Listen, Role
 from fitroom.service.proxy.access import Access
 from fitroom.service.proxy.interface import Grant, ListedModel, Models
 from fitroom.service.proxy.site import Site
@@ -59,7 +59,9 @@ class Port:
     def leading_lease(self) -> Listen | None:
         """Return the lease that sets the options: that of a `serve`, which was given them."""
         leases = reversed(self.leases.values())
-        return max(leases, key=lambda lease: (lease.is_serve, bool(lease.options)), default=None)
+        return max(
+            leases, key=lambda lease: (lease.role is Role.SERVE, bool(lease.options)), default=None
+        )
 
     @property
     def overrides(self) -> Overrides:
@@ -154,16 +156,17 @@ class Ports:
             raise FitroomError("bad_settings", message, Fix.OPEN_SETTINGS)
         free_port(settings.host)  # This refuses an address that is not this computer's.
         self._api_key = listen.api_key
-        number = asked or _stand_in(settings.host, listen.former_port)
+        former = listen.former.port if listen.former else None
+        number = former or asked or free_port(settings.host)
         while not await self._try_lease(session, listen, asked, number):
             is_ours = any(port.site.port == number for port in self.open)
             holder = "another Fitroom" if is_ours else "another program, or reserved"
             taken = f"Port {number} is taken by {holder}."
             if is_given:
                 raise FitroomError("port_taken", f"{taken} Choose another.", Fix.OTHER_PORT)
-            number = _stand_in(settings.host, listen.former_port)
+            number = free_port(settings.host)
             # Beside another `serve` nothing changes for programs, because that one serves them.
-            if settings.port_is_fixed and not is_ours and number != listen.former_port:
+            if settings.port_is_fixed and not is_ours:
                 await self._get_consent(taken, number, listener)
             else:
                 listener.tell(f"{taken} This server uses port {number}.")
@@ -209,7 +212,7 @@ class Ports:
         for port in self.open:
             if session in port.leases and asked in (port.asked, port.site.port):
                 return port
-        if listen.is_serve and session.selection is not self._models.selection:
+        if session.selection is not self._models.selection:
             return None
         for port in self.open:
             stands_for_it = asked != 0 and port.asked == asked and not is_given
@@ -262,10 +265,6 @@ def grant_if_awake(model: ServedModel | None) -> Grant | None:
         assert model.runner.endpoint is not None
         return Grant(model.id, model.runner.endpoint)
     return None
-
-
-def _stand_in(host: str, former: int | None) -> int:
-    return former if former and is_free(former, host) else free_port(host)
 
 
 async def _listen(port: Port, host: str, number: int) -> None:

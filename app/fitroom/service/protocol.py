@@ -51,6 +51,7 @@ class LoadedModel:
     is_shared: bool = False  # Whoever names the model without options may get this one.
     is_owned: bool = False  # Somebody who asked for it is still there.
     is_mine_alone: bool = False  # No other client has asked for it.
+    has_run: bool = False  # It has been ready, or has crashed again and again on its way there.
     keep_loaded: bool = False
     requests: int = 0  # Those that are being answered now.
     variables: dict[str, str] = field(default_factory=dict)  # Those that matter to its engine.
@@ -75,19 +76,22 @@ class Status:
     shown_key: str = ""  # The chosen model, or the one that is about to be chosen.
     recent: tuple[RequestRecord, ...] = ()  # The newest comes first.
     alerts: tuple[Alert, ...] = ()  # Those that are about no single model.
+    is_serving: bool = False  # This client's `Listen` has been carried out.
+    is_apart: bool = False  # It has a chosen model of its own.
     is_listening: bool = False  # This client keeps a port open.
     is_needed: bool = False  # Programs have used that port, and it closes if this client leaves.
+    is_kept: bool = False  # That port stays open in the background.
     is_measuring: bool = False
     in_background: bool = False
     was_stopped: bool = False  # Somebody has stopped the server since this client last used it.
 
     @property
     def loaded(self) -> tuple[LoadedModel, ...]:
-        """Return the models to list, with those whose engine has kept crashing."""
+        """Return the models to list, with those that have failed since they first ran."""
         return tuple(
             model
             for model in self.models
-            if not model.phase.is_down or (model.phase is Phase.FAILED and model.state.restarts)
+            if not model.phase.is_down or (model.phase is Phase.FAILED and model.has_run)
         )
 
     def model(self, key: str) -> LoadedModel | None:
@@ -101,6 +105,20 @@ class Purpose(StrEnum):
     RESTART = "restart"  # It replaces its own older starts, and is chosen if no other is.
     CHAT = "chat"  # It is chosen if no other is.
     ASK = "ask"  # It changes nothing for anybody else.
+
+
+class Role(StrEnum):
+    CLIENT = "client"
+    SERVE = "serve"
+    BACKGROUND = "background"  # It is `serve --background`.
+
+
+@dataclass(frozen=True)
+class Former:
+    """What a client had from a service that has been killed, and is to have again."""
+
+    port: int | None
+    is_apart: bool
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -140,10 +158,12 @@ class Listen(Message, frozen=True):
     can_answer: bool = False  # Somebody is there to answer a question.
     overrides: Overrides = Overrides()
     options: GivenOptions = {}  # For the models that requests load.
+    role: Role = Role.CLIENT
+    # The model that the client is about to choose: the key of one that is loaded, or what to load.
+    # Until then `fitroom` already means that one, unless another has been chosen.
+    model: str | Fetched | None = None
     opens_port: bool = True  # An engine with its own address needs none.
-    is_serve: bool = False  # A second `serve` takes a port of its own.
-    is_apart: bool = False  # So does one whose model is not the one that is chosen and loaded.
-    former_port: int | None = None  # It is taken again if the port is not fixed.
+    former: Former | None = None
 
 
 class Use(Message, frozen=True):

@@ -8,7 +8,7 @@ from fitroom.core.options import LaunchOptions
 from fitroom.core.server import Phase
 from fitroom.launch.prepare import Fetched
 from fitroom.launch.server_settings import Overrides
-from fitroom.service.protocol import Listen
+from fitroom.service.protocol import Listen, Role
 from fitroom.service.runner import EngineRunner
 from fitroom.service.scheduler import ScheduledModel, Stage
 
@@ -31,6 +31,7 @@ class ServedModel(ScheduledModel[EngineRunner]):
     is_shared: bool = False  # Whoever names the model without options may get this one.
     successor: "ServedModel | None" = None  # The start with other options that has replaced it.
     is_asleep: bool = False  # It stays true while the model wakes.
+    has_been_ready: bool = False
     holds: int = 0
 
     @property
@@ -84,16 +85,17 @@ class Selection:
     """What the name `fitroom` means. All clients share one, but for a `serve` that runs apart."""
 
     chosen: ServedModel | None = None
-    attempt: ServedModel | None = None  # The user's latest choice, while it loads or if it failed.
+    chooser: "Session | None" = None  # Who ran it, for as long as they are there.
+    attempts: list[ServedModel] = field(default_factory=list)  # They are chosen once they load.
+    failed: ServedModel | None = None  # The latest of those, if it did not load.
 
     @property
     def shown(self) -> ServedModel | None:
         """Return the model whose state the window shows."""
-        attempt = self.attempt
-        if attempt and attempt.has_engine:
-            return attempt
-        if attempt and attempt.failure and not (self.chosen and self.chosen.is_up):
-            return attempt
+        if self.attempts and self.attempts[-1].has_engine:
+            return self.attempts[-1]
+        if self.failed and self.failed.failure and not (self.chosen and self.chosen.is_up):
+            return self.failed
         return self.chosen
 
     @property
@@ -108,7 +110,12 @@ class Session:
 
     selection: Selection
     listen: Listen | None = None  # Its latest call of that kind.
+    is_serving: bool = False  # That call has been carried out.
     was_stopped: bool = False
+
+    @property
+    def role(self) -> Role:
+        return self.listen.role if self.listen else Role.CLIENT
 
     @property
     def overrides(self) -> Overrides:

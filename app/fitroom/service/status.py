@@ -10,7 +10,7 @@ from fitroom.service.calls import Call
 from fitroom.service.holds import PrivatePort
 from fitroom.service.models import ServedModels
 from fitroom.service.ports import Port, Ports
-from fitroom.service.protocol import Changed, LoadedModel, Status, in_brief
+from fitroom.service.protocol import Changed, LoadedModel, Role, Status, in_brief
 from fitroom.service.sessions import ServedModel, Session
 
 # A change of phase is sent at once. Counts and figures gather for this long, so that no request
@@ -69,8 +69,11 @@ class StatusPublisher:
             shown.key if shown else "",
             tuple(self._ports.recent),
             self._models.alerts(),
+            is_serving=session.is_serving,
+            is_apart=session.selection is not self._models.selection,
             is_listening=own is not None,
             is_needed=own is not None and own.was_used and len(own.leases) == 1,
+            is_kept=own is not None and any(x.role is Role.BACKGROUND for x in own.leases),
             is_measuring=bool(self._models.scheduler.measurements),
             in_background=self._in_background(),
             was_stopped=session.was_stopped,
@@ -107,6 +110,7 @@ class StatusPublisher:
             is_shared=model.is_shared and model.successor is None,
             is_owned=bool(model.owners),
             is_mine_alone=not any(others) and (port is None or list(port.leases) == [session]),
+            has_run=model.has_been_ready or runner.state.restarts > 0,
             keep_loaded=model.keep_loaded,
             requests=len({id(request.parent or request) for request in granted}),
             variables=runner.caller.engine_variables,
@@ -120,5 +124,5 @@ def _public_endpoint(model: ServedModel, port: Port | None) -> Endpoint | None:
     if port is None:
         return None
     endpoint = replace(port.endpoint, dialect=engine.dialect)
-    is_chosen = model in (port.selection.chosen, port.selection.attempt)
+    is_chosen = model in (port.selection.chosen, *port.selection.attempts)
     return endpoint if is_chosen else replace(endpoint, model=model.id)

@@ -16,6 +16,7 @@ import pytest
 import requests
 
 from fitroom.client.client import Client
+from fitroom.client.wording import request_cells
 from fitroom.core.task import Task
 from fitroom.service.proxy.interface import MAX_BODY_BYTES
 from fitroom.storage.workspace import Workspace
@@ -57,7 +58,7 @@ def endpoint(served):
     return served.status.value.endpoint
 
 
-def test_both_clients_list_the_library_and_any_other_name_is_the_current_model(endpoint):
+def test_both_clients_list_the_library_with_the_chosen_model_first(endpoint):
     with openai.OpenAI(base_url=endpoint.api_url, api_key=endpoint.api_key) as client:
         listed = list(client.models.list())
         assert client.models.retrieve(BETA).id == BETA
@@ -65,8 +66,6 @@ def test_both_clients_list_the_library_and_any_other_name_is_the_current_model(e
     assert listed[0].meta["n_ctx"] == 2048 and listed[0].meta["n_vocab"]
     with anthropic.Anthropic(base_url=endpoint.url, api_key=endpoint.api_key) as client:
         assert len(list(client.models.list())) == 5
-    for name in ("fitroom", "gpt-4", "owner/repo:Q4_K_M", "ALPHA", "../../etc/passwd", 5, None):
-        assert send(endpoint, model=name).json()["model"] == ALPHA
 
 
 def test_the_engines_own_routes_pass_and_need_the_key(endpoint):
@@ -96,7 +95,9 @@ def test_the_engines_own_routes_pass_and_need_the_key(endpoint):
 def test_host_and_origin(endpoint, headers, status, is_readable):
     for method, key in (("GET", True), ("OPTIONS", False)):
         reply = call(endpoint, method, "/props", key, headers)
-        assert reply.status_code == status
+        # An editor's own scheme is refused only where a preflight shows that it obeys CORS.
+        is_refused_preflight = method == "OPTIONS" and "Origin" in headers and not is_readable
+        assert reply.status_code == (403 if is_refused_preflight else status)
         assert ("Access-Control-Allow-Origin" in reply.headers) == is_readable
 
 
@@ -109,7 +110,7 @@ def test_what_can_never_succeed_gets_a_400_with_the_cure_in_each_dialect(endpoin
     part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     for cure, reply in {
         "--vision": send(endpoint, messages=[{"role": "user", "content": [part]}]),
-        "an embedding model": send(endpoint, "/v1/embeddings", input="a"),
+        "an embedding model": send(endpoint, "/v1/embeddings", model=ALPHA, input="a"),
         "a chat model": send(endpoint, model=EMBEDDER),
         "template refuses": send(endpoint, messages=[*HELLO, {"role": "cat", "content": "a"}]),
         "exceeds": send(endpoint, messages=[{"role": "user", "content": "a" * 3000}]),
@@ -167,11 +168,13 @@ def test_a_request_is_recorded_without_its_text(served, endpoint):
 
 
 def test_a_client_that_hangs_up_stops_the_answer(served, endpoint):
+    sent_at = time.time()
     with call(endpoint, "POST", "/v1/chat/completions", json=ENDLESS, stream=True):
         until(lambda: served.shown.figures.activity.requests and served.shown.requests)
     until(lambda: not (served.shown.figures.activity.requests or loaded(served)[ALPHA].requests))
     assert served.shown.figures.activity.context_tokens < 2000  # It did not run to its end.
-    assert "hung up" in until(lambda: served.status.value.recent[0].error)
+    record = until(lambda: next((x for x in served.status.value.recent if x.at > sent_at), None))
+    assert request_cells(record)[-1] == ""  # To hang up is no error.
 
 
 def test_a_crash_cuts_what_has_begun_to_stream_and_loses_nothing_else(served, endpoint):

@@ -21,7 +21,7 @@ from fitroom.net.ports import free_port
 from fitroom.process.log import MAX_LINES, EngineLog
 from fitroom.ui.server.options import ServerOptionsPanel
 from fitroom.ui.single_instance import SingleInstance
-from tests.fixtures.gateway import EMBEDDER, loaded, send
+from tests.fixtures.gateway import ALPHA, BETA, EMBEDDER, call, listen, loaded, send
 from tests.fixtures.serving import chat, engine_processes, is_gone, small_options, until
 from tests.fixtures.windows import needs_signals
 from tests.rig import assets
@@ -185,7 +185,7 @@ def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, clie
     endpoint = run(shelf[0]).endpoint
     show_tab(page, "Models and requests")
     assert send(endpoint, "/v1/embeddings", model=EMBEDDER, input="a").ok
-    assert not send(endpoint, "/v1/embeddings", input="a").ok
+    assert not send(endpoint, "/v1/embeddings", model=ALPHA, input="a").ok
     models, requests = page.traffic.models, page.traffic.requests
     user.waits(lambda: models.topLevelItemCount() == requests.topLevelItemCount() == 2)
     assert "no embeddings" in requests.topLevelItem(0).text(7)
@@ -201,6 +201,31 @@ def test_it_lists_models_and_requests_and_pins_and_unloads(page, user, run, clie
     assert loaded(client).keys() == {EMBEDDER}
     user.presses("Stop")
     user.waits(lambda: not (loaded(client) or client.status.value.endpoint))
+
+
+def test_the_list_of_requests_offers_an_alias_and_allows_an_origin(
+    window, user, client, workspace, shelf, llama_server
+):
+    endpoint = listen(client, llama_server)
+    show_tab(server_page(window), "Models and requests")
+    assert send(endpoint, model="<b>betta").status_code == 404
+    user.reads("asked for “<b>betta”")
+    user.presses("Add an alias…")
+    user.presses("Add", user.dialog())
+    user.waits(lambda: not user.buttons("Add an alias…"))
+    assert workspace.settings.read(ServerSettings).aliases == {"<b>betta": BETA}
+    assert call(endpoint, "GET", "/v1/models/<b>betta").json()["id"] == BETA
+
+    def preflight(origin):
+        return call(endpoint, "OPTIONS", "/v1/chat/completions", False, {"Origin": origin})
+
+    for origin in ("app://obsidian.md", "null", "https://a.test *"):
+        assert preflight(origin).status_code == 403
+    user.waits(lambda: len(client.status.value.recent) == 4)
+    user.presses("Allow it…")
+    user.presses("Allow", user.dialog())
+    user.waits(lambda: preflight("app://obsidian.md").ok)
+    assert workspace.settings.read(ServerSettings).origins == ("localhost", "app://obsidian.md")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the system opens the terminal")

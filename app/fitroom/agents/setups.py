@@ -82,6 +82,7 @@ def _codex(target: Target) -> Setup:
         "model": target.endpoint.model,
         "model_provider": "fitroom",
         "model_context_window": target.context,
+        "web_search": "disabled",  # OpenAI's servers run that tool, so we would refuse it.
         "model_providers.fitroom.name": "Fitroom",
         "model_providers.fitroom.base_url": target.endpoint.api_url,
         "model_providers.fitroom.env_key": "FITROOM_API_KEY",

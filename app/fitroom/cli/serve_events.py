@@ -25,6 +25,7 @@ class ServeEvents:
         self._own_ref: str | None = None  # Of the model that was named, if one was.
         self._announced: tuple[str, int | None] | None = None  # A model's key and its process.
         self._warned: set[tuple[str, str]] = set()
+        self._refused_origins: set[str] = set()
         self._has_shown_address = False
 
     def say(self, event: str, message: str, **more: object) -> None:
@@ -57,6 +58,7 @@ class ServeEvents:
         for model in status.models:
             self._compare(model, before)
         self._warn(status)
+        self._tell_refused_origins(status)
 
     def _compare(self, model: LoadedModel, before: Status) -> None:
         earlier = before.model(model.key)
@@ -130,6 +132,13 @@ class ServeEvents:
             text = f"{offer_words(notice)} {how}"
         event = "notice" if notice.code == "duel_offered" else "warning"
         self.say(event, prefix + text, code=notice.code)
+
+    def _tell_refused_origins(self, status: Status) -> None:
+        for record in reversed(status.recent):
+            origin = record.refused_origin
+            if origin and origin not in self._refused_origins:
+                self._refused_origins.add(origin)
+                self.say("warning", record.error, code="origin_refused", origin=origin)
 
     def _warn(self, status: Status) -> None:
         """Give each kind once for a model, since its figures change with every answer."""

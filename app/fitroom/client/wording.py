@@ -43,7 +43,7 @@ def warnings_of(status: Status) -> tuple[Alert, ...]:
 
 def request_cells(record: RequestRecord) -> tuple[str, ...]:
     counts = (record.read_tokens, record.reused_tokens, record.written_tokens)
-    status = f"{record.status}: " if record.status >= 400 else ""
+    status = f"{record.status}: " if record.status >= 400 and record.error else ""
     return (
         time.strftime("%H:%M:%S", time.localtime(record.at)),
         record.client,

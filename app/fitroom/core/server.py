@@ -144,3 +144,5 @@ class RequestRecord:
     written_tokens: int | None = None
     decode_tps: float | None = None
     error: str = ""
+    unknown_model: str = ""  # The name that found no model, and that an alias could map.
+    refused_origin: str = ""  # The origin that browser_origins does not allow.

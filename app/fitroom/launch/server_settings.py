@@ -32,6 +32,7 @@ class ServerSettings:
     host: str = LOOPBACK
     sleep_seconds: int = 0  # 0 stays awake
     browser_origins: str = "localhost"
+    aliases: dict[str, str] = field(default_factory=dict)  # The model that each name stands for.
     start_last_model: bool = False
     keep_in_tray: bool = False
     saved_prompts_gib: float = 8  # 0 saves none
@@ -39,6 +40,10 @@ class ServerSettings:
     @property
     def port_is_fixed(self) -> bool:
         return self.port_given or self.port != DEFAULT_PORT
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return tuple(self.browser_origins.replace(",", " ").split()) or ("localhost",)
 
     @property
     def is_shared(self) -> bool:
@@ -89,6 +94,20 @@ def api_key(workspace: Workspace) -> str:
 
 def keep_port(workspace: Workspace, port: int) -> None:
     workspace.settings.update(ServerSettings, port=port, port_given=True)
+
+
+def add_alias(workspace: Workspace, name: str, model_id: str) -> ServerSettings:
+    def changes(saved: ServerSettings) -> dict[str, Any]:
+        return {"aliases": saved.aliases | {name: model_id}}
+
+    return workspace.settings.change(ServerSettings, changes)
+
+
+def allow_origin(workspace: Workspace, origin: str) -> ServerSettings:
+    def changes(saved: ServerSettings) -> dict[str, Any]:
+        return {"browser_origins": " ".join(dict.fromkeys((*saved.origins, origin)))}
+
+    return workspace.settings.change(ServerSettings, changes)
 
 
 def note_address_given(workspace: Workspace, endpoint: Endpoint) -> None:

@@ -50,7 +50,7 @@ class OneModel:
     def is_loading(self) -> bool:
         return False
 
-    async def identify(self, name: str) -> ListedModel | None:
+    async def identify(self, name: str, for_vectors: bool = False) -> ListedModel | None:
         return None
 
     async def listing(self) -> list[ListedModel]:

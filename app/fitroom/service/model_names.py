@@ -1,8 +1,12 @@
-"""The ids by which requests name models. It downloads nothing, and its methods may block."""
+"""The ids of models, and which model a request names. It downloads nothing, and it may block.
+
+An id never changes hands: it stays reserved for its file even while that file is away.
+"""
 
 import re
 import threading
 import time
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -13,15 +17,23 @@ import msgspec
 from fitroom.core.errors import FitroomError
 from fitroom.core.model import Model
 from fitroom.core.task import Task
+from fitroom.engines.interface import CURRENT_MODEL
+from fitroom.engines.llama_cpp.companions import is_reranker
 from fitroom.launch.request import Request, last_request
+from fitroom.launch.server_settings import Overrides
+from fitroom.models.gguf.header import read_header
+from fitroom.models.gguf.shape import shape_of
 from fitroom.models.library.collection import list_library
 from fitroom.models.library.find_local import local_model
+from fitroom.service import spellings
+from fitroom.service.embedding_names import EmbeddingNames, fingerprint
 from fitroom.storage.files import read_json, write_atomically
 from fitroom.storage.home_paths import from_stored, to_stored
 from fitroom.storage.workspace import Workspace
 
-_UNKNOWN_FOR_S = 30  # agents send a name of their own with every request
-_MAX_UNKNOWN = 256
+# A name that finds a model, or needs none, is matched against a list of at most this age.
+_FRESH_FOR_S = 30
+_ALIAS_CURE = "add it to aliases, under server in settings.json"
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,30 @@ class NamedModel:
     id: str
     model: Model
     embeds: bool
+
+    @property
+    def title(self) -> str:
+        """Return the name to show, which is also a spelling of this id and of no other."""
+        title = f"{self.model.name} {self.model.quant}".strip()
+        number = self.id.removeprefix(_plain_id(self.model)).lstrip("-")
+        return f"{title} ({number})" if number.isdigit() else title
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The name in a request, and what else decides its meaning."""
+
+    name: str
+    overrides: Overrides
+    loaded: Collection[str]  # The ids of the models that are loaded or asleep.
+    chosen: str | None
+
+
+class _Holder(msgspec.Struct):
+    """The file that holds an id. Its stamp tells a moved file from another of the same name."""
+
+    ref: str
+    stamp: str = ""
 
 
 class ModelNames:
@@ -38,7 +74,9 @@ class ModelNames:
         self._ids: dict[str, str] = {}  # By ref.
         self._library: dict[str, NamedModel] = {}
         self._ran: dict[str, NamedModel] = {}  # These need not be in the library.
-        self._unknown: dict[str, float] = {}
+        self._listed_at: float | None = None
+        self._aliases: Mapping[str, str] = {}
+        self._embedding_names = EmbeddingNames(workspace.home / "embedding-names.json")
 
     def id_of(self, model: Model) -> str:
         return self._ids.get(model.ref) or _plain_id(model)
@@ -49,7 +87,7 @@ class ModelNames:
     def assign(self, model: Model) -> str:
         """Return the model's id, and store it if it is new."""
         self._assign([model])
-        return self.id_of(model)
+        return self._ids[model.ref]
 
     def remember(self, named: NamedModel) -> None:
         """Let requests name a model that the user has run."""
@@ -58,22 +96,50 @@ class ModelNames:
     def listed(self) -> list[NamedModel]:
         entries = [e for e in list_library(self._workspace, Task()).entries if e.status == "ready"]
         self._assign([entry.model for entry in entries])
-        named = (NamedModel(self.id_of(e.model), e.model, e.embeds) for e in entries)
+        named = (NamedModel(self._ids[e.model.ref], e.model, e.embeds) for e in entries)
         self._library = {each.id: each for each in named}
-        ran = {id: each for id, each in self._ran.items() if not _is_deleted(each.model)}
-        return sorted((self._library | ran).values(), key=lambda each: each.id)
+        self._listed_at = time.monotonic()
+        here = (each for each in self._known() if not _is_deleted(each.model))
+        return sorted(here, key=lambda each: each.id)
 
     def find(self, name: str) -> NamedModel | None:
-        """Find a model by its id, its ref, or its name where that has one quant."""
+        """Find what a command names: an id, a ref, or a name that has one quant."""
         found = self._match(name)
-        if found:
-            return found
-        if time.monotonic() < self._unknown.get(name, 0):
-            return None
-        self.listed()
-        earlier = self._unknown if len(self._unknown) < _MAX_UNKNOWN else {}
-        self._unknown = earlier | {name: time.monotonic() + _UNKNOWN_FOR_S}
-        return self._match(name)
+        if found is None or _is_deleted(found.model):
+            self.listed()
+            found = self._match(name)
+        return found
+
+    def for_request(self, asked: Asked) -> NamedModel | None:
+        """Return the model that a request names, or None for the chosen one. Raise for no model."""
+        return self._named(self._alias_of(asked), asked)
+
+    def for_vectors(self, asked: Asked) -> NamedModel:
+        """Return the model for an embedding request, which is the same one every time."""
+        alias = self._alias_of(asked)
+        key = spellings.bare(asked.name) or CURRENT_MODEL
+        if alias:  # To set an alias is the user's way to give a name to another model.
+            key = f"{key} = {alias}"
+        tie = self._embedding_names.get(key)
+        if tie is None:
+            self.listed()
+            named = self._named(alias, asked) or self._only_embedder(alias or asked.name, asked)
+            if not (_makes_vectors(named) or spellings.is_spelling_of_id(asked.name, named.id)):
+                raise _makes_no_vectors(named)
+            tie = self._embedding_names.tie(key, named.id, named.model)
+        tied = self._fitting(tie.id, asked)
+        if not tied:
+            self.listed()
+            tied = self._fitting(tie.id, asked)
+        if tied and (_is_deleted(tied[0].model) or fingerprint(tied[0].model) == tie.fingerprint):
+            return tied[0]
+        fate = "has been replaced by another file" if tied else "is no longer on this computer"
+        message = (
+            f"Vectors for “{_shown(asked.name)}” came from {tie.id}, which {fate}. Another "
+            "model's would not match them. Bring it back; or build your index again and, to give "
+            f"the name to another model, {_ALIAS_CURE}."
+        )
+        raise FitroomError("model_not_found", message)
 
     def default(self) -> tuple[NamedModel, Request]:
         """Return what `fitroom` means before the user chooses: the last model, or the only one."""
@@ -101,6 +167,90 @@ class ModelNames:
                 self.remember(found)
         return found
 
+    def _known(self) -> list[NamedModel]:
+        return list((self._library | self._ran).values())
+
+    def _alias_of(self, asked: Asked) -> str:
+        """The settings are read each time, so that a new alias works at once."""
+        with suppress(FitroomError, OSError):  # A file that is being edited changes nothing.
+            self._aliases = asked.overrides.over_saved(self._workspace).aliases
+        targets = {name.strip().casefold(): target for name, target in self._aliases.items()}
+        exact = targets.get(asked.name.strip().casefold())
+        return exact or targets.get(spellings.bare(asked.name) or CURRENT_MODEL, "")
+
+    def _named(self, alias: str, asked: Asked) -> NamedModel | None:
+        is_stale = self._listed_at is None or time.monotonic() > self._listed_at + _FRESH_FOR_S
+        if is_stale:
+            self.listed()
+        own = self.get(asked.name.strip().casefold())
+        name = asked.name if not alias or (own and not _is_deleted(own.model)) else alias
+        if spellings.means_chosen(name):
+            return None
+        fitting = self._fitting(name, asked)
+        if not fitting and spellings.is_hosted(name) and not self._was_here(name):
+            return None
+        if not (fitting or is_stale):
+            self.listed()  # Its file may have arrived a moment ago.
+            fitting = self._fitting(name, asked)
+        if not fitting:
+            raise self._not_found(name, asked)
+        loaded = [each for each in fitting if each.id in asked.loaded]
+        chosen = [each for each in loaded if each.id == asked.chosen]
+        for same in (fitting, loaded, chosen):
+            if len(same) == 1:
+                return same[0]
+        message = f"“{_shown(name)}” could be {_either(fitting)}. Name one of them."
+        raise FitroomError("ambiguous_model", message)
+
+    def _fitting(self, name: str, asked: Asked) -> list[NamedModel]:
+        """Return the models that the name fits best."""
+        known = self._known()
+        word = name.strip().casefold()
+        ids = [each for each in self._ids.values() if each == word]
+        ids = ids or [
+            each for each in self._ids.values() if spellings.is_spelling_of_id(name, each)
+        ]
+        if ids:
+            fitting = [each for each in known if each.id in ids]
+        else:
+            fitting = [each for each in known if spellings.is_location_of(name, each.model)]
+            fitting = fitting or [x for x in known if spellings.is_spelling_of(name, x.model)]
+        return [each for each in fitting if each.id in asked.loaded or not _is_deleted(each.model)]
+
+    def _was_here(self, name: str) -> bool:
+        """A local model's name can look like a hosted one, and is not one when its file goes."""
+        forms = (form for each in self._ids.values() for form in (each, each.partition(":")[0]))
+        return any(spellings.is_spelling_of_id(name, form) for form in forms)
+
+    def _not_found(self, name: str, asked: Asked) -> FitroomError:
+        fate = "is no longer" if self._was_here(name) else "is not"
+        message = f"The model “{_shown(name)}” {fate} on this computer."
+        if name != asked.name:
+            message += f" The alias “{_shown(asked.name)}” points to it."
+        ids = [each.id for each in self._known() if not _is_deleted(each.model)]
+        if ids:
+            message += f" The nearest names are: {', '.join(spellings.nearest(name, ids))}."
+        message += f" To use a name of your own, {_ALIAS_CURE}."
+        return FitroomError("model_not_found", message)
+
+    def _only_embedder(self, name: str, asked: Asked) -> NamedModel:
+        embedders = [each for each in self._known() if _makes_vectors(each)]
+        chosen = [each for each in embedders if each.id == asked.chosen]
+        if chosen and spellings.bare(name) == CURRENT_MODEL:
+            return chosen[0]
+        if len(embedders) == 1:
+            return embedders[0]
+        if not embedders:
+            message = (
+                "This needs an embedding model, and there is none. Get one with `fitroom pull`."
+            )
+            raise FitroomError("model_not_found", message)
+        message = (
+            f"Name an embedding model: {_either(embedders)}. To keep the name "
+            f"“{_shown(asked.name)}”, {_ALIAS_CURE}."
+        )
+        raise FitroomError("ambiguous_model", message)
+
     def _match(self, name: str) -> NamedModel | None:
         known = self._library | self._ran
         word = name.strip().casefold()
@@ -116,27 +266,46 @@ class ModelNames:
 
     def _assign(self, models: list[Model]) -> None:
         """Ids are stored, so that a second file of the same name never takes the first one's."""
-        if all(model.ref in self._ids for model in models):
+        if self._ids and all(model.ref in self._ids for model in models):
             return
         with self._lock:
             home = self._workspace.home
             path = home / "model-ids.json"
-            stored = {}
-            with suppress(OSError, ValueError, FitroomError):
-                refs = msgspec.convert(from_stored(read_json(path), home), dict[str, str])
-                stored = {ref: id for id, ref in refs.items()}
-            ids = {ref: id for ref, id in stored.items() if not _is_gone(ref)} | self._ids
-            taken = set(ids.values())
-            for model in (model for model in models if model.ref not in ids):
-                plain = _plain_id(model)
-                numbered = (f"{plain}-{n}" if n > 1 else plain for n in count(1))
-                ids[model.ref] = next(each for each in numbered if each not in taken)
-                taken.add(ids[model.ref])
-            self._ids = ids
+            stored: dict[str, _Holder] = {}
+            with suppress(ValueError):
+                found = from_stored(read_json(path), home) if path.exists() else {}
+                for model_id, held in msgspec.convert(found, dict[str, _Holder | str]).items():
+                    stored[model_id] = _Holder(held) if isinstance(held, str) else held
+            holders = {model_id: _Holder(ref) for ref, model_id in self._ids.items()} | stored
+            for model in models:
+                holders[_id_among(holders, model)] = _Holder(model.ref, _stamp(model))
+            self._ids = self._ids | {holder.ref: model_id for model_id, holder in holders.items()}
             with suppress(OSError, ValueError):
-                if ids != stored:
-                    refs = {id: ref for ref, id in ids.items()}
-                    write_atomically(path, msgspec.json.encode(to_stored(refs, home)))
+                if holders != stored:
+                    portable = to_stored(msgspec.to_builtins(holders), home)
+                    write_atomically(path, msgspec.json.encode(portable))
+
+
+def _id_among(holders: Mapping[str, _Holder], model: Model) -> str:
+    """Return the model's own id, or the one that it had before it was moved, or a new one."""
+    for model_id, holder in holders.items():
+        if holder.ref == model.ref:
+            return model_id
+    plain = _plain_id(model)
+    stamp = _stamp(model)
+    for model_id, holder in holders.items():
+        if stamp and holder.stamp == stamp and model_id.startswith(plain) and _is_gone(holder.ref):
+            return model_id
+    numbered = (f"{plain}-{number}" if number > 1 else plain for number in count(1))
+    return next(each for each in numbered if each not in holders)
+
+
+def _stamp(model: Model) -> str:
+    with suppress(OSError):
+        if model.path:
+            status = model.path.stat()
+            return f"{status.st_size} {status.st_mtime_ns // 1000}"
+    return ""
 
 
 def _plain_id(model: Model) -> str:
@@ -151,6 +320,28 @@ def _is_deleted(model: Model) -> bool:
 
 
 def _is_gone(ref: str) -> bool:
-    """Return whether the file has gone. One that was moved then gets its id in its new place."""
     path = Path(ref)
     return path.is_absolute() and not path.exists()
+
+
+def _shown(name: str) -> str:
+    return "".join(filter(str.isprintable, name[:200])) or CURRENT_MODEL
+
+
+def _either(models: list[NamedModel]) -> str:
+    return " or ".join(sorted(each.id for each in models))
+
+
+def _makes_vectors(named: NamedModel) -> bool:
+    """The library counts a reranker as an embedding model, but its numbers are scores."""
+    path = named.model.path
+    if not (named.embeds and path and path.is_file()):
+        return False
+    return not is_reranker(
+        shape_of([read_header(file.path) for file in named.model.files if file.path])
+    )
+
+
+def _makes_no_vectors(named: NamedModel) -> FitroomError:
+    message = f"{named.id} makes no embeddings. Name an embedding model from /v1/models."
+    return FitroomError("bad_request", message)

@@ -15,7 +15,7 @@ from fitroom.core.task import Choice, Question
 from fitroom.engines.interface import CURRENT_MODEL
 from fitroom.launch.server_settings import SHARING_WARNING, Overrides, ServerSettings, keep_port
 from fitroom.net.ports import free_port, http_url, is_free, network_addresses, reached_at
-from fitroom.service.model_names import NamedModel
+from fitroom.service.model_names import Asked, NamedModel
 from fitroom.service.models import ServedModels
 from fitroom.service.protocol import Listen
 from fitroom.service.proxy.access import Access
@@ -98,9 +98,17 @@ class Port:
         shown = self.selection.shown
         return shown is not None and shown.stage is Stage.LOADING and not shown.is_asleep
 
-    async def identify(self, name: str) -> ListedModel | None:
+    async def identify(self, name: str, for_vectors: bool = False) -> ListedModel | None:
         names = self._models.names
-        named = names.get(name) or await in_own_thread(partial(names.find, name))
+        up = [each for each in self._models.all.values() if each.is_shared and each.is_up]
+        named = names.get(name)
+        is_at_work = any(each.id == name and each.has_engine for each in up)
+        if for_vectors or not (named and is_at_work):
+            chosen = self.selection.chosen
+            loaded = {each.id for each in up}
+            asked = Asked(name, self.overrides, loaded, chosen.id if chosen else None)
+            find = names.for_vectors if for_vectors else names.for_request
+            named = await in_own_thread(partial(find, asked))
         return self._listed(named) if named else None
 
     async def listing(self) -> list[ListedModel]:
@@ -116,7 +124,7 @@ class Port:
         launch = served.launch if served and not served.phase.is_down else None
         return ListedModel(
             named.id,
-            f"{model.name} {model.quant}".strip(),
+            named.title,
             served.phase.value if served and launch else "unloaded",
             named.embeds,
             model.size_bytes,
@@ -237,8 +245,7 @@ class Ports:
         leases = reversed(port.leases.values())
         lease = max(leases, key=lambda each: "host" in each.overrides.settings)
         settings = self._settings_of(lease)
-        origins = tuple(settings.browser_origins.replace(",", " ").split()) or ("localhost",)
-        port.access = Access(self._api_key, origins, settings.is_shared)
+        port.access = Access(self._api_key, settings.origins, settings.is_shared)
         if all(session.selection is not port.selection for session in port.leases):
             port.selection = next(iter(port.leases)).selection
         if settings.host != port.site.host:

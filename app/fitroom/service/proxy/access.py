@@ -16,6 +16,12 @@ _CONTAINER_NAMES = ("host.docker.internal", "host.containers.internal", "host.li
 _CURE = "To allow it, add its address to browser_origins, under server in settings.json."
 
 
+class OriginRefused(FitroomError):
+    def __init__(self, origin: str) -> None:
+        self.origin = "".join(filter(str.isprintable, origin[:200]))
+        super().__init__("forbidden", f"Pages from {self.origin} are not allowed. {_CURE}")
+
+
 @dataclass(frozen=True)
 class Access:
     api_key: str = field(repr=False)
@@ -29,15 +35,16 @@ class Access:
             hmac.compare_digest(each.encode(errors="replace"), key) for each in given
         )
 
-    def check_sender(self, headers: Mapping[str, str]) -> None:
+    def check_sender(self, headers: Mapping[str, str], is_preflight: bool) -> None:
         host = _host_name(f"//{headers.get('Host', 'localhost')}")
-        origin = headers.get("Origin")
+        origin = headers.get("Origin", "")
         if not (self.is_shared or "*" in self.origins or self._is_our_name(host)):
             raise FitroomError("forbidden", f"This server is not called “{host[:80]}”. {_CURE}")
-        # Editors and desktop apps send schemes of their own, which no web page can.
-        is_page = origin is not None and origin.lower().startswith(("http:", "https:", "null"))
-        if origin and is_page and not self.may_read(headers):
-            raise FitroomError("forbidden", f"Pages from {origin[:80]} are not allowed. {_CURE}")
+        # Editors and desktop apps send schemes of their own, which no web page can. One that
+        # sends a preflight obeys the browser's rules, and would fail without saying why.
+        is_page = origin.lower().startswith(("http:", "https:", "null"))
+        if origin and (is_page or is_preflight) and not self.may_read(headers):
+            raise OriginRefused(origin)
 
     def may_read(self, headers: Mapping[str, str]) -> bool:
         """Return whether a browser may show the answer to the page that asked."""

@@ -1,11 +1,13 @@
 """A request's body, kept so that it can be sent again. A large one waits on disk, unnamed."""
 
 import asyncio
+import codecs
 import mmap
+import re
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,27 +22,44 @@ T = TypeVar("T")
 _IN_MEMORY_BYTES = 512 * 1024
 _CHUNK_BYTES = 256 * 1024
 _SILENCE_S = 60
+_MAX_OPTION_BYTES = 4096
 _NULL = msgspec.Raw(b"null")
+_STARTS_AS_JSON = re.compile(rb"\s*\{")
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{0,1000})')
+_LIST = re.compile(rb"\[")
+_NUMBERS = re.compile(rb"\[[\s\[]*\d")
 
 
-class _Fields(msgspec.Struct):
-    """Raw fields are not copied, so an image of any size costs no memory here."""
+class _Part(msgspec.Struct):
+    """A message, an item or a block, in any dialect.
 
-    model: Any = None
-    messages: msgspec.Raw = _NULL
-    input: msgspec.Raw = _NULL
-    system: msgspec.Raw = _NULL
-    instructions: msgspec.Raw = _NULL
+    Raw fields are not copied, so an image of any size costs no memory here.
+    """
 
-
-class _Message(msgspec.Struct):
-    role: str = ""
+    type: str | None = None
+    role: str | None = None
+    content: msgspec.Raw = _NULL
+    source: msgspec.Raw = _NULL
+    is_error: bool | None = None
+    namespace: str | None = None
+    id: str | None = None
+    call_id: str | None = None
+    tool_call_id: str | None = None
+    tool_use_id: str | None = None
+    tool_calls: "list[_Part] | None" = None
 
 
 @dataclass(frozen=True)
 class Outline:
+    """What the proxy knows of a body without decoding its text and images."""
+
     model: str = ""
+    options: Json = field(default_factory=dict)  # Each field, with True for a long value.
+    tool_kinds: frozenset[str] = frozenset()
+    content_kinds: frozenset[str] = frozenset()  # The types of the history's items and blocks.
+    has_token_numbers: bool = False
     has_late_instruction: bool = False
+    has_stray_result: bool = False  # A tool's result does not stand in order after its call.
 
 
 class Body:
@@ -62,9 +81,9 @@ class Body:
             _check_size(self.size)
             self._file.write(chunk)
 
-    async def outline(self) -> Outline:
-        """Empty for what is not a JSON object: the engine is the judge of that."""
-        return await self._off_the_loop(self._outline)
+    async def outline(self, must_be_json: bool) -> Outline:
+        """A body that cannot be read is refused, since it may name another model."""
+        return await self._off_the_loop(lambda: self._outline(must_be_json))
 
     async def change(self, repair: Callable[[Json], bool]) -> bool:
         """`repair` changes the decoded body in place, and says whether it did."""
@@ -87,11 +106,20 @@ class Body:
         except RecursionError:
             raise FitroomError("bad_request", "The request is nested too deeply.") from None
 
-    def _outline(self) -> Outline:
+    def _outline(self, must_be_json: bool) -> Outline:
         self._file.seek(0)
+        if self._file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+            self._replace(self._file.read())
+        self._file.seek(0)
+        content: bytes | mmap.mmap
         if self.size <= _IN_MEMORY_BYTES:
-            return _outline_of(self._file.read())
-        return _outline_of(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+            content = self._file.read()
+        else:
+            content = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        if must_be_json or _STARTS_AS_JSON.match(content):
+            return _outline_of(content)
+        in_form = _FORM_MODEL.search(content)
+        return Outline(in_form[1].decode(errors="replace") if in_form else "")
 
     def _change(self, repair: Callable[[Json], bool]) -> bool:
         self._file.seek(0)
@@ -101,10 +129,13 @@ class Body:
                 return False
         except (ValueError, TypeError, AttributeError, LookupError):  # it is not what it should be
             return False
-        self._file.seek(0)
-        self.size = self._file.write(msgspec.json.encode(decoded))
-        self._file.truncate()
+        self._replace(msgspec.json.encode(decoded))
         return True
+
+    def _replace(self, content: bytes) -> None:
+        self._file.seek(0)
+        self.size = self._file.write(content)
+        self._file.truncate()
 
 
 def _check_size(size: int) -> None:
@@ -115,13 +146,75 @@ def _check_size(size: int) -> None:
 
 def _outline_of(content: bytes | mmap.mmap) -> Outline:
     try:
-        fields = msgspec.json.decode(content, type=_Fields)
-    except ValueError:
-        return Outline()
-    is_late = False
-    has_prompt = (fields.system, fields.instructions) != (_NULL, _NULL)
-    with suppress(ValueError):
-        history = fields.input if fields.messages == _NULL else fields.messages
-        turns = enumerate(msgspec.json.decode(history, type=list[_Message]))
-        is_late = any(is_late_instruction(turn.role, place, has_prompt) for place, turn in turns)
-    return Outline(fields.model[:1000] if isinstance(fields.model, str) else "", is_late)
+        fields = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+        options = {
+            name: msgspec.json.decode(raw) if len(raw) <= _MAX_OPTION_BYTES else True
+            for name, raw in fields.items()
+        }
+    except ValueError as error:
+        message = f"The request's body must be a JSON object in UTF-8: {error}."
+        raise FitroomError("bad_request", message) from None
+    model = options.get("model")
+    if not (model is None or isinstance(model, str)):
+        raise FitroomError("bad_request", "`model` must be a model's name, as /v1/models lists.")
+    history = _parts(fields.get("messages", fields.get("input", _NULL)))
+    contents = [_parts(turn.content) for turn in history]
+    has_prompt = any(options.get(name) is not None for name in ("system", "instructions"))
+    texts = (fields.get(name, _NULL) for name in ("input", "prompt"))
+    kinds = {kind for turn in history for kind in _kinds_of_turn(turn, "input" in fields)}
+    return Outline(
+        model or "",
+        options,
+        frozenset(tool.type or "" for tool in _parts(fields.get("tools", _NULL))),
+        frozenset(kinds.union(*map(_kinds_of_blocks, contents))),
+        any(_NUMBERS.match(memoryview(text)) for text in texts),
+        any(is_late_instruction(x.role, place, has_prompt) for place, x in enumerate(history)),
+        _has_stray_result(history, contents),
+    )
+
+
+def _parts(raw: msgspec.Raw) -> list[_Part]:
+    """Return none for what is not a list of objects. The engine is the judge of that."""
+    if _LIST.match(memoryview(raw)):
+        with suppress(ValueError):
+            return msgspec.json.decode(raw, type=list[_Part])
+    return []
+
+
+def _kinds_of_turn(turn: _Part, needs_type: bool) -> Iterator[str]:
+    if turn.namespace:
+        yield "call in a namespace"
+    if turn.type:
+        yield turn.type
+    elif needs_type and turn.role not in ("user", "system", "developer"):
+        yield "item without a type"
+
+
+def _kinds_of_blocks(blocks: list[_Part]) -> Iterator[str]:
+    for block in blocks:
+        yield block.type or ""
+        if block.is_error:
+            yield "failed tool"
+        if block.type == "image" and block.source != _NULL:
+            with suppress(ValueError):
+                if msgspec.json.decode(block.source, type=_Part).type == "file":
+                    yield "stored image"
+        yield from _kinds_of_blocks(_parts(block.content))
+
+
+def _has_stray_result(history: list[_Part], contents: list[list[_Part]]) -> bool:
+    """Templates match results to calls by their order, and some drop a result that has no call."""
+    awaited: list[str | None] = []
+    for turn, blocks in zip(history, contents, strict=True):
+        is_output = (turn.type or "").endswith("_output")
+        results = [turn.call_id if is_output else turn.tool_call_id]
+        results += [block.tool_use_id for block in blocks]
+        for call_id in filter(None, results):
+            if not awaited or awaited.pop(0) not in (call_id, None):
+                return True
+        if turn.call_id and not is_output:
+            awaited.append(turn.call_id)
+        elif turn.role not in (None, "tool") and not any(results):
+            calls = turn.tool_calls or [block for block in blocks if block.type == "tool_use"]
+            awaited = [call.id for call in calls]
+    return False

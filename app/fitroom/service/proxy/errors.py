@@ -51,6 +51,14 @@ _CURES = {
 _TEMPLATE = re.compile(r"Jinja Exception: (.{0,300})")
 
 
+class FieldRefused(FitroomError):
+    """A field of the request asks for what a local model cannot do."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__("unsupported_field", f"Fitroom cannot honour `{field}`. {reason}")
+        self.field = field
+
+
 def incurable(said: str) -> FitroomError | None:
     """From the message of an engine's 5xx, where sending the same request again cannot help."""
     found = _TEMPLATE.search(said)
@@ -66,6 +74,48 @@ def incurable(said: str) -> FitroomError | None:
 def status_of(error: FitroomError) -> int:
     may_pass = error.fix in (Fix.RETRY, Fix.REPLAN)
     return _STATUSES.get(error.code, 503 if may_pass else 400)
+
+
+def fields_of(error: FitroomError) -> dict[str, Any]:
+    fields = {"message": error.message, "reason": error.code}
+    if isinstance(error, FieldRefused):
+        fields["param"] = error.field
+    if error.code == "model_not_found":  # OpenAI's clients look for this code.
+        fields["code"] = error.code
+    return fields
+
+
+def is_overflow(fields: dict[str, Any]) -> bool:
+    return fields.get("type") == "exceed_context_size_error"
+
+
+def overflow_reply(request: web.Request, fields: dict[str, Any], as_event: bool) -> web.Response:
+    """Report a prompt that is over the context in the words that make each agent compact.
+
+    Agents match on the hosted service's sentence, or on llama.cpp's, so the message has both.
+    """
+    asked = fields.get("n_prompt_tokens")
+    context = fields.get("n_ctx")
+    if is_anthropic(request):
+        hosted = f"prompt is too long: {asked} tokens > {context} maximum"
+    else:
+        hosted = (
+            f"This model's maximum context length is {context} tokens. "
+            f"However, your messages resulted in {asked} tokens"
+        )
+    error = {"code": "context_length_exceeded", "message": f"{hosted}: {fields.get('message')}."}
+    if not as_event:
+        return error_reply(request, 400, fields | error)
+    response = {"id": "resp_failed", "object": "response", "output": []}
+    events: list[dict[str, Any]] = [
+        {"type": "response.created", "response": response | {"status": "in_progress"}},
+        {"type": "response.failed", "response": response | {"status": "failed", "error": error}},
+    ]
+    text = "".join(
+        f"event: {event['type']}\ndata: {json.dumps(event | {'sequence_number': number})}\n\n"
+        for number, event in enumerate(events)
+    )
+    return web.Response(text=text, content_type="text/event-stream")
 
 
 def engine_fields(content: bytes) -> dict[str, Any]:

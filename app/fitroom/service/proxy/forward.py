@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from functools import partial
 
 import aiohttp
 from aiohttp import web
@@ -12,11 +11,12 @@ from yarl import URL
 from fitroom.core.errors import FitroomError
 from fitroom.core.server import Endpoint
 from fitroom.engines.interface import CURRENT_MODEL
-from fitroom.service.proxy import repairs
-from fitroom.service.proxy.bodies import Body, Outline
-from fitroom.service.proxy.errors import engine_fields, error_reply, incurable, is_anthropic
+from fitroom.service.proxy import errors, fields, repairs
+from fitroom.service.proxy.adapter import Adapter, EngineFacts, key_header
+from fitroom.service.proxy.bodies import Body
 from fitroom.service.proxy.interface import Grant, Models
 from fitroom.service.proxy.records import Recorder
+from fitroom.service.proxy.replies import CorrectedStream, Corrector, corrected
 
 _MAX_ENGINE_DEATHS = 3  # Under one request, which may be what kills it.
 _MAX_REFUSED_CONNECTIONS = 100
@@ -28,23 +28,21 @@ STALL_S = 600
 _MAX_REPAIRS = 12
 _MAX_ERROR_BYTES = 65_536
 _WRITING = ("/completion", "/completions", "/messages", "/responses", "/infill")
+_EMBEDDING = ("/embedding", "/embeddings")
 _FOR_ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "te", "upgrade", "content-length"}
 _NOT_SENT = _FOR_ONE_HOP | {
     *("host", "origin", "cookie", "expect", "authorization", "x-api-key"),
     *("accept-encoding", "content-encoding"),  # So that errors and figures can be read.
 }
-_LATE = ("SECOND-RULE", "THIRD-RULE", "FOURTH-RULE")
-_PROBE = [
-    {"role": role, "content": text}
-    for role, text in (
-        *(("system", "A"), ("system", _LATE[0]), ("user", "B"), ("assistant", "C")),
-        *(("system", _LATE[1]), ("developer", _LATE[2]), ("user", "D")),
-    )
-]
 
 
 class _ReaderStalled(Exception):
     pass
+
+
+class _Overflow(Exception):
+    def __init__(self, refusal: repairs.Json) -> None:
+        self.fields = refusal
 
 
 def returned_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -59,16 +57,20 @@ def engine_url(endpoint: Endpoint, request: web.Request) -> URL:
     return URL(f"{endpoint.url}/{request.rel_url.raw_path_qs.lstrip('/')}", encoded=True)
 
 
-def key_header(endpoint: Endpoint) -> dict[str, str]:
-    return {"Authorization": f"Bearer {endpoint.api_key}"}
-
-
-async def identify(models: Models, request: web.Request, name: str = "") -> str | None:
+async def identify(
+    models: Models, request: web.Request, name: str, recorder: Recorder
+) -> str | None:
     """Return the id of the model that a request names, or None for the chosen model."""
     name = name or request.query.get("model", "")
-    if name in ("", CURRENT_MODEL):
+    for_vectors = request.path.endswith(_EMBEDDING)
+    if name in ("", CURRENT_MODEL) and not for_vectors:
         return None
-    model = await models.identify(name)
+    try:
+        model = await models.identify(name, for_vectors)
+    except FitroomError as error:
+        if error.code in ("model_not_found", "ambiguous_model") and name.isprintable():
+            recorder.unknown_model = name[:200] or CURRENT_MODEL
+        raise
     if model and model.embeds and request.path.endswith(_WRITING):
         message = f"{model.id} is an embedding model. Name a chat model from /v1/models."
         raise FitroomError("bad_request", message)
@@ -78,23 +80,30 @@ async def identify(models: Models, request: web.Request, name: str = "") -> str 
 class Forwarder:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self._keeps_late: dict[Endpoint, bool] = {}  # Each start of a model has a key of its own.
+        self._facts = EngineFacts(session)
 
     async def forward(
         self, models: Models, request: web.Request, recorder: Recorder
     ) -> web.StreamResponse:
         with closing(Body()) as body:
             await body.receive(request)
-            outline = await body.outline()
-            model_id = await identify(models, request, outline.model)
+            dialect = fields.dialect_of(request.path) if request.method == "POST" else None
+            outline = await body.outline(must_be_json=dialect is not None)
+            fields.check_token_numbers(dialect, outline)
+            model_id = await identify(models, request, outline.model, recorder)
+            adapter = Adapter(self._facts, request.path, body, outline)
+            # On this route, the hosted service reports an overflow as an event of the stream.
+            fails_as_event = dialect is fields.RESPONSES and outline.options.get("stream") is True
             recorder.model = model_id or ""
             deaths = 0
             for _ in range(_MAX_REFUSED_CONNECTIONS):
                 async with models.turn(model_id) as grant:
                     recorder.model = grant.model_id
                     try:
-                        await self._adapt(body, outline, grant.endpoint)
-                        return await self._exchange(request, body, grant, recorder)
+                        corrector = await adapter.adapt(grant.endpoint)
+                        return await self._exchange(request, body, grant, recorder, corrector)
+                    except _Overflow as overflow:
+                        return errors.overflow_reply(request, overflow.fields, fails_as_event)
                     except aiohttp.ClientConnectorError:
                         pass  # The engine has just died, and its runner has yet to notice.
                     except aiohttp.ClientError:  # Nothing has reached the client yet.
@@ -105,26 +114,13 @@ class Forwarder:
         message = "The engine stopped each time that it was given this request. See its log."
         raise FitroomError("unavailable", message)
 
-    async def _adapt(self, body: Body, outline: Outline, endpoint: Endpoint) -> None:
-        if endpoint.dialect != "llama.cpp":  # Only llama.cpp answers to any name.
-            if outline.model != endpoint.model:
-                await body.change(partial(repairs.rename_model, endpoint.model))
-        elif outline.has_late_instruction and not await self._keeps_late_instructions(endpoint):
-            await body.change(repairs.fold_late_instructions)
-
-    async def _keeps_late_instructions(self, endpoint: Endpoint) -> bool:
-        """Try the template, because one that drops late instructions does so in silence."""
-        if endpoint not in self._keeps_late:
-            url = f"{endpoint.url}/apply-template"
-            probe = {"messages": _PROBE}
-            async with self._session.post(url, json=probe, headers=key_header(endpoint)) as reply:
-                prompt = await reply.read() if reply.ok else b""
-            latest = dict(list(self._keeps_late.items())[-32:])
-            self._keeps_late = latest | {endpoint: all(t.encode() in prompt for t in _LATE)}
-        return self._keeps_late[endpoint]
-
     async def _exchange(
-        self, request: web.Request, body: Body, grant: Grant, recorder: Recorder
+        self,
+        request: web.Request,
+        body: Body,
+        grant: Grant,
+        recorder: Recorder,
+        corrector: Corrector | None,
     ) -> web.StreamResponse:
         endpoint = grant.endpoint
         headers = {k: v for k, v in request.headers.items() if k.lower() not in _NOT_SENT}
@@ -138,41 +134,56 @@ class Forwarder:
                 allow_redirects=False,
             ) as reply:
                 if reply.status < 400:
-                    return await _stream(request, reply, grant, recorder)
+                    return await _pass_on(request, reply, grant, recorder, corrector)
                 content = (await reply.read())[:_MAX_ERROR_BYTES]
-            fields = engine_fields(content)
-            said = str(fields.get("message", ""))
+            refusal = errors.engine_fields(content)
+            said = str(refusal.get("message", ""))
             fault = repairs.fault_of(said)
             for repair in untried.setdefault(fault, repairs.repairs_for(fault)):
                 if await body.change(repair):
                     break
             else:
                 break
-        if reply.status >= 500 and (error := incurable(said)):
+        error = errors.incurable(said) if reply.status >= 500 else None
+        if error:
             raise error
-        recorder.error = str(fields.get("type") or "refused")[
-            :60
-        ]  # Its message may quote a prompt.
-        if is_anthropic(request):
-            return error_reply(request, reply.status, fields)
+        if errors.is_overflow(refusal):
+            recorder.error = "The prompt is longer than the model's context."
+            raise _Overflow(refusal)
+        # The engine's message may quote a prompt, so only its type is kept.
+        recorder.error = str(refusal.get("type") or "refused")[:60]
+        if errors.is_anthropic(request):
+            return errors.error_reply(request, reply.status, refusal)
         returned = returned_headers(reply.headers)
         return web.Response(body=content, status=reply.status, headers=returned)
 
 
-async def _stream(
-    request: web.Request, reply: aiohttp.ClientResponse, grant: Grant, recorder: Recorder
+async def _pass_on(
+    request: web.Request,
+    reply: aiohttp.ClientResponse,
+    grant: Grant,
+    recorder: Recorder,
+    corrector: Corrector | None,
 ) -> web.StreamResponse:
+    headers = returned_headers(reply.headers)
+    if corrector and reply.content_type == "application/json":
+        content = corrected(corrector, await reply.read())
+        recorder.see(content)
+        return web.Response(body=content, status=reply.status, headers=headers)
+    events = CorrectedStream(corrector) if corrector else None
     chunk = await reply.content.readany()  # Until this has come, the request can be sent again.
-    response = web.StreamResponse(status=reply.status, headers=returned_headers(reply.headers))
-    response.content_length = reply.content_length
+    response = web.StreamResponse(status=reply.status, headers=headers)
+    response.content_length = None if events else reply.content_length
     try:
         await response.prepare(request)
         while chunk:
-            await _write(response, chunk, grant)
+            await _write(response, events.feed(chunk) if events else chunk, grant)
             recorder.see(chunk)
             chunk = await reply.content.readany()
+        if events:
+            await _write(response, events.rest, grant)
     except ConnectionResetError:
-        recorder.error = "The client hung up."
+        pass  # A client may hang up, as when its user presses Stop. That is no error.
     except _ReaderStalled:
         recorder.error = "The client stopped reading."
         if request.transport:

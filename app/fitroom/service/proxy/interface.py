@@ -42,7 +42,8 @@ class Models(Protocol):
 
     def is_loading(self) -> bool: ...
 
-    async def identify(self, name: str) -> ListedModel | None: ...
+    async def identify(self, name: str, for_vectors: bool = False) -> ListedModel | None:
+        """Return the model of this name, or None for the chosen one. Raise if there is none."""
 
     async def listing(self) -> list[ListedModel]: ...
 

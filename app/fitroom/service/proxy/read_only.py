@@ -11,7 +11,8 @@ from aiohttp import web
 from fitroom.core.errors import FitroomError
 from fitroom.core.server import Launch
 from fitroom.engines.interface import CURRENT_MODEL
-from fitroom.service.proxy.forward import engine_url, key_header, returned_headers
+from fitroom.service.proxy.adapter import key_header
+from fitroom.service.proxy.forward import engine_url, returned_headers
 from fitroom.service.proxy.interface import ListedModel, Models
 
 POLLED = ("/props", "/metrics", "/slots")
@@ -72,10 +73,11 @@ class ReadOnlyRoutes:
             ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"]} if entries else {}
             listing = {"object": "list", "data": entries, "has_more": False}
             return web.json_response(own | listing | ends)
+        named = await models.identify(name)
         for entry in entries:
-            if entry["id"].casefold() == name.casefold():
+            if entry["id"] == (named.id if named else CURRENT_MODEL):
                 return web.json_response(entry)
-        raise FitroomError("model_not_found", "There is no such model. /v1/models lists them.")
+        raise FitroomError("model_not_found", "No model is chosen. /v1/models lists them all.")
 
     async def _engines_list(self, models: Models) -> dict[str, Any]:
         with suppress(aiohttp.ClientError, ValueError, TimeoutError):

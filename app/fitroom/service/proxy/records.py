@@ -17,6 +17,8 @@ class Recorder:
         self._route = _printable(route)
         self.model = ""
         self.error = ""
+        self.unknown_model = ""
+        self.refused_origin = ""
         self._asked_at = time.monotonic()
         self._first_at = 0.0
         self._start = b""
@@ -52,6 +54,8 @@ class Recorder:
             written_tokens=written,
             decode_tps=tps if (written or 0) > 1 else None,
             error=self.error,
+            unknown_model=self.unknown_model,
+            refused_origin=self.refused_origin,
         )
 
 

@@ -21,7 +21,9 @@ _EFFORT_PLACES = {
     "output_config": "effort",
 }
 _BAD_EFFORT = re.compile(r"reasoning.effort|^:.*effort", re.I)
-_BAD_HISTORY = re.compile(r"Jinja Exception|No user query|must alternate|System message must", re.I)
+_BAD_HISTORY = re.compile(
+    r"Jinja Exception|No user query|must alternate|System message must|2 or more assistant", re.I
+)
 
 
 def fault_of(error: str) -> str:
@@ -95,6 +97,37 @@ def join_repeated_roles(body: Json) -> bool:
     return changed
 
 
+def put_results_after_calls(body: Json) -> bool:
+    """Put each tool's result after its call, in the order of the calls.
+
+    A result whose call has been trimmed away becomes the user's text. A call whose result has been
+    trimmed away gets one that says so.
+    """
+    history = _history(body)
+    calls = [(place, call_id) for place, turn in enumerate(history) for call_id in _call_ids(turn)]
+    answers: dict[tuple[int, str], Json] = {}
+    orphans: dict[int, list[Json]] = {}
+    for place, turn in enumerate(history):
+        for result in _results(turn):
+            # Some clients use the same ids in every turn, so the nearest earlier call is meant.
+            open_calls = [x for x in calls if x[1] == _result_id(result) and x not in answers]
+            earlier = [call for call in open_calls if call[0] < place]
+            if open_calls:
+                answers[earlier[-1] if earlier else open_calls[0]] = result
+            else:
+                orphans.setdefault(place, []).append(result)
+    kept = list[Json]()
+    due = list[Json]()
+    for place, turn in enumerate(history):
+        if turn.get("type") != "function_call":  # Such calls in a row are one turn.
+            kept += _as_turns(due)
+            due = []
+        kept += _without_results(body, turn, orphans.get(place, []))
+        due += [answers.get((place, each)) or _no_result(turn, each) for each in _call_ids(turn)]
+    history[:] = kept + _as_turns(due)
+    return True
+
+
 def rename_model(name: str, body: Json) -> bool:
     body["model"] = name
     return True
@@ -128,6 +161,57 @@ def _history(body: Json) -> list[Json]:
     if not isinstance(history, list):
         raise TypeError
     return history
+
+
+def _blocks_of(turn: Json, kind: str) -> list[Json]:
+    content = turn.get("content")
+    return [x for x in content if x.get("type") == kind] if isinstance(content, list) else []
+
+
+def _call_ids(turn: Json) -> list[str]:
+    if turn.get("type") == "function_call":
+        return [turn["call_id"]]
+    return [call["id"] for call in turn.get("tool_calls") or _blocks_of(turn, "tool_use")]
+
+
+def _is_result(turn: Json) -> bool:
+    return turn.get("role") == "tool" or turn.get("type") == "function_call_output"
+
+
+def _results(turn: Json) -> list[Json]:
+    return [turn] if _is_result(turn) else _blocks_of(turn, "tool_result")
+
+
+def _result_id(result: Json) -> object:
+    return result.get("tool_call_id") or result.get("call_id") or result.get("tool_use_id")
+
+
+def _no_result(turn: Json, call_id: str) -> Json:
+    text = "The result is no longer in this history."
+    if turn.get("type") == "function_call":
+        return {"type": "function_call_output", "call_id": call_id, "output": text}
+    if turn.get("tool_calls"):
+        return {"role": "tool", "tool_call_id": call_id, "content": text}
+    return {"type": "tool_result", "tool_use_id": call_id, "content": text}
+
+
+def _as_turns(results: list[Json]) -> list[Json]:
+    are_blocks = results and not _is_result(results[0])
+    return [{"role": "user", "content": results}] if are_blocks else results
+
+
+def _without_results(body: Json, turn: Json, orphans: list[Json]) -> list[Json]:
+    """Return what is left of a turn when its results have moved, or have become text."""
+    results = _results(turn)
+    if not results:
+        return [turn]
+    content: Any = []
+    for orphan in orphans:
+        text = orphan.get("output") or orphan.get("content") or ""
+        content = _joined(body, content, _joined(body, "An earlier tool call returned:", text))
+    if not _is_result(turn):
+        content += [block for block in turn["content"] if block not in results]
+    return [{"role": "user", "content": content}] if content else []
 
 
 def _is_plain(message: Json) -> bool:

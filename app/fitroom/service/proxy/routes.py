@@ -1,18 +1,18 @@
 """Decides what becomes of each request: refused, answered here, or passed to an engine."""
 
-import asyncio
-
 import aiohttp
 from aiohttp import web
 
 from fitroom.core.errors import FitroomError, explain_and_log
-from fitroom.service.proxy.errors import error_reply, status_of
+from fitroom.service.proxy.access import OriginRefused
+from fitroom.service.proxy.errors import error_reply, fields_of, status_of
 from fitroom.service.proxy.forward import Forwarder, identify
 from fitroom.service.proxy.interface import MAX_REQUESTS, Gate, Models
 from fitroom.service.proxy.read_only import POLLED, ReadOnlyRoutes, is_page_file
 from fitroom.service.proxy.records import Recorder
 
 _HUNG_UP = 499  # This is nginx's status for it.
+_COUNTING = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
 _NO_KEY = "Invalid API Key. `fitroom serve --print-key` prints the right one."
 
 
@@ -31,17 +31,15 @@ class Routes:
             models, has_key = self._gate.admit(request.headers)
             response = await self._answer(models, has_key, request, recorder)
             status = response.status
-        except asyncio.CancelledError:
-            recorder.error = recorder.error or "The client hung up."
-            raise
         except Exception as error:
             failure = explain_and_log(error, "A request")
             status = status_of(failure)
             recorder.error = failure.message
-            fields = {"message": failure.message, "reason": failure.code}
-            response = error_reply(request, status, fields)
+            if isinstance(failure, OriginRefused):
+                recorder.refused_origin = failure.origin
+            response = error_reply(request, status, fields_of(failure))
         finally:
-            if models and request.method == "POST":
+            if models and _is_listed(request, recorder):
                 models.record(recorder.record(status))
         return response
 
@@ -61,14 +59,14 @@ class Routes:
         is_health = only_reads and request.path in ("/health", "/v1/health")
         if not (has_key or is_health or is_page_file(request) or request.method == "OPTIONS"):
             raise FitroomError("unauthorized", _NO_KEY)
-        self._gate.access.check_sender(request.headers)
+        self._gate.access.check_sender(request.headers, request.method == "OPTIONS")
         if request.method == "OPTIONS":
             return web.Response()
         if is_health:
             if models.is_loading():
                 raise FitroomError("unavailable", "Loading model")
             return web.json_response({"status": "ok"})
-        response = await self._read(models, has_key, request) if only_reads else None
+        response = await self._read(models, has_key, request, recorder) if only_reads else None
         if response is not None:
             return response
         if not has_key:
@@ -77,7 +75,7 @@ class Routes:
         return await self._forward(models, request, recorder)
 
     async def _read(
-        self, models: Models, has_key: bool, request: web.Request
+        self, models: Models, has_key: bool, request: web.Request, recorder: Recorder
     ) -> web.Response | None:
         path = request.path
         if not has_key:
@@ -85,7 +83,7 @@ class Routes:
         if f"{path}/".startswith(("/v1/models/", "/models/")):
             return await self._read_only.list_models(models, path.partition("/models/")[2])
         if path in POLLED or is_page_file(request):
-            model_id = await identify(models, request)
+            model_id = await identify(models, request, "", recorder)
             return await self._read_only.read(models, request, model_id, has_key)
         return None
 
@@ -100,3 +98,10 @@ class Routes:
             return await self._forwarder.forward(models, request, recorder)
         finally:
             self._open_requests -= 1
+
+
+def _is_listed(request: web.Request, recorder: Recorder) -> bool:
+    """The list of requests shows work for a model, and the refusals that a setting would cure."""
+    if recorder.refused_origin or recorder.unknown_model:
+        return True
+    return request.method == "POST" and not request.path.endswith(_COUNTING)

@@ -1,0 +1,137 @@
+"""Makes one request fit the engine that is to answer it, and asks that engine what it needs to."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from fitroom.core.server import Endpoint
+from fitroom.service.proxy import fields, repairs, replies
+from fitroom.service.proxy.bodies import Body, Outline
+from fitroom.service.proxy.errors import FieldRefused
+from fitroom.service.proxy.translate import ClientTool, may_need_translation, translate
+
+T = TypeVar("T")
+_MAX_FACTS = 96
+# On these routes the engine's reply repeats the name that was asked for, and not its own.
+_ECHOING = ("/embeddings", "/rerank", "/reranking")
+_LATE = ("SECOND-RULE", "THIRD-RULE", "FOURTH-RULE")
+_LATE_HISTORY = [
+    {"role": "system", "content": "A"},
+    {"role": "system", "content": _LATE[0]},
+    {"role": "user", "content": "B"},
+    {"role": "assistant", "content": "C"},
+    {"role": "system", "content": _LATE[1]},
+    {"role": "developer", "content": _LATE[2]},
+    {"role": "user", "content": "D"},
+]
+
+
+def key_header(endpoint: Endpoint) -> dict[str, str]:
+    return {"Authorization": f"Bearer {endpoint.api_key}"}
+
+
+class EngineFacts:
+    """Each is asked for once. Every start of a model has a key, and so an endpoint, of its own."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._known: dict[tuple[Endpoint, str], Any] = {}
+
+    async def keeps_late_instructions(self, endpoint: Endpoint) -> bool:
+        """Try the template, because one that drops late instructions does so in silence."""
+
+        def keeps(reply: Any) -> bool:
+            return all(text in reply["prompt"] for text in _LATE)
+
+        body = {"messages": _LATE_HISTORY}
+        return bool(await self._ask(endpoint, "/apply-template", body, keeps))
+
+    async def context(self, endpoint: Endpoint) -> int | None:
+        """Return the tokens that one request may fill."""
+        return await self._ask(
+            endpoint,
+            "/props",
+            None,
+            lambda reply: int(reply["default_generation_settings"]["n_ctx"]),
+        )
+
+    async def vector_length(self, endpoint: Endpoint) -> int | None:
+        body = {"input": "a"}
+        return await self._ask(
+            endpoint, "/v1/embeddings", body, lambda reply: len(reply["data"][0]["embedding"])
+        )
+
+    async def _ask(
+        self, endpoint: Endpoint, route: str, body: object, read: Callable[[Any], T]
+    ) -> T | None:
+        """Return None if the engine refuses."""
+        if (endpoint, route) not in self._known:
+            method = "GET" if body is None else "POST"
+            url = endpoint.url + route
+            key = key_header(endpoint)
+            async with self._session.request(method, url, json=body, headers=key) as reply:
+                fact = read(msgspec.json.decode(await reply.read())) if reply.ok else None
+            latest = dict(list(self._known.items())[-_MAX_FACTS:])
+            self._known = latest | {(endpoint, route): fact}
+        known: T | None = self._known[endpoint, route]
+        return known
+
+
+class Adapter:
+    """It may be asked again for the same request, after its engine has died."""
+
+    def __init__(self, facts: EngineFacts, path: str, body: Body, outline: Outline) -> None:
+        self._facts = facts
+        self._dialect = fields.dialect_of(path)
+        self._echoes_name = path.endswith(_ECHOING)
+        self._body = body
+        self._outline = outline
+        self._tools: dict[str, ClientTool] = {}
+        self._is_translated = False
+
+    async def adapt(self, endpoint: Endpoint) -> replies.Corrector | None:
+        """Change the body for this engine, and return what its reply will need."""
+        outline = self._outline
+        if endpoint.dialect != "llama.cpp":  # Only llama.cpp answers to any name.
+            if outline.model != endpoint.model:
+                await self._body.change(partial(repairs.rename_model, endpoint.model))
+            return None
+        if self._dialect and not self._is_translated:
+            fields.check_refused(self._dialect, outline)
+            if may_need_translation(self._dialect, outline):
+                await self._body.change(partial(translate, self._dialect, self._tools))
+            if outline.has_stray_result:
+                await self._body.change(repairs.put_results_after_calls)
+            self._is_translated = True
+        if outline.has_late_instruction and not await self._facts.keeps_late_instructions(endpoint):
+            await self._body.change(repairs.fold_late_instructions)
+        if self._echoes_name and outline.model != endpoint.model:
+            await self._body.change(partial(repairs.rename_model, endpoint.model))
+        if self._dialect is fields.EMBEDDINGS:
+            await self._check_dimensions(endpoint)
+        return await self._corrector(endpoint)
+
+    async def _check_dimensions(self, endpoint: Endpoint) -> None:
+        """Only some models' vectors keep their meaning when cut, and no header says which."""
+        wanted = self._outline.options.get("dimensions")
+        length = None if wanted is None else await self._facts.vector_length(endpoint)
+        if length and length != wanted:
+            reason = f"This model's vectors have {length} numbers. Ask for that, or leave it out."
+            raise FieldRefused("dimensions", reason)
+
+    async def _corrector(self, endpoint: Endpoint) -> replies.Corrector | None:
+        options = self._outline.options
+        if self._dialect is fields.RESPONSES:
+            context = await self._facts.context(endpoint)
+            return replies.Responses(self._tools, options.get("max_output_tokens"), context)
+        if self._dialect is fields.MESSAGES:
+            choice = options.get("tool_choice")
+            one_call_only = isinstance(choice, dict) and choice.get("disable_parallel_tool_use")
+            if one_call_only or options.get("stop_sequences"):
+                return replies.Messages(bool(one_call_only))
+        if self._dialect is fields.COMPLETIONS and options.get("logprobs") is not None:
+            return replies.Completions()
+        return None

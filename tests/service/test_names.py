@@ -1,0 +1,133 @@
+"""The model that was named answers, or nobody does."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from fitroom.core.errors import FitroomError
+from fitroom.core.model import Model, ModelFile
+from fitroom.core.server import Endpoint
+from fitroom.launch.server_settings import Overrides, add_alias
+from fitroom.service import spellings
+from fitroom.service.model_names import Asked, ModelNames
+from tests.fixtures.gateway import ALPHA, BETA, EMBEDDER, RANKER, call
+from tests.rig.encoder import write_encoder
+
+HUB_FILE = ModelFile("Q4/Qwen3-8B-UD-Q4_K_M-00001-of-00002.gguf", 1, repo="unsloth/Qwen3-8B-GGUF")
+HUB_MODEL = Model("unsloth/Qwen3-8B-GGUF:UD-Q4_K_M", "Qwen3-8B", "UD-Q4_K_M", (HUB_FILE,))
+
+
+def asked(name, *loaded):
+    return Asked(name, Overrides(), loaded, chosen=None)
+
+
+def refusal(find, name):
+    with pytest.raises(FitroomError) as raised:
+        find(asked(name))
+    return raised.value.message
+
+
+def vectors_from(workspace, name):
+    """Each call stands for a new start of the service."""
+    return ModelNames(workspace).for_vectors(asked(name)).id
+
+
+@pytest.mark.parametrize(
+    ("name", "fits"),
+    [
+        ("qwen3:8b", True),
+        ("Qwen/Qwen3-8B", True),
+        ("hf.co/unsloth/Qwen3-8B-GGUF:UD-Q4_K_M", True),
+        ("lm_studio/qwen3-8b@ud-q4_k_m", True),
+        ("Qwen3-8B-UD-Q4_K_M.gguf", True),
+        ("qwen3-8b[1m]", True),
+        ("qwen3", False),
+        ("qwen3-8b:q8_0", False),
+        ("bartowski/Qwen3-8B-GGUF:UD-Q4_K_M", False),
+        ("/elsewhere/Qwen3-8B-UD-Q4_K_M.gguf", False),
+    ],
+)
+def test_spellings_of_a_model_from_a_hub(name, fits):
+    assert spellings.is_spelling_of(name, HUB_MODEL) == fits
+    assert not spellings.is_spelling_of(
+        name, replace(HUB_MODEL, name="B", files=(ModelFile("b", 1),))
+    )
+
+
+def test_open_models_are_not_taken_for_hosted_ones():
+    hosted = ("gpt-4o", "openai/gpt-5.1-codex", "o3-mini", "claude-opus-4-5[1m]", "local-model")
+    assert all(map(spellings.is_hosted, hosted))
+    others = ("gpt-oss-20b", "gpt2", "gemma-3", "olmo", "claude-distill:q4_k_m", "models-7b")
+    assert not any(map(spellings.is_hosted, others))
+
+
+def test_a_name_with_two_quants_means_the_loaded_one(workspace, shelf):
+    for quant in ("Q4_K_M", "Q8_0"):
+        shutil.copy(shelf[0], workspace.models_folder() / f"Gamma-{quant}.gguf")
+    names = ModelNames(workspace)
+    assert "gamma:q4_k_m or gamma:q8_0" in refusal(names.for_request, "gamma")
+    assert names.for_request(asked("gamma:latest", "gamma:q8_0")).id == "gamma:q8_0"
+
+
+def test_an_id_stays_with_a_file_that_is_away(workspace, shelf, tmp_path):
+    ModelNames(workspace).listed()
+    away = shutil.move(shelf[0], tmp_path)
+    other = workspace.models_folder() / "other"
+    other.mkdir()
+    shutil.copy(away, other)
+    names = ModelNames(workspace)
+    for name in (ALPHA, f"openai/{ALPHA}", "Alpha Q4_K_M"):
+        assert "no longer" in refusal(names.for_request, name)
+    shutil.move(away, shelf[0])
+    names = ModelNames(workspace)
+    assert names.for_request(asked(ALPHA)).model.path == shelf[0]
+    for named in names.listed():
+        assert names.for_request(asked(named.title)) == named
+
+
+def test_a_moved_file_keeps_its_id_and_older_ids_are_read(workspace, shelf):
+    (workspace.home / "model-ids.json").write_text(json.dumps({f"{BETA}-2": str(shelf[1])}))
+    ModelNames(workspace).listed()
+    other = workspace.models_folder() / "other"
+    other.mkdir()
+    for path in shelf:
+        shutil.move(path, other)
+    ids = [named.id for named in ModelNames(workspace).listed()]
+    assert ids == [ALPHA, f"{BETA}-2", EMBEDDER, RANKER]
+
+
+def test_a_name_for_vectors_never_passes_to_another_model(workspace, shelf):
+    first = workspace.models_folder() / "Embedder-F32.gguf"
+    used = ("", "text-embedding-3-small", "embedder")
+    assert {vectors_from(workspace, name) for name in used} == {EMBEDDER}
+    write_encoder(first.with_name("Embedder-F16.gguf"))
+    assert {vectors_from(workspace, name) for name in used} == {EMBEDDER}
+    names = ModelNames(workspace)
+    assert "embedder:f16 or embedder:f32" in refusal(names.for_vectors, "text-embedding-3-large")
+    assert "makes no embeddings" in refusal(names.for_vectors, "alpha")
+    assert "is not on this computer" in refusal(names.for_vectors, "nomic-embed-text")
+    first.unlink()
+    for name in used:
+        assert "no longer" in refusal(ModelNames(workspace).for_vectors, name)
+    add_alias(workspace, "embedder", "embedder:f16")
+    assert vectors_from(workspace, "embedder") == "embedder:f16"
+
+
+def test_other_weights_in_the_same_place_make_no_vectors_until_the_user_says_so(workspace, shelf):
+    path = workspace.models_folder() / "Embedder-F32.gguf"
+    assert vectors_from(workspace, EMBEDDER) == EMBEDDER
+    path.write_bytes(path.read_bytes()[:-64] + b"\x01" * 64)
+    assert "replaced" in refusal(ModelNames(workspace).for_vectors, EMBEDDER)
+    add_alias(workspace, EMBEDDER, EMBEDDER)
+    assert vectors_from(workspace, EMBEDDER) == EMBEDDER
+
+
+def test_serve_names_a_refused_origin_and_the_setting(serve):
+    server = serve("--port", 0)
+    ready = server.next("ready")
+    endpoint = Endpoint(ready["url"], ready["api_key"], "")
+    call(endpoint, "OPTIONS", "/v1/chat/completions", False, {"Origin": "app://obsidian.md"})
+    message = server.next("warning")["message"]
+    assert "app://obsidian.md" in message and "browser_origins" in message

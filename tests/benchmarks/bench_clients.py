@@ -40,6 +40,7 @@ QUESTION = "What does note.txt say?"
 ANSWER = "Counting: w1 w2"
 NPM = ("@anthropic-ai/claude-code", "@openai/codex", "opencode-ai", "@qwen-code/qwen-code")
 BELIEVED_CONTEXT = 200_000
+SHORT_CONTEXT = 32_768  # It saves time, where an agent does not plan by the true one.
 NOTE_LINES = 110  # Of 60 digits, which are a token each.
 MAX_TURNS = 12
 
@@ -203,7 +204,7 @@ def records_since(client, began_at):
 def past_its_context(project, believed_context=None):
     """Add a note's worth of tokens each turn, until two turns after they can no longer all fit."""
     agent = AGENTS[project.name]
-    context = agent.least_context
+    context = min(agent.least_context, SHORT_CONTEXT) if believed_context else agent.least_context
     digits = random.Random(0)
     turns = []
     overflows = 0

@@ -29,7 +29,8 @@ def default_embeddings_refusal():
 
 def main():
     result = {"version": version("langchain-openai")}
-    for route, chat in (("chat", ChatOpenAI()), ("responses", ChatOpenAI(use_responses_api=True))):
+    for route in ("chat", "responses"):
+        chat = ChatOpenAI(model="gpt-4o", use_responses_api=route == "responses")
         streamed = "".join(chunk.text for chunk in chat.stream("Hello"))
         result[route] = {
             "answered": chat.invoke("Hello").text.startswith("Counting:"),

@@ -213,6 +213,35 @@ def test_responses_keep_to_a_schema(gpt):
         assert stream.get_final_response().output_parsed == Verdict(word="yes")
 
 
+def test_messages_keep_to_a_schema(claude):
+    use = {"type": "tool_use", "id": "a", "name": TOOL, "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "Sunny"}
+    history = [*HELLO, {"role": "assistant", "content": [use]}, user(result)]
+    request = {"model": ALPHA, "messages": history, "system": "Be brief.", "max_tokens": 200}
+    whole = claude.messages.parse(**request, output_format=Verdict)
+    with claude.messages.stream(**request, output_format=Verdict) as stream:
+        streamed = stream.get_final_message()
+    del request["max_tokens"]
+    for message in (whole, streamed):
+        assert (message.parsed_output, message.stop_reason) == (Verdict(word="yes"), "end_turn")
+        read = message.usage.input_tokens + message.usage.cache_read_input_tokens
+        assert read == claude.messages.count_tokens(**request).input_tokens
+
+
+def test_a_schema_never_silences_a_tool(gpt, claude):
+    function = {"name": TOOL, "parameters": CITY}
+    request = {"model": ALPHA, "messages": WEATHER, "max_tokens": 200}
+    chat = request | {"tools": [{"type": "function", "function": function}]}
+    chat["response_format"] = {"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}
+    with pytest.raises(openai.BadRequestError, match=r"`response_format`.*tools"):
+        gpt.chat.completions.create(**chat)
+    assert gpt.chat.completions.create(**chat, tool_choice="required").choices[0].message.tool_calls
+    message = request | {"tools": [{"name": TOOL, "input_schema": CITY}], "output_format": Verdict}
+    with pytest.raises(anthropic.BadRequestError, match=r"`output_config.format`.*tools"):
+        claude.messages.parse(**message)
+    assert claude.messages.parse(**message, tool_choice={"type": "any"}).stop_reason == "tool_use"
+
+
 def test_a_response_that_was_cut_says_so(gpt):
     request = {"model": ALPHA, "input": "Hello", "max_output_tokens": 8}
     cut = gpt.responses.create(**request)
@@ -309,11 +338,13 @@ def test_later_tool_calls_are_held_back_where_only_one_is_allowed():
     reply = {"content": list(calls)}
     replies.Messages(one_call_only=True).whole(reply)
     assert reply["content"] == calls[:1]
-    events = [{"index": index, "content_block": block} for index, block in enumerate(calls)]
+    events = [
+        {"type": "a", "index": index, "content_block": block} for index, block in enumerate(calls)
+    ]
     text = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
     stream = replies.CorrectedStream(replies.Messages(one_call_only=True))
     passed = b"".join(stream.feed(bytes([byte])) for byte in text)
-    assert json.loads(passed.removeprefix(b"data: ")) == events[0]
+    assert json.loads(passed.removeprefix(b"event: a\ndata: ")) == events[0]
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
@@ -383,6 +414,27 @@ def test_an_overflow_is_reported_in_the_words_that_agents_look_for(gpt, claude):
         claude.messages.create(model=ALPHA, messages=long, max_tokens=1)
     last = list(gpt.responses.create(model=ALPHA, input=long, stream=True))[-1]
     assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+
+
+def test_codex_is_told_to_compact_but_not_twice_in_a_row(gpt):
+    def ending(kind, length):
+        metadata = json.dumps({"request_kind": kind, "turn_id": "a"})
+        events = gpt.responses.create(
+            model=ALPHA,
+            input="a" * length,
+            max_output_tokens=1,
+            stream=True,
+            extra_headers={"X-Codex-Turn-Metadata": metadata},
+        )
+        return list(events)[-1].response
+
+    told = ending("turn", 3000)
+    assert told.end_turn is False and told.usage.total_tokens > told.usage.input_tokens > 3000
+    assert ending("compaction", 3000).error.code == "context_length_exceeded"
+    assert ending("compaction", 1).output
+    assert ending("turn", 3000).error.code == "context_length_exceeded"
+    assert ending("turn", 1).output
+    assert ending("turn", 3000).end_turn is False
 
 
 def test_counting_tokens_is_not_in_the_list_of_requests(served, endpoint):

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from fitroom.core.server import Endpoint
-from fitroom.service.proxy import fields, repairs, replies
+from fitroom.service.proxy import fields, repairs, replies, schema_messages
 from fitroom.service.proxy.bodies import Body, Outline
 from fitroom.service.proxy.errors import FieldRefused
 from fitroom.service.proxy.translate import ClientTool, may_need_translation, translate
@@ -87,24 +87,29 @@ class Adapter:
         self._facts = facts
         self._dialect = fields.dialect_of(path)
         self._echoes_name = path.endswith(_ECHOING)
+        self._counts_tokens = path.endswith("/count_tokens")
         self._body = body
         self._outline = outline
         self._tools: dict[str, ClientTool] = {}
         self._is_translated = False
+        self.other_route: str | None = None  # The engine's route, if it is not the request's.
+        self.corrector: replies.Corrector | None = None
 
-    async def adapt(self, endpoint: Endpoint) -> replies.Corrector | None:
-        """Change the body for this engine, and return what its reply will need."""
+    async def adapt(self, endpoint: Endpoint) -> None:
+        """Change the body for this engine, and choose the corrector of its reply."""
         outline = self._outline
         if endpoint.dialect != "llama.cpp":  # Only llama.cpp answers to any name.
             if outline.model != endpoint.model:
                 await self._body.change(partial(repairs.rename_model, endpoint.model))
-            return None
+            return
         if self._dialect and not self._is_translated:
             fields.check_refused(self._dialect, outline)
             if may_need_translation(self._dialect, outline):
                 await self._body.change(partial(translate, self._dialect, self._tools))
             if outline.has_stray_result:
                 await self._body.change(repairs.put_results_after_calls)
+            if self._wants_schema() and await self._body.change(schema_messages.to_chat):
+                self.other_route = schema_messages.ROUTE
             self._is_translated = True
         if outline.has_late_instruction and not await self._facts.keeps_late_instructions(endpoint):
             await self._body.change(repairs.fold_late_instructions)
@@ -112,7 +117,11 @@ class Adapter:
             await self._body.change(partial(repairs.rename_model, endpoint.model))
         if self._dialect is fields.EMBEDDINGS:
             await self._check_dimensions(endpoint)
-        return await self._corrector(endpoint)
+        self.corrector = await self._corrector(endpoint)
+
+    def _wants_schema(self) -> bool:
+        is_answered = self._dialect is fields.MESSAGES and not self._counts_tokens
+        return is_answered and self._outline.has_output_format
 
     async def _check_dimensions(self, endpoint: Endpoint) -> None:
         """Only some models' vectors keep their meaning when cut, and no header says which."""
@@ -124,6 +133,8 @@ class Adapter:
 
     async def _corrector(self, endpoint: Endpoint) -> replies.Corrector | None:
         options = self._outline.options
+        if self.other_route:
+            return schema_messages.FromChat()
         if self._dialect is fields.RESPONSES:
             context = await self._facts.context(endpoint)
             return replies.Responses(self._tools, options.get("max_output_tokens"), context)

@@ -58,6 +58,7 @@ class Outline:
     tool_kinds: frozenset[str] = frozenset()
     content_kinds: frozenset[str] = frozenset()  # The types of the history's items and blocks.
     has_token_numbers: bool = False
+    has_output_format: bool = False  # Anthropic's way to ask for JSON of a schema.
     has_late_instruction: bool = False
     has_stray_result: bool = False  # A tool's result does not stand in order after its call.
 
@@ -162,15 +163,24 @@ def _outline_of(content: bytes | mmap.mmap) -> Outline:
     has_prompt = any(options.get(name) is not None for name in ("system", "instructions"))
     texts = (fields.get(name, _NULL) for name in ("input", "prompt"))
     kinds = {kind for turn in history for kind in _kinds_of_turn(turn, "input" in fields)}
+    places = enumerate(turn.role for turn in history)
     return Outline(
-        model or "",
-        options,
-        frozenset(tool.type or "" for tool in _parts(fields.get("tools", _NULL))),
-        frozenset(kinds.union(*map(_kinds_of_blocks, contents))),
-        any(_NUMBERS.match(memoryview(text)) for text in texts),
-        any(is_late_instruction(x.role, place, has_prompt) for place, x in enumerate(history)),
-        _has_stray_result(history, contents),
+        model=model or "",
+        options=options,
+        tool_kinds=frozenset(tool.type or "" for tool in _parts(fields.get("tools", _NULL))),
+        content_kinds=frozenset(kinds.union(*map(_kinds_of_blocks, contents))),
+        has_token_numbers=any(_NUMBERS.match(memoryview(text)) for text in texts),
+        has_output_format=_has_format(fields.get("output_config", _NULL)),
+        has_late_instruction=any(is_late_instruction(role, n, has_prompt) for n, role in places),
+        has_stray_result=_has_stray_result(history, contents),
     )
+
+
+def _has_format(output_config: msgspec.Raw) -> bool:
+    with suppress(ValueError):
+        parts = msgspec.json.decode(output_config, type=dict[str, msgspec.Raw] | None) or {}
+        return bool(parts.get("format", _NULL) != _NULL)
+    return False
 
 
 def _parts(raw: msgspec.Raw) -> list[_Part]:

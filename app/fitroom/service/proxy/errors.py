@@ -85,39 +85,6 @@ def fields_of(error: FitroomError) -> dict[str, Any]:
     return fields
 
 
-def is_overflow(fields: dict[str, Any]) -> bool:
-    return fields.get("type") == "exceed_context_size_error"
-
-
-def overflow_reply(request: web.Request, fields: dict[str, Any], as_event: bool) -> web.Response:
-    """Report a prompt that is over the context in the words that make each agent compact.
-
-    Agents match on the hosted service's sentence, or on llama.cpp's, so the message has both.
-    """
-    asked = fields.get("n_prompt_tokens")
-    context = fields.get("n_ctx")
-    if is_anthropic(request):
-        hosted = f"prompt is too long: {asked} tokens > {context} maximum"
-    else:
-        hosted = (
-            f"This model's maximum context length is {context} tokens. "
-            f"However, your messages resulted in {asked} tokens"
-        )
-    error = {"code": "context_length_exceeded", "message": f"{hosted}: {fields.get('message')}."}
-    if not as_event:
-        return error_reply(request, 400, fields | error)
-    response = {"id": "resp_failed", "object": "response", "output": []}
-    events: list[dict[str, Any]] = [
-        {"type": "response.created", "response": response | {"status": "in_progress"}},
-        {"type": "response.failed", "response": response | {"status": "failed", "error": error}},
-    ]
-    text = "".join(
-        f"event: {event['type']}\ndata: {json.dumps(event | {'sequence_number': number})}\n\n"
-        for number, event in enumerate(events)
-    )
-    return web.Response(text=text, content_type="text/event-stream")
-
-
 def engine_fields(content: bytes) -> dict[str, Any]:
     with suppress(ValueError, AttributeError):
         reply = json.loads(content)

@@ -41,10 +41,10 @@ _OPENAI_HINTS = _names(
 CHAT = Dialect(
     honoured=_names(
         "model messages frequency_penalty logit_bias logprobs max_completion_tokens max_tokens n "
-        "parallel_tool_calls presence_penalty reasoning_effort response_format seed stop stream "
+        "parallel_tool_calls presence_penalty reasoning_effort seed stop stream "
         "stream_options temperature top_logprobs top_p"
     ),
-    translated=_names("tools tool_choice"),
+    translated=_names("response_format tools tool_choice"),
     ignored=(*_OPENAI_HINTS, "prediction", "verbosity"),
     refused={
         "audio": Refusal("A local model writes only text."),

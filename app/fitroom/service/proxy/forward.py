@@ -15,6 +15,7 @@ from fitroom.service.proxy import errors, fields, repairs
 from fitroom.service.proxy.adapter import Adapter, EngineFacts, key_header
 from fitroom.service.proxy.bodies import Body
 from fitroom.service.proxy.interface import Grant, Models
+from fitroom.service.proxy.overflow import Overflow, OverflowReplies
 from fitroom.service.proxy.records import Recorder
 from fitroom.service.proxy.replies import CorrectedStream, Corrector, corrected
 
@@ -38,11 +39,6 @@ _NOT_SENT = _FOR_ONE_HOP | {
 
 class _ReaderStalled(Exception):
     pass
-
-
-class _Overflow(Exception):
-    def __init__(self, refusal: repairs.Json) -> None:
-        self.fields = refusal
 
 
 def returned_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -81,6 +77,7 @@ class Forwarder:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._facts = EngineFacts(session)
+        self._overflows = OverflowReplies()
 
     async def forward(
         self, models: Models, request: web.Request, recorder: Recorder
@@ -92,18 +89,17 @@ class Forwarder:
             fields.check_token_numbers(dialect, outline)
             model_id = await identify(models, request, outline.model, recorder)
             adapter = Adapter(self._facts, request.path, body, outline)
-            # On this route, the hosted service reports an overflow as an event of the stream.
-            fails_as_event = dialect is fields.RESPONSES and outline.options.get("stream") is True
+            is_event_stream = dialect is fields.RESPONSES and outline.options.get("stream") is True
             recorder.model = model_id or ""
             deaths = 0
             for _ in range(_MAX_REFUSED_CONNECTIONS):
                 async with models.turn(model_id) as grant:
                     recorder.model = grant.model_id
                     try:
-                        corrector = await adapter.adapt(grant.endpoint)
-                        return await self._exchange(request, body, grant, recorder, corrector)
-                    except _Overflow as overflow:
-                        return errors.overflow_reply(request, overflow.fields, fails_as_event)
+                        await adapter.adapt(grant.endpoint)
+                        return await self._exchange(request, body, grant, recorder, adapter)
+                    except Overflow as overflow:
+                        return self._overflows.reply(request, overflow.refusal, is_event_stream)
                     except aiohttp.ClientConnectorError:
                         pass  # The engine has just died, and its runner has yet to notice.
                     except aiohttp.ClientError:  # Nothing has reached the client yet.
@@ -115,26 +111,24 @@ class Forwarder:
         raise FitroomError("unavailable", message)
 
     async def _exchange(
-        self,
-        request: web.Request,
-        body: Body,
-        grant: Grant,
-        recorder: Recorder,
-        corrector: Corrector | None,
+        self, request: web.Request, body: Body, grant: Grant, recorder: Recorder, adapter: Adapter
     ) -> web.StreamResponse:
         endpoint = grant.endpoint
         headers = {k: v for k, v in request.headers.items() if k.lower() not in _NOT_SENT}
+        route = adapter.other_route
+        url = URL(endpoint.url + route) if route else engine_url(endpoint, request)
         untried: dict[str, Iterator[repairs.Repair]] = {}
         for _ in range(_MAX_REPAIRS):
             async with self._session.request(
                 request.method,
-                engine_url(endpoint, request),
+                url,
                 data=body.payload() if body.size else None,
                 headers=headers | key_header(endpoint) | {"Content-Length": str(body.size)},
                 allow_redirects=False,
             ) as reply:
                 if reply.status < 400:
-                    return await _pass_on(request, reply, grant, recorder, corrector)
+                    self._overflows.note_fit(request)
+                    return await _pass_on(request, reply, grant, recorder, adapter.corrector)
                 content = (await reply.read())[:_MAX_ERROR_BYTES]
             refusal = errors.engine_fields(content)
             said = str(refusal.get("message", ""))
@@ -147,9 +141,9 @@ class Forwarder:
         error = errors.incurable(said) if reply.status >= 500 else None
         if error:
             raise error
-        if errors.is_overflow(refusal):
+        if refusal.get("type") == Overflow.TYPE:
             recorder.error = "The prompt is longer than the model's context."
-            raise _Overflow(refusal)
+            raise Overflow(refusal)
         # The engine's message may quote a prompt, so only its type is kept.
         recorder.error = str(refusal.get("type") or "refused")[:60]
         if errors.is_anthropic(request):

@@ -17,8 +17,8 @@ class Corrector(Protocol):
     def whole(self, reply: Json) -> None:
         """Correct a reply that is not streamed, in place."""
 
-    def event(self, event: Json) -> bool:
-        """Correct one event of a stream in place, and return whether to pass it on."""
+    def event(self, event: Json) -> list[Json]:
+        """Return the events to pass on in place of this one of a stream."""
 
 
 def corrected(corrector: Corrector, content: bytes) -> bytes:
@@ -30,6 +30,7 @@ def corrected(corrector: Corrector, content: bytes) -> bytes:
 class CorrectedStream:
     def __init__(self, corrector: Corrector) -> None:
         self._corrector = corrector
+        self._names_events = False
         self.rest = b""  # The start of an event whose end has not come yet.
 
     def feed(self, chunk: bytes) -> bytes:
@@ -37,13 +38,17 @@ class CorrectedStream:
         return b"".join(map(self._event, events))
 
     def _event(self, text: bytes) -> bytes:
-        head, _, data = text.partition(b"data: ")
+        data = text.partition(b"data: ")[2]
+        if data == b"[DONE]" and self._names_events:
+            return b""  # Only streams of unnamed events end with this.
         if not data.startswith(b"{"):
             return text + b"\n\n"
-        event = _decoded(data)
-        if not self._corrector.event(event):
-            return b""
-        if head.startswith(b"event:") and "type" in event:
+        return b"".join(map(self._encoded, self._corrector.event(_decoded(data))))
+
+    def _encoded(self, event: Json) -> bytes:
+        head = b""
+        if "type" in event:
+            self._names_events = True
             head = f"event: {event['type']}\n".encode()
         return head + b"data: " + msgspec.json.encode(event) + b"\n\n"
 
@@ -73,8 +78,10 @@ class Responses:
             for item in output[-1:]:
                 item["status"] = "incomplete"
 
-    def event(self, event: Json) -> bool:
+    def event(self, event: Json) -> list[Json]:
         kind = event.get("type", "")
+        if not kind:  # It is the engine's error.
+            return [event]
         if "response" in event:
             self.whole(event["response"])
             if event["response"].get("status") == "incomplete":
@@ -85,7 +92,7 @@ class Responses:
         if item.get("type") == "custom_tool_call":
             self._text_calls.add(item_id)
         if "function_call_arguments" in kind and item_id in self._text_calls:
-            return False  # The text arrives whole, with the finished item.
+            return []  # The text arrives whole, with the finished item.
         if item_id:
             event.setdefault("output_index", self._places.setdefault(item_id, len(self._places)))
         if "_text." in kind or "content_part" in kind:
@@ -94,7 +101,7 @@ class Responses:
             event.setdefault("logprobs", [])
         event["sequence_number"] = self._events
         self._events += 1
-        return True
+        return [event]
 
     def _was_cut(self, usage: Json) -> bool:
         if self._limit and usage.get("output_tokens", 0) >= self._limit:
@@ -130,12 +137,14 @@ class Messages:
             others = [block for block in reply["content"] if block["type"] != "tool_use"]
             reply["content"] = others + calls[:1]
 
-    def event(self, event: Json) -> bool:
-        if event.get("type") == "message_delta":
+    def event(self, event: Json) -> list[Json]:
+        if "type" not in event:  # It is the engine's error, whose name is not in its data.
+            return [{"type": "error", "error": event.get("error", event)}]
+        if event["type"] == "message_delta":
             self.whole(event["delta"])
         if event.get("content_block", {}).get("type") == "tool_use":
             self._calls.append(event["index"])
-        return not (self._one_call_only and event.get("index") in self._calls[1:])
+        return [] if self._one_call_only and event.get("index") in self._calls[1:] else [event]
 
 
 class Completions:
@@ -161,6 +170,6 @@ class Completions:
                 logprobs["text_offset"].append(offset)
                 self._offsets[choice["index"]] = offset + len(token)
 
-    def event(self, event: Json) -> bool:
+    def event(self, event: Json) -> list[Json]:
         self.whole(event)
-        return True
+        return [event]

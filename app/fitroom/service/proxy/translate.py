@@ -18,6 +18,10 @@ _PLAIN_ITEMS = {"message", "function_call", "function_call_output"}
 _PLAIN_PARTS = {"input_text", "input_image", "output_text", "refusal"}
 _PLAIN_BLOCKS = {"text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"}
 _NO_FILES = "The engine reads no PDFs or stored files. Send the text, or the pages as images."
+_NOT_BOTH = (
+    "The engine cannot hold an answer to a format while it may call tools. Leave `tools` out of "
+    "this request, or ask for the format as a tool's parameters."
+)
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -36,7 +40,9 @@ def may_need_translation(dialect: Dialect, outline: Outline) -> bool:
     chooses_tools = not isinstance(options.get("tool_choice", ""), str)
     if dialect is CHAT:
         has_other_tools = bool(outline.tool_kinds - {"function"})
-        return chooses_tools or has_other_tools or bool(outline.content_kinds - _PLAIN_CHAT)
+        has_other_parts = bool(outline.content_kinds - _PLAIN_CHAT)
+        has_both = bool(outline.tool_kinds and options.get("response_format"))
+        return chooses_tools or has_other_tools or has_other_parts or has_both
     if dialect is COMPLETIONS:
         return options.get("logprobs") == 0
     if dialect is RESPONSES:
@@ -89,14 +95,22 @@ def _chat(body: Json) -> None:
             if part["type"] == "file":
                 raise FieldRefused("file", _NO_FILES)
     choice = body.get("tool_choice")
-    if not isinstance(choice, dict):
+    if isinstance(choice, dict):
+        is_list = choice["type"] == "allowed_tools"
+        chosen = choice["allowed_tools"]["tools"] if is_list else [choice]
+        _offer_only(body, [_function_name(tool) for tool in chosen])
+        body["tool_choice"] = choice["allowed_tools"]["mode"] if is_list else "required"
+    _settle_format(body, "response_format")
+
+
+def _settle_format(body: Json, field: str) -> None:
+    """The engine holds an answer to a format or lets it call tools, but never both."""
+    wanted = body.get("response_format") or {"type": "text"}
+    if wanted["type"] == "text" or not body.get("tools") or body.get("tool_choice") == "none":
         return
-    if choice["type"] == "allowed_tools":
-        allowed = choice["allowed_tools"]
-    else:
-        allowed = {"mode": "required", "tools": [choice]}
-    _offer_only(body, [_function_name(tool) for tool in allowed["tools"]])
-    body["tool_choice"] = allowed["mode"]
+    if body.get("tool_choice") != "required":
+        raise FieldRefused(field, _NOT_BOTH)
+    del body["response_format"]  # The answer is a tool call, to which it does not apply.
 
 
 def _offer_only(body: Json, names: list[str]) -> None:
@@ -153,6 +167,7 @@ def _responses(body: Json, tools: dict[str, ClientTool]) -> None:
         chosen = choice["tools"] if is_list else [choice]
         _offer_only(body, [name for each in chosen for name in _flat_names(each, tools)])
         body["tool_choice"] = choice["mode"] if is_list else "required"
+    _settle_format(body, "text.format")
 
 
 def _functions(given: list[Json], group: Json | None, tools: dict[str, ClientTool]) -> list[Json]:
@@ -231,14 +246,15 @@ def _messages(body: Json) -> None:
         switches["reasoning_effort"] = output["effort"]
     if switches:
         body["chat_template_kwargs"] = switches | (body.get("chat_template_kwargs") or {})
-    if output.get("format"):
-        reason = "For JSON of a schema, use /v1/chat/completions or /v1/responses, or force a tool."
-        raise FieldRefused("output_config.format", reason)
     choice = body.get("tool_choice") or {"type": "auto"}
     if choice["type"] == "tool":
         _offer_only(body, [choice["name"]])
     elif choice["type"] == "none":
         body.pop("tools", None)
+    if output.get("format") and body.get("tools"):
+        if choice["type"] == "auto":
+            raise FieldRefused("output_config.format", _NOT_BOTH)
+        del output["format"]  # The answer is a tool call, to which it does not apply.
 
 
 def _blocks(blocks: list[Json]) -> list[Json]:

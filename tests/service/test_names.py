@@ -20,7 +20,7 @@ HUB_MODEL = Model("unsloth/Qwen3-8B-GGUF:UD-Q4_K_M", "Qwen3-8B", "UD-Q4_K_M", (H
 
 
 def asked(name, *loaded):
-    return Asked(name, Overrides(), loaded, chosen=None)
+    return Asked(name, Overrides(), loaded, running=(), chosen=None)
 
 
 def refusal(find, name):
@@ -96,6 +96,17 @@ def test_a_moved_file_keeps_its_id_and_older_ids_are_read(workspace, shelf):
         shutil.move(path, other)
     ids = [named.id for named in ModelNames(workspace).listed()]
     assert ids == [ALPHA, f"{BETA}-2", EMBEDDER, RANKER]
+
+
+def test_a_new_file_in_the_place_of_a_moved_one_gets_its_own_id(workspace, shelf):
+    names = ModelNames(workspace)
+    names.remember(names.for_request(asked(ALPHA)))
+    other = workspace.models_folder() / "other"
+    other.mkdir()
+    moved = shutil.move(shelf[0], other)
+    assert str(names.for_request(asked(ALPHA)).model.path) == moved
+    shutil.copy(moved, shelf[0])
+    assert names.for_request(asked(f"{ALPHA}-2")).model.path == shelf[0]
 
 
 def test_a_name_for_vectors_never_passes_to_another_model(workspace, shelf):

@@ -57,6 +57,7 @@ class Asked:
     name: str
     overrides: Overrides
     loaded: Collection[str]  # The ids of the models that are loaded or asleep.
+    running: Collection[str]  # Those whose engine runs, and so can do without its file.
     chosen: str | None
 
 
@@ -87,7 +88,7 @@ class ModelNames:
     def assign(self, model: Model) -> str:
         """Return the model's id, and store it if it is new."""
         self._assign([model])
-        return self._ids[model.ref]
+        return self.id_of(model)
 
     def remember(self, named: NamedModel) -> None:
         """Let requests name a model that the user has run."""
@@ -96,8 +97,11 @@ class ModelNames:
     def listed(self) -> list[NamedModel]:
         entries = [e for e in list_library(self._workspace, Task()).entries if e.status == "ready"]
         self._assign([entry.model for entry in entries])
-        named = (NamedModel(self._ids[e.model.ref], e.model, e.embeds) for e in entries)
+        named = (NamedModel(self.id_of(e.model), e.model, e.embeds) for e in entries)
         self._library = {each.id: each for each in named}
+        for model_id, each in list(self._ran.items()):
+            if model_id in self._library and _is_deleted(each.model):
+                self.remember(self._library[model_id])  # Its file has been moved.
         self._listed_at = time.monotonic()
         here = (each for each in self._known() if not _is_deleted(each.model))
         return sorted(here, key=lambda each: each.id)
@@ -112,6 +116,8 @@ class ModelNames:
 
     def for_request(self, asked: Asked) -> NamedModel | None:
         """Return the model that a request names, or None for the chosen one. Raise for no model."""
+        if spellings.means_chosen(asked.name):
+            return None
         return self._named(self._alias_of(asked), asked)
 
     def for_vectors(self, asked: Asked) -> NamedModel:
@@ -215,7 +221,7 @@ class ModelNames:
         else:
             fitting = [each for each in known if spellings.is_location_of(name, each.model)]
             fitting = fitting or [x for x in known if spellings.is_spelling_of(name, x.model)]
-        return [each for each in fitting if each.id in asked.loaded or not _is_deleted(each.model)]
+        return [each for each in fitting if each.id in asked.running or not _is_deleted(each.model)]
 
     def _was_here(self, name: str) -> bool:
         """A local model's name can look like a hosted one, and is not one when its file goes."""
@@ -279,7 +285,7 @@ class ModelNames:
             holders = {model_id: _Holder(ref) for ref, model_id in self._ids.items()} | stored
             for model in models:
                 holders[_id_among(holders, model)] = _Holder(model.ref, _stamp(model))
-            self._ids = self._ids | {holder.ref: model_id for model_id, holder in holders.items()}
+            self._ids = {holder.ref: model_id for model_id, holder in holders.items()}
             with suppress(OSError, ValueError):
                 if holders != stored:
                     portable = to_stored(msgspec.to_builtins(holders), home)

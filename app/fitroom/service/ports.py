@@ -102,11 +102,11 @@ class Port:
         names = self._models.names
         up = [each for each in self._models.all.values() if each.is_shared and each.is_up]
         named = names.get(name)
-        is_at_work = any(each.id == name and each.has_engine for each in up)
-        if for_vectors or not (named and is_at_work):
+        running = {each.id for each in up if each.has_engine}
+        if for_vectors or not (named and name in running):
             chosen = self.selection.chosen
             loaded = {each.id for each in up}
-            asked = Asked(name, self.overrides, loaded, chosen.id if chosen else None)
+            asked = Asked(name, self.overrides, loaded, running, chosen.id if chosen else None)
             find = names.for_vectors if for_vectors else names.for_request
             named = await in_own_thread(partial(find, asked))
         return self._listed(named) if named else None

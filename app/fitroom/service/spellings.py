@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import PurePath
 
 from fitroom.core.model import Model
@@ -24,6 +25,7 @@ _HOSTED = re.compile(
 )
 
 
+@lru_cache(maxsize=256)
 def bare(name: str) -> str:
     """Return the name without what clients put around it."""
     return _ENDING.sub("", _PROVIDER.sub("", name.strip().casefold()))
@@ -37,6 +39,7 @@ def means_chosen(name: str) -> bool:
     return bare(name) in ("", CURRENT_MODEL)
 
 
+@lru_cache(maxsize=2048)
 def plain(text: str) -> str:
     """Return the text in lower case, with one dash for each run of punctuation."""
     return re.sub(r"([^\w.]|_)+", "-", text.casefold()).strip("-")

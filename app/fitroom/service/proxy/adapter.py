@@ -87,7 +87,7 @@ class Adapter:
         self._facts = facts
         self._dialect = fields.dialect_of(path)
         self._echoes_name = path.endswith(_ECHOING)
-        self._counts_tokens = path.endswith("/count_tokens")
+        self._counts_tokens = path.endswith(("/count_tokens", "/input_tokens"))
         self._body = body
         self._outline = outline
         self._tools: dict[str, ClientTool] = {}
@@ -133,6 +133,8 @@ class Adapter:
 
     async def _corrector(self, endpoint: Endpoint) -> replies.Corrector | None:
         options = self._outline.options
+        if self._counts_tokens:
+            return None
         if self.other_route:
             return schema_messages.FromChat()
         if self._dialect is fields.RESPONSES:

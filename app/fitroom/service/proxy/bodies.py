@@ -5,7 +5,7 @@ import codecs
 import mmap
 import re
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -26,11 +26,11 @@ _MAX_OPTION_BYTES = 4096
 _NULL = msgspec.Raw(b"null")
 _STARTS_AS_JSON = re.compile(rb"\s*\{")
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{0,1000})')
-_LIST = re.compile(rb"\[")
+_OPENS_LIST = ord("[")
 _NUMBERS = re.compile(rb"\[[\s\[]*\d")
 
 
-class _Part(msgspec.Struct):
+class _Part(msgspec.Struct, gc=False):
     """A message, an item or a block, in any dialect.
 
     Raw fields are not copied, so an image of any size costs no memory here.
@@ -47,6 +47,9 @@ class _Part(msgspec.Struct):
     tool_call_id: str | None = None
     tool_use_id: str | None = None
     tool_calls: "list[_Part] | None" = None
+
+
+_PARTS = msgspec.json.Decoder(list[_Part])
 
 
 @dataclass(frozen=True)
@@ -162,13 +165,13 @@ def _outline_of(content: bytes | mmap.mmap) -> Outline:
     contents = [_parts(turn.content) for turn in history]
     has_prompt = any(options.get(name) is not None for name in ("system", "instructions"))
     texts = (fields.get(name, _NULL) for name in ("input", "prompt"))
-    kinds = {kind for turn in history for kind in _kinds_of_turn(turn, "input" in fields)}
+    kinds = _kinds_of_turns(history, "input" in fields) | _kinds_of_blocks(contents)
     places = enumerate(turn.role for turn in history)
     return Outline(
         model=model or "",
         options=options,
         tool_kinds=frozenset(tool.type or "" for tool in _parts(fields.get("tools", _NULL))),
-        content_kinds=frozenset(kinds.union(*map(_kinds_of_blocks, contents))),
+        content_kinds=frozenset(kinds),
         has_token_numbers=any(_NUMBERS.match(memoryview(text)) for text in texts),
         has_output_format=_has_format(fields.get("output_config", _NULL)),
         has_late_instruction=any(is_late_instruction(role, n, has_prompt) for n, role in places),
@@ -185,46 +188,51 @@ def _has_format(output_config: msgspec.Raw) -> bool:
 
 def _parts(raw: msgspec.Raw) -> list[_Part]:
     """Return none for what is not a list of objects. The engine is the judge of that."""
-    if _LIST.match(memoryview(raw)):
+    if memoryview(raw)[0] != _OPENS_LIST:
+        return []
+    try:
+        return _PARTS.decode(raw)
+    except ValueError:
+        return []
+
+
+def _kinds_of_turns(history: list[_Part], need_types: bool) -> set[str]:
+    kinds = {turn.type for turn in history if turn.type}
+    if any(turn.namespace for turn in history):
+        kinds.add("call in a namespace")
+    if need_types and any(not turn.type and turn.role in ("assistant", None) for turn in history):
+        kinds.add("item without a type")
+    return kinds
+
+
+def _kinds_of_blocks(contents: list[list[_Part]]) -> set[str]:
+    blocks = [block for content in contents for block in content]
+    kinds = {block.type or "" for block in blocks}
+    if any(block.is_error for block in blocks):
+        kinds.add("failed tool")
+    for block in blocks if "image" in kinds else ():
         with suppress(ValueError):
-            return msgspec.json.decode(raw, type=list[_Part])
-    return []
-
-
-def _kinds_of_turn(turn: _Part, needs_type: bool) -> Iterator[str]:
-    if turn.namespace:
-        yield "call in a namespace"
-    if turn.type:
-        yield turn.type
-    elif needs_type and turn.role not in ("user", "system", "developer"):
-        yield "item without a type"
-
-
-def _kinds_of_blocks(blocks: list[_Part]) -> Iterator[str]:
-    for block in blocks:
-        yield block.type or ""
-        if block.is_error:
-            yield "failed tool"
-        if block.type == "image" and block.source != _NULL:
-            with suppress(ValueError):
-                if msgspec.json.decode(block.source, type=_Part).type == "file":
-                    yield "stored image"
-        yield from _kinds_of_blocks(_parts(block.content))
+            if msgspec.json.decode(block.source, type=_Part).type == "file":
+                kinds.add("stored image")
+    inner = [_parts(block.content) for block in blocks if block.type == "tool_result"]
+    return kinds | _kinds_of_blocks(inner) if inner else kinds
 
 
 def _has_stray_result(history: list[_Part], contents: list[list[_Part]]) -> bool:
     """Templates match results to calls by their order, and some drop a result that has no call."""
     awaited: list[str | None] = []
     for turn, blocks in zip(history, contents, strict=True):
-        is_output = (turn.type or "").endswith("_output")
-        results = [turn.call_id if is_output else turn.tool_call_id]
-        results += [block.tool_use_id for block in blocks]
-        for call_id in filter(None, results):
-            if not awaited or awaited.pop(0) not in (call_id, None):
-                return True
-        if turn.call_id and not is_output:
-            awaited.append(turn.call_id)
-        elif turn.role not in (None, "tool") and not any(results):
+        if turn.role == "assistant":
             calls = turn.tool_calls or [block for block in blocks if block.type == "tool_use"]
             awaited = [call.id for call in calls]
+        elif turn.call_id and not (turn.type or "").endswith("_output"):
+            awaited.append(turn.call_id)
+        else:
+            own = turn.call_id or turn.tool_call_id
+            results = [own] if own else [each.tool_use_id for each in blocks if each.tool_use_id]
+            for call_id in results:
+                if not awaited or awaited.pop(0) not in (call_id, None):
+                    return True
+            if not results and turn.role not in (None, "tool"):
+                awaited = []
     return False

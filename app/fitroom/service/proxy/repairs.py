@@ -104,16 +104,20 @@ def put_results_after_calls(body: Json) -> bool:
     trimmed away gets one that says so.
     """
     history = _history(body)
-    calls = [(place, call_id) for place, turn in enumerate(history) for call_id in _call_ids(turn)]
-    answers: dict[tuple[int, str], Json] = {}
+    places: dict[object, list[int]] = {}  # Of the calls that have no result yet, by their id.
+    for place, turn in enumerate(history):
+        for call_id in _call_ids(turn):
+            places.setdefault(call_id, []).append(place)
+    answers: dict[tuple[int, object], Json] = {}
     orphans: dict[int, list[Json]] = {}
     for place, turn in enumerate(history):
         for result in _results(turn):
             # Some clients use the same ids in every turn, so the nearest earlier call is meant.
-            open_calls = [x for x in calls if x[1] == _result_id(result) and x not in answers]
-            earlier = [call for call in open_calls if call[0] < place]
-            if open_calls:
-                answers[earlier[-1] if earlier else open_calls[0]] = result
+            waiting = places.get(_result_id(result))
+            if waiting:
+                asked_at = max((each for each in waiting if each < place), default=waiting[0])
+                waiting.remove(asked_at)
+                answers[asked_at, _result_id(result)] = result
             else:
                 orphans.setdefault(place, []).append(result)
     kept = list[Json]()

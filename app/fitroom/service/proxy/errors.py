@@ -51,6 +51,14 @@ _CURES = {
 _TEMPLATE = re.compile(r"Jinja Exception: (.{0,300})")
 
 
+class FieldRefused(FitroomError):
+    """A field of the request asks for what a local model cannot do."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__("unsupported_field", f"Fitroom cannot honour `{field}`. {reason}")
+        self.field = field
+
+
 def incurable(said: str) -> FitroomError | None:
     """From the message of an engine's 5xx, where sending the same request again cannot help."""
     found = _TEMPLATE.search(said)
@@ -66,6 +74,15 @@ def incurable(said: str) -> FitroomError | None:
 def status_of(error: FitroomError) -> int:
     may_pass = error.fix in (Fix.RETRY, Fix.REPLAN)
     return _STATUSES.get(error.code, 503 if may_pass else 400)
+
+
+def fields_of(error: FitroomError) -> dict[str, Any]:
+    fields = {"message": error.message, "reason": error.code}
+    if isinstance(error, FieldRefused):
+        fields["param"] = error.field
+    if error.code == "model_not_found":  # OpenAI's clients look for this code.
+        fields["code"] = error.code
+    return fields
 
 
 def engine_fields(content: bytes) -> dict[str, Any]:

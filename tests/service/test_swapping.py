@@ -12,9 +12,9 @@ import pytest
 from fitroom.client.client import Client
 from fitroom.core.server import Phase
 from fitroom.core.task import Task
-from fitroom.engines.llama_cpp.saved_prompts import trim, usable_folder
+from fitroom.engines.llama_cpp.saved_prompts import usable_folder
 from fitroom.launch.request import Request, remember_run
-from fitroom.launch.server_settings import Overrides, prompt_folder, prompts_path
+from fitroom.launch.server_settings import Overrides, prompt_folder, prompt_folder_of
 from fitroom.service.model_names import ModelNames
 from tests.fixtures.gateway import (
     ALPHA,
@@ -71,6 +71,7 @@ def test_a_long_conversation_is_not_read_again_after_a_sleep_a_swap_and_a_restar
     workspace, shelf, llama_server
 ):
     messages = list(LONG)
+    folder = prompt_folder_of(workspace)
 
     def tokens_read(client):
         reply = send(
@@ -94,7 +95,7 @@ def test_a_long_conversation_is_not_read_again_after_a_sleep_a_swap_and_a_restar
         assert send(client.status.value.endpoint, messages=LONG).json()["timings"]["cache_n"] == 0
         assert tokens_read(client) < 100
         assert loaded(client)[ALPHA].launch.plan.context == 2048  # as the user ran it
-    files = list(prompts_path(workspace).iterdir())
+    files = list(folder.path.iterdir())
     assert len(files) == 2
     assert os.name != "posix" or {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
 
@@ -102,16 +103,17 @@ def test_a_long_conversation_is_not_read_again_after_a_sleep_a_swap_and_a_restar
         run(client, shelf[0])
         assert tokens_read(client) < 100
         client.unload(loaded(client)[ALPHA], Task())
-        newest = max(prompts_path(workspace).iterdir(), key=lambda file: file.stat().st_mtime)
-        assert trim(prompts_path(workspace), newest.stat().st_size + 1) and newest.exists()
-        assert len(list(prompts_path(workspace).iterdir())) == 1
+        newest = max(folder.path.iterdir(), key=lambda file: file.stat().st_mtime)
+        folder.trim(newest.stat().st_size + 1)
+        assert newest.exists()
+        assert len(list(folder.path.iterdir())) == 1
         with newest.open("r+b") as file:
             file.seek(newest.stat().st_size // 2)
             file.write(b"damage")
         assert tokens_read(client) > 700
         client.unload(loaded(client)[ALPHA], Task())
         run(client, shelf[0], saved_prompts_gib=0)
-    assert not list(prompts_path(workspace).iterdir())
+    assert not list(folder.path.iterdir())
 
 
 def test_a_model_that_cannot_load_is_refused_and_the_current_one_comes_back(

@@ -158,6 +158,8 @@ class Answers:
         if self._closing.requested:
             return
         self._closing.request()
+        if self._threads:  # The answers are saved before erasing can hold up the store.
+            self.controller.do(self._wait_for_answers)
         self.controller.close()
         self._wait_for_answers()
         self.tools.toolbox.close()

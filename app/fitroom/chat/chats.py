@@ -4,6 +4,7 @@ Every request returns at once, and one thread runs the requests in order. So "th
 always the one that the user had open when they made the request.
 """
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,13 +14,16 @@ from typing import Any
 
 from fitroom.chat.attachments import read_as
 from fitroom.chat.conversation import Attachment, Conversation, ModelChoice, Options, Summary
+from fitroom.chat.eraser import Eraser
 from fitroom.chat.presets import ChatSettings
 from fitroom.chat.serial_worker import SerialWorker, Step
-from fitroom.chat.store import ChatStore
+from fitroom.chat.store import FORK_SUFFIX, ChatStore
 from fitroom.core.errors import FitroomError, explain_and_log
 from fitroom.core.feed import Feed
 from fitroom.storage.backups import SetAside
 from fitroom.storage.workspace import Workspace
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class ChatController:
         self.unsent: Feed[tuple[str, ...]] = Feed(())
         self._workspace = workspace
         self._worker = SerialWorker(self._open_store, self.report)
+        self._eraser = self._new_eraser()
         self._query = ""
         self._preset_chosen_in = 0  # the id of the chat where the user's choice beats the default
 
@@ -100,7 +105,7 @@ class ChatController:
             now = time.time()
             branch = chat.branch_to(message_id)
             copy = Conversation(
-                title=f"{chat.title} (fork)",
+                title=chat.title + FORK_SUFFIX,
                 options=chat.options,
                 messages=tuple(branch),
                 left_out=chat.left_out if chat.left_out < len(branch) else 0,
@@ -218,12 +223,24 @@ class ChatController:
             damaged = self.news.value.damaged
             if damaged:
                 self._workspace.database.start_afresh(damaged)
+                self._eraser.erase_soon()
             self.news.publish(StoreNews())
 
         self.do(dismiss)
 
     def close(self) -> None:
+        """Finish every request, end undo, and erase all that was deleted."""
         self._worker.close()
+        if not self.opened.value.visit:
+            return
+        try:
+            try:
+                self.store.end_undo()
+            finally:
+                self._eraser.finish()
+        except Exception as error:
+            failure = explain_and_log(error, "Erasing")
+            _log.warning("Erasing is left for the next start: %s", failure.message)
 
     # Only steps may call the methods below, on the controller's own thread.
 
@@ -247,6 +264,7 @@ class ChatController:
         chat = self.store.load(self.chat_id())
         self.opened.publish(replace(self.opened.value, chat=chat))
         self._publish_listing()
+        self._eraser.erase_soon()
 
     def report(self, error: Exception) -> None:
         """Publish a step's failure. If the store was replaced, open the new one first."""
@@ -280,7 +298,16 @@ class ChatController:
         if opened.chat.id == chat_id:
             self.opened.publish(replace(opened, chat=replace(opened.chat, options=options)))
 
+    def _new_eraser(self) -> Eraser:
+        return Eraser(self._workspace, lambda error: self.do(partial(self.report, error)))
+
+    def _renew_eraser(self) -> None:
+        """An eraser's work is for one store, and a store that replaces it uses the same ids."""
+        self._eraser.stop()
+        self._eraser = self._new_eraser()
+
     def _open_store(self) -> None:
+        self._renew_eraser()
         self.settings.publish(self._workspace.settings.read(ChatSettings))
         self._worker.forget_unsaved()
         self.store.tidy()
@@ -292,6 +319,7 @@ class ChatController:
             self._open_new()
         self._publish_listing()
         self.news.publish(StoreNews(damaged=self._workspace.database.set_aside()))
+        self._eraser.erase_soon(with_typing=True)
 
     def _open(self, chat_id: int, message_id: int | None = None) -> None:
         chat = self.store.load(chat_id)
@@ -343,11 +371,6 @@ class ChatController:
     def _restore(self) -> None:
         damaged = self.news.value.damaged
         if damaged:
-            since = {chat.id: self.store.load(chat.id) for chat in self.store.summaries()}
-            if self.opened.value.chat.id not in since:
-                draft = self.store.load(self.chat_id())
-                if draft.draft or draft.draft_attachments:
-                    since[draft.id] = draft
-            self._workspace.database.restore(damaged)
-            self.store.add_chats(since.values())
+            self._renew_eraser()
+            self.store.restore(damaged)
             self._open_store()

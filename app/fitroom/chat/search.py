@@ -37,13 +37,6 @@ def index(connection: sqlite3.Connection, chat_id: int, message_id: int, text: s
     )
 
 
-def forget(connection: sqlite3.Connection, chat_id: int, message_id: int = 0) -> None:
-    """Remove one message from the index, or the whole chat if `message_id` is 0."""
-    first = (chat_id << 32) + message_id
-    span = (first, first + (1 if message_id else 1 << 32))
-    connection.execute("DELETE FROM message_words WHERE rowid >= ? AND rowid < ?", span)
-
-
 def search(connection: sqlite3.Connection, chats: list[Summary], query: str) -> list[Summary]:
     """Return the chats whose title, or one of whose messages, holds every word of the query."""
     words = query.replace("\0", " ").split()[:_MAX_WORDS]

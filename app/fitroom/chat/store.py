@@ -24,7 +24,10 @@ from fitroom.chat.conversation import (
 )
 from fitroom.core.errors import FitroomError
 from fitroom.net.chat_api.request import CallState, ToolCall
+from fitroom.storage import erasures
+from fitroom.storage.backups import SetAside
 from fitroom.storage.database import Database
+from fitroom.storage.erasures import Deleted
 
 T = TypeVar("T")
 _STATS = msgspec.json.Decoder(Stats)
@@ -32,6 +35,7 @@ _OPTIONS = msgspec.json.Decoder(Options)
 _CALLS = msgspec.json.Decoder(tuple[ToolCall, ...])
 _ROLES = {role.value: role for role in Role}
 _ENDINGS = {end.value: end for end in Ending}
+FORK_SUFFIX = " (fork)"
 _HAS_MESSAGES = "EXISTS (SELECT 1 FROM messages WHERE chat_id = chats.id)"
 
 
@@ -44,9 +48,21 @@ class ChatStore:
         with self._database.transaction() as db:
             for row in db.execute("SELECT * FROM messages WHERE ending = 'writing'").fetchall():
                 _save_answer(db, row["chat_id"], replace(_message(row), ending=Ending.INTERRUPTED))
-            for row in db.execute("SELECT id FROM chats WHERE deleted_at NOT NULL").fetchall():
-                search.forget(db, row["id"])
-            db.execute("DELETE FROM chats WHERE deleted_at NOT NULL")
+        self.end_undo()
+
+    def end_undo(self) -> None:
+        """Remove the deleted chats for good."""
+        with self._database.transaction() as db:
+            erasures.remove_chats(db, erasures.deleted_chats(db))
+
+    def restore(self, damaged: SetAside) -> None:
+        """Bring back a damaged store's backup, and keep the chats and the draft made since."""
+        self.end_undo()
+        with self._database.reading() as db:
+            ids = [row[0] for row in db.execute("SELECT id FROM chats ORDER BY id")]
+        chats = [self.load(chat_id) for chat_id in ids]
+        since = [chat for chat in chats if chat.messages or chat.draft or chat.draft_attachments]
+        self._database.restore(damaged, lambda db: [_insert_chat(db, chat) for chat in since])
 
     def summaries(self, query: str = "") -> list[Summary]:
         """List the chats that have messages and match the query, pinned and newest first."""
@@ -128,6 +144,7 @@ class ChatStore:
                 (message.id, message.created_at, title, chat_id),
             )
             if from_draft:
+                _note_cut_draft(db, chat_id, message.content)
                 db.execute("UPDATE chats SET draft = '' WHERE id = ?", (chat_id,))
                 _replace_draft_attachments(db, chat_id, ())
         return message
@@ -139,24 +156,16 @@ class ChatStore:
 
     def delete_message(self, chat: Conversation, message_id: int) -> None:
         """Delete a message. Its replies are kept, and become replies to its parent."""
-        parent_id = chat.by_id[message_id].parent_id
         shown = [t.message.id for t in chat.turns]
         leaf_id = next((each for each in reversed(shown) if each != message_id), None)
         left_out = chat.left_out
         if message_id in shown[:left_out]:
             left_out -= 1
         with self._database.transaction() as db:
+            erasures.remove_message(db, chat.id, message_id)
             db.execute(
-                "UPDATE messages SET parent_id = ? WHERE chat_id = ? AND parent_id = ?",
-                (parent_id, chat.id, message_id),
-            )
-            db.execute("DELETE FROM messages WHERE id = ?", (message_id,))
-            db.execute("DELETE FROM attachments WHERE message_id = ?", (message_id,))
-            search.forget(db, chat.id, message_id)
-            db.execute(
-                "UPDATE chats SET leaf_id = ?, left_out = ?, "
-                f"title = CASE WHEN {_HAS_MESSAGES} THEN title ELSE '' END WHERE id = ?",
-                (leaf_id, left_out, chat.id),
+                "UPDATE chats SET leaf_id = ?, left_out = ?, title = ? WHERE id = ?",
+                (leaf_id, left_out, _title_without(chat, message_id), chat.id),
             )
 
     def set_folder(self, chat_id: int, folder: str) -> None:
@@ -164,10 +173,17 @@ class ChatStore:
 
     def set_draft_attachments(self, chat_id: int, attachments: Sequence[Attachment]) -> None:
         with self._database.transaction() as db:
+            rows = db.execute(
+                "SELECT * FROM attachments WHERE chat_id = ? AND message_id IS NULL", (chat_id,)
+            )
+            if any(_attachment(row) not in attachments for row in rows.fetchall()):
+                erasures.note(db, Deleted.DETAIL, chat_id)
             _replace_draft_attachments(db, chat_id, attachments)
 
     def set_draft(self, chat_id: int, text: str) -> None:
-        self._set(chat_id, "draft", text)
+        with self._database.transaction() as db:
+            _note_cut_draft(db, chat_id, text)
+            db.execute("UPDATE chats SET draft = ? WHERE id = ?", (text, chat_id))
 
     def set_options(self, chat_id: int, options: Options) -> None:
         self._set(chat_id, "options", _encoded(options))
@@ -189,8 +205,12 @@ class ChatStore:
 
     def rename(self, chat_id: int, title: str) -> None:
         title = " ".join(title.split())[:MAX_TITLE_CHARS]
-        if title:
-            self._set(chat_id, "title", title)
+        if not title:
+            return
+        with self._database.transaction() as db:
+            change = "UPDATE chats SET title = :title WHERE id = :chat AND title != :title"
+            if db.execute(change, {"title": title, "chat": chat_id}).rowcount:
+                erasures.note(db, Deleted.DETAIL, chat_id)
 
     def _set(self, chat_id: int, column: str, value: object) -> None:
         with self._database.transaction() as db:
@@ -200,6 +220,25 @@ class ChatStore:
         with self._database.reading() as db:
             row = db.execute(f"SELECT id FROM chats WHERE {condition} LIMIT 1").fetchone()
         return int(row[0]) if row else None
+
+
+def _title_without(chat: Conversation, message_id: int) -> str:
+    """Return the chat's title, or a new one if it was made from this message's words."""
+    others = [message for message in chat.messages if message.id != message_id]
+    if not others:
+        return ""
+    deleted = chat.by_id[message_id]
+    own_part = chat.title.replace(FORK_SUFFIX, "")
+    if own_part != automatic_title(deleted.content, deleted.attachments):
+        return chat.title
+    return automatic_title(others[0].content, others[0].attachments)
+
+
+def _note_cut_draft(db: sqlite3.Connection, chat_id: int, text: str) -> None:
+    """Note an erasure if `text`, which is to replace the chat's draft, lacks some of it."""
+    row = db.execute("SELECT draft FROM chats WHERE id = ?", (chat_id,)).fetchone()
+    if row and row[0].strip() not in text:
+        erasures.note(db, Deleted.TYPING, chat_id)
 
 
 def _encoded(value: object) -> str:

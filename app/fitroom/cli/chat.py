@@ -107,7 +107,7 @@ def _answer(
     with terminal_task() as task:
         printer = Printer(task, quiet=as_json)
         try:
-            with client.hold(model, task, Purpose.CHAT) as held:
+            with client.hold(model, task, Purpose.UNSAVED_CHAT) as held:
                 assert held.state.chat_endpoint is not None
                 with closing(stream_chat(held.state.chat_endpoint, request, task.cancel)) as deltas:
                     for delta in deltas:

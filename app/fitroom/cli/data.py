@@ -64,6 +64,12 @@ def _damaged(workspace: Workspace) -> SetAside:
     raise FitroomError("not_damaged", "The store is sound, and no damaged one is set aside.")
 
 
+def _finish_erasing(workspace: Workspace) -> bool:
+    from fitroom.chat.eraser import Eraser
+
+    return not workspace.database.path.exists() or Eraser(workspace).finish()
+
+
 def _report(as_json: bool, message: str, **facts: object) -> None:
     if as_json:
         print_json({**facts, "message": message})
@@ -82,6 +88,8 @@ def command(context: click.Context, as_json: bool) -> None:
     home = context.obj.home
     damaged = _checked(context.obj)
     state = _damage_words(damaged) if damaged else "The store is sound."
+    if not _finish_erasing(context.obj):
+        state += " What you deleted is not erased yet, because another program is reading it."
     _report(as_json, f"{home}\n{state}", folder=home, damaged=damaged)
 
 
@@ -93,10 +101,8 @@ def restore(workspace: Workspace, as_json: bool) -> None:
     from fitroom.chat.store import ChatStore
 
     damaged = _damaged(workspace)
-    chats = ChatStore(workspace.database)
-    since = [chats.load(chat.id) for chat in chats.summaries()]
-    workspace.database.restore(damaged)
-    chats.add_chats(since)
+    ChatStore(workspace.database).restore(damaged)
+    _finish_erasing(workspace)
     message = "The backup is restored, and what was stored since the damage is kept."
     _report(as_json, message, folder=damaged.folder)
 
@@ -108,4 +114,5 @@ def dismiss(workspace: Workspace, as_json: bool) -> None:
     """Go on without a damaged store's backup. Its files are kept."""
     damaged = _damaged(workspace)
     workspace.database.start_afresh(damaged)
+    _finish_erasing(workspace)
     _report(as_json, f"The damaged store stays in {damaged.folder}.", folder=damaged.folder)

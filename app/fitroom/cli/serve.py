@@ -12,14 +12,13 @@ from fitroom.client.client import Client
 from fitroom.core.errors import Cancelled
 from fitroom.core.options import GivenOptions
 from fitroom.core.task import Task
-from fitroom.engines.llama_cpp.saved_prompts import trim
 from fitroom.launch.request import Request
 from fitroom.launch.server_settings import (
     MAX_SLEEP_SECONDS,
     Overrides,
     api_key,
     note_address_given,
-    prompts_path,
+    prompt_folder_of,
 )
 from fitroom.service.protocol import Status
 from fitroom.storage.workspace import Workspace
@@ -29,7 +28,7 @@ _POLL_S = 0.2
 
 def _clear_prompts(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        trim(prompts_path(context.obj))
+        prompt_folder_of(context.obj).clear()
         context.exit()
 
 

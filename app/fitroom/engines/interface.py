@@ -1,27 +1,18 @@
 """What every kind of engine is told when it starts, and what it offers once it has."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from fitroom.core.errors import FitroomError
 from fitroom.core.measurement import DeviceHeld
 from fitroom.core.server import Activity, Endpoint
 from fitroom.core.task import Task
+from fitroom.engines.prompt_folder import PromptFolder, Senders
 from fitroom.net.ports import LOOPBACK, http_url, reached_at
 from fitroom.process.log import EngineLog
 from fitroom.process.supervised import HangLimits
 
 CURRENT_MODEL = "fitroom"  # The name of the model that the user chose.
-
-
-@dataclass(frozen=True)
-class PromptFolder:
-    """Where an engine may keep the prompts that it has read, from one start to the next."""
-
-    path: Path
-    limit_bytes: Callable[[], int]  # asked at each saving: the user may have switched that off
 
 
 @dataclass(frozen=True)
@@ -32,6 +23,7 @@ class ServeOptions:
     alias: str = CURRENT_MODEL
     sleep_seconds: int = 0  # For an engine with its own address. The scheduler does the rest.
     prompts: PromptFolder | None = None
+    senders: Senders = field(default_factory=Senders)  # A prompt of no known sender is not saved.
     extra_flags: tuple[str, ...] = ()
     can_step_down: bool = True  # so a start that is not going as planned may be given up
     log: EngineLog = field(default_factory=EngineLog)  # one log can span several starts

@@ -4,13 +4,11 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.server import Endpoint
-from fitroom.engines.interface import PromptFolder
-from fitroom.engines.llama_cpp.saved_prompts import trim
+from fitroom.engines.prompt_folder import PromptFolder
 from fitroom.net.ports import LOOPBACK
 from fitroom.storage.workspace import Workspace
 
@@ -57,17 +55,20 @@ class Overrides:
         return replace(workspace.settings.read(ServerSettings), **self.settings)
 
 
-def prompts_path(workspace: Workspace) -> Path:
-    return workspace.cache / "prompts"
+def prompt_folder_of(workspace: Workspace, overrides: Overrides | None = None) -> PromptFolder:
+    def limit_bytes() -> int:
+        settings = (overrides or Overrides()).over_saved(workspace)
+        return int(min(max(settings.saved_prompts_gib, 0), 2**20) * 2**30)
+
+    return PromptFolder(workspace.cache / "prompts", workspace.locks, limit_bytes)
 
 
 def prompt_folder(workspace: Workspace, overrides: Overrides) -> PromptFolder | None:
-    def limit_bytes() -> int:
-        return int(min(max(overrides.over_saved(workspace).saved_prompts_gib, 0), 2**20) * 2**30)
-
-    if limit_bytes():
-        return PromptFolder(prompts_path(workspace), limit_bytes)
-    trim(prompts_path(workspace))
+    """Return the folder for an engine that starts. If saving is off, empty it and return None."""
+    folder = prompt_folder_of(workspace, overrides)
+    if folder.limit_bytes():
+        return folder
+    folder.trim(0)
     return None
 
 

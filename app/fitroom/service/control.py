@@ -15,6 +15,7 @@ from fitroom.core.caller import acting_for
 from fitroom.core.errors import Cancelled, FitroomError, explain_and_log
 from fitroom.core.server import Launch
 from fitroom.core.task import Answer, Progress, Question, Task
+from fitroom.engines.prompt_folder import Sender
 from fitroom.launch.recovery import step_down
 from fitroom.launch.request import Request, with_typed_options
 from fitroom.service import protocol
@@ -298,7 +299,8 @@ class Control:
             model = self.models.all[granted.model.key]  # A newer start may have taken its place.
             if not holds:
                 return self._publisher.describe(model, session)
-            with self._private.holding(model, session, granted) as hold:
+            sender = Sender.UNSAVED if purpose.is_unsaved else Sender.CHAT
+            with self._private.holding(model, session, granted, sender) as hold:
                 served = self._publisher.describe(model, session, hold.token)
                 call.on_heartbeat = hold.touch
                 call.send(Done(served, self._publisher.status_for(session)))

@@ -16,6 +16,7 @@ import aiohttp
 
 from fitroom.core.errors import FitroomError
 from fitroom.core.server import Endpoint, Launch, RequestRecord
+from fitroom.engines.prompt_folder import Sender
 from fitroom.net.ports import LOOPBACK, http_url
 from fitroom.service.models import Granted, ServedModels
 from fitroom.service.ports import grant_if_awake
@@ -39,7 +40,8 @@ class OneModel:
     async def turn(self, model_id: str | None) -> AsyncIterator[Grant]:
         await self._models.settled(self._model.id)
         async with self._models.granted(self._model.latest) as request:
-            yield self._grant(request)
+            with request.model.runner.sending(Sender.CHAT):
+                yield self._grant(request)
 
     def awake(self, model_id: str | None) -> Grant | None:
         return grant_if_awake(self._model.latest)
@@ -74,8 +76,10 @@ class Hold(OneModel):
         session: Session,
         granted: Granted,
         record: Callable[[RequestRecord], None],
+        sender: Sender,
     ) -> None:
         super().__init__(models, model)
+        self._sender = sender
         self.token = secrets.token_urlsafe()
         self._session = session
         self._granted: Granted | None = granted
@@ -106,7 +110,8 @@ class Hold(OneModel):
             if self._granted is None:
                 await self._hold_again()
             async with self._models.granted(self._model, parent=self._granted) as request:
-                yield self._grant(request)
+                with request.model.runner.sending(self._sender):
+                    yield self._grant(request)
         finally:
             self._requests -= 1
             self.touch()
@@ -159,8 +164,10 @@ class PrivatePort:
         raise FitroomError("unauthorized", "That model is no longer loaded.")
 
     @contextmanager
-    def holding(self, model: ServedModel, session: Session, granted: Granted) -> Iterator[Hold]:
-        hold = Hold(self._models, model, session, granted, self._record)
+    def holding(
+        self, model: ServedModel, session: Session, granted: Granted, sender: Sender
+    ) -> Iterator[Hold]:
+        hold = Hold(self._models, model, session, granted, self._record, sender)
         self._holds[hold.token] = hold
         model.holds += 1
         try:

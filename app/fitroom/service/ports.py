@@ -13,6 +13,7 @@ from fitroom.core.errors import FitroomError, Fix
 from fitroom.core.server import Endpoint, Launch, RequestRecord
 from fitroom.core.task import Choice, Question
 from fitroom.engines.interface import CURRENT_MODEL
+from fitroom.engines.prompt_folder import Sender
 from fitroom.launch.server_settings import SHARING_WARNING, Overrides, ServerSettings, keep_port
 from fitroom.net.ports import free_port, http_url, is_free, network_addresses, reached_at
 from fitroom.service.model_names import NamedModel
@@ -85,7 +86,8 @@ class Port:
             if request.model.launch.engine.traits.has_own_address:  # Its profile named Ollama.
                 raise _has_own_address(request.model.launch.model.name)
             is_in_the_way = partial(models.scheduler.is_draining, request.model)
-            yield Grant(runner.id, runner.endpoint, is_in_the_way)
+            with runner.sending(Sender.PROGRAM):
+                yield Grant(runner.id, runner.endpoint, is_in_the_way)
 
     def awake(self, model_id: str | None) -> Grant | None:
         return grant_if_awake(self._models.known(model_id, self.selection))

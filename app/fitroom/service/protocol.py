@@ -100,7 +100,12 @@ class Purpose(StrEnum):
     RUN = "run"  # It is chosen, and replaces the chosen model and its own older starts.
     RESTART = "restart"  # It replaces its own older starts, and is chosen if no other is.
     CHAT = "chat"  # It is chosen if no other is.
-    ASK = "ask"  # It changes nothing for anybody else.
+    UNSAVED_CHAT = "unsaved_chat"  # It is as CHAT, but nothing of the conversation is saved.
+    ASK = "ask"  # It changes nothing for anybody else, and nothing is saved.
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self in (Purpose.UNSAVED_CHAT, Purpose.ASK)
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, kw_only=True):

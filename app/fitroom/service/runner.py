@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -20,10 +20,11 @@ from fitroom.core.machine import Machine
 from fitroom.core.server import Endpoint, Figures, Launch, ServerState
 from fitroom.core.task import Answer, Progress, Question, Task, answer_unattended
 from fitroom.engines.interface import ServeOptions, StartedEngine
+from fitroom.engines.prompt_folder import Sender, Senders
 from fitroom.launch.free_memory import MemoryUse, machine_after
 from fitroom.launch.prepare import Fetched
 from fitroom.launch.recovery import without_cache
-from fitroom.launch.server_settings import Overrides, new_key, prompt_folder
+from fitroom.launch.server_settings import Overrides, new_key, prompt_folder, prompt_folder_of
 from fitroom.net.ports import free_port
 from fitroom.process.log import EngineLog
 from fitroom.service.alerts import AlertWatch
@@ -77,6 +78,7 @@ class EngineRunner:
         self._on_swap = on_swap
         self._loop = asyncio.get_running_loop()
         self._cancel = Cancel()
+        self._senders = Senders()
         # Only the engine's thread uses these, and a runner has at most one such thread.
         self._speed_check = SpeedCheck(workspace)
         self._alerts: AlertWatch | None = None
@@ -93,6 +95,10 @@ class EngineRunner:
 
     def with_own_memory_freed(self) -> Callable[[Machine], Machine]:
         return partial(machine_after, leaving=[self.memory_use], staying=())
+
+    def sending(self, sender: Sender) -> AbstractContextManager[None]:
+        """Wrap each request to the engine, since its sender decides whether its prompt is saved."""
+        return self._senders.sending(prompt_folder_of(self._workspace).origin(sender))
 
     # What the scheduler asks for.
 
@@ -116,6 +122,7 @@ class EngineRunner:
 
     def start(self, launch: Launch) -> None:
         self._cancel = Cancel()
+        self._senders = Senders()
         self.state = ServerState(launch=launch, told=self.state.told)
         self._start_thread(partial(self._keep_running, launch), "fitroom-engine")
 
@@ -183,7 +190,14 @@ class EngineRunner:
         if launch.engine.traits.has_own_address:
             return ServeOptions(0, "", log=self.log)
         prompts = prompt_folder(self._workspace, self.overrides)
-        return ServeOptions(free_port(), new_key(), alias=self.id, prompts=prompts, log=self.log)
+        return ServeOptions(
+            free_port(),
+            new_key(),
+            alias=self.id,
+            prompts=prompts,
+            senders=self._senders,
+            log=self.log,
+        )
 
     def _read_figures(self, engine: StartedEngine) -> Figures:
         assert self._alerts is not None

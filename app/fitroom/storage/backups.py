@@ -5,6 +5,7 @@ The caller holds the store's lock.
 
 import os
 import re
+import shutil
 import sqlite3
 import tempfile
 import time
@@ -12,6 +13,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fitroom.storage import erasures
 from fitroom.storage.files import replace_file
 from fitroom.storage.migrations import wipe_secrets
 
@@ -34,6 +36,8 @@ _KEEP_WHAT_CAME_SINCE = """
     REPLACE INTO main.pulled_models SELECT * FROM since.pulled_models;
     REPLACE INTO main.unfinished_pulls SELECT * FROM since.unfinished_pulls;
     REPLACE INTO main.calibration SELECT * FROM since.calibration;
+    INSERT INTO main.erasures (kind, chat_id)
+        SELECT DISTINCT kind, 0 FROM since.erasures WHERE kind != 'typing';
     COMMIT;
 """
 
@@ -64,8 +68,14 @@ def is_sound(path: Path) -> bool:
         return False
 
 
+def remove_copy(path: Path) -> None:
+    """Delete a store that is not in use, with any journal that lies beside it."""
+    for ending in ("-journal", "-wal", "-shm", ""):
+        path.with_name(path.name + ending).unlink(missing_ok=True)
+
+
 def copy_store(source: sqlite3.Connection, target: Path) -> None:
-    target.unlink(missing_ok=True)
+    remove_copy(target)
     with closing(sqlite3.connect(target)) as copy:
         source.backup(copy)
         copy.execute("PRAGMA journal_mode = DELETE")  # one file, complete in itself
@@ -109,6 +119,29 @@ class Backups:
             draft.unlink(missing_ok=True)
         return True
 
+    def replace_all(self, source: sqlite3.Connection, last_erasure_id: int) -> bool:
+        """Make every backup a new copy. Return False, and keep them, if the store is not sound.
+
+        Each is replaced in one step, so there are as many sound backups as before at any moment.
+        """
+        self._folder.mkdir(exist_ok=True)
+        draft = self._folder / "draft.db"
+        try:
+            copy_store(source, draft)
+            if not is_sound(draft):
+                return False
+            with closing(sqlite3.connect(draft)) as copy, copy:
+                erasures.mark_done(copy, last_erasure_id)
+            replace_file(draft, self._files[0])
+            for older in self._files[1:]:
+                shutil.copyfile(self._files[0], draft)
+                with draft.open("r+b") as file:
+                    os.fsync(file.fileno())
+                replace_file(draft, older)
+        finally:
+            remove_copy(draft)
+        return True
+
     def wipe_secrets(self) -> None:
         for file in filter(Path.exists, self._files):
             with suppress(OSError, sqlite3.DatabaseError):  # it is then gone when they roll over
@@ -139,8 +172,20 @@ class Backups:
         if not marks:
             return None
         folder = marks[-1].parent
-        backup = next(filter(is_sound, (folder / file.name for file in self._files)), None)
+        backup = self.newest_sound(folder)
         return SetAside(folder, backup, backup.stat().st_mtime if backup else None)
+
+    def settled_folders(self) -> list[Path]:
+        """Return the set-aside folders that were restored or dismissed, oldest first."""
+        folders = sorted(path for path in self._damaged.glob("*") if path.is_dir())
+        return [folder for folder in folders if not (folder / _UNSEEN).exists()]
+
+    def files_in(self, folder: Path) -> list[Path]:
+        """Return the paths that backups have in a set-aside folder, newest first."""
+        return [folder / file.name for file in self._files]
+
+    def newest_sound(self, folder: Path) -> Path | None:
+        return next(filter(is_sound, self.files_in(folder)), None)
 
     def is_unseen(self, damaged: SetAside) -> bool:
         return (damaged.folder / _UNSEEN).exists()

@@ -10,13 +10,14 @@ import gc
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import cast
 
 from fitroom.core.errors import FitroomError, explain
+from fitroom.storage import erasures
 from fitroom.storage.backups import (
     Backups,
     SetAside,
@@ -25,14 +26,19 @@ from fitroom.storage.backups import (
     file_uri,
     is_sound,
     read_only,
+    remove_copy,
 )
+from fitroom.storage.erasures import Deleted, Erasure
 from fitroom.storage.files import is_full
 from fitroom.storage.locks import locked
 from fitroom.storage.migrations import FIRST_WITHOUT_SECRETS, latest_version, migrate, version_of
+from fitroom.storage.set_aside import SINCE, erase_set_aside, note_restoring
 
 QUICK_BACKUP_BYTES = 64_000_000  # a store this small is copied without anybody noticing the wait
 _SMALLEST_STORE_BYTES = 512
 _DAY_S = 86_400
+_BUSY_WAIT_S = 30
+_STEPS_BETWEEN_LOOKS = 10_000  # Of SQLite's virtual machine, while slow work may have to give way.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _TROUBLE = {
     sqlite3.SQLITE_FULL: (
@@ -45,6 +51,10 @@ _TROUBLE = {
     sqlite3.SQLITE_IOERR: ("store_unusable", "the disk reported an error"),
 }
 _log = logging.getLogger(__name__)
+
+
+class GaveWay(Exception):
+    """Slow work was rolled back, because another thread wanted to write."""
 
 
 class _Connection(sqlite3.Connection):
@@ -79,6 +89,7 @@ class Database:
         self._backups = Backups(path)
         self._lock_path = path.with_suffix(".lock")
         self._condemned = path.with_suffix(".damaged")  # found damaged while it could not be moved
+        self._writers: set[int] = set()  # The threads that are in a transaction, or wait for one.
 
     def connection(self) -> _Connection:
         """This thread's connection, which commits each statement outside `transaction`."""
@@ -112,9 +123,52 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        with self.reading() as connection, connection:
-            connection.execute("BEGIN IMMEDIATE")
-            yield connection
+        self._writers.add(threading.get_ident())
+        try:
+            with self.reading() as connection, connection:
+                connection.execute("BEGIN IMMEDIATE")
+                yield connection
+        finally:
+            self._writers.discard(threading.get_ident())
+
+    @contextmanager
+    def slow_work(self, gives_way: bool) -> Iterator[sqlite3.Connection]:
+        """The connection for one long statement, which raises GaveWay if it holds up a writer."""
+        with self.reading() as connection:
+            if gives_way:
+                connection.set_progress_handler(lambda: bool(self._writers), _STEPS_BETWEEN_LOOKS)
+            try:
+                yield connection
+            except sqlite3.OperationalError as error:
+                if _kind(error) == sqlite3.SQLITE_INTERRUPT:
+                    raise GaveWay from error
+                raise
+            finally:
+                connection.set_progress_handler(None, 0)
+
+    def empty_journal(self) -> bool:
+        """Move the journal's pages into the store. Return False if a reader still needs them."""
+        with self.reading() as connection:
+            # This copies without holding up writers. Truncating does hold them up while it waits.
+            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            connection.execute("PRAGMA busy_timeout = 50")
+            try:
+                return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+            finally:
+                connection.execute(f"PRAGMA busy_timeout = {_BUSY_WAIT_S * 1000}")
+
+    def erase_from_copies(self, due: Sequence[Erasure]) -> None:
+        """Erase from the backups and the set-aside copies. The store must be rewritten first."""
+        with self.reading() as connection, locked(self._lock_path):
+            sound = self._backups.replace_all(connection, due[-1].id)
+            if sound:
+                try:
+                    erase_set_aside(connection, self.path, due)
+                except sqlite3.DatabaseError as error:  # This says nothing of the store in use.
+                    message = f"Cannot rewrite a copy in {self.path.parent / 'damaged'}: {error}."
+                    raise FitroomError("store_unusable", message) from error
+        if not sound:
+            raise self._give_up(self._local.connection.inode)
 
     def disconnect(self) -> None:
         """Close this thread's connection, if it has one."""
@@ -158,8 +212,12 @@ class Database:
         """The damaged store that the user has not yet been told of, if there is one."""
         return self._backups.unseen()
 
-    def restore(self, damaged: SetAside) -> None:
-        """Bring back the backup, and keep what was stored since. Chats are the caller's to keep."""
+    def restore(
+        self,
+        damaged: SetAside,
+        add_chats: Callable[[sqlite3.Connection], object] = lambda restored: None,
+    ) -> None:
+        """Bring back the backup, and keep what was stored since. `add_chats` keeps the chats."""
         if damaged.backup is None:
             raise FitroomError("no_backup", "There is no sound backup to restore.")
         with (
@@ -172,14 +230,25 @@ class Database:
                 message = "Another Fitroom has already restored or dismissed this backup."
                 raise FitroomError("not_damaged", message)
             self._refuse_newer(version_of(backup))
-            copy_store(connection, since := damaged.folder / "before-restoring.db")
             backup.backup(merged)
             migrate(merged)
-            add_rows_of(since, merged)
+            since = damaged.folder / SINCE
+            try:
+                copy_store(connection, since)
+                add_rows_of(since, merged)
+            finally:
+                remove_copy(since)
+            with merged:
+                merged.execute("BEGIN")
+                note_restoring(merged, damaged.folder / self.path.name)
+                add_chats(merged)
             merged.backup(connection)  # the only change, so a failure before it loses nothing
             self._backups.mark_seen(damaged)
 
     def start_afresh(self, damaged: SetAside) -> None:
+        # The folder may hold what was deleted just before the damage. No chat has the id 0.
+        with unless_full(), self.transaction() as connection:
+            erasures.note(connection, Deleted.DETAIL, 0)
         self._backups.mark_seen(damaged)
 
     def _inode(self) -> int | None:
@@ -253,7 +322,11 @@ class Database:
 
     def _connect(self) -> _Connection:
         connection = sqlite3.connect(
-            self.path, 30, isolation_level=None, check_same_thread=False, factory=_Connection
+            self.path,
+            _BUSY_WAIT_S,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
         )
         try:
             connection.row_factory = sqlite3.Row

@@ -2,11 +2,15 @@
 
 The engine restores any file of the right shape without complaint, so a file's name holds a hash of
 all that it depends on, and its checksum. A failure here only means that the prompt is read again.
+
+A slot is saved only if all that it may hold is allowed on disk. The engine's log says when a slot
+takes a request, and the requests that were under way at that moment say whose it may be.
 """
 
 import hashlib
 import logging
 import os
+import re
 import uuid
 import zlib
 from contextlib import suppress
@@ -16,9 +20,8 @@ from fitroom.core.cancel import Cancel
 from fitroom.core.server import Endpoint, Launch
 from fitroom.core.task import Progress, Task
 from fitroom.engines.flags import group_flags
-from fitroom.engines.interface import PromptFolder
 from fitroom.engines.llama_cpp.command import can_open
-from fitroom.storage.files import replace_file
+from fitroom.engines.prompt_folder import Origin, PromptFolder, Sender, Senders, sender_of
 
 _LEAST_TOKENS = 256  # a shorter prompt is soon read again, and must not displace a long one
 _TIMEOUT_S = 120
@@ -27,6 +30,11 @@ _SAMPLE_BYTES = 65_536
 _CACHE_OPTIONS = ("kv", "kv_k", "kv_v", "kv_unified", "flash_attention", "swa_full", "raw_flags")
 # These name the user's own save folder, or files that change the model yet may keep their names.
 _EXCLUDING_FLAGS = ("--slot-save-path", "--lora", "--control-vector")
+# A slot that is chosen may be filled with any earlier prompt from the engine's cache in RAM. It is
+# cut down to the new request only as that is read, which a refused request never is.
+_SLOT_EVENT = re.compile(
+    r"(print_timing)?: id +(\d{1,3}) \| task -?\d+ \|(?: (selected slot|processing task))?"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -42,65 +50,88 @@ def usable_folder(folder: PromptFolder | None, launch: Launch) -> PromptFolder |
     return None
 
 
-def saved_bytes(folder: Path) -> int:
-    return sum(facts.st_size for _, facts in _newest_first(folder))
-
-
-def trim(folder: Path, limit_bytes: int = 0) -> int:
-    """Delete the oldest files down to the limit, and return the bytes that are left."""
-    for path, facts in _newest_first(folder):
-        if facts.st_size < limit_bytes:
-            limit_bytes -= facts.st_size
-        else:
-            _remove(path)
-    return saved_bytes(folder)
-
-
 class SavedPrompts:
-    def __init__(self, folder: PromptFolder, launch: Launch, endpoint: Endpoint) -> None:
-        self._folder = folder.path
-        self._limit_bytes = folder.limit_bytes
+    def __init__(
+        self, folder: PromptFolder, senders: Senders, launch: Launch, endpoint: Endpoint
+    ) -> None:
+        self._folder = folder
+        self._senders = senders
         self._endpoint = endpoint
         self._slots = launch.plan.slots
         # This is computed now, because the model's file may be replaced while the engine runs.
         self._identity = _identity(launch)
+        self._restored: set[Origin] = set()
+        # These two are by slot. A slot that is in neither has had no request.
+        self._taken_for: dict[int, frozenset[Origin]] = {}  # It has yet to read the request.
+        self._holding: dict[int, frozenset[Origin]] = {}
+        folder.trim(folder.limit_bytes())
+
+    def follow(self, lines: list[str]) -> None:
+        """Note from the engine's log whose prompt each slot holds."""
+        for line in lines:
+            event = _SLOT_EVENT.search(line) if " | task " in line else None
+            if event is None:
+                continue
+            slot = int(event[2])
+            if event[3]:
+                self._taken_for[slot] = self._senders.note_start()
+            elif event[1] and slot in self._taken_for:
+                self._holding[slot] = self._taken_for[slot]
+                del self._taken_for[slot]
 
     def restore(self, task: Task) -> None:
         for slot in range(self._slots):
             for path in self._files(slot)[:1]:
                 task.report(Progress("Restoring the last prompt"))
+                self._restored.add(self._folder.origin(sender_of(path) or Sender.UNSAVED))
                 with suppress(OSError):
                     is_whole = path.stem.endswith(_checksum(path, task.cancel))
                     if is_whole and self._ask(slot, "restore", path, task.cancel):
-                        path.touch()
+                        os.utime(path)
                         continue
                 task.cancel.check()
                 _remove(path)
 
     def save(self) -> None:
-        limit_bytes = self._limit_bytes()
+        limit_bytes = self._folder.limit_bytes()
         slots = self._slots if limit_bytes else 0
-        for slot in range(slots):
-            draft = self._folder / f"{uuid.uuid4().hex}.draft"
-            earlier = self._files(slot)
-            try:
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                draft.touch(mode=0o600)
-                if self._ask(slot, "save", draft, Cancel()) >= _LEAST_TOKENS:
-                    draft.chmod(0o600)
-                    name = f"{self._identity}-{slot}-{_checksum(draft, Cancel())}.prompt"
-                    for path in earlier:
+        try:
+            for slot in range(slots):
+                origins = self._origins(slot)
+                if self._folder.may_save(origins):
+                    self._save(slot, origins)
+        except OSError as error:
+            _log.warning("The prompt was not saved: %s", error)
+        self._folder.trim(limit_bytes)
+
+    def _origins(self, slot: int) -> frozenset[Origin]:
+        """Return the origins of what a slot may hold, or none if it has had no request."""
+        if slot not in self._taken_for and slot not in self._holding:
+            return frozenset()
+        is_known = slot not in self._taken_for and self._holding[slot]
+        return self._holding[slot] if is_known else self._senders.ever | self._restored
+
+    def _save(self, slot: int, origins: frozenset[Origin]) -> None:
+        is_a_chat = any(origin.sender is Sender.CHAT for origin in origins)
+        sender = Sender.CHAT if is_a_chat else Sender.PROGRAM
+        draft = self._folder.path / f"{uuid.uuid4().hex}.draft"
+        earlier = self._files(slot)
+        try:
+            self._folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.touch(mode=0o600)
+            if self._ask(slot, "save", draft, Cancel()) < _LEAST_TOKENS:
+                return
+            draft.chmod(0o600)
+            name = f"{self._identity}-{slot}-{sender.value}-{_checksum(draft, Cancel())}.prompt"
+            if self._folder.keep(draft, name, origins):
+                for path in earlier:
+                    if path.name != name:
                         _remove(path)
-                    replace_file(draft, draft.with_name(name))
-            except OSError as error:
-                _log.warning("The prompt was not saved: %s", error)
-                break
-            finally:
-                _remove(draft)
-        trim(self._folder, limit_bytes)
+        finally:
+            _remove(draft)
 
     def _files(self, slot: int) -> list[Path]:
-        return list(self._folder.glob(f"{self._identity}-{slot}-*.prompt"))
+        return list(self._folder.path.glob(f"{self._identity}-{slot}-*.prompt"))
 
     def _ask(self, slot: int, action: str, path: Path, cancel: Cancel) -> int:
         """Ask the engine to save or restore a slot, and return the number of tokens."""
@@ -144,14 +175,6 @@ def _checksum(path: Path, cancel: Cancel) -> str:
             cancel.check()
             checksum = zlib.crc32(block, checksum)
     return f"{checksum:08x}"
-
-
-def _newest_first(folder: Path) -> list[tuple[Path, os.stat_result]]:
-    files = []
-    for path in folder.glob("*"):
-        with suppress(OSError):
-            files.append((path, path.stat()))
-    return sorted(files, key=lambda file: -file[1].st_mtime)
 
 
 def _remove(path: Path) -> None:

@@ -44,7 +44,9 @@ class LlamaServer:
         self.endpoint = Endpoint(serving.url, serving.api_key, serving.alias)
         self.argv = server_command(launch, serving, template)
         self.notices: tuple[str, ...] = ()
-        self._prompts = serving.prompts and SavedPrompts(serving.prompts, launch, self.endpoint)
+        self._prompts = serving.prompts and SavedPrompts(
+            serving.prompts, serving.senders, launch, self.endpoint
+        )
         self._is_sound = False  # only then is its state worth saving
         self.log = serving.log
         self.log.hide(serving.api_key)
@@ -52,7 +54,7 @@ class LlamaServer:
             with_openable_paths(self.argv),
             self.log,
             {"LLAMA_API_KEY": serving.api_key},
-            self._reader.read,
+            self._read_log,
         )
         self.pid = self._process.pid
         self._watchdog = Watchdog(self._process, serving.hang_limits)
@@ -117,6 +119,11 @@ class LlamaServer:
                 self._prompts.save()
         finally:
             self._process.stop()
+
+    def _read_log(self, lines: list[str]) -> None:
+        if self._prompts:
+            self._prompts.follow(lines)
+        self._reader.read(lines)
 
     def _has_idle_prompt(self) -> bool:
         deadline = time.monotonic() + _WIND_DOWN_S

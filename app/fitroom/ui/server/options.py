@@ -12,12 +12,11 @@ from fitroom.core import units
 from fitroom.core.errors import FitroomError
 from fitroom.core.server import Phase, ServerState
 from fitroom.core.task import Task
-from fitroom.engines.llama_cpp.saved_prompts import saved_bytes, trim
 from fitroom.launch.server_settings import (
     MAX_SLEEP_SECONDS,
     SHARING_WARNING,
     ServerSettings,
-    prompts_path,
+    prompt_folder_of,
 )
 from fitroom.net.ports import EVERY_ADDRESS, LOOPBACK
 from fitroom.process.programs import own_command
@@ -97,8 +96,8 @@ class ServerOptionsPanel(QWidget):
         if not self._job.busy:
             settings = self._shell.runtime.workspace.settings
             self._job.start(lambda _: settings.read(ServerSettings), self._show)
-        folder = prompts_path(self._shell.runtime.workspace)
-        self._prompts_job.start(lambda _: saved_bytes(folder), self._show_prompts)
+        folder = prompt_folder_of(self._shell.runtime.workspace)
+        self._prompts_job.start(lambda _: folder.saved_bytes(), self._show_prompts)
         if not self._login_job.busy:
             workspace = self._shell.runtime.workspace
             self._login_job.start(lambda _: starts_at_login(workspace), self.login.setChecked)
@@ -120,19 +119,22 @@ class ServerOptionsPanel(QWidget):
 
     def _show_prompts(self, size_bytes: int) -> None:
         self._clear.setText(f"Delete them ({units.file_size(size_bytes)})")
-        self._clear.setEnabled(size_bytes > 0)
 
     def _keep_prompts(self, wanted: bool) -> None:
         self._save(saved_prompts_gib=ServerSettings().saved_prompts_gib if wanted else 0)
-        if not wanted:
-            self._delete_prompts()
-        elif self._shell.runtime.client.state.value.chat_endpoint:
+        self._delete_prompts()  # What a model has read while this was off is not saved either.
+        if wanted and self._shell.runtime.client.state.value.chat_endpoint:
             restart = {"Restart now": self._restart_now}
             self._pending.say("This applies from the model's next start.", restart)
 
     def _delete_prompts(self) -> None:
-        folder = prompts_path(self._shell.runtime.workspace)
-        self._prompts_job.start(lambda _: trim(folder), self._show_prompts)
+        folder = prompt_folder_of(self._shell.runtime.workspace)
+
+        def clear(_: Task) -> int:
+            folder.clear()
+            return folder.saved_bytes()
+
+        self._prompts_job.start(clear, self._show_prompts)
 
     def _show(self, settings: ServerSettings) -> None:
         self._unsaved = {}

@@ -3,7 +3,7 @@
 CREATE TABLE erasures (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     kind TEXT NOT NULL,
-    chat_id INTEGER,    -- null where it may have been any chat
+    chat_id INTEGER,    -- null where it may have been any chat, and 0 for one of another store
     message_id INTEGER
 );
 

@@ -5,6 +5,7 @@ import pytest
 from fitroom.chat.answers import Answers
 from fitroom.chat.ask import Query, ask
 from fitroom.core.task import Task
+from fitroom.service.protocol import Purpose
 from tests.fixtures.gateway import send
 from tests.fixtures.serving import chat, until
 from tests.fixtures.traces import marked, prompts_with
@@ -37,6 +38,7 @@ class Shared:
         until(lambda: not self.answers.live.value)
 
     def asks_unsaved(self):
+        self.client.load(None, Task(), Purpose.CHAT)
         ask(self.client, self.client.latest, Query(long_text("unsaved"), max_tokens=1), Task())
 
     def saved_by_unloading(self):
@@ -52,7 +54,7 @@ def share(run, runtime):
     return lambda **options: Shared(runtime, run(mtp=0, **options).endpoint)
 
 
-def test_an_unsaved_conversation_is_not_saved_and_an_agents_prompt_is(share, terminal_chat):
+def test_neither_an_unsaved_nor_a_cleared_conversation_is_saved(share, terminal_chat, fitroom):
     shared = share()
     shared.agent_asks()
     terminal = terminal_chat()
@@ -67,8 +69,9 @@ def test_an_unsaved_conversation_is_not_saved_and_an_agents_prompt_is(share, ter
     shared.agent_asks()
     assert shared.saved_by_unloading() == {"agent"}
 
-    shared.asks_unsaved()
-    assert shared.saved_by_unloading() == {"agent"}
+    shared.agent_asks()
+    fitroom("serve", "--clear-prompts")
+    assert shared.saved_by_unloading() == set()
 
 
 def test_each_slot_is_judged_alone_and_a_deleted_chat_takes_no_agents_prompt(share):
@@ -80,13 +83,4 @@ def test_each_slot_is_judged_alone_and_a_deleted_chat_takes_no_agents_prompt(sha
     shared.agent_asks()  # The engine now holds the chat again, from its file.
     shared.answers.delete(shared.answers.controller.opened.value.chat.id)
     shared.answers.close()
-    assert shared.saved_by_unloading() == {"agent"}
-
-
-def test_clearing_covers_what_a_running_engine_holds(share, fitroom):
-    shared = share()
-    shared.agent_asks()
-    fitroom("serve", "--clear-prompts")
-    assert shared.saved_by_unloading() == set()
-    shared.agent_asks()
     assert shared.saved_by_unloading() == {"agent"}

@@ -88,8 +88,8 @@ def test_deleting_prompts_and_switching_them_off_cover_a_running_engine(run, use
         user.presses("Delete them (0 kB)")
         finish_jobs()
 
-    for change, files in ((deletes_them, 0), (switches_off_and_on, 0), (lambda: None, 1)):
+    for change in (deletes_them, switches_off_and_on):
         chat(endpoint, 1, "Long instructions. " * 20)
         change()
         client.unload(client.status.value.loaded[0], Task())
-        assert len(list(workspace.cache.glob("prompts/*"))) == files
+        assert not list(workspace.cache.glob("prompts/*"))

@@ -111,7 +111,7 @@ def restore(workspace: Workspace, as_json: bool) -> None:
 @_json_option
 @click.pass_obj
 def dismiss(workspace: Workspace, as_json: bool) -> None:
-    """Go on without a damaged store's backup. Its files are kept."""
+    """Go on without a damaged store's backup. Its chats stay in its folder."""
     damaged = _damaged(workspace)
     workspace.database.start_afresh(damaged)
     _finish_erasing(workspace)

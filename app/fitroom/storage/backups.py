@@ -36,8 +36,7 @@ _KEEP_WHAT_CAME_SINCE = """
     REPLACE INTO main.pulled_models SELECT * FROM since.pulled_models;
     REPLACE INTO main.unfinished_pulls SELECT * FROM since.unfinished_pulls;
     REPLACE INTO main.calibration SELECT * FROM since.calibration;
-    INSERT INTO main.erasures (kind, chat_id)
-        SELECT DISTINCT kind, 0 FROM since.erasures WHERE kind != 'typing';
+    INSERT INTO main.erasures (kind, chat_id) SELECT DISTINCT kind, 0 FROM since.erasures;
     COMMIT;
 """
 

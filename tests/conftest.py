@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 import sys
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+import fitroom
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 if windows := os.environ.get("WINDIR"):  # offscreen, Qt finds no font there by itself
@@ -19,3 +22,12 @@ pytest.register_assert_rewrite("tests.fixtures")  # One may import another befor
 pytest_plugins = [
     f"tests.fixtures.{path.stem}" for path in Path(__file__).parent.glob("fixtures/[a-z]*.py")
 ]
+
+
+def pytest_configure(config):
+    """Compile the app, as installing it does.
+
+    The tests start it a thousand times, and under PYTHONDONTWRITEBYTECODE each start would.
+    """
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(fitroom.__path__[0], quiet=1)

@@ -53,6 +53,8 @@ class ServedModel(ScheduledModel[EngineRunner]):
             return _WHILE_STOPPING.get(self.stage_when_stopped, Phase.STOPPING)
         if self.is_asleep and not self.failure and self.stage is not Stage.READY:
             return Phase.SLEEPING
+        if self.stage is Stage.READY and self.runner.figures.activity.sleeping:
+            return Phase.SLEEPING  # Ollama unloads a model by itself, and loads it for a request.
         return _PHASES.get(self.stage, Phase.FAILED if self.failure else Phase.STOPPED)
 
     @property

@@ -60,6 +60,7 @@ class GaveWay(Exception):
 class _Connection(sqlite3.Connection):
     inode: int | None = None
     no_room: bool = False  # it only reads, and the next use tries for a better one
+    owner: object = None  # Its Database, whose end would close it while it is still in use.
 
     def __del__(self) -> None:
         self.close()
@@ -115,6 +116,7 @@ class Database:
             if connection and not connection.no_room:  # one without room may still be reading
                 connection.close()
             connection = self._open()
+            connection.owner = self
             self._local.connection = connection
             vars(self._local).setdefault("closer", _Closer()).connection = connection
         return connection

@@ -1,12 +1,16 @@
 """Tokens painted in the window each second, beside a bare HTTP client's on the same server."""
 
+import ctypes
 import http.client
 import json
+import os
 import statistics
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from tests.benchmarks.bench_startup import idle_mib
+from tests.benchmarks.real_loads import card_mib
 from tests.rig import assets
 from tests.rig.display import virtual_display
 from tests.rig.driver import driven_window
@@ -81,7 +85,29 @@ def compare(driver, model, tokens, pairs):
     }
 
 
+def on_a_simulated_card():
+    """Press Run for the 35B on an RTX 3060, with MTP and the expert cache, and chat with it."""
+    variables = assets.simulated_cards("3060")
+    os.environ.update(variables)
+    ctypes.CDLL(str(Path(variables["VK_LAYER_PATH"]) / "libnvidia-ml.so.1"))
+    options = {"engine": str(assets.cuda_engine()), "mtp": 2, "moe_cache_mib": 4096}
+    options["raw_flags"] = ("--ignore-eos", "--n-predict", "16")
+    with virtual_display(), driven_window() as driver:
+        server = driver.run(assets.standin("35b-a3b", "--gb", "21.3"), options)
+        painted_tps(driver, 16)
+        plan = server.launch.plan
+        return {
+            "mtp_draft": plan.mtp_draft,
+            "moe_cache_mib": plan.options.moe_cache_mib,
+            "restarts": server.restarts,
+            "planned_mib": plan.devices[0].used_mib,
+            "held_mib": card_mib(plan.devices[0].id, server.pid),
+        }
+
+
 def measure(folder, only):
+    if only == "card":
+        return on_a_simulated_card()
     with virtual_display():
         results = {}
         if only in (None, "idle"):

@@ -46,7 +46,8 @@ def test_clients_that_start_at_once_get_one_service_which_ends_with_the_last(wor
     with ThreadPoolExecutor(4) as starters:
         endpoints = set(starters.map(lambda x: x.listen(Task(), Overrides(free_port())), clients))
     service = service_process(workspace.home)
-    assert {each.laddr.port for each in service.net_connections()} >= {x.port for x in endpoints}
+    its_ports = {each.laddr.port for each in service.net_connections("tcp") if each.laddr}
+    assert its_ports >= {endpoint.port for endpoint in endpoints}
     for client in clients[:-1]:
         client.close()
     assert call(clients[-1].status.value.endpoint, "GET", "/health").ok

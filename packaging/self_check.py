@@ -52,12 +52,13 @@ def check_chat_libraries() -> None:
     import jsonschema
     import mcp
 
-    from fitroom.chat.attachments import word_text
+    from fitroom.chat.attachments import document as attach
+    from fitroom.core.task import Task
 
     document, file = docx.Document(), io.BytesIO()
     document.add_paragraph("Words")
     document.save(file)
-    assert word_text(file.getvalue()) == "Words"
+    assert attach("a.docx", file.getvalue(), Task()).data == b"Words"
     assert jsonschema.Draft202012Validator({"type": "string"}).is_valid("text")
     assert mcp.Client("http://127.0.0.1/mcp")  # it connects only when it is entered
 

@@ -19,6 +19,7 @@ from fitroom.engines.llama_cpp.diagnosis import diagnose
 from fitroom.launch.recovery import step_down
 from fitroom.launch.server_settings import Overrides, ServerSettings, keep_port
 from fitroom.net.ports import free_port
+from tests.fixtures.gateway import send
 from tests.fixtures.serving import (
     SMALL_CARD,
     chat,
@@ -63,6 +64,17 @@ def test_it_restarts_after_a_crash_and_stays_off_after_three_in_a_row(supervised
     state = supervised.settled(restarts=5)
     assert state.phase is Phase.FAILED
     assert "3 times in a row" in state.failure.message
+
+
+def test_a_crash_brings_no_word_of_a_request_into_the_log(supervised, launch, caplog):
+    state = supervised.start(launch)
+    send(state.endpoint, grammar="root ::= quokka (((")  # The engine repeats it, on a bare line.
+    until(lambda: "quokka" in supervised.engine.log.text)
+    supervised.engine.log.write("/src/llama-graph.cpp:12: GGML_ASSERT(quokka) failed")
+    os.kill(state.pid, signal.SIGSEGV)
+    supervised.settled(restarts=1)
+    assert "llama-graph.cpp:12" in caplog.text
+    assert "quokka" not in caplog.text
 
 
 def test_a_hung_engine_is_replaced(supervised, launch):

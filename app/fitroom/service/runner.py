@@ -169,7 +169,7 @@ class EngineRunner:
         except Exception as error:
             failure = explain_and_log(error, "An engine's runner")
             if not isinstance(failure, Cancelled):
-                _log.error("%s has failed: %s\n%s", self.id, failure.message, failure.detail)
+                _log.error("%s has failed: %s", self.id, failure.message)
             self._post(self._note_end, failure)
 
     def _supervise(self, launch: Launch) -> None:

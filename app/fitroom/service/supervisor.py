@@ -4,11 +4,12 @@ This is the only place that starts an engine for answers. It blocks, on a thread
 """
 
 import logging
+import re
 import time
 from dataclasses import replace
 from typing import NoReturn, Protocol
 
-from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.errors import Cancelled, FitroomError, Fix
 from fitroom.core.server import Launch
 from fitroom.core.task import Task
 from fitroom.engines.interface import ServeOptions, StartedEngine
@@ -24,6 +25,7 @@ _MAX_STEPS_DOWN = 4
 _TRANSIENT = (Fix.RETRY, Fix.REPLAN, None)  # A failure with any other remedy would only repeat.
 # Any other failure of a first load names its cause, and is reported at once.
 _WITHOUT_A_CAUSE = ("engine_killed", "engine_crashed")
+_PLACE_IN_ENGINE = re.compile(r"\b(?:ggml|llama|server|mtmd|clip)[a-z-]*\.(?:cpp|cuh?|[chm]):\d+")
 _log = logging.getLogger(__name__)
 
 
@@ -87,6 +89,9 @@ class Supervisor:
                 break
             self._observer.watch(engine)
             task.cancel.sleep(_WATCH_S)
+        # Any line of an engine that has been ready may quote a conversation, so none is logged.
+        places = dict.fromkeys(_PLACE_IN_ENGINE.findall(failure.detail))
+        _log.warning("%s", " ".join((failure.message, *places)))
         if engine.activity().answered or time.monotonic() - ready_at > _STEADY_S:
             self._crashes = 0
         return failure
@@ -99,9 +104,10 @@ class Supervisor:
                 return self._load()
             except FitroomError as failure:
                 self._stop_engine()
+                if not isinstance(failure, Cancelled):
+                    _log.warning("%s\n%s", failure.message, failure.detail)
                 if failure.fix not in (Fix.REPLAN, Fix.MTP_OFF) or steps == _MAX_STEPS_DOWN:
                     raise
-                _log.warning("%s\n%s", failure.message, failure.detail)
                 if not self._step_down(failure):
                     raise
                 steps += 1
@@ -122,7 +128,6 @@ class Supervisor:
 
     def _prepare_restart(self, failure: FitroomError) -> None:
         self._crashes += 1
-        _log.warning("%s\n%s", failure.message, failure.detail)
         self._observer.crashed()
         self._stop_engine()
         if failure.fix not in _TRANSIENT:

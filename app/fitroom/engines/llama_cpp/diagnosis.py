@@ -16,9 +16,6 @@ _NO_EVIDENCE = re.compile(
     r"- kv +\d+:|print_info:|\| (old|new): |got exception|to fit params|allocate pinned memory"
 )
 
-# A failure's detail goes to Fitroom's log, so it leaves out the lines that can quote a prompt.
-_QUOTES_A_PROMPT = re.compile(r"\| (old|new): |got exception")
-
 
 class NoBuildCanRun(FitroomError):
     """The fault is the computer's, so trying another official build is of no use."""
@@ -44,7 +41,7 @@ def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> F
 
     If it ran with the `expert_cache`, that is blamed for a crash that has no other cause.
     """
-    tail = [line for line in lines[-_TAIL_LINES:] if not _QUOTES_A_PROMPT.search(line)]
+    tail = lines[-_TAIL_LINES:]
     for cause in CAUSES:
         if status in cause.statuses:
             return failure_of(cause, tail[-_EVIDENCE_LINES:])

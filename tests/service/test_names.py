@@ -9,7 +9,11 @@ import pytest
 from fitroom.core.errors import FitroomError
 from fitroom.core.model import Model, ModelFile
 from fitroom.core.server import Endpoint
+from fitroom.core.task import Task
+from fitroom.launch.request import Request, remember_run
 from fitroom.launch.server_settings import Overrides, add_alias
+from fitroom.models.find import find_model
+from fitroom.models.library.pull import pull
 from fitroom.service import spellings
 from fitroom.service.model_names import Asked, ModelNames
 from tests.fixtures.gateway import ALPHA, BETA, EMBEDDER, RANKER, call
@@ -107,6 +111,46 @@ def test_a_new_file_in_the_place_of_a_moved_one_gets_its_own_id(workspace, shelf
     assert str(names.for_request(asked(ALPHA)).model.path) == moved
     shutil.copy(moved, shelf[0])
     assert names.for_request(asked(f"{ALPHA}-2")).model.path == shelf[0]
+
+
+def test_a_file_has_one_id_by_its_path_and_by_a_hubs_ref(workspace, publish):
+    ref = "Maker/Pebble-GGUF:Q4_0"
+    path = workspace.models_folder() / "Mine-Q4_0.gguf"
+    path.parent.mkdir(parents=True)
+    shutil.copy(publish("Maker/Pebble-GGUF", "Pebble-Q4_0.gguf", name="Pebble"), path)
+    [before] = ModelNames(workspace).listed()
+    pull(workspace, find_model(workspace, ref, Task()), Task(), False)
+    names = ModelNames(workspace)
+    for name in (before.id, path.name, ref):
+        assert names.for_request(asked(name)).id == before.id
+    assert names.get(before.id).model.ref == ref
+    assert ModelNames(workspace).assign(find_model(workspace, str(path), Task())) == before.id
+    assert names.listed() == ModelNames(workspace).listed()
+
+
+def test_a_file_outside_the_library_after_a_restart(workspace, shelf, tmp_path):
+    path = shutil.move(shelf[0], tmp_path)
+    assert ModelNames(workspace).assign(find_model(workspace, path, Task())) == ALPHA
+    assert "not a ready model of the library" in refusal(ModelNames(workspace).for_request, ALPHA)
+    remember_run(workspace, Request(path))
+    assert ModelNames(workspace).for_request(asked(ALPHA)).id == ALPHA
+
+
+def test_aliases_that_cannot_be_read_send_no_request_to_another_model(workspace, shelf):
+    names = ModelNames(workspace)
+    assert names.for_request(asked("gpt-4o")) is None
+    settings = {"server": {"aliases": {"gpt-4o": "beta", "o3": None}}}
+    (workspace.home / "settings.json").write_text(json.dumps(settings))
+    assert "server.aliases" in refusal(names.for_request, "gpt-4o")
+
+
+def test_an_alias_takes_the_spellings_of_its_name(workspace, shelf):
+    add_alias(workspace, "openai/GPT-4o", "beta")
+    add_alias(workspace, "llama3:latest", "beta")
+    add_alias(workspace, "ollama/llama3", "alpha")
+    names = ModelNames(workspace)
+    found = [names.for_request(asked(x)).id for x in ("gpt-4o", "llama3:latest", "ollama/llama3")]
+    assert found == [BETA, BETA, ALPHA]
 
 
 def test_a_name_for_vectors_never_passes_to_another_model(workspace, shelf):

@@ -1,6 +1,7 @@
 """The ids of models, and which model a request names. It downloads nothing, and it may block.
 
-An id never changes hands: it stays reserved for its file even while that file is away.
+An id never changes hands: it stays reserved for its file even while that file is away. A file has
+one id, whether it is named by its path or by a hub's ref.
 """
 
 import re
@@ -66,17 +67,23 @@ class _Holder(msgspec.Struct):
 
     ref: str
     stamp: str = ""
+    path: str = ""
+
+    @property
+    def place(self) -> str:
+        """Earlier releases stored only the ref, which is a local file's path."""
+        return self.path or self.ref
 
 
 class ModelNames:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._lock = threading.Lock()
-        self._ids: dict[str, str] = {}  # By ref.
+        self._holders: dict[str, _Holder] = {}  # By id.
+        self._ids: dict[str, str] = {}  # By ref, and by path.
         self._library: dict[str, NamedModel] = {}
         self._ran: dict[str, NamedModel] = {}  # These need not be in the library.
         self._listed_at: float | None = None
-        self._aliases: Mapping[str, str] = {}
         self._embedding_names = EmbeddingNames(workspace.home / "embedding-names.json")
 
     def id_of(self, model: Model) -> str:
@@ -123,7 +130,7 @@ class ModelNames:
     def for_vectors(self, asked: Asked) -> NamedModel:
         """Return the model for an embedding request, which is the same one every time."""
         alias = self._alias_of(asked)
-        key = spellings.bare(asked.name) or CURRENT_MODEL
+        key = _without_affixes(asked.name)
         if alias:  # To set an alias is the user's way to give a name to another model.
             key = f"{key} = {alias}"
         tie = self._embedding_names.get(key)
@@ -139,7 +146,7 @@ class ModelNames:
             tied = self._fitting(tie.id, asked)
         if tied and (_is_deleted(tied[0].model) or fingerprint(tied[0].model) == tie.fingerprint):
             return tied[0]
-        fate = "has been replaced by another file" if tied else "is no longer on this computer"
+        fate = "has been replaced by another file" if tied else self._fate_of(tie.id)
         message = (
             f"Vectors for “{_shown(asked.name)}” came from {tie.id}, which {fate}. Another "
             "model's would not match them. Bring it back; or build your index again and, to give "
@@ -177,18 +184,22 @@ class ModelNames:
         return list((self._library | self._ran).values())
 
     def _alias_of(self, asked: Asked) -> str:
-        """The settings are read each time, so that a new alias works at once."""
-        with suppress(FitroomError, OSError):  # A file that is being edited changes nothing.
-            self._aliases = asked.overrides.over_saved(self._workspace).aliases
-        targets = {name.strip().casefold(): target for name, target in self._aliases.items()}
-        exact = targets.get(asked.name.strip().casefold())
-        return exact or targets.get(spellings.bare(asked.name) or CURRENT_MODEL, "")
+        """The settings are read each time, so that a new alias works at once.
+
+        If they cannot be read, the request fails, since they may give its name to another model.
+        """
+        aliases = asked.overrides.over_saved(self._workspace).aliases
+        for spelt in (_folded, _without_affixes):
+            targets = {spelt(name): target for name, target in aliases.items()}
+            if targets.get(spelt(asked.name)):
+                return targets[spelt(asked.name)]
+        return ""
 
     def _named(self, alias: str, asked: Asked) -> NamedModel | None:
         is_stale = self._listed_at is None or time.monotonic() > self._listed_at + _FRESH_FOR_S
         if is_stale:
             self.listed()
-        own = self.get(asked.name.strip().casefold())
+        own = self.get(_folded(asked.name))
         name = asked.name if not alias or (own and not _is_deleted(own.model)) else alias
         if spellings.means_chosen(name):
             return None
@@ -197,6 +208,8 @@ class ModelNames:
             return None
         if not (fitting or is_stale):
             self.listed()  # Its file may have arrived a moment ago.
+            fitting = self._fitting(name, asked)
+        if not fitting and self.has_last_run():  # That file need not be in the library.
             fitting = self._fitting(name, asked)
         if not fitting:
             raise self._not_found(name, asked)
@@ -211,11 +224,9 @@ class ModelNames:
     def _fitting(self, name: str, asked: Asked) -> list[NamedModel]:
         """Return the models that the name fits best."""
         known = self._known()
-        word = name.strip().casefold()
-        ids = [each for each in self._ids.values() if each == word]
-        ids = ids or [
-            each for each in self._ids.values() if spellings.is_spelling_of_id(name, each)
-        ]
+        word = _folded(name)
+        ids = [each for each in self._holders if each in (word, self._ids.get(name))]
+        ids = ids or [each for each in self._holders if spellings.is_spelling_of_id(name, each)]
         if ids:
             fitting = [each for each in known if each.id in ids]
         else:
@@ -225,12 +236,25 @@ class ModelNames:
 
     def _was_here(self, name: str) -> bool:
         """A local model's name can look like a hosted one, and is not one when its file goes."""
-        forms = (form for each in self._ids.values() for form in (each, each.partition(":")[0]))
-        return any(spellings.is_spelling_of_id(name, form) for form in forms)
+        return bool(self._holders_of(name))
+
+    def _holders_of(self, name: str) -> list[_Holder]:
+        return [
+            holder
+            for model_id, holder in self._holders.items()
+            if spellings.is_spelling_of_id(name, model_id)
+            or spellings.is_spelling_of_id(name, model_id.partition(":")[0])
+        ]
+
+    def _fate_of(self, name: str) -> str:
+        """Return the words that say why no model answers to this name."""
+        holders = self._holders_of(name)
+        if any(_is_in_place(holder) for holder in holders):
+            return "is not a ready model of the library (see `fitroom models` and its `add`)"
+        return "is no longer on this computer" if holders else "is not on this computer"
 
     def _not_found(self, name: str, asked: Asked) -> FitroomError:
-        fate = "is no longer" if self._was_here(name) else "is not"
-        message = f"The model “{_shown(name)}” {fate} on this computer."
+        message = f"The model “{_shown(name)}” {self._fate_of(name)}."
         if name != asked.name:
             message += f" The alias “{_shown(asked.name)}” points to it."
         ids = [each.id for each in self._known() if not _is_deleted(each.model)]
@@ -259,9 +283,10 @@ class ModelNames:
 
     def _match(self, name: str) -> NamedModel | None:
         known = self._library | self._ran
-        word = name.strip().casefold()
-        if word in known:
-            return known[word]
+        word = _folded(name)
+        for model_id in (word, self._ids.get(name)):
+            if model_id in known:
+                return known[model_id]
         for same in (
             [each for each in known.values() if word == each.model.ref.casefold()],
             [each for each in known.values() if word == each.id.partition(":")[0]],
@@ -272,7 +297,7 @@ class ModelNames:
 
     def _assign(self, models: list[Model]) -> None:
         """Ids are stored, so that a second file of the same name never takes the first one's."""
-        if self._ids and all(model.ref in self._ids for model in models):
+        if self._holders and all(map(self._has_id, models)):
             return
         with self._lock:
             home = self._workspace.home
@@ -282,25 +307,43 @@ class ModelNames:
                 found = from_stored(read_json(path), home) if path.exists() else {}
                 for model_id, held in msgspec.convert(found, dict[str, _Holder | str]).items():
                     stored[model_id] = _Holder(held) if isinstance(held, str) else held
-            holders = {model_id: _Holder(ref) for ref, model_id in self._ids.items()} | stored
+            holders = self._holders | stored
             for model in models:
-                holders[_id_among(holders, model)] = _Holder(model.ref, _stamp(model))
-            self._ids = {holder.ref: model_id for model_id, holder in holders.items()}
+                model_id = _id_among(holders, model)
+                holders[model_id] = _holder_for(model, holders.get(model_id))
+            by_path = {holder.place: model_id for model_id, holder in holders.items()}
+            self._ids = by_path | {holder.ref: model_id for model_id, holder in holders.items()}
+            self._holders = holders
             with suppress(OSError, ValueError):
                 if holders != stored:
                     portable = to_stored(msgspec.to_builtins(holders), home)
                     write_atomically(path, msgspec.json.encode(portable))
 
+    def _has_id(self, model: Model) -> bool:
+        holder = self._holders.get(self._ids.get(model.ref, ""))
+        return holder is not None and holder == _holder_for(model, holder)
+
+
+def _holder_for(model: Model, earlier: _Holder | None) -> _Holder:
+    """A hub's ref goes on holding the id while its file is named by its path."""
+    path = str(model.path or "")
+    keeps_ref = earlier is not None and model.ref == path and earlier.ref != earlier.place
+    return _Holder(earlier.ref if earlier and keeps_ref else model.ref, _stamp(model), path)
+
 
 def _id_among(holders: Mapping[str, _Holder], model: Model) -> str:
-    """Return the model's own id, or the one that it had before it was moved, or a new one."""
+    """Return the model's own id, or its file's under another name or place, or a new one."""
     for model_id, holder in holders.items():
         if holder.ref == model.ref:
             return model_id
     plain = _plain_id(model)
     stamp = _stamp(model)
-    for model_id, holder in holders.items():
-        if stamp and holder.stamp == stamp and model_id.startswith(plain) and _is_gone(holder.ref):
+    alike = {key: holder for key, holder in holders.items() if stamp and holder.stamp == stamp}
+    for model_id, holder in alike.items():
+        if holder.place == str(model.path):
+            return model_id
+    for model_id, holder in alike.items():
+        if model_id.startswith(plain) and _is_gone(holder.place):
             return model_id
     numbered = (f"{plain}-{number}" if number > 1 else plain for number in count(1))
     return next(each for each in numbered if each not in holders)
@@ -328,6 +371,18 @@ def _is_deleted(model: Model) -> bool:
 def _is_gone(ref: str) -> bool:
     path = Path(ref)
     return path.is_absolute() and not path.exists()
+
+
+def _is_in_place(holder: _Holder) -> bool:
+    return Path(holder.place).is_absolute() and not _is_gone(holder.place)
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _without_affixes(name: str) -> str:
+    return spellings.bare(name) or CURRENT_MODEL
 
 
 def _shown(name: str) -> str:

@@ -64,9 +64,10 @@ def is_spelling_of(name: str, model: Model) -> bool:
     repo_owner, _, repo_name = repo.rpartition("/")
     if owner and repo_owner and owner != repo_owner and "-gguf" in last:
         return False  # It is another publisher's conversion.
-    stem = PurePath(model.files[0].name).stem
+    # A file that was here before it got a hub's name may have another name on the disk.
+    stems = {PurePath(each).stem for each in (model.files[0].name, model.path) if each}
     titles = {model.name, repo_name, repo_name.removesuffix("-gguf")} - {""}
-    spellings = {stem, _SHARD.sub("", stem), *titles}
+    spellings = {*stems, *(_SHARD.sub("", stem) for stem in stems), *titles}
     spellings |= {f"{title} {model.quant}" for title in titles}
     asked = (last.removesuffix(".gguf"), last.replace("-gguf", ""))
     return not {plain(each) for each in asked}.isdisjoint(map(plain, spellings))

@@ -19,10 +19,21 @@ from openai.types.responses import response_create_params
 from pydantic import BaseModel
 
 from fitroom.client.client import Client
+from fitroom.core.task import Task
 from fitroom.launch.server_settings import add_alias
 from fitroom.service.proxy import fields, repairs, replies
 from fitroom.storage.workspace import Workspace
-from tests.fixtures.gateway import ALPHA, BETA, EMBEDDER, HELLO, call, fill_library, listen, send
+from tests.fixtures.gateway import (
+    ALPHA,
+    BETA,
+    EMBEDDER,
+    HELLO,
+    call,
+    fill_library,
+    listen,
+    loaded,
+    send,
+)
 from tests.fixtures.serving import until
 from tests.rig import standin
 from tests.rig.encoder import WIDTH
@@ -281,6 +292,24 @@ def test_a_tool_that_takes_text_is_called_with_text(gpt):
     history = [*WEATHER, hosted_thought, called, result, {"role": "assistant", "content": "Sun."}]
     answer = gpt.responses.create(model=ALPHA, input=history + HELLO, max_output_tokens=8)
     assert answer.output_text.startswith("Counting:")
+
+
+def test_tools_are_refused_where_the_template_would_drop_them(served, endpoint):
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    with patch.object(standin, "TEMPLATE", template):
+        path = write_caller(served.workspace.models_folder() / "Plain-Q4_K_M.gguf")
+    function = {"name": TOOL, "parameters": CITY}
+    chat_tools = [{"type": "function", "function": function}]
+    for route, body in {
+        "/v1/chat/completions": {"tools": chat_tools},
+        "/v1/responses": {"input": "Hello", "tools": [{"type": "function", **function}]},
+        "/v1/messages": {"tools": [{"name": TOOL, "input_schema": CITY}]},
+    }.items():
+        reply = send(endpoint, route, model="plain", **body)
+        assert reply.status_code == 400 and "no place for tools" in reply.text
+    assert send(endpoint, model="plain", tools=chat_tools, tool_choice="none").ok
+    served.unload(loaded(served)["plain:q4_k_m"], Task())
+    path.unlink()
 
 
 def test_a_chosen_tool_is_the_only_one_offered(endpoint):

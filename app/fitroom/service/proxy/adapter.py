@@ -27,6 +27,11 @@ _LATE_HISTORY = [
     {"role": "developer", "content": _LATE[2]},
     {"role": "user", "content": "D"},
 ]
+_PROBE_TOOL = {
+    "name": "probe_tool",
+    "description": "E",
+    "parameters": {"type": "object", "properties": {"f": {"type": "string", "description": "G"}}},
+}
 
 
 def key_header(endpoint: Endpoint) -> dict[str, str]:
@@ -47,36 +52,47 @@ class EngineFacts:
             return all(text in reply["prompt"] for text in _LATE)
 
         body = {"messages": _LATE_HISTORY}
-        return bool(await self._ask(endpoint, "/apply-template", body, keeps))
+        return bool(await self._ask(endpoint, "late instructions", "/apply-template", body, keeps))
+
+    async def drops_tools(self, endpoint: Endpoint) -> bool:
+        """Try the template, because the engine answers without the tools that it leaves out."""
+
+        def drops(reply: Any) -> bool:
+            return _PROBE_TOOL["name"] not in reply["prompt"]
+
+        tools = [{"type": "function", "function": _PROBE_TOOL}]
+        body = {"messages": [{"role": "user", "content": "B"}], "tools": tools}
+        return bool(await self._ask(endpoint, "tools", "/apply-template", body, drops))
 
     async def context(self, endpoint: Endpoint) -> int | None:
         """Return the tokens that one request may fill."""
         return await self._ask(
             endpoint,
+            "context",
             "/props",
             None,
             lambda reply: int(reply["default_generation_settings"]["n_ctx"]),
         )
 
     async def vector_length(self, endpoint: Endpoint) -> int | None:
-        body = {"input": "a"}
-        return await self._ask(
-            endpoint, "/v1/embeddings", body, lambda reply: len(reply["data"][0]["embedding"])
-        )
+        def length(reply: Any) -> int:
+            return len(reply["data"][0]["embedding"])
+
+        return await self._ask(endpoint, "vectors", "/v1/embeddings", {"input": "a"}, length)
 
     async def _ask(
-        self, endpoint: Endpoint, route: str, body: object, read: Callable[[Any], T]
+        self, endpoint: Endpoint, topic: str, route: str, body: object, read: Callable[[Any], T]
     ) -> T | None:
         """Return None if the engine refuses."""
-        if (endpoint, route) not in self._known:
+        if (endpoint, topic) not in self._known:
             method = "GET" if body is None else "POST"
             url = endpoint.url + route
             key = key_header(endpoint)
             async with self._session.request(method, url, json=body, headers=key) as reply:
                 fact = read(msgspec.json.decode(await reply.read())) if reply.ok else None
             latest = dict(list(self._known.items())[-_MAX_FACTS:])
-            self._known = latest | {(endpoint, route): fact}
-        known: T | None = self._known[endpoint, route]
+            self._known = latest | {(endpoint, topic): fact}
+        known: T | None = self._known[endpoint, topic]
         return known
 
 
@@ -111,6 +127,12 @@ class Adapter:
             if self._wants_schema() and await self._body.change(schema_messages.to_chat):
                 self.other_route = schema_messages.ROUTE
             self._is_translated = True
+        if self._offers_tools() and await self._facts.drops_tools(endpoint):
+            reason = (
+                f"The chat template of {endpoint.model} has no place for tools, so the model would "
+                "never see them. Choose a model that can call tools, or go without them."
+            )
+            raise FieldRefused("tools", reason)
         if outline.has_late_instruction and not await self._facts.keeps_late_instructions(endpoint):
             await self._body.change(repairs.fold_late_instructions)
         if self._echoes_name and outline.model != endpoint.model:
@@ -118,6 +140,11 @@ class Adapter:
         if self._dialect is fields.EMBEDDINGS:
             await self._check_dimensions(endpoint)
         self.corrector = await self._corrector(endpoint)
+
+    def _offers_tools(self) -> bool:
+        is_answered = self._dialect is not None and not self._counts_tokens
+        is_off = self._outline.options.get("tool_choice") in ("none", {"type": "none"})
+        return is_answered and bool(self._outline.tool_kinds) and not is_off
 
     def _wants_schema(self) -> bool:
         is_answered = self._dialect is fields.MESSAGES and not self._counts_tokens

@@ -125,6 +125,8 @@ def test_a_private_key_is_known_by_its_content_and_source_is_kept(tmp_path):
         "me.asc": pem("PGP PRIVATE KEY BLOCK").replace("-\n", "-\nVersion: GnuPG (Linux)\n\n", 1),
         "putty": f"PuTTY-User-Key-File-3: ssh-rsa\nPublic-Lines: 1\n{BODY}\nPrivate-Lines: 1\n",
         "kubeconfig": b"client-key-data: " + base64.b64encode(pem("EC PRIVATE KEY").encode()),
+        "values.yaml": base64.encodebytes(json.dumps({"key": pem("PRIVATE KEY")}).encode()),
+        "jwt.properties": f"signing=MIIEvQIBADANBgkqhkiG9w0BAQEF{BODY}",
         "jwk.json": json.dumps({"kty": "EC", "d": "a" * 43}),
         "age.txt": "AGE-SECRET-KEY-1" + "Q" * 58,
         "wg0.conf": f"PrivateKey = {BODY[:43]}=",
@@ -133,12 +135,22 @@ def test_a_private_key_is_known_by_its_content_and_source_is_kept(tmp_path):
         "spin-lock.c": "int lock;",
         "math.min.c": "int min;",
         "id_rsa_parser.py": 'HEADER = "-----BEGIN RSA PRIVATE KEY-----"\nparse(HEADER)\n',
+        "public.properties": f"checking=MIIBIjANBgkqhkiG9w0BAQEF{BODY}",
         "ca.pem": pem("CERTIFICATE"),
         "ca.yaml": b"data: " + base64.b64encode(pem("CERTIFICATE").encode()),
     }
     taken, notice = attach(write(tmp_path / "app", keys | source))
     assert taken == set(source)
     assert notice.splitlines()[1:] == [f"Private keys: {', '.join(sorted(keys))}"]
+
+
+def test_copies_and_other_spellings_of_a_file_of_secrets_are_left_out(tmp_path):
+    secrets = ("aws/credentials", "prod.env.bak", "terraform.tfstate.backup", ".env-prod")
+    source = (".env.example", "credentials.py", "env.py")
+    folder = write(tmp_path / "app", dict.fromkeys((*secrets, *source), "x"))
+    git(folder, "init")
+    git(folder, "add", "--force", ".")
+    assert attach(folder)[0] == set(source)
 
 
 def test_everything_that_is_left_out_is_listed(tmp_path):

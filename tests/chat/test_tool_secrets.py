@@ -2,6 +2,8 @@
 
 import base64
 import json
+import random
+import string
 import sys
 from pathlib import Path
 from urllib.parse import quote
@@ -36,6 +38,8 @@ def encoded(text):
         {"command": "x", "env": {"DATABASE_URL": f"postgres://me:{quote(KEY, safe='')}@db/x"}},
         {"command": "x", "env": {"CONNECTION": f"Server=db;Pwd={KEY};Port=1"}},
         {"command": "x", "env": {"HEADERS": json.dumps({"Authorization": f"Bearer {KEY}"})}},
+        {"command": "x", "env": {"PASSWORD_DB": KEY}},
+        {"command": "x", "args": ["--config", json.dumps(json.dumps({"apiKey": KEY}))]},
         {"command": "x", "args": ["${FROM_SHELL}"]},
         {"command": "x", "args": [f"--api-key={KEY}"]},
         {"url": URL + "/${FROM_SHELL}"},
@@ -52,6 +56,28 @@ def test_a_key_is_masked_wherever_it_was_given_and_however_it_is_spelt(entry, mo
         assert "***" in mask.text(encoded(f"{start}{KEY} and more"))
 
 
+@pytest.mark.parametrize(
+    ("entry", "password"),
+    [
+        ({"args": ["--password", "hun;ter2&x"]}, "hun;ter2&x"),
+        ({"args": ["run", "-e", "DB_PASSWORD=two words"]}, "two words"),
+        ({"env": {"CONNECTION": "Server=db;Password=my pass1;Port=1"}}, "my pass1"),
+        ({"env": {"ROOT_PW": "sunshine"}}, "sunshine"),
+    ],
+)
+def test_a_password_is_masked_whole(entry, password):
+    assert server_of({"command": "x"} | entry).mask.text(f"It is {password}.") == "It is ***."
+
+
+def test_a_random_key_in_an_address_is_masked_even_with_few_digits():
+    chance = random.Random(0)
+    for _ in range(200):
+        key = "".join(chance.choices(string.ascii_letters + string.digits, k=32))
+        assert server_of({"url": f"{URL}/{key}/sse"}).mask.text(key) == "***"
+    names = ["mcp-server-aws-s3-for-me", "ModelContextProtocolServerApp", "--dryRunForAllUsers"]
+    assert server_of({"command": "x", "args": names}).mask.json(names) == names
+
+
 def test_settings_stay_in_a_result_and_a_short_password_does_not():
     settings = {
         "ROOT": "/srv/notes-2026-01-01-final-copy",
@@ -60,6 +86,7 @@ def test_settings_stay_in_a_result_and_a_short_password_does_not():
     }
     settings |= {"STAGE": "production", "API_URL": URL, "MODEL": "qwen3.6-35b"}
     settings |= {"MAX_TOKENS": "4096", "GOOGLE_CREDENTIALS": "/srv/account.json"}
+    settings |= {"TOKEN_URL": f"{URL}/token", "AUTH_TYPE": "personal"}
     mask = server_of({"command": "x", "env": settings | {"DB_PASSWORD": "tiger"}}).mask
     text = " ".join(settings.values())
     assert mask.text(f"{text} tigers tiger") == f"{text} tigers ***"

@@ -24,8 +24,9 @@ _GENERATED_FOLDERS = ("node_modules", "__pycache__", "venv")
 _GENERATED_FILE = re.compile(r".*(\.lock|[-.]lock\.(json|ya?ml)|\.min\.(m?js|css)(\.map)?)")
 # These hold passwords and tokens, which look like any other text.
 _SECRETS_FILE = re.compile(
-    r".*\.(env|key|tfstate)|\.env\.(?!example|sample|template).*"
-    r"|[._]netrc|\.(envrc|npmrc|pypirc|pgpass|git-credentials)"
+    r"(.*\.(env|key|tfstate)|\.env[._-](?!example|sample|template).*|credentials"
+    r"|[._]netrc|\.(envrc|npmrc|pypirc|pgpass|git-credentials))"
+    r"(\.(bak|backup|old|orig|save)|~)?"  # An editor or a tool may have left a copy.
 )
 # A key's header must be followed by its body, so that code which only names the header is kept.
 _PRIVATE_KEY = re.compile(
@@ -38,8 +39,15 @@ _PRIVATE_KEY = re.compile(
     r"|untrusted comment: [\w ]{0,30}secret key\s+[A-Za-z0-9+/]{40}"  # minisign and signify
 )
 _WEB_KEY = re.compile(r'"d"\s*:\s*"[\w-]{40}')
-# Kubernetes wraps a whole key file in base64, which then starts like this.
-_WRAPPED_KEY = re.compile(r"(?:LS0tLS1CRUdJTi|ewogICJ0eXBlIjog)[A-Za-z0-9+/\s]{60,800}")
+# A setting may hold a key without its header. These are the fixed starts of RSA, EC and Ed25519.
+_BARE_KEY = re.compile(
+    r"(?:MII[\w+/]{3}IBA(?:DANBgkqhkiG9w0BAQEF|AK[BC])|MIG.AgEAMB[AM]GByqGSM49|MHcCAQEEI"
+    r"|MC4CAQAwBQYDK2V[uw])[A-Za-z0-9+/]{32}"
+)
+# A whole key file may be wrapped in base64, where its header starts at one of three offsets.
+_WRAPPED_HEADERS = [
+    base64.b64encode(b"PRIVATE KEY-----"[start : start + 12]).decode() for start in range(3)
+]
 
 
 class Reason(StrEnum):
@@ -94,14 +102,12 @@ def folder_attachment(folder: Path, task: Task) -> Attachment:
 
 def holds_private_key(text: str) -> bool:
     """Return whether the text has a private key in any usual format, even inside a string."""
-    if _PRIVATE_KEY.search(text) or ('"kty"' in text and _WEB_KEY.search(text)):
+    if _PRIVATE_KEY.search(text) or _BARE_KEY.search(text):
         return True
-    for wrapped in _WRAPPED_KEY.findall(text):
-        letters = "".join(wrapped.split())
-        decoded = base64.b64decode(letters[: len(letters) // 4 * 4])
-        if b"PRIVATE KEY" in decoded:
-            return True
-    return False
+    if '"kty"' in text and _WEB_KEY.search(text):
+        return True
+    unbroken = "".join(text.split())
+    return any(header in unbroken for header in _WRAPPED_HEADERS)
 
 
 def _files(root: Path, left_out: _LeftOut, task: Task) -> Iterator[Path]:

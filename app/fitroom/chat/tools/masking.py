@@ -6,8 +6,9 @@ Masking a folder or a time zone would corrupt results, so a value that is plainl
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -16,7 +17,7 @@ _MIN_NAMED_CHARS = 4
 _MIN_CHARS = 8  # a shorter secret is masked only as a whole word, and only if its name marks it
 _SECRET_WORD = (
     r"(?:key|token|secret|password|passwd|passphrase|credentials?|cookie|signature|authorization"
-    r"|(?<![a-z])(?:pass|pwd|pat|pin|auth|sig))"
+    r"|(?<![a-z])(?:pass|pwd?|pat|pin|auth|sig))"
 )
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}s?(?![a-z])", re.IGNORECASE)
 _SETTING_NAME = re.compile(
@@ -27,10 +28,13 @@ _SETTING_NAME = re.compile(
 _PLACE = re.compile(r"(?:~|\.{1,2}|[A-Za-z]:)[/\\]|/[\w. -]*(?:/|$)|\\\\|[\w+:]+://")
 _WORDS = re.compile(r"(?:[A-Z]?[a-z]{1,14}|[A-Z]{1,14})(?:[ ,/_.-]+[A-Za-z]{1,14})*")
 _SWITCHES = ("true", "false", "none", "null", "auto", "basic", "bearer", "token", "oauth")
-_LIKELY_KEY = re.compile(r"(?<![\w-])(?=(?:[A-Za-z_-]*\d){3})[\w-]{20,}", re.ASCII)
+_LONG_WORD = re.compile(r"[\w-]{20,}", re.ASCII)
+_PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_MAX_RANDOM_PIECE_CHARS = 3.5  # the mean is about 2 in a random key, and 5 in a name
 _NAMED_SECRET = re.compile(
     rf"""(?:{_SECRET_WORD}["']? *[ =:] *["']?(?:(?:Bearer|Basic|Token) )?|Bearer )"""
-    r"""([^\s&;"']+)|://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@""",
+    r"""([^\s&;"']+)|://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@"""
+    r"|; *(?:password|pwd)=([^;]+)",  # in a connection string, it may hold spaces
     re.IGNORECASE,
 )
 _SCHEME = re.compile(r"(?i)^(?:Bearer|Basic|Token|ApiKey) +")
@@ -38,20 +42,33 @@ _SCHEME = re.compile(r"(?i)^(?:Bearer|Basic|Token|ApiKey) +")
 
 def secrets_in_text(text: str) -> Iterator[str]:
     """Yield the keys inside an address, a command line or a value with several parts."""
-    for groups in _NAMED_SECRET.findall(text):
+    for groups in _NAMED_SECRET.findall(text.replace('\\"', '"')):  # JSON may be quoted twice
         value = "".join(groups)
-        if _could_be_secret(value) and not value.startswith("-") and not _PLACE.match(value):
+        if _could_be_given_secret(value):
             yield value
     for word in text.split():
         if "://" in word or not _PLACE.match(word):  # a folder may have a long number in its name
-            yield from _LIKELY_KEY.findall(word)
+            yield from filter(_looks_random, _LONG_WORD.findall(word))
+
+
+def secrets_in_arguments(arguments: Sequence[str]) -> Iterator[str]:
+    """Yield the secrets on a command line, where one argument may hold spaces and punctuation."""
+    yield from secrets_in_text(" ".join(arguments))
+    for argument, following in pairwise((*arguments, "")):
+        named = re.fullmatch(r"([\w-]+)=(.*)|(-[\w-]+)", argument, re.DOTALL)
+        if named and is_secret_name(named[1] or named[3]):
+            value = following if named[3] else named[2]
+            if _could_be_given_secret(value):
+                yield value
 
 
 def secrets_in_value(name: str, value: str) -> Iterator[str]:
     """Yield the secrets in the value of a variable or a header."""
     yield from secrets_in_text(value)
     value = _SCHEME.sub("", value.strip())
-    if not _could_be_secret(value) or _SETTING_NAME.search(name):
+    # A name such as PASSWORD_DB or TOKEN_URL could be either, so its value decides.
+    is_setting = _SETTING_NAME.search(name) and not _SECRET_NAME.search(name)
+    if is_setting or not _could_be_secret(value):
         return
     if is_secret_name(name):
         is_file = bool(_PLACE.match(value) and re.search(r"\.\w{2,4}$", value))
@@ -73,6 +90,20 @@ def is_secret_name(name: str) -> bool:
 
 def _could_be_secret(value: str) -> bool:
     return len(value) >= _MIN_NAMED_CHARS and value.lower() not in _SWITCHES and "${" not in value
+
+
+def _could_be_given_secret(value: str) -> bool:
+    """What follows a word such as --key may also be the next flag, or the key's file."""
+    return _could_be_secret(value) and not value.startswith("-") and not _PLACE.match(value)
+
+
+def _looks_random(word: str) -> bool:
+    """A key has several digits, or changes its letter case more often than a name does."""
+    if sum(map(str.isdigit, word)) >= 3:
+        return True
+    pieces = _PIECE.findall(word)
+    is_choppy = sum(map(len, pieces)) < len(pieces) * _MAX_RANDOM_PIECE_CHARS
+    return is_choppy and len(re.findall(r"[a-z][A-Z]", word)) >= 2
 
 
 class Mask:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from fitroom.chat.tools.masking import Mask, is_secret_name, secrets_in_text, secrets_in_value
+from fitroom.chat.tools.masking import Mask, is_secret_name, secrets_in_arguments, secrets_in_value
 from fitroom.chat.tools.variables import Variables
 from fitroom.core.errors import FitroomError
 from fitroom.launch.shell import join_flags
@@ -58,7 +58,7 @@ class ToolServer:
     def mask(self) -> Mask:
         """What hides this server's secrets, including those that its variables bring in."""
         filled, variables = self._filled()
-        secrets = [*secrets_in_text(" ".join([filled.url, *filled.args]))]
+        secrets = [*secrets_in_arguments([filled.url, *filled.args])]
         for values in (filled.variables, filled.headers, variables.used):
             for name, value in values.items():
                 secrets += secrets_in_value(name, value)

@@ -25,8 +25,10 @@ InstallDir "$LOCALAPPDATA\Programs\Fitroom"
 !insertmacro MUI_UNPAGE_INSTFILES
 !insertmacro MUI_LANGUAGE English
 
-; A program that is running cannot be opened for writing.
+; A program that is running cannot be opened for writing. The service ends a little after the
+; window does, so the user is asked only after ten seconds.
 !macro WaitUntilClosed PROGRAM
+  StrCpy $1 0
   ${DoWhile} ${FileExists} "$INSTDIR\${PROGRAM}"
     ClearErrors
     FileOpen $0 "$INSTDIR\${PROGRAM}" a
@@ -34,8 +36,15 @@ InstallDir "$LOCALAPPDATA\Programs\Fitroom"
       FileClose $0
       ${Break}
     ${EndIf}
-    MessageBox MB_RETRYCANCEL "Fitroom is running. Quit it, then press Retry." /SD IDCANCEL IDRETRY +2
+    IntOp $1 $1 + 1
+    ${If} $1 <= 40
+      Sleep 250
+      ${Continue}
+    ${EndIf}
+    MessageBox MB_RETRYCANCEL "Fitroom is running. Close its window. If it serves in the \
+      background, choose Stop from its icon in the tray. Then press Retry." /SD IDCANCEL IDRETRY +2
     Abort
+    StrCpy $1 0
   ${Loop}
 !macroend
 

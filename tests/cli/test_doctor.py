@@ -28,7 +28,7 @@ def test_the_report_has_the_facts_and_no_secret_or_name(fitroom, workspace, tmp_
 
 
 def test_damaged_settings_are_reported_and_do_not_stop_the_report(fitroom, workspace):
-    workspace.home.mkdir()
+    workspace.home.mkdir(exist_ok=True)
     (workspace.home / "settings.json").write_text("{")
     report = fitroom("doctor", "--json").json
     assert "cannot be read" in report["server"][0]

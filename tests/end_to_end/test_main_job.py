@@ -1,12 +1,14 @@
 """The whole path, through the real window and the real engine."""
 
 import psutil
+import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 REPO = "fitroom-tests/Tiny-GGUF"
 
 
+@pytest.mark.first_start
 def test_a_newcomer_presses_run_and_chats(hub, releases, tiny, window, user, qtbot, workspace):
     hub.add(REPO, "Tiny-Q4_K_M.gguf", tiny)
     assert not workspace.engines.exists()

@@ -16,7 +16,7 @@ MODEL = "/srv/models/tiny-Q4_K_M.gguf"  # where it was then
 
 @pytest.fixture(autouse=True)
 def released(workspace):
-    shutil.copytree(HERE / "data", workspace.home)
+    shutil.copytree(HERE / "data", workspace.home, dirs_exist_ok=True)
 
 
 def test_chats_keep_their_text_branches_and_attachments(workspace):

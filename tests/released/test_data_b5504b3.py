@@ -60,7 +60,7 @@ BRIEF = Options(
 
 @pytest.fixture(autouse=True)
 def released(workspace):
-    shutil.copytree(DATA, workspace.home)
+    shutil.copytree(DATA, workspace.home, dirs_exist_ok=True)
     workspace.prepare()
 
 

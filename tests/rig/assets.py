@@ -26,6 +26,7 @@ RELEASE_ENDING = {
     "darwin": f"macos-{_PROCESSOR}.tar.gz",
 }.get(sys.platform, "ubuntu-x64.tar.gz")
 _RELEASES = "https://github.com/ggml-org/llama.cpp/releases/download"
+_GRANITE = "granite-3.1-1b-a400m-instruct-{}.gguf"
 # Read now, because each test is cut off from Fitroom's variables.
 _GIVEN_RELEASE, _GIVEN_STARTER = (
     Path(path) if (path := os.environ.get(name)) else None
@@ -142,21 +143,45 @@ def starter():
     return _GIVEN_STARTER or next(cached("starter", build).rglob("*.gguf"))
 
 
-def granite():
-    """A trained mixture of experts, converted by granite.py and quantised by Debian's engine."""
+def quantise(source, target, quant):
+    """Write the GGUF `source` as `quant`, with the engine's own tool."""
+    tool = recent_engine().with_name("llama-quantize")
+    command = [tool, "--allow-requantize", source, target, quant]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+    assert done.returncode == 0, done.stderr
+
+
+def granite(quant="Q4_K_M"):
+    """A trained mixture of experts. Any quant but Q4_K_M is made when it is first asked for."""
+    name = _GRANITE.format(quant)
+    if quant == "Q4_K_M":
+        return _granite_folder() / name
+    source = granite_source()
+    if source.name == name:
+        return source
+    folder = f"granite-{quant}-{digest(HERE / 'granite.py', source.name)}"
+    return cached(folder, lambda to: quantise(source, to / name, quant)) / name
+
+
+def granite_source():
+    """The file that Granite's other quants are made from: the Q8_0 that granite.py wrote.
+
+    A rig that has not kept that file makes them from the Q4_K_M. Its "Q8_0" then has the format
+    of a Q8_0 and the quality of a Q4_K_M. Delete the rig's granite folders to convert again.
+    """
+    converted = _granite_folder() / _GRANITE.format("Q8_0")
+    return converted if converted.exists() else granite()
+
+
+def _granite_folder():
     script = HERE / "granite.py"
-    name = "granite-3.1-1b-a400m-instruct-Q4_K_M.gguf"
 
     def build(folder):
-        converted = folder / "converted.gguf"
+        converted = folder / _GRANITE.format("Q8_0")
         subprocess.run([sys.executable, script, converted], check=True)
-        quantize = recent_engine().with_name("llama-quantize")
-        command = [quantize, "--allow-requantize", converted, folder / name, "Q4_K_M"]
-        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-        assert done.returncode == 0, done.stderr
-        converted.unlink()
+        quantise(converted, folder / _GRANITE.format("Q4_K_M"), "Q4_K_M")
 
-    return cached(f"granite-{digest(script)}", build) / name
+    return cached(f"granite-{digest(script)}", build)
 
 
 def simulated_cards(*cards, used_mib=600):

@@ -4,11 +4,11 @@ import pytest
 
 from fitroom.chat.answering import write_answer
 from fitroom.chat.conversation import Attachment, Ending, Message, Options, Role
-from fitroom.chat.loops import is_looping
 from fitroom.chat.prompt import turns_to_leave_out, wire_messages
 from fitroom.chat.sampling import sampling_for
 from fitroom.chat.target import ChatTarget
 from fitroom.core.cancel import Cancel
+from fitroom.core.loops import is_looping
 from fitroom.core.server import Endpoint
 from fitroom.models.catalogue import catalogue
 from fitroom.net.chat_api.refusals import ContextFull

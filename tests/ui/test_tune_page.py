@@ -152,7 +152,7 @@ def test_a_sweep_is_drawn_as_a_line_and_can_be_exported(page, user, tmp_path):
 
 
 def test_the_editor_follows_each_change_and_saves_it(page, user, window):
-    page.tabs.setCurrentIndex(2)
+    page.tabs.setCurrentWidget(page.profiles)
     editor = page.profiles.editor
     fields = editor.form.fields
     user.waits(lambda: fields["ubatch"].line.placeholderText() == "auto: 512")
@@ -186,7 +186,7 @@ def test_profiles_are_pasted_renamed_exported_and_imported(page, user, window, t
     def selected(name):
         user.waits(lambda: page.profiles.list.currentItem().text().split("\n")[0] == name)
 
-    page.tabs.setCurrentIndex(2)
+    page.tabs.setCurrentWidget(page.profiles)
     user.presses("Paste a command…")
     answer(user, "llama-server --mtp 6 --temp 0.2", "Make a profile", QPlainTextEdit)
     user.reads("--mtp 6 became")

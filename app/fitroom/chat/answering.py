@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from fitroom.chat.calling import MAX_ROUNDS, Tools, too_many_rounds
 from fitroom.chat.conversation import Conversation, Ending, Message, Stats, last_question
-from fitroom.chat.loops import LoopWatch
 from fitroom.chat.prompt import prompt_tokens, wire_messages
 from fitroom.chat.sampling import advanced_fields, sampling_for
 from fitroom.chat.target import ChatTarget
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import FitroomError
+from fitroom.core.loops import LoopWatch
 from fitroom.core.measurement import Timings
 from fitroom.core.task import Progress
 from fitroom.net.chat_api.refusals import ContextFull

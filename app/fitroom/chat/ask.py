@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from fitroom.chat.calling import MAX_ROUNDS, Tools, round_messages, shown_arguments
 from fitroom.chat.conversation import Attachment, Message, Role
-from fitroom.chat.loops import LoopWatch
 from fitroom.chat.prompt import wire_messages
 from fitroom.chat.tools.servers import ToolServer
 from fitroom.chat.tools.toolbox import Toolbox
 from fitroom.chat.wording import call_title
 from fitroom.client.client import Client
 from fitroom.core.errors import FitroomError
+from fitroom.core.loops import LoopWatch
 from fitroom.core.measurement import Timings
 from fitroom.core.server import Endpoint
 from fitroom.core.task import Choice, Question, Task

@@ -23,6 +23,7 @@ from fitroom.launch.request import Request
 from fitroom.measuring.results import Result, Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.storage.workspace import Workspace
+from fitroom.tuning.check_words import summary
 from fitroom.tuning.exports import (
     FORMATS,
     HEADERS,
@@ -169,3 +170,7 @@ def _print_history(results: Sequence[Result]) -> None:
         return
     rows = ([r.at[:16].replace("T", " "), r.name, r.engine, *table_row(r)] for r in results)
     print_table(("When (UTC)", "Model", "Engine", *HEADERS), rows)
+    for result in results:
+        if result.answers:
+            when = result.at[:16].replace("T", " ")
+            click.echo(printable(f"{when}  {result.name}: {summary(result)}"))

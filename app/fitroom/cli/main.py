@@ -31,6 +31,7 @@ COMMANDS = {
     "chat": "chat",
     "launch": "launch",
     "bench": "bench",
+    "check": "check",
     "tune": "tune",
     "models": "models",
     "engine": "engine",

@@ -46,6 +46,7 @@ class Engine:
     capabilities: Capabilities = Capabilities()
     installed: bool = True  # False for the one that a plan assumes until then
     fit_params: tuple[str, ...] | None = None  # the command for its own memory accounting
+    perplexity: tuple[str, ...] | None = None  # the command that measures KL divergence
     notes: tuple[str, ...] = ()  # what the user should know, such as why it is slow
     rpc_server: tuple[str, ...] | None = None  # the command that lends this computer's memory
     url: str | None = None  # the address of an engine that is running already

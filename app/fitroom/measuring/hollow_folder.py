@@ -1,4 +1,4 @@
-"""The folder in which a try-on keeps its files. Whoever holds the lock owns what is in it."""
+"""The folder for the large files of a try-on or a comparison. The holder of its lock owns them."""
 
 import shutil
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def _lock(workspace: Workspace) -> Path:
 def hollow_folder(workspace: Workspace, task: Task) -> Iterator[Path]:
     """Yield an empty folder to one try-on at a time, since two would slow each other."""
     folder = _folder(workspace)
-    with locked(_lock(workspace), task, "Waiting for another try-on to finish"):
+    with locked(_lock(workspace), task, "Waiting for another try-on or check to finish"):
         _remove(folder)
         folder.mkdir(parents=True, exist_ok=True)
         try:

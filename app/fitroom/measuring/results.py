@@ -17,6 +17,16 @@ from fitroom.measuring.timing import Method
 from fitroom.storage.database import Database
 
 MAX_LISTED = 2000
+CHECK_TITLES = {
+    "recall_start": "Recalls the start",
+    "recall_middle": "Recalls the middle",
+    "recall_end": "Recalls the end",
+    "copying": "Copies exactly",
+    "tool_call": "Calls a tool",
+    "json": "Writes JSON",
+    "language": "Keeps to the language",
+    "no_loops": "Does not loop",
+}
 
 
 class Study(StrEnum):
@@ -28,6 +38,7 @@ class Study(StrEnum):
     PROFILES = "profiles"
     ENGINES = "engines"
     TUNE = "tune"
+    CHECK = "check"
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,45 @@ class Prediction:
     @classmethod
     def of(cls, plan: Plan) -> "Prediction":
         return cls(plan.decode_tps, plan.decode_tps_range, plan.prefill_tps)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One test of a model's answers. The field names are keys of `fitroom check --json`."""
+
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How alike a launch and its reference are. A figure that could not be measured is None."""
+
+    against: str  # The label of the reference's result.
+    text: str  # The name of the user's file, or "" for Fitroom's own text.
+    top_token_agreement: float | None = None
+    agreement_range: tuple[float, float] | None = None  # With 95% confidence.
+    positions: int = 0
+    kl_divergence: float | None = None
+    kl_error: float | None = None  # Its standard error.
+    word_agreement: float | None = None  # Of written answers, where tokens cannot be compared.
+    notes: tuple[str, ...] = ()  # These say why a figure is missing.
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What `fitroom check` found out about one launch."""
+
+    checks: tuple[Check, ...]
+    chat_tokens: int  # The questions came after a chat of this length.
+    size_bytes: int | None = None  # Of the model's files.
+    notes: tuple[str, ...] = ()  # These say what was not tested, and why.
+    comparison: Comparison | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(check.passed for check in self.checks)
 
 
 @dataclass(frozen=True)
@@ -59,6 +109,7 @@ class Result:
     measurement: Measurement
     predicted: Prediction
     id: int | None = None
+    answers: Answers | None = None  # Only a check has these.
 
     @property
     def settings_text(self) -> str:

@@ -68,7 +68,7 @@ def benchmark(
             try:
                 launch = client.plan(fetched, task)
                 label = label or engine_label(launch.engine) * (len(contestants) > 1)
-                labelled = _prefixed(task, label) if len(contestants) > 1 else task
+                labelled = prefixed(task, label) if len(contestants) > 1 else task
                 for result in _results(workspace, asked, label, launch, run, labelled):
                     if alone and launch.engine.traits.tunable and conditions.deserve_trust():
                         teach_planner(workspace, launch, result.method, result.measurement)
@@ -82,7 +82,8 @@ def benchmark(
     return results
 
 
-def _prefixed(task: Task, words: str) -> Task:
+def prefixed(task: Task, words: str) -> Task:
+    """Return the task with `words` before each step that it reports."""
     return replace(task, report=lambda p: task.report(replace(p, step=f"{words} · {p.step}")))
 
 
@@ -121,7 +122,7 @@ def teach_planner(
     record_measurement(workspace, launch, measurement)
 
 
-def _downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[Model]:
+def downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[Model]:
     """The model's quants on this computer: of its repository, or else beside its file."""
     source = model.files[0].repo or (model.path and str(model.path.parent))
     listed = list_quants(workspace, source, task, online=False).models if source else ()
@@ -135,7 +136,7 @@ def _contestants(client: Client, asked: BenchmarkRequest, task: Task) -> list[Co
     workspace = client.workspace
     request = asked.request
     if asked.study is Study.QUANTS:
-        quants = _downloaded_quants(workspace, find_model(workspace, request.ref, task), task)
+        quants = downloaded_quants(workspace, find_model(workspace, request.ref, task), task)
         if len(quants) == 1:
             task.tell(
                 "Only one quant of this model is on this computer. Download another to compare."

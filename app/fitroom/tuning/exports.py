@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from fitroom.core import units
 from fitroom.core.errors import FitroomError
 from fitroom.core.machine import Machine
 from fitroom.core.measurement import Measurement
-from fitroom.measuring.results import Result
+from fitroom.measuring.results import Answers, Comparison, Result
 from fitroom.storage.files import write_atomically
+from fitroom.tuning import check_words
 
 UNKNOWN = "–"
 
@@ -32,9 +33,23 @@ def measurement_json(measurement: Measurement) -> dict[str, Any]:
 
 
 def result_json(result: Result) -> dict[str, Any]:
-    """Return a result as one flat object: the measurement's keys, then what was measured."""
+    """Return a result as one flat object: the measurement's keys, then what was measured.
+
+    A check also has the keys of its answers and of its comparison.
+    """
     values = dict(_rounded(asdict(result)))
-    return dict(values.pop("measurement")) | values
+    del values["answers"]
+    values = dict(values.pop("measurement")) | values
+    if result.answers:
+        values |= _answers_json(result.answers, values["notes"])
+    return values
+
+
+def _answers_json(answers: Answers, notes: list[str]) -> dict[str, Any]:
+    values = asdict(answers)
+    comparison = values.pop("comparison") or {}
+    all_notes = [*notes, *answers.notes, *comparison.get("notes", ())]
+    return dict(_rounded({"ok": answers.ok, **values, **comparison, "notes": all_notes}))
 
 
 def vram_mib(measurement: Measurement) -> int | None:
@@ -67,7 +82,7 @@ def _memory(mib: int | None) -> str:
 
 # The columns that the terminal, the window and a forum post show for a measurement.
 FIGURES: dict[str, Callable[[Measurement], str]] = {
-    "Decode tok/s": lambda m: _figure(m.decode_tps),
+    "Decode tok/s": lambda m: _figure(m.decode_tps or None),
     "Spread": _spread,
     "Prompt tok/s": lambda m: _figure(m.prefill_tps),
     "First token": lambda m: _figure(m.ttft_ms, " ms"),
@@ -94,6 +109,16 @@ def _spreadsheet_text(value: object) -> object:
     return f"'{value}" if is_risky else _rounded(value)
 
 
+def _tests(result: Result, passed: bool) -> str | None:
+    if not result.answers:
+        return None
+    return " ".join(check.name for check in result.answers.checks if check.passed == passed)
+
+
+def _comparison(result: Result) -> Comparison:
+    return (result.answers and result.answers.comparison) or Comparison("", "")
+
+
 _CSV: dict[str, Callable[[Result], object]] = {
     "at": lambda r: r.at,
     "study": lambda r: r.study.value,
@@ -115,6 +140,15 @@ _CSV: dict[str, Callable[[Result], object]] = {
     "machine": lambda r: machine_text(r.machine),
     "settings": lambda r: r.settings_text,
     "method": lambda r: str(r.method),
+    "tests_passed": lambda r: _tests(r, passed=True),
+    "tests_failed": lambda r: _tests(r, passed=False),
+    "chat_tokens": lambda r: r.answers and r.answers.chat_tokens,
+    "size_bytes": lambda r: r.answers and r.answers.size_bytes,
+    "against": lambda r: _comparison(r).against,
+    "top_token_agreement": lambda r: _comparison(r).top_token_agreement,
+    "positions": lambda r: _comparison(r).positions or None,
+    "kl_divergence": lambda r: _comparison(r).kl_divergence,
+    "word_agreement": lambda r: _comparison(r).word_agreement,
 }
 
 
@@ -144,7 +178,7 @@ def to_markdown(results: Sequence[Result]) -> str:
     """Return the results as a Markdown table.
 
     Circumstances that differ become columns, and those that all results share are listed once
-    below.
+    below. Each check follows with a table of its own.
     """
     differing = {name: of for name, of in _CIRCUMSTANCES.items() if len({*map(of, results)}) > 1}
     rows = [[*table_row(r), *(of(r) for of in differing.values())] for r in results]
@@ -157,8 +191,30 @@ def to_markdown(results: Sequence[Result]) -> str:
         for name, of in _CIRCUMSTANCES.items()
         if results and name not in differing
     ]
-    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-    return f"{table}\n{''.join(shared)}- Measured with Fitroom\n"
+    checks: dict[str, list[Result]] = {}
+    for result in results:
+        if result.answers:
+            checks.setdefault(result.run, []).append(result)
+    speeds = f"{_markdown_table(lines)}\n{''.join(shared)}- Measured with Fitroom\n"
+    return "\n".join((speeds, *map(_check_markdown, checks.values())))
+
+
+def _markdown_table(lines: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _check_markdown(results: Sequence[Result]) -> str:
+    """Return one check's verdict and table, without the name of the user's file."""
+    first = results[0]
+    answers = check_words.answers_of(first)
+    if answers.comparison and answers.comparison.text:
+        comparison = replace(answers.comparison, text="a text of the user's")
+        results = [replace(first, answers=replace(answers, comparison=comparison)), *results[1:]]
+    headers, *rows = ([*map(_markdown_text, row)] for row in check_words.table(results))
+    verdict = _markdown_text(" ".join(check_words.verdict(results)))
+    table = _markdown_table([headers, ["---"] * len(headers), *rows])
+    remarks = "".join(f"- {_markdown_text(line)}\n" for line in check_words.remarks(results))
+    return "\n".join(filter(None, (f"{verdict}\n", table, remarks)))
 
 
 FORMATS = {"csv": to_csv, "json": to_json, "md": to_markdown}

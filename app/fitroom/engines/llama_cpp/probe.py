@@ -91,6 +91,7 @@ def probe(server: Path, cancel: Cancel, name: str = "", cache: Path | None = Non
         server=command,
         capabilities=capabilities,
         fit_params=tool_command(server, "fit-params", "llama-fit-params"),
+        perplexity=tool_command(server, "perplexity", "llama-perplexity"),
         rpc_server=tool_command(server, "", "ggml-rpc-server", "rpc-server", "llama-rpc-server"),
     )
 

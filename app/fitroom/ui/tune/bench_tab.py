@@ -39,6 +39,7 @@ _STUDIES = {
     Study.PROFILES: "Its profiles",
     Study.ENGINES: "Two engines",
 }
+_RUN_TITLES = {**_STUDIES, Study.TUNE: "Tuning", Study.CHECK: "Check"}
 _EVERY_RUN = "all"
 _MAX_DRAWN = 60
 _KINDS = {"CSV…": "csv", "JSON…": "json", "Markdown…": "md"}
@@ -124,7 +125,7 @@ class BenchTab(QWidget):
             select = select or results[-1].run
         self._stored = results
         runs = {
-            result.run: f"{local_time(result)} · {_STUDIES.get(result.study, 'Tuning')}"
+            result.run: f"{local_time(result)} · {_RUN_TITLES[result.study]}"
             for result in reversed(results)
         }
         items = [(text, run) for run, text in runs.items()]

@@ -1,4 +1,4 @@
-"""The Tune page: one model, with its tuner, its benchmarks and its profiles."""
+"""The Tune page: one model, with its tuner, its benchmarks, its checks and its profiles."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,7 @@ from fitroom.ui.kit.theme import MARGIN, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, page_header, tabs
 from fitroom.ui.shell import Shell
 from fitroom.ui.tune.bench_tab import BenchTab
+from fitroom.ui.tune.check_tab import CheckTab
 from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.inputs import Picker
 from fitroom.ui.tune.profiles_tab import ProfilesTab
@@ -43,13 +44,13 @@ class TunePage(QWidget):
         context = TuneContext(shell, self.banner, self._measure)
         self.tuner = TunerTab(context)
         self.bench = BenchTab(context)
+        self.check = CheckTab(context)
         self.profiles = ProfilesTab(context)
         self.model = Picker("Model")
         self.model.currentIndexChanged.connect(self._show_model)
         self.profiles.listed.connect(self.tuner.show_profiles)
-        self.tabs = tabs(
-            "Tune", {"Tuner": self.tuner, "Benchmark": self.bench, "Profiles": self.profiles}
-        )
+        pages = {"Tuner": self.tuner, "Benchmark": self.bench, "Check": self.check}
+        self.tabs = tabs("Tune", pages | {"Profiles": self.profiles})
         self._empty = EmptyState(
             "tune",
             "There is no model to tune yet",
@@ -100,6 +101,7 @@ class TunePage(QWidget):
                 self.tuner.show_model(choice.ref, choice.engine)
             self._shown = choice
             self.bench.show_model(choice.ref, choice.engine)
+            self.check.show_model(choice.ref, choice.engine)
             self.profiles.show_model(choice.ref, choice.engine)
 
     def _measure(self, work: Callable[[Task], Any], done: Callable[[Any], object]) -> None:
@@ -120,8 +122,10 @@ class TunePage(QWidget):
             self.model.setEnabled(not busy)
             self.tuner.start.setEnabled(not busy)
             self.bench.start.setEnabled(not busy)
+            self.check.start.setEnabled(not busy)
         if was_busy and not busy and self._shown:  # even a cancelled run may have stored something
             self.bench.show_model(self._shown.ref, self._shown.engine)
+            self.check.show_model(self._shown.ref, self._shown.engine)
             self.profiles.show_model(self._shown.ref, self._shown.engine)
 
     def _tell(self, notice: str) -> None:

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem, QWidget
 from fitroom.core import units
 from fitroom.core.options import settings_words
 from fitroom.measuring.results import Result, Study
+from fitroom.tuning.check_words import summary
 from fitroom.tuning.exports import HEADERS, machine_text, table_row, vram_mib
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.charts import BarChart, Datum, LineChart
@@ -112,6 +113,7 @@ class ResultsView(QWidget):
                 f"{whose}{result.engine} on {machine_text(result.machine)}.",
                 f"Settings: {settings_words(result.settings)}." if result.settings else "",
                 f"{result.method}.",
+                summary(result) if result.answers else "",
                 *result.measurement.notes,
             )
             self._circumstances.setText(" ".join(filter(None, lines)))

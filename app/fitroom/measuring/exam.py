@@ -1,0 +1,227 @@
+"""Tests a running model late in a long chat, through plain chat completions of any engine.
+
+The chat grows turn by turn until the context is full or the time is nearly up, so neither the
+model's tokeniser nor its speed has to be known. Every question then follows that same chat, which
+an engine with a prompt cache does not read again.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from fitroom.core import units
+from fitroom.core.errors import FitroomError
+from fitroom.core.loops import is_looping
+from fitroom.core.model import Sampling
+from fitroom.core.server import Endpoint
+from fitroom.core.task import Progress, Task
+from fitroom.measuring import prompts
+from fitroom.measuring.exam_questions import FACTS, QUESTIONS, TOOL_CALL, Question
+from fitroom.measuring.results import CHECK_TITLES, Check
+from fitroom.net.chat_api.request import Json
+from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
+
+MIN_CONTEXT = 1024
+ASSUMED_CONTEXT = 4096  # This is for an engine that does not say how long its context is.
+WRITTEN_TOKENS = 600  # All the answers together are about this long.
+GREEDY = Sampling(temperature=0, top_p=1, top_k=1, min_p=0, presence_penalty=0)
+_QUESTION_ROOM = 400  # These tokens stay free for a question and its answer.
+_THINKING_TOKENS = 1500
+_USUAL_THINKING_TOKENS = 300
+_TURNS = 12
+_SHORTEST_TURN = 100
+_CAUTIOUS_CHARACTERS_PER_TOKEN = 2.8
+_SLOWER_WHEN_FULL = 2  # Writing takes about this much longer at the end of a long chat.
+_FAULTS_OF_AN_ANSWER = ("server_error", "bad_response", "too_many_calls")
+_LEAD = "Here are some of my notes. I will ask questions later."
+_REPLY = {"role": "assistant", "content": "I have read this part. Please go on."}
+
+
+@dataclass(frozen=True)
+class Exam:
+    checks: tuple[Check, ...]
+    chat_tokens: int  # The questions came after this many tokens.
+    notes: tuple[str, ...]  # These say what was not tested, and why.
+
+
+def examine(
+    endpoint: Endpoint, context: int, decode_tps: float, seconds: float, task: Task
+) -> Exam:
+    """Fill the context, or as much of it as `seconds` allows, and ask every question.
+
+    `context` is 0 where it is not known. `decode_tps` tells how long the answers will take.
+    """
+    deadline = time.monotonic() + seconds
+    notes = []
+    if not context:
+        context = ASSUMED_CONTEXT
+        notes.append(
+            f"This engine does not say how long its context is, so {context:,} tokens were "
+            "assumed. Set the context to test more."
+        )
+    chat = _Chat(endpoint, task)
+    written_tokens = WRITTEN_TOKENS
+    if chat.always_thinks():
+        chat.thinking_tokens = min(_THINKING_TOKENS, context // 4)
+        written_tokens += _USUAL_THINKING_TOKENS * len(QUESTIONS)
+        task.tell("This model thinks before every answer, so the check may take longer.")
+    questions = list(QUESTIONS)
+    if not chat.takes_tools():
+        questions.remove(TOOL_CALL)
+        notes.append("A tool call was not tested, because this model or engine takes no tools.")
+    room = context - _QUESTION_ROOM - chat.thinking_tokens
+    answering_s = written_tokens / decode_tps * _SLOWER_WHEN_FULL
+    if not _fill(chat, room, deadline - answering_s, task):
+        notes.append(
+            f"The time allowed {chat.tokens:,} tokens of the context of {units.tokens(context)}. "
+            "Allow more minutes to test all of it."
+        )
+    checks = []
+    for number, question in enumerate(questions):
+        task.report(Progress(f"Testing: {CHECK_TITLES[question.name]}", number, len(questions)))
+        check = _test(chat, question)
+        if check:
+            checks.append(check)
+        else:
+            notes.append(
+                f"“{CHECK_TITLES[question.name]}” was not tested: the model thought too long."
+            )
+    if not checks:
+        message = "The model never finished thinking, so it gave no answer to check."
+        raise FitroomError("not_checkable", message)
+    return Exam(tuple(checks), chat.tokens, tuple(notes))
+
+
+class _Chat:
+    """The long chat, which learns the model's characters per token as it grows."""
+
+    def __init__(self, endpoint: Endpoint, task: Task) -> None:
+        self._endpoint = endpoint
+        self._task = task
+        self._characters = 0
+        self.turns: list[Json] = []
+        self.tokens = 0
+        self.thinking_tokens = 0
+
+    def always_thinks(self) -> bool:
+        """Return whether the model thinks although it is asked not to."""
+        return bool(self._probe("Say hello.", 8).reasoning.strip())
+
+    def takes_tools(self) -> bool:
+        """Return False if the engine refuses tools, or its template leaves them out."""
+        without = self._probe("Say hello.", 1).timings.prompt_tokens
+        try:
+            offered = self.ask((), "Say hello.", 1, TOOL_CALL.tools).timings.prompt_tokens
+        except FitroomError as error:
+            if error.code != "server_error":
+                raise
+            return "tool" not in error.message.casefold()
+        return without is None or offered != without
+
+    def add_notes(self, tokens: int, fact: str = "") -> None:
+        """Have the engine read one more turn of about this length, with a fact inside it."""
+        per_token = _CAUTIOUS_CHARACTERS_PER_TOKEN
+        if self.tokens:
+            per_token = self._characters / self.tokens
+        characters = int(tokens * per_token) - len(_LEAD + fact + _REPLY["content"])
+        paragraphs = prompts.filler(characters, seed=100 + len(self.turns)).split("\n\n")[:-1]
+        if fact:
+            paragraphs.insert(len(paragraphs) // 2, fact)
+        text = "\n\n".join((_LEAD, *paragraphs))
+        counted = self._probe(text, 1).timings.prompt_tokens
+        self.turns += [{"role": "user", "content": text}, _REPLY]
+        self._characters += len(text + _REPLY["content"])
+        self.tokens = counted or int(self._characters / _CAUTIOUS_CHARACTERS_PER_TOKEN)
+
+    def seconds_to_resume(self) -> float:
+        """Return how long a question waits, which is long where the engine keeps no prompt."""
+        began = time.monotonic()
+        self._probe("Go on.", 1)
+        return time.monotonic() - began
+
+    def ask(
+        self, turns: Sequence[Json], text: str, tokens: int, tools: Sequence[Json] = ()
+    ) -> Written:
+        """Return an answer of about `tokens` at most, not counting the model's thinking."""
+        messages = [*turns, {"role": "user", "content": text}]
+        most = tokens + self.thinking_tokens if tokens > 1 else 1
+        request = ChatRequest(messages, GREEDY, thinking=False, max_tokens=most, tools=tools)
+        written = Written()
+        thought_tokens = 0
+        with closing(stream_chat(self._endpoint, request, self._task.cancel)) as deltas:
+            for delta in deltas:
+                written.add(delta)
+                if not written.content:
+                    thought_tokens = written.timings.tokens
+                elif written.timings.tokens - thought_tokens > tokens:
+                    break
+        return written
+
+    def _probe(self, text: str, tokens: int) -> Written:
+        """Send a turn whose answer is not judged. An engine may refuse to pass on garbage."""
+        try:
+            return self.ask(self.turns, text, tokens)
+        except FitroomError as error:
+            if error.code not in _FAULTS_OF_AN_ANSWER:
+                raise
+            return Written()
+
+
+def _fill(chat: _Chat, room: int, deadline: float, task: Task) -> bool:
+    """Grow the chat with a fact at its start, middle and end. Return whether it filled `room`."""
+    first, middle, last = FACTS
+    step = "Reading a long chat"
+    task.report(Progress(step, 0, room))
+    began = time.monotonic()
+    chat.add_notes(max(min(room // _TURNS, 512), 2 * _SHORTEST_TURN), first)
+    turn_s = time.monotonic() - began
+    turn_tokens = chat.tokens
+    rereads = chat.seconds_to_resume() > turn_s * 0.8
+    has_middle = False
+    while True:
+        left_s = deadline - time.monotonic() - (turn_s * len(QUESTIONS) if rereads else 0)
+        affordable = int(left_s * turn_tokens / max(turn_s, 1e-6))
+        # A turn's length is only estimated, so the last ones aim a little short.
+        free = int((room - chat.tokens) * 0.95)
+        left = max(min(free, affordable), 0)
+        task.report(Progress(step, chat.tokens, chat.tokens + left))
+        tokens = max((chat.tokens + left) // _TURNS, 2 * _SHORTEST_TURN)
+        if has_middle and left < 1.5 * tokens:
+            chat.add_notes(left, last)
+            return free <= affordable
+        is_middle = not has_middle and chat.tokens + tokens >= left - tokens
+        before = chat.tokens
+        began = time.monotonic()
+        chat.add_notes(min(tokens, max(left // 2, _SHORTEST_TURN)), middle if is_middle else "")
+        turn_s = time.monotonic() - began
+        turn_tokens = chat.tokens - before
+        has_middle = has_middle or is_middle
+
+
+def _test(chat: _Chat, question: Question) -> Check | None:
+    """Return the result, or None if the model was still thinking when its room ran out."""
+    fault = _fault(chat, question, chat.turns if question.is_late else ())
+    if fault is None:
+        return None
+    if not fault:
+        return Check(question.name, True, question.success)
+    if question.is_late and not question.needs_the_chat:
+        # This tells a model that cannot do it from one that loses the skill as a chat grows.
+        early = _fault(chat, question, ())
+        if early is not None:
+            fault += " It fails in a short chat too." if early else " In a short chat it passes."
+    return Check(question.name, False, fault)
+
+
+def _fault(chat: _Chat, question: Question, turns: Sequence[Json]) -> str | None:
+    """Return what is wrong with the answer, "" if nothing is, or None if there is none yet."""
+    try:
+        written = chat.ask(turns, question.text, question.tokens, question.tools)
+    except FitroomError as error:
+        if error.code not in _FAULTS_OF_AN_ANSWER:
+            raise
+        return error.message
+    if written.reasoning and not written.content.strip() and written.finish_reason == "length":
+        return "Its thinking went round in a loop." if is_looping(written.reasoning) else None
+    return question.judge(written)

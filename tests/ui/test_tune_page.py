@@ -12,6 +12,7 @@ from fitroom.core.server import SpeedNotice
 from fitroom.engines.llama_cpp.measured import measured_speeds
 from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
 from fitroom.launch.profiles.store import all_profiles, save
+from fitroom.measuring import prompts
 from fitroom.tuning.profiles.exchange import read_file
 from fitroom.ui.kit.dialogs import QuestionDialog
 
@@ -220,3 +221,23 @@ def test_export_writes_what_is_on_screen(page, user, tmp_path):
     user.reads("Wrote")
     assert read_file(tmp_path / "profile.toml").options.context == 3072
     assert saved(user.window)["Small"].options.context == 1024
+
+
+def test_check_states_its_time_and_shows_a_comparison_that_the_benchmarks_keep(
+    page, user, tmp_path
+):
+    (tmp_path / "mine.txt").write_text(prompts.COMPARED_TEXT[:420])
+    page.tabs.setCurrentWidget(page.check)
+    rival = page.check.rival
+    user.waits(lambda: rival.findText("Profile: Small") > 0)
+    rival.setCurrentIndex(rival.findText("Profile: Small"))
+    user.presses("Choose a text file…")
+    pick(user, tmp_path / "mine.txt")
+    user.presses("Check", page.check)
+    user.reads("The check takes about ")
+    user.reads("Current settings and Small choose the same token 100% of the time.")
+    user.reads("places in mine.txt")
+    user.reads("Recalls the middle")
+    user.presses("Copy for a forum", page.check)
+    assert "| Recalls the middle | Failed | Failed |" in QGuiApplication.clipboard().text()
+    assert page.bench.run.currentText().endswith("Check")

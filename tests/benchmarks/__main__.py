@@ -39,6 +39,7 @@ def main():
     module = importlib.import_module(f"tests.benchmarks.bench_{options.name.replace('-', '_')}")
     with tempfile.TemporaryDirectory(prefix="fitroom-benchmark-") as folder:
         os.environ["FITROOM_HOME"] = str(Path(folder) / "home")
+        os.environ["FITROOM_CHECK_ANSWERS"] = "0"  # Stand-ins and simulated cards write noise.
         results = module.measure(Path(folder), options.only)
     print(json.dumps(results)) if options.json else show(results)
 

@@ -18,6 +18,7 @@ from fitroom.engines.llama_cpp.assets import Host
 from fitroom.engines.llama_cpp.builds import CHECKED_BUILD as TAG
 from fitroom.engines.llama_cpp.releases import fetch_release
 from fitroom.engines.llama_cpp.selection import current_engine, ensure_engine, installed_engines
+from fitroom.measuring.update_check import check_update
 from tests.fixtures.serving import prepare_launch
 from tests.rig import assets
 from tests.rig.releases import packed, packed_engine, starting
@@ -279,19 +280,19 @@ def test_with_no_network_at_all_one_message_says_what_to_do(
 
 def test_an_update_becomes_the_default_only_after_its_test(workspace, releases, light, task):
     ensure_engine(workspace, ANY, task)
-    assert engine_install.update_engine(workspace, task) is None
+    assert engine_install.update_engine(workspace, task, check_update) is None
     light("b20000", state="starter")
     with pytest.raises(FitroomError, match="still be uploading"):
-        engine_install.update_engine(workspace, task)
+        engine_install.update_engine(workspace, task, check_update)
     light("b20000", before='case "$*" in *smoke.gguf*) exit 1;; esac')
     with pytest.raises(FitroomError, match="failed its test"):
-        engine_install.update_engine(workspace, task)
+        engine_install.update_engine(workspace, task, check_update)
     assert names(workspace) == [f"{TAG}-cpu"]
     light("b20001")
     releases.add("v1.0.0", "nightly-tag.txt", b"b20001\n")
     releases.latest = "v1.0.0"
     assert "b20001 is available" in engine_install.check_for_update(workspace, task).sentence
-    engine_install.update_engine(workspace, task)
+    engine_install.update_engine(workspace, task, check_update)
     assert names(workspace) == ["b20001-cpu", f"{TAG}-cpu"]
     engine_list.roll_back(workspace, task)
     assert names(workspace) == [f"{TAG}-cpu", "b20001-cpu"]

@@ -208,7 +208,7 @@ def prepare():
     conda_engine(8646)
     ollama()
     vulkan_driver()
-    granite()
+    granite("Q8_0")
 
 
 if __name__ == "__main__" and HAS_ENGINE:

@@ -139,10 +139,13 @@ def update(workspace: Workspace, check: bool, as_json: bool) -> None:
     """Install the newest stable build. It becomes the default if it passes its test."""
     from fitroom.engine_setup.staying_current import check_updates
     from fitroom.engines.llama_cpp.updates import update_engine
+    from fitroom.measuring.update_check import check_update
 
     with terminal_task() as task:
         found = check_updates(workspace, task)
-        engine = update_engine(workspace, task) if found.engine.available and not check else None
+        engine = None
+        if found.engine.available and not check:
+            engine = update_engine(workspace, task, check_update)
     if as_json:
         more = {"installed": engine.name if engine else None, "fitroom": found.fitroom}
         print_json(vars(found.engine) | more)

@@ -17,6 +17,7 @@ from fitroom.launch.profiles.profile import AUTOMATIC
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch, resolve
 from fitroom.launch.server_settings import ServerSettings, keep_port
+from fitroom.measuring.update_check import check_update
 from fitroom.models.library.collection import prepare_download_again
 from fitroom.net.ports import free_port
 from fitroom.planning.search import LEAST_AGENT_CONTEXT
@@ -96,7 +97,7 @@ def _update_engine(client: Client, request: Request, task: Task) -> Request:
     workspace = client.workspace
     too_old = state.failure and state.failure.code == "engine_too_old"
     outdated = too_old or (state.launch and state.launch.update_advice and not state.failure)
-    newer = update_engine(workspace, task) if outdated else None
+    newer = update_engine(workspace, task, check_update) if outdated else None
     # Any other trouble is with the kind of build, and installing chooses that afresh.
     engine = newer or install_recommended(workspace, task)
     task.tell(f"The engine is now {engine.name}.")

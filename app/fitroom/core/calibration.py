@@ -36,6 +36,17 @@ class Correction:
 
 
 @dataclass(frozen=True)
+class GivenUp:
+    """A setting or an engine with which a model has crashed or answered wrongly."""
+
+    model_key: str
+    setting: str
+    reason: str  # A sentence for the plan.
+    values: str = ""  # What the options gave the setting when it failed.
+    engine: str | None = None  # The engine that runs the model instead.
+
+
+@dataclass(frozen=True)
 class Calibration:
     """The corrections that the planner applies on this machine."""
 
@@ -45,3 +56,4 @@ class Calibration:
     pinning_fails: bool = False  # page-locking RAM has failed, so weights in RAM are mapped
     cache_refused: frozenset[str] = frozenset()  # models whose expert cache crashed or was slower
     repack_refused: frozenset[str] = frozenset()  # models whose repacked weights crashed
+    given_up: tuple[GivenUp, ...] = ()

@@ -1,5 +1,6 @@
 """What every kind of engine is told when it starts, and what it offers once it has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -28,6 +29,8 @@ class ServeOptions:
     can_step_down: bool = True  # so a start that is not going as planned may be given up
     log: EngineLog = field(default_factory=EngineLog)  # one log can span several starts
     hang_limits: HangLimits = field(default_factory=HangLimits)
+    # llama.cpp calls this once it has loaded, and keeps no trace of the requests that it makes.
+    before_use: "Callable[[StartedEngine], None] | None" = None
 
     @property
     def url(self) -> str:

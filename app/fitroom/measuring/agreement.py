@@ -24,6 +24,17 @@ _BYTES_PER_TOKEN = 4  # This is assumed only where the engine does not show its 
 _MAX_BYTES_PER_TOKEN = 16  # A text is cut to this much for each token before it is tokenised.
 _WORD_END = re.compile(rb"(?<=\S) (?=\S)")
 _Z_95 = 1.96
+# A launch's flags set the defaults of these fields, and none of them may choose the token.
+_GREEDY: dict[str, Any] = {
+    "samplers": ["top_k"],
+    "top_k": 1,
+    "mirostat": 0,
+    "grammar": "",
+    "logit_bias": [],
+    "stop": [],
+    "cache_prompt": True,
+    "response_fields": ["content", "completion_probabilities"],
+}
 
 
 @dataclass(frozen=True)
@@ -130,7 +141,7 @@ def _drift(one: Prediction, other: Prediction) -> float:
     return (sum(map(abs, gaps)) + abs(sum(gaps))) / 2
 
 
-class _Token(msgspec.Struct):
+class Token(msgspec.Struct):
     id: int
     piece: str | list[int]  # A piece that is not whole UTF-8 comes as its bytes.
 
@@ -140,7 +151,7 @@ class _Token(msgspec.Struct):
 
 
 class _Tokens(msgspec.Struct):
-    tokens: list[_Token]
+    tokens: list[Token]
 
 
 class _Candidate(msgspec.Struct):
@@ -165,11 +176,23 @@ class _Choices(msgspec.Struct):
     choices: list[_Choice]
 
 
+def tokenize(endpoint: Endpoint, text: str, task: Task) -> list[Token]:
+    """Return the tokens that llama.cpp makes of a text at the start of a prompt."""
+    body = {"content": text, "add_special": True, "parse_special": False, "with_pieces": True}
+    return _ask(endpoint, "/tokenize", body, _Tokens, task).tokens
+
+
+def write_greedily(endpoint: Endpoint, prompt: list[int], tokens: int, task: Task) -> str:
+    """Return what llama.cpp writes after a prompt if it always takes the likeliest token."""
+    body = _GREEDY | {"model": endpoint.model, "prompt": prompt, "n_predict": tokens}
+    body["ignore_eos"] = True
+    return _ask(endpoint, "/completion", body, _Completion, task).content
+
+
 def _token_prompts(
     endpoint: Endpoint, text: str, lead_tokens: int, positions: int, task: Task
 ) -> Iterator[tuple[int, Any]]:
-    body = {"content": text, "add_special": True, "parse_special": False, "with_pieces": True}
-    tokens = _ask(endpoint, "/tokenize", body, _Tokens, task).tokens
+    tokens = tokenize(endpoint, text, task)
     ids = [token.id for token in tokens]
     lead = max(min(lead_tokens, max(len(ids) - positions, len(ids) // 2)), 1)
     # Count from the end, because a tokeniser may put a token or a space before the text.
@@ -196,16 +219,8 @@ def _text_prompts(
 
 
 def _predict_by_llama_cpp(endpoint: Endpoint, prompt: Any, task: Task) -> Prediction:
-    body = {
-        "model": endpoint.model,
-        "prompt": prompt,
-        "n_predict": 1,
-        "n_probs": _CANDIDATES,
-        "samplers": ["top_k"],
-        "top_k": 1,
-        "cache_prompt": True,
-        "response_fields": ["content", "completion_probabilities"],
-    }
+    body = _GREEDY | {"model": endpoint.model, "prompt": prompt, "n_predict": 1}
+    body["n_probs"] = _CANDIDATES
     reply = _ask(endpoint, "/completion", body, _Completion, task)
     candidates: dict[str, float] = {}
     for listed in reply.completion_probabilities[:1]:

@@ -17,6 +17,20 @@ WARMING_REQUESTS = (
     "Describe at length a day in a busy market town, and the people who work there.",
     "Write a complete Go program that serves a to-do list over HTTP.",
 )
+# Two launches are compared on this. It is not repetitive, because a model that merely copies hides
+# its faults.
+COMPARED_TEXT = (
+    "When the old ferry was finally taken out of service, the people on the island had to decide "
+    "what should replace it. Some wanted a bridge, although the engineers warned that the sea bed "
+    "was soft and the winter winds were strong. Others said that a bridge would bring too many "
+    "cars, and that visitors came precisely because the place was hard to reach. The council held "
+    "three meetings in the school hall, and each lasted longer than the one before. In the end a "
+    "retired teacher stood up and asked a simple question: how many people actually crossed the "
+    "water on an ordinary day, and why? Nobody knew. So for a whole year her former pupils counted "
+    "the passengers, noted what they carried, and asked them where they were going. The answers "
+    "surprised everyone. Most journeys were made to see a doctor, to collect a parcel or to sign a "
+    "paper at the bank, and almost all of them could have been avoided."
+)
 _WORDS = {
     "who": "the ferryman/a young surveyor/her neighbour/the night nurse/an old printer/the judge/"
     "a travelling cook/the station master/his apprentice/a beekeeper/the harbour pilot",

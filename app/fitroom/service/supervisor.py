@@ -1,19 +1,28 @@
-"""Keeps one engine answering: starts it, steps down, and starts it again when it crashes.
+"""Keeps one engine answering: starts and checks it, steps down or back, and restarts it.
 
 This is the only place that starts an engine for answers. It blocks, on a thread of the runner's.
 """
 
 import logging
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn, Protocol
 
-from fitroom.core.errors import FitroomError, Fix
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError, Fix
 from fitroom.core.server import Launch
 from fitroom.core.task import Task
 from fitroom.engines.interface import ServeOptions, StartedEngine
+from fitroom.engines.llama_cpp.calibration import is_checked, record_check
+from fitroom.engines.llama_cpp.diagnosis import EngineAborted
 from fitroom.engines.registry import backend_of
 from fitroom.launch.recovery import step_down
+from fitroom.launch.step_back import WRONG_ANSWERS, StepBack
+from fitroom.measuring import short_check
+from fitroom.measuring.short_check import CheckResult, CheckSize
 from fitroom.net.ports import free_port, is_free
 from fitroom.storage.workspace import Workspace
 
@@ -22,8 +31,11 @@ _MAX_CRASHES = 3  # The count starts again after one answer, or after _STEADY_S.
 _STEADY_S = 60
 _MAX_STEPS_DOWN = 4
 _TRANSIENT = (Fix.RETRY, Fix.REPLAN, None)  # A failure with any other remedy would only repeat.
+_UNEXPLAINED = ("engine_crashed", "gpu_fault")  # One of the settings may be at fault.
 # Any other failure of a first load names its cause, and is reported at once.
-_WITHOUT_A_CAUSE = ("engine_killed", "engine_crashed")
+_WITHOUT_A_CAUSE = ("engine_killed", *_UNEXPLAINED)
+_EXIT_LAG_S = 1  # An engine's connections close before it can be seen to have exited.
+_Judge = Callable[[CheckResult | None], bool]  # It says whether a trial that ran is good.
 _log = logging.getLogger(__name__)
 
 
@@ -56,27 +68,34 @@ class Supervisor:
         self._serving = serving
         self._observer = observer
         self._back_off_s = back_off_s
-        self._engine: StartedEngine | None = None
         self._launch: Launch
+        self._engine: StartedEngine | None = None
+        self._loaded: Launch | None = None  # What that engine runs, which in a search is a trial.
+        self._result: CheckResult | None = None  # Of that engine's check, if it had one.
+        self._settled: Launch | None = None  # The store cannot say this when the disk is full.
         self._crashes = 0
+        self._unexplained = 0  # How often this launch has crashed for no known reason.
 
     def run(self, launch: Launch) -> NoReturn:
         """Raise Cancelled or the diagnosis, once the engine has gone and its memory is free."""
         self._launch = launch
         try:
             while True:
-                self._prepare_restart(self._run_until_failure())
+                try:
+                    engine = self._bring_up()
+                except FitroomError as failure:
+                    self._observer.task().cancel.check()
+                    is_first = not self.has_been_ready
+                    if is_first and failure.code not in _WITHOUT_A_CAUSE:
+                        raise
+                    self._prepare_restart(failure, was_ready=False)
+                else:
+                    self._prepare_restart(self._watch(engine), was_ready=True)
         finally:
             self._stop_engine()
 
-    def _run_until_failure(self) -> FitroomError:
-        try:
-            engine = self._bring_up()
-        except FitroomError as error:
-            self._observer.task().cancel.check()
-            if self.has_been_ready or error.code in _WITHOUT_A_CAUSE:
-                return error
-            raise
+    def _watch(self, engine: StartedEngine) -> FitroomError:
+        """Let the engine answer until it fails."""
         self.has_been_ready = True
         self._observer.ready(self._launch, engine)
         task = self._observer.task()
@@ -92,11 +111,28 @@ class Supervisor:
         return failure
 
     def _bring_up(self) -> StartedEngine:
+        """Return an engine that is fit to answer."""
+        while True:
+            engine = self._load_stepping_down()
+            result = self._result
+            if result is None or not self._is_check_due():
+                return engine
+            if result.passed:
+                record_check(self._workspace, self._launch, passed=True)
+                return engine
+            self._settle_doubt(result)
+
+    def _load_stepping_down(self) -> StartedEngine:
         """Start the engine, and step down for as long as it runs out of memory."""
+        if self._engine and self._loaded is self._launch:
+            return self._engine  # The last trial of a search is what it chose.
         steps = 0
         while True:
+            # After a crash, the check also shows whether any prompt brings the crash back.
+            is_wanted = self._unexplained > 0 or self._is_check_due()
+            size = short_check.size_for(self._launch) if is_wanted else None
             try:
-                return self._load()
+                return self._load(self._launch, size, self._observer.task())
             except FitroomError as failure:
                 self._stop_engine()
                 if failure.fix not in (Fix.REPLAN, Fix.MTP_OFF) or steps == _MAX_STEPS_DOWN:
@@ -106,47 +142,163 @@ class Supervisor:
                     raise
                 steps += 1
 
-    def _load(self) -> StartedEngine:
-        task = self._observer.task()
+    def _load(self, launch: Launch, size: CheckSize | None, task: Task) -> StartedEngine:
+        """Start an engine in place of any other, and run a check of this size on it."""
+        self._stop_engine()
         task.cancel.check()
         if self._serving.port and not is_free(self._serving.port):
             self._serving = replace(self._serving, port=free_port())
-        backend = backend_of(self._launch.engine)
-        engine = backend.start(self._workspace, self._launch, self._serving, task)
+        check = partial(self._check, size, task) if size else None
+        serving = replace(self._serving, before_use=check)
+        engine = backend_of(launch.engine).start(self._workspace, launch, serving, task)
         self._engine = engine
-        self._observer.started(self._launch, engine)
+        self._observer.started(launch, engine)
         for notice in engine.notices:
             task.tell(notice)
         engine.wait_until_ready(task)
+        self._loaded = launch
         return engine
 
-    def _prepare_restart(self, failure: FitroomError) -> None:
+    # The check of its answers.
+
+    def _is_check_due(self) -> bool:
+        launch = self._launch
+        is_possible = launch.engine.traits.tunable and short_check.is_enabled()
+        if not is_possible or launch is self._settled:
+            return False
+        return not is_checked(self._workspace, launch)
+
+    def _check(self, size: CheckSize, task: Task, engine: StartedEngine) -> None:
+        """Run the check on another thread, so that a crash or a hang is noticed meanwhile."""
+        cancel = Cancel()
+        own_task = replace(task, cancel=cancel)
+        with ThreadPoolExecutor(1, "fitroom-check") as pool:
+            checking = pool.submit(short_check.run_check, engine.endpoint, size, own_task)
+            try:
+                while not wait([checking], _WATCH_S).done:
+                    _raise_any_failure(engine, task)
+            finally:
+                cancel.request()
+        try:
+            self._result = checking.result()
+        except FitroomError as error:
+            task.cancel.sleep(_EXIT_LAG_S)
+            _log.warning("The answers could not be checked: %s", error.message)
+        _raise_any_failure(engine, task)
+
+    def _settle_doubt(self, doubtful: CheckResult) -> None:
+        """Look for a launch that does clearly better. If none does, the model is merely weak."""
+        launch = self._launch
+        results: list[CheckResult] = []
+
+        def is_better(result: CheckResult | None) -> bool:
+            if result is None or not result.is_clearly_better_than(doubtful):
+                return False
+            results.append(result)
+            return not results[0].is_clearly_better_than(result)
+
+        failure = FitroomError(WRONG_ANSWERS, f"{launch.model.name} did not pass its check.")
+        has_moved = self._step_back(failure, is_better)
+        # Whatever runs now is the best to be had, so it is not checked again.
+        self._settled = self._launch
+        record_check(self._workspace, self._launch, passed=has_moved and results[0].passed)
+        if not results:
+            self._observer.task().tell(
+                f"{launch.model.name} could not repeat a short passage, with plainer settings "
+                "either. It may be a weak or unusual model. If it writes nonsense, download it "
+                "again or try another quant."
+            )
+
+    # What follows a failure.
+
+    def _prepare_restart(self, failure: FitroomError, was_ready: bool) -> None:
         self._crashes += 1
         _log.warning("%s\n%s", failure.message, failure.detail)
         self._observer.crashed()
         self._stop_engine()
         if failure.fix not in _TRANSIENT:
             raise failure
-        if self._crashes >= _MAX_CRASHES:
-            ending = f"It failed {self._crashes} times in a row, so it stays off."
-            raise FitroomError(
-                failure.code, f"{failure.message} {ending}", failure.fix, failure.detail
-            )
+        is_unexplained = failure.code in _UNEXPLAINED and self._launch.engine.traits.tunable
+        # An engine that was ready may just have been stopped by somebody.
+        is_suspect = is_unexplained and (not was_ready or isinstance(failure, EngineAborted))
+        self._unexplained += is_suspect
+        # One crash can be chance. A second is held against the settings.
+        is_repeated = is_suspect and self._unexplained > 1
+        must_search = is_repeated and not was_ready
+        if self._crashes >= _MAX_CRASHES and not must_search:
+            raise _staying_off(failure, f"It failed {self._crashes} times in a row")
         task = self._observer.task()
         # The pause also lets a driver take back the dead engine's memory before it is counted.
-        task.cancel.sleep(self._back_off_s * 4 ** (self._crashes - 1))
-        if not self._step_down(failure):
+        task.cancel.sleep(self._back_off_s * (1 if must_search else 4 ** (self._crashes - 1)))
+        if self._step_down(failure):
+            return
+        if must_search:
+            if not self._step_back(failure, lambda result: True):
+                raise _staying_off(failure, "It failed with plainer settings too")
+            self._crashes = 0
+        elif is_repeated and self._take_precaution(failure):
+            return
+        elif self.has_been_ready or not is_suspect:
             task.tell(f"{failure.message} Fitroom started it again.")
 
     def _step_down(self, failure: FitroomError) -> bool:
         task = self._observer.task()
-        smaller = step_down(self._workspace, self._launch, failure, task)
-        if smaller:
-            self._launch, notice = smaller
+        return self._move_to(step_down(self._workspace, self._launch, failure, task), task)
+
+    def _step_back(self, failure: FitroomError, is_good: _Judge) -> bool:
+        task = self._observer.task()
+        # Every trial gets the failed launch's check, since a shorter one may not show the fault.
+        size = short_check.size_for(self._launch)
+        works = partial(self._try, size, is_good)
+        search = StepBack(self._workspace, self._launch, failure, self.has_been_ready)
+        has_moved = self._move_to(search.search(works, self._make_room, task), task)
+        self._unexplained = 0
+        return has_moved
+
+    def _take_precaution(self, failure: FitroomError) -> bool:
+        task = self._observer.task()
+        search = StepBack(self._workspace, self._launch, failure, keeps_context=True)
+        return self._move_to(search.precaution(task), task)
+
+    def _move_to(self, other: tuple[Launch, str] | None, task: Task) -> bool:
+        if other:
+            self._launch, notice = other
             task.tell(notice)
-        return smaller is not None
+        return other is not None
+
+    def _try(self, size: CheckSize | None, is_good: _Judge, launch: Launch) -> bool:
+        task = self._observer.task()
+        step = "Looking for the setting at fault"
+        quiet = Task(task.cancel, lambda progress: task.report(replace(progress, step=step)))
+        try:
+            self._load(launch, size, quiet)
+        except Cancelled:
+            raise
+        except FitroomError as failure:
+            _log.info("A plainer launch failed: %s", failure.message)
+            return False
+        return is_good(self._result)
+
+    def _make_room(self) -> None:
+        if self._engine:
+            self._stop_engine()
+            self._observer.task().cancel.sleep(self._back_off_s)
 
     def _stop_engine(self) -> None:
         if self._engine:
             self._engine.stop()
-            self._engine = None
+        self._engine = None
+        self._loaded = None
+        self._result = None
+
+
+def _raise_any_failure(engine: StartedEngine, task: Task) -> None:
+    task.cancel.check()
+    failure = engine.failure(task)
+    if failure:
+        raise failure
+
+
+def _staying_off(failure: FitroomError, why: str) -> FitroomError:
+    message = f"{failure.message} {why}, so it stays off."
+    return FitroomError(failure.code, message, failure.fix, failure.detail)

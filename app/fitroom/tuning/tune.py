@@ -119,6 +119,7 @@ def _conclude(
         finding.ending is SearchOutcome.UNCONFIRMED and (cancelled or before is None)
     )
     accepted &= not disturbance or before is None  # then only the finding runs at all
+    accepted &= trials.answers.vouches_for(finding.point)
     point = finding.point if accepted else start
     after = trials.pooled(point)
     if after is None:

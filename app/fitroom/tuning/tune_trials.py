@@ -14,10 +14,12 @@ from fitroom.core.measurement import Measurement
 from fitroom.core.options import Aim
 from fitroom.core.server import Launch
 from fitroom.core.task import Progress, Task
+from fitroom.launch.step_back import WRONG_ANSWERS
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.measuring.timing import Method, summarise
 from fitroom.measuring.trial import Timed, long_prompt_tokens, run_trial
 from fitroom.storage.workspace import Workspace
+from fitroom.tuning.tune_answers import AnswerJudge
 from fitroom.tuning.tune_space import Candidates
 from fitroom.tuning.tuner.gaussian_process import Point
 from fitroom.tuning.tuner.search import Load, Purpose
@@ -34,7 +36,7 @@ class Trial:
     launch: Launch
     label: str
     seconds: float  # without its long prompt
-    running_s: float  # the part of that after loading
+    running_s: float  # the part of that in which it was timed
     timed: Timed | None = None
     failure: FitroomError | None = None
 
@@ -43,7 +45,14 @@ class Trial:
         return f"Check: {self.label}" if self.load.purpose.is_check else self.label
 
     @property
+    def is_wrong(self) -> bool:
+        """Whether it ran, and was ruled out for its answers."""
+        return self.failure is not None and self.failure.code == WRONG_ANSWERS
+
+    @property
     def summary(self) -> str:
+        if self.is_wrong:
+            return f"{self.title}: ruled out. {self.failure}"
         if self.timed is None:
             return f"{self.title}: failed. {self.failure}"
         figures = f"{self.timed.measurement.decode_tps:.1f} tok/s"
@@ -76,6 +85,8 @@ class Trials:
         self._task = task
         self._deadline = began + budget_s * (1 - _CLOSING_SHARE) - _CLOSING_S
         self._may_overrun = may_overrun
+        start = candidates.space.start
+        self.answers = AnswerJudge(start, candidates.launch(start, task), budget_s)
 
     @property
     def elapsed_s(self) -> float:
@@ -139,6 +150,7 @@ class Trials:
         label = self._candidates.describe(load.point, launch)
         long_prompt = self._long_prompt(launch) if load.purpose.has_long_prompt else 0
         timed = failure = None
+        judging_s = 0.0
         # The first trial always finishes: without it there would be nothing to report.
         time_left = (
             self._deadline - time.monotonic() if self.done and not self._may_overrun else None
@@ -152,17 +164,28 @@ class Trials:
                 aim = launch.options.aim
                 context = launch.plan.context
                 method = self.method.warmed_for(launch.plan)
-                with _limited(task, *self._time_limit(load, method)) as task:
-                    timed = run_trial(server, aim, method, context, long_prompt, task)
+                with _limited(task, *self._time_limit(load, method)) as timing:
+                    timed = run_trial(server, aim, method, context, long_prompt, timing)
+                timed_at = time.monotonic()
+                if self._may_win(load, timed):
+                    is_finalist = load.purpose.has_long_prompt
+                    self.answers.judge(load.point, launch, server.endpoint, is_finalist, task)
+                judging_s = time.monotonic() - timed_at
         except Cancelled:
             raise
         except FitroomError as error:
+            timed = None
             failure = error
         ended = time.monotonic() - (timed.long_prompt_s if timed else 0)
-        self.done.append(
-            Trial(load, launch, label, ended - started, ended - loaded, timed, failure)
-        )
+        running_s = ended - loaded - judging_s
+        self.done.append(Trial(load, launch, label, ended - started, running_s, timed, failure))
         return self.done[-1]
+
+    def _may_win(self, load: Load, timed: Timed) -> bool:
+        """Return whether its answers matter. Those of a trial slower than the start do not."""
+        start = self._loads_of(self._candidates.space.start)
+        scores = [trial.timed.score for trial in start if trial.timed]
+        return load.purpose is not Purpose.EXPLORE or timed.score >= min(scores, default=0)
 
     def _loads_of(self, point: Point) -> list[Trial]:
         return [trial for trial in self.done if trial.load.point == point]

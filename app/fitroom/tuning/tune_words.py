@@ -54,7 +54,14 @@ def no_gain_words(search: Searching, trials: Trials, kept: Measurement) -> str:
 def remarks(search: Searching, trials: Trials, cancelled: bool) -> list[str]:
     """Return notes on how sure the result is, on failed trials and on the time needed."""
     said = _leader_remarks(search.finding(), trials, cancelled)
-    failed = sum(1 for trial in trials.done if trial.failure)
+    wrong = [trial for trial in trials.done if trial.is_wrong]
+    if wrong:
+        # The trial with the fewest changes comes nearest to naming the cause.
+        plainest = min(wrong, key=lambda trial: len(trial.label))
+        said.append(f"“{plainest.label}” was ruled out. {plainest.failure}")
+    if len(wrong) > 1:
+        said.append(f"In all, {len(wrong)} trials were ruled out for their answers.")
+    failed = sum(1 for trial in trials.done if trial.failure and not trial.is_wrong)
     if failed:
         said.append(f"{failed} of {len(trials.done)} trials failed, or were too slow to finish.")
     if not (_is_thorough(search, trials) or cancelled):

@@ -23,7 +23,8 @@ from fitroom.engines.llama_cpp.command import model_arguments
 from fitroom.engines.llama_cpp.companions import for_embedding, with_shape
 from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags
 from fitroom.engines.llama_cpp.newer_build import faster_if_updated, too_old
-from fitroom.engines.llama_cpp.selection import current_engine, ensure_engine
+from fitroom.engines.llama_cpp.plain_settings import model_key, without_given_up
+from fitroom.engines.llama_cpp.selection import current_engine, ensure_engine, is_name
 from fitroom.engines.llama_cpp.server import start_server
 from fitroom.engines.snapshot import Snapshot
 from fitroom.models.find import find_model
@@ -86,16 +87,14 @@ class LlamaCpp(Backend):
         return download(workspace, context.model, task, options.vision and not options.projector)
 
     def read_inputs(self, snapshot: Snapshot, context: PlanContext, task: Task) -> PlanContext:
-        engine = context.engine
-        machine = context.machine
-        calibration = snapshot.remember(
-            ("calibration", engine.server),
-            lambda: load_calibration(snapshot.workspace, machine, engine),
-        )
-        return replace(for_embedding(with_shape(snapshot, context, task)), calibration=calibration)
+        context = _on_a_sound_engine(snapshot, _calibrated(snapshot, context), task)
+        return for_embedding(with_shape(snapshot, context, task))
 
     def plan(self, context: PlanContext) -> Plan:
         plan = planner.plan(*_planner_inputs(context))
+        _, given_up = without_given_up(context)
+        if given_up:
+            plan = replace(plan, reasons=(*plan.reasons, *given_up))
         obstacle = too_old(context.engine.capabilities, context.known_shape.architecture)
         if obstacle:
             plan = replace(plan, warnings=(obstacle, *plan.warnings))
@@ -121,6 +120,7 @@ class LlamaCpp(Backend):
         found = corrections(*_planner_inputs(launch)[:4], plan, counted)
         record_corrections(workspace, launch, _correction_scope(launch), found)
         calibration = load_calibration(workspace, launch.machine, launch.engine)
+        calibration = replace(calibration, given_up=launch.calibration.given_up)
         return replace(launch, calibration=calibration)
 
     def check_can_load(self, launch: Launch) -> None:
@@ -152,6 +152,37 @@ class LlamaCpp(Backend):
         return start_server(workspace, launch, serving, task)
 
 
+def _calibrated(snapshot: Snapshot, context: PlanContext) -> PlanContext:
+    calibration = snapshot.remember(
+        ("calibration", context.engine.server),
+        lambda: load_calibration(snapshot.workspace, context.machine, context.engine),
+    )
+    return replace(context, calibration=calibration)
+
+
+def _on_a_sound_engine(snapshot: Snapshot, context: PlanContext, task: Task) -> PlanContext:
+    """Move to another build if the model has failed on this one, unless the user named it."""
+    moves = [entry for entry in context.calibration.given_up if entry.engine]
+    move = next((entry for entry in moves if entry.model_key == model_key(context.model)), None)
+    is_named = is_name(context.options.engine) and "engine" not in context.inherited
+    if move is None or is_named or context.options.rpc:
+        return context
+    options = LaunchOptions(engine=move.engine)
+    try:
+        engine = snapshot.remember(
+            ("earlier engine", move.engine),
+            lambda: current_engine(snapshot.workspace, options, task),
+        )
+    except FitroomError:
+        task.cancel.check()
+        return context  # That build has gone, so this one is checked again.
+    assert engine is not None
+    moved = replace(context, engine=engine, machine=snapshot.machine(engine, task))
+    moved = _calibrated(snapshot, moved)
+    calibration = replace(moved.calibration, given_up=(*moved.calibration.given_up, move))
+    return replace(moved, options=replace(context.options, engine=None), calibration=calibration)
+
+
 def _correction_scope(context: PlanContext) -> tuple[str, ...]:
     """A correction found with these flags and options says nothing of a launch with others."""
     given = chosen(context.options).items()
@@ -167,4 +198,5 @@ def _planner_inputs(
     fitting = tuple(correction for correction in known.corrections if correction.flags == flags)
     calibration = replace(known, corrections=fitting)
     capabilities = context.engine.capabilities
-    return context.machine, context.known_shape, context.options, capabilities, calibration
+    options, _ = without_given_up(context)
+    return context.machine, context.known_shape, options, capabilities, calibration

@@ -4,15 +4,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from fitroom.core.calibration import Calibration, Correction, Observation
+from fitroom.core.calibration import Calibration, Correction, GivenUp, Observation
+from fitroom.core.caller import Caller, variables
 from fitroom.core.engine import Engine
 from fitroom.core.machine import Machine
 from fitroom.core.measurement import Measurement
+from fitroom.core.plan import Verdict
 from fitroom.core.server import Launch
+from fitroom.engines.llama_cpp.plain_settings import SETTINGS, model_key
 from fitroom.planning.identity import digest, machine_key
 from fitroom.planning.replay import observe
 from fitroom.planning.sums import sums_of
@@ -31,8 +35,13 @@ _LIFETIME_S = {
     "cache_refused": 90 * _DAY_S,
     "repack_refused": 90 * _DAY_S,
     "duel_offered": 365 * _DAY_S,
+    "checked": 365 * _DAY_S,
+    "sound": 365 * _DAY_S,
+    "given_up": 90 * _DAY_S,
+    "precaution": 7 * _DAY_S,
 }
 _MOST_OF_A_KIND = 100
+_VARYING = ("load mode", "repacking")  # The planner chooses these by the RAM that is free.
 _MARGIN_STEP_MIB = 512
 _MOST_MARGIN_MIB = 3072
 
@@ -48,6 +57,7 @@ def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> 
         pinning_fails=any(rows.read("pinning_fails", bool)),
         cache_refused=frozenset(rows.read("cache_refused", str)),
         repack_refused=frozenset(rows.read("repack_refused", str)),
+        given_up=(*rows.read("precaution", GivenUp), *rows.read("given_up", GivenUp)),
     )
 
 
@@ -104,6 +114,61 @@ def claim_duel_offer(workspace: Workspace, launch: Launch) -> bool:
     return is_first
 
 
+def record_given_up(workspace: Workspace, launch: Launch, entry: GivenUp, is_proven: bool) -> None:
+    """Later plans for the model on the launch's engine do without this setting."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    kind = "given_up" if is_proven else "precaution"
+    rows.write(kind, f"{entry.model_key} {entry.setting}", entry)
+
+
+def record_check(workspace: Workspace, launch: Launch, passed: bool) -> None:
+    """Note that this kind of plan needs no further check, because it passed or none did better."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    rows.write("checked", _kind_of_plan(launch), passed)
+    if passed:
+        rows.write("sound", model_key(launch.model), True)
+
+
+def is_checked(workspace: Workspace, launch: Launch) -> bool:
+    """Return whether the answers of this model, engine and kind of plan have been checked."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    return rows.has("checked", _kind_of_plan(launch))
+
+
+def has_answered_soundly(workspace: Workspace, launch: Launch, engine: Engine) -> bool:
+    """Return whether the launch's model has passed a check on this engine, with any plan."""
+    return _StoredRows(workspace, launch.machine, engine).has("sound", model_key(launch.model))
+
+
+def _kind_of_plan(launch: Launch) -> str:
+    """Return a key for all that decides which of the engine's code runs.
+
+    It leaves out the context and the exact placement, which follow the free memory.
+    """
+    plan = launch.plan
+    options = plan.options
+    paths = [file.path for file in launch.model.needed(vision=False)]
+    paths += [Path(name) for name in (launch.engine.server[0], options.draft_model) if name]
+    return digest(
+        model_key(launch.model),
+        [_modified_at(path) for path in paths if path],
+        [setting.in_use(plan) for setting in SETTINGS.values() if setting.name not in _VARYING],
+        [device.id for device in plan.devices],
+        (plan.verdict is Verdict.GPU, bool(options.n_cpu_moe), plan.slots > 1),
+        (options.kv_offload, options.kv_unified, options.swa_full, launch.options.override_tensor),
+        (launch.options.repack, launch.options.load_mode),
+        options.raw_flags,
+        sorted(Caller(None, variables()).engine_variables.items()),
+    )
+
+
+def _modified_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
 class _StoredRows:
     """The rows of one engine on one machine."""
 
@@ -120,6 +185,14 @@ class _StoredRows:
         for row in rows:
             with suppress(msgspec.DecodeError):  # another version's; planning does without it
                 yield msgspec.json.decode(row["value"], type=model)
+
+    def has(self, kind: str, subject: str) -> bool:
+        rows = self._database.execute(
+            "SELECT 1 FROM calibration WHERE machine = ? AND engine = ? AND kind = ? "
+            "AND subject = ? AND recorded_at > ?",
+            (*self._owner, kind, subject, time.time() - _LIFETIME_S[kind]),
+        )
+        return any(rows)
 
     def write(self, kind: str, subject: str, value: object) -> None:
         with unless_full(), self._database.transaction() as connection:

@@ -24,6 +24,10 @@ class NoBuildCanRun(FitroomError):
     """The fault is the computer's, so trying another official build is of no use."""
 
 
+class EngineAborted(FitroomError):
+    """The engine has crashed by itself for no known reason. Nobody stopped it."""
+
+
 def _level(line: str) -> str | None:
     found = _LEVEL.match(line)
     return found[1] if found else None
@@ -68,7 +72,8 @@ def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> F
     else:
         how = f"status {status}"
     message = f"The engine stopped ({how}) for a reason that Fitroom does not know."
-    return FitroomError("engine_crashed", message, Fix.RETRY, "\n".join(tail))
+    kind = EngineAborted if status in CRASH_STATUSES else FitroomError
+    return kind("engine_crashed", message, Fix.RETRY, "\n".join(tail))
 
 
 def diagnose_survivor(line: str) -> FitroomError | None:

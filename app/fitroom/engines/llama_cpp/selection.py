@@ -23,6 +23,13 @@ def installed_engines(workspace: Workspace, task: Task) -> tuple[Engine, ...]:
     return tuple(_working(workspace, task))
 
 
+def earlier_engines(workspace: Workspace, engine: Engine, task: Task) -> list[Engine]:
+    """Return the other builds that start, with the default and the one before it first."""
+    settings = workspace.settings.read(EngineSettings)
+    others = (other for other in _working(workspace, task) if other.server != engine.server)
+    return sorted(others, key=lambda other: other.name not in (settings.default, settings.previous))
+
+
 def current_engine(
     workspace: Workspace, options: LaunchOptions, task: Task, usual: str | None = None
 ) -> Engine | None:
@@ -47,7 +54,7 @@ def ensure_engine(
 ) -> Engine:
     """`found` is what `current_engine` has just given, which need not be started again."""
     needs_rpc = needs_rpc or bool(options.rpc)
-    is_chosen = _is_name(options.engine) or found.name == _default_name(workspace)
+    is_chosen = is_name(options.engine) or found.name == _default_name(workspace)
     if found.installed and is_chosen:
         engine = found
     else:
@@ -64,7 +71,8 @@ def ensure_engine(
     return engine
 
 
-def _is_name(engine: str | None) -> bool:
+def is_name(engine: str | None) -> bool:
+    """Return whether the option names one build, and not just any llama.cpp."""
     return (engine or "").strip().casefold() not in ("", NAME)
 
 
@@ -73,7 +81,7 @@ def _default_name(workspace: Workspace) -> str | None:
 
 
 def _named(workspace: Workspace, name: str | None, task: Task) -> Engine | None:
-    if not (name and _is_name(name)):
+    if not (name and is_name(name)):
         return None
     if is_program(name):
         return probe(_program_path(name.strip()), task.cancel, cache=workspace.cache)

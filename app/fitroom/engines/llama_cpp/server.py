@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ from fitroom.storage.workspace import Workspace
 
 _POLL_S = 0.02
 _PROGRESS_S = 0.25
+_LOG_LAG_S = 0.05
 _WIND_DOWN_S = 2  # it notices within a second that a client has gone
 
 
@@ -48,6 +50,7 @@ class LlamaServer:
             serving.prompts, serving.senders, launch, self.endpoint
         )
         self._is_sound = False  # only then is its state worth saving
+        self._is_recording = True
         self.log = serving.log
         self.log.hide(serving.api_key)
         self._process = SupervisedProcess(
@@ -88,6 +91,8 @@ class LlamaServer:
             if failure:
                 raise failure
             task.cancel.sleep(_POLL_S)
+        if self._serving.before_use:
+            self._run_unrecorded(self._serving.before_use, task)
         if self._prompts:
             self._prompts.restore(task)
         self._is_sound = True
@@ -120,8 +125,22 @@ class LlamaServer:
         finally:
             self._process.stop()
 
+    def _run_unrecorded(self, work: Callable[[StartedEngine], None], task: Task) -> None:
+        """Keep Fitroom's own requests out of the figures and out of the saved prompts."""
+        self._is_recording = False
+        work(self)
+        # The log comes a moment after the last reply.
+        deadline = time.monotonic() + _WIND_DOWN_S
+        lines = -1
+        while (self.activity().requests or self.log.count != lines) and time.monotonic() < deadline:
+            lines = self.log.count
+            task.cancel.sleep(_LOG_LAG_S)
+        activity = self.activity()
+        self._reader.activity = Activity(on_gpu=activity.on_gpu, page_locked=activity.page_locked)
+        self._is_recording = True
+
     def _read_log(self, lines: list[str]) -> None:
-        if self._prompts:
+        if self._prompts and self._is_recording:
             self._prompts.follow(lines)
         self._reader.read(lines)
 

@@ -1,6 +1,6 @@
 """Installing and updating llama.cpp, and what is offered when GitHub cannot be reached."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,8 +109,13 @@ def check_for_update(workspace: Workspace, task: Task) -> UpdateCheck:
     return _compare(workspace, _release("latest", task), task)
 
 
-def update_engine(workspace: Workspace, task: Task) -> Engine | None:
-    """Install the newest stable release on the default's back end; None if that is no newer."""
+def update_engine(
+    workspace: Workspace, task: Task, check: Callable[[Workspace, Engine, Engine, Task], None]
+) -> Engine | None:
+    """Install the newest stable release on the default's back end; None if that is no newer.
+
+    `check` is given the old build and the new one, and raises an error to keep the old one.
+    """
     release = _release("latest", task)
     if not _compare(workspace, release, task).available:
         return None
@@ -118,11 +123,13 @@ def update_engine(workspace: Workspace, task: Task) -> Engine | None:
         default = next(iter(known_builds(workspace)), None)
         host = describe_host(scan_hardware())
         backend = default.backend if default else None
-        before = _sees_gpu(next(iter(installed_engines(workspace, task)), None))
+        old = next(iter(installed_engines(workspace, task)), None)
         engine = install.install_release(workspace, [release], host, task, backend)
-        if before and not _sees_gpu(engine):
+        if _sees_gpu(old) and not _sees_gpu(engine):
             message = f"{engine.name} does not see the GPU, so the default engine stays as it was."
             raise FitroomError("gpu_not_seen", message)
+        if old:
+            check(workspace, old, engine, task)
         return _adopt(workspace, engine, task, as_default=True)
 
 

@@ -26,8 +26,9 @@ _LATER_LOOKS_MS = 6 * 3600 * 1000
 def update_engine(shell: Shell, done: Callable[[], object] | None = None) -> None:
     def work(task: Task) -> None:
         from fitroom.engines.llama_cpp import updates
+        from fitroom.measuring.update_check import check_update
 
-        if updates.update_engine(shell.runtime.workspace, task):
+        if updates.update_engine(shell.runtime.workspace, task, check_update):
             task.tell("The engine is updated, and is used from the next start of a model.")
         else:
             task.tell("There is no newer stable engine yet.")

@@ -1,0 +1,189 @@
+"""The check of a first launch's answers, and stepping back, on the real engine."""
+
+import itertools
+import math
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+from fitroom.core.errors import FitroomError
+from fitroom.core.machine import Cpu, Gpu, Machine
+from fitroom.core.server import Phase
+from fitroom.core.task import Answer, Task
+from fitroom.engine_setup.builds import add_program, use_build
+from fitroom.engines.llama_cpp.builds import known_builds
+from fitroom.engines.llama_cpp.updates import install_recommended, update_engine
+from fitroom.launch.request import Request, remember_run
+from fitroom.launch.step_back import fewest_needed
+from fitroom.measuring import short_check
+from fitroom.measuring.update_check import check_update
+from fitroom.tuning.tune import tune
+from tests.fixtures.serving import chat, planned, prepare_launch, small_options
+from tests.rig.releases import packed, starting
+from tests.rig.spoilt_engine import experts, loads, with_flags, write_spoilt_engine
+
+SHORT = {"context": 256, "threads": 1}  # The context limits the check's prompt, and so its time.
+NONSENSE = ("--override-kv", "llama.attention.layer_norm_rms_epsilon=float:1000")
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture
+def checked(isolated, monkeypatch):
+    monkeypatch.delenv(short_check.SWITCH)
+
+
+@pytest.fixture
+def engine(rig, llama_server, tmp_path):
+    """`engine(name, fault, when)` writes an engine with a fault, which counts its loads."""
+    return lambda name, *fault: write_spoilt_engine(tmp_path / name, llama_server, *fault)
+
+
+def answer(state):
+    return chat(state.endpoint, text=QUESTION)["choices"][0]["message"]["content"]
+
+
+def test_the_tuner_rules_out_an_engine_that_skips_experts(
+    checked, runtime, workspace, engine, granite, scripted_speed
+):
+    add_program(workspace, engine("sound"), Task(), "sound")
+    add_program(workspace, engine("skips", with_flags(*experts(1))), Task(), "skips")
+    use_build(workspace, "sound", Task())
+    scripted_speed(lambda argv: 99 if "skips" in argv[0] else 50)
+    fixed = SHORT | {"kv": "f16", "load_mode": "mmap", "ngram_tokens": 8, "repack": False}
+    tuned = tune(runtime.client, Request(str(granite), fixed), Task(), minutes=1)
+    assert not tuned.is_changed and tuned.profile is None
+    assert "“engine skips” was ruled out. Its answers differ" in " ".join(tuned.words)
+
+
+def test_a_kv_cache_that_aborts_the_engine_is_given_up_and_that_is_remembered(
+    serve, fitroom, cards, cuda_server, rig
+):
+    cards("3060-laptop")
+    arguments = (rig.granite("Q8_0"), "--aim", "agent", "--engine", cuda_server)
+    assert "--cache-type-k q8_0" in " ".join(fitroom("plan", *arguments, "--json").json["command"])
+    served = serve(*arguments, "--port", 0)
+    served.next("ready")
+    (told,) = [e["message"] for e in served.seen if "crash" in e.get("message", "")]
+    assert "with the q8_0 KV cache, so Fitroom runs it with the f16 KV cache" in told
+    later = fitroom("plan", *arguments, "--json").json
+    assert "--cache-type-k f16" in " ".join(later["command"])
+    assert "crashed the engine with the q8_0 KV cache" in later["reasons"][-1]
+
+
+def test_a_sound_launch_is_checked_once_and_leaves_no_trace(
+    checked, supervised, workspace, engine, starter
+):
+    server = engine("sound")
+    steps = []
+    supervised.report = lambda progress: steps.append(progress.step)
+    for _ in range(2):
+        state = supervised.start(
+            prepare_launch(workspace, starter, SHORT | {"engine": str(server)}, Task())
+        )
+        assert state.phase is Phase.READY and not state.notices
+        assert supervised.engine.activity().answered == 0
+    assert steps.count(short_check.STEP) == 1 and len(loads(server)) == 2
+
+
+def test_a_build_that_writes_nonsense_gives_way_to_the_earlier_one(
+    checked, supervised, workspace, engine, starter
+):
+    new = engine("new", with_flags(*NONSENSE))
+    for name, server in (("old", engine("old")), ("new", new)):
+        add_program(workspace, server, Task(), name)
+        use_build(workspace, name, Task())
+    state = supervised.start(prepare_launch(workspace, starter, SHORT, Task()))
+    (told,) = state.notices
+    assert "nonsense with the engine new, so Fitroom runs it with the engine old" in told
+    assert "Paris" in answer(state)
+    assert prepare_launch(workspace, starter, SHORT, Task()).engine.name == "old"
+    named = prepare_launch(workspace, starter, SHORT | {"engine": "new"}, Task())
+    assert named.engine.name == "new"
+
+
+def test_only_the_flag_at_fault_goes_and_only_with_consent(checked, run, starter):
+    flags = ("--seed", "1", *NONSENSE)
+    with pytest.raises(FitroomError, match="nonsense with your flag --override-kv") as refusal:
+        run(starter, context=128, raw_flags=flags)
+    assert refusal.value.code == "wrong_answers"
+    agrees = Task(ask=lambda question: Answer(question.choices[0].key))
+    state = run(starter, task=agrees, context=128, raw_flags=flags)
+    assert state.launch.options.raw_flags == ("--seed", "1")
+    assert "Paris" in answer(state)
+
+
+def test_a_model_that_no_launch_makes_better_runs_as_planned(
+    checked, supervised, workspace, llama_server, tiny
+):
+    launch = prepare_launch(workspace, tiny, small_options(llama_server, context=128), Task())
+    state = supervised.start(launch)
+    assert state.phase is Phase.READY and state.launch is launch
+    assert "weak or unusual model" in state.notices[-1]
+    assert not supervised.start(launch).notices
+
+
+def test_crashes_that_no_trial_brings_back_cost_one_setting_for_a_week(
+    rig, supervised, workspace, llama_server, tiny
+):
+    launch = prepare_launch(
+        workspace, tiny, small_options(llama_server, context=128, mtp=2), Task()
+    )
+    state = supervised.start(replace(launch, inherited=frozenset({"mtp"})))
+    for crash in (1, 2):
+        os.kill(state.pid, signal.SIGSEGV)
+        state = supervised.settled(restarts=crash)
+    assert state.phase is Phase.READY and not state.launch.plan.mtp_draft
+    assert "without MTP for a week" in state.notices[-1]
+
+
+def test_an_update_that_writes_nonsense_does_not_become_the_default(
+    checked, rig, releases, workspace, llama_server, starter, tmp_path
+):
+    def publish(tag, before=""):
+        script = {f"llama-{tag}/llama-server": starting(llama_server, before)}
+        releases.add_build(tag, "ubuntu-x64", packed(script))
+        releases.latest = tag
+
+    publish("b19999")
+    old = install_recommended(workspace, Task())
+    model = tmp_path / "model.gguf"  # Under its own name, another test may be running it.
+    model.write_bytes(starter.read_bytes())
+    remember_run(workspace, Request(str(model), SHORT | {"context": 128}))
+    publish("b20000", f'case "$*" in *--alias*) {with_flags(*NONSENSE)};; esac')
+    with pytest.raises(FitroomError, match="writes nonsense on b20000"):
+        update_engine(workspace, Task(), check_update)
+    assert known_builds(workspace)[0].name == old.name
+
+
+@pytest.mark.parametrize("count", range(1, 8))
+def test_the_search_keeps_all_that_is_innocent_and_needs_few_loads(count):
+    for size in (1, 2):
+        for guilty in itertools.combinations(range(count), size):
+            tried = set()
+
+            def works(dropped, guilty=guilty, tried=tried):
+                tried.add(frozenset(dropped))
+                return set(guilty) <= set(dropped)
+
+            assert fewest_needed(range(count), works) == list(guilty)
+            assert len(tried) <= size * (math.ceil(math.log2(count)) + 1)
+
+
+@pytest.mark.parametrize(
+    ("prefill_tps", "decode_tps", "is_past_a_micro_batch"),
+    [(800, 40, True), (350, 20, True), (40, 5, False), (8, 1, False)],
+)
+def test_the_check_fits_ten_seconds_by_the_plan_s_speeds(
+    workspace, tiny, prefill_tps, decode_tps, is_past_a_micro_batch
+):
+    card = Gpu("RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0")
+    machine = Machine(Cpu("Ryzen 5", 6), 32768, 26000, 51.2, (card,))
+    launch = planned(workspace, tiny, {"ubatch": 2048, "mtp": 2}, machine)
+    plan = replace(launch.plan, prefill_tps=prefill_tps, decode_tps=decode_tps)
+    size = short_check.size_for(replace(launch, plan=plan))
+    written = size.answer_tokens + 2 * size.free_tokens
+    assert size.prompt_tokens / prefill_tps + written / decode_tps <= 10
+    assert (size.prompt_tokens > 2048) == is_past_a_micro_batch
+    assert short_check.size_for(replace(launch, plan=replace(plan, decode_tps=0.1))) is None

@@ -8,7 +8,7 @@ import pytest
 from fitroom.core.task import Task
 from fitroom.measuring import prompts
 from fitroom.measuring.exam import examine
-from fitroom.measuring.exam_questions import FACTS, QUESTIONS
+from fitroom.measuring.exam_questions import FACTS, QUESTIONS, TOOL_CALL
 from fitroom.measuring.results import CHECK_TITLES
 from fitroom.net.chat_api.request import ToolCall
 from fitroom.net.chat_api.stream import Written
@@ -57,6 +57,7 @@ def test_the_chat_fills_the_context_with_facts_at_its_start_middle_and_end(conte
     exam, bodies = run(sound, context)
     assert {check.name for check in exam.checks} == CHECK_TITLES.keys()
     assert not failures(exam) and not exam.notes
+    assert "tools" in bodies[-1] and FACTS[0] in chat_text(bodies[-1])
     assert exam.chat_tokens > 0.95 * context - 500
     start, middle, end = places_of_facts(bodies)
     assert start < 0.25 and 0.35 < middle < 0.65 and end > 0.7
@@ -103,6 +104,17 @@ def test_an_engine_without_tools_is_not_failed_for_it():
     assert exam.notes == (
         "A tool call was not tested, because this model or engine takes no tools.",
     )
+
+
+@pytest.mark.parametrize("shows_calls", [True, False])
+def test_a_call_that_comes_as_text_passes_only_if_the_template_knows_no_calls(shows_calls):
+    def answer(body):
+        call = '<tool_call>[{"name": "get_weather", "arguments": {"city": "Lisbon"}}]'
+        return {"content": call} if "tools" in body else sound(body)
+
+    exam, _ = run(answer, shows_calls=shows_calls)
+    assert list(failures(exam)) == (["tool_call"] if shows_calls else [])
+    assert ("judged as text" in "".join(exam.notes)) is not shows_calls
 
 
 def test_an_engine_that_refuses_its_own_garbage_fails_every_test():
@@ -163,4 +175,4 @@ def test_a_written_answer_is_judged(name, text, is_right):
 )
 def test_a_wrong_tool_call_fails(name, arguments):
     written = Written(calls=(ToolCall("a", name, arguments),))
-    assert JUDGES["tool_call"](written).startswith("Its call was wrong")
+    assert TOOL_CALL.judge(written).startswith("Its call was wrong")

@@ -21,6 +21,8 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         server.bodies.append(body)
         characters = sum(len(message["content"]) for message in body["messages"])
+        if server.shows_calls:
+            characters += sum(len(str(each.get("tool_calls", ""))) for each in body["messages"])
         tokens = characters // 4 + 50 * len(body.get("tools", ()))
         if tokens + body["max_tokens"] > server.context:
             self.reply(400, json.dumps({"error": "The prompt exceeds the context length."}))
@@ -44,12 +46,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def chat_only(answer, context=4096, seconds_per_token=0):
+def chat_only(answer, context=4096, seconds_per_token=0, shows_calls=True):
     """Yield the endpoint, and the list of the requests that it gets."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer = answer
         server.context = context
         server.seconds_per_token = seconds_per_token
+        server.shows_calls = shows_calls
         server.bodies = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

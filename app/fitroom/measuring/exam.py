@@ -5,6 +5,7 @@ model's tokeniser nor its speed has to be known. Every question then follows tha
 an engine with a prompt cache does not read again.
 """
 
+import json
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,7 +18,7 @@ from fitroom.core.model import Sampling
 from fitroom.core.server import Endpoint
 from fitroom.core.task import Progress, Task
 from fitroom.measuring import prompts
-from fitroom.measuring.exam_questions import FACTS, QUESTIONS, TOOL_CALL, Question
+from fitroom.measuring.exam_questions import FACTS, QUESTIONS, TOOL_CALL, WRITTEN_CALL, Question
 from fitroom.measuring.results import CHECK_TITLES, Check
 from fitroom.net.chat_api.request import Json
 from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
@@ -30,9 +31,10 @@ _QUESTION_ROOM = 400  # These tokens stay free for a question and its answer.
 _THINKING_TOKENS = 1500
 _USUAL_THINKING_TOKENS = 300
 _TURNS = 12
+_MOST_CHARACTERS_PER_TOKEN = 8
 _SHORTEST_TURN = 100
 _CAUTIOUS_CHARACTERS_PER_TOKEN = 2.8
-_SLOWER_WHEN_FULL = 2  # Writing takes about this much longer at the end of a long chat.
+_TIMED_TOKENS = 8  # Each turn writes these, to show how much the chat has slowed the model.
 _FAULTS_OF_AN_ANSWER = ("server_error", "bad_response", "too_many_calls")
 _LEAD = "Here are some of my notes. I will ask questions later."
 _REPLY = {"role": "assistant", "content": "I have read this part. Please go on."}
@@ -50,7 +52,7 @@ def examine(
 ) -> Exam:
     """Fill the context, or as much of it as `seconds` allows, and ask every question.
 
-    `context` is 0 where it is not known. `decode_tps` tells how long the answers will take.
+    `context` is 0 where it is not known. `decode_tps` is its speed in an empty context.
     """
     deadline = time.monotonic() + seconds
     notes = []
@@ -60,7 +62,7 @@ def examine(
             f"This engine does not say how long its context is, so {context:,} tokens were "
             "assumed. Set the context to test more."
         )
-    chat = _Chat(endpoint, task)
+    chat = _Chat(endpoint, decode_tps, task)
     written_tokens = WRITTEN_TOKENS
     if chat.always_thinks():
         chat.thinking_tokens = min(_THINKING_TOKENS, context // 4)
@@ -68,11 +70,20 @@ def examine(
         task.tell("This model thinks before every answer, so the check may take longer.")
     questions = list(QUESTIONS)
     if not chat.takes_tools():
-        questions.remove(TOOL_CALL)
         notes.append("A tool call was not tested, because this model or engine takes no tools.")
+    elif chat.knows_calls():
+        questions.append(TOOL_CALL)
+    else:
+        questions.append(WRITTEN_CALL)
+        notes.append(
+            "This model's chat template has no form for tool calls, so its call was judged as "
+            "text. Agents may be unable to use its calls."
+        )
     room = context - _QUESTION_ROOM - chat.thinking_tokens
-    answering_s = written_tokens / decode_tps * _SLOWER_WHEN_FULL
-    if not _fill(chat, room, deadline - answering_s, task):
+    began = time.monotonic()
+    is_full = _fill(chat, room, written_tokens, deadline, task)
+    reading_s = time.monotonic() - began
+    if not is_full:
         notes.append(
             f"The time allowed {chat.tokens:,} tokens of the context of {units.tokens(context)}. "
             "Allow more minutes to test all of it."
@@ -80,7 +91,9 @@ def examine(
     checks = []
     for number, question in enumerate(questions):
         task.report(Progress(f"Testing: {CHECK_TITLES[question.name]}", number, len(questions)))
-        check = _test(chat, question)
+        # Tools are described at the start of a prompt, so the engine must read the chat again.
+        is_late = not question.tools or time.monotonic() + reading_s < deadline
+        check = _test(chat, question, is_late)
         if check:
             checks.append(check)
         else:
@@ -96,21 +109,25 @@ def examine(
 class _Chat:
     """The long chat, which learns the model's characters per token as it grows."""
 
-    def __init__(self, endpoint: Endpoint, task: Task) -> None:
+    def __init__(self, endpoint: Endpoint, decode_tps: float, task: Task) -> None:
         self._endpoint = endpoint
         self._task = task
         self._characters = 0
         self.turns: list[Json] = []
         self.tokens = 0
         self.thinking_tokens = 0
+        # These describe the latest turn.
+        self.turn_tokens = 0
+        self.turn_s = 0.0
+        self.decode_tps = decode_tps
 
     def always_thinks(self) -> bool:
         """Return whether the model thinks although it is asked not to."""
-        return bool(self._probe("Say hello.", 8).reasoning.strip())
+        return bool(self._probe((), "Say hello.", _TIMED_TOKENS).reasoning.strip())
 
     def takes_tools(self) -> bool:
         """Return False if the engine refuses tools, or its template leaves them out."""
-        without = self._probe("Say hello.", 1).timings.prompt_tokens
+        without = self._probe((), "Say hello.", 1).timings.prompt_tokens
         try:
             offered = self.ask((), "Say hello.", 1, TOOL_CALL.tools).timings.prompt_tokens
         except FitroomError as error:
@@ -118,6 +135,21 @@ class _Chat:
                 raise
             return "tool" not in error.message.casefold()
         return without is None or offered != without
+
+    def knows_calls(self) -> bool:
+        """Return False if the template leaves out earlier calls. An engine parses none then."""
+        lengths = []
+        for city in ("Rome", "Santa Cruz de Tenerife"):
+            function = {"name": "get_weather", "arguments": json.dumps({"city": city})}
+            call = {"id": "call00001", "type": "function", "function": function}
+            turns: list[Json] = [
+                {"role": "user", "content": "Is it warm?"},
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "tool", "content": "It is warm.", "tool_call_id": call["id"]},
+                {"role": "assistant", "content": "Yes."},
+            ]
+            lengths.append(self._probe(turns, "Thanks.", 1, TOOL_CALL.tools).timings.prompt_tokens)
+        return None in lengths or lengths[0] != lengths[1]
 
     def add_notes(self, tokens: int, fact: str = "") -> None:
         """Have the engine read one more turn of about this length, with a fact inside it."""
@@ -129,15 +161,22 @@ class _Chat:
         if fact:
             paragraphs.insert(len(paragraphs) // 2, fact)
         text = "\n\n".join((_LEAD, *paragraphs))
-        counted = self._probe(text, 1).timings.prompt_tokens
+        began = time.monotonic()
+        timings = self._probe(self.turns, text, _TIMED_TOKENS).timings
+        self.turn_s = time.monotonic() - began
+        if timings.tokens >= _TIMED_TOKENS // 2 and timings.decode_tps:
+            self.decode_tps = timings.decode_tps
         self.turns += [{"role": "user", "content": text}, _REPLY]
         self._characters += len(text + _REPLY["content"])
-        self.tokens = counted or int(self._characters / _CAUTIOUS_CHARACTERS_PER_TOKEN)
+        total = timings.prompt_tokens or int(self._characters / _CAUTIOUS_CHARACTERS_PER_TOKEN)
+        # An engine that drops old turns in silence may count no more than before.
+        self.turn_tokens = max(total - self.tokens, int(len(text) / _MOST_CHARACTERS_PER_TOKEN))
+        self.tokens += self.turn_tokens
 
     def seconds_to_resume(self) -> float:
         """Return how long a question waits, which is long where the engine keeps no prompt."""
         began = time.monotonic()
-        self._probe("Go on.", 1)
+        self._probe(self.turns, "Go on.", 1)
         return time.monotonic() - began
 
     def ask(
@@ -145,7 +184,7 @@ class _Chat:
     ) -> Written:
         """Return an answer of about `tokens` at most, not counting the model's thinking."""
         messages = [*turns, {"role": "user", "content": text}]
-        most = tokens + self.thinking_tokens if tokens > 1 else 1
+        most = tokens + self.thinking_tokens if tokens > _TIMED_TOKENS else tokens
         request = ChatRequest(messages, GREEDY, thinking=False, max_tokens=most, tools=tools)
         written = Written()
         thought_tokens = 0
@@ -158,30 +197,37 @@ class _Chat:
                     break
         return written
 
-    def _probe(self, text: str, tokens: int) -> Written:
+    def _probe(
+        self, turns: Sequence[Json], text: str, tokens: int, tools: Sequence[Json] = ()
+    ) -> Written:
         """Send a turn whose answer is not judged. An engine may refuse to pass on garbage."""
         try:
-            return self.ask(self.turns, text, tokens)
+            return self.ask(turns, text, tokens, tools)
         except FitroomError as error:
             if error.code not in _FAULTS_OF_AN_ANSWER:
                 raise
             return Written()
 
 
-def _fill(chat: _Chat, room: int, deadline: float, task: Task) -> bool:
-    """Grow the chat with a fact at its start, middle and end. Return whether it filled `room`."""
+def _fill(chat: _Chat, room: int, written_tokens: int, deadline: float, task: Task) -> bool:
+    """Grow the chat with a fact at its start, middle and end. Return whether it filled `room`.
+
+    It leaves time to write `written_tokens` before the deadline.
+    """
     first, middle, last = FACTS
     step = "Reading a long chat"
     task.report(Progress(step, 0, room))
-    began = time.monotonic()
+    first_writing_s = written_tokens / chat.decode_tps
     chat.add_notes(max(min(room // _TURNS, 512), 2 * _SHORTEST_TURN), first)
-    turn_s = time.monotonic() - began
-    turn_tokens = chat.tokens
-    rereads = chat.seconds_to_resume() > turn_s * 0.8
+    rereads = chat.seconds_to_resume() > chat.turn_s * 0.8
     has_middle = False
     while True:
-        left_s = deadline - time.monotonic() - (turn_s * len(QUESTIONS) if rereads else 0)
-        affordable = int(left_s * turn_tokens / max(turn_s, 1e-6))
+        answering_s = written_tokens / chat.decode_tps
+        answering_s += chat.turn_s * len(QUESTIONS) if rereads else 0
+        # One more token takes time to read, and it also makes every answer slower.
+        token_s = chat.turn_s / chat.turn_tokens
+        token_s += max(answering_s - first_writing_s, 0) / chat.tokens
+        affordable = int((deadline - time.monotonic() - answering_s) / max(token_s, 1e-9))
         # A turn's length is only estimated, so the last ones aim a little short.
         free = int((room - chat.tokens) * 0.95)
         left = max(min(free, affordable), 0)
@@ -189,29 +235,26 @@ def _fill(chat: _Chat, room: int, deadline: float, task: Task) -> bool:
         tokens = max((chat.tokens + left) // _TURNS, 2 * _SHORTEST_TURN)
         if has_middle and left < 1.5 * tokens:
             chat.add_notes(left, last)
-            return free <= affordable
+            return free <= max(affordable, _SHORTEST_TURN)
         is_middle = not has_middle and chat.tokens + tokens >= left - tokens
-        before = chat.tokens
-        began = time.monotonic()
         chat.add_notes(min(tokens, max(left // 2, _SHORTEST_TURN)), middle if is_middle else "")
-        turn_s = time.monotonic() - began
-        turn_tokens = chat.tokens - before
         has_middle = has_middle or is_middle
 
 
-def _test(chat: _Chat, question: Question) -> Check | None:
+def _test(chat: _Chat, question: Question, is_late: bool) -> Check | None:
     """Return the result, or None if the model was still thinking when its room ran out."""
-    fault = _fault(chat, question, chat.turns if question.is_late else ())
+    fault = _fault(chat, question, chat.turns if is_late else ())
     if fault is None:
         return None
-    if not fault:
-        return Check(question.name, True, question.success)
-    if question.is_late and not question.needs_the_chat:
+    detail = fault or question.success
+    if not is_late:
+        detail += " There was time to ask only in a short chat."
+    elif fault and not question.needs_the_chat:
         # This tells a model that cannot do it from one that loses the skill as a chat grows.
         early = _fault(chat, question, ())
         if early is not None:
-            fault += " It fails in a short chat too." if early else " In a short chat it passes."
-    return Check(question.name, False, fault)
+            detail += " It fails in a short chat too." if early else " In a short chat it passes."
+    return Check(question.name, not fault, detail)
 
 
 def _fault(chat: _Chat, question: Question, turns: Sequence[Json]) -> str | None:

@@ -8,11 +8,11 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fitroom.core.loops import is_looping
-from fitroom.net.chat_api.request import Json
+from fitroom.net.chat_api.request import Json, ToolCall
 from fitroom.net.chat_api.stream import Written
 
 _QUOTED_CHARACTERS = 60
@@ -77,11 +77,6 @@ class Question:
     tools: Sequence[Json] = ()
     needs_the_chat: bool = False
 
-    @property
-    def is_late(self) -> bool:
-        """Tools are described at the start of a prompt, so the long chat would be read again."""
-        return not self.tools
-
 
 def _quoted(text: str) -> str:
     words = " ".join(text.split())
@@ -120,6 +115,16 @@ def _judge_call(written: Written) -> str:
     return f"Its call was wrong: {_quoted(f'{call.name} {call.arguments}')}."
 
 
+def _judge_written_call(written: Written) -> str:
+    """Also accept a call that the engine has passed on as text."""
+    found = re.search(r"\{.*\}", written.content, re.DOTALL)
+    value = _json_object(found[0]) if found else None
+    if written.calls or not value:
+        return _judge_call(written)
+    arguments = json.dumps(value.get("arguments", value.get("parameters")))
+    return _judge_call(Written(calls=(ToolCall("", str(value.get("name")), arguments),)))
+
+
 def _judge_json(written: Written) -> str:
     fenced = re.search(r"```(?:json)?(.*?)```", written.content, re.DOTALL)
     value = _json_object(fenced[1] if fenced else written.content)
@@ -155,10 +160,11 @@ TOOL_CALL = Question(
     "What is the weather in Lisbon right now? Use the tool.",
     100,
     _judge_call,
-    "It called the right tool with the right value, in a short chat.",
+    "It called the right tool with the right value.",
     tools=(_WEATHER_TOOL,),
 )
-# The tool call is last, because its short chat may push the long one out of the engine's cache.
+WRITTEN_CALL = replace(TOOL_CALL, judge=_judge_written_call)
+# One of those two comes after these, because it pushes the long chat out of the engine's cache.
 QUESTIONS = (
     *(
         Question(
@@ -200,5 +206,4 @@ QUESTIONS = (
         _judge_story,
         "It wrote a story without repeating itself.",
     ),
-    TOOL_CALL,
 )

@@ -22,6 +22,7 @@ from fitroom.engines.interface import StartedEngine
 from fitroom.engines.llama_cpp import divergence
 from fitroom.launch.profiles.profile import AUTOMATIC, engine_label
 from fitroom.launch.request import Request
+from fitroom.launch.resolve import plan_launch
 from fitroom.measuring import exam, likeness
 from fitroom.measuring.conditions import watched_conditions
 from fitroom.measuring.hollow_folder import hollow_folder
@@ -138,7 +139,10 @@ def _expected_s(launch: Launch, method: Method, text: Text | None, seconds: floa
     token_s = 1 / (plan.decode_tps or 1)
     written = method.warmup_tokens + method.runs * method.tokens + exam.WRITTEN_TOKENS
     least_s = _load_s(launch) + written * token_s + _reading_s(plan, exam.MIN_CONTEXT)
-    whole_s = least_s + _reading_s(plan, plan.context)
+    # The chat is read again for the tool call, and the answers are slower in a full context.
+    whole_s = least_s + 2 * _reading_s(plan, plan.context)
+    full_tps = plan_launch(launch, context=plan.context, depth=plan.context).plan.decode_tps
+    whole_s += exam.WRITTEN_TOKENS * max(1 / (full_tps or 1) - token_s, 0)
     if text:
         passage_s = _reading_s(plan, likeness.LEAD_TOKENS)
         passage_s += text.positions_each * (token_s + _REQUEST_S)

@@ -32,9 +32,11 @@ def test_a_real_server_is_remembered_only_with_the_right_key(workspace, remote, 
     add_remote(workspace, f"{remote.url}/v1/chat/completions", f" {REMOTE_KEY}\n", Task(), "Attic")
     assert Remote().model_names(workspace, "attic", Task()) == ("far-away",)
     assert REMOTE_KEY not in (workspace.home / "settings.json").read_text()
-    plan = fitroom("plan", "whatever", "--engine", "ATTIC", "--ctx", 9999, "--json").json
+    refused = fitroom("ask", "whatever", "Hi", "--engine", "attic", status=1)
+    assert "no model “whatever”. Its one model is “far-away”" in refused.stderr
+    plan = fitroom("plan", "Far-Away", "--engine", "ATTIC", "--ctx", 9999, "--json").json
     assert (plan["verdict"], plan["context"], plan["devices"]) == ("remote", 2048, [])
-    assert "far-away" in plan["warnings"][0] and "2,048" in plan["warnings"][1]
+    assert "2,048" in plan["warnings"][0]
     remove_remote(workspace, "attic")
     assert REMOTE_KEY not in (workspace.home / "secrets.json").read_text()
 

@@ -2,8 +2,10 @@
 
 import difflib
 from dataclasses import replace
+from pathlib import PureWindowsPath
 
 from fitroom.core.engine import Capabilities, Engine, Traits
+from fitroom.core.errors import FitroomError
 from fitroom.core.model import Model
 from fitroom.core.options import WHOLE_CONTEXT, LaunchOptions
 from fitroom.core.plan import Plan, Verdict
@@ -107,16 +109,27 @@ def _connect(workspace: Workspace, engine: str, task: Task) -> RemoteInfo:
 def _choose(models: tuple[RemoteModel, ...], ref: str) -> tuple[RemoteModel, str]:
     """Return the server's model for `ref`, and a warning or "".
 
-    A name that is not listed is passed on all the same, as providers have unlisted aliases.
+    A server with one model may answer to any name, so there the name must be that model's. One
+    with several chooses by the name, and is given an unlisted one too, as providers have aliases.
     """
     by_name = {model.id.casefold(): model for model in models}
     found = by_name.get(ref.casefold()) or by_name.get(f"{ref.casefold()}:latest")
     if found:
         return found, ""
     if len(models) == 1:
-        return models[0], f"The server has one model, “{models[0].id}”, so that one answers."
+        only = models[0]
+        if ref.casefold() in _short_names(only.id):
+            return only, ""
+        message = f"The server has no model “{ref[:200]}”. Its one model is “{only.id}”."
+        raise FitroomError("model_not_found", message)
     if not models:
         return RemoteModel(ref), ""
     close = difflib.get_close_matches(ref[:200], [model.id for model in models], 3, 0.3)
     hint = f" It has {', '.join(close)}." if close else ""
     return RemoteModel(ref), f"The server does not list “{ref}”.{hint}"
+
+
+def _short_names(listed: str) -> tuple[str, str]:
+    """A server may list a model with its folder or its owner, and with its file's ending."""
+    name = PureWindowsPath(listed).name.casefold()
+    return name, name.removesuffix(".gguf")

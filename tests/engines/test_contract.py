@@ -10,12 +10,13 @@ from fitroom.core.cancel import Cancel
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.server import Phase
 from fitroom.core.task import Task
+from fitroom.engine_setup.commands import add_command
 from fitroom.engines.remote.server import connect
 from fitroom.launch.request import Request
 from fitroom.launch.server_settings import Overrides
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
-from tests.fixtures.other_engines import FP8, REMOTE_KEY
+from tests.fixtures.other_engines import FP8, REMOTE_KEY, plain_command
 from tests.fixtures.serving import is_gone, prepare_launch, small_options
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -29,7 +30,7 @@ class Subject:
     foreign_pid: int | None = None  # of a server that was there before us
 
 
-@pytest.fixture(params=["llama.cpp", "ollama", "remote", "vllm"])
+@pytest.fixture(params=["llama.cpp", "ollama", "remote", "vllm", "command"])
 def target(request, tiny, monkeypatch):
     need = request.getfixturevalue
     if request.param == "llama.cpp":
@@ -42,6 +43,9 @@ def target(request, tiny, monkeypatch):
         monkeypatch.setenv("FITROOM_REMOTE_KEY", REMOTE_KEY)
         remote = need("remote")
         return Subject("far-away", {"engine": remote.url}, "llama.cpp", remote.process.pid)
+    if request.param == "command":
+        add_command(need("workspace"), plain_command(need("llama_server")), Task(), "plain")
+        return Subject(str(tiny), {"engine": "plain", "context": 2048}, "llama.cpp")
     need("vllm")
     return Subject(FP8, {"engine": "vllm"}, "vllm")
 

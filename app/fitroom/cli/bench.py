@@ -20,6 +20,7 @@ from fitroom.client.client import Client
 from fitroom.core.options import OPTIONS, GivenOptions
 from fitroom.core.task import Task
 from fitroom.launch.request import Request
+from fitroom.launch.shell import OWN_SHELL, quote_word
 from fitroom.measuring.results import Result, Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.storage.workspace import Workspace
@@ -112,6 +113,7 @@ def command(
         _print_history(results)
     else:
         _print_results(results)
+        _print_outcome(workspace, results)
     if export:
         export_results(results, export)
 
@@ -160,6 +162,24 @@ def _print_results(results: Sequence[Result]) -> None:
     lines = [f"\n{first.name}: {first.method}."]
     lines += dict.fromkeys(f"{result.engine}: {result.settings_text}" for result in results)
     lines += dict.fromkeys(note for result in results for note in result.measurement.notes)
+    click.echo(printable("\n".join(lines)))
+
+
+def _print_outcome(workspace: Workspace, results: Sequence[Result]) -> None:
+    from fitroom.tuning.engine_choice import can_be_default, outcome_of
+
+    outcome = outcome_of(results)
+    if outcome is None:
+        return
+    lines = ["", outcome.sentence]
+    winner = outcome.winner
+    if winner and can_be_default(workspace, winner.engine):
+        model = quote_word(winner.model, OWN_SHELL)
+        lines += [
+            "An engine can be fast because it skips work, so compare its answers first:",
+            f"  fitroom check {model} --against {winner.engine}",
+            f"  fitroom engine use {winner.engine} --model {model}",
+        ]
     click.echo(printable("\n".join(lines)))
 
 

@@ -1,7 +1,8 @@
-"""fitroom engine: list, install and choose llama.cpp builds, and name other servers."""
+"""fitroom engine: list, install and choose llama.cpp builds, and add other engines."""
 
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from fitroom.core.engine import Engine
 from fitroom.core.task import Task
 from fitroom.engine_setup import builds as engine_list
 from fitroom.engine_setup.builds import FACTS, INSTALLABLE, BuildRow
+from fitroom.engines.command.backend import Command
+from fitroom.engines.command.saved import saved_commands
 from fitroom.engines.llama_cpp.identity import NAME as LLAMA_CPP
 from fitroom.engines.names import is_address
 from fitroom.engines.registry import known_engines
@@ -158,11 +161,33 @@ def update(workspace: Workspace, check: bool, as_json: bool) -> None:
 
 @command.command()
 @click.argument("name")
+@click.option("--model", help="For this model only. The name llama.cpp undoes that.")
 @json_option
 @click.pass_obj
-def use(workspace: Workspace, name: str, as_json: bool) -> None:
-    """Make a build the default."""
-    _change(workspace, lambda task: engine_list.use_build(workspace, name, task), as_json)
+def use(workspace: Workspace, name: str, model: str | None, as_json: bool) -> None:
+    """Make a build the default, or make an engine the default for one model."""
+    saved = saved_commands(workspace).get(name.strip().casefold())
+    if saved and not model:
+        model = saved.model
+        if not model:
+            raise click.UsageError("A command engine is chosen for one model. Add --model MODEL.")
+    if model:
+        _use_for_model(workspace, name, model, as_json)
+    else:
+        _change(workspace, lambda task: engine_list.use_build(workspace, name, task), as_json)
+
+
+def _use_for_model(workspace: Workspace, name: str, model: str, as_json: bool) -> None:
+    from fitroom.client.client import Client
+    from fitroom.tuning.engine_choice import use_for_model
+
+    with terminal_task() as task, closing(Client(workspace)) as client:
+        profile = use_for_model(client, model, name, task)
+    if as_json:
+        print_json({"name": name, "model": model, "profile": profile and profile.name})
+        return
+    how = f"the profile “{profile.name}”" if profile else "the automatic plan"
+    click.echo(printable(f"From its next start, {model} runs on {name}, with {how}."))
 
 
 @command.command()
@@ -174,15 +199,43 @@ def rollback(workspace: Workspace, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("target", metavar="PROGRAM_OR_URL")
+@click.argument("target", metavar="[PROGRAM_OR_URL]", required=False)
+@click.option(
+    "--command",
+    "command_line",
+    metavar="TEXT",
+    help="Any engine's command line, with {model}, {port}, {context} and {key} in it.",
+)
+@click.option("--model", help="The only model that the command runs, if it has no {model}.")
+@click.option("--replace", "overwrite", is_flag=True, help="Replace the command of that name.")
 @click.option("--name", help="What --engine is to call it.")
 @click.option(
     "--key", "has_key", is_flag=True, help="Ask for the server's API key, or read it from a pipe."
 )
 @json_option
 @click.pass_obj
-def add(workspace: Workspace, target: str, name: str | None, has_key: bool, as_json: bool) -> None:
-    """Add your own llama-server, a fork's, or any server that speaks OpenAI's protocol."""
+def add(
+    workspace: Workspace,
+    target: str | None,
+    command_line: str | None,
+    model: str | None,
+    overwrite: bool,
+    name: str | None,
+    has_key: bool,
+    as_json: bool,
+) -> None:
+    """Add your own llama-server, a server's address, or any engine's command line."""
+    if command_line is not None:
+        if target:
+            raise click.UsageError("Put the whole command in quotes after --command.")
+        if has_key:
+            raise click.UsageError("Fitroom makes a command's key. Write {key} in the command.")
+        _add_command(workspace, command_line, name, model, overwrite, as_json)
+        return
+    if target is None:
+        raise click.UsageError("Give a program, an address, or --command.")
+    if model or overwrite:
+        raise click.UsageError("--model and --replace go with --command.")
     if not is_address(target):
         _change(
             workspace, lambda t: engine_list.add_program(workspace, Path(target), t, name), as_json
@@ -199,6 +252,28 @@ def add(workspace: Workspace, target: str, name: str | None, has_key: bool, as_j
         click.echo(f"Added. Use it with --engine {remote.name}. {remote.privacy}")
 
 
+def _add_command(
+    workspace: Workspace,
+    text: str,
+    name: str | None,
+    model: str | None,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    from fitroom.engine_setup.commands import add_command
+
+    with terminal_task() as task:
+        added = add_command(workspace, text, task, name, model, Path.cwd(), overwrite)
+    if as_json:
+        print_json(added)
+        return
+    sentence = (
+        f"Added. Use it with --engine {added.name}, or compare it with llama.cpp: "
+        f"`fitroom bench MODEL --against {added.name}`."
+    )
+    click.echo(printable("\n".join((sentence, *added.notes))))
+
+
 def _read_key() -> str:
     if sys.stdin.isatty():
         return str(click.prompt("API key", hide_input=True, err=True))
@@ -210,12 +285,16 @@ def _read_key() -> str:
 @json_option
 @click.pass_obj
 def remove(workspace: Workspace, name: str, as_json: bool) -> None:
-    """Delete a build that Fitroom installed, or forget a program or a server of yours."""
+    """Delete a build that Fitroom installed, or forget a program, a command or a server."""
     deleted = False
     if Remote().claims(workspace, name):
         from fitroom.engine_setup.remotes import remove_remote
 
         remove_remote(workspace, name)
+    elif Command().claims(workspace, name):
+        from fitroom.engine_setup.commands import remove_command
+
+        remove_command(workspace, name)
     else:
         with terminal_task() as task:
             deleted = engine_list.remove_build(workspace, name, task).ours

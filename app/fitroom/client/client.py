@@ -381,7 +381,7 @@ class Client:
             return earlier.request
         may_be_an_id = not ({"/", "\\"} & set(request.ref) or request.ref == "starter")
         if may_be_an_id and not os.path.exists(request.ref):  # noqa: PTH110 (It never raises.)
-            is_ours = backend_for(self.workspace, request.engine).traits.tunable
+            is_ours = backend_for(self.workspace, request.engine).traits.serves_our_files
             named = self._identify(request.ref, task) if is_ours else None
             if named:
                 return replace(request, ref=named.ref)

@@ -15,6 +15,11 @@ class Traits:
     fetches_models: bool = False  # it downloads models itself, so there is nothing for us to pull
     checks_images: bool = False  # it refuses images that it cannot see, so any may be sent
 
+    @property
+    def serves_our_files(self) -> bool:
+        """Whether it runs the models of our library, behind our port."""
+        return not (self.has_own_address or self.fetches_models)
+
 
 @dataclass(frozen=True)
 class Capabilities:

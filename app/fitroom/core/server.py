@@ -50,7 +50,7 @@ class Endpoint:
     url: str  # the root, without /v1
     api_key: str = field(repr=False)
     model: str  # the name that requests give
-    dialect: str = "llama.cpp"  # or ollama, vllm, openai
+    dialect: str = "llama.cpp"  # or ollama, vllm, local, openai
     api_path: str = "/v1"
 
     @property

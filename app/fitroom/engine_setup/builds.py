@@ -10,6 +10,7 @@ from fitroom.core.errors import FitroomError
 from fitroom.core.machine import short_name
 from fitroom.core.options import LaunchOptions
 from fitroom.core.task import Task
+from fitroom.engines.command.saved import saved_commands
 from fitroom.engines.llama_cpp.assets import BACKENDS
 from fitroom.engines.llama_cpp.builds import (
     Build,
@@ -202,6 +203,7 @@ def _taken_names(workspace: Workspace) -> set[str]:
         BuildSource.CONDA,
         "system",
         *remotes,
+        *saved_commands(workspace),
         *(b.name for b in known_builds(workspace)),
     }
 

@@ -3,6 +3,7 @@
 from fitroom.core.engine import Engine
 from fitroom.core.task import Task
 from fitroom.engines.base import Backend, KnownEngine
+from fitroom.engines.command.backend import Command
 from fitroom.engines.llama_cpp.backend import LlamaCpp
 from fitroom.engines.ollama.backend import Ollama
 from fitroom.engines.remote.backend import Remote
@@ -10,7 +11,7 @@ from fitroom.engines.vllm.backend import Vllm
 from fitroom.storage.workspace import Workspace
 
 # The first to claim an engine gets it. llama.cpp claims any, and so comes last.
-BACKENDS: tuple[Backend, ...] = (Ollama(), Vllm(), Remote(), LlamaCpp())
+BACKENDS: tuple[Backend, ...] = (Ollama(), Vllm(), Remote(), Command(), LlamaCpp())
 
 
 def backend_for(workspace: Workspace, engine: str | None) -> Backend:

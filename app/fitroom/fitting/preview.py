@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fitroom.core.server import Launch
 from fitroom.core.task import Task
+from fitroom.engines.command.published import published_lead
 from fitroom.engines.registry import backend_of
 from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.request import Request
@@ -27,6 +28,9 @@ class PlanPreview:
         advice = backend_of(launch.engine).update_advice(launch)
         if advice and advice not in launch.plan.warnings:
             held_back = (*held_back, advice)
+        lead = published_lead(launch)
+        if lead:
+            held_back = (*held_back, lead)
         return cls(launch, command_of(launch), longest, held_back, advice)
 
 

@@ -1,6 +1,9 @@
 """Live figures for the gauges. Reading them starts no process."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -30,10 +33,28 @@ def swap_used_mib() -> int:
 
 def process_memory_mib(pid: int) -> int | None:
     """Resident memory, with the mapped part of the model that has been read."""
-    try:
-        return psutil.Process(pid).memory_info().rss // MIB
-    except psutil.Error:
-        return None
+    return sum(memory.rss for memory in _family_memory(pid)) // MIB or None
+
+
+def unavailable_mib(pid: int) -> int:
+    """Return the part of a process's RAM that the system does not already count as available."""
+    total = 0
+    for memory in _family_memory(pid):
+        total += memory.rss
+        if sys.platform == "linux":  # Only Linux counts a mapped file as available.
+            total -= memory.shared
+    return total // MIB
+
+
+def _family_memory(pid: int) -> list[Any]:
+    """An engine may be a script or a front end, whose children hold the model."""
+    found = []
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        for member in (process, *process.children(recursive=True)):
+            with suppress(psutil.Error, OSError):
+                found.append(member.memory_info())
+    return found
 
 
 def _reading(gpu: Gpu) -> GpuReading:

@@ -1,15 +1,12 @@
 """How much memory a plan may count on, given the models that leave and those that stay."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-import psutil
 
 from fitroom.core.machine import Machine
 from fitroom.core.measurement import DeviceHeld
 from fitroom.core.server import Launch
-from fitroom.core.units import MIB
+from fitroom.hardware.readings import unavailable_mib
 
 
 @dataclass(frozen=True)
@@ -55,13 +52,13 @@ def _without(machine: Machine, use: MemoryUse) -> Machine:
         # No more can come back than was free before it started, unless another program has left.
         most = max(free_before.get(gpu.id, 0), gpu.free_mib + logged.get(gpu.id, 0))
         gpus.append(replace(gpu, free_mib=min(gpu.free_mib + ours, most, gpu.vram_mib)))
-    ram_free_mib = min(machine.ram_free_mib + _unavailable_mib(use.pid), machine.ram_mib)
+    ram_free_mib = min(machine.ram_free_mib + unavailable_mib(use.pid), machine.ram_mib)
     return replace(machine, gpus=tuple(gpus), ram_free_mib=ram_free_mib)
 
 
 def _with_all_of(machine: Machine, use: MemoryUse) -> Machine:
     """Take away what looks free and is not: mapped weights, and what a load has yet to take."""
-    taken_mib = 0 if use.pid is None else _unavailable_mib(use.pid)
+    taken_mib = 0 if use.pid is None else unavailable_mib(use.pid)
     more_ram_mib = max(use.launch.plan.ram_used_mib - taken_mib, 0)
     machine = replace(machine, ram_free_mib=max(machine.ram_free_mib - more_ram_mib, 0))
     if not use.is_loading:
@@ -73,14 +70,3 @@ def _with_all_of(machine: Machine, use: MemoryUse) -> Machine:
         more_mib = max(planned.get(gpu.id, 0) - logged.get(gpu.id, 0), 0)
         gpus.append(replace(gpu, free_mib=max(gpu.free_mib - more_mib, 0)))
     return replace(machine, gpus=tuple(gpus))
-
-
-def _unavailable_mib(pid: int) -> int:
-    """Return the part of a process's RAM that the system does not already count as available."""
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except (psutil.Error, OSError):
-        return 0
-    if sys.platform == "linux":  # Only Linux counts a mapped file as available.
-        return (memory.rss - memory.shared) // MIB
-    return memory.rss // MIB

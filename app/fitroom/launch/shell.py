@@ -49,17 +49,19 @@ def _for_powershell(word: str) -> str:
     return "'" + re.sub("(['‘’‚‛])", r"\1\1", word) + "'"  # curly quotes count as quotes too
 
 
+def quote_word(word: str, shell: str) -> str:
+    """Quote one word, where it needs that, for `sh` or `powershell`."""
+    return _for_powershell(word) if shell == "powershell" else shlex.quote(word)
+
+
 def write_command(argv: Sequence[str], shell: str) -> str:
     """Format a command with one flag a line, for `sh` (also bash and zsh) or `powershell`."""
-    quote, lead, joint = {
-        "sh": (shlex.quote, "", " \\\n  "),
-        "powershell": (_for_powershell, "& ", " `\n  "),
-    }[shell]
+    lead, joint = {"sh": ("", " \\\n  "), "powershell": ("& ", " `\n  ")}[shell]
     lines: list[list[str]] = [[]]
     for word in argv:
         if re.match(r"--?[A-Za-z]", word):
             lines.append([])
-        lines[-1].append(quote(word))
+        lines[-1].append(quote_word(word, shell))
     return lead + joint.join(" ".join(line) for line in lines if line)
 
 

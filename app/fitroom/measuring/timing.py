@@ -241,6 +241,11 @@ def summarise(runs: Sequence[Timings], depth: int = 0, peaks: Peaks | None = Non
     notes: tuple[str, ...] = ()
     if not any(run.prefill_tps for run in runs):
         notes = ("This engine reports no timings, so Fitroom's clock took them.",)
+    if not any(run.prompt_tokens for run in runs):
+        notes += (
+            "This engine does not count its tokens, so each piece of its answer was taken for one. "
+            "If it sends several at once, it is faster than shown.",
+        )
     return Measurement(
         decode_tps=statistics.median(speeds),
         prefill_tps=_median(prefill_tps(run, depth) for run in runs),

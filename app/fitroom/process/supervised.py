@@ -21,6 +21,7 @@ _CHUNK_BYTES = 32_768
 _FLOOD_BYTES = 4_096
 _LONGEST_PAUSE_S = 0.01
 _GRACE_S = 2.0
+_DYING_S = 30
 _SLICES = 20
 _DETAIL_LINES = 12
 
@@ -42,11 +43,12 @@ class SupervisedProcess:
         log: EngineLog,
         extra_env: Mapping[str, str] | None = None,
         on_lines: Callable[[list[str]], object] = lambda lines: None,
+        folder: str | None = None,
     ) -> None:
         """Start the process.
 
         Pass secrets in `extra_env`, not in `argv`. `on_lines` is called with new output, on the
-        thread that reads it.
+        thread that reads it. It runs in `folder`, or else in the caller's.
         """
         self.argv = tuple(argv)
         self.log = log
@@ -58,9 +60,13 @@ class SupervisedProcess:
             "stdout": subprocess.PIPE,
             "stderr": subprocess.STDOUT,
         }
+        options = child_options(extra_env) | pipes
+        if folder:
+            options["cwd"] = folder
+        self._descendants: set[psutil.Process] = set()  # All that may still be running.
         self._guardian = Guardian()
         try:
-            self._child = self._guardian.spawn(argv, child_options(extra_env) | pipes)
+            self._child = self._guardian.spawn(argv, options)
         except (OSError, ValueError) as error:
             self._guardian.close()
             cause = getattr(error, "strerror", None) or error
@@ -86,12 +92,17 @@ class SupervisedProcess:
 
     def listens_on(self, port: int) -> bool:
         """Return whether this process, or one that it started, listens on the port."""
+        return any(found == port for _, found in self.listeners())
+
+    def listeners(self) -> list[tuple[str, int]]:
+        """Return each address and port on which this process and its descendants listen."""
+        listeners = []
         for process in self._family():
             with suppress(psutil.Error, OSError):
                 for found in process.net_connections("tcp"):
-                    if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
-                        return True
-        return False
+                    if found.status == psutil.CONN_LISTEN:
+                        listeners.append((found.laddr.ip, found.laddr.port))
+        return listeners
 
     def effort(self) -> Effort:
         """Return the CPU time and loaded bytes of this process and its descendants."""
@@ -109,13 +120,15 @@ class SupervisedProcess:
         """Ask the process to stop, kill it after a grace period, and wait for its last output."""
         with self._stopping:
             if self._child.poll() is None:
+                self._family()  # Once it has gone, its descendants can no longer be found.
                 self._guardian.ask_to_stop()
                 with suppress(subprocess.TimeoutExpired):
                     self._child.wait(_GRACE_S)
             self._guardian.close()
             self._child.kill()  # in case it left its group
             with suppress(subprocess.TimeoutExpired):  # a driver can hold a process for ever
-                self._child.wait(30)
+                self._child.wait(_DYING_S)
+            self._end_descendants()
             # Wait in slices, so that one stall of our own process cannot use up the whole wait.
             for _ in range(_SLICES):
                 self._reader.join(_GRACE_S / _SLICES)
@@ -124,8 +137,21 @@ class SupervisedProcess:
         if self._child.returncode is None:
             with suppress(psutil.Error):
                 process = psutil.Process(self.pid)
-                return [process, *process.children(recursive=True)]
+                children = process.children(recursive=True)
+                self._descendants = {*children, *filter(_is_alive, self._descendants)}
+                return [process, *self._descendants]
         return []
+
+    def _end_descendants(self) -> None:
+        """Kill those that have left the guardian's group, and wait until all have let go."""
+        remaining = self._descendants
+        self._descendants = set()
+        for process in remaining:
+            with suppress(psutil.Error, OSError):
+                process.kill()  # psutil first makes sure that the id has not been reused.
+        deadline = time.monotonic() + _DYING_S
+        while any(map(_is_alive, remaining)) and time.monotonic() < deadline:
+            time.sleep(_LONGEST_PAUSE_S)
 
     def _drain(self) -> None:
         assert self._child.stdout is not None
@@ -146,6 +172,16 @@ class SupervisedProcess:
         lines = self.log.write(output.decode(errors="replace"))
         if lines:
             self._on_lines(lines)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A zombie holds its memory and its ports until the last of its threads has ended."""
+    try:
+        if not process.is_running():
+            return False
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except (psutil.Error, OSError):
+        return False
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,10 @@ def masked(text: str) -> str:
 
 
 def without_secret_flags(value: Any) -> Any:
-    """Drop each such flag and its value from any list of words in a JSON value."""
+    """Drop each such flag and its value from any list of words in a JSON value.
+
+    The placeholder {key} in an engine's command is no secret, so it stays.
+    """
     if isinstance(value, dict):
         return {key: without_secret_flags(item) for key, item in value.items()}
     if not isinstance(value, list):
@@ -26,6 +29,8 @@ def without_secret_flags(value: Any) -> Any:
         flag = re.fullmatch(rf"{_FLAG}(=.*)?", item) if isinstance(item, str) else None
         if flag is None:
             kept.append(without_secret_flags(item))
-        elif not flag[1]:
-            next(remaining, None)
+        elif flag[1] == "={key}":
+            kept.append(item)
+        elif not flag[1] and next(remaining, None) == "{key}":
+            kept += [item, "{key}"]
     return kept

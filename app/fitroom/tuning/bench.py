@@ -24,6 +24,7 @@ from fitroom.measuring.timing import Method, measure_each
 from fitroom.models.find import find_model, list_quants
 from fitroom.models.names import comparable_name
 from fitroom.storage.workspace import Workspace
+from fitroom.tuning.engine_choice import first_contestant
 from fitroom.tuning.profiles.book import open_target, profiles_of
 
 _SWEEP_SHARES = (8, 4, 2)  # the context over each of these, between empty and full
@@ -147,6 +148,8 @@ def _contestants(client: Client, asked: BenchmarkRequest, task: Task) -> list[Co
         if len(names) == 1:
             task.tell("This model has no profiles yet. Tune it, or make one, to compare.")
         return [Contestant(replace(request, profile=name), name) for name in names]
+    if asked.rivals:
+        request = first_contestant(client, request, asked.rivals, task)
     return [Contestant(each) for each in (request, *asked.rivals)]
 
 

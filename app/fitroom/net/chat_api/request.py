@@ -60,6 +60,10 @@ def _template_switch(thinking: bool) -> Json:
     return {"chat_template_kwargs": {"enable_thinking": thinking}}
 
 
+def _both_switches(thinking: bool) -> Json:
+    return {**_template_switch(thinking), **({} if thinking else {"reasoning_effort": "none"})}
+
+
 _COMMON = ("temperature", "top_p", "presence_penalty")
 _USAGE = {"stream_options": {"include_usage": True}}
 _RESUME = {"continue_final_message": True, "add_generation_prompt": False}
@@ -80,6 +84,8 @@ _DIALECTS = {
     ),
     # Ollama refuses to switch thinking on for a model without it, and it is on by default.
     "ollama": Dialect(_USAGE, _COMMON, lambda on: {} if on else {"reasoning_effort": "none"}, None),
+    # Engines on this computer that we do not know. They differ in how thinking is switched off.
+    "local": Dialect(_USAGE, (*_COMMON, "top_k"), _both_switches, None),
     "openai": Dialect(_USAGE, _COMMON, lambda on: {}, None),
 }
 

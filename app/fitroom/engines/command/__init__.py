@@ -1,0 +1,1 @@
+"""Engines that Fitroom knows only by their command lines."""

@@ -1,11 +1,14 @@
 import pytest
 from PySide6.QtWidgets import QLineEdit, QPlainTextEdit
 
+from fitroom.cli.main import run_command
 from fitroom.core.server import Phase
+from fitroom.core.task import Task
 from fitroom.engines.llama_cpp.builds import CHECKED_BUILD
 from fitroom.launch.server_settings import ServerSettings
 from fitroom.ui.kit.dialogs import QuestionDialog
-from tests.fixtures.other_engines import REMOTE_KEY
+from tests.fixtures.other_engines import PLAIN_ENGINE, REMOTE_KEY
+from tests.fixtures.serving import prepare_launch
 
 
 @pytest.fixture
@@ -50,6 +53,38 @@ def test_a_remote_server_is_added_tested_and_run(window, page, user, remote):
     user.waits(lambda: window.page_name == "chat")
     state = window.runtime.client.state.value
     assert (state.phase, state.endpoint.url) == (Phase.READY, remote.url)
+
+
+def test_a_command_is_added_changed_compared_and_chosen(window, page, user, llama_server, tiny):
+    for arguments in (
+        ("engine", "add", llama_server),
+        ("models", "add", tiny),
+        ("profile", "create", tiny, "Small", "--ctx", 1024, "--threads", 1, "--default"),
+    ):
+        assert run_command(list(map(str, arguments))) == 0
+    window.show_page("engines", "commands")
+    command = named(page, QPlainTextEdit, "Command line")
+    command.setPlainText(f"{PLAIN_ENGINE} --model {{model}}")
+    named(page, QLineEdit, "Engine's name").setText("rival")
+    user.presses("Add")
+    user.reads("Write {port} where")
+    command.setPlainText(f"{command.toPlainText()} --port {{port}} --key {{key}}")
+    user.presses("Add")
+    user.reads("Its key is on its command line")
+    user.presses("Edit")
+    command.setPlainText("PLAIN_KEY={key} " + command.toPlainText().replace("--key {key}", ""))
+    user.presses("Save")
+    user.waits(lambda: "Its key is on its command line" not in user.text())
+
+    user.presses("Compare with llama.cpp")
+    bench = window.page("tune").bench
+    user.waits(lambda: bench.rival.isVisible() and bench.rival.currentText() == "rival")
+    bench.runs.setValue(1)
+    bench.tokens.setValue(8)
+    user.presses("Measure")
+    user.presses("Use rival for this model")
+    user.reads("From its next start, this model runs on rival.")
+    assert prepare_launch(window.runtime.workspace, tiny, {}, Task()).engine.name == "rival"
 
 
 def test_vllm_is_planned_and_exported_without_being_installed(window, page, user, cards):

@@ -141,7 +141,7 @@ def _split(text: str) -> tuple[dict[str, str], list[str]]:
                 f"{_NO_SHELL}, so nothing would fill in {word.split(MARK)[1][:60]}. Write its "
                 "value, or put it in single quotes to pass it on as it stands."
             )
-    variables = {}
+    variables: dict[str, str] = {}
     while words:
         assignment = _ASSIGNMENT.fullmatch(words[0])
         if assignment is None:

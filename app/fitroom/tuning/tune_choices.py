@@ -19,11 +19,17 @@ class TunableModel:
 
 @dataclass(frozen=True)
 class Choices:
-    models: tuple[TunableModel, ...]  # the one that runs, or ran last, comes first
+    models: tuple[TunableModel, ...]
     engines: tuple[str, ...]
 
 
 def tune_choices(client: Client, task: Task) -> Choices:
+    engines = tuple(engine.name for engine in known_engines(client.workspace, task))
+    return Choices(tunable_models(client, task), engines)
+
+
+def tunable_models(client: Client, task: Task) -> tuple[TunableModel, ...]:
+    """Return the models that are ready to run. The one that runs, or ran last, comes first."""
     workspace = client.workspace
     models = {}
     launch = client.state.value.launch
@@ -38,4 +44,4 @@ def tune_choices(client: Client, task: Task) -> Choices:
         models.setdefault(entry.model.ref, TunableModel(entry.title, entry.model.ref))
     if last and not launch and last.ref not in models and Path(last.ref).is_file():
         models = {last.ref: TunableModel(Path(last.ref).stem, last.ref)} | models
-    return Choices(tuple(models.values()), tuple(e.name for e in known_engines(workspace, task)))
+    return tuple(models.values())

@@ -29,6 +29,9 @@ class Shell(Protocol):
     def show_source(self, source: str) -> None:
         """Open the Models page on a repository, a folder or a file."""
 
+    def compare_engine(self, ref: str, engine: str) -> None:
+        """Open the Tune page, ready to measure this model on this engine and on the usual one."""
+
     def run(self, ref: str, given: GivenOptions, profile: str | None = None) -> None:
         """Install, download and launch as needed, with progress and Cancel; then open Chat."""
 

@@ -121,6 +121,9 @@ class MainWindow(QWidget):
     def show_source(self, source: str) -> None:
         self._open("models").open_source(source)
 
+    def compare_engine(self, ref: str, engine: str) -> None:
+        self._open("tune").compare_engine(ref, engine)
+
     def _open(self, name: str) -> Any:
         self.show_page(name)
         return self.page(name)

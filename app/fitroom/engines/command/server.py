@@ -22,7 +22,7 @@ from fitroom.engines.command.memory import MemoryRecords, MemoryWatch, SeenMemor
 from fitroom.engines.command.saved import SavedCommand
 from fitroom.engines.interface import ServeOptions
 from fitroom.engines.llama_cpp.command import with_openable_paths
-from fitroom.engines.remote.server import RemoteModel, connect
+from fitroom.engines.remote.server import RemoteInfo, RemoteModel, connect
 from fitroom.net.chat_api.stream import ChatRequest, stream_chat
 from fitroom.net.http import session
 from fitroom.net.ports import LOOPBACK, http_url
@@ -36,6 +36,7 @@ _SIGKILL = 9
 # Answering our own checks costs a little, so only steps of these sizes count as work.
 _WORK_CPU_S = 10
 _WORK_BYTES = 16 * units.MIB
+_LOADING_STATUSES = (None, 500, 502, 503, 504)
 _NOT_YET = ("unreachable", "timeout", "stream_cut", "server_busy", "rate_limited")
 _FIRST_REQUEST = ChatRequest(
     [{"role": "user", "content": "Hello"}], Sampling(0.7, 0.8, 20, 0, 0), False, max_tokens=1
@@ -112,7 +113,7 @@ class CommandServer:
             self._looked_at = time.monotonic()
             self._memory.read_ram(self.pid)
             self._work = self._work_done()
-        hung = self._watchdog.check(self._work, False, lambda: self._health(task) is not None)
+        hung = self._watchdog.check(self._work, False, lambda: self._is_alive(task))
         if hung:
             hung.detail = ""  # It would go to Fitroom's log, and the engine's may quote a prompt.
         return hung
@@ -149,9 +150,9 @@ class CommandServer:
 
     def _answers_first_request(self, task: Task) -> bool:
         """Only a written token shows that the model is loaded. Many servers are healthy sooner."""
-        health = self._health(task)
-        if health is None or health in (500, 502, 503, 504):
-            return False
+        for route in ("/health", "/v1/models"):
+            if self._status("GET", route, self.endpoint.api_key, task) in _LOADING_STATUSES:
+                return False
         try:
             self._identify(task)
             if self._launch.known_shape.purpose == "chat":
@@ -174,7 +175,7 @@ class CommandServer:
         except FitroomError as error:
             if error.code not in ("server_error", "bad_response"):
                 raise
-            raise FitroomError("server_busy", error.message) from error
+            found = RemoteInfo(self.endpoint.api_url)  # It keeps no list that we can read.
         served = self._own_model(found.models)
         self._stated_context = served.context
         dialect = "llama.cpp" if found.dialect == "llama.cpp" else DIALECT
@@ -225,9 +226,9 @@ class CommandServer:
             findings.append(f"{self._name} has a context of {stated:,} tokens, not {planned:,}.")
         return findings
 
-    def _health(self, task: Task) -> int | None:
-        """Any status shows that it is alive, even that of a server without this route."""
-        return self._status("GET", "/health", self.endpoint.api_key, task)
+    def _is_alive(self, task: Task) -> bool:
+        """Any status will do, even that of a server without this route."""
+        return self._status("GET", "/health", self.endpoint.api_key, task) is not None
 
     def _status(self, method: str, route: str, key: str, task: Task) -> int | None:
         body = {"model": self.endpoint.model, "messages": _FIRST_REQUEST.messages, "max_tokens": 1}

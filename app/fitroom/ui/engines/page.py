@@ -3,6 +3,7 @@
 from PySide6.QtWidgets import QWidget
 
 from fitroom.ui.engines.builds import BuildsTab
+from fitroom.ui.engines.commands import CommandsTab
 from fitroom.ui.engines.ollama import OllamaTab
 from fitroom.ui.engines.remote import RemoteTab
 from fitroom.ui.engines.vllm import VllmTab
@@ -16,6 +17,7 @@ _TABS = {
     "ollama": ("Ollama", OllamaTab),
     "vllm": ("vLLM", VllmTab),
     "remote": ("Remote servers", RemoteTab),
+    "commands": ("Any other engine", CommandsTab),
     "workers": ("Several computers", WorkersTab),
 }
 

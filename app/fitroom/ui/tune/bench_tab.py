@@ -29,6 +29,7 @@ from fitroom.ui.kit.widgets import (
     scrolling,
 )
 from fitroom.ui.tune.context import TuneContext
+from fitroom.ui.tune.engine_outcome import EngineOutcome
 from fitroom.ui.tune.inputs import Picker, number
 from fitroom.ui.tune.results_view import METRICS, ResultsView, local_time
 
@@ -56,13 +57,14 @@ class BenchTab(QWidget):
         self._reading = Job(self, context.banner.fail)
         self._writing = Job(self, context.banner.fail)
         self.view = ResultsView()
+        self.outcome = EngineOutcome(context)
         self._none = EmptyState(
             "tune",
             "No results for this model yet",
             "Measure how fast it writes and reads, and how much memory it takes. Every result is "
             "kept here with its machine, engine and settings.",
         )
-        self._shown = panel(column(self._make_toolbar(), self.view))
+        self._shown = panel(column(self._make_toolbar(), self.outcome, self.view))
         parts = (self._make_controls(), self._none, self._shown, STRETCH)
         self.setLayout(column(scrolling(column(*parts))))
         self._shown.hide()
@@ -108,6 +110,14 @@ class BenchTab(QWidget):
         is_first = self.rival.count() == 0
         self.rival.fill(named, "ollama" if is_first else None)
 
+    def choose_rival(self, engine: str) -> None:
+        """Set the controls to compare the usual engine with this one."""
+        self.study.setCurrentIndex(self.study.findData(Study.ENGINES.value))
+        self.engine.setCurrentIndex(0)
+        self.rival.setCurrentIndex(self.rival.findData(engine))
+        self.rival_model.clear()
+        self.start.setFocus()
+
     def show_model(self, ref: str, engine: str | None) -> None:
         self._ref = ref
         self._engine = engine
@@ -141,6 +151,7 @@ class BenchTab(QWidget):
         self._none.setVisible(not results)
         self._shown.setVisible(bool(results))
         self._delete.setEnabled(self.run.currentData() != _EVERY_RUN)
+        self.outcome.show_results(self._ref, results)
         if results:
             self.view.show_results(results[-_MAX_DRAWN:], METRICS[self.figure.currentData()])
 

@@ -33,6 +33,7 @@ class TunePage(QWidget):
         self._choices: dict[str, TunableModel] = {}
         self._shown: TunableModel | None = None
         self._notices: list[str] = []
+        self._to_compare: tuple[str, str] | None = None  # A model and an engine, until listed.
         self.banner = Banner()
         self._listing = Job(self, self.banner.fail)
         self._job = Job(self, self.banner.fail)
@@ -47,6 +48,7 @@ class TunePage(QWidget):
         self.model = Picker("Model")
         self.model.currentIndexChanged.connect(self._show_model)
         self.profiles.listed.connect(self.tuner.show_profiles)
+        self.bench.outcome.chosen.connect(self._show_model)
         self.tabs = tabs(
             "Tune", {"Tuner": self.tuner, "Benchmark": self.bench, "Profiles": self.profiles}
         )
@@ -74,6 +76,11 @@ class TunePage(QWidget):
         if not (event.spontaneous() or self._job.busy):
             self._listing.start(self._list, self._show_choices)
 
+    def compare_engine(self, ref: str, engine: str) -> None:
+        """Set the benchmark up for this comparison, once the page has listed its choices."""
+        self._to_compare = None if self._job.busy else (ref, engine)
+        self.tabs.setCurrentWidget(self.bench)
+
     def _list(self, task: Task) -> "Choices":
         from fitroom.tuning.tune_choices import tune_choices
 
@@ -86,11 +93,21 @@ class TunePage(QWidget):
         select = first if first != leads_now and not self._job.busy else None
         self.model.fill(((c.title, c.ref) for c in choices.models), select)
         self.bench.show_engines(choices.engines)
+        if self._to_compare:
+            self._set_up_comparison(*self._to_compare)
+            self._to_compare = None
         self._looking.hide()
         self._empty.setVisible(not choices.models)
         for widget in (self.tabs, self.model):
             widget.setVisible(bool(choices.models))
         self._show_model()
+
+    def _set_up_comparison(self, ref: str, engine: str) -> None:
+        if ref in self._choices:
+            self.model.setCurrentIndex(self.model.findData(ref))
+            self.bench.choose_rival(engine)
+        else:
+            self.banner.say(f"To compare the engines, first download {ref} for llama.cpp.")
 
     def _show_model(self) -> None:
         choice = self._choices.get(self.model.currentData())

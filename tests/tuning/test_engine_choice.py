@@ -30,6 +30,7 @@ def test_it_is_compared_with_llama_cpp_even_once_it_is_the_default(llama_server,
     assert fitroom("engine", "list")["others"][-1]["kind"] == "command"
     assert fitroom("engine", "use", "rival", "--model", tiny)["profile"] == "On rival"
     assert "{port}" in fitroom("plan", tiny)["argv"]
+    assert fitroom("fit", tiny)["quants"][0]["recommended"]  # By llama.cpp's speed.
     short = ("--ctx", 1024, "--threads", 1, "--runs", 1, "--tokens", 8, "--prompt-tokens", 32)
     ours, rival = fitroom("bench", tiny, "--against", "rival", *short)["results"]
     assert (ours["engine"].split()[0], rival["engine"]) == ("ours", "rival")

@@ -161,7 +161,9 @@ def _print_results(results: Sequence[Result]) -> None:
     print_table(HEADERS, map(table_row, results))
     lines = [f"\n{first.name}: {first.method}."]
     lines += dict.fromkeys(f"{result.engine}: {result.settings_text}" for result in results)
-    lines += dict.fromkeys(note for result in results for note in result.measurement.notes)
+    for result in results:
+        whose = f"{result.engine}: " if result.study is Study.ENGINES else ""
+        lines += (whose + note for note in result.measurement.notes if whose + note not in lines)
     click.echo(printable("\n".join(lines)))
 
 

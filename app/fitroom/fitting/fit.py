@@ -165,7 +165,17 @@ def plan_row(
         resolve(snapshot, replace(request, profile=AUTOMATIC), task, model)
         task.cancel.check()
         return FitRow(model, problem=f"Its default profile cannot be used. {error.message}")
+    if launch.plan.decode_tps is None and not (launch.engine.traits.tunable or request.engine):
+        launch = _on_llama_cpp(snapshot, request, launch, task)
     return FitRow(model, launch, quality(model, shape))
+
+
+def _on_llama_cpp(snapshot: Snapshot, request: Request, default: Launch, task: Task) -> Launch:
+    """Plan a quant whose default engine has no speed by which to compare it with the others."""
+    automatic = replace(request, profile=AUTOMATIC)
+    launch = plan_launch(resolve(snapshot, automatic, task, default.model))
+    warning = f"This quant runs on {default.engine.name}. The figures here are llama.cpp's."
+    return replace(launch, plan=replace(launch.plan, warnings=(warning, *launch.plan.warnings)))
 
 
 def best_row(rows: Sequence[FitRow]) -> FitRow | None:

@@ -98,7 +98,10 @@ def tune(
 
 def _require_tunable(traits: Traits) -> None:
     if not traits.tunable:
-        message = "The tuner searches llama.cpp's settings. Other engines can be benchmarked."
+        message = (
+            "The tuner searches llama.cpp's settings. Other engines can be benchmarked. If another "
+            "is this model's default, choose llama.cpp for it first, or add --engine llama.cpp."
+        )
         raise FitroomError("unsupported_engine", message)
 
 

@@ -127,6 +127,7 @@ class CommandsTab(Tab):
         self._folder.setText((engine.folder or "") if engine else "")
         self._model.setText((engine.model or "") if engine else "")
         if engine:
+            self.area.ensureWidgetVisible(self._save)
             self._command.setFocus()
 
     def _add(self) -> None:

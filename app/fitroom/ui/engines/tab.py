@@ -46,9 +46,10 @@ class Tab(QWidget):
         self._working.told.connect(self.banner.say)
         self._items = column(spacing=WIDE)
         self._controls = panel(self._items)
+        self.area = scrolling(column(self._controls, STRETCH))
         layout = column(
             label(introduction, "muted", wrap=True),
-            scrolling(column(self._controls, STRETCH)),
+            self.area,
             spacing=WIDE,
         )
         layout.setStretch(1, 1)

@@ -1,20 +1,22 @@
-"""`fitroom check --against Q8_0` for Q4_K_M and Q2_K, beside llama-perplexity on the same text.
+"""The agreement that `fitroom check --against` finds with Q8_0, beside llama-perplexity's.
 
-The tool is run here on its own, on the whole text and with its usual windows of 512 tokens.
+Both get Fitroom's text. The tool reads it whole, in its usual windows of 512 tokens, and the
+check samples its own passages, with no limit on its time.
 """
 
-import json
+import math
 import re
 import subprocess
-import sys
-import time
 
+from fitroom.core.task import Task
+from fitroom.measuring.likeness import compare_samples, open_text, take_sample
+from fitroom.measuring.private_engine import temporary_server
 from fitroom.storage.resources import resource
+from fitroom.storage.workspace import Workspace
+from tests.fixtures.serving import prepare_launch
 from tests.rig import assets
 
 QUANTS = ("Q4_K_M", "Q2_K")
-TEXT = resource("comparison.txt")
-WINDOW = ("--ctx-size", "512", "--batch-size", "512", "--no-escape")
 
 
 def starter_quant(folder, quant):
@@ -26,62 +28,49 @@ def starter_quant(folder, quant):
 
 
 def perplexity(model, probabilities, *flags):
-    tool = assets.recent_engine().with_name("llama-perplexity")
-    command = [
-        tool,
-        "-m",
-        model,
-        "-f",
-        TEXT,
-        *WINDOW,
-        "--kl-divergence-base",
-        probabilities,
-        *flags,
-    ]
+    command = [assets.recent_engine().with_name("llama-perplexity"), "--model", model, *flags]
+    command += ["--file", resource("comparison.txt"), "--no-escape", "--ctx-size", "512"]
+    command += ["--batch-size", "512", "--kl-divergence-base", probabilities]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def check(model, reference):
-    command = [sys.executable, "-m", "fitroom", "check", model, "--against", reference, "--json"]
-    command += ["--engine", assets.recent_engine(), "--ctx", "2048"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def sample(model):
+    workspace = Workspace.default()
+    workspace.prepare()
+    options = {"engine": str(assets.recent_engine()), "context": 2048}
+    launch = prepare_launch(workspace, model, options, Task())
+    with temporary_server(workspace, launch, Task()) as server:
+        return take_sample(
+            server.endpoint, open_text(None), math.inf, Task(), like=None, write=False
+        )
 
 
-def compare(model, reference, probabilities):
+def compare(model, reference_sample, probabilities):
     printed = perplexity(model, probabilities, "--kl-divergence")
-    tools_agreement = float(re.search(r"Same top p:\s+([\d.]+)", printed)[1])
-    began = time.monotonic()
-    result = check(model, reference)
-    agreement = result["top_token_agreement"] * 100
+    tools_percent = float(re.search(r"Same top p:\s+([\d.]+)", printed)[1])
+    comparison = compare_samples(sample(model), reference_sample, open_text(None), "Q8_0")
+    percent = comparison.top_token_agreement * 100
     return {
-        "agreement": round(agreement, 1),
-        "places": result["positions"],
-        "perplexitys_agreement": tools_agreement,
-        "within_5_points": abs(agreement - tools_agreement) <= 5,
-        "kl_divergence": result["kl_divergence"],
-        "perplexitys_kl_divergence": float(re.search(r"Mean\s+KLD:\s+([\d.]+)", printed)[1]),
-        "failed": {
-            each["label"]: [test["name"] for test in each["checks"] if not test["passed"]]
-            for each in result["results"]
-        },
-        "seconds": round(time.monotonic() - began),
+        "agreement_percent": round(percent, 1),
+        "places": comparison.positions,
+        "perplexity_percent": round(tools_percent, 1),
+        "within_5_points": abs(percent - tools_percent) <= 5,
+        "kl_divergence": float(re.search(r"Mean\s+KLD:\s+([\d.]+)", printed)[1]),
     }
 
 
 def measure(folder, only):
-    """`only` is a model, or a model and a quant such as granite:Q2_K."""
     models = {"granite": assets.granite, "starter": lambda quant: starter_quant(folder, quant)}
-    only_model, _, only_quant = (only or "").partition(":")
     results = {}
     for name, quant_of in models.items():
-        if only_model not in ("", name):
+        if only not in (None, name):
             continue
         reference = quant_of("Q8_0")
         source = assets.granite_source() if name == "granite" else reference
         probabilities = folder / f"{name}.bin"
         perplexity(reference, probabilities)
+        reference_sample = sample(reference)
         results[name] = {"quants_made_from": source.name}
         for quant in QUANTS:
-            if only_quant in ("", quant):
-                results[name][quant] = compare(quant_of(quant), reference, probabilities)
+            results[name][quant] = compare(quant_of(quant), reference_sample, probabilities)
     return results

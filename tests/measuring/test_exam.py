@@ -73,7 +73,13 @@ def test_a_slow_engine_gets_a_shorter_chat_in_the_stated_time_and_the_result_say
 
 def test_an_unknown_context_is_assumed_and_named():
     exam, _ = run(sound, context=0)
-    assert not failures(exam) and "4,096 tokens were assumed" in exam.notes[0]
+    assert not failures(exam) and "4,096 was assumed" in exam.notes[0]
+
+
+def test_a_context_that_proves_shorter_is_tested_and_named():
+    with chat_only(sound, context=4096) as (endpoint, _):
+        exam = examine(endpoint, 16_384, 10_000, 60, Task())
+    assert not failures(exam) and "refused a longer chat" in exam.notes[0]
 
 
 def test_a_model_that_forgets_fails_only_there():

@@ -62,6 +62,19 @@ def test_two_profiles_are_compared_on_the_users_text_which_is_not_kept(
     ]
 
 
+def test_an_engine_of_a_command_line_is_compared_by_tokens_without_a_divergence(
+    command, llama_server, tiny, tmp_path
+):
+    line = f'"{llama_server}" -m {{model}} --port {{port}} -c {{context}} -np 1 -t 1'
+    command("engine", "add", "--command", line, "--name", "rival")
+    (tmp_path / "mine.txt").write_text(prompts.COMPARED_TEXT[:420])
+    options = ("--file", tmp_path / "mine.txt", "--ctx", 1024, "--engine", "rival", "--json")
+    result = json.loads(command("check", tiny, "--against", llama_server, *options).out)
+    assert result["label"] == "rival" and result["checks"]
+    assert result["top_token_agreement"] > 0.9 and result["kl_divergence"] is None
+    assert "llama-perplexity, which the engine rival does not have" in result["notes"][-1]
+
+
 def test_other_is_a_quant_a_profile_an_engine_or_a_model(client, llama_server, tiny, tmp_path):
     first, second = (tmp_path / f"tiny-{quant}.gguf" for quant in ("Q4_K_M", "Q8_0"))
     shutil.copy(tiny, first)

@@ -20,6 +20,7 @@ from fitroom.core.task import Progress, Task
 from fitroom.measuring import prompts
 from fitroom.measuring.exam_questions import FACTS, QUESTIONS, TOOL_CALL, WRITTEN_CALL, Question
 from fitroom.measuring.results import CHECK_TITLES, Check
+from fitroom.net.chat_api.refusals import ContextFull
 from fitroom.net.chat_api.request import Json
 from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
 
@@ -58,11 +59,23 @@ def examine(
     notes = []
     if not context:
         context = ASSUMED_CONTEXT
-        notes.append(
-            f"This engine does not say how long its context is, so {context:,} tokens were "
-            "assumed. Set the context to test more."
-        )
+        notes = [f"This engine does not say how long its context is, so {context:,} was assumed."]
     chat = _Chat(endpoint, decode_tps, task)
+    try:
+        return _examine(chat, context, deadline, notes, task)
+    except ContextFull as error:
+        # An engine that we do not plan may have a shorter context than we took it to have.
+        shorter = error.context or chat.tokens
+        if not MIN_CONTEXT <= shorter < context:
+            raise
+    notes = [f"The engine refused a longer chat, so its context was taken as {shorter:,} tokens."]
+    return _examine(_Chat(endpoint, decode_tps, task), shorter, deadline, notes, task)
+
+
+def _examine(
+    chat: "_Chat", context: int, deadline: float, earlier_notes: Sequence[str], task: Task
+) -> Exam:
+    notes = list(earlier_notes)
     written_tokens = WRITTEN_TOKENS
     if chat.always_thinks():
         chat.thinking_tokens = min(_THINKING_TOKENS, context // 4)

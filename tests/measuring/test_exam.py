@@ -102,6 +102,13 @@ def test_a_skill_that_is_lost_late_is_told_from_one_that_is_missing():
     assert failed["language"].endswith("It fails in a short chat too.")
 
 
+def test_a_long_description_of_tools_gets_room_or_is_left_out():
+    roomy, bodies = run(sound, tool_tokens=900)
+    assert len(roomy.checks) == 8 and not roomy.notes and FACTS[0] in chat_text(bodies[-1])
+    tight, _ = run(sound, 1024, tool_tokens=1100)
+    assert not failures(tight) and "context is too short" in tight.notes[0]
+
+
 def test_an_engine_without_tools_is_not_failed_for_it():
     exam, _ = run(
         lambda body: {"error": "m does not support tools"} if "tools" in body else sound(body)

@@ -23,7 +23,7 @@ class Handler(BaseHTTPRequestHandler):
         characters = sum(len(message["content"]) for message in body["messages"])
         if server.shows_calls:
             characters += sum(len(str(each.get("tool_calls", ""))) for each in body["messages"])
-        tokens = characters // 4 + 50 * len(body.get("tools", ()))
+        tokens = characters // 4 + server.tool_tokens * len(body.get("tools", ()))
         if tokens + body["max_tokens"] > server.context:
             self.reply(400, json.dumps({"error": "The prompt exceeds the context length."}))
             return
@@ -46,13 +46,14 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def chat_only(answer, context=4096, seconds_per_token=0, shows_calls=True):
+def chat_only(answer, context=4096, seconds_per_token=0, shows_calls=True, tool_tokens=50):
     """Yield the endpoint, and the list of the requests that it gets."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer = answer
         server.context = context
         server.seconds_per_token = seconds_per_token
         server.shows_calls = shows_calls
+        server.tool_tokens = tool_tokens
         server.bodies = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -13,6 +13,7 @@ from fitroom.engines.llama_cpp.measured import measured_speeds
 from fitroom.hardware.other_load import IGNORE_LOAD, OtherLoad
 from fitroom.launch.profiles.store import all_profiles, save
 from fitroom.measuring import prompts
+from fitroom.measuring.results import stored_results
 from fitroom.tuning.profiles.exchange import read_file
 from fitroom.ui.kit.dialogs import QuestionDialog
 
@@ -235,6 +236,8 @@ def test_check_states_its_time_and_shows_a_comparison_that_the_benchmarks_keep(
     pick(user, tmp_path / "mine.txt")
     user.presses("Check", page.check)
     user.reads("The check takes about ")
+    user.waits(page.check.start.isEnabled)
+    assert stored_results(page.window().runtime.workspace.database), user.text()
     user.reads("Current settings and Small choose the same token 100% of the time.")
     user.reads("places in mine.txt")
     user.reads("Recalls the middle")

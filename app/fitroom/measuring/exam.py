@@ -31,6 +31,8 @@ GREEDY = Sampling(temperature=0, top_p=1, top_k=1, min_p=0, presence_penalty=0)
 _QUESTION_ROOM = 400  # These tokens stay free for a question and its answer.
 _THINKING_TOKENS = 1500
 _USUAL_THINKING_TOKENS = 300
+_USUAL_TOOL_TOKENS = 300
+_SAMPLE_CHARACTERS = 400
 _TURNS = 12
 _MOST_CHARACTERS_PER_TOKEN = 8
 _SHORTEST_TURN = 100
@@ -81,18 +83,15 @@ def _examine(
         chat.thinking_tokens = min(_THINKING_TOKENS, context // 4)
         written_tokens += _USUAL_THINKING_TOKENS * len(QUESTIONS)
         task.tell("This model thinks before every answer, so the check may take longer.")
-    questions = list(QUESTIONS)
-    if not chat.takes_tools():
-        notes.append("A tool call was not tested, because this model or engine takes no tools.")
-    elif chat.knows_calls():
-        questions.append(TOOL_CALL)
-    else:
-        questions.append(WRITTEN_CALL)
-        notes.append(
-            "This model's chat template has no form for tool calls, so its call was judged as "
-            "text. Agents may be unable to use its calls."
+    tool_question, tool_note = _tool_question(chat, context)
+    notes += [tool_note] if tool_note else []
+    questions = [*QUESTIONS, tool_question] if tool_question else QUESTIONS
+    question_tokens = _QUESTION_ROOM
+    if tool_question:
+        question_tokens = max(
+            chat.tool_tokens + tool_question.tokens + _SHORTEST_TURN, _QUESTION_ROOM
         )
-    room = context - _QUESTION_ROOM - chat.thinking_tokens
+    room = context - question_tokens - chat.thinking_tokens
     began = time.monotonic()
     is_full = _fill(chat, room, written_tokens, deadline, task)
     reading_s = time.monotonic() - began
@@ -119,6 +118,24 @@ def _examine(
     return Exam(tuple(checks), chat.tokens, tuple(notes))
 
 
+def _tool_question(chat: "_Chat", context: int) -> tuple[Question | None, str]:
+    """Return the test of tools that suits this model, if any does, and what to say about it."""
+    no_room = "A tool call was not tested, because the context is too short for one."
+    try:
+        if not chat.takes_tools():
+            return None, "A tool call was not tested, because this model or engine takes no tools."
+        if chat.tool_tokens > context // 3:
+            return None, no_room
+        if chat.knows_calls():
+            return TOOL_CALL, ""
+    except ContextFull:
+        return None, no_room
+    return WRITTEN_CALL, (
+        "This model's chat template has no form for tool calls, so its call was judged as text. "
+        "Agents may be unable to use its calls."
+    )
+
+
 class _Chat:
     """The long chat, which learns the model's characters per token as it grows."""
 
@@ -126,9 +143,11 @@ class _Chat:
         self._endpoint = endpoint
         self._task = task
         self._characters = 0
+        self._characters_per_token = _CAUTIOUS_CHARACTERS_PER_TOKEN
         self.turns: list[Json] = []
         self.tokens = 0
         self.thinking_tokens = 0
+        self.tool_tokens = 0  # The description of the tool makes a prompt this much longer.
         # These describe the latest turn.
         self.turn_tokens = 0
         self.turn_s = 0.0
@@ -136,7 +155,11 @@ class _Chat:
 
     def always_thinks(self) -> bool:
         """Return whether the model thinks although it is asked not to."""
-        return bool(self._probe((), "Say hello.", _TIMED_TOKENS).reasoning.strip())
+        text = prompts.prompt(0, _SAMPLE_CHARACTERS)
+        written = self._probe((), text, _TIMED_TOKENS)
+        if written.timings.prompt_tokens:
+            self._characters_per_token = len(text) / written.timings.prompt_tokens
+        return bool(written.reasoning.strip())
 
     def takes_tools(self) -> bool:
         """Return False if the engine refuses tools, or its template leaves them out."""
@@ -146,8 +169,14 @@ class _Chat:
         except FitroomError as error:
             if error.code != "server_error":
                 raise
-            return "tool" not in error.message.casefold()
-        return without is None or offered != without
+            if "tool" in error.message.casefold():
+                return False
+            offered = None
+        if without is None or offered is None:
+            self.tool_tokens = _USUAL_TOOL_TOKENS
+        else:
+            self.tool_tokens = offered - without
+        return self.tool_tokens > 0
 
     def knows_calls(self) -> bool:
         """Return False if the template leaves out earlier calls. An engine parses none then."""
@@ -166,11 +195,10 @@ class _Chat:
 
     def add_notes(self, tokens: int, fact: str = "") -> None:
         """Have the engine read one more turn of about this length, with a fact inside it."""
-        per_token = _CAUTIOUS_CHARACTERS_PER_TOKEN
-        if self.tokens:
-            per_token = self._characters / self.tokens
-        characters = int(tokens * per_token) - len(_LEAD + fact + _REPLY["content"])
-        paragraphs = prompts.filler(characters, seed=100 + len(self.turns)).split("\n\n")[:-1]
+        characters = int(tokens * self._characters_per_token)
+        characters -= len(_LEAD + fact + _REPLY["content"])
+        notes = prompts.filler(characters, seed=100 + len(self.turns))
+        paragraphs = notes.rpartition(" ")[0].split("\n\n")
         if fact:
             paragraphs.insert(len(paragraphs) // 2, fact)
         text = "\n\n".join((_LEAD, *paragraphs))
@@ -185,6 +213,7 @@ class _Chat:
         # An engine that drops old turns in silence may count no more than before.
         self.turn_tokens = max(total - self.tokens, int(len(text) / _MOST_CHARACTERS_PER_TOKEN))
         self.tokens += self.turn_tokens
+        self._characters_per_token = self._characters / self.tokens
 
     def seconds_to_resume(self) -> float:
         """Return how long a question waits, which is long where the engine keeps no prompt."""
@@ -231,7 +260,8 @@ def _fill(chat: _Chat, room: int, written_tokens: int, deadline: float, task: Ta
     step = "Reading a long chat"
     task.report(Progress(step, 0, room))
     first_writing_s = written_tokens / chat.decode_tps
-    chat.add_notes(max(min(room // _TURNS, 512), 2 * _SHORTEST_TURN), first)
+    usual_tokens = min(2 * _SHORTEST_TURN, room // 4)
+    chat.add_notes(max(min(room // _TURNS, 512), usual_tokens), first)
     rereads = chat.seconds_to_resume() > chat.turn_s * 0.8
     has_middle = False
     while True:
@@ -245,11 +275,11 @@ def _fill(chat: _Chat, room: int, written_tokens: int, deadline: float, task: Ta
         free = int((room - chat.tokens) * 0.95)
         left = max(min(free, affordable), 0)
         task.report(Progress(step, chat.tokens, chat.tokens + left))
-        tokens = max((chat.tokens + left) // _TURNS, 2 * _SHORTEST_TURN)
+        tokens = max((chat.tokens + left) // _TURNS, usual_tokens)
         if has_middle and left < 1.5 * tokens:
             chat.add_notes(left, last)
             return free <= max(affordable, _SHORTEST_TURN)
-        is_middle = not has_middle and chat.tokens + tokens >= left - tokens
+        is_middle = not has_middle and chat.tokens + 1.5 * tokens > left
         chat.add_notes(min(tokens, max(left // 2, _SHORTEST_TURN)), middle if is_middle else "")
         has_middle = has_middle or is_middle
 

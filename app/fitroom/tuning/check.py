@@ -30,6 +30,7 @@ from fitroom.measuring.likeness import Sample, Text
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.measuring.results import Answers, Comparison, Result, Study, save_result
 from fitroom.measuring.timing import Method, measure
+from fitroom.models.names import comparable_name
 from fitroom.storage.workspace import Workspace
 from fitroom.tuning.bench import prefixed, result_of
 
@@ -230,6 +231,9 @@ def _compare(
             samples.append(sample)
             results[entry.label] = _examine(server, entry, method, deadline, labelled)
     comparison = likeness.compare_samples(samples[0], samples[1], text, reference.label)
+    if len({comparable_name(each.model.name) for each in launches if each.model.path}) > 1:
+        note = "If these are two different models, a low figure says nothing against either."
+        comparison = replace(comparison, notes=(*comparison.notes, note))
     if not obstacle:
         prefill_tps = min(result.measurement.prefill_tps or 0 for result in results.values())
         tokens = int(prefill_tps * (seconds * _DIVERGENCE_SHARE - _load_s(reference.launch)))

@@ -127,14 +127,8 @@ SPOILT = (
 )
 
 
-class Consenting(Supervised):
-    """It agrees to every change, as `--yes` does, and notes how long each check took."""
-
-    def task(self):
-        def agree(question):
-            return Answer(question.choices[0].key)
-
-        return Task(self.cancel, self.report, self._tell, agree)
+class Patient(Supervised):
+    """It waits for as long as a search takes."""
 
     def settled(self, restarts=0):
         while self.state.phase is Phase.STARTING:
@@ -163,7 +157,8 @@ def given(case, **more):
 
 def start(workspace, launch):
     """Return the state in which the launch ends up, and its answer to an easy question."""
-    supervised = Consenting(workspace)
+    supervised = Patient(workspace)
+    supervised.ask = lambda question: Answer(question.choices[0].key)  # As `--yes` does.
     try:
         state = supervised.start(launch)
         return state, state.phase is Phase.READY and knows_paris(state.endpoint)

@@ -195,7 +195,8 @@ def simulated_cards(*cards, used_mib=600):
     listing = subprocess.check_output(command, env=os.environ | settings, text=True)
     pairs = (entry.split("=", 1) for entry in listing.split("\0") if entry)
     prefixes = ("SIMGPU_", "VK_", "MESA_", "NODEVICE_", "LD_LIBRARY_PATH")
-    return {name: value for name, value in pairs if name.startswith(prefixes)}
+    variables = {name: value for name, value in pairs if name.startswith(prefixes)}
+    return variables | {"FITROOM_CHECK_ANSWERS": "0"}  # Their answers are noise.
 
 
 def prepare():

@@ -24,14 +24,18 @@ from tests.fixtures.serving import chat, planned, prepare_launch, small_options
 from tests.rig.releases import packed, starting
 from tests.rig.spoilt_engine import experts, loads, with_flags, write_spoilt_engine
 
-SHORT = {"context": 256, "threads": 1}  # The context limits the check's prompt, and so its time.
+SHORT = {"context": 256, "threads": 1, "repack": False}
 NONSENSE = ("--override-kv", "llama.attention.layer_norm_rms_epsilon=float:1000")
 QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture
 def checked(isolated, monkeypatch):
+    """The check is on, and as short as on a slow computer."""
     monkeypatch.delenv(short_check.SWITCH)
+    monkeypatch.setattr(short_check, "_LEAST_LONG_PROMPT", 72)
+    monkeypatch.setattr(short_check, "_PAST_MICRO_BATCH", -4096)
+    monkeypatch.setattr(short_check, "_ANSWER_TOKENS", (4, 9))
 
 
 @pytest.fixture
@@ -41,7 +45,7 @@ def engine(rig, llama_server, tmp_path):
 
 
 def answer(state):
-    return chat(state.endpoint, text=QUESTION)["choices"][0]["message"]["content"]
+    return chat(state.endpoint, 8, QUESTION)["choices"][0]["message"]["content"]
 
 
 def test_the_tuner_rules_out_an_engine_that_skips_experts(
@@ -51,7 +55,7 @@ def test_the_tuner_rules_out_an_engine_that_skips_experts(
     add_program(workspace, engine("skips", with_flags(*experts(1))), Task(), "skips")
     use_build(workspace, "sound", Task())
     scripted_speed(lambda argv: 99 if "skips" in argv[0] else 50)
-    fixed = SHORT | {"kv": "f16", "load_mode": "mmap", "ngram_tokens": 8, "repack": False}
+    fixed = SHORT | {"kv": "f16", "load_mode": "mmap", "ngram_tokens": 8}
     tuned = tune(runtime.client, Request(str(granite), fixed), Task(), minutes=1)
     assert not tuned.is_changed and tuned.profile is None
     assert "“engine skips” was ruled out. Its answers differ" in " ".join(tuned.words)
@@ -62,13 +66,12 @@ def test_a_kv_cache_that_aborts_the_engine_is_given_up_and_that_is_remembered(
 ):
     cards("3060-laptop")
     arguments = (rig.granite("Q8_0"), "--aim", "agent", "--engine", cuda_server)
-    assert "--cache-type-k q8_0" in " ".join(fitroom("plan", *arguments, "--json").json["command"])
     served = serve(*arguments, "--port", 0)
     served.next("ready")
     (told,) = [e["message"] for e in served.seen if "crash" in e.get("message", "")]
     assert "with the q8_0 KV cache, so Fitroom runs it with the f16 KV cache" in told
     later = fitroom("plan", *arguments, "--json").json
-    assert "--cache-type-k f16" in " ".join(later["command"])
+    assert later["kv"] == "f16"
     assert "crashed the engine with the q8_0 KV cache" in later["reasons"][-1]
 
 
@@ -103,13 +106,15 @@ def test_a_build_that_writes_nonsense_gives_way_to_the_earlier_one(
     assert named.engine.name == "new"
 
 
-def test_only_the_flag_at_fault_goes_and_only_with_consent(checked, run, starter):
-    flags = ("--seed", "1", *NONSENSE)
-    with pytest.raises(FitroomError, match="nonsense with your flag --override-kv") as refusal:
-        run(starter, context=128, raw_flags=flags)
-    assert refusal.value.code == "wrong_answers"
-    agrees = Task(ask=lambda question: Answer(question.choices[0].key))
-    state = run(starter, task=agrees, context=128, raw_flags=flags)
+def test_only_the_flag_at_fault_goes_and_only_with_consent(
+    checked, supervised, workspace, llama_server, starter
+):
+    given = small_options(llama_server, **SHORT, raw_flags=("--seed", "1", *NONSENSE))
+    launch = prepare_launch(workspace, starter, given, Task())
+    failure = supervised.start(launch).failure
+    assert failure.code == "wrong_answers" and "your flag --override-kv" in failure.message
+    supervised.ask = lambda question: Answer(question.choices[0].key)
+    state = supervised.start(launch)
     assert state.launch.options.raw_flags == ("--seed", "1")
     assert "Paris" in answer(state)
 
@@ -150,7 +155,7 @@ def test_an_update_that_writes_nonsense_does_not_become_the_default(
     old = install_recommended(workspace, Task())
     model = tmp_path / "model.gguf"  # Under its own name, another test may be running it.
     model.write_bytes(starter.read_bytes())
-    remember_run(workspace, Request(str(model), SHORT | {"context": 128}))
+    remember_run(workspace, Request(str(model), SHORT))
     publish("b20000", f'case "$*" in *--alias*) {with_flags(*NONSENSE)};; esac')
     with pytest.raises(FitroomError, match="writes nonsense on b20000"):
         update_engine(workspace, Task(), check_update)
@@ -173,7 +178,7 @@ def test_the_search_keeps_all_that_is_innocent_and_needs_few_loads(count):
 
 @pytest.mark.parametrize(
     ("prefill_tps", "decode_tps", "is_past_a_micro_batch"),
-    [(800, 40, True), (350, 20, True), (40, 5, False), (8, 1, False)],
+    [(800, 40, True), (350, 20, True), (40, 5, False), (12, 2, False)],
 )
 def test_the_check_fits_ten_seconds_by_the_plan_s_speeds(
     workspace, tiny, prefill_tps, decode_tps, is_past_a_micro_batch

@@ -105,7 +105,7 @@ def _examine(
         task.report(Progress(f"Testing: {CHECK_TITLES[question.name]}", number, len(questions)))
         # Tools are described at the start of a prompt, so the engine must read the chat again.
         is_late = not question.tools or time.monotonic() + reading_s < deadline
-        check = _test(chat, question, is_late)
+        check = _test(chat, question, is_late, deadline)
         if check:
             checks.append(check)
         else:
@@ -284,7 +284,7 @@ def _fill(chat: _Chat, room: int, written_tokens: int, deadline: float, task: Ta
         has_middle = has_middle or is_middle
 
 
-def _test(chat: _Chat, question: Question, is_late: bool) -> Check | None:
+def _test(chat: _Chat, question: Question, is_late: bool, deadline: float) -> Check | None:
     """Return the result, or None if the model was still thinking when its room ran out."""
     fault = _fault(chat, question, chat.turns if is_late else ())
     if fault is None:
@@ -292,7 +292,7 @@ def _test(chat: _Chat, question: Question, is_late: bool) -> Check | None:
     detail = fault or question.success
     if not is_late:
         detail += " There was time to ask only in a short chat."
-    elif fault and not question.needs_the_chat:
+    elif fault and not question.needs_the_chat and time.monotonic() < deadline:
         # This tells a model that cannot do it from one that loses the skill as a chat grows.
         early = _fault(chat, question, ())
         if early is not None:

@@ -13,7 +13,7 @@ from fitroom.core.errors import FitroomError
 from fitroom.core.task import Task
 from fitroom.launch.request import Request
 from fitroom.measuring import prompts
-from fitroom.measuring.results import Answers, Check, Comparison, Study, stored_results
+from fitroom.measuring.results import Answers, Check, Comparison, Study
 from fitroom.tuning.check_rivals import find_rival
 from fitroom.tuning.exports import export_results, to_markdown
 from tests.tuning.test_exports import RESULT
@@ -43,25 +43,6 @@ def test_a_model_that_cannot_answer_fails_in_a_stated_time_and_the_result_is_kep
     assert "Q4_K_M failed " in command("bench", "--history").out
 
 
-def test_two_profiles_are_compared_on_the_users_text_which_is_not_kept(
-    command, llama_server, tiny, tmp_path, workspace
-):
-    command("engine", "add", llama_server)
-    command("profile", "create", tiny, "Small batch", "--ubatch", 64)
-    (tmp_path / "mine.txt").write_text(prompts.COMPARED_TEXT[:420] + " Zanzibar.")
-    options = ("--file", tmp_path / "mine.txt", "--ctx", 1024, "--threads", 1, "--json")
-    result = json.loads(command("check", tiny, "--against", "small batch", *options).out)
-    assert [each["label"] for each in result["results"]] == ["Current settings", "Small batch"]
-    assert result["results"][1]["settings"]["ubatch"] == 64
-    assert result["top_token_agreement"] > 0.9 and result["positions"] > 30
-    assert 0 <= result["kl_divergence"] < 0.01, result["notes"]
-    assert len(stored_results(workspace.database, str(tiny))) == 2
-    files = (path for path in workspace.cache.parent.rglob("*") if path.is_file())
-    assert not [
-        path for path in files if path.suffix != ".lock" and b"Zanzibar" in path.read_bytes()
-    ]
-
-
 def test_an_engine_of_a_command_line_is_compared_by_tokens_without_a_divergence(
     command, llama_server, tiny, tmp_path
 ):
@@ -69,6 +50,7 @@ def test_an_engine_of_a_command_line_is_compared_by_tokens_without_a_divergence(
     command("engine", "add", "--command", line, "--name", "rival")
     (tmp_path / "mine.txt").write_text(prompts.COMPARED_TEXT[:420])
     options = ("--file", tmp_path / "mine.txt", "--ctx", 1024, "--engine", "rival", "--json")
+    options += ("--threads", 1)
     result = json.loads(command("check", tiny, "--against", llama_server, *options).out)
     assert result["label"] == "rival" and result["checks"]
     assert result["top_token_agreement"] > 0.9 and result["kl_divergence"] is None

@@ -225,9 +225,9 @@ def test_export_writes_what_is_on_screen(page, user, tmp_path):
 
 
 def test_check_states_its_time_and_shows_a_comparison_that_the_benchmarks_keep(
-    page, user, tmp_path
+    page, user, tmp_path, workspace
 ):
-    (tmp_path / "mine.txt").write_text(prompts.COMPARED_TEXT[:420])
+    (tmp_path / "mine.txt").write_text(prompts.COMPARED_TEXT[:400] + " Zanzibar.")
     page.tabs.setCurrentWidget(page.check)
     rival = page.check.rival
     user.waits(lambda: rival.findText("Profile: Small") > 0)
@@ -237,10 +237,13 @@ def test_check_states_its_time_and_shows_a_comparison_that_the_benchmarks_keep(
     user.presses("Check", page.check)
     user.reads("The check takes about ")
     user.waits(page.check.start.isEnabled)
-    assert stored_results(page.window().runtime.workspace.database), user.text()
-    user.reads("Current settings and Small choose the same token 100% of the time.")
-    user.reads("places in mine.txt")
+    assert stored_results(workspace.database), user.text()
     user.reads("Recalls the middle")
+    for words in ("Small choose the same token 100%", "places in mine.txt", "divergence is 0.000"):
+        assert words in user.text()
+    files = (path for path in workspace.cache.parent.rglob("*") if path.is_file())
+    kept = (path.read_bytes() for path in files if path.suffix != ".lock")
+    assert not any(b"Zanzibar" in content for content in kept)
     user.presses("Copy for a forum", page.check)
     assert "| Recalls the middle | Failed | Failed |" in QGuiApplication.clipboard().text()
     assert page.bench.run.currentText().endswith("Check")

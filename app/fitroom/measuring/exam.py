@@ -104,7 +104,9 @@ def _examine(
     for number, question in enumerate(questions):
         task.report(Progress(f"Testing: {CHECK_TITLES[question.name]}", number, len(questions)))
         # Tools are described at the start of a prompt, so the engine must read the chat again.
-        is_late = not question.tools or time.monotonic() + reading_s < deadline
+        has_time = not question.tools or time.monotonic() + reading_s < deadline
+        has_room = chat.tokens_with(question) <= context
+        is_late = question.needs_the_chat or (has_time and has_room)
         check = _test(chat, question, is_late, deadline)
         if check:
             checks.append(check)
@@ -215,6 +217,11 @@ class _Chat:
         self.tokens += self.turn_tokens
         self._characters_per_token = self._characters / self.tokens
 
+    def tokens_with(self, question: Question) -> int:
+        """Estimate the chat's length with a question and its longest answer."""
+        asked = int(len(question.text + _REPLY["content"]) / self._characters_per_token)
+        return self.tokens + asked + question.tokens + (self.tool_tokens if question.tools else 0)
+
     def seconds_to_resume(self) -> float:
         """Return how long a question waits, which is long where the engine keeps no prompt."""
         began = time.monotonic()
@@ -291,7 +298,7 @@ def _test(chat: _Chat, question: Question, is_late: bool, deadline: float) -> Ch
         return None
     detail = fault or question.success
     if not is_late:
-        detail += " There was time to ask only in a short chat."
+        detail += " It was asked in a short chat, for lack of time or room."
     elif fault and not question.needs_the_chat and time.monotonic() < deadline:
         # This tells a model that cannot do it from one that loses the skill as a chat grows.
         early = _fault(chat, question, ())

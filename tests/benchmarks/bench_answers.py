@@ -1,6 +1,7 @@
 """Whether the automatic check stops the launches that write garbage, and only those.
 
 The parts are `sound`, `spoilt` and `cost`. A part and a number, such as `sound-3`, is one launch.
+ANSWERS_THREADS sets the engines' threads.
 """
 
 import os
@@ -29,6 +30,7 @@ THREADS = int(os.environ.get("ANSWERS_THREADS", "2"))
 # Garbage is judged on other text than the check's: below this share, few tokens are still right.
 GARBAGE_SHARE = 0.35
 LONG_TEXT = prompts.filler(1600, seed=11) + "\n\n" + prompts.COMPARED_TEXT
+_references = {}  # What each model predicts on a sound launch.
 NGRAM = {"speculation": ("ngram-mod",)}
 
 
@@ -202,8 +204,7 @@ def spoilt(case, folder):
         use_build(workspace, name, Task())
     model = model_file(case.model)
     launch = prepare_launch(workspace, model, given(case), Task())
-    right = prepare_launch(workspace, model, given(case, engine=str(real), raw_flags=()), Task())
-    seen = observe(workspace, right, launch)
+    seen = observe(workspace, case, launch)
     before = len(loads(faulty))
     state, is_right_after = start(workspace, launch)
     return {
@@ -216,27 +217,34 @@ def spoilt(case, folder):
     }
 
 
-def observe(workspace, right, wrong):
+def observe(workspace, case, launch):
     """Say how bad a launch is by other means than the check's, and what the tuner makes of it."""
-    judge = AnswerJudge((0,), right, budget_s=300)
-    records = []
+    if case.model not in _references:
+        options = given(Case(case.model), engine=str(assets.recent_engine()))
+        right = prepare_launch(workspace, model_file(case.model), options, Task())
+        judge = AnswerJudge("start", right, budget_s=300)
+        with temporary_server(workspace, right, Task()) as server:
+            judge.judge("start", right, server.endpoint, False, Task())
+            _references[case.model] = (judge, long_record(server.endpoint))
+    judge, reference = _references[case.model]
     ruled_out = False
-    for point, launch in enumerate((right, wrong)):
-        with temporary_server(workspace, launch, Task()) as server:
-            endpoint = server.endpoint
-            records.append(record(endpoint, LONG_TEXT, Task(), lead_tokens=560, positions=48))
-            is_short_sound = knows_paris(endpoint)
-            try:
-                judge.judge((point,), launch, endpoint, True, Task())
-            except FitroomError as error:
-                ruled_out = error.code == "wrong_answers"
-    share = compare(*records).share
+    with temporary_server(workspace, launch, Task()) as server:
+        share = compare(reference, long_record(server.endpoint)).share
+        is_short_sound = knows_paris(server.endpoint)
+        try:
+            judge.judge(case.fault, launch, server.endpoint, False, Task())
+        except FitroomError as error:
+            ruled_out = error.code == "wrong_answers"
     return {
         "sound_on_a_short_prompt": is_short_sound,
         "same_token_in_a_long_one": round(share, 2),
         "garbage": share < GARBAGE_SHARE,
         "tuner_rules_out": ruled_out,
     }
+
+
+def long_record(endpoint):
+    return record(endpoint, LONG_TEXT, Task(), lead_tokens=560, positions=48)
 
 
 def cost(folder):
@@ -246,7 +254,7 @@ def cost(folder):
         command = [sys.executable, "-m", "fitroom", "ask", model_file(name), "Hello"]
         command += ["--max-tokens", "1", "--engine", assets.recent_engine(), "--ctx", "4K"]
         times = {"first_s": [], "later_s": [], "unchecked_s": []}
-        for number in range(3):
+        for number in range(2):
             home = {"FITROOM_HOME": str(folder / f"{name} {number}")}
             # The first run fills the caches that have nothing to do with the check.
             runs = ((None, "0"), ("unchecked_s", "0"), ("first_s", "1"), ("later_s", "1"))
@@ -258,8 +266,8 @@ def cost(folder):
                     times[key].append(time.monotonic() - began)
                 stop = [sys.executable, "-m", "fitroom", "stop"]
                 subprocess.run(stop, env=environment, capture_output=True)
-        medians = {key: round(statistics.median(each), 1) for key, each in times.items()}
-        results[name] = medians | {"added_s": round(medians["first_s"] - medians["unchecked_s"], 1)}
+        means = {key: round(statistics.fmean(each), 1) for key, each in times.items()}
+        results[name] = means | {"added_s": round(means["first_s"] - means["unchecked_s"], 1)}
     return results
 
 

@@ -62,13 +62,13 @@ def test_the_tuner_rules_out_an_engine_that_skips_experts(
 
 
 def test_a_kv_cache_that_aborts_the_engine_is_given_up_and_that_is_remembered(
-    serve, fitroom, cards, cuda_server, rig
+    serve, fitroom, cards, cuda_server, rig, capfd
 ):
     cards("3060-laptop")
     arguments = (rig.granite("Q8_0"), "--aim", "agent", "--engine", cuda_server)
     served = serve(*arguments, "--port", 0)
     served.next("ready")
-    (told,) = [e["message"] for e in served.seen if "crash" in e.get("message", "")]
+    (told,) = [line for line in capfd.readouterr().err.splitlines() if "crash" in line]
     assert "with the q8_0 KV cache, so Fitroom runs it with the f16 KV cache" in told
     later = fitroom("plan", *arguments, "--json").json
     assert later["kv"] == "f16"

@@ -128,8 +128,8 @@ class Supervisor:
             return self._engine  # The last trial of a search is what it chose.
         steps = 0
         while True:
-            # After a crash, the check also shows whether any prompt brings the crash back.
-            is_wanted = self._unexplained > 0 or self._is_check_due()
+            # After a crash in use, the check also shows whether any prompt brings the crash back.
+            is_wanted = (self.has_been_ready and self._unexplained > 0) or self._is_check_due()
             size = short_check.size_for(self._launch) if is_wanted else None
             try:
                 return self._load(self._launch, size, self._observer.task())
@@ -248,7 +248,8 @@ class Supervisor:
     def _step_back(self, failure: FitroomError, is_good: _Judge) -> bool:
         task = self._observer.task()
         # Every trial gets the failed launch's check, since a shorter one may not show the fault.
-        size = short_check.size_for(self._launch)
+        needs_prompt = self.has_been_ready or short_check.is_enabled()
+        size = short_check.size_for(self._launch) if needs_prompt else None
         works = partial(self._try, size, is_good)
         search = StepBack(self._workspace, self._launch, failure, self.has_been_ready)
         has_moved = self._move_to(search.search(works, self._make_room, task), task)

@@ -1,4 +1,4 @@
-"""The tests of `fitroom check`, on a scripted model. `benchmarks quants` runs a trained one."""
+"""The tests of `fitroom check`, on a scripted model. It speaks only plain chat."""
 
 import re
 import time

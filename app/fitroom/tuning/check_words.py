@@ -89,7 +89,7 @@ def _comparison_words(label: str, comparison: Comparison) -> list[str]:
     share = comparison.top_token_agreement
     if share is not None and comparison.agreement_range:
         low, high = comparison.agreement_range
-        text = comparison.text or "Fitroom's text of prose, code and several languages"
+        text = comparison.text or "Fitroom's text"
         lines = [
             f"{both} choose the same token {share:.0%} of the time.",
             f"{_meaning(share)} The figure shows how alike they are, and not which is right.",

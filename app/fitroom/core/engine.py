@@ -15,6 +15,11 @@ class Traits:
     fetches_models: bool = False  # it downloads models itself, so there is nothing for us to pull
     checks_images: bool = False  # it refuses images that it cannot see, so any may be sent
 
+    @property
+    def serves_our_files(self) -> bool:
+        """Whether it runs the models of our library, behind our port."""
+        return not (self.has_own_address or self.fetches_models)
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -46,6 +51,7 @@ class Engine:
     capabilities: Capabilities = Capabilities()
     installed: bool = True  # False for the one that a plan assumes until then
     fit_params: tuple[str, ...] | None = None  # the command for its own memory accounting
+    perplexity: tuple[str, ...] | None = None  # the command that measures KL divergence
     notes: tuple[str, ...] = ()  # what the user should know, such as why it is slow
     rpc_server: tuple[str, ...] | None = None  # the command that lends this computer's memory
     url: str | None = None  # the address of an engine that is running already

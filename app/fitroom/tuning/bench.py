@@ -24,6 +24,7 @@ from fitroom.measuring.timing import Method, measure_each
 from fitroom.models.find import find_model, list_quants
 from fitroom.models.names import comparable_name
 from fitroom.storage.workspace import Workspace
+from fitroom.tuning.engine_choice import first_contestant
 from fitroom.tuning.profiles.book import open_target, profiles_of
 
 _SWEEP_SHARES = (8, 4, 2)  # the context over each of these, between empty and full
@@ -68,7 +69,7 @@ def benchmark(
             try:
                 launch = client.plan(fetched, task)
                 label = label or engine_label(launch.engine) * (len(contestants) > 1)
-                labelled = _prefixed(task, label) if len(contestants) > 1 else task
+                labelled = prefixed(task, label) if len(contestants) > 1 else task
                 for result in _results(workspace, asked, label, launch, run, labelled):
                     if alone and launch.engine.traits.tunable and conditions.deserve_trust():
                         teach_planner(workspace, launch, result.method, result.measurement)
@@ -82,7 +83,8 @@ def benchmark(
     return results
 
 
-def _prefixed(task: Task, words: str) -> Task:
+def prefixed(task: Task, words: str) -> Task:
+    """Return the task with `words` before each step that it reports."""
     return replace(task, report=lambda p: task.report(replace(p, step=f"{words} · {p.step}")))
 
 
@@ -121,7 +123,7 @@ def teach_planner(
     record_measurement(workspace, launch, measurement)
 
 
-def _downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[Model]:
+def downloaded_quants(workspace: Workspace, model: Model, task: Task) -> list[Model]:
     """The model's quants on this computer: of its repository, or else beside its file."""
     source = model.files[0].repo or (model.path and str(model.path.parent))
     listed = list_quants(workspace, source, task, online=False).models if source else ()
@@ -135,7 +137,7 @@ def _contestants(client: Client, asked: BenchmarkRequest, task: Task) -> list[Co
     workspace = client.workspace
     request = asked.request
     if asked.study is Study.QUANTS:
-        quants = _downloaded_quants(workspace, find_model(workspace, request.ref, task), task)
+        quants = downloaded_quants(workspace, find_model(workspace, request.ref, task), task)
         if len(quants) == 1:
             task.tell(
                 "Only one quant of this model is on this computer. Download another to compare."
@@ -147,6 +149,8 @@ def _contestants(client: Client, asked: BenchmarkRequest, task: Task) -> list[Co
         if len(names) == 1:
             task.tell("This model has no profiles yet. Tune it, or make one, to compare.")
         return [Contestant(replace(request, profile=name), name) for name in names]
+    if asked.rivals:
+        request = first_contestant(client, request, asked.rivals, task)
     return [Contestant(each) for each in (request, *asked.rivals)]
 
 

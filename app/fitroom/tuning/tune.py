@@ -98,7 +98,10 @@ def tune(
 
 def _require_tunable(traits: Traits) -> None:
     if not traits.tunable:
-        message = "The tuner searches llama.cpp's settings. Other engines can be benchmarked."
+        message = (
+            "The tuner searches llama.cpp's settings. Other engines can be benchmarked. If another "
+            "is this model's default, choose llama.cpp for it first, or add --engine llama.cpp."
+        )
         raise FitroomError("unsupported_engine", message)
 
 
@@ -119,6 +122,7 @@ def _conclude(
         finding.ending is SearchOutcome.UNCONFIRMED and (cancelled or before is None)
     )
     accepted &= not disturbance or before is None  # then only the finding runs at all
+    accepted &= trials.answers.vouches_for(finding.point)
     point = finding.point if accepted else start
     after = trials.pooled(point)
     if after is None:

@@ -1,4 +1,4 @@
-"""The Tune page: one model, with its tuner, its benchmarks and its profiles."""
+"""The Tune page: one model, with its tuner, its benchmarks, its checks and its profiles."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,7 @@ from fitroom.ui.kit.theme import MARGIN, WIDE
 from fitroom.ui.kit.widgets import STRETCH, button, column, label, page_header, tabs
 from fitroom.ui.shell import Shell
 from fitroom.ui.tune.bench_tab import BenchTab
+from fitroom.ui.tune.check_tab import CheckTab
 from fitroom.ui.tune.context import TuneContext
 from fitroom.ui.tune.inputs import Picker
 from fitroom.ui.tune.profiles_tab import ProfilesTab
@@ -33,6 +34,7 @@ class TunePage(QWidget):
         self._choices: dict[str, TunableModel] = {}
         self._shown: TunableModel | None = None
         self._notices: list[str] = []
+        self._to_compare: tuple[str, str] | None = None  # A model and an engine, until listed.
         self.banner = Banner()
         self._listing = Job(self, self.banner.fail)
         self._job = Job(self, self.banner.fail)
@@ -43,13 +45,14 @@ class TunePage(QWidget):
         context = TuneContext(shell, self.banner, self._measure)
         self.tuner = TunerTab(context)
         self.bench = BenchTab(context)
+        self.check = CheckTab(context)
         self.profiles = ProfilesTab(context)
         self.model = Picker("Model")
         self.model.currentIndexChanged.connect(self._show_model)
         self.profiles.listed.connect(self.tuner.show_profiles)
-        self.tabs = tabs(
-            "Tune", {"Tuner": self.tuner, "Benchmark": self.bench, "Profiles": self.profiles}
-        )
+        self.bench.outcome.chosen.connect(self._show_model)
+        pages = {"Tuner": self.tuner, "Benchmark": self.bench, "Check": self.check}
+        self.tabs = tabs("Tune", pages | {"Profiles": self.profiles})
         self._empty = EmptyState(
             "tune",
             "There is no model to tune yet",
@@ -74,6 +77,11 @@ class TunePage(QWidget):
         if not (event.spontaneous() or self._job.busy):
             self._listing.start(self._list, self._show_choices)
 
+    def compare_engine(self, ref: str, engine: str) -> None:
+        """Set the benchmark up for this comparison, once the page has listed its choices."""
+        self._to_compare = None if self._job.busy else (ref, engine)
+        self.tabs.setCurrentWidget(self.bench)
+
     def _list(self, task: Task) -> "Choices":
         from fitroom.tuning.tune_choices import tune_choices
 
@@ -86,11 +94,21 @@ class TunePage(QWidget):
         select = first if first != leads_now and not self._job.busy else None
         self.model.fill(((c.title, c.ref) for c in choices.models), select)
         self.bench.show_engines(choices.engines)
+        if self._to_compare:
+            self._set_up_comparison(*self._to_compare)
+            self._to_compare = None
         self._looking.hide()
         self._empty.setVisible(not choices.models)
         for widget in (self.tabs, self.model):
             widget.setVisible(bool(choices.models))
         self._show_model()
+
+    def _set_up_comparison(self, ref: str, engine: str) -> None:
+        if ref in self._choices:
+            self.model.setCurrentIndex(self.model.findData(ref))
+            self.bench.choose_rival(engine)
+        else:
+            self.banner.say(f"To compare the engines, first download {ref} for llama.cpp.")
 
     def _show_model(self) -> None:
         choice = self._choices.get(self.model.currentData())
@@ -100,6 +118,7 @@ class TunePage(QWidget):
                 self.tuner.show_model(choice.ref, choice.engine)
             self._shown = choice
             self.bench.show_model(choice.ref, choice.engine)
+            self.check.show_model(choice.ref, choice.engine)
             self.profiles.show_model(choice.ref, choice.engine)
 
     def _measure(self, work: Callable[[Task], Any], done: Callable[[Any], object]) -> None:
@@ -120,8 +139,10 @@ class TunePage(QWidget):
             self.model.setEnabled(not busy)
             self.tuner.start.setEnabled(not busy)
             self.bench.start.setEnabled(not busy)
+            self.check.start.setEnabled(not busy)
         if was_busy and not busy and self._shown:  # even a cancelled run may have stored something
             self.bench.show_model(self._shown.ref, self._shown.engine)
+            self.check.show_model(self._shown.ref, self._shown.engine)
             self.profiles.show_model(self._shown.ref, self._shown.engine)
 
     def _tell(self, notice: str) -> None:

@@ -4,7 +4,9 @@ import pytest
 from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
-from fitroom.chat.attachments import MAX_FILE_BYTES, document, read_file
+from fitroom.chat.attachments import document_attachment
+from fitroom.chat.documents.files import MAX_FILE_BYTES, read_file
+from fitroom.chat.documents.reading import parse_document
 from fitroom.core.errors import FitroomError
 from fitroom.core.task import Task
 from tests.rig.holes import extend
@@ -12,6 +14,10 @@ from tests.rig.holes import extend
 FRENCH = "Le café coûte 3 €, et la crème brûlée est déjà prête.\nÀ bientôt !"
 RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\nЭто простая проверка."
 CHINESE = "我明天去北京旅游，希望天气很好。\n这是一个简单的测试文件。"
+
+
+def document(name, raw, task):
+    return document_attachment(parse_document(name, raw, task))
 
 
 def pdf(text, password=None):

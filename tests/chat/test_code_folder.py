@@ -9,8 +9,9 @@ import subprocess
 
 import pytest
 
-from fitroom.chat import git_ignore
-from fitroom.chat.code_folder import folder_attachment
+from fitroom.chat.attachments import document_attachment
+from fitroom.chat.documents import git_ignore
+from fitroom.chat.documents.code_folder import read_folder
 from fitroom.core.errors import FitroomError
 from fitroom.core.task import Task
 from tests.rig.chat_server import says
@@ -53,7 +54,7 @@ def write(folder, files):
 def attach(folder):
     """Return the names of the files that were taken, and the notice about the others."""
     told = []
-    file = folder_attachment(folder, Task(tell=told.append))
+    file = document_attachment(read_folder(folder, Task(tell=told.append)))
     return set(re.findall(r"(?m)^==> (.*) <==$", file.data.decode())), "\n".join(told)
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from fitroom.chat import exchange
 from fitroom.chat.answers import Answers
-from fitroom.chat.attachments import MAX_ATTACHMENTS, refused
+from fitroom.chat.attachments import MAX_ATTACHMENTS
 from fitroom.chat.conversation import Attachment, Conversation
+from fitroom.chat.documents.files import refused
 from fitroom.chat.prompt import estimate_tokens
 from fitroom.chat.target import ChatTarget, with_counted_tokens
 from fitroom.chat.wording import attachment_cost

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import click
 
-from fitroom.chat.attachments import MAX_ATTACHMENTS, document, encoding_name, read_file
-from fitroom.chat.code_folder import folder_attachment
+from fitroom.chat.attachments import MAX_ATTACHMENTS, document_attachment, encoding_name
 from fitroom.chat.conversation import Attachment
+from fitroom.chat.documents.files import read_file
+from fitroom.chat.documents.reading import parse_document, read_document
 from fitroom.chat.image_metadata import without_metadata
 from fitroom.chat.tools.masking import is_secret_name
 from fitroom.chat.tools.servers import ToolServer, read_servers
@@ -75,13 +76,13 @@ def is_input_waiting() -> bool:
 
 def _attachment(given: str, task: Task) -> Attachment:
     if given not in ("", "-") and os.path.isdir(full_path(given)):  # noqa: PTH112 (never raises)
-        return folder_attachment(full_path(given), task)
+        return document_attachment(read_document(full_path(given), task))
     name = "input" if given == "-" else Path(given).name
     raw = _standard_input() if given == "-" else read_file(full_path(given))
     for signature, media_type in _IMAGES.items():
         if raw.startswith(signature):
             return Attachment(name, media_type, without_metadata(raw, media_type))
-    file = document(name, raw, task)
+    file = document_attachment(parse_document(name, raw, task))
     if file.encoding:
         task.tell(f"{file.name} was read as {encoding_name(file.encoding)}.")
     return file

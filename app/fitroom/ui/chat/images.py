@@ -6,9 +6,10 @@ from pathlib import Path
 from PySide6.QtCore import QBuffer, QByteArray, QIODevice, QSize, Qt
 from PySide6.QtGui import QImage, QImageReader, QImageWriter, QPainter
 
-from fitroom.chat.attachments import document, image_attachment, read_file, refused
-from fitroom.chat.code_folder import folder_attachment
+from fitroom.chat.attachments import document_attachment, image_attachment
 from fitroom.chat.conversation import Attachment
+from fitroom.chat.documents.files import read_file, refused
+from fitroom.chat.documents.reading import parse_document, read_document
 from fitroom.core.task import Task
 
 MAX_SIDE_PIXELS = 1920  # a screenshot stays readable, and takes about 2,000 tokens
@@ -21,10 +22,10 @@ _IMAGE = re.compile(  # PNG, JPEG, GIF, TIFF in either byte order, WebP, BMP
 
 def from_file(path: Path, task: Task) -> Attachment:
     if path.is_dir():
-        return folder_attachment(path, task)
+        return document_attachment(read_document(path, task))
     raw = read_file(path)
     if not _IMAGE.match(raw):
-        return document(path.name, raw, task)
+        return document_attachment(parse_document(path.name, raw, task))
     image = _decoded(raw, QSize(MAX_SIDE_PIXELS, MAX_SIDE_PIXELS))
     if image.isNull():
         cause = f"the image is damaged, or has more than {MAX_PIXELS // 10**6} megapixels"

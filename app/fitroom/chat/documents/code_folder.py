@@ -1,4 +1,4 @@
-"""Turns a folder of code into one attachment, and tells the user what it left out and why."""
+"""Turns a folder of code into a document, and tells the user what it left out and why."""
 
 import base64
 import os
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 
-from fitroom.chat.attachments import MAX_TEXT_BYTES, looks_like_text, refused, text_attachment
-from fitroom.chat.conversation import Attachment
-from fitroom.chat.git_ignore import GitIgnore
+from fitroom.chat.documents.document import Document, Part
+from fitroom.chat.documents.files import MAX_TEXT_BYTES, display_name, looks_like_text, refused
+from fitroom.chat.documents.git_ignore import GitIgnore
 from fitroom.chat.wording import counted
 from fitroom.core import units
 from fitroom.core.task import Progress, Task
@@ -57,15 +57,15 @@ class Reason(StrEnum):
 _LeftOut = defaultdict[Reason, list[Path]]
 
 
-def folder_attachment(folder: Path, task: Task) -> Attachment:
-    """Join the text files that git would take into one attachment.
+def read_folder(folder: Path, task: Task) -> Document:
+    """Return a document with a part for each text file that git would take.
 
     The task is told of everything else, in a notice whose first line is a summary.
     """
     root = Path(os.path.realpath(folder))
     title = root.name if folder.name in ("", "..") else folder.name
     left_out: _LeftOut = defaultdict(list)
-    parts: list[str] = []
+    parts: list[Part] = []
     size = 0
     for count, path in enumerate(_files(root, left_out, task)):
         if count >= MAX_FILES or size > MAX_TEXT_BYTES:
@@ -77,7 +77,7 @@ def folder_attachment(folder: Path, task: Task) -> Attachment:
         if isinstance(text, Reason):
             left_out[text].append(path)
         else:
-            parts.append(f"==> {_name(path, root)} <==\n{text.rstrip()}")
+            parts.append(Part(text.replace("\0", "").rstrip(), _name(path, root)))
             size += len(text)
     if left_out:
         task.tell(_notice(title, root, left_out))
@@ -87,9 +87,8 @@ def folder_attachment(folder: Path, task: Task) -> Attachment:
     title = f"{title} ({counted(len(parts), 'file')})"
     # The model is not given even the names of the files that are private.
     skipped = sorted(left_out[Reason.TOO_LARGE] + left_out[Reason.NOT_TEXT])
-    if skipped:
-        parts.insert(0, f"Left out, as too large or not text: {_names(skipped, root)}")
-    return text_attachment(title, "\n\n".join(parts))
+    notes = (f"Left out, as too large or not text: {_names(skipped, root)}",) if skipped else ()
+    return Document(display_name(title), tuple(parts), "file", notes)
 
 
 def holds_private_key(text: str) -> bool:

@@ -1,0 +1,1 @@
+"""Reads files and folders into documents that a model can be given."""

@@ -14,6 +14,10 @@ def main() -> int:
         from fitroom.service.main import run_service
 
         return run_service()
+    if arguments == ["--read"]:
+        from fitroom.chat.documents.worker import run_worker
+
+        return run_worker()
     if arguments == ["--tray"]:
         from fitroom.ui.background_tray import run_tray
 

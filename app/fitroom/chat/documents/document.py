@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+Unit = Literal["page", "slide", "sheet", "chapter", "file"]
+
 
 @dataclass(frozen=True)
 class Part:
@@ -27,7 +29,7 @@ class Scan:
 class Document:
     name: str
     parts: tuple[Part, ...]  # a page without text has no part
-    unit: Literal["page", "slide", "sheet", "chapter", "file"] | None = None  # what a part is
+    unit: Unit | None = None  # what a part is
     left_out: tuple[str, ...] = ()  # a sentence for each thing that the parts and the scans lack
     scans: tuple[Scan, ...] = ()
     encoding: str | None = None  # the encoding that a text file was read with, unless it was UTF-8

@@ -11,6 +11,12 @@ MAX_FILE_BYTES = 100_000_000
 MAX_TEXT_BYTES = 8_000_000  # two million tokens or so: more than any context
 _MAX_CONTROL_SHARE = 0.02  # text has at most this share of control characters, or a single one
 _CONTROLS = dict.fromkeys({*range(32)} - {9, 10, 12, 27})
+OTHER_KIND = "it is not text, an image or a document that Fitroom reads. Save it as a PDF"
+NEEDS_PASSWORD = "it needs a password. Save a copy without one"
+
+
+class Unreadable(Exception):
+    """Its message is the cause, as `refused` takes it."""
 
 
 def read_file(path: Path) -> bytes:
@@ -44,3 +50,7 @@ def display_name(name: str) -> str:
 
 def too_large(name: str, limit_bytes: int) -> FitroomError:
     return refused(name, f"it is larger than the limit of {units.file_size(limit_bytes)}")
+
+
+def too_much_text() -> Unreadable:
+    return Unreadable(f"it holds more than the limit of {units.file_size(MAX_TEXT_BYTES)} of text")

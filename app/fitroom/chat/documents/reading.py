@@ -1,28 +1,43 @@
-"""Reads a file or a folder into a document."""
+"""Reads a file or a folder into a document.
 
-import io
+A document's format is parsed in a process of its own, under a cap on memory and time. So no file
+can exhaust, crash or stall the window, and the window never loads the libraries.
+"""
+
 import os
-import zipfile
-from collections.abc import Iterator
+import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from fitroom.chat.documents.code_folder import read_folder
 from fitroom.chat.documents.document import Document, Part
 from fitroom.chat.documents.files import (
     MAX_TEXT_BYTES,
+    OTHER_KIND,
     display_name,
     looks_like_text,
     read_file,
     refused,
     too_large,
 )
-from fitroom.core.errors import FitroomError
+from fitroom.chat.documents.worker import Kind, Reply, Request
+from fitroom.core import units
 from fitroom.core.task import Progress, Task
+from fitroom.process.capped import Outcome, run_capped
+from fitroom.process.programs import own_command
 from fitroom.storage.files import UTF_8_NAMES, decode_text, encoding_of
 
-MAX_UNPACKED_BYTES = 200_000_000  # of a Word document, which is a zip archive
-MAX_PDF_PAGES = 2000
+MAX_MEMORY_BYTES = 1_500_000_000
+MAX_SECONDS = 120
+_OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_WEB_PAGE = re.compile(r".*\.x?html?", re.IGNORECASE)
+_WORKER_ENV = {
+    "PYTHONSAFEPATH": "1",  # Python would import modules from the user's working folder.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_NO_MARKUP = "Left out: the page's markup, styles and scripts."
 
 
 def read_document(path: Path, task: Task) -> Document:
@@ -33,19 +48,40 @@ def read_document(path: Path, task: Task) -> Document:
 
 
 def parse_document(name: str, raw: bytes, task: Task) -> Document:
-    """Read the bytes of a file, whose kind is known by its content."""
+    """Read the bytes of a file. A web page is known by its name, and the rest by their content."""
     name = display_name(name)
-    if raw[:1024].lstrip().startswith(b"%PDF-"):
-        pages = enumerate(_pdf_text(name, raw, task), 1)
-        return Document(name, tuple(Part(text, name, page) for page, text in pages if text), "page")
-    if _is_word_document(raw):
-        return Document(name, (Part(_word_text(name, raw), name),))
-    return _text_document(name, raw)
+    if raw.startswith(_OFFICE_SIGNATURES):
+        document = _in_worker(name, "office", raw, task)
+    elif _is_pdf(name, raw):
+        document = _in_worker(name, "pdf", raw, task)
+    elif _WEB_PAGE.fullmatch(name) and looks_like_text(raw):
+        return _web_page(name, raw, task)
+    else:
+        return _text_document(name, raw)
+    if not (document.parts or document.scans):
+        hint = ". Save it as a PDF, to send its pages as images" if document.left_out else ""
+        raise refused(name, f"it holds no text{hint}")
+    return document
+
+
+def _is_pdf(name: str, raw: bytes) -> bool:
+    """A PDF may have other bytes before its signature, and a text may only mention that."""
+    start = raw[:1024]
+    is_named = name.lower().endswith(".pdf")
+    return start.lstrip().startswith(b"%PDF-") or (is_named and b"%PDF-" in start)
+
+
+def _web_page(name: str, raw: bytes, task: Task) -> Document:
+    page = _in_worker(name, "html", raw, task)
+    if not page.parts:  # A script makes all that it shows, so its source is all there is to read.
+        return _text_document(name, raw)
+    source = decode_text(raw).encode() if len(raw) <= MAX_TEXT_BYTES else None
+    return replace(page, left_out=(_NO_MARKUP, *page.left_out), original=source)
 
 
 def _text_document(name: str, raw: bytes) -> Document:
     if not looks_like_text(raw):
-        raise refused(name, "it is not text, a PDF, a .docx or an image. Save it as one of those")
+        raise refused(name, OTHER_KIND)
     if len(raw) > MAX_TEXT_BYTES:
         raise too_large(name, MAX_TEXT_BYTES)
     encoding = encoding_of(raw)
@@ -58,71 +94,32 @@ def _text_document(name: str, raw: bytes) -> Document:
     return Document(name, parts, encoding=encoding, original=raw)
 
 
-def _word_text(name: str, raw: bytes) -> str:
-    try:
-        return _read_docx(raw)
-    except Exception as error:
-        raise refused(name, f"the Word document cannot be read ({str(error)[:200]})") from error
+def _in_worker(name: str, kind: Kind, raw: bytes, task: Task) -> Document:
+    last = Reply()
 
+    def receive(line: bytes) -> None:
+        nonlocal last
+        last = msgspec.json.decode(line, type=Reply)
+        if last.pages:
+            task.report(Progress(f"Reading {name}", *last.pages))
 
-def _pdf_text(name: str, raw: bytes, task: Task) -> list[str]:
-    from pypdf import PdfReader
-
-    pages: list[str] = []
-    try:
-        reader = PdfReader(io.BytesIO(raw))
-        if reader.is_encrypted and not reader.decrypt(""):
-            raise refused(name, "it needs a password. Save a copy without one")
-        if len(reader.pages) > MAX_PDF_PAGES:
-            raise refused(name, f"it has more than {MAX_PDF_PAGES:,} pages")
-        for page in reader.pages:
-            task.cancel.check()
-            task.report(Progress(f"Reading {name}", len(pages), len(reader.pages)))
-            pages.append(page.extract_text().strip())
-            if sum(map(len, pages)) > MAX_TEXT_BYTES:
-                raise too_large(name, MAX_TEXT_BYTES)
-    except FitroomError:
-        raise
-    except Exception as error:  # pypdf raises many kinds on a broken file
-        raise refused(name, f"the PDF cannot be read ({str(error)[:200]})") from error
-    if not any(pages):
-        raise refused(name, "it holds no text. If it is a scan, attach its pages as images")
-    return pages
-
-
-def _is_word_document(raw: bytes) -> bool:
-    return raw.startswith(b"PK") and b"word/document" in raw
-
-
-def _read_docx(raw: bytes) -> str:
-    """Return the text of a Word document. A broken file can raise many kinds of error."""
-    import docx
-
-    with zipfile.ZipFile(io.BytesIO(raw)) as archive:
-        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES // 10**6} MB")
-    body = docx.Document(io.BytesIO(raw)).element.body
-    return "\n\n".join(filter(str.strip, _docx_blocks(body)))
-
-
-def _docx_blocks(container: Any) -> Iterator[str]:
-    """Yield the text of each paragraph and table.
-
-    This reads the XML, because python-docx's own text lacks tracked insertions and form fields.
-    """
-    for element in container:
-        kind = str(element.tag).rpartition("}")[2]
-        if kind == "p":
-            yield _markdown_prefix(element) + "".join(run.text for run in element.xpath(".//w:r"))
-        elif kind == "tbl":
-            rows = ((" ".join(_docx_blocks(cell)) for cell in row.tc_lst) for row in element.tr_lst)
-            yield "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
-        elif kind in ("sdt", "sdtContent"):
-            yield from _docx_blocks(element)
-
-
-def _markdown_prefix(paragraph: Any) -> str:
-    style = paragraph.style or ""
-    if style.startswith("Heading") and style[-1].isdigit():
-        return "#" * int(style[-1]) + " "
-    return "- " if style.startswith("List") or paragraph.xpath("w:pPr/w:numPr") else ""
+    task.report(Progress(f"Reading {name}"))
+    outcome = run_capped(
+        (*own_command(), "--read"),
+        (msgspec.json.encode(Request(name, kind)), b"\n", raw),
+        receive,
+        max_bytes=MAX_MEMORY_BYTES,
+        max_s=MAX_SECONDS,
+        cancel=task.cancel,
+        extra_env=_WORKER_ENV,
+    )
+    if last.document:
+        return last.document
+    memory = units.file_size(MAX_MEMORY_BYTES)
+    causes = {
+        Outcome.OUT_OF_MEMORY: f"reading it takes over {memory} of memory",
+        Outcome.OUT_OF_TIME: f"reading it takes over {units.duration(MAX_SECONDS)}",
+    }
+    raise refused(
+        name, last.refusal or causes.get(outcome, "its reader crashed. It may be damaged")
+    )

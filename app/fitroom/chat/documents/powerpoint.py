@@ -1,0 +1,73 @@
+"""Rewrites a PowerPoint presentation so that its text says all that its slides show."""
+
+import re
+
+from lxml import etree
+
+from fitroom.chat.documents.notation import comment, from_symbol_font
+from fitroom.chat.documents.package import (
+    Element,
+    Look,
+    Package,
+    attribute,
+    like,
+    named,
+    replace_element,
+    text_of,
+)
+
+_DRAWING = "{http://schemas.openxmlformats.org/drawingml/2006/main}"
+_MARGINS = ("dt", "ftr", "hdr")  # The library skips these placeholders.
+
+
+def prepare_powerpoint(package: Package) -> None:
+    package.unit = "slide"
+    main = package.first_related("", "officeDocument") or "ppt/presentation.xml"
+    files = package.related(main)
+    for entry in package.tree(main).iterfind("{*}sldIdLst/{*}sldId"):
+        name = files[attribute(entry, "id")]
+        slide = package.tree(name)
+        shapes = named(slide, "spTree")[0]
+        mark = package.start_part("hidden" if slide.get("show") in ("0", "false") else "")
+        for placeholder in named(slide, "ph"):
+            if placeholder.get("type") in _MARGINS:
+                replace_element(placeholder)
+        _rewrite(package, slide)
+        for shape in named(package.tree(package.first_related(name, "notesSlide")), "sp"):
+            if any(each.get("type") == "body" for each in named(shape, "ph")):
+                _rewrite(package, shape)
+        shapes.insert(0, _shape(shapes, mark))
+        for each in named(package.tree(package.first_related(name, "comments")), "text", "txBody"):
+            shapes.append(_shape(shapes, comment(" ".join(map(text_of, named(each, "t", "text"))))))
+
+
+def _rewrite(package: Package, root: Element) -> None:
+    for run in named(root, "r"):
+        settings = run.find("{*}rPr")
+        shift = float(attribute(settings, "baseline", "0").rstrip("%"))
+        look = Look(font=attribute(run.find("{*}rPr/{*}latin"), "typeface")).shifted(shift)
+        symbols = attribute(run.find("{*}rPr/{*}sym"), "typeface")
+        for text in run.iterfind("{*}t"):
+            if "math" not in str(text.tag):
+                text.text = package.shown(_with_symbols(text.text or "", symbols), look)
+    if named(root, "pic", "blip"):
+        package.leave_out("pictures")
+    if named(root, "oleObj", "videoFile", "audioFile"):
+        package.leave_out("embedded objects")
+
+
+def _with_symbols(text: str, font: str) -> str:
+    """A run's symbol font draws only the private codes in it."""
+    if not font:
+        return text
+    return re.sub("[\uf020-\uf0ff]+", lambda found: from_symbol_font(found[0], font), text)
+
+
+def _shape(shapes: Element, text: str) -> Element:
+    shape = like(shapes, "sp")
+    inner = like(shapes, "txBody")
+    shape.append(inner)
+    for name in ("p", "r", "t"):
+        inner = etree.SubElement(inner, _DRAWING + name)
+    inner.text = text
+    return shape

@@ -35,11 +35,15 @@ def main():
     parser.add_argument("name", choices=NAMES)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", metavar="PART", help="run one part, where it has several")
+    parser.add_argument("--data", metavar="FOLDER", type=Path, help="XQuAD, for documents")
     options = parser.parse_args()
+    if options.data and options.name != "documents":
+        parser.error("only the documents benchmark takes --data")
+    data = {"data": options.data} if options.data else {}
     module = importlib.import_module(f"tests.benchmarks.bench_{options.name.replace('-', '_')}")
     with tempfile.TemporaryDirectory(prefix="fitroom-benchmark-") as folder:
         os.environ["FITROOM_HOME"] = str(Path(folder) / "home")
-        results = module.measure(Path(folder), options.only)
+        results = module.measure(Path(folder), options.only, **data)
     print(json.dumps(results)) if options.json else show(results)
 
 

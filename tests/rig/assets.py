@@ -159,6 +159,17 @@ def granite():
     return cached(f"granite-{digest(script)}", build) / name
 
 
+def multilingual_encoder():
+    """A trained embedding model, converted by minilm.py. Only benchmarks use it."""
+    script = HERE / "minilm.py"
+    name = "paraphrase-multilingual-MiniLM-L12-v2-Q8_0.gguf"
+
+    def build(folder):
+        subprocess.run([sys.executable, script, folder / name], check=True)
+
+    return cached(f"minilm-{digest(script)}", build) / name
+
+
 def simulated_cards(*cards, used_mib=600):
     """The variables under which a process sees these cards; simgpu/simgpu lists their names."""
     settings = {

@@ -167,11 +167,9 @@ def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
     (tmp_path / "fits.txt").write_text("q" * 300)
     (tmp_path / "long.txt").write_text("q" * 600)
     drops(chatter, tmp_path / "long.txt", tmp_path / "fits.txt")
-    chatter.user.reads(
-        "long.txt cannot be attached: it takes 600 tokens, and there is room for 384"
-    )
+    chatter.user.reads("2 documents take 900 tokens, which is too much for the context of 512.")
+    chatter.clicks("Remove long.txt")
     chatter.user.reads("300 of 512 tokens")
-    chatter.user.presses("Dismiss", chatter.page)
     chatter.asks("Read it")
 
     chatter.sends("z" * 200)

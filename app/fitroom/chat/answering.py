@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 
 from fitroom.chat.calling import MAX_ROUNDS, Tools, too_many_rounds
 from fitroom.chat.conversation import Conversation, Ending, Message, Stats, last_question
+from fitroom.chat.long_documents.material import Material
 from fitroom.chat.loops import LoopWatch
 from fitroom.chat.prompt import prompt_tokens, wire_messages
 from fitroom.chat.sampling import advanced_fields, sampling_for
+from fitroom.chat.speeds import with_time_left
 from fitroom.chat.target import ChatTarget
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import FitroomError
@@ -39,19 +41,24 @@ def write_answer(
     target: ChatTarget,
     cancel: Cancel,
     tools: Tools = _NO_TOOLS,
+    material: Material | None = None,
 ) -> Generator[Live, None, None]:
     """Write `answer`, or continue it if it already has text, and yield it as it grows.
 
-    The message that is yielded last has its final `ending`.
+    The message that is yielded last has its final `ending`. `material` is what the model is given
+    of the documents that are not sent whole.
     """
     sent = chat.sent(chat.branch_to(answer.parent_id))
+    if material:
+        sent = material.added_to(sent)
+        answer = replace(answer, stats=replace(answer.stats or Stats(), coverage=material.coverage))
     for _ in range(MAX_ROUNDS):
         request = _request(chat, sent, answer, target)
         request = replace(request, tools=[tool.wire for tool in tools.offered])
         builder = AnswerBuilder(answer, target, chat.left_out)
         delta = Delta()
         with closing(stream_chat(target.endpoint, request, cancel)) as deltas:
-            for delta in deltas:
+            for delta in with_time_left(deltas, target.speeds):
                 live = builder.write(delta)
                 yield live
         used = (delta.timings.prompt_tokens or 0) + delta.timings.tokens
@@ -145,12 +152,13 @@ class AnswerBuilder:
             ending = Ending.LENGTH if delta.finish_reason == "length" else Ending.COMPLETE
         target = self._target
         timings = self._with_earlier_part(delta.timings)
+        stats = Stats(target.model, target.quant, timings, self._thinking_s, self._left_out)
         message = replace(
             start,
             content=self._earlier_content + written.content,
             reasoning=self._earlier_reasoning + written.reasoning,
             ending=ending,
-            stats=Stats(target.model, target.quant, timings, self._thinking_s, self._left_out),
+            stats=replace(stats, coverage=self._before.coverage),
         )
         looping = self._loops.looping(written.content or written.reasoning)
         return Live(message, delta.progress, looping)

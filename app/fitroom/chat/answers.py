@@ -9,7 +9,9 @@ from functools import partial
 
 from fitroom.chat.answering import Live, write_answer
 from fitroom.chat.chats import ChatController, Opened
-from fitroom.chat.conversation import Conversation, Ending, Message, ModelChoice, Role
+from fitroom.chat.conversation import Attachment, Conversation, Ending, Message, ModelChoice, Role
+from fitroom.chat.long_documents.reader import DocumentReader
+from fitroom.chat.long_documents.ways import documents_to_blame
 from fitroom.chat.model_access import ModelAccess
 from fitroom.chat.prompt import turns_to_leave_out
 from fitroom.chat.target import ChatTarget
@@ -37,12 +39,20 @@ class Problem:
     error: FitroomError
     message_id: int  # The question to answer again, or the answer to go on with.
     leave_out: int | None = None  # Leaving out this many first messages would make room.
+    documents: tuple[Attachment, ...] = ()  # These take most of a prompt that is too long.
+    in_parts: bool = False  # The answer was asked to read the documents in parts.
+
+    @property
+    def is_of_documents(self) -> bool:
+        """Whether only another way to read the documents can make room."""
+        return bool(self.documents) and not self.leave_out
 
 
 class Answers:
     def __init__(self, client: Client) -> None:
         self.models = ModelAccess(client)
         self.tools = ChatTools(client.workspace)
+        self.documents = DocumentReader(client)
         self.controller = ChatController(client.workspace)
         # By chat. The inner feed changes with every token, so read it at your own pace.
         self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
@@ -104,6 +114,10 @@ class Answers:
         """Give a question in the open chat a new answer, or continue an answer."""
         self.controller.do(lambda: self._begin(self._idle_chat().id, message_id, model))
 
+    def answer_in_parts(self, question_id: int) -> None:
+        """Give a question a new answer, for which every part of the documents is read."""
+        self.controller.do(lambda: self._begin(self._idle_chat().id, question_id, in_parts=True))
+
     def follow_model(self) -> None:
         """Give a chat that has not begun the default preset of the model that will answer it."""
         self.controller.do(self._apply_default_preset)
@@ -112,6 +126,7 @@ class Answers:
         def step() -> None:
             chat = self._idle_chat()
             self._store.delete_message(chat, message_id)
+            self.documents.forget()
             self._set_problem(chat.id, None)
             self.controller.refresh()
 
@@ -123,7 +138,7 @@ class Answers:
             if problem:
                 if leave_out and problem.leave_out:
                     self._store.set_left_out(chat_id, problem.leave_out)
-                self._begin(chat_id, problem.message_id)
+                self._begin(chat_id, problem.message_id, in_parts=problem.in_parts)
 
         self.controller.do(step)
 
@@ -145,6 +160,7 @@ class Answers:
             self.stop(chat_id)
             self.controller.do(partial(self._set_problem, chat_id, None))
         self.controller.delete(*chat_ids)
+        self.controller.do(self.documents.forget)
 
     def restore_backup(self) -> None:
         for chat_id in self.live.value:
@@ -191,15 +207,21 @@ class Answers:
         others = {key: value for key, value in self.problems.value.items() if key != chat_id}
         self.problems.publish(others | {chat_id: problem} if problem else others)
 
-    def _begin(self, chat_id: int, message_id: int, model: ModelChoice | None = None) -> None:
+    def _begin(
+        self,
+        chat_id: int,
+        message_id: int,
+        model: ModelChoice | None = None,
+        in_parts: bool = False,
+    ) -> None:
         try:
             chat = self._store.load(chat_id)
             options = replace(chat.options, model=model or self.models.wanted_by(chat))
-            self._start_writing(replace(chat, options=options), message_id)
+            self._start_writing(replace(chat, options=options), message_id, in_parts)
         finally:  # A question that was saved is shown, even if its answer could not begin.
             self.controller.refresh()
 
-    def _start_writing(self, chat: Conversation, message_id: int) -> None:
+    def _start_writing(self, chat: Conversation, message_id: int, in_parts: bool) -> None:
         chat_id = chat.id
         start = chat.by_id[message_id]
         if start.role is Role.USER:
@@ -213,16 +235,17 @@ class Answers:
         self._set_problem(chat_id, None)
         self.live.publish({**self.live.value, chat_id: feed})
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        self._threads.append(_started(partial(self._run, chat, feed, self._cancels[chat_id])))
+        run = partial(self._run, chat, feed, self._cancels[chat_id], in_parts)
+        self._threads.append(_started(run))
 
-    def _run(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+    def _run(self, chat: Conversation, feed: Feed[Live], cancel: Cancel, in_parts: bool) -> None:
         over = threading.Event()
         failure = None
         ending = Ending.STOPPED
         saver = _started(partial(self._keep_saving, chat.id, feed, over))
         try:
             with self._closing.calling(cancel.request):
-                self._stream(chat, feed, cancel)
+                self._stream(chat, feed, cancel, in_parts)
         except Cancelled:
             ending = Ending.INTERRUPTED if self._closing.requested else Ending.STOPPED
         except Exception as error:
@@ -235,18 +258,21 @@ class Answers:
         over.set()
         saver.join()
         self._safely(partial(self._store.save_answer, chat.id, answer))
-        self.controller.do(partial(self._finish, chat, answer, failure))
+        self.controller.do(partial(self._finish, chat, answer, failure, in_parts))
         if answer.content and not self._closing.requested:
             self._safely(partial(self._database.back_up, BACK_UP_EVERY_S))
 
-    def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+    def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel, in_parts: bool) -> None:
         task = Task(cancel, lambda progress: feed.publish(Live(feed.value.message, progress)))
         tools = self.tools.of_chat(chat, task)
+        answer = feed.value.message
+        # The search comes first, since its embedding model may have to wait for the chat's model.
+        found = self.documents.find(chat, answer, task, in_parts)
         with self.models.using(chat.options.model, task) as (target, model):
             self.controller.remember_model(chat.id, model)
-            self._publish(
-                write_answer(chat, feed.value.message, target, cancel, tools), target, feed, cancel
-            )
+            material = self.documents.material(found, target, task, tools) if found else None
+            lives = write_answer(chat, answer, target, cancel, tools, material)
+            self._publish(lives, target, feed, cancel)
 
     def _publish(
         self,
@@ -290,10 +316,14 @@ class Answers:
             return False
         return True
 
-    def _finish(self, chat: Conversation, answer: Message, error: FitroomError | None) -> None:
+    def _finish(
+        self, chat: Conversation, answer: Message, error: FitroomError | None, in_parts: bool
+    ) -> None:
         try:
             if error is not None:
-                self._set_problem(chat.id, _problem(chat, answer, error))
+                self._set_problem(
+                    chat.id, replace(_problem(chat, answer, error), in_parts=in_parts)
+                )
             self.controller.refresh()
         finally:
             del self._cancels[chat.id]
@@ -324,6 +354,8 @@ def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Proble
     if not answer.is_empty or not branch:
         branch.append(answer)
     if not isinstance(error, ContextFull):
-        return Problem(error, branch[-1].id)
+        is_too_large = error.code == "too_large"  # The server limits the bytes of a request.
+        documents = documents_to_blame(chat.sent(branch)) if is_too_large else ()
+        return Problem(error, branch[-1].id, documents=documents)
     leave_out = turns_to_leave_out(chat, branch, error.prompt_tokens, error.context)
-    return Problem(error, branch[-1].id, leave_out)
+    return Problem(error, branch[-1].id, leave_out, documents_to_blame(chat.sent(branch)))

@@ -5,16 +5,21 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from fitroom.chat.calling import MAX_ROUNDS, Tools, round_messages, shown_arguments
-from fitroom.chat.conversation import Attachment, Message, Role
+from fitroom.chat.conversation import Attachment, Conversation, Message, Options, Reading, Role
+from fitroom.chat.long_documents.asking import with_way_to_read
+from fitroom.chat.long_documents.material import Material
+from fitroom.chat.long_documents.reader import DocumentReader
+from fitroom.chat.long_documents.ways import documents_to_blame, whole_documents
 from fitroom.chat.loops import LoopWatch
 from fitroom.chat.prompt import wire_messages
+from fitroom.chat.speeds import with_time_left
+from fitroom.chat.target import ChatTarget, target_of
 from fitroom.chat.tools.servers import ToolServer
 from fitroom.chat.tools.toolbox import Toolbox
 from fitroom.chat.wording import call_title
 from fitroom.client.client import Client
 from fitroom.core.errors import FitroomError
 from fitroom.core.measurement import Timings
-from fitroom.core.server import Endpoint
 from fitroom.core.task import Choice, Question, Task
 from fitroom.launch.request import Request
 from fitroom.net.chat_api.refusals import ContextFull
@@ -42,6 +47,13 @@ class Query:
     max_tokens: int | None = None
     tool_servers: Sequence[ToolServer] = ()
     attachments: tuple[Attachment, ...] = ()
+    reading: Reading | None = None  # of the long documents
+
+
+@dataclass(frozen=True)
+class Reply:
+    written: Written
+    material: Material | None = None  # what it was given of documents that were not sent whole
 
 
 def ask(
@@ -50,32 +62,45 @@ def ask(
     query: Query,
     task: Task,
     on_delta: Callable[[Delta], object] = lambda delta: None,
-) -> Written:
+) -> Reply:
+    """Answer the query. For a document that does not fit, the task is asked how to read it."""
     servers = {server.name: server for server in query.tool_servers}
+    question = Message(1, None, Role.USER, query.prompt, attachments=query.attachments)
+    chat = Conversation(options=Options(query.system), messages=(question,))
+    if whole_documents(query.attachments):
+        request, chat = with_way_to_read(client, request, chat, query.reading, task)
+    reader = DocumentReader(client, request, stores=False)
+    found = reader.find(chat, Message(2, question.id, Role.ASSISTANT, ""), task)
     with (
         closing(Toolbox(servers.__getitem__)) as toolbox,
         client.hold(request, task, Purpose.ASK) as model,
     ):
-        endpoint = model.state.chat_endpoint
-        assert endpoint is not None
+        target = target_of(model.state)
+        assert target is not None
         try:
             for each in query.tool_servers:
                 task.tell(f"{each.name}: {each.mask.text(each.description)}")
                 if each.warning:
                     task.tell(each.warning)
             tools = Tools(toolbox.tools(servers, task), _approver(task))
-            asked = replace(_request(request.ref, query), tools=[t.wire for t in tools.offered])
-            written = _with_tools(endpoint, asked, tools, model.launch.plan.context, task, on_delta)
+            material = reader.material(found, target, task, tools) if found else None
+            sent = material.added_to(chat.messages) if material else chat.messages
+            asked = replace(
+                _request(request.ref, query, sent), tools=[t.wire for t in tools.offered]
+            )
+            written = _with_tools(target, asked, tools, task, on_delta)
         except ContextFull as error:
-            message = f"{error.message} Shorten the prompt, or raise --ctx."
-            raise FitroomError(error.code, message) from error
-        if endpoint.dialect == "vllm" and not model.launch.engine.traits.has_own_address:
+            remedy = "Shorten the prompt, or raise --ctx."
+            if documents_to_blame(chat.messages):
+                remedy = "Add --read search or --read parts, or raise --ctx."
+            raise FitroomError(error.code, f"{error.message} {remedy}") from error
+        if target.endpoint.dialect == "vllm" and not model.launch.engine.traits.has_own_address:
             written.timings = _with_counted_drafts(written.timings, client, model, task)
     if written.reasoning and not (written.content or written.calls):
         task.tell("Every token went on thinking. Allow more tokens, or add --no-think.")
     elif written.finish_reason in _ENDINGS:
         task.tell(_ENDINGS[written.finish_reason])
-    return written
+    return Reply(written, material)
 
 
 def _with_counted_drafts(
@@ -95,10 +120,9 @@ def _with_counted_drafts(
     return timings
 
 
-def _request(ref: str, query: Query) -> ChatRequest:
-    question = Message(0, None, Role.USER, query.prompt, attachments=query.attachments)
+def _request(ref: str, query: Query, sent: Sequence[Message]) -> ChatRequest:
     request = ChatRequest(
-        wire_messages(query.system, [question], sees=True),
+        wire_messages(query.system, sent, sees=True),
         thinking=query.thinking,
         max_tokens=query.max_tokens,
     )
@@ -125,16 +149,15 @@ def _approver(task: Task) -> Callable[[ToolCall], bool]:
 
 
 def _with_tools(
-    endpoint: Endpoint,
+    target: ChatTarget,
     request: ChatRequest,
     tools: Tools,
-    context: int | None,
     task: Task,
     on_delta: Callable[[Delta], object],
 ) -> Written:
     whole = Written()
     for number in range(MAX_ROUNDS):
-        part = _answer(endpoint, request, task, on_delta)
+        part = _answer(target, request, task, on_delta)
         timings = replace(part.timings, tokens=whole.timings.tokens + part.timings.tokens)
         content = "\n\n".join(filter(None, (whole.content.strip(), part.content)))
         whole = Written(
@@ -144,7 +167,7 @@ def _with_tools(
             return whole
         calls = []
         for asked in part.calls:
-            *_, call = tools.carry_out(replace(asked, round=number), context, task.cancel)
+            *_, call = tools.carry_out(replace(asked, round=number), target.context, task.cancel)
             calls.append(call)
             cause = f": {call.result[:300]}" if call.state is CallState.FAILED else "."
             hint = " With no terminal to ask in, only --yes allows a call." * (
@@ -158,14 +181,15 @@ def _with_tools(
 
 
 def _answer(
-    endpoint: Endpoint, request: ChatRequest, task: Task, on_delta: Callable[[Delta], object]
+    target: ChatTarget, request: ChatRequest, task: Task, on_delta: Callable[[Delta], object]
 ) -> Written:
     written = Written()
     loops = LoopWatch()
-    with closing(stream_chat(endpoint, request, task.cancel)) as deltas:
-        for delta in deltas:
-            if delta.progress and delta.progress.fraction not in (None, 0, 1):
-                task.report(delta.progress)
+    with closing(stream_chat(target.endpoint, request, task.cancel)) as deltas:
+        for delta in with_time_left(deltas, target.speeds):
+            progress = delta.progress
+            if progress and (progress.seconds_left or progress.fraction not in (None, 0, 1)):
+                task.report(progress)
             written.add(delta)
             on_delta(delta)
             # Nobody may be there to press Ctrl-C, and a loop would run to the end of the context.

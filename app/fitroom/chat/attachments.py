@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fitroom.chat.conversation import Attachment
+from fitroom.chat.conversation import Attachment, Section
 from fitroom.chat.documents.document import Document
 from fitroom.chat.documents.files import MAX_TEXT_BYTES, display_name, refused, too_large
 from fitroom.chat.prompt import estimate_tokens
@@ -37,7 +37,26 @@ _IMAGE_PATCH_PIXELS = 32  # Qwen's projector makes one token of each square of t
 def document_attachment(document: Document) -> Attachment:
     """Return the whole text of a document as an attachment."""
     file = text_attachment(document.name, document.text)
-    return replace(file, encoding=document.encoding, original=document.original)
+    file = replace(file, encoding=document.encoding, original=document.original)
+    if document.unit is None:
+        return file
+    return replace(file, sections=_sections(document, file.data), unit=document.unit)
+
+
+def _sections(document: Document, data: bytes) -> tuple[Section, ...]:
+    """Find each part in the text. Searching from the end never takes a heading for its part."""
+    sections = []
+    before = len(data)
+    for part in reversed(document.parts):
+        text = _encoded(part.text)
+        start = data.rindex(text, 0, before)
+        sections.append(Section(start, start + len(text), part.file, part.page, part.label))
+        before = max(start - len(_encoded(document.heading(part))), 0)
+    return tuple(reversed(sections))
+
+
+def _encoded(text: str) -> bytes:
+    return text.replace("\0", "").encode(errors="replace")
 
 
 def read_as(name: str, raw: bytes, encoding: str) -> Attachment:
@@ -56,7 +75,7 @@ def encoding_name(encoding: str) -> str:
 
 def text_attachment(name: str, text: str) -> Attachment:
     """Return text as an attachment, refusing text that is empty or too large."""
-    data = text.replace("\0", "").encode(errors="replace")
+    data = _encoded(text)
     if not data.strip():
         raise refused(name, "it is empty")
     if len(data) > MAX_TEXT_BYTES:

@@ -1,38 +1,27 @@
 """Attaches files to a chat, and exports and imports chats."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fitroom.chat import exchange
 from fitroom.chat.answers import Answers
 from fitroom.chat.attachments import MAX_ATTACHMENTS
-from fitroom.chat.conversation import Attachment, Conversation
+from fitroom.chat.conversation import Attachment
 from fitroom.chat.documents.files import refused
-from fitroom.chat.prompt import estimate_tokens
 from fitroom.chat.target import ChatTarget, with_counted_tokens
-from fitroom.chat.wording import attachment_cost
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.task import Progress, Task
 from fitroom.storage.files import write_atomically
 
 Source = Callable[[Task], Attachment]
-_MIN_ROOM_TOKENS = 128  # kept free for the question and the start of an answer
-_MAX_COUNTED_CONTEXTS = 4  # a file estimated at more than this many contexts is not worth counting
 
 
-@dataclass(frozen=True)
-class Refusal:
-    source: Source
-    error: FitroomError
-    needed_tokens: int | None = None  # set if the file would fit in a context of this length
+def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[FitroomError]:
+    """Add the files that can be read to the open chat's draft, however long they are.
 
-
-def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Refusal]:
-    """Add the files that can be read and that fit to the open chat's draft.
-
-    Return the other files, each with the reason why it was refused.
+    Return why each of the other files was refused.
     """
     controller = answers.controller
     target = answers.target
@@ -44,19 +33,11 @@ def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Refu
     for done, source in enumerate(sources):
         task.report(Progress("Reading the attachments", done, len(sources)))
         try:
-            file = _checked_and_counted(target, source(task), task)
+            taken.append(_checked_and_counted(target, source(task), task))
         except Cancelled:
             raise
         except FitroomError as error:
-            refusals.append(Refusal(source, error))
-            continue
-        others = _fixed_tokens(chat, taken)
-        if target and target.context and others + file.tokens > target.context:
-            room = f"{max(target.context - others, 0):,} of the context's {target.context:,}"
-            cause = f"it takes {attachment_cost(file)}, and there is room for {room}"
-            refusals.append(Refusal(source, refused(file.name, cause), others + file.tokens))
-        else:
-            taken.append(file)
+            refusals.append(error)
     task.cancel.check()
     controller.attach(chat.id, taken)
     return refusals
@@ -67,18 +48,7 @@ def _checked_and_counted(target: ChatTarget | None, file: Attachment, task: Task
         return file
     if file.is_image and not (target.sees or target.could_see):
         raise refused(file.name, f"{target.model} cannot see images")
-    if target.context and file.tokens > target.context * _MAX_COUNTED_CONTEXTS:
-        return file
     return with_counted_tokens(target, file, task.cancel)
-
-
-def _fixed_tokens(chat: Conversation, taken: Iterable[Attachment]) -> int:
-    """Count the tokens that must be sent with a new file.
-
-    Earlier turns are not counted, because they can be left out.
-    """
-    files = sum(file.tokens for file in (*chat.draft_attachments, *taken))
-    return files + estimate_tokens(chat.options.system_prompt) + _MIN_ROOM_TOKENS
 
 
 def export_chats(

@@ -1,5 +1,6 @@
 """What a chat may ask of its model: to hold more, or to see."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from fitroom.core.server import Launch
 from fitroom.core.task import Task
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import plan_launch, resolve
+from fitroom.service.protocol import LoadedModel
 
 _ROOM_FOR_AN_ANSWER = 1.25
+_LEAST_ANSWER_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,28 @@ class Restart:
     cost: str
 
 
-def longer_context(client: Client, needed_tokens: int, task: Task) -> Restart | None:
-    """A context with room for `needed_tokens` and an answer, if the model and memory allow one."""
-    launch = client.state.value.launch
+def longer_context(
+    client: Client, needed_tokens: int, task: Task, model: LoadedModel | None = None
+) -> Restart | None:
+    """A context with room for `needed_tokens` and an answer, if the model and memory allow one.
+
+    It is for `model`, or else for the one that the user has chosen.
+    """
+    launch = model.launch if model else client.state.value.launch
+    started = model.request if model else client.started
     if launch is None or not launch.engine.traits.tunable:
         return None
     longest = launch.known_shape.context_length
     context = launch.plan.context * 2
     while context < needed_tokens * _ROOM_FOR_AN_ANSWER:
         context *= 2
-    context = min(context, longest)
-    if context <= max(launch.plan.context, needed_tokens):
-        return None
-    return _replanned(client, launch, task, context=context)
+    tight = math.ceil((needed_tokens + _LEAST_ANSWER_TOKENS) / 1024) * 1024
+    for tokens in sorted({min(context, longest), min(context, longest, tight)}, reverse=True):
+        if tokens > max(launch.plan.context, needed_tokens):
+            offer = _replanned(client, launch, started, task, context=tokens)
+            if offer:
+                return offer
+    return None
 
 
 def with_vision(client: Client, task: Task) -> Restart | None:
@@ -44,7 +56,7 @@ def with_vision(client: Client, task: Task) -> Restart | None:
     launch = client.state.value.launch
     if launch is None or (projector := launch.model.projector) is None:
         return None
-    offer = _replanned(client, launch, task, vision=True)
+    offer = _replanned(client, launch, client.started, task, vision=True)
     if offer is None or not offer.plan.vision:
         return None
     if projector.path is None and projector.size_bytes:
@@ -53,12 +65,14 @@ def with_vision(client: Client, task: Task) -> Restart | None:
     return offer
 
 
-def _replanned(client: Client, launch: Launch, task: Task, **changes: Any) -> Restart | None:
+def _replanned(
+    client: Client, launch: Launch, started: Request | None, task: Task, **changes: Any
+) -> Restart | None:
     # What the default profile chose was for the old sizes, so the planner chooses again.
     resized = automatic(
         sorted(launch.inherited.intersection(STEP_DOWN["speed"] + STEP_DOWN["room"]))
     )
-    request = (client.started or Request(launch.model.ref)).amended(**resized | changes)
+    request = (started or Request(launch.model.ref)).amended(**resized | changes)
     plan = plan_launch(resolve(client.snapshot(), request, Task(task.cancel), launch.model)).plan
     paging = plan.verdict is Verdict.DISK and launch.plan.verdict is not Verdict.DISK
     if paging or plan.verdict is Verdict.NO:

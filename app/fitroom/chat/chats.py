@@ -150,6 +150,10 @@ class ChatController:
 
         self._change(read_again)
 
+    def replace_attachment(self, chat_id: int, old: Attachment, new: Attachment) -> None:
+        """Change how a document of a chat is read, or which of its pages it has."""
+        self._change(lambda: self.store.replace_attachment(chat_id, old, new))
+
     def detach(self, attachment: Attachment) -> None:
         def remove() -> None:
             kept = list(self.opened.value.chat.draft_attachments)
@@ -262,6 +266,7 @@ class ChatController:
     def refresh(self) -> None:
         """Read the open chat and the list from the store again, and publish them."""
         chat = self.store.load(self.chat_id())
+        _ = chat.turns  # This caches them, which spares the UI thread finding their sources.
         self.opened.publish(replace(self.opened.value, chat=chat))
         self._publish_listing()
         self._eraser.erase_soon()

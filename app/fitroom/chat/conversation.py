@@ -1,6 +1,8 @@
 """A conversation is a tree of messages, of which one branch is shown and sent."""
 
+import hashlib
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from fitroom.net.chat_api.request import ToolCall
 
 MAX_TITLE_CHARS = 200
 _AUTOMATIC_TITLE_CHARS = 48
+_MENTION_TOKENS = 30  # of the line that stands for a document that is not sent whole
 
 
 class Role(StrEnum):
@@ -28,6 +31,26 @@ class Ending(StrEnum):
     INTERRUPTED = "interrupted"  # the engine or Fitroom went away
 
 
+class Reading(StrEnum):
+    """How the model reads a document."""
+
+    WHOLE = "whole"
+    SEARCH = "search"  # It gets the passages that share words with each question.
+    MEANING = "meaning"  # It also gets those that an embedding model finds.
+    PARTS = "parts"  # It takes notes on every part for the first question. Later ones search.
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """Where a page, a slide, a sheet, a chapter or a file of a folder lies in an attachment."""
+
+    start: int  # in bytes of its data
+    stop: int
+    file: str
+    page: int | None = None
+    label: str = ""
+
+
 @dataclass(frozen=True)
 class Attachment:
     name: str
@@ -37,10 +60,66 @@ class Attachment:
     counted: bool = False  # whether the model's tokenizer gave `tokens`; otherwise it is estimated
     encoding: str | None = None  # the encoding that the file was read with, unless it was UTF-8
     original: bytes | None = field(default=None, repr=False)  # that file's bytes, while in a draft
+    sections: tuple[Section, ...] = field(default=(), repr=False)  # in order; plain text has none
+    unit: str = ""  # what a section is, such as "page"
+    reading: Reading = Reading.WHOLE
+
+    @cached_property
+    def digest(self) -> str:
+        """The name by which answers and vectors know this document, in every copy of its chat."""
+        return hashlib.sha256(self.data).hexdigest()[:32]
+
+    @property
+    def all_sections(self) -> tuple[Section, ...]:
+        return self.sections or (Section(0, len(self.data), self.name),)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The tokens that it takes in every later prompt."""
+        return self.tokens if self.reading is Reading.WHOLE else _MENTION_TOKENS
 
     @property
     def is_image(self) -> bool:
         return self.media_type.startswith("image/")
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt:
+    """Points at a passage. It holds none of its words, so that they go with their document."""
+
+    digest: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """A stretch of a document's text, which lies within one section."""
+
+    excerpt: Excerpt
+    section: Section
+    document: Attachment = field(compare=False, repr=False)
+
+    @property
+    def text(self) -> str:
+        return self.document.data[self.excerpt.start : self.excerpt.stop].decode(errors="replace")
+
+    @property
+    def place(self) -> str:
+        """Its file and where it is in that, such as "report.pdf, page 12"."""
+        section = self.section
+        page = "" if section.page is None else f"{self.document.unit or 'page'} {section.page}"
+        return ", ".join(filter(None, (section.file, page, section.label)))
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What an answer was given in place of the documents that are not sent whole."""
+
+    tokens: int = 0  # Later prompts do not hold these.
+    excerpts: tuple[Excerpt, ...] = ()  # what a search found, the best first
+    parts: int = 0  # how many parts it has notes on
+    cut_notes: int = 0  # how many of the notes reached their limit
 
 
 @dataclass(frozen=True)
@@ -50,6 +129,7 @@ class Stats:
     timings: Timings = field(default_factory=Timings)
     thinking_s: float | None = None
     left_out: int = 0  # how many of the first messages were not in the prompt
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +208,7 @@ class Turn:
     versions: tuple[int, ...]  # the ids of the message and its siblings, oldest first
     left_out: bool = False
     is_reply: bool = False  # whether it follows a question, and so can be generated again
+    sources: tuple[Passage, ...] = ()  # of an answer from a search
 
 
 @dataclass(frozen=True)
@@ -166,9 +247,28 @@ class Conversation:
                 versions=tuple(children[message.parent_id]),
                 left_out=index < first_sent,
                 is_reply=index > 0 and branch[index - 1].role is Role.USER,
+                sources=self.sources_of(message),
             )
             for index, message in enumerate(branch)
         )
+
+    def sources_of(self, answer: Message) -> tuple[Passage, ...]:
+        """Return the passages that an answer was given, but for those of a deleted document."""
+        if answer.stats is None or answer.stats.coverage is None:
+            return ()
+        passages = []
+        for excerpt in answer.stats.coverage.excerpts:
+            document = self._documents.get(excerpt.digest)
+            if document:
+                sections = document.all_sections
+                after = bisect_right(sections, excerpt.start, key=lambda section: section.start)
+                passages.append(Passage(excerpt, sections[max(after - 1, 0)], document))
+        return tuple(passages)
+
+    @cached_property
+    def _documents(self) -> dict[str, Attachment]:
+        files = (file for message in self.messages for file in message.attachments)
+        return {file.digest: file for file in files if not file.is_image}
 
     @property
     def last(self) -> Message | None:

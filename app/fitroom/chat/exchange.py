@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
 
@@ -15,14 +16,16 @@ import msgspec
 from fitroom.chat.calling import shown_arguments
 from fitroom.chat.conversation import (
     MAX_TITLE_CHARS,
+    Attachment,
     Conversation,
-    Message,
+    Reading,
     Role,
+    Turn,
     automatic_title,
 )
 from fitroom.chat.foreign import chat_records, foreign_chat, without_half_characters
 from fitroom.chat.prompt import code_fence
-from fitroom.chat.wording import call_title, stats_line
+from fitroom.chat.wording import call_title, coverage_note, stats_line
 from fitroom.core import units
 from fitroom.core.errors import FitroomError
 from fitroom.core.task import Progress, Task
@@ -67,11 +70,12 @@ def to_markdown(chat: Conversation) -> str:
     if chat.options.system_prompt:
         parts += ["## System prompt", chat.options.system_prompt]
     for turn in chat.turns:
-        parts += _markdown_of(turn.message)
+        parts += _markdown_of(turn)
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _markdown_of(message: Message) -> list[str]:
+def _markdown_of(turn: Turn) -> list[str]:
+    message = turn.message
     parts = ["## You" if message.role is Role.USER else "## Assistant"]
     parts += [f"*Attached: {file.name}*" for file in message.attachments]
     thinking = message.reasoning.strip()
@@ -87,6 +91,10 @@ def _markdown_of(message: Message) -> list[str]:
     if fences % 2:
         content += "\n```"
     parts.append(content)
+    if message.stats and message.stats.coverage:
+        parts.append(f"*{coverage_note(message.stats.coverage)}*")
+        places = dict.fromkeys(source.place for source in turn.sources)
+        parts.append("\n".join(f"- {place}" for place in places))
     figures = stats_line(message.stats)
     if figures:
         parts.append(f"*{figures}*")
@@ -285,6 +293,9 @@ def _checked(chat: Conversation) -> Conversation:
         for file in message.attachments:
             if file.media_type not in _MEDIA_TYPES or not 0 <= file.tokens < _MAX_COUNT:
                 raise ValueError(f"message {message.id} has an attachment of an unknown kind")
+            edges = [edge for each in file.sections for edge in (each.start, each.stop)]
+            if any(before > after for before, after in pairwise([0, *edges, len(file.data)])):
+                raise ValueError(f"message {message.id} has an attachment with misplaced sections")
     times = (chat.created_at, chat.updated_at, *(message.created_at for message in chat.messages))
     if not all(0 <= time < _MAX_TIME for time in times):
         raise ValueError("created_at and updated_at must be seconds since 1970")
@@ -293,4 +304,14 @@ def _checked(chat: Conversation) -> Conversation:
     first = chat.messages[0]
     title = " ".join(chat.title.split()) or automatic_title(first.content, first.attachments)
     folder = " ".join(chat.folder.encode(errors="replace").decode().split())[:MAX_TITLE_CHARS]
-    return replace(_portable(chat), title=title[:MAX_TITLE_CHARS], folder=folder)
+    messages = tuple(
+        replace(message, attachments=tuple(map(_without_embedding, message.attachments)))
+        for message in chat.messages
+    )
+    title = title[:MAX_TITLE_CHARS]
+    return replace(_portable(chat), title=title, folder=folder, messages=messages)
+
+
+def _without_embedding(file: Attachment) -> Attachment:
+    """An imported file must not start the download of a model, so it is searched by its words."""
+    return replace(file, reading=Reading.SEARCH) if file.reading is Reading.MEANING else file

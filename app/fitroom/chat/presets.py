@@ -15,6 +15,7 @@ class ChatSettings:
     presets: dict[str, Options] = field(default_factory=dict)
     default_preset: str = ""
     model_presets: dict[str, str] = field(default_factory=dict)  # by the model's ref
+    embedding_model: str = "Qwen/Qwen3-Embedding-0.6B-GGUF:Q8_0"  # it searches by meaning
 
     def default_for(self, ref: str | None) -> str:
         """Return the name of the model's default preset, else the general default, else ""."""

@@ -8,7 +8,14 @@ from dataclasses import replace
 from itertools import groupby
 
 from fitroom.chat.calling import round_messages
-from fitroom.chat.conversation import Attachment, Conversation, Message, Role, last_question
+from fitroom.chat.conversation import (
+    Attachment,
+    Conversation,
+    Message,
+    Reading,
+    Role,
+    last_question,
+)
 from fitroom.net.chat_api.request import Json
 
 _TEMPLATE_TOKENS = 5  # the marks that a chat template puts around a message
@@ -93,6 +100,8 @@ def _data_url(image: Attachment) -> str:
 def _quoted(file: Attachment) -> str:
     if file.is_image:
         return f"[An image, {file.name}, which you cannot see.]"
+    if file.reading is not Reading.WHOLE:
+        return f"[A document, {file.name}, which is too long to be shown in full.]"
     text = file.data.decode(errors="replace").rstrip("\n")
     fence = code_fence(text)
     return f"File: {file.name}\n{fence}\n{text}\n{fence}"
@@ -113,7 +122,7 @@ def estimate_tokens(text: str) -> int:
 
 def message_tokens(message: Message) -> int:
     """Estimate the tokens that a message takes in a prompt, without its reasoning."""
-    files = sum(file.tokens for file in message.attachments)
+    files = sum(file.prompt_tokens for file in message.attachments)
     results = sum(estimate_tokens(call.result) + _TEMPLATE_TOKENS for call in message.calls)
     if message.stats and message.stats.timings.tokens and message.content:
         share = len(message.content) / (len(message.content) + len(message.reasoning))
@@ -134,7 +143,9 @@ def context_used(chat: Conversation, tools_tokens: int = 0) -> int:
     for index in reversed(range(len(branch))):
         stats = branch[index].stats
         if stats and stats.timings.prompt_tokens and stats.left_out == chat.left_out:
-            return stats.timings.prompt_tokens + prompt_tokens("", branch[index:])
+            passing = stats.coverage.tokens if stats.coverage else 0
+            kept = max(stats.timings.prompt_tokens - passing, 0)
+            return kept + prompt_tokens("", branch[index:])
     return prompt_tokens(chat.options.system_prompt, branch) + tools_tokens
 
 

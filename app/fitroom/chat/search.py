@@ -12,14 +12,14 @@ _MAX_WORDS = 16
 _EXCERPT_CHARS = 90
 # Scripts that are written without spaces: Thai, Lao, kana, Hangul and the Han ideographs.
 # Each of their characters is indexed as a word, and a query for several becomes a phrase.
-_UNSPACED = re.compile(
+UNSPACED = re.compile(
     "[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]"
 )
 _ACCENTS = re.compile("[\u0300-\u036f]")
 
 
 def _spaced(text: str) -> str:
-    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
+    return text if text.isascii() else UNSPACED.sub(r" \g<0> ", text)
 
 
 def _folded(text: str) -> str:

@@ -17,7 +17,9 @@ from fitroom.chat.conversation import (
     Ending,
     Message,
     Options,
+    Reading,
     Role,
+    Section,
     Stats,
     Summary,
     automatic_title,
@@ -33,6 +35,8 @@ T = TypeVar("T")
 _STATS = msgspec.json.Decoder(Stats)
 _OPTIONS = msgspec.json.Decoder(Options)
 _CALLS = msgspec.json.Decoder(tuple[ToolCall, ...])
+_SECTIONS = msgspec.json.Decoder(tuple[Section, ...])
+_READINGS = {reading.value: reading for reading in Reading}
 _ROLES = {role.value: role for role in Role}
 _ENDINGS = {end.value: end for end in Ending}
 FORK_SUFFIX = " (fork)"
@@ -180,6 +184,23 @@ class ChatStore:
                 erasures.note(db, Deleted.DETAIL, chat_id)
             _replace_draft_attachments(db, chat_id, attachments)
 
+    def replace_attachment(self, chat_id: int, old: Attachment, new: Attachment) -> None:
+        """Change a document wherever the chat has it, in its draft or in its messages."""
+        with self._database.transaction() as db:
+            rows = db.execute(
+                "SELECT * FROM attachments WHERE chat_id = ? AND name = ?", (chat_id, old.name)
+            )
+            for row_id in [row["id"] for row in rows if row["data"] == old.data]:
+                db.execute(
+                    "UPDATE attachments SET name = :name, tokens = :tokens, counted = :counted, "
+                    "data = :data, sections = :sections, reading = :reading, digest = :digest "
+                    "WHERE id = :id",
+                    {**_attachment_values(new), "id": row_id},
+                )
+            if new.data != old.data:
+                erasures.remove_unused_vectors(db)
+                erasures.note(db, Deleted.DETAIL, chat_id)
+
     def set_draft(self, chat_id: int, text: str) -> None:
         with self._database.transaction() as db:
             _note_cut_draft(db, chat_id, text)
@@ -266,7 +287,7 @@ def _decoded(decoder: msgspec.json.Decoder[T], text: str | None) -> T | None:
 
 
 def _attachment(row: sqlite3.Row) -> Attachment:
-    # A full disk can prevent a migration, so the last two columns may be missing.
+    # A full disk can prevent a migration, so the later columns may be missing.
     columns = dict(row)
     return Attachment(
         name=row["name"],
@@ -276,7 +297,18 @@ def _attachment(row: sqlite3.Row) -> Attachment:
         counted=bool(row["counted"]),
         encoding=columns.get("encoding"),
         original=columns.get("original"),
+        sections=_decoded(_SECTIONS, columns.get("sections")) or (),
+        unit=columns.get("unit", ""),
+        reading=_READINGS.get(columns.get("reading", ""), Reading.WHOLE),
     )
+
+
+def _attachment_values(file: Attachment) -> dict[str, object]:
+    return vars(file) | {
+        "sections": _encoded(file.sections) if file.sections else None,
+        "reading": file.reading.value,
+        "digest": None if file.is_image else file.digest,
+    }
 
 
 def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Message:
@@ -382,8 +414,9 @@ def _insert_attachments(
 ) -> None:
     db.executemany(
         "INSERT INTO attachments "
-        "(chat_id, message_id, name, media_type, tokens, counted, data, encoding, original) "
+        "(chat_id, message_id, name, media_type, tokens, counted, data, encoding, original, "
+        "sections, unit, reading, digest) "
         "VALUES (:chat, :message, :name, :media_type, :tokens, :counted, :data, :encoding, "
-        "CASE WHEN :message IS NULL THEN :original END)",
-        [{**vars(file), "chat": chat_id, "message": message_id} for file in files],
+        "CASE WHEN :message IS NULL THEN :original END, :sections, :unit, :reading, :digest)",
+        [{**_attachment_values(file), "chat": chat_id, "message": message_id} for file in files],
     )

@@ -1,12 +1,15 @@
 """What a chat needs to know of the model that is running."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 
 import msgspec
 
 from fitroom.chat.conversation import Attachment
+from fitroom.chat.prompt import estimate_tokens
 from fitroom.chat.sampling import Advice
+from fitroom.chat.speeds import Speeds
 from fitroom.core.cancel import Cancel
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.model import Sampling
@@ -15,19 +18,24 @@ from fitroom.core.server import Endpoint, ServerState
 from fitroom.net.chat_api.request import Json, dialect_of
 from fitroom.net.chat_api.stream import posted
 
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
+_ESTIMATE_MARGIN = 1.3
+
 
 @dataclass(frozen=True)
 class ChatTarget:
     endpoint: Endpoint
     model: str
     quant: str
-    context: int | None
+    context: int | None  # None leaves it to the server to say what fits
     advice: Advice = ()
     sees: bool = False  # images can be sent now
     could_see: bool = False  # after a restart with its projector
     resizable: bool = False  # Fitroom plans its memory, and so can offer a longer context
     fills_processor: bool = False  # any time that the window takes is lost to the engine
     sampling: Sampling | None = None  # the server's own, once it has been asked
+    speeds: Speeds = Speeds()  # noqa: RUF009  (frozen)
 
     @property
     def lacks_projector(self) -> bool:
@@ -47,12 +55,13 @@ def target_of(state: ServerState) -> ChatTarget | None:
         state.chat_endpoint,
         model.name,
         model.quant,
-        plan.context or None,
+        None if plan.context_is_assumed else plan.context or None,
         model.sampling,
         sees=plan.vision or traits.checks_images,
         could_see=planned and model.projector is not None,
         resizable=planned,
         fills_processor=planned and on_processor and threads >= (os.cpu_count() or 1),
+        speeds=Speeds.planned(plan),
     )
 
 
@@ -65,10 +74,25 @@ def count_tokens(endpoint: Endpoint, text: str, cancel: Cancel) -> int | None:
 
 
 def with_counted_tokens(target: ChatTarget, attachment: Attachment, cancel: Cancel) -> Attachment:
+    """Count a document with the model's tokenizer. Of a very long one, only samples are counted."""
     if attachment.is_image:
         return attachment
-    tokens = count_tokens(target.endpoint, attachment.data.decode(), cancel)
-    return attachment if tokens is None else replace(attachment, tokens=tokens, counted=True)
+    data = attachment.data
+    is_exact = len(data) <= _SAMPLES * _SAMPLE_BYTES
+    if not is_exact:
+        starts = (len(data) * number // _SAMPLES for number in range(_SAMPLES))
+        data = b"".join(attachment.data[start : start + _SAMPLE_BYTES] for start in starts)
+    tokens = count_tokens(target.endpoint, data.decode(errors="ignore"), cancel)
+    if tokens is None:
+        return attachment
+    scaled = round(tokens * len(attachment.data) / max(len(data), 1))
+    return replace(attachment, tokens=scaled, counted=is_exact)
+
+
+def tokens_at_most(target: ChatTarget, text: str, cancel: Cancel) -> int:
+    """Count a text's tokens or, where the server will not, estimate them on the high side."""
+    tokens = count_tokens(target.endpoint, text, cancel)
+    return math.ceil(estimate_tokens(text) * _ESTIMATE_MARGIN) if tokens is None else tokens
 
 
 def server_sampling(endpoint: Endpoint, cancel: Cancel) -> Sampling | None:

@@ -1,6 +1,6 @@
 """The texts that describe an answer to the user: its statistics, progress and ending."""
 
-from fitroom.chat.conversation import Attachment, Ending, Message, Stats
+from fitroom.chat.conversation import Attachment, Coverage, Ending, Message, Stats
 from fitroom.core import units
 from fitroom.core.task import Progress
 from fitroom.net.chat_api.request import CallState, ToolCall
@@ -64,9 +64,26 @@ def waiting_line(progress: Progress) -> str:
     """
     if not progress.total:
         return f"{progress.step}…"
+    if progress.bytes_per_second is not None:
+        return f"{progress.step}… {progress.figures}"
     tokens = counted(round(progress.total), "token")
     share = f"{progress.fraction:.0%} of " if progress.done > 0 else ""
-    return f"{progress.step}… {share}{tokens}"
+    return " · ".join(filter(None, (f"{progress.step}… {share}{tokens}", progress.figures)))
+
+
+def coverage_note(coverage: Coverage) -> str:
+    """Say that an answer rests on less than the whole text of its documents."""
+    sentences = []
+    if coverage.parts:
+        parts = counted(coverage.parts, "part")
+        sentences.append(f"The model read the text in {parts}, and answered from its notes.")
+    if coverage.cut_notes:
+        cut = f"{coverage.cut_notes:,} of the notes"
+        sentences.append(f"There was no room to finish {cut}, so details may be missing.")
+    if coverage.excerpts:
+        passages = counted(len(coverage.excerpts), "passage")
+        sentences.append(f"The model saw only parts of the text: {passages} that a search found.")
+    return " ".join(sentences)
 
 
 def thinking_title(seconds: float | None, still_thinking: bool) -> str:

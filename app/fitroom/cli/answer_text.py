@@ -5,7 +5,8 @@ import sys
 import click
 
 from fitroom.chat.calling import parsed_arguments
-from fitroom.chat.wording import counted
+from fitroom.chat.long_documents.material import Material
+from fitroom.chat.wording import counted, coverage_note
 from fitroom.cli.console import printable
 from fitroom.core import units
 from fitroom.core.errors import FitroomError
@@ -85,6 +86,24 @@ def answer_json(written: Written) -> dict[str, object]:
         "draft_accepted": timings.draft_accepted,
         "tool_calls": [_call_json(call) for call in written.calls],
     }
+
+
+def sources_text(material: Material) -> str:
+    """Say that the answer rests on parts of the text, and name their places, the best first."""
+    places = dict.fromkeys(source.place for source in material.sources)
+    return "\n  ".join((coverage_note(material.coverage), *places))
+
+
+def sources_json(material: Material | None) -> list[dict[str, object]]:
+    return [
+        {
+            "file": source.section.file,
+            "page": source.section.page,
+            "label": source.section.label or None,
+            "text": source.text.strip(),
+        }
+        for source in (material.sources if material else ())
+    ]
 
 
 def _call_json(call: ToolCall) -> dict[str, object]:

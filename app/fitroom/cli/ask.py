@@ -7,7 +7,15 @@ from pathlib import Path
 import click
 
 from fitroom.chat.ask import Query, ask
-from fitroom.cli.answer_text import Printer, answer_json, decode_argument, figures
+from fitroom.chat.conversation import Reading
+from fitroom.cli.answer_text import (
+    Printer,
+    answer_json,
+    decode_argument,
+    figures,
+    sources_json,
+    sources_text,
+)
 from fitroom.cli.ask_input import attachments, is_input_waiting, piped_prompt, tool_servers
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
@@ -30,6 +38,12 @@ _UNREAD = "The input that was piped in is not read. To attach it, add --file -"
     multiple=True,
     help="Attach a document, an image or a folder. - is standard input. It can be repeated.",
 )
+@click.option(
+    "--read",
+    type=click.Choice([reading.value for reading in Reading]),
+    help="How to read a long document: whole, with a longer context if need be; by a search of "
+    "its words, or also of their meaning; or in parts. Without it, a terminal asks.",
+)
 @click.option("--system", metavar="TEXT", default="", help="A system prompt.")
 @click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
 @click.option("--temperature", type=FiniteRange(0, 2), help="0 takes the likeliest word.")
@@ -50,6 +64,7 @@ def command(
     prompt: str,
     given: GivenOptions,
     files: tuple[str, ...],
+    read: str | None,
     system: str,
     thinking: bool | None,
     temperature: float | None,
@@ -70,10 +85,14 @@ def command(
     prompt = piped_prompt() if prompt == "-" else decode_argument(prompt)
     if not prompt.strip():
         raise click.UsageError("The prompt is empty.")
+    if read and not files:
+        raise click.UsageError("--read says how to read a document, so it needs --file.")
     servers = tool_servers(tools) if tools else ()
     query = Query(prompt, decode_argument(system), thinking, temperature, max_tokens, servers)
     with terminal_task(yes) as task, closing(Client(workspace)) as client:
-        query = replace(query, attachments=attachments(files, task))
+        query = replace(
+            query, attachments=attachments(files, task), reading=Reading(read) if read else None
+        )
         if any(file.is_image for file in query.attachments):
             given = {"vision": True, **given}
         is_told = not readers and is_input_waiting()
@@ -82,12 +101,14 @@ def command(
         printer = Printer(task, quiet=as_json)
         try:
             told = replace(task, tell=printer.tell, ask=printer.ask)
-            written = ask(client, Request(model, given, profile), query, told, printer.show)
+            reply = ask(client, Request(model, given, profile), query, told, printer.show)
         finally:
             printer.end_line()
         if not (readers or is_told) and is_input_waiting():  # from a program that was slower
             task.tell(_UNREAD)
-        if written.timings.decode_tps:
-            task.tell(figures(written))
+        if reply.material:
+            task.tell(sources_text(reply.material))
+        if reply.written.timings.decode_tps:
+            task.tell(figures(reply.written))
     if as_json:
-        print_json(answer_json(written))
+        print_json(answer_json(reply.written) | {"sources": sources_json(reply.material)})

@@ -126,8 +126,9 @@ class _Terminal:
         click.echo(printable(notice), err=True)
 
     def ask(self, question: Question) -> Answer:
-        if self._yes or not (self._live and sys.stdin.isatty()):
-            answer = Answer(question.choices[0].key) if self._yes else answer_unattended(question)
+        yes = self._yes and question.takes_yes
+        if yes or not (self._live and sys.stdin.isatty()):
+            answer = Answer(question.choices[0].key) if yes else answer_unattended(question)
             self.tell(question.text)
             return answer
         self.tell(question.text)

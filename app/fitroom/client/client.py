@@ -366,7 +366,8 @@ class Client:
         """Return the command for a request, and whether its engine has an address of its own."""
         found = self.find(request)
         if found is None:
-            self.latest = request
+            if purpose is not Purpose.ASK:
+                self.latest = request
             fetched = self.fetch(self._in_full(request, task), task, self._download)
             found = self.find(replace(request, ref=fetched.model.ref))  # A model has many names.
             if found is None:

@@ -65,6 +65,7 @@ class Plan:
     rests_on_guess: bool = False
     # The predicted speed counts on filling the expert cache from page-locked RAM.
     needs_pinning: bool = False
+    context_is_assumed: bool = False  # a server elsewhere did not state its own
     approximate: bool = False  # planned without the file's header
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

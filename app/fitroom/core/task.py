@@ -16,6 +16,7 @@ class Progress:
     done: float = 0
     total: float | None = None
     bytes_per_second: float | None = None  # set for transfers, whose done and total are bytes
+    seconds_left: float | None = None  # set for other work whose time is known
 
     @property
     def fraction(self) -> float | None:
@@ -23,7 +24,9 @@ class Progress:
 
     @property
     def figures(self) -> str:
-        """How far a transfer is, how fast it goes and how long is left."""
+        """How long is left and, for a transfer, how far it is and how fast it goes."""
+        if self.seconds_left is not None:
+            return f"about {units.duration(max(self.seconds_left, 1))} left"
         if self.bytes_per_second is None:
             return ""
         parts = [units.file_size(self.done)]
@@ -53,6 +56,7 @@ class Question:
     choices: tuple[Choice, ...]  # `--yes` takes the first
     unattended: str | None = None  # the choice taken when nobody can be asked; otherwise it fails
     on_enter: str | None = None  # the choice that a bare Enter takes in a terminal; else the first
+    takes_yes: bool = True  # False where no choice is safe to assume, so `--yes` makes none
 
 
 @dataclass(frozen=True)

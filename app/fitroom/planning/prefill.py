@@ -54,6 +54,11 @@ def prefill_seconds(
     return float(max(seconds, 1e-6) * (_MTP_FACTOR if settings.draft_tokens else 1))
 
 
+def processor_prefill_tps(weights: float, cores: int) -> float:
+    """Return a rough speed for a dense model of which only the number of weights is known."""
+    return cores * _CORE_FLOPS[True] / (2 * weights)
+
+
 def _on_gpu(
     inputs: PlanInputs, known: Constants, gpu: Gpu, share: Share, ubatch: int, depth: int
 ) -> float:

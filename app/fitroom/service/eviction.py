@@ -135,13 +135,17 @@ def _machine_without(
 
 
 def _share_to_keep(launch: Launch, job: PlanningJob) -> float:
-    """A small model that a program asks for runs on the processor, and pushes nothing out."""
+    """An embedding model, or a small one that a program asks for, pushes nothing out.
+
+    It runs on the processor instead.
+    """
+    if launch.shape is not None and launch.shape.purpose == "embedding":
+        return 0
     if job.is_by_user:
         return _SHARE_FOR_THE_USER
     largest = max(each.launch.model.size_bytes for each in job.neighbours)
     is_small = launch.model.size_bytes <= min(_SMALL_BYTES, largest * _SMALL_SHARE)
-    embeds = launch.shape is not None and launch.shape.purpose == "embedding"
-    return 0 if is_small or embeds else _SHARE_ON_REQUEST
+    return 0 if is_small else _SHARE_ON_REQUEST
 
 
 def _keeps_share(plan: Plan, alone: Plan, share: float) -> bool:

@@ -83,6 +83,14 @@ def remove_message(db: sqlite3.Connection, chat_id: int, message_id: int) -> Non
     note(db, Deleted.MESSAGE, chat_id, message_id)
 
 
+def remove_unused_vectors(db: sqlite3.Connection) -> None:
+    """Delete the vectors of a document that was changed. A trigger covers one that is deleted."""
+    db.execute(
+        "DELETE FROM passage_vectors WHERE NOT EXISTS "
+        "(SELECT 1 FROM attachments WHERE digest = passage_vectors.digest)"
+    )
+
+
 def rebuild_index(db: sqlite3.Connection) -> None:
     """Make the search index again from the messages that are left.
 

@@ -78,14 +78,16 @@ class Remote(Backend):
                 f"The server's context is {tokens:,} tokens, and cannot be set from here."
             )
         reasons = [f"{connection.address} runs {served.id}, so it takes no memory here."]
-        if not (served.context or asked):
+        is_assumed = not (served.context or asked)
+        if is_assumed:
             reasons.append(
-                "The server does not say how long its context is; 32K is assumed (--ctx)."
+                "The server does not say how long its context is, so it decides what fits (--ctx)."
             )
         vision = context.options.vision if connection.vision is None else connection.vision
         return Plan(
             verdict=Verdict.REMOTE,
             options=LaunchOptions(context=tokens, vision=vision),
+            context_is_assumed=is_assumed,
             reasons=tuple(reasons),
             warnings=tuple(warnings),
         )

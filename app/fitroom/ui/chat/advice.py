@@ -1,5 +1,6 @@
 """What stands in the way of an answer, with the buttons that clear it."""
 
+from collections.abc import Callable
 from functools import partial
 
 from fitroom.chat import chat_model
@@ -20,8 +21,9 @@ _OF_THE_MODEL = ("no_model", "stopped", "needs_vision")  # a start can clear the
 
 
 class Advice(Banner):
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: Shell, offer_ways: Callable[..., object]) -> None:
         super().__init__(dismissible=False)
+        self._offer_ways = offer_ways  # to read the documents that it is given
         self._shell = shell
         self._runtime = shell.runtime
         self._answers = shell.runtime.answers
@@ -65,7 +67,10 @@ class Advice(Banner):
         error = problem.error
         retry = partial(self._answers.retry, chat_id)
         choose = {"Choose a model": partial(self._shell.show_page, "models")}
-        if isinstance(error, ContextFull):
+        if problem.is_of_documents and target is not None:
+            ways = {"Choose how to read it": partial(self._offer_ways, *problem.documents)}
+            self.say(error.message, ways, "warning")
+        elif isinstance(error, ContextFull):
             look = partial(
                 chat_model.longer_context, self._runtime.client, error.prompt_tokens or 0
             )
@@ -99,6 +104,9 @@ class Advice(Banner):
         elif offer is None:
             text += " Edit the message to shorten it, or start a new chat."
             actions = {"Try again": retry}
+        if problem.documents:
+            ways = partial(self._offer_ways, *problem.documents)
+            actions = {**actions, "Search the documents…": ways}
         self.say(text, actions, "warning")
 
     def _offer_vision(self, then: Then | None) -> None:

@@ -5,9 +5,8 @@ from functools import partial
 
 from PySide6.QtWidgets import QWidget
 
-from fitroom.chat.chat_files import Refusal, Source, attach
-from fitroom.chat.chat_model import Restart, longer_context
-from fitroom.ui.chat.offers import longer_context_offer
+from fitroom.chat.chat_files import Source, attach
+from fitroom.core.errors import FitroomError
 from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.notices import Banner, ProgressPanel
 from fitroom.ui.kit.watch import watch
@@ -25,7 +24,6 @@ class Attaching(QWidget):
         self._left_out = Banner()
         self._notices: list[str] = []
         self._reading = Job(self, self._refused.fail)
-        self._looking = Job(self, self._refused.fail)
         self._queued: list[Source] = []
         progress = ProgressPanel(self._cancel)
         self._reading.progressed.connect(progress.show_progress)
@@ -53,14 +51,14 @@ class Attaching(QWidget):
         self._left_out.say(summary, detail="\n\n".join(rest for _, _, rest in parts))
 
     def _hear_of_start(self, coming: object) -> None:
-        if coming:  # what the running model had no room for, the next may
+        if coming:  # what the running model could not see, the next may
             self._refused.hide()
 
     def _cancel(self) -> None:
         self._queued.clear()
         self._reading.cancel()
 
-    def _read(self, refusals: list[Refusal]) -> None:
+    def _read(self, refusals: list[FitroomError]) -> None:
         sources = self._queued
         self._queued = []
         if sources:
@@ -69,20 +67,9 @@ class Attaching(QWidget):
         elif refusals:
             self._show_refusals(refusals)
 
-    def _show_refusals(self, refusals: list[Refusal]) -> None:
-        lines = [refusal.error.message for refusal in refusals[:_REFUSALS_SHOWN]]
+    def _show_refusals(self, refusals: list[FitroomError]) -> None:
+        lines = [refusal.message for refusal in refusals[:_REFUSALS_SHOWN]]
         unnamed = len(refusals) - len(lines)
         if unnamed:
             lines.append(f"{unnamed} more cannot be attached either.")
-        text = "\n".join(lines)
-        self._refused.say(text, tone="warning")
-        too_long = [refusal.source for refusal in refusals if refusal.needed_tokens]
-
-        def show(offer: Restart | None) -> None:
-            words, actions = longer_context_offer(self._shell, offer, lambda: self.attach(too_long))
-            if not self._refused.isHidden() and self._refused.text.text().endswith(text):
-                self._refused.say(f"{text} {words}", actions, "warning")
-
-        if too_long:
-            needed = max(refusal.needed_tokens or 0 for refusal in refusals)
-            self._looking.start(partial(longer_context, self._shell.runtime.client, needed), show)
+        self._refused.say("\n".join(lines), tone="warning")

@@ -8,7 +8,7 @@ from PySide6.QtGui import QImage, QPixmap
 from PySide6.QtWidgets import QFrame, QGridLayout, QMenu, QWidget
 
 from fitroom.chat.attachments import ENCODINGS, encoding_name
-from fitroom.chat.conversation import Attachment
+from fitroom.chat.conversation import Attachment, Reading
 from fitroom.chat.wording import attachment_cost
 from fitroom.ui.chat.images import thumbnail
 from fitroom.ui.chat.preview import show_preview
@@ -17,11 +17,19 @@ from fitroom.ui.kit.job import Job
 from fitroom.ui.kit.theme import GAP, SMALL
 from fitroom.ui.kit.widgets import button, clear, column, label, row
 
+OfferWays = Callable[[Attachment], object]
 Remove = Callable[[Attachment], object]
 ReadAs = Callable[[Attachment, str], object]
 _NAME_PX = 130
 _PER_ROW = 3
 _SAMPLE_BYTES = 400
+_LONG_TOKENS = 1000  # A shorter document is not worth another way to read it.
+_READINGS = {
+    Reading.WHOLE: "Read whole",
+    Reading.SEARCH: "Searched",
+    Reading.MEANING: "Searched by meaning",
+    Reading.PARTS: "Read in parts",
+}
 _DRAFT_PICTURE = QSize(44, 34)
 _SENT_PICTURE = QSize(112, 76)
 
@@ -29,8 +37,11 @@ _SENT_PICTURE = QSize(112, 76)
 class Chips(QWidget):
     """With `remove`, those of a draft; without, those of a sent message, set to the right."""
 
-    def __init__(self, remove: Remove | None = None, read_as: ReadAs | None = None) -> None:
+    def __init__(
+        self, offer_ways: OfferWays, remove: Remove | None = None, read_as: ReadAs | None = None
+    ) -> None:
         super().__init__()
+        self._offer_ways = offer_ways
         self._remove = remove
         self._read_as = read_as
         self._shown: Sequence[Attachment] = ()
@@ -47,14 +58,15 @@ class Chips(QWidget):
             self._shown = files
             clear(self._grid)
             for number, file in enumerate(files):
-                self._grid.addWidget(
-                    _Chip(file, self._remove, self._read_as), *divmod(number, _PER_ROW)
-                )
+                chip = _Chip(file, self._offer_ways, self._remove, self._read_as)
+                self._grid.addWidget(chip, *divmod(number, _PER_ROW))
             self.setVisible(bool(files))
 
 
 class _Chip(QFrame):
-    def __init__(self, file: Attachment, remove: Remove | None, read_as: ReadAs | None) -> None:
+    def __init__(
+        self, file: Attachment, offer_ways: OfferWays, remove: Remove | None, read_as: ReadAs | None
+    ) -> None:
         super().__init__()
         self.setProperty("role", "card")
         self._picture = label()
@@ -69,6 +81,10 @@ class _Chip(QFrame):
             words.addWidget(
                 self._encoding(file, file.encoding, read_as), 0, Qt.AlignmentFlag.AlignLeft
             )
+        if not file.is_image and (file.tokens >= _LONG_TOKENS or file.reading is not Reading.WHOLE):
+            tip = "Choose how the model reads it"
+            way = button(f"{_READINGS[file.reading]}…", partial(offer_ways, file), "link", tip)
+            words.addWidget(way, 0, Qt.AlignmentFlag.AlignLeft)
         words.setAlignment(Qt.AlignmentFlag.AlignVCenter)
         line = row(self._picture, words, margin=SMALL + 2)
         self.setLayout(line)

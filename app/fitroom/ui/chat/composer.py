@@ -36,6 +36,7 @@ class Composer(QFrame):
     sent = Signal(str)
     stopped = Signal()
     tools_wanted = Signal()
+    ways_wanted = Signal(object)  # to read this document
     paused = Signal(str)  # the draft, once typing has paused
 
     def __init__(self, controller: ChatController) -> None:
@@ -53,7 +54,7 @@ class Composer(QFrame):
         self.box.setPlaceholderText("Ask anything. Enter sends; Shift+Enter adds a line.")
         self.box.submitted.connect(self._submit)
         self.box.textChanged.connect(self._typed)
-        self._chips = Chips(controller.detach, controller.read_attachment_as)
+        self._chips = Chips(self.ways_wanted.emit, controller.detach, controller.read_attachment_as)
         self.thinking = QCheckBox("Think")
         self.thinking.setToolTip(tooltip(_THINK_TIP))
         self.thinking.setAccessibleDescription(_THINK_TIP)
@@ -100,7 +101,7 @@ class Composer(QFrame):
     def show_chat(self, chat: Conversation) -> None:
         self._chips.show_files(chat.draft_attachments)
         self._has_files = bool(chat.draft_attachments)
-        self._file_tokens = sum(file.tokens for file in chat.draft_attachments)
+        self._file_tokens = sum(file.prompt_tokens for file in chat.draft_attachments)
         self.thinking.setChecked(chat.options.thinking)
         self._refresh()
 

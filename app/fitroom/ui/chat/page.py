@@ -40,6 +40,7 @@ from fitroom.ui.chat.header import ChatHeader
 from fitroom.ui.chat.keyboard import KeyboardKeeper
 from fitroom.ui.chat.message_box import sources_in
 from fitroom.ui.chat.options import ChatOptionsPanel
+from fitroom.ui.chat.reading_offer import ReadingOffer
 from fitroom.ui.chat.sidebar import ChatSidebar
 from fitroom.ui.chat.store_notice import StoreNotice
 from fitroom.ui.chat.tab_order import order_tabs
@@ -89,7 +90,8 @@ class ChatPage(QWidget):
         self.find_bar = FindBar(self.transcript)
         self._approval = ApprovalBar(self._answers.tools.approvals)
         self.composer = Composer(self._controller)
-        self._advice = Advice(shell)
+        self._reading = ReadingOffer(shell)
+        self._advice = Advice(shell, self._reading.offer_for)
         self._attaching = Attaching(shell)
         self._welcome = Welcome(shell)
         self._notice = StoreNotice(self._answers)
@@ -110,6 +112,8 @@ class ChatPage(QWidget):
         self.composer.sent.connect(self._send)
         self.composer.stopped.connect(self._stop)
         self.composer.box.offered.connect(self._attaching.attach)
+        self.composer.ways_wanted.connect(self._reading.offer_for)
+        self.transcript.ways_wanted.connect(self._reading.offer_for)
         self.composer.box.paged.connect(self.transcript.turn_page)
         watch(shell.runtime.client.state, self, lambda _: self._show_server())
         watch(shell.runtime.client.pending, self, lambda _: self._show_server())
@@ -130,7 +134,12 @@ class ChatPage(QWidget):
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
         box = self.composer.box
         KeyboardKeeper(self, box)
-        for done in (self.transcript.left, self.sidebar.list.left, box.offered):
+        for done in (
+            self.transcript.left,
+            self.sidebar.list.left,
+            box.offered,
+            self._reading.chosen,
+        ):
             done.connect(self._take_keyboard)
         for choice in self.findChildren(QComboBox):
             choice.activated.connect(lambda: self._take_keyboard())
@@ -158,7 +167,13 @@ class ChatPage(QWidget):
         self._stack.addWidget(self.transcript)
         self._rule = rule()
         self._caution = label(role="warning", wrap=True)
-        parts = (self.sidebar.progress, self._attaching, self._advice, self._approval)
+        parts = (
+            self.sidebar.progress,
+            self._attaching,
+            self._advice,
+            self._reading,
+            self._approval,
+        )
         chats = icon_button("panel", "Show or hide the list of chats", self._toggle_chats)
         top = panel(column(row(chats, self.header), self._notice, self.find_bar, self._rule))
         self.notice_room = column(spacing=0)  # for the window's, which would cover the composer
@@ -218,6 +233,7 @@ class ChatPage(QWidget):
         chat = self.chat
         target = self._target
         self._advice.show_state(chat, target, busy, self._looping)
+        self._reading.show_state(chat, target, busy)
         model = self._answers.models.wanted_by(chat) or self._answers.models.running
         ref = model.ref if model else None
         if ref != self._model_ref or another_chat:

@@ -28,6 +28,7 @@ _FAR_FROM_END_PX = 48  # any nearer, the Latest button would cover the last mess
 
 class Transcript(QAbstractScrollArea):
     left = Signal()  # the keyboard is free
+    ways_wanted = Signal(object)  # to read this document
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
@@ -214,6 +215,7 @@ class Transcript(QAbstractScrollArea):
             view.changed.connect(lambda: self._check_height(view))
             view.body.grew.connect(lambda: self._mark(index, view) if self._pattern else None)
             view.left.connect(self.left)
+            view.ways_wanted.connect(self.ways_wanted)
             view.unfolding.connect(self._hold_still)
             view.acted.connect(self.follow)
             view.reached.connect(lambda rect: self.reveal(view, rect))

@@ -41,6 +41,7 @@ class TurnView(QWidget):
     reached = Signal(QRect)
     acted = Signal()  # the user asked for a new answer
     left = Signal()  # the user is done here, and the keyboard is free
+    ways_wanted = Signal(object)  # to read this document
 
     def __init__(
         self, parent: QWidget, turn: Turn, runtime: Runtime, typesetter: Typesetter
@@ -276,7 +277,7 @@ class TurnView(QWidget):
             notice.setStretch(0, 1)
             self._top.addWidget(panel(notice, "warning-box"))
         if turn.message.attachments:
-            chips = Chips()
+            chips = Chips(self.ways_wanted.emit)
             self._top.addWidget(chips)
             chips.show_files(turn.message.attachments)
 

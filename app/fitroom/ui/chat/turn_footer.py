@@ -10,6 +10,7 @@ from fitroom.chat.wording import ending_note, stats_line
 from fitroom.ui.chat.compare import Comparison
 from fitroom.ui.chat.menus import new_menu
 from fitroom.ui.chat.model_picker import ModelPicker
+from fitroom.ui.chat.sources import Sources
 from fitroom.ui.chat.text.typesetter import Typesetter
 from fitroom.ui.kit import terms
 from fitroom.ui.kit.dialogs import confirm
@@ -34,6 +35,8 @@ class TurnFooter(QWidget):
         message = turn.message
         layout = column(spacing=SMALL)
         asks = message.role is Role.USER
+        if message.stats and message.stats.coverage:
+            layout.addWidget(Sources(turn, message.stats.coverage, busy, runtime))
         note = ending_note(message)
         if note:
             ending = row(label(note, "warning"), STRETCH)

@@ -1,0 +1,1 @@
+"""Lets a model answer from a document that is not sent whole."""

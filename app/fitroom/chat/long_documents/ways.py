@@ -1,0 +1,185 @@
+"""The ways to read documents that are long, each with its price in time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fitroom.chat.chat_model import Restart, longer_context
+from fitroom.chat.conversation import Attachment, Message, Reading
+from fitroom.chat.long_documents.embedding_model import embedding_cost
+from fitroom.chat.long_documents.material import MOST_TOKENS, room_for_material
+from fitroom.chat.long_documents.parts import can_read_in_parts, count_parts, seconds_in_parts
+from fitroom.chat.prompt import prompt_tokens
+from fitroom.chat.speeds import Speeds
+from fitroom.chat.target import ChatTarget
+from fitroom.chat.wording import counted
+from fitroom.client.client import Client
+from fitroom.core import units
+from fitroom.core.task import Task
+from fitroom.service.protocol import LoadedModel
+
+SLOW_S = 30  # A document that fits is offered the other ways too if it takes longer than this.
+_SHORT_SHARE = (
+    0.25  # Beside a long document, short ones stay whole up to this share of the context.
+)
+_LEAST_ANSWER_TOKENS = 128
+_MOST_ANSWER_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Way:
+    reading: Reading
+    title: str
+    price: str  # whole sentences
+    restart: Restart | None = None  # with the longer context that it needs
+
+
+@dataclass(frozen=True)
+class Offer:
+    documents: tuple[Attachment, ...]
+    text: str
+    ways: tuple[Way, ...]  # those that are possible
+
+    def way(self, reading: Reading) -> Way | None:
+        return next((way for way in self.ways if way.reading is reading), None)
+
+
+def fits(target: ChatTarget, tokens: int) -> bool:
+    """Return whether a prompt leaves room for an answer. A server that does not say decides."""
+    if target.context is None:
+        return True
+    answer = min(max(target.context // 8, _LEAST_ANSWER_TOKENS), _MOST_ANSWER_TOKENS)
+    return tokens + answer <= target.context
+
+
+def is_slow(target: ChatTarget, tokens: int) -> bool:
+    return (target.speeds.reading_seconds(tokens) or 0) > SLOW_S
+
+
+def whole_documents(files: Sequence[Attachment]) -> list[Attachment]:
+    return [file for file in files if not file.is_image and file.reading is Reading.WHOLE]
+
+
+def long_documents(files: Sequence[Attachment], context: int | None) -> tuple[Attachment, ...]:
+    """Return the longest of the whole documents, and as many more as leave only a little."""
+    documents = whole_documents(files)
+    allowed = min((context or MOST_TOKENS) * _SHORT_SHARE, MOST_TOKENS)
+    long = sorted(documents, key=lambda file: file.tokens)
+    while len(long) > 1 and long[0].tokens <= allowed:
+        allowed -= long.pop(0).tokens
+    return tuple(file for file in documents if any(file is each for each in long))
+
+
+def documents_to_blame(sent: Sequence[Message]) -> tuple[Attachment, ...]:
+    """Return the long documents of a prompt that is too long, if they are most of it."""
+    total = prompt_tokens("", sent)
+    documents = long_documents([file for each in sent for file in each.attachments], total)
+    return documents if 2 * sum(file.tokens for file in documents) > total else ()
+
+
+def make_offer(
+    client: Client,
+    model: LoadedModel,
+    target: ChatTarget,
+    documents: Sequence[Attachment],
+    other_tokens: int,
+    task: Task,
+    was_refused: bool = False,
+) -> Offer:
+    """Price each way to read the documents. `other_tokens` is the rest of the prompt.
+
+    `was_refused` says that the server has turned them down, whatever the estimates say.
+    """
+    tokens = sum(file.tokens for file in documents)
+    does_fit = fits(target, tokens + other_tokens) and not was_refused
+    it = "them" if documents[1:] else "it"
+    whole: Way | None
+    if does_fit:
+        whole = Way(Reading.WHOLE, f"Read {it} all", _whole_price(target.speeds, tokens))
+    else:
+        whole = _with_longer_context(client, model, target, tokens + other_tokens, it, task)
+    ways = [
+        whole,
+        _search(target, tokens, other_tokens, it),
+        _search_by_meaning(client, model, tokens, task),
+        _in_parts(target, tokens, it) if can_read_in_parts(target.context) else None,
+    ]
+    text = _situation(target, documents, does_fit)
+    if whole is None and target.resizable:
+        text += f" This model cannot have a context here that holds {it} all."
+    return Offer(tuple(documents), text, tuple(filter(None, ways)))
+
+
+def _situation(target: ChatTarget, documents: Sequence[Attachment], does_fit: bool) -> str:
+    subject = f"{len(documents)} documents take" if documents[1:] else f"{documents[0].name} takes"
+    about = "" if all(file.counted for file in documents) else "about "
+    size = f"{subject} {about}{counted(sum(file.tokens for file in documents), 'token')}"
+    if does_fit:
+        return f"{size}."
+    if target.context is None:
+        return f"{size}, which the server says is too much."
+    return f"{size}, which is too much for the context of {units.tokens(target.context)}."
+
+
+def _with_longer_context(
+    client: Client, model: LoadedModel, target: ChatTarget, tokens: int, it: str, task: Task
+) -> Way | None:
+    restart = longer_context(client, tokens, task, model)
+    if restart is None:
+        return None
+    # What was seen of the running model corrects the new plan by as much as it does the old one.
+    before = Speeds.planned(model.launch.plan).prefill_tps
+    after = Speeds.planned(restart.plan)
+    seen = target.speeds.prefill_tps
+    if before and seen and after.prefill_tps:
+        after = Speeds(after.prefill_tps * seen / before, after.decode_tps, after.slowdown)
+    size = units.tokens(restart.plan.context)
+    price = f"{_whole_price(after, tokens)} The model restarts with {size}, for {restart.cost}."
+    return Way(Reading.WHOLE, f"Read {it} all", price, restart)
+
+
+def _whole_price(speeds: Speeds, tokens: int) -> str:
+    seconds = speeds.reading_seconds(tokens)
+    if seconds is None:
+        return f"About {counted(tokens, 'token')} with each question."
+    return f"{_about(seconds)}, once."
+
+
+def _search(target: ChatTarget, tokens: int, other_tokens: int, it: str) -> Way:
+    sent = min(tokens, MOST_TOKENS)
+    if target.context:
+        sent = min(sent, room_for_material(target.context, other_tokens))
+    seconds = target.speeds.reading_seconds(sent)
+    cost = f"About {counted(sent, 'token')}" if seconds is None else _about(seconds)
+    price = f"{cost} for each question. The model sees only the passages that share its words."
+    return Way(Reading.SEARCH, f"Search {it}", price)
+
+
+def _search_by_meaning(client: Client, model: LoadedModel, tokens: int, task: Task) -> Way | None:
+    cost = embedding_cost(client, model.request, task)
+    if cost is None:
+        return None
+    first = f"{'up to' if cost.download_bytes else 'about'} {_duration(tokens / cost.prefill_tps)}"
+    if cost.download_bytes:
+        first = f"a download of {units.file_size(cost.download_bytes)} and {first}"
+    price = f"The same, after {first}, once. It also finds other words and other languages."
+    return Way(Reading.MEANING, "Search by meaning", price)
+
+
+def _in_parts(target: ChatTarget, tokens: int, it: str) -> Way:
+    price = f"{price_of_parts(target, tokens)} For a summary, or whatever needs the whole text."
+    return Way(Reading.PARTS, f"Read {it} in parts", price)
+
+
+def price_of_parts(target: ChatTarget, tokens: int) -> str:
+    """Say how long reading in parts takes or, without speeds, how many parts there are."""
+    parts = counted(count_parts(tokens, target.context), "part")
+    seconds = seconds_in_parts(tokens, target.context, target.speeds)
+    return f"About {parts}." if seconds is None else f"{_about(seconds)} for {parts}."
+
+
+def _about(seconds: float) -> str:
+    return f"About {_duration(seconds)}"
+
+
+def _duration(seconds: float) -> str:
+    return units.duration(max(seconds, 1))

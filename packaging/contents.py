@@ -22,6 +22,8 @@ _UNUSED_MODULES = (
     "lxml.html",
     "lxml.isoschematron",
     "lxml.objectify",
+    # Pillow only writes JPEG.
+    *(f"PIL._{name}" for name in ("avif", "webp", "imagingft", "imagingcms", "imagingtk")),
 )
 _UNUSED_QT = re.compile(
     r"""PySide6/.*(

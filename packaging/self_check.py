@@ -1,7 +1,6 @@
 """Runs inside the frozen app, and uses each thing that freezing could have left out unnoticed."""
 
 import importlib
-import io
 import pkgutil
 import sqlite3
 import ssl
@@ -12,6 +11,16 @@ from importlib import metadata
 import fitroom
 from fitroom.storage.files import encoding_of
 from fitroom.storage.resources import resource
+
+_SCAN = b"""%PDF-1.4
+1 0 obj <</Type/Catalog /Pages 2 0 R>> endobj
+2 0 obj <</Type/Pages /Kids[3 0 R] /Count 1>> endobj
+3 0 obj <</Type/Page /Parent 2 0 R /MediaBox[0 0 9 9] /Contents 4 0 R>> endobj
+4 0 obj <</Length 50>> stream
+9 0 0 9 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI
+endstream endobj
+trailer <</Root 1 0 R>>
+"""
 
 
 def check_modules() -> None:
@@ -24,7 +33,6 @@ def check_modules() -> None:
 def check_libraries() -> None:
     import gguf
     import keyring
-    import pypdf
     import rattler
     import socks
     import socksio
@@ -41,23 +49,22 @@ def check_libraries() -> None:
     assert rattler.VirtualPackage.detect()
     assert socks.SOCKS5 and socksio.SOCKS5Connection()
     assert HfApi() and gguf.GGUFWriter(None, "llama")
-    writer, document = pypdf.PdfWriter(), io.BytesIO()
-    writer.add_blank_page(10, 10)
-    writer.write(document)
-    assert len(pypdf.PdfReader(document).pages) == 1
+
+
+def check_documents() -> None:
+    """Each is read by another process of the frozen app."""
+    from fitroom.chat.documents.reading import parse_document
+    from fitroom.core.task import Task
+
+    page = parse_document("a.html", b"<p>10<sup>6</sup></p>", Task())
+    assert page.parts[0].text == "10^6"
+    assert parse_document("a.pdf", _SCAN, Task()).scans[0].data.startswith(b"\xff\xd8")
 
 
 def check_chat_libraries() -> None:
-    import docx
     import jsonschema
     import mcp
 
-    from fitroom.chat.attachments import word_text
-
-    document, file = docx.Document(), io.BytesIO()
-    document.add_paragraph("Words")
-    document.save(file)
-    assert word_text(file.getvalue()) == "Words"
     assert jsonschema.Draft202012Validator({"type": "string"}).is_valid("text")
     assert mcp.Client("http://127.0.0.1/mcp")  # it connects only when it is entered
 
@@ -76,5 +83,6 @@ def main() -> int:
     check_modules()
     check_libraries()
     check_chat_libraries()
+    check_documents()
     check_qt()
     return 0

@@ -1,8 +1,4 @@
-import io
-
 import pytest
-from pypdf import PdfWriter
-from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from fitroom.chat.attachments import document_attachment
 from fitroom.chat.documents.files import MAX_FILE_BYTES, read_file
@@ -18,22 +14,6 @@ CHINESE = "我明天去北京旅游，希望天气很好。\n这是一个简单�
 
 def document(name, raw, task):
     return document_attachment(parse_document(name, raw, task))
-
-
-def pdf(text, password=None):
-    def names(**pairs):
-        return DictionaryObject({NameObject(f"/{key}"): value for key, value in pairs.items()})
-
-    writer, stream, out = PdfWriter(), DecodedStreamObject(), io.BytesIO()
-    page = writer.add_blank_page(200, 200)
-    font = names(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
-    page[NameObject("/Resources")] = names(Font=names(F=font))
-    stream.set_data(f"BT /F 12 Tf 10 100 Td ({text}) Tj ET".encode())
-    page.replace_contents(stream)
-    if password:
-        writer.encrypt(password)
-    writer.write(out)
-    return out.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -55,18 +35,11 @@ def test_a_stray_nul_does_not_make_a_short_text_binary():
     assert document("log", b"one\0 line", Task()).data == b"one line"
 
 
-def test_a_pdf_gives_its_text():
-    assert document("a.pdf", pdf("Quarterly report"), Task()).data == b"Quarterly report"
-
-
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (lambda: b" \n", "empty"),
         (lambda: bytes(range(256)) * 8, "not text"),
-        (lambda: pdf(""), "holds no text"),
-        (lambda: pdf("secret", password="x"), "password"),
-        (lambda: pdf("cut")[:200], "cannot be read"),
         (lambda: b"a" * 9_000_000, "limit of 8 MB"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 from PySide6.QtGui import QImage
 
-from fitroom.cli.ask_input import attachments
+from fitroom.cli.ask_input import read_files
 from fitroom.core.task import Task
 
 
@@ -17,7 +17,7 @@ def test_ask_sends_a_picture_without_its_metadata(qapp, tmp_path, name):
     if name.endswith(".jpg"):  # a camera's EXIF, whose thumbnail has an end marker of its own
         raw = raw[:2] + b"\xff\xe1\x00\x11Exif\0\0\xff\xd9my home" + raw[2:]
     path.write_bytes(raw + b"a video of my home")
-    [file] = attachments([str(path)], Task())
+    [file] = read_files([str(path)], Task())
     assert b"my home" not in file.data
     sent = QImage.fromData(file.data)
     assert not sent.isNull()

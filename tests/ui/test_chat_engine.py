@@ -16,6 +16,7 @@ from fitroom.core.server import Phase
 from fitroom.core.task import Answer, Task
 from fitroom.launch.profiles.profile import AUTOMATIC
 from fitroom.launch.request import Request, last_request, remember_run
+from tests.chat.test_documents import SAMPLES
 from tests.fixtures.serving import chat, small_options, until
 from tests.ui.test_chat_page import drops
 
@@ -160,6 +161,20 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     chatter.runtime.answers.controller.change_options(max_tokens=8)
     without = chatter.asks("What is this?")
     assert with_image.stats.timings.prompt_tokens - without.stats.timings.prompt_tokens >= 50
+
+
+def test_scans_are_named_for_a_model_that_cannot_see_and_sent_to_one_that_can(start, hub, tiny):
+    chatter = start(limit=2)
+    drops(chatter, SAMPLES / "cases/mixed.pdf")
+    chatter.user.reads("Left out, as scans that the model cannot see: pages 2–10.")
+    chatter.clicks("Remove mixed.pdf")
+    hub.add("maker/tiny-GGUF", tiny.name, tiny)
+    hub.add("maker/tiny-GGUF", "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))
+    start(limit=2, model="maker/tiny-GGUF:Q4_K_M", vision=True, context=4096)
+    drops(chatter, SAMPLES / "libreoffice/talk.pdf")
+    chatter.user.reads("Attached as images, for a model that sees: page 2.")
+    text, image = chatter.page.chat.draft_attachments
+    assert chatter.asks("Read it").stats.timings.prompt_tokens > text.tokens + image.tokens / 2
 
 
 def test_a_full_context_is_never_trimmed_silently(start, tmp_path):

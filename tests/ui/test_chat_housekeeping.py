@@ -4,11 +4,11 @@ import json
 import struct
 import zlib
 
-import docx
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QTextCursor
 
 from fitroom.ui.chat.tools_dialog import ToolsDialog
+from tests.chat.test_documents import SAMPLES
 from tests.chat.test_foreign import studio
 from tests.fixtures.chat import conversation
 from tests.ui.test_chat_page import CTRL, Key, drops, opens, titles
@@ -175,18 +175,19 @@ def attached(chatter, path):
     return chatter.page.chat.draft_attachments[0]
 
 
-def test_a_word_document_is_attached_and_previewed(chatter, tmp_path):
-    document = docx.Document()
-    document.add_heading("计划", 2)
-    document.add_paragraph("First", "List Bullet")
-    for cell, text in zip(document.add_table(1, 2).rows[0].cells, "ab", strict=True):
-        cell.text = text
-    document.save(tmp_path / "plan.docx")
-    attached(chatter, tmp_path / "plan.docx")
-    chatter.user.presses("plan.docx")
+def test_a_document_names_what_is_left_out_and_is_previewed(chatter):
+    attached(chatter, SAMPLES / "libreoffice/talk.pptx")
+    chatter.user.reads("Left out: pictures on slide 2.")
+    chatter.user.presses("talk.pptx")
     [preview] = chatter.named("Preview", chatter.dialog())
-    assert preview.toPlainText() == "## 计划\n\n- First\n\n| a | b |"
-    chatter.user.reads("It takes about 8 tokens.")
+    assert "==> Slide 1 <==\nResults\n\nThe dose is 10^6 cells" in preview.toPlainText()
+
+
+def test_a_web_page_can_be_sent_as_its_source(chatter, tmp_path):
+    (tmp_path / "a.html").write_text("<p>Hello</p>")
+    assert attached(chatter, tmp_path / "a.html").data.endswith(b"\nHello")
+    chatter.user.presses("Send its source")
+    chatter.user.waits(lambda: chatter.page.chat.draft_attachments[0].data == b"<p>Hello</p>")
 
 
 def test_a_folder_of_code_comes_without_secrets_or_what_git_ignores(chatter, tmp_path):

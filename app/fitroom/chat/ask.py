@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from fitroom.chat.attachments import document_attachments
 from fitroom.chat.calling import MAX_ROUNDS, Tools, round_messages, shown_arguments
 from fitroom.chat.conversation import Attachment, Conversation, Message, Options, Reading, Role
+from fitroom.chat.documents.document import Document
 from fitroom.chat.long_documents.asking import with_way_to_read
 from fitroom.chat.long_documents.material import Material
 from fitroom.chat.long_documents.reader import DocumentReader
@@ -54,6 +56,27 @@ class Query:
 class Reply:
     written: Written
     material: Material | None = None  # what it was given of documents that were not sent whole
+
+
+def attachments_for(
+    client: Client, request: Request, inputs: Sequence[Attachment | Document], task: Task
+) -> tuple[Attachment, ...]:
+    """Return what this model is given of the files, and tell the task what is left out of them."""
+    target = None
+    if any(isinstance(each, Document) and each.scans for each in inputs):
+        with client.hold(request, task, Purpose.ASK) as model:
+            target = target_of(model.state)
+    sees = target is not None and target.sees
+    files: list[Attachment] = []
+    for each in inputs:
+        if isinstance(each, Attachment):
+            files.append(each)
+        else:
+            files += document_attachments(each, sees, target.context if target else None)
+    for file in files:
+        if file.notes and file.unit != "file":  # A folder has given its own, longer list.
+            task.tell(f"{file.name}: {' '.join(file.notes)}")
+    return tuple(files)
 
 
 def ask(

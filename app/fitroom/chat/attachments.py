@@ -6,6 +6,7 @@ from dataclasses import replace
 from fitroom.chat.conversation import Attachment, Section
 from fitroom.chat.documents.document import Document
 from fitroom.chat.documents.files import MAX_TEXT_BYTES, display_name, refused, too_large
+from fitroom.chat.documents.notation import numbered
 from fitroom.chat.prompt import estimate_tokens
 from fitroom.storage.files import decode_text
 
@@ -31,13 +32,49 @@ ENCODINGS = {  # the user can choose from these; each has the languages that it 
     "cp874": "Thai",
     "cp1258": "Vietnamese",
 }
+_SCAN_SHARE = 0.8  # of the context; the rest is for the question and the answer
 _IMAGE_PATCH_PIXELS = 32  # Qwen's projector makes one token of each square of this size
+
+
+def document_attachments(
+    document: Document, sees: bool, context: int | None = None, places: int = MAX_ATTACHMENTS
+) -> tuple[Attachment, ...]:
+    """Return a document's text and, for a model that sees, those of its scans that have room.
+
+    `places` is how many attachments the message can still take. The text names the other scans.
+    """
+    if not (sees or document.parts):
+        raise refused(document.name, "its pages are scans, and the model cannot see images")
+    text_tokens = estimate_tokens(document.text)
+    # A text that is too long for the context will be searched, and then takes little of it.
+    room = math.inf if context is None else context * _SCAN_SHARE - min(text_tokens, context / 4)
+    images: list[Attachment] = []
+    for scan in document.scans[: max(places - 1, 0)] if sees else ():
+        name = f"Page {scan.page} of {document.name}"
+        image = image_attachment(name, "image/jpeg", scan.data, scan.size)
+        room -= image.tokens
+        if room >= 0 or not images:
+            images.append(image)
+        if room < 0:
+            break
+    pages = [scan.page for scan in document.scans]
+    sent = pages[: len(images)]
+    unsent = pages[len(images) :]
+    notes = []
+    if sent:
+        notes.append(f"Attached as images, for a model that sees: {numbered('page', sent)}.")
+    if unsent:
+        cause = "that there is no room for" if sees else "that the model cannot see"
+        notes.append(f"Left out, as scans {cause}: {numbered('page', unsent)}.")
+    return (document_attachment(replace(document, left_out=(*notes, *document.left_out))), *images)
 
 
 def document_attachment(document: Document) -> Attachment:
     """Return the whole text of a document as an attachment."""
     file = text_attachment(document.name, document.text)
-    file = replace(file, encoding=document.encoding, original=document.original)
+    file = replace(
+        file, encoding=document.encoding, original=document.original, notes=document.left_out
+    )
     if document.unit is None:
         return file
     return replace(file, sections=_sections(document, file.data), unit=document.unit)

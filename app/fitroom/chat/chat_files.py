@@ -7,15 +7,16 @@ from pathlib import Path
 
 from fitroom.chat import exchange
 from fitroom.chat.answers import Answers
-from fitroom.chat.attachments import MAX_ATTACHMENTS
+from fitroom.chat.attachments import MAX_ATTACHMENTS, document_attachments
 from fitroom.chat.conversation import Attachment
+from fitroom.chat.documents.document import Document
 from fitroom.chat.documents.files import refused
 from fitroom.chat.target import ChatTarget, with_counted_tokens
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.task import Progress, Task
 from fitroom.storage.files import write_atomically
 
-Source = Callable[[Task], Attachment]
+Source = Callable[[Task], Attachment | Document]
 
 
 def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[FitroomError]:
@@ -33,7 +34,10 @@ def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Fitr
     for done, source in enumerate(sources):
         task.report(Progress("Reading the attachments", done, len(sources)))
         try:
-            taken.append(_checked_and_counted(target, source(task), task))
+            later = len(sources) - done - 1
+            places = MAX_ATTACHMENTS - len(chat.draft_attachments) - len(taken) - later
+            files = _attachments(source(task), target, places)
+            taken += [_checked_and_counted(target, file, task) for file in files]
         except Cancelled:
             raise
         except FitroomError as error:
@@ -41,6 +45,16 @@ def attach(answers: Answers, sources: Sequence[Source], task: Task) -> list[Fitr
     task.cancel.check()
     controller.attach(chat.id, taken)
     return refusals
+
+
+def _attachments(
+    read: Attachment | Document, target: ChatTarget | None, places: int
+) -> Sequence[Attachment]:
+    if isinstance(read, Attachment):
+        return [read]
+    if target is None:
+        return document_attachments(read, sees=True, places=places)
+    return document_attachments(read, target.sees or target.could_see, target.context, places)
 
 
 def _checked_and_counted(target: ChatTarget | None, file: Attachment, task: Task) -> Attachment:

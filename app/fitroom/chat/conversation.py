@@ -63,6 +63,7 @@ class Attachment:
     sections: tuple[Section, ...] = field(default=(), repr=False)  # in order; plain text has none
     unit: str = ""  # what a section is, such as "page"
     reading: Reading = Reading.WHOLE
+    notes: tuple[str, ...] = ()  # what was left out of its file; its text starts with them too
 
     @cached_property
     def digest(self) -> str:

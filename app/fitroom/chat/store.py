@@ -36,6 +36,7 @@ _STATS = msgspec.json.Decoder(Stats)
 _OPTIONS = msgspec.json.Decoder(Options)
 _CALLS = msgspec.json.Decoder(tuple[ToolCall, ...])
 _SECTIONS = msgspec.json.Decoder(tuple[Section, ...])
+_NOTES = msgspec.json.Decoder(tuple[str, ...])
 _READINGS = {reading.value: reading for reading in Reading}
 _ROLES = {role.value: role for role in Role}
 _ENDINGS = {end.value: end for end in Ending}
@@ -300,6 +301,7 @@ def _attachment(row: sqlite3.Row) -> Attachment:
         sections=_decoded(_SECTIONS, columns.get("sections")) or (),
         unit=columns.get("unit", ""),
         reading=_READINGS.get(columns.get("reading", ""), Reading.WHOLE),
+        notes=_decoded(_NOTES, columns.get("notes")) or (),
     )
 
 
@@ -307,6 +309,7 @@ def _attachment_values(file: Attachment) -> dict[str, object]:
     return vars(file) | {
         "sections": _encoded(file.sections) if file.sections else None,
         "reading": file.reading.value,
+        "notes": _encoded(file.notes) if file.notes else None,
         "digest": None if file.is_image else file.digest,
     }
 
@@ -415,8 +418,9 @@ def _insert_attachments(
     db.executemany(
         "INSERT INTO attachments "
         "(chat_id, message_id, name, media_type, tokens, counted, data, encoding, original, "
-        "sections, unit, reading, digest) "
+        "sections, unit, reading, digest, notes) "
         "VALUES (:chat, :message, :name, :media_type, :tokens, :counted, :data, :encoding, "
-        "CASE WHEN :message IS NULL THEN :original END, :sections, :unit, :reading, :digest)",
+        "CASE WHEN :message IS NULL THEN :original END, "
+        ":sections, :unit, :reading, :digest, :notes)",
         [{**_attachment_values(file), "chat": chat_id, "message": message_id} for file in files],
     )

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from fitroom.chat.ask import Query, ask
-from fitroom.chat.conversation import Reading
+from fitroom.chat.ask import Query, ask, attachments_for
+from fitroom.chat.conversation import Attachment, Reading
 from fitroom.cli.answer_text import (
     Printer,
     answer_json,
@@ -16,7 +16,7 @@ from fitroom.cli.answer_text import (
     sources_json,
     sources_text,
 )
-from fitroom.cli.ask_input import attachments, is_input_waiting, piped_prompt, tool_servers
+from fitroom.cli.ask_input import is_input_waiting, piped_prompt, read_files, tool_servers
 from fitroom.cli.console import print_json, terminal_task
 from fitroom.cli.options import FiniteRange, json_option, launch_options, profile_option, yes_option
 from fitroom.client.client import Client
@@ -90,18 +90,19 @@ def command(
     servers = tool_servers(tools) if tools else ()
     query = Query(prompt, decode_argument(system), thinking, temperature, max_tokens, servers)
     with terminal_task(yes) as task, closing(Client(workspace)) as client:
-        query = replace(
-            query, attachments=attachments(files, task), reading=Reading(read) if read else None
-        )
-        if any(file.is_image for file in query.attachments):
+        inputs = read_files(files, task)
+        if any(isinstance(each, Attachment) or each.scans for each in inputs):
             given = {"vision": True, **given}
+        request = Request(model, given, profile)
+        attachments = attachments_for(client, request, inputs, task)
+        query = replace(query, attachments=attachments, reading=Reading(read) if read else None)
         is_told = not readers and is_input_waiting()
         if is_told:
             task.tell(_UNREAD)
         printer = Printer(task, quiet=as_json)
         try:
             told = replace(task, tell=printer.tell, ask=printer.ask)
-            reply = ask(client, Request(model, given, profile), query, told, printer.show)
+            reply = ask(client, request, query, told, printer.show)
         finally:
             printer.end_line()
         if not (readers or is_told) and is_input_waiting():  # from a program that was slower

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import click
 
-from fitroom.chat.attachments import MAX_ATTACHMENTS, document_attachment, encoding_name
+from fitroom.chat.attachments import MAX_ATTACHMENTS, encoding_name
 from fitroom.chat.conversation import Attachment
+from fitroom.chat.documents.document import Document
 from fitroom.chat.documents.files import read_file
 from fitroom.chat.documents.reading import parse_document, read_document
 from fitroom.chat.image_metadata import without_metadata
@@ -42,10 +43,11 @@ def _standard_input() -> bytes:
     return raw
 
 
-def attachments(names: Sequence[str], task: Task) -> tuple[Attachment, ...]:
+def read_files(names: Sequence[str], task: Task) -> list[Attachment | Document]:
+    """Return each image as an attachment, and each other file or folder as a document."""
     if len(names) > MAX_ATTACHMENTS:
         raise click.UsageError(f"Attach at most {MAX_ATTACHMENTS} files.")
-    return tuple(_attachment(name, task) for name in names)
+    return [_read(name, task) for name in names]
 
 
 def tool_servers(path: Path) -> list[ToolServer]:
@@ -74,15 +76,15 @@ def is_input_waiting() -> bool:
     return False
 
 
-def _attachment(given: str, task: Task) -> Attachment:
+def _read(given: str, task: Task) -> Attachment | Document:
     if given not in ("", "-") and os.path.isdir(full_path(given)):  # noqa: PTH112 (never raises)
-        return document_attachment(read_document(full_path(given), task))
+        return read_document(full_path(given), task)
     name = "input" if given == "-" else Path(given).name
     raw = _standard_input() if given == "-" else read_file(full_path(given))
     for signature, media_type in _IMAGES.items():
         if raw.startswith(signature):
             return Attachment(name, media_type, without_metadata(raw, media_type))
-    file = document_attachment(parse_document(name, raw, task))
+    file = parse_document(name, raw, task)
     if file.encoding:
         task.tell(f"{file.name} was read as {encoding_name(file.encoding)}.")
     return file

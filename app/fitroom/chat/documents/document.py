@@ -39,7 +39,8 @@ class Document:
     def text(self) -> str:
         """What a model is given: what is left out, and then each part under its heading."""
         texts = (f"{self.heading(part)}\n{part.text}" for part in self.parts)
-        if self.unit is None or (self.unit == "page" and [p.page for p in self.parts] == [1]):
+        is_one_page = self.unit == "page" and [part.page for part in self.parts] == [1]
+        if self.unit is None or (is_one_page and not self.scans):
             texts = (part.text for part in self.parts)
         return "\n\n".join((*self.left_out, *texts))
 

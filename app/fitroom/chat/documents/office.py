@@ -96,6 +96,7 @@ def read_html(name: str, data: bytes) -> Document:
 
 def _parts(name: str, contents: Contents, converted: anydoc.Document) -> Iterator[Part]:
     writer = Writer(converted.notes, "Speaker's notes: " if contents.unit == "slide" else "> ")
+    texts: list[tuple[int | None, str, str]]
     if contents.unit == "sheet":
         sheets = _sheets(contents, converted.blocks, writer)
         texts = [(None, title, "\n".join(lines)) for title, lines in sheets.items()]

@@ -33,7 +33,7 @@ def read_pdf(name: str, data: bytes, report: Callable[[int, int], None]) -> Docu
     """Read a PDF, and report the number of pages that are done and of all pages."""
     pdf = _opened(data)
     parts = []
-    scans = []
+    scans: list[Scan] = []
     scanned = []
     illustrated = []
     damaged = []
@@ -175,8 +175,10 @@ def _remarks(pdf: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[tuple[Bo
 
 def _field(form: Any, widget: Any) -> str:
     if form is None:  # Tools that join PDFs keep the fields, and lose the form's list of them.
-        value = _string(raw.FPDFAnnot_GetStringValue, widget, b"V")
-        return value and f"[{value}]"
+        state = _string(raw.FPDFAnnot_GetStringValue, widget, b"AS")
+        if state:
+            return "[ ]" if state == "Off" else "[x]"
+        return f"[{_string(raw.FPDFAnnot_GetStringValue, widget, b'V')}]"
     kind = raw.FPDFAnnot_GetFormFieldType(form, widget)
     if kind in _CHECKED_FIELDS:
         return "[x]" if raw.FPDFAnnot_IsChecked(form, widget) else "[ ]"

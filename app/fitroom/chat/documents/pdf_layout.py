@@ -69,10 +69,13 @@ class _Line:
     baseline: float
     size: float
     cells: list[_Cell] = field(default_factory=list)
+    is_form: bool = False  # Its gaps are only those around its fields.
 
     @property
     def is_row(self) -> bool:
         """Whether it has several cells, and is more than an item of a list."""
+        if self.is_form:
+            return False
         if len(self.cells) == 2:
             return not _LIST_MARKER.fullmatch(self.cells[0].text.strip())
         return len(self.cells) > 2
@@ -314,8 +317,9 @@ def _insert(lines: list[_Line], box: Box, text: str, turn: complex) -> None:
     level = [line for line in lines if bottom - line.size / 3 <= line.baseline < top]
     above = [line for line in lines if line.baseline >= top]
     if level:
-        cells = min(level, key=distance).cells
-        cells.insert(sum(each.left < left for each in cells), cell)
+        line = min(level, key=distance)
+        line.is_form |= len(line.cells) == 1
+        line.cells.insert(sum(each.left < left for each in line.cells), cell)
     else:
         index = lines.index(min(above, key=distance)) + 1 if above else 0
         lines.insert(index, _Line(bottom, 10, [cell]))
@@ -331,7 +335,7 @@ def _table_at(lines: list[_Line], start: int) -> list[_Line]:
         lowest = min(each.baseline for each in table[-20:])
         is_near = lowest - line.size * _ROW_DISTANCE < line.baseline < table[0].baseline + line.size
         spanned = sum(_overlap(line.cells[0], cell) > 0 for cell in widest.cells)
-        if not is_near or (len(line.cells) == 1 and spanned > 1):
+        if line.is_form or not is_near or (len(line.cells) == 1 and spanned > 1):
             break
         table.append(line)
         widest = max(widest, line, key=lambda each: len(each.cells))

@@ -35,7 +35,8 @@ _BOOK_OF_ONE_PAGE = {
     '<item id="page" href="page.html" media-type="application/xhtml+xml"/></manifest>'
     '<spine><itemref idref="page"/></spine></package>',
 }
-_CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+# XML has no place for control characters, and a browser shows what follows the page's end.
+_DROPPED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|</(body|html)>", re.IGNORECASE)
 # XHTML may close any element in its opening tag, which a parser of HTML takes for left open.
 _SELF_CLOSED = re.compile(r"<(?!br\b)([\w:]+)(\s[^<>]*)?/>")
 _CSS_SKIPPED = re.compile(r"/\*.*?\*/|@[^{};]*(;|\{(?:[^{}]|\{[^{}]*\})*+\})", re.DOTALL)
@@ -43,7 +44,12 @@ _KEPT_ATTRIBUTES = (
     *("colspan", "rowspan", "start", "type", "reversed", "value", "style"),
     *("display", "open", "close", "separators", "mathvariant", "encoding"),  # of formulas
 )
-_BLOCKS = ("form", "fieldset", "legend", "details", "summary", "dialog", "address", "noscript")
+# The library would run the text of these together.
+_BLOCKS = (
+    *("body", "form", "fieldset", "legend", "details", "summary", "dialog", "address", "center"),
+    *("dl", "dt", "dd", "noscript", "hgroup", "menu"),
+)
+_BLOCK_DISPLAYS = ("block", "flex", "grid")
 _Rules = dict[str, dict[str, str]]  # the declarations for each selector, such as "span.note"
 
 
@@ -75,7 +81,7 @@ def prepare_epub(package: Package) -> None:
 
 
 def _chapter(package: Package, name: str) -> Element:
-    text = _CONTROLS.sub("", decode_text(package.archive.read(name)))
+    text = _DROPPED.sub("", decode_text(package.archive.read(name)))
     parser = etree.HTMLParser(
         encoding="utf-8", remove_comments=True, remove_pis=True, no_network=True, huge_tree=True
     )
@@ -139,12 +145,19 @@ def _rewrite(package: Package, element: Element, rules: _Rules) -> None:
         return
     if element.get("face"):
         style["font-family"] = element.get("face", "")
-    style.pop("display", None)
+    is_block = style.pop("display", "") in _BLOCK_DISPLAYS and tag in ("span", "a", "label")
     element.set("style", "; ".join(f"{key}: {value}" for key, value in style.items()))
-    kept = {key: value for key, value in element.items() if key in _KEPT_ATTRIBUTES}
+    kept = [(key, value) for key, value in element.items() if key in _KEPT_ATTRIBUTES]
     element.attrib.clear()
     element.attrib.update(kept)
-    element.tag = "div" if tag in (*_BLOCKS, "body") else tag if tag.isalnum() else "span"
+    if is_block or tag in _BLOCKS:
+        element.tag = "div"
+    elif tag.isalnum():
+        element.tag = tag
+    else:
+        element.tag = "span"
+    if tag in ("button", "label"):
+        element.tail = f" {element.tail or ''}"
 
 
 def _stand_in(package: Package, element: Element, tag: str) -> str | None:

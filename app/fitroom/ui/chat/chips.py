@@ -14,13 +14,15 @@ from fitroom.ui.chat.images import thumbnail
 from fitroom.ui.chat.preview import show_preview
 from fitroom.ui.kit.icons import icon, icon_button
 from fitroom.ui.kit.job import Job
-from fitroom.ui.kit.theme import GAP, SMALL
-from fitroom.ui.kit.widgets import button, clear, column, label, row
+from fitroom.ui.kit.theme import GAP, SMALL, px
+from fitroom.ui.kit.widgets import button, clear, column, label, row, tooltip
 
 OfferWays = Callable[[Attachment], object]
 Remove = Callable[[Attachment], object]
 ReadAs = Callable[[Attachment, str], object]
 _NAME_PX = 130
+_NOTE_PX = 170
+_NOTE_CHARS = 160
 _PER_ROW = 3
 _SAMPLE_BYTES = 400
 _LONG_TOKENS = 1000  # A shorter document is not worth another way to read it.
@@ -63,6 +65,16 @@ class Chips(QWidget):
             self.setVisible(bool(files))
 
 
+def _notes(file: Attachment) -> QWidget:
+    text = " ".join(file.notes)
+    shown = text if len(text) <= _NOTE_CHARS else f"{text[:_NOTE_CHARS]}…"
+    notes = label(shown, "warning" if "Left out" in text else "caption", wrap=True)
+    notes.setFixedWidth(px(_NOTE_PX))
+    notes.setIndent(2)
+    notes.setToolTip(tooltip(text))
+    return notes
+
+
 class _Chip(QFrame):
     def __init__(
         self, file: Attachment, offer_ways: OfferWays, remove: Remove | None, read_as: ReadAs | None
@@ -81,6 +93,12 @@ class _Chip(QFrame):
             words.addWidget(
                 self._encoding(file, file.encoding, read_as), 0, Qt.AlignmentFlag.AlignLeft
             )
+        elif read_as and file.original:  # Only a web page has a source and no encoding.
+            tip = "Give the model the HTML itself, in place of the text that the page shows"
+            source = button("Send its source", partial(read_as, file, "utf-8"), "link", tip)
+            words.addWidget(source, 0, Qt.AlignmentFlag.AlignLeft)
+        if file.notes:
+            words.addWidget(_notes(file))
         if not file.is_image and (file.tokens >= _LONG_TOKENS or file.reading is not Reading.WHOLE):
             tip = "Choose how the model reads it"
             way = button(f"{_READINGS[file.reading]}…", partial(offer_ways, file), "link", tip)

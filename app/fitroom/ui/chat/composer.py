@@ -70,7 +70,7 @@ class Composer(QFrame):
         self._stop = button("Stop", self.stopped.emit, tip="Esc")
         for each in (self._send, self._stop):
             each.setFixedWidth(72)
-        attach = icon_button("attach", "Attach", self._pick, "Attach images, text, PDF or Word")
+        attach = icon_button("attach", "Attach", self._pick, "Attach images or documents")
         folder = icon_button(
             "folder", "Attach a folder", self._pick_folder, "Attach a folder of code"
         )

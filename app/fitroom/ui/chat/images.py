@@ -6,8 +6,9 @@ from pathlib import Path
 from PySide6.QtCore import QBuffer, QByteArray, QIODevice, QSize, Qt
 from PySide6.QtGui import QImage, QImageReader, QImageWriter, QPainter
 
-from fitroom.chat.attachments import document_attachment, image_attachment
+from fitroom.chat.attachments import image_attachment
 from fitroom.chat.conversation import Attachment
+from fitroom.chat.documents.document import Document
 from fitroom.chat.documents.files import read_file, refused
 from fitroom.chat.documents.reading import parse_document, read_document
 from fitroom.core.task import Task
@@ -20,12 +21,12 @@ _IMAGE = re.compile(  # PNG, JPEG, GIF, TIFF in either byte order, WebP, BMP
 )
 
 
-def from_file(path: Path, task: Task) -> Attachment:
+def from_file(path: Path, task: Task) -> Attachment | Document:
     if path.is_dir():
-        return document_attachment(read_document(path, task))
+        return read_document(path, task)
     raw = read_file(path)
     if not _IMAGE.match(raw):
-        return document_attachment(parse_document(path.name, raw, task))
+        return parse_document(path.name, raw, task)
     image = _decoded(raw, QSize(MAX_SIDE_PIXELS, MAX_SIDE_PIXELS))
     if image.isNull():
         cause = f"the image is damaged, or has more than {MAX_PIXELS // 10**6} megapixels"

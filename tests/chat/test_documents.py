@@ -1,0 +1,380 @@
+"""What a file shows is what is read of it.
+
+Most tests call the readers in this process, because a process for each would take seconds.
+"""
+
+import io
+import re
+import select
+import socket
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from pypdf import PdfWriter
+
+from fitroom.chat.attachments import document_attachments
+from fitroom.chat.documents import reading
+from fitroom.chat.documents.files import Unreadable
+from fitroom.chat.documents.office import read_html, read_office
+from fitroom.chat.documents.pdf import read_pdf
+from fitroom.chat.documents.reading import parse_document, read_document
+from fitroom.core.cancel import Cancel
+from fitroom.core.errors import Cancelled, FitroomError
+from fitroom.core.task import Task
+from fitroom.process.capped import Outcome, run_capped
+from tests.fixtures.windows import on_every_system
+from tests.rig.long_texts import write_pdf
+
+SAMPLES = Path(__file__).parent / "samples/documents"
+DOSE = "The dose is 10^6 cells in H₂O."
+DUES = "| Ann | 5000 | May |\n| Bob |  | June |\n| Cy | 70 | July |"
+
+
+def read(name, data=None):
+    data = data or (SAMPLES / name).read_bytes()
+    if name.endswith(".pdf"):
+        return read_pdf(name, data, lambda done, total: None)
+    return (read_html if name.endswith(".html") else read_office)(name, data)
+
+
+def changed(name, inner, pattern, replacement):
+    """Return a sample with one change in one of the files in it."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(SAMPLES / name) as old, zipfile.ZipFile(file, "w", 8) as new:
+        for each in old.namelist():
+            data = old.read(each)
+            if each == inner:
+                text, count = re.subn(pattern, replacement, data.decode(), count=1, flags=re.DOTALL)
+                assert count
+                data = text.encode()
+            new.writestr(each, data)
+    return file.getvalue()
+
+
+def word(body):
+    return changed("cases/formcell.docx", "word/document.xml", "<w:tbl>.*</w:tbl>", body)
+
+
+def run(text, settings=""):
+    return f'<w:r><w:rPr>{settings}</w:rPr><w:t xml:space="preserve">{text}</w:t></w:r>'
+
+
+def pdf(content, page="", annotations=(), form=True):
+    """Return a page with this content. PDFium finds the objects without a table of them."""
+    references = " ".join(f"{5 + number} 0 R" for number in range(len(annotations)))
+    fields = f"/AcroForm <</Fields [{references}]>>" if form and annotations else ""
+    font = "<</Type/Font /Subtype/Type1 /BaseFont/Helvetica>>"
+    objects = (
+        f"<</Type/Catalog /Pages 2 0 R {fields}>>",
+        "<</Type/Pages /Kids [3 0 R] /Count 1>>",
+        f"<</Type/Page /Parent 2 0 R /MediaBox [0 0 600 800] /Contents 4 0 R {page} "
+        f"/Annots [{references}] /Resources <</Font <</F {font}>> >> >>",
+        f"<</Length {len(content)}>>\nstream\n{content}\nendstream",
+        *(f"<</Type/Annot {each}>>" for each in annotations),
+    )
+    body = "".join(f"{number} 0 obj\n{each}\nendobj\n" for number, each in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer <</Root 1 0 R>>\n".encode()
+
+
+def placed(*pieces):
+    return " ".join(f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET" for x, y, text in pieces)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("formcell.docx", "| Ann | 5000 | May |"),
+        ("equation.docx", "Solve $3x+2=11$ for x."),
+        ("superscript.docx", "The dose is 10^6 cells."),
+        ("symbol.docx", "Dose 5 µg"),
+        ("lease.docx", "2.2 Notice takes three months.\n    (a) unless rent is owed"),
+        ("repeatrows.docx", "| Roof | 9000 |"),
+        ("header.docx", "[Header: Invoice 4711, ACME Ltd]\n\nBody"),
+        ("card.pdf", "Surname: [Quillfeather]"),
+        ("sales.xlsx", "| 2026-03-14 | Walnut desk | 412.5 |"),
+    ],
+)
+def test_each_known_trap_is_read_rightly(name, shown):
+    document = read(f"cases/{name}")
+    assert shown in document.text
+    assert not document.left_out
+
+
+@pytest.mark.parametrize("kind", ["docx", "odt", "pdf", "epub", "html"])
+def test_a_text_that_libreoffice_saved(kind):
+    document = read(f"libreoffice/lease.{kind}")
+    shown = [DOSE, DUES, "Add 5 µg of salt.", "~~40~~ 25 euros", "Except for geese."]
+    shown.append(r"Write to first_name@example.com about 2*3 < 7 [sic] in C:\rent.")
+    if kind in ("docx", "odt", "pdf"):  # LibreOffice leaves these out of the other two.
+        shown += ["3x+2=11", "2.2", "(a)", "QX-4471", "Valid until December", "Words in a box."]
+    if kind in ("docx", "odt"):
+        shown += ["Pay within thirty days.", "The keys are blue. [Comment: Ask the locksmith.]"]
+    assert [each for each in shown if each not in document.text] == []
+    assert "Invisible" not in document.text
+    [note] = document.left_out
+    assert "pictures" in note
+    assert ("hidden text" in note) == (kind != "pdf")
+
+
+@pytest.mark.parametrize("kind", ["xlsx", "ods"])
+def test_a_workbook_that_libreoffice_saved(kind):
+    document = read(f"libreoffice/sales.{kind}")
+    orders, notes = document.parts
+    assert (orders.label, notes.label) == ("Orders", "Notes")
+    assert orders.text.splitlines()[2:] == [
+        "| 2026-03-14 | Walnut desk | €412.50 | 12.5% | 01234 |",
+        "| 2026-03-15 |  | €20.00 |  | 99999 |",
+        "| Total |  | €432.50 |  |  |",
+    ]
+    assert DOSE in notes.text and "Ask the locksmith." in notes.text
+    assert document.left_out == ("Left out: hidden rows and columns; hidden sheets.",)
+
+
+@pytest.mark.parametrize("kind", ["pptx", "odp"])
+def test_a_presentation_that_libreoffice_saved(kind):
+    document = read(f"libreoffice/talk.{kind}")
+    slides = {part.page: part for part in document.parts}
+    assert list(slides) == [1, 3, 4, 5]
+    assert slides[1].text == f"Results\n\n{DOSE}\n\nSpeaker's notes: Speak slowly."
+    assert DUES in slides[3].text
+    assert (slides[4].label, slides[5].text) == ("hidden", "Words in a shape.")
+    assert document.left_out == ("Left out: pictures on slide 2.",)
+
+
+def test_an_old_workbook_is_read_with_a_note():
+    document = read("libreoffice/orders.xls")
+    assert "| 2026-03-14 | Walnut desk | €412.50 | 12.5% | 01234 |" in document.text
+    assert "any comments" in document.left_out[0]
+
+
+UP = '<w:vertAlign w:val="superscript"/>'
+FIELD = '<w:r><w:fldChar w:fldCharType="begin"><w:ffData>{}</w:ffData></w:fldChar></w:r>{}'
+END = '<w:r><w:fldChar w:fldCharType="end"/></w:r>'
+CHOICES = '<w:result w:val="1"/><w:listEntry w:val="Tea"/><w:listEntry w:val="Coffee"/>'
+RUBY = f"<w:ruby><w:rt>{run('やま')}</w:rt><w:rubyBase>{run('山')}</w:rubyBase></w:ruby>"
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        (run("10") + run("-1", UP) + run("2", UP + "<w:b/>") + run(" m"), "10^-12 m"),
+        (run("2") + run("n+1", UP) + run(" on the 1") + run("st", UP), "2^(n+1) on the 1st"),
+        (run("10") + run("6", '<w:position w:val="8"/>'), "10^6"),
+        (run("5 ") + run("mW", '<w:rFonts w:ascii="Symbol"/>'), "5 µΩ"),
+        ('<w:r><w:sym w:font="Wingdings" w:char="F0FE"/></w:r>' + run(" Paid"), "☑ Paid"),
+        (FIELD.format("<w:checkBox><w:checked/></w:checkBox>", END) + run(" Yes"), "☒ Yes"),
+        (FIELD.format(f"<w:ddList>{CHOICES}</w:ddList>", END), "Coffee"),
+        (run("10") + "<w:r><w:noBreakHyphen/></w:r>" + run("12"), "10-12"),
+        (run("1") + "<w:r><w:tab/></w:r>" + run("2"), "1 2"),
+        (f"<w:smartTag>{run('Paris')}</w:smartTag><w:ins>{run(' now')}</w:ins>", "Paris now"),
+        (f"<w:r>{RUBY}</w:r>", "山(やま)"),
+    ],
+)
+def test_what_word_shows_by_formatting(content, shown):
+    assert read("a.docx", word(f"<w:p>{content}</w:p>")).text == shown
+
+
+def test_a_row_that_starts_late_keeps_its_columns():
+    def row(*texts, settings=""):
+        cells = "".join(f"<w:tc><w:p>{run(text)}</w:p></w:tc>" for text in texts)
+        return f"<w:tr><w:trPr>{settings}</w:trPr>{cells}</w:tr>"
+
+    late = row("2", "3|4", settings='<w:gridBefore w:val="1"/>')
+    gone = row("x", "y", "z", settings="<w:del/>")
+    document = read("a.docx", word(f"<w:tbl>{row('a', 'b', 'c')}{late}{gone}</w:tbl>"))
+    assert document.text.endswith("|\n|  | 2 | 3\\|4 |")
+    assert document.left_out == ("Left out: text that tracked changes delete.",)
+
+
+def test_text_that_the_library_passes_over_is_named():
+    document = read(
+        "a.docx", word(f"<w:p>{run('One')}</w:p><w:new><w:p>{run('Two')}</w:p></w:new>")
+    )
+    assert document.parts[0].text == "One"
+    assert "such as “Two”" in document.left_out[0]
+
+
+def test_a_formula_that_was_never_calculated_is_shown():
+    sheet = "xl/worksheets/sheet1.xml"
+    data = changed("cases/sales.xlsx", sheet, "<v>412.5</v>", "<f>SUM(D1:D9)</f><v></v>")
+    assert "| Walnut desk | =SUM(D1:D9) |" in read("a.xlsx", data).text
+
+
+@pytest.mark.parametrize(
+    ("page", "shown"),
+    [
+        ("<title>T</title><script>x()</script><p>a&nbsp;&lt;b&gt;<p>c<br/>d", "a <b>\n\nc\nd"),
+        ("<style>.up{vertical-align:super}</style>10<span class=up>6</span>", "10^6"),
+        ("<style>@media print{p{display:none}}</style><p>Seen", "Seen"),
+        ("<input value=Ann> <select><option>a<option selected>b</select>", "[Ann] [b]"),
+        ("<input type=checkbox checked>Yes<input type=password value=x>", "[x] Yes"),
+        ("<ol start=4 type=i><li>a<li>b</ol>", "iv. a\nv. b"),
+        ("<table><tr><td rowspan=2>a<td>b<tr><td>c</table>", "|  | c |"),
+        ("<pre>if a:\n    b</pre>", "if a:\n    b"),
+        ("<del>9</del> <math><msup><mi>x</mi><mn>2</mn></msup></math>", "~~9~~ $x^{2}$"),
+        ("<dl><dt>Term<dd>Meaning</dl><button>Go</button><x-y>Own</x-y>", "Term\n\nMeaning"),
+        ("<html><body>In</body></html>After", "After"),
+    ],
+)
+def test_what_a_web_page_shows(page, shown):
+    document = read("a.html", page.encode())
+    assert shown in document.text.replace("\xa0", " ")
+    assert not document.left_out
+
+
+ROWS = (
+    *((50, 700, "Name"), (200, 700, "Amount"), (300, 700, "Due")),
+    *((50, 685, "Ann and"), (50, 673, "Bob"), (300, 685, "May")),
+    *((50, 658, "Cy"), (222, 658, "70")),
+)
+
+
+@pytest.mark.parametrize(("turn", "page"), [("", ""), ("0 1 -1 0 800 0 cm ", "/Rotate 90")])
+def test_a_cell_of_a_pdf_keeps_its_column(turn, page):
+    assert read("a.pdf", pdf(turn + placed(*ROWS), page)).text.splitlines() == [
+        "| Name | Amount | Due |",
+        "| Ann and |  | May |",
+        "| Bob |  |  |",
+        "| Cy | 70 |  |",
+    ]
+
+
+def test_cells_that_touch_and_struck_text_in_a_pdf():
+    assert "| 2026-03-14 | Walnut desk | €412.50 |" in read("libreoffice/sales.pdf").text
+    assert "Pay within ~~ninety~~thirty days." in read("libreoffice/lease.pdf").text
+
+
+def test_two_columns_of_a_pdf_are_read_one_after_the_other():
+    lines = ((50, 700, "one"), (50, 688, "two"), (320, 700, "three"), (320, 688, "four"))
+    assert read("a.pdf", pdf(placed(*lines))).text == "one\ntwo\nthree\nfour"
+
+
+@pytest.mark.parametrize("has_form", [True, False])
+def test_fields_and_comments_stand_where_they_are_on_the_page(has_form):
+    box = "/Subtype/Widget /FT/Btn /T({0}) /V/{1} /AS/{1} /Rect [{2} 677 {3} 689]"
+    annotations = (
+        "/Subtype/Widget /FT/Tx /T(f1) /V(Ann) /Rect [100 696 200 712]",
+        box.format("yes", "Off", 50, 62),
+        box.format("no", "On", 100, 112),
+        "/Subtype/Text /Contents(Is that so?) /Rect [50 600 70 620]",
+    )
+    content = placed((50, 700, "Name"), (65, 680, "Yes"), (115, 680, "No"))
+    assert read("a.pdf", pdf(content, "", annotations, has_form)).text.splitlines() == [
+        "Name [Ann]",
+        "[ ] Yes [x] No",
+        "[Comment: Is that so?]",
+    ]
+
+
+def test_a_scan_with_a_stamp_is_still_a_scan():
+    picture = "q 600 0 0 800 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI Q "
+    document = read("a.pdf", pdf(picture + placed((50, 20, "Scanned with a phone"))))
+    assert [scan.page for scan in document.scans] == [1]
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    return read("cases/mixed.pdf")
+
+
+def test_scans_go_as_images_or_are_named(mixed):
+    text, *images = document_attachments(mixed, sees=True)
+    assert [image.name.split(" of ")[0] for image in images] == [f"Page {n}" for n in range(2, 11)]
+    assert all(image.data.startswith(b"\xff\xd8") for image in images)
+    assert text.data.endswith(b"==> Page 1 <==\nCover letter")
+
+    [text] = document_attachments(mixed, sees=False)
+    assert text.notes == ("Left out, as scans that the model cannot see: pages 2–10.",)
+    assert text.data.decode().startswith(text.notes[0])
+
+    for room in ({"context": 8192}, {"places": 4}):
+        text, *images = document_attachments(mixed, sees=True, **room)
+        assert len(images) == 3
+        assert text.notes[1] == "Left out, as scans that there is no room for: pages 5–10."
+
+
+def locked_pdf():
+    writer = PdfWriter(clone_from=SAMPLES / "cases/card.pdf")
+    writer.encrypt("secret")
+    file = io.BytesIO()
+    writer.write(file)
+    return file.getvalue()
+
+
+def plain_zip():
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.txt", "text")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("a.pdf", locked_pdf, "needs a password"),
+        ("a.pdf", lambda: b"%PDF-1.4\n1 0 obj", "damaged"),
+        ("a.docx", lambda: word("")[:9000], "damaged"),
+        ("a.docx", lambda: word("<w:p>"), "damaged"),
+        ("a.docx", lambda: word("<w:p/>" * 4_000_000), "unpacks to 2. MB"),
+        ("a.html", lambda: b"<div>" * 5000 + b"deep", "nested"),
+        ("a.zip", plain_zip, "not text, an image or a document"),
+        ("libreoffice/lease.doc", lambda: None, "Save it as .docx"),
+        ("libreoffice/sales.xls", lambda: None, "raised or lowered text.*Save it as .xlsx"),
+    ],
+)
+def test_what_cannot_be_read_says_why(name, make, cause):
+    with pytest.raises(Unreadable, match=cause):
+        read(name, make())
+
+
+@on_every_system
+def test_a_document_is_read_in_another_process_with_progress(tmp_path, monkeypatch):
+    (tmp_path / "msgspec.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    steps = []
+    path = write_pdf(tmp_path / "报告.pdf", ["One", "", "Three"])
+    document = read_document(path, Task(report=steps.append))
+    assert [(part.file, part.page) for part in document.parts] == [("报告.pdf", 1), ("报告.pdf", 3)]
+    assert steps[-1].total == 3
+    with pytest.raises(FitroomError, match=r"^a\.docx cannot be attached: it holds no text"):
+        parse_document("a.docx", word(""), Task())
+
+
+def test_reading_fetches_nothing_that_a_page_refers_to():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        page = f'<link rel=stylesheet href="{url}/a.css"><img src="{url}/a.png">Text'
+        assert read("a.html", page.encode()).parts[0].text == "Text"
+        assert select.select([server], [], [], 0)[0] == []
+
+
+def test_a_web_page_keeps_its_source_and_one_without_text_is_its_source():
+    source = "<meta charset=gbk><p>你好，世界"
+    page = parse_document("a.HTML", source.encode("gbk"), Task())
+    assert (page.parts[0].text, page.original) == ("你好，世界", source.encode())
+    assert parse_document("a.html", b"<script>a()</script>", Task()).text == "<script>a()</script>"
+
+
+def capped(script, max_s=30):
+    argv = [sys.executable, "-c", script]
+    cancel = Cancel()
+    return run_capped(
+        argv, [], lambda _: cancel.request(), max_bytes=80e6, max_s=max_s, cancel=cancel
+    )
+
+
+@on_every_system
+def test_a_program_is_stopped_at_its_cap_or_when_it_is_cancelled():
+    assert capped("import time; a = b'a' * 200_000_000; time.sleep(60)") is Outcome.OUT_OF_MEMORY
+    assert capped("import time; time.sleep(60)", max_s=0.2) is Outcome.OUT_OF_TIME
+    assert capped("raise SystemExit(3)") is Outcome.FAILED
+    with pytest.raises(Cancelled):
+        capped("import time; print(flush=True); time.sleep(60)")
+
+
+def test_a_file_over_a_cap_is_refused_with_the_cap(monkeypatch):
+    monkeypatch.setattr(reading, "MAX_MEMORY_BYTES", 5_000_000)
+    with pytest.raises(FitroomError, match="reading it takes over 5 MB of memory"):
+        read_document(SAMPLES / "cases/mixed.pdf", Task())

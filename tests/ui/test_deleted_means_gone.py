@@ -18,7 +18,17 @@ from tests.rig.chat_server import calls, says, token
 from tests.ui.test_chat_page import drops
 from tests.ui.test_server_page import show_tab
 
-NAMES = ("question", "file name", "file", "argument", "thought", "answer", "draft", "title")
+NAMES = (
+    "question",
+    "file name",
+    "file",
+    "argument",
+    "thought",
+    "answer",
+    "draft",
+    "title",
+    "passage",
+)
 
 
 def test_words_from_a_chat_its_attachment_and_its_tools_are_gone(
@@ -34,6 +44,10 @@ def test_words_from_a_chat_its_attachment_and_its_tools_are_gone(
     file.write_text(f"{marked('file')}\n" * 400)
     drops(chatter, file)
     chatter.user.waits(lambda: chatter.page.chat.draft_attachments)
+    long_file = tmp_path / "long.txt"
+    long_file.write_text(f"{marked('passage')} {marked('question')}\n" * 4000)
+    drops(chatter, long_file)
+    chatter.user.presses("Search them")
     scripted.replies += [
         calls(("get_weather", json.dumps({"city": marked("argument")}))),
         [token(marked("thought"), "reasoning_content"), *says(marked("answer"))],
@@ -41,6 +55,7 @@ def test_words_from_a_chat_its_attachment_and_its_tools_are_gone(
     chatter.sends(marked("question"))
     chatter.user.presses("Allow once")
     assert marked("argument") in chatter.waits_for_answer(2).calls[0].result
+    assert marked("passage") in chatter.page.chat.turns[-1].sources[0].text
     chatter.box.insertPlainText(marked("draft"))
     chat_id = chatter.page.chat.id
     answers.controller.rename(chat_id, marked("title"))

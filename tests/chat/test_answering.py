@@ -5,7 +5,7 @@ import pytest
 from fitroom.chat.answering import write_answer
 from fitroom.chat.conversation import Attachment, Ending, Message, Options, Role
 from fitroom.chat.loops import is_looping
-from fitroom.chat.prompt import turns_to_leave_out, wire_messages
+from fitroom.chat.prompt import wire_messages
 from fitroom.chat.sampling import sampling_for
 from fitroom.chat.target import ChatTarget
 from fitroom.core.cancel import Cancel
@@ -35,15 +35,6 @@ def test_a_file_is_fenced_whatever_it_holds_and_an_unseen_image_is_named():
     assert wire["content"] == (
         "File: a.md\n````\n```\nx\n```\n````\n\n[An image, b, which you cannot see.]\n\nWhy?"
     )
-
-
-@pytest.mark.parametrize(
-    ("sizes", "count"),
-    [([400] * 9, 6), ([40, 40, 9000], None), ([4000, 40, 3000], 2), ([4000], None)],
-)
-def test_whole_turns_are_left_out_and_only_where_that_makes_room(sizes, count):
-    chat = conversation(*("x" * size for size in sizes))
-    assert turns_to_leave_out(chat, chat.messages, 1200, 1000) == count
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
     chatter.sends("z" * 200)
     chatter.user.reads("and the context holds 512")
     assert not any(turn.left_out for turn in chatter.page.chat.turns)
-    chatter.user.presses("Leave out the oldest 2 messages")
+    chatter.user.presses("Leave out older messages")
     assert chatter.waits_for_answer(4).stats.timings.prompt_tokens < 250
     chatter.user.reads("no longer sees the 2 messages above")
 

@@ -48,14 +48,15 @@ def write_answer(
     The message that is yielded last has its final `ending`. `material` is what the model is given
     of the documents that are not sent whole.
     """
-    sent = chat.sent(chat.branch_to(answer.parent_id))
+    branch = chat.branch_to(answer.parent_id)
+    sent = chat.sent(branch)
     if material:
         sent = material.added_to(sent)
         answer = replace(answer, stats=replace(answer.stats or Stats(), coverage=material.coverage))
     for _ in range(MAX_ROUNDS):
         request = _request(chat, sent, answer, target)
         request = replace(request, tools=[tool.wire for tool in tools.offered])
-        builder = AnswerBuilder(answer, target, chat.left_out)
+        builder = AnswerBuilder(answer, target, chat.dropped_from(branch).count)
         delta = Delta()
         with closing(stream_chat(target.endpoint, request, cancel)) as deltas:
             for delta in with_time_left(deltas, target.speeds):

@@ -9,11 +9,19 @@ from functools import partial
 
 from fitroom.chat.answering import Live, write_answer
 from fitroom.chat.chats import ChatController, Opened
-from fitroom.chat.conversation import Attachment, Conversation, Ending, Message, ModelChoice, Role
+from fitroom.chat.conversation import (
+    Attachment,
+    Conversation,
+    Ending,
+    Message,
+    ModelChoice,
+    Role,
+    WhenFull,
+)
 from fitroom.chat.long_documents.reader import DocumentReader
 from fitroom.chat.long_documents.ways import documents_to_blame
+from fitroom.chat.making_room import messages_to_drop, nearly_full, with_room
 from fitroom.chat.model_access import ModelAccess
-from fitroom.chat.prompt import turns_to_leave_out
 from fitroom.chat.target import ChatTarget
 from fitroom.chat.tools.chat_tools import ChatTools
 from fitroom.client.client import Client
@@ -38,14 +46,14 @@ class Problem:
 
     error: FitroomError
     message_id: int  # The question to answer again, or the answer to go on with.
-    leave_out: int | None = None  # Leaving out this many first messages would make room.
+    has_older: bool = False  # Summarising or leaving out older messages would make room.
     documents: tuple[Attachment, ...] = ()  # These take most of a prompt that is too long.
     in_parts: bool = False  # The answer was asked to read the documents in parts.
 
     @property
     def is_of_documents(self) -> bool:
         """Whether only another way to read the documents can make room."""
-        return bool(self.documents) and not self.leave_out
+        return bool(self.documents) and not self.has_older
 
 
 class Answers:
@@ -99,7 +107,12 @@ class Answers:
                 earlier = chat.by_id[message_id]
                 calls = tuple(replace(call, content_at=0) for call in earlier.calls)
                 changed = replace(
-                    earlier, content=text, stats=None, ending=Ending.COMPLETE, calls=calls
+                    earlier,
+                    content=text,
+                    stats=None,
+                    ending=Ending.COMPLETE,
+                    calls=calls,
+                    summary="",
                 )
                 version = self._store.add_message(chat.id, changed)
             if version.role is Role.USER:
@@ -132,12 +145,10 @@ class Answers:
 
         self.controller.do(step)
 
-    def retry(self, chat_id: int, leave_out: bool = False) -> None:
+    def retry(self, chat_id: int) -> None:
         def step() -> None:
             problem = self.problems.value.get(chat_id)
             if problem:
-                if leave_out and problem.leave_out:
-                    self._store.set_left_out(chat_id, problem.leave_out)
                 self._begin(chat_id, problem.message_id, in_parts=problem.in_parts)
 
         self.controller.do(step)
@@ -270,9 +281,39 @@ class Answers:
         found = self.documents.find(chat, answer, task, in_parts)
         with self.models.using(chat.options.model, task) as (target, model):
             self.controller.remember_model(chat.id, model)
-            material = self.documents.material(found, target, task, tools) if found else None
-            lives = write_answer(chat, answer, target, cancel, tools, material)
-            self._publish(lives, target, feed, cancel)
+            full = nearly_full(chat, target.context)
+            if full:
+                chat = self._with_room(chat, answer, full, target, task) or chat
+            while True:  # Each round drops more messages, until none is left to drop.
+                if found:
+                    found = replace(found, chat=chat, branch=chat.branch_to(found.branch[-1].id))
+                material = self.documents.material(found, target, task, tools) if found else None
+                try:
+                    lives = write_answer(chat, answer, target, cancel, tools, material)
+                    self._publish(lives, target, feed, cancel)
+                    return
+                except ContextFull as error:
+                    answer = replace(feed.value.message, ending=Ending.WRITING)
+                    feed.publish(Live(answer))
+                    roomier = self._with_room(chat, answer, error, target, task)
+                    if roomier is None:
+                        raise
+                    chat = roomier
+
+    def _with_room(
+        self, chat: Conversation, answer: Message, full: ContextFull, target: ChatTarget, task: Task
+    ) -> Conversation | None:
+        """Make room in the way that the user has chosen, if any, and save that."""
+        way = chat.options.when_full or self.controller.settings.value.when_full
+        roomier = with_room(chat, _branch_of(chat, answer), full, way, target, task)
+        if roomier is not None:
+            dropped = roomier.dropped_from(_branch_of(roomier, answer))
+            if way is WhenFull.SUMMARISE:
+                self._store.set_summary(chat.id, dropped.summary_id, dropped.summary)
+            else:
+                self._store.set_left_out(chat.id, roomier.left_out)
+            self.controller.do(self.controller.refresh)
+        return roomier
 
     def _publish(
         self,
@@ -321,6 +362,8 @@ class Answers:
     ) -> None:
         try:
             if error is not None:
+                with suppress(FitroomError):  # It may have been given room, or have been deleted.
+                    chat = self._store.load(chat.id)
                 self._set_problem(
                     chat.id, replace(_problem(chat, answer, error), in_parts=in_parts)
                 )
@@ -349,13 +392,16 @@ def _in_batches(lives: Iterator[Live], cancel: Cancel) -> Iterator[Live]:
         asked_at = time.perf_counter()
 
 
-def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:
+def _branch_of(chat: Conversation, answer: Message) -> list[Message]:
     branch = chat.branch_to(answer.parent_id)
-    if not answer.is_empty or not branch:
-        branch.append(answer)
+    return branch if answer.is_empty and branch else [*branch, answer]
+
+
+def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:
+    branch = _branch_of(chat, answer)
     if not isinstance(error, ContextFull):
         is_too_large = error.code == "too_large"  # The server limits the bytes of a request.
         documents = documents_to_blame(chat.sent(branch)) if is_too_large else ()
         return Problem(error, branch[-1].id, documents=documents)
-    leave_out = turns_to_leave_out(chat, branch, error.prompt_tokens, error.context)
-    return Problem(error, branch[-1].id, leave_out, documents_to_blame(chat.sent(branch)))
+    has_older = messages_to_drop(chat, branch, error, WhenFull.LEAVE_OUT) is not None
+    return Problem(error, branch[-1].id, has_older, documents_to_blame(chat.sent(branch)))

@@ -13,7 +13,14 @@ from functools import partial
 from typing import Any
 
 from fitroom.chat.attachments import read_as
-from fitroom.chat.conversation import Attachment, Conversation, ModelChoice, Options, Summary
+from fitroom.chat.conversation import (
+    Attachment,
+    Conversation,
+    ModelChoice,
+    Options,
+    Summary,
+    WhenFull,
+)
 from fitroom.chat.eraser import Eraser
 from fitroom.chat.presets import ChatSettings
 from fitroom.chat.serial_worker import SerialWorker, Step
@@ -128,7 +135,32 @@ class ChatController:
         self._change(lambda: self.store.set_leaf(self.chat_id(), message_id))
 
     def include_all_turns(self) -> None:
-        self._change(lambda: self.store.set_left_out(self.chat_id(), 0))
+        """Send the whole branch again, and ask the next time that the context is full."""
+
+        def include() -> None:
+            chat = self.store.load(self.chat_id())
+            self.store.set_left_out(chat.id, 0)
+            self.store.set_options(chat.id, replace(chat.options, when_full=WhenFull.ASK))
+            for turn in chat.turns:
+                if turn.message.summary:
+                    self.store.set_summary(chat.id, turn.message.id, "")
+
+        self._change(include)
+
+    def set_summary(self, message_id: int, summary: str) -> None:
+        self._change(lambda: self.store.set_summary(self.chat_id(), message_id, summary.strip()))
+
+    def choose_when_full(self, chat_id: int, way: WhenFull, always: bool = False) -> None:
+        """Say what a chat does when it is full and, with `always`, what the others do."""
+
+        def step() -> None:
+            options = self.store.options(chat_id)
+            follows = always and self.settings.value.when_full is way
+            self._set_options(chat_id, replace(options, when_full=None if follows else way))
+
+        if always:
+            self.change_settings(lambda kept: replace(kept, when_full=way))
+        self.do(step)
 
     def attach(self, chat_id: int, attachments: Sequence[Attachment]) -> None:
         """Add files to a chat's draft. A `chat_id` of 0 means the open chat."""

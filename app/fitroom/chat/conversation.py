@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -29,6 +29,14 @@ class Ending(StrEnum):
     LENGTH = "length"  # it reached the token limit, or the end of the context
     STOPPED = "stopped"  # by the user
     INTERRUPTED = "interrupted"  # the engine or Fitroom went away
+
+
+class WhenFull(StrEnum):
+    """What happens to the oldest messages when the context is full."""
+
+    ASK = "ask"
+    SUMMARISE = "summarise"
+    LEAVE_OUT = "leave-out"
 
 
 class Reading(StrEnum):
@@ -145,6 +153,9 @@ class Message:
     stats: Stats | None = None
     attachments: tuple[Attachment, ...] = ()
     calls: tuple[ToolCall, ...] = ()
+    # A summary of this message and of all before it. An edit makes a branch that does not pass
+    # through this message, so the summary is never sent with a version that it was not made from.
+    summary: str = ""
 
     @property
     def is_empty(self) -> bool:
@@ -186,6 +197,7 @@ class Options:
     preset_name: str = ""  # the named preset that these options started from
     tool_servers: tuple[str, ...] = ()
     model: ModelChoice | None = None
+    when_full: WhenFull | None = None  # None follows the settings
 
 
 @dataclass(frozen=True)
@@ -202,12 +214,24 @@ class Summary:
 
 
 @dataclass(frozen=True)
+class Dropped:
+    """The first messages of a branch, which the model is not given."""
+
+    count: int = 0
+    summarised: int = 0  # how many of them the summary covers
+    summary: str = ""
+    summary_id: int = 0  # the message that holds it
+
+
+@dataclass(frozen=True)
 class Turn:
     """A message on the branch that is shown."""
 
     message: Message
     versions: tuple[int, ...]  # the ids of the message and its siblings, oldest first
-    left_out: bool = False
+    left_out: bool = False  # whether the model is not given it, or only its summary
+    summarised: bool = False
+    dropped_above: Dropped | None = None  # of the first message that is sent, if any are not
     is_reply: bool = False  # whether it follows a question, and so can be generated again
     sources: tuple[Passage, ...] = ()  # of an answer from a search
 
@@ -241,12 +265,14 @@ class Conversation:
         while children.get(last):
             last = children[last][-1]
         branch = self.branch_to(last)
-        first_sent = len(branch) - len(self.sent(branch))
+        dropped = self.dropped_from(branch)
         return tuple(
             Turn(
                 message,
                 versions=tuple(children[message.parent_id]),
-                left_out=index < first_sent,
+                left_out=index < dropped.count,
+                summarised=index < dropped.summarised,
+                dropped_above=dropped if 0 < index == dropped.count else None,
                 is_reply=index > 0 and branch[index - 1].role is Role.USER,
                 sources=self.sources_of(message),
             )
@@ -284,8 +310,36 @@ class Conversation:
         return branch[::-1]
 
     def sent(self, branch: Sequence[Message]) -> Sequence[Message]:
-        """Return the part of a branch that the model gets. It always holds the last question."""
-        return branch[min(self.left_out, last_question(branch)) :]
+        """Return what the model gets of a branch: any summary, and the messages after it."""
+        dropped = self.dropped_from(branch)
+        opening = [summary_message(dropped.summary)] if dropped.summary else []
+        return [*opening, *branch[dropped.count :]]
+
+    def dropped_from(self, branch: Sequence[Message]) -> Dropped:
+        """Return what is not sent of a branch. Its last question always is."""
+        last = last_question(branch)
+        left_out = min(self.left_out, last)
+        for count in range(last, 0, -1):
+            message = branch[count - 1]
+            if message.summary:
+                return Dropped(max(left_out, count), count, message.summary, message.id)
+        return Dropped(left_out)
+
+    @property
+    def dropped(self) -> Dropped:
+        """What is not sent of the branch that is shown."""
+        return next((turn.dropped_above for turn in self.turns if turn.dropped_above), Dropped())
+
+    def with_summary(self, message_id: int, summary: str) -> "Conversation":
+        changed = replace(self.by_id[message_id], summary=summary)
+        messages = (changed if each.id == message_id else each for each in self.messages)
+        return replace(self, messages=tuple(messages))
+
+
+def summary_message(summary: str) -> Message:
+    """Return the message that stands for those that were summarised."""
+    text = f"[A summary of our conversation so far]\n{summary}\n[End of the summary]"
+    return Message(0, None, Role.USER, text)
 
 
 def last_question(branch: Sequence[Message]) -> int:

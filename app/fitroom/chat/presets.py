@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from fitroom.chat.conversation import Options
+from fitroom.chat.conversation import Options, WhenFull
 
 MAX_NAME_CHARS = 40
 
@@ -15,6 +15,7 @@ class ChatSettings:
     presets: dict[str, Options] = field(default_factory=dict)
     default_preset: str = ""
     model_presets: dict[str, str] = field(default_factory=dict)  # by the model's ref
+    when_full: WhenFull = WhenFull.ASK  # in a chat that has made no choice of its own
     embedding_model: str = "Qwen/Qwen3-Embedding-0.6B-GGUF:Q8_0"  # it searches by meaning
 
     def default_for(self, ref: str | None) -> str:
@@ -25,11 +26,15 @@ class ChatSettings:
     def applied(self, name: str, options: Options) -> Options:
         """Return the named preset's options, or the plain settings if there is no such preset.
 
-        The chat keeps its model and its tool servers.
+        The chat keeps its model, its tool servers and what it does when it is full.
         """
         preset = self.presets.get(name) or Options(self.system_prompt, options.thinking)
         return replace(
-            preset, preset_name=name, tool_servers=options.tool_servers, model=options.model
+            preset,
+            preset_name=name,
+            tool_servers=options.tool_servers,
+            model=options.model,
+            when_full=options.when_full,
         )
 
     def is_unchanged(self, options: Options) -> bool:
@@ -45,7 +50,7 @@ class ChatSettings:
         return f"{options.preset_name} (changed)"
 
     def with_preset(self, name: str, options: Options) -> "ChatSettings":
-        preset = replace(options, preset_name="", tool_servers=(), model=None)
+        preset = replace(options, preset_name="", tool_servers=(), model=None, when_full=None)
         return replace(self, presets={**self.presets, name: preset})
 
     def without_preset(self, name: str) -> "ChatSettings":

@@ -14,12 +14,10 @@ from fitroom.chat.conversation import (
     Message,
     Reading,
     Role,
-    last_question,
 )
 from fitroom.net.chat_api.request import Json
 
 _TEMPLATE_TOKENS = 5  # the marks that a chat template puts around a message
-_SHARE_KEPT = 0.6  # leaving turns out cuts the prompt to this share of the context, to leave room
 
 
 def wire_messages(system_prompt: str, branch: Sequence[Message], sees: bool) -> list[Json]:
@@ -139,31 +137,12 @@ def context_used(chat: Conversation, tools_tokens: int = 0) -> int:
 
     This takes the engine's count for the last answer that has one, and estimates the rest.
     """
-    branch = [turn.message for turn in chat.turns if not turn.left_out]
+    branch = chat.sent([turn.message for turn in chat.turns])
+    left_out = chat.dropped.count
     for index in reversed(range(len(branch))):
         stats = branch[index].stats
-        if stats and stats.timings.prompt_tokens and stats.left_out == chat.left_out:
+        if stats and stats.timings.prompt_tokens and stats.left_out == left_out:
             passing = stats.coverage.tokens if stats.coverage else 0
             kept = max(stats.timings.prompt_tokens - passing, 0)
             return kept + prompt_tokens("", branch[index:])
     return prompt_tokens(chat.options.system_prompt, branch) + tools_tokens
-
-
-def turns_to_leave_out(
-    chat: Conversation, branch: Sequence[Message], counted: int | None, context: int | None
-) -> int | None:
-    """Return how many of the branch's first messages to leave out, or None if that cannot help.
-
-    `counted` is the engine's token count for what was sent. The estimates are scaled to match it.
-    """
-    sent = chat.sent(branch)
-    first = len(branch) - len(sent)
-    last = last_question(branch)
-    left = prompt_tokens(chat.options.system_prompt, sent)
-    context = context or counted or left  # if the server gave no size, assume that it is just full
-    scale = (counted or context) / max(left, 1)
-    for index in range(first + 1, last + 1):
-        left -= message_tokens(branch[index - 1])
-        if branch[index].role is Role.USER and left * scale <= context * _SHARE_KEPT:
-            return index
-    return last if last > first and left * scale < context else None

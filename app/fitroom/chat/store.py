@@ -216,6 +216,16 @@ class ChatStore:
     def set_left_out(self, chat_id: int, count: int) -> None:
         self._set(chat_id, "left_out", count)
 
+    def set_summary(self, chat_id: int, message_id: int, summary: str) -> None:
+        """Give a message the summary that stands for it and for those before it, or none."""
+        with self._database.transaction() as db:
+            message = "id = ? AND chat_id = ?"
+            had_one = f"SELECT 1 FROM messages WHERE {message} AND summary NOT NULL"
+            if db.execute(had_one, (message_id, chat_id)).fetchone():
+                erasures.note(db, Deleted.DETAIL, chat_id)
+            values = (summary or None, message_id, chat_id)
+            db.execute(f"UPDATE messages SET summary = ? WHERE {message}", values)
+
     def set_opened(self, chat_id: int) -> None:
         self._set(chat_id, "opened_at", time.time())
 
@@ -328,6 +338,7 @@ def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Mess
         _decoded(_STATS, row["stats"]),
         attachments,
         calls,
+        dict(row).get("summary") or "",  # A full disk can prevent the migration that adds it.
     )
 
 
@@ -397,6 +408,7 @@ def _insert_message(db: sqlite3.Connection, chat_id: int, message: Message) -> i
         reasoning=message.reasoning,
         content=message.content,
         calls=_encoded_calls(message),
+        summary=message.summary or None,
     )
     _insert_attachments(db, chat_id, message_id, message.attachments)
     if message.ending is not Ending.WRITING:

@@ -1,6 +1,6 @@
 """The texts that describe an answer to the user: its statistics, progress and ending."""
 
-from fitroom.chat.conversation import Attachment, Coverage, Ending, Message, Stats
+from fitroom.chat.conversation import Attachment, Coverage, Dropped, Ending, Message, Stats
 from fitroom.core import units
 from fitroom.core.task import Progress
 from fitroom.net.chat_api.request import CallState, ToolCall
@@ -90,6 +90,17 @@ def thinking_title(seconds: float | None, still_thinking: bool) -> str:
     if still_thinking:
         return f"Thinking… {units.duration(seconds or 0)}"
     return "Thinking" if seconds is None else f"Thought for {_seconds(seconds)}"
+
+
+def dropped_note(dropped: Dropped) -> str:
+    """Say what the model is given of the older messages."""
+    if not dropped.summary:
+        return f"The model no longer sees the {counted(dropped.count, 'message')} above."
+    summarised = counted(dropped.summarised, "message")
+    if dropped.summarised == dropped.count:
+        return f"The model sees only a summary of the {summarised} above."
+    unseen = dropped.count - dropped.summarised
+    return f"The model sees only a summary of the first {summarised}, and not the next {unseen:,}."
 
 
 def attachment_cost(attachment: Attachment) -> str:

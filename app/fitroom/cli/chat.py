@@ -6,17 +6,19 @@ from contextlib import closing, suppress
 
 import click
 
+from fitroom.chat.conversation import Options, WhenFull
+from fitroom.chat.presets import ChatSettings
 from fitroom.cli.answer_text import Printer, answer_json, decode_argument, figures
-from fitroom.cli.console import print_json, terminal_task
+from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import json_option, launch_options, profile_option, yes_option
+from fitroom.cli.terminal_chat import TerminalChat
 from fitroom.client.client import Client
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.options import GivenOptions
 from fitroom.launch.request import Request
 from fitroom.net.chat_api.refusals import ContextFull
-from fitroom.net.chat_api.request import Json
-from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
-from fitroom.service.protocol import LoadedModel, Purpose
+from fitroom.net.chat_api.stream import Written
+from fitroom.service.protocol import Purpose
 from fitroom.storage.files import decode_text
 from fitroom.storage.workspace import Workspace
 
@@ -30,6 +32,11 @@ _FENCE = '"""'
 @click.option("--system", metavar="TEXT", default="", help="A system prompt.")
 @click.option("--think/--no-think", "thinking", default=None, help="Switch thinking on or off.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most in one answer.")
+@click.option(
+    "--when-full",
+    type=click.Choice([way.value for way in WhenFull]),
+    help="What to do with the older messages when the context is full.",
+)
 @profile_option
 @yes_option
 @json_option
@@ -41,6 +48,7 @@ def command(
     system: str,
     thinking: bool | None,
     max_tokens: int | None,
+    when_full: str | None,
     profile: str | None,
     yes: bool,
     as_json: bool,
@@ -57,23 +65,17 @@ def command(
             wanted = Request(model, given, profile) if model else None
             served = client.load(wanted, task, Purpose.CHAT)
             task.tell(f"Chatting with {served.id}. {_HELP}")
-        is_llama_cpp = (served.state.chat_endpoint or served.launch.engine).dialect == "llama.cpp"
-        opening: list[Json] = (
-            [{"role": "system", "content": decode_argument(system)}] if system else []
-        )
-        history = opening
+        way = WhenFull(when_full or workspace.settings.read(ChatSettings).when_full)
+        options = Options(decode_argument(system), max_tokens=max_tokens, when_full=way)
+        chat = TerminalChat(client, served, options, thinking)
         for text in _messages():
+            words = text.split(maxsplit=1)
             if text == "/clear":
-                history = opening
-                continue
-            asked = [*history, {"role": "user", "content": text}]
-            request = ChatRequest(asked, thinking=thinking, max_tokens=max_tokens)
-            written = _answer(client, served, request, as_json)
-            if written:
-                answer = {"content": written.content, "reasoning_content": written.reasoning}
-                if not is_llama_cpp:
-                    del answer["reasoning_content"]
-                history = [*asked, {"role": "assistant", **answer}]
+                chat.clear()
+            elif words[0] == "/summary":
+                _summary(chat, *words[1:])
+            else:
+                _answer(chat, text, as_json)
 
 
 def _messages() -> Iterator[str]:
@@ -99,20 +101,25 @@ def _lines() -> Iterator[str]:
     click.echo(err=True)
 
 
-def _answer(
-    client: Client, model: LoadedModel, request: ChatRequest, as_json: bool
-) -> Written | None:
-    """Return None if there is nothing to keep. In a terminal, the chat goes on after an error."""
+def _summary(chat: TerminalChat, new: str = "") -> None:
+    """Show the summary of the older messages, or replace it."""
+    dropped = chat.chat.dropped
+    if dropped.summary and new:
+        chat.chat = chat.chat.with_summary(dropped.summary_id, new)
+        click.echo("The summary was replaced.", err=True)
+    elif dropped.summary:
+        click.echo(f"{printable(dropped.summary)}\n\n/summary TEXT replaces it.", err=True)
+    else:
+        click.echo("No messages have been summarised.", err=True)
+
+
+def _answer(chat: TerminalChat, text: str, as_json: bool) -> None:
+    """In a terminal, the chat goes on after an error."""
     written = Written()
     with terminal_task() as task:
         printer = Printer(task, quiet=as_json)
         try:
-            with client.hold(model, task, Purpose.UNSAVED_CHAT) as held:
-                assert held.state.chat_endpoint is not None
-                with closing(stream_chat(held.state.chat_endpoint, request, task.cancel)) as deltas:
-                    for delta in deltas:
-                        written.add(delta)
-                        printer.show(delta)
+            chat.answer(text, written, printer, task)
         except FitroomError as error:
             if not sys.stdin.isatty():
                 raise
@@ -120,11 +127,10 @@ def _answer(
                 printer.tell(f"{error.message} /clear starts again.")
             elif not isinstance(error, Cancelled):
                 printer.tell(error.message)
-            return written if written.content else None
+            return
         finally:
             printer.end_line()
         if written.timings.decode_tps:
             task.tell(figures(written))
     if as_json:
         print_json(answer_json(written))
-    return written

@@ -69,7 +69,16 @@ def remove_chats(db: sqlite3.Connection, chat_ids: Iterable[int]) -> None:
 
 
 def remove_message(db: sqlite3.Connection, chat_id: int, message_id: int) -> None:
-    """Delete a message for good. Its replies become replies to its parent."""
+    """Delete a message for good. Its replies become replies to its parent.
+
+    The summaries that were made after it on its branches may hold its words, so they go too.
+    """
+    db.execute(
+        "UPDATE messages SET summary = NULL WHERE summary NOT NULL AND id IN ("
+        "WITH RECURSIVE later (id) AS (SELECT :message UNION SELECT messages.id FROM later "
+        "JOIN messages ON chat_id = :chat AND parent_id = later.id) SELECT id FROM later)",
+        {"chat": chat_id, "message": message_id},
+    )
     db.execute(
         "UPDATE messages SET parent_id = (SELECT parent_id FROM messages WHERE id = :message) "
         "WHERE chat_id = :chat AND parent_id = :message",

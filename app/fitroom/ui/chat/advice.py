@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+from PySide6.QtWidgets import QCheckBox
+
 from fitroom.chat import chat_model
 from fitroom.chat.answers import Problem
 from fitroom.chat.chat_model import Restart
-from fitroom.chat.conversation import Conversation, Role
+from fitroom.chat.conversation import Conversation, Role, WhenFull
 from fitroom.chat.model_access import StartFailed
 from fitroom.chat.target import ChatTarget
-from fitroom.chat.wording import counted
 from fitroom.net.chat_api.refusals import ContextFull
 from fitroom.ui.chat.offers import Then, longer_context_offer, restart
 from fitroom.ui.kit.job import Job
@@ -30,6 +31,9 @@ class Advice(Banner):
         self._looking = Job(self, self.fail)  # works out an offer
         self._topic: object = None
         self._offer: Restart | None = None  # the latest
+        self._always = QCheckBox("Summarise or leave out in every chat, without asking")
+        self._always.setAccessibleName(self._always.text())
+        self.add_option(self._always)
 
     def show_state(
         self, chat: Conversation, target: ChatTarget | None, busy: bool, looping: bool
@@ -46,6 +50,7 @@ class Advice(Banner):
         if self._looking.busy:  # replace it, so that its offer is not shown
             self._looking.start(lambda task: None)
         self.hide()
+        self._always.hide()
         if looping:
             stop = {"Stop it": partial(self._answers.stop, chat.id)}
             self.say("The answer seems to be repeating itself.", stop, "warning")
@@ -98,9 +103,15 @@ class Advice(Banner):
         retry = partial(self._answers.retry, chat_id)
         words, actions = longer_context_offer(self._shell, offer, retry)
         text = f"{problem.error.message} {words}".strip()
-        if problem.leave_out:
-            leave = f"Leave out the oldest {counted(problem.leave_out, 'message')}"
-            actions = {**actions, leave: partial(retry, leave_out=True)}
+        if problem.has_older:
+            choose = partial(self._make_room, chat_id)
+            actions = {
+                "Summarise older messages": partial(choose, WhenFull.SUMMARISE),
+                "Leave out older messages": partial(choose, WhenFull.LEAVE_OUT),
+                **actions,
+            }
+            self._always.setChecked(False)
+            self._always.show()
         elif offer is None:
             text += " Edit the message to shorten it, or start a new chat."
             actions = {"Try again": retry}
@@ -108,6 +119,10 @@ class Advice(Banner):
             ways = partial(self._offer_ways, *problem.documents)
             actions = {**actions, "Search the documents…": ways}
         self.say(text, actions, "warning")
+
+    def _make_room(self, chat_id: int, way: WhenFull) -> None:
+        self._answers.controller.choose_when_full(chat_id, way, self._always.isChecked())
+        self._answers.retry(chat_id)
 
     def _offer_vision(self, then: Then | None) -> None:
         def show(offer: Restart | None) -> None:

@@ -12,7 +12,7 @@ from PySide6.QtWidgets import (
 )
 
 from fitroom.chat.chats import ChatController
-from fitroom.chat.conversation import ModelChoice, Options
+from fitroom.chat.conversation import ModelChoice, Options, WhenFull
 from fitroom.chat.sampling import (
     ENGINE_DEFAULTS,
     SAMPLING_MODES,
@@ -64,6 +64,11 @@ _TEXTS = {  # name, height, example
     "stop": ("Stop strings", 60, "One on each line. The answer ends before any of them."),
     "json_schema": ("JSON schema", 96, "The answer is then JSON of this shape."),
 }
+_WHEN_FULL = {
+    WhenFull.ASK: "Ask me",
+    WhenFull.SUMMARISE: "Summarise older messages",
+    WhenFull.LEAVE_OUT: "Leave out older messages",
+}
 
 
 class ChatOptionsPanel(QFrame):
@@ -87,11 +92,23 @@ class ChatOptionsPanel(QFrame):
         (limit, *rare) = _OPTIONAL
         sampling = column(label("Sampling", "strong"), self._mode, self._meaning, self._values)
         more = column(self._form(*rare), self._text("stop"), self._text("json_schema"), self._fault)
+        self._when_full = QComboBox()
+        self._when_full.setAccessibleName("When the context is full")
+        self._when_full.addItems(list(_WHEN_FULL.values()))
+        self._when_full.activated.connect(lambda _: self._change(when_full=self._way()))
+        self._always = button("Use for every chat", self._keep_when_full, "link")
+        when_full = column(
+            label("When the context is full", "strong"),
+            self._when_full,
+            row(self._always, STRETCH),
+            spacing=SMALL,
+        )
         advanced = Disclosure("Advanced", panel(more))
         parts = (
             self._presets,
             prompt,
             column(sampling, self._form(limit), spacing=SMALL),
+            when_full,
             advanced,
         )
         self.setLayout(column(scrolling(column(*parts, STRETCH, spacing=WIDE, margin=WIDE))))
@@ -108,6 +125,9 @@ class ChatOptionsPanel(QFrame):
         self._showing = True
         self._presets.show_options(options, model)
         self._keep.setHidden(bool(self._controller.settings.value.presets))
+        usual = self._controller.settings.value.when_full
+        self._when_full.setCurrentText(_WHEN_FULL[options.when_full or usual])
+        self._always.setVisible(self._way() is not usual)
         keys = offered(advice)
         if keys != self._offered:  # or an open list would lose its place
             self._offered = keys
@@ -187,6 +207,13 @@ class ChatOptionsPanel(QFrame):
         text = self._texts["system_prompt"].toPlainText()
         self._controller.change_settings(lambda kept: replace(kept, system_prompt=text))
         self._keep.setText("✓ New chats start with it")
+
+    def _way(self) -> WhenFull:
+        return list(_WHEN_FULL)[self._when_full.currentIndex()]
+
+    def _keep_when_full(self) -> None:
+        chat_id = self._controller.opened.value.chat.id
+        self._controller.choose_when_full(chat_id, self._way(), always=True)
 
     def _mode_chosen(self) -> None:
         mode = self._mode.currentData()

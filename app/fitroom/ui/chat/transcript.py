@@ -52,7 +52,7 @@ class Transcript(QAbstractScrollArea):
         self._hit: Hit | None = None
         self._seeking = False  # the current hit has yet to be brought into view
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
-        self._left_out = self._beyond = 0
+        self._beyond = 0
         self._busy = self._arranging = False
         self._latest = button("↓ Latest", self.follow, tip="Go to the end, and follow the answer")
         self._latest.setParent(self)
@@ -78,7 +78,6 @@ class Transcript(QAbstractScrollArea):
         self._turns = turns
         self._busy = busy
         self._live = self._live if busy else None
-        self._left_out = sum(turn.left_out for turn in turns)
         self._arranging = True
         for index, view in self._views.items():
             self._fill(index, view)
@@ -240,8 +239,7 @@ class Transcript(QAbstractScrollArea):
 
     def _fill(self, index: int, view: TurnView) -> None:
         turn = self._turns[index]
-        left_out_above = self._left_out if index == self._left_out else 0
-        view.show_turn(turn, left_out_above, index == len(self._turns) - 1, self._busy)
+        view.show_turn(turn, index == len(self._turns) - 1, self._busy)
         if self._live and self._is_live(turn):
             view.show_live(self._live, self.thrifty)
         if self._pattern:

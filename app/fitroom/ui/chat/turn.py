@@ -11,6 +11,7 @@ from fitroom.chat.conversation import Ending, Message, ModelChoice, Role, Turn
 from fitroom.chat.wording import counted, thinking_title, waiting_line
 from fitroom.ui.chat.calls import CallView
 from fitroom.ui.chat.chips import Chips
+from fitroom.ui.chat.dropped_notice import dropped_notice
 from fitroom.ui.chat.message_box import MessageBox
 from fitroom.ui.chat.text.body import Body
 from fitroom.ui.chat.text.typesetter import Typesetter
@@ -113,13 +114,13 @@ class TurnView(QWidget):
             return self._layout.totalHeightForWidth(width)
         return self._layout.totalSizeHint().height()
 
-    def show_turn(self, turn: Turn, left_out_above: int, is_last: bool, busy: bool) -> None:
-        shown = (turn, left_out_above, is_last, busy)
+    def show_turn(self, turn: Turn, is_last: bool, busy: bool) -> None:
+        shown = (turn, is_last, busy)
         if shown == self._shown:
             return
         self._shown = shown
         message = turn.message
-        self._show_top(turn, left_out_above)
+        self._show_top(turn)
         # What was saved of an answer is older than what has streamed in.
         if not (self._streamed and message.ending is Ending.WRITING):
             self._show_text(message)
@@ -268,14 +269,10 @@ class TurnView(QWidget):
         self.changed.emit()
         self.update()
 
-    def _show_top(self, turn: Turn, left_out_above: int) -> None:
+    def _show_top(self, turn: Turn) -> None:
         clear(self._top)
-        if left_out_above:
-            words = f"The model no longer sees the {counted(left_out_above, 'message')} above."
-            include = button("Include again", self._answers.controller.include_all_turns, "link")
-            notice = row(label(words, wrap=True), include, margin=GAP)
-            notice.setStretch(0, 1)
-            self._top.addWidget(panel(notice, "warning-box"))
+        if turn.dropped_above:
+            self._top.addWidget(dropped_notice(self, turn.dropped_above, self._answers.controller))
         if turn.message.attachments:
             chips = Chips(self.ways_wanted.emit)
             self._top.addWidget(chips)

@@ -59,6 +59,8 @@ class TurnFooter(QWidget):
         copy = copy_button("Copy message", lambda: message.content)
         line = row(*self._versions(turn, busy), copy, *actions, spacing=0)
         left_out = "Left out: not sent to the model" if turn.left_out else ""
+        if turn.summarised:
+            left_out = "Summarised"
         if asks:
             line.insertWidget(0, label(left_out, "caption"), 1, Qt.AlignmentFlag.AlignRight)
             line.insertSpacing(1, GAP)

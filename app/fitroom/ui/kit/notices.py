@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent, QResizeEvent
-from PySide6.QtWidgets import QBoxLayout, QFrame, QProgressBar
+from PySide6.QtWidgets import QBoxLayout, QFrame, QProgressBar, QWidget
 
 from fitroom.core.errors import FitroomError
 from fitroom.core.task import Progress
@@ -39,10 +39,15 @@ class Banner(QFrame):
         self._top = top = row(self.text, self._buttons, spacing=WIDE)
         top.setStretch(0, 1)
         top.setAlignment(self._buttons, Qt.AlignmentFlag.AlignRight)
-        layout = column(top, self._detail)
-        layout.setContentsMargins(WIDE, GAP, GAP, GAP)
-        self.setLayout(layout)
+        self._column = column(top, self._detail)
+        self._column.setContentsMargins(WIDE, GAP, GAP, GAP)
+        self.setLayout(self._column)
         self.hide()
+
+    def add_option(self, option: QWidget) -> None:
+        """Put a control under the buttons. It is hidden until its owner shows it."""
+        self._column.addWidget(option, 0, Qt.AlignmentFlag.AlignRight)
+        option.hide()
 
     def say(
         self, text: str, actions: Actions | None = None, tone: str = "info", detail: str = ""

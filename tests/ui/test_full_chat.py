@@ -1,0 +1,78 @@
+"""A chat that fills its context, through the real window."""
+
+from itertools import pairwise
+
+from fitroom.chat.conversation import Ending, WhenFull
+from fitroom.chat.eraser import has_leftovers
+from fitroom.chat.presets import ChatSettings
+from tests.fixtures.chat import conversation
+from tests.fixtures.traces import marked, traces
+from tests.rig.chat_server import says
+from tests.ui.test_chat_housekeeping import with_chats
+
+CONTEXT = 2048
+TOO_LONG = (400, {"error": {"type": "exceed_context_size_error", "message": "Too long."}})
+
+
+def test_a_chat_runs_to_three_times_its_context_after_one_choice(run, chatter):
+    """The stand-in takes a token for each character."""
+    run(mtp=0, context=CONTEXT)
+    chatter.runtime.answers.controller.change_options(max_tokens=4, thinking=False)
+    chatter.arrives()
+    for letter in "abcde":
+        chatter.asks(letter * 310)
+    chatter.sends("f" * 310)
+    chatter.user.presses("Summarise older messages")
+    answers = [chatter.waits_for_answer(12)]
+    answers += [chatter.asks(letter * 310) for letter in "ghijklmnopqrst"]
+
+    chat = chatter.page.chat
+    assert sum(len(message.content) for message in chat.messages) > 3 * CONTEXT
+    assert all(answer.content for answer in answers)
+    assert len(chat.turns) == 40 and chat.dropped.summarised > 25
+    pairs = list(pairwise(answers))
+    steady = [pair for pair in pairs if pair[0].stats.left_out == pair[1].stats.left_out]
+    assert len(steady) >= len(pairs) * 0.6
+    for before, after in steady:  # The engine does not read the start of the prompt again.
+        assert after.stats.timings.cached_tokens > before.stats.timings.prompt_tokens - 100
+
+
+def test_an_answer_that_meets_the_end_of_the_context_goes_on(run, chatter):
+    run(mtp=0, context=512, raw_flags=("--ignore-eos",))
+    controller = chatter.runtime.answers.controller
+    controller.change_options(max_tokens=4, thinking=False, when_full=WhenFull.LEAVE_OUT)
+    chatter.arrives().asks("a" * 300)
+    controller.change_options(max_tokens=None)
+    chatter.sends("Go on")
+    chatter.user.reads("Restart with")  # The answer alone has now filled the context.
+    assert chatter.page.chat.dropped.count == 2
+    assert chatter.last.ending is Ending.LENGTH and chatter.last.stats.timings.tokens > 150
+
+
+def test_a_summary_is_read_edited_and_erased_with_a_message(
+    scripted_chatter, scripted, chats, workspace
+):
+    chatter = scripted_chatter
+    with_chats(chatter, chats, conversation("First", marked("secret"), "Second", "Yes."))
+    scripted.replies += [TOO_LONG, TOO_LONG, says(marked("secret"))]
+    chatter.sends("Third")
+    chatter.clicks("Summarise or leave out in every chat, without asking")
+    chatter.user.presses("Summarise older messages")
+    chatter.waits_for_answer(6)
+    assert workspace.settings.read(ChatSettings).when_full is WhenFull.SUMMARISE
+    chatter.user.reads("The model sees only a summary of the 4 messages above.")
+
+    chatter.user.presses("Read or edit the summary")
+    [text] = chatter.named("Summary", chatter.dialog())
+    assert text.toPlainText() == marked("secret")
+    text.appendPlainText("My name is Ann.")
+    chatter.user.presses("Save")
+    chatter.comes_back()
+    chatter.asks("Fourth")
+    first = scripted.requests[-1]["messages"][0]["content"]
+    assert "My name is Ann." in first and first.endswith("Third")
+
+    chatter.runtime.answers.delete_message(chatter.page.chat.messages[1].id)
+    chatter.user.waits(lambda: not chatter.page.chat.dropped.count)
+    chatter.user.waits(lambda: not has_leftovers(workspace))
+    assert not traces(workspace.home, "secret")

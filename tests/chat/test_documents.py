@@ -215,6 +215,9 @@ def test_a_formula_that_was_never_calculated_is_shown():
         ("<pre>if a:\n    b</pre>", "if a:\n    b"),
         ("<del>9</del> <math><msup><mi>x</mi><mn>2</mn></msup></math>", "~~9~~ $x^{2}$"),
         ("<dl><dt>Term<dd>Meaning</dl><button>Go</button><x-y>Own</x-y>", "Term\n\nMeaning"),
+        ("<div>1</div><div>2</div>3<section>4</section>", "1\n\n2\n\n3\n\n4"),
+        ("<table><form><tr><td><div>1</div><div>2</div><td>3</form></table>", "| 1<br>2 | 3 |"),
+        ("<ul><li>1</li><ul><li>2</ul></ul>", "- 1\n  - 2"),
         ("<html><body>In</body></html>After", "After"),
     ],
 )

@@ -163,14 +163,13 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     assert with_image.stats.timings.prompt_tokens - without.stats.timings.prompt_tokens >= 50
 
 
-def test_scans_are_named_for_a_model_that_cannot_see_and_sent_to_one_that_can(start, hub, tiny):
-    chatter = start(limit=2)
+def test_scans_are_named_for_a_model_that_cannot_see_and_sent_to_one_that_can(start, starter):
+    chatter = start(model=starter)
     drops(chatter, SAMPLES / "cases/mixed.pdf")
     chatter.user.reads("Left out, as scans that the model cannot see: pages 2–10.")
     chatter.clicks("Remove mixed.pdf")
-    hub.add("maker/tiny-GGUF", tiny.name, tiny)
-    hub.add("maker/tiny-GGUF", "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))
-    start(limit=2, model="maker/tiny-GGUF:Q4_K_M", vision=True, context=4096)
+    start(limit=2, vision=True, context=4096)
+    chatter.user.reads("4K")
     drops(chatter, SAMPLES / "libreoffice/talk.pdf")
     chatter.user.reads("Attached as images, for a model that sees: page 2.")
     text, image = chatter.page.chat.draft_attachments

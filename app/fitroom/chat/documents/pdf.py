@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import math
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -17,7 +18,7 @@ from fitroom.chat.documents.pdf_layout import Box, page_text
 
 MAX_PAGES = 10_000
 MAX_SCANS = 20
-_SCAN_PIXELS = 1600  # of the longer side: small print stays readable, in about 1,800 tokens
+_SCAN_PIXELS = 1_800_000  # Small print stays readable, in about 1,800 tokens.
 _SCAN_SHARE = 0.5  # A picture that covers this much of a page may be a scan...
 _STAMP_CHARS = 200  # ...and a scanner's stamp or a page's number is shorter than this.
 _SPECK_SHARE = 0.001  # A smaller picture is a bullet or a rule.
@@ -145,7 +146,8 @@ def _is_picture(thing: Any) -> bool:
 
 
 def _scan(page: pdfium.PdfPage, number: int) -> Scan:
-    image = page.render(scale=_SCAN_PIXELS / max(page.get_size())).to_pil()
+    scale = math.sqrt(_SCAN_PIXELS / math.prod(page.get_size()))
+    image = page.render(scale=scale).to_pil()
     file = io.BytesIO()
     image.convert("RGB").save(file, "JPEG", quality=85)
     return Scan(number, file.getvalue(), image.size)
@@ -174,10 +176,10 @@ def _remarks(pdf: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[tuple[Bo
 
 
 def _field(form: Any, widget: Any) -> str:
+    state = _string(raw.FPDFAnnot_GetStringValue, widget, b"AS")  # the look of a tick box
+    if state:
+        return "[ ]" if state == "Off" else "[x]"
     if form is None:  # Tools that join PDFs keep the fields, and lose the form's list of them.
-        state = _string(raw.FPDFAnnot_GetStringValue, widget, b"AS")
-        if state:
-            return "[ ]" if state == "Off" else "[x]"
         return f"[{_string(raw.FPDFAnnot_GetStringValue, widget, b'V')}]"
     kind = raw.FPDFAnnot_GetFormFieldType(form, widget)
     if kind in _CHECKED_FIELDS:

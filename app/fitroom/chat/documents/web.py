@@ -46,8 +46,9 @@ _KEPT_ATTRIBUTES = (
 )
 # The library would run the text of these together.
 _BLOCKS = (
-    *("body", "form", "fieldset", "legend", "details", "summary", "dialog", "address", "center"),
-    *("dl", "dt", "dd", "noscript", "hgroup", "menu"),
+    *("body", "div", "section", "article", "header", "footer", "nav", "aside", "main", "center"),
+    *("figure", "figcaption", "form", "fieldset", "legend", "details", "summary", "dialog"),
+    *("address", "dl", "dt", "dd", "noscript", "hgroup", "menu"),
 )
 _BLOCK_DISPLAYS = ("block", "flex", "grid")
 _Rules = dict[str, dict[str, str]]  # the declarations for each selector, such as "span.note"
@@ -94,6 +95,7 @@ def _chapter(package: Package, name: str) -> Element:
     page.tag = "body"
     for element in list(page.iterdescendants()):
         _rewrite(package, element, rules)
+    _repair_structure(page)
     package.show_all(page, Look(), _look)
     heading = next(page.iter("h1", "h2", "h3"), None)
     mark = etree.Element("p")
@@ -104,6 +106,31 @@ def _chapter(package: Package, name: str) -> Element:
     root = etree.Element("html", xmlns="http://www.w3.org/1999/xhtml")
     root.append(page)
     return root
+
+
+def _repair_structure(page: Element) -> None:
+    """Make explicit the line breaks and the nesting that a browser infers."""
+    for item in named(page, "li"):
+        if next(item.iterancestors("ul", "ol"), None) is None:
+            item.tag = "div"
+    for block in named(page, "div"):
+        parent = block.getparent()
+        assert parent is not None
+        if parent.tag in ("table", "thead", "tbody", "tr", "ul", "ol"):
+            replace_element(block, *block, text=block.text or "")
+        else:
+            block.addprevious(_break())
+            block.append(_break())
+    for inner in named(page, "ul", "ol"):
+        previous = inner.getprevious()
+        if previous is not None and previous.tag == "li":
+            previous.append(inner)
+
+
+def _break() -> Element:
+    paragraph = etree.Element("p")
+    paragraph.text = " "
+    return paragraph
 
 
 def _rules(package: Package, name: str, page: Element) -> _Rules:

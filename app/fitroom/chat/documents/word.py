@@ -101,11 +101,13 @@ def _rewrite_child(package: Package, child: Element, look: Look, comments: dict[
     elif name == "commentReference":
         text = f" {comments.get(attribute(child, 'id'), '')}"
         look = Look()
+    elif name in ("noBreakHyphen", "ptab"):
+        text = "-" if name == "noBreakHyphen" else " "
     elif name == "fldChar":
         text = _form_value(child)
     if text:
         child.addprevious(_text(child, package.shown(text, replace(look, font=""))))
-    if name == "sym":
+    if name in ("sym", "noBreakHyphen"):
         replace_element(child)
 
 
@@ -175,8 +177,6 @@ def _pieces(element: Element) -> Iterator[str]:
         yield f" {element.get('string', '')} "
     elif name in ("p", "tab", "ptab", "br"):
         yield " "
-    elif name == "noBreakHyphen":
-        yield "-"
     if name != "Fallback":  # It repeats a text box, for older programs.
         for child in element:
             yield from _pieces(child)

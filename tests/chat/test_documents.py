@@ -196,6 +196,14 @@ def test_text_that_the_library_passes_over_is_named():
     assert "such as “Two”" in document.left_out[0]
 
 
+def test_text_in_shapes_and_in_boxes_on_the_page_is_read():
+    shape = "<draw:custom-shape><text:p>2</text:p><text:p>3</text:p></draw:custom-shape>"
+    box = "<draw:frame><draw:text-box><text:p>4</text:p></draw:text-box></draw:frame>"
+    body = f"<office:text><text:p>1{shape}</text:p>{box}</office:text>"
+    data = changed("libreoffice/lease.odt", "content.xml", "<office:text[ >].*</office:text>", body)
+    assert "\n1\n\n2 3\n\n4\n" in read("a.odt", data).text
+
+
 def test_a_formula_that_was_never_calculated_is_shown():
     sheet = "xl/worksheets/sheet1.xml"
     data = changed("cases/sales.xlsx", sheet, "<v>412.5</v>", "<f>SUM(D1:D9)</f><v></v>")

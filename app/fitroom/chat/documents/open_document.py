@@ -29,6 +29,7 @@ _UNSHOWN = (
     *("table-of-content-source", "alphabetical-index-source", "illustration-index-source"),
     *("content-validations", "page-number", "header-decl", "footer-decl", "date-time-decl"),
 )
+_SHAPES = ("custom-shape", "rect", "ellipse", "circle", "polygon", "caption", "line", "connector")
 _MARGINS = ("header", "header-first", "header-left", "footer", "footer-first", "footer-left")
 _Styles = dict[str, dict[str, str]]  # the properties of each style, with those that it inherits
 
@@ -54,6 +55,7 @@ def prepare_open_document(package: Package) -> None:
             _prepare_sheet(package, sheet, styles)
     else:
         _rewrite(package, body, styles)
+        _place_loose_text(body)
         _add_margins(package, body, shared, styles)
 
 
@@ -162,7 +164,7 @@ def _prepare_sheet(package: Package, sheet: Element, styles: _Styles) -> None:
             _remove_cells(row, hidden_columns)
     _rewrite(package, sheet, styles)
     title = attribute(sheet, "name")
-    boxes = named(sheet, "text-box", "custom-shape", "rect", "ellipse")
+    boxes = named(sheet, "text-box", *_SHAPES)
     package.endings[title] = [f"[Text box: {text}]" for text in map(_plain_text, boxes) if text]
     for box in boxes:
         replace_element(box)
@@ -181,6 +183,22 @@ def _remove_cells(row: Element, columns: set[int]) -> None:
             cell.set(f"{{{namespace}}}number-columns-repeated", str(kept))
         else:
             row.remove(cell)
+
+
+def _place_loose_text(body: Element) -> None:
+    """Put text that the library would skip, or run together, where it reads it."""
+    for shape in named(body, *_SHAPES):
+        replace_element(shape, _frame(_plain_text(shape)))
+    for frame in named(body, "frame"):
+        if next(frame.iterancestors("{*}p", "{*}h"), None) is None:  # It is anchored to its page.
+            paragraph = _paragraph("")
+            frame.addprevious(paragraph)
+            paragraph.append(frame)
+    for numbered in named(body, "numbered-paragraph"):
+        text = f"{numbered.findtext('{*}number') or ''} {_plain_text(numbered)}"
+        replace_element(numbered, _paragraph(text))
+    for reading in named(body, "ruby-text"):
+        reading.text = f"({reading.text or ''})"
 
 
 def _add_margins(package: Package, body: Element, shared: Element, styles: _Styles) -> None:

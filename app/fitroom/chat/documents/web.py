@@ -129,7 +129,7 @@ def _repair_structure(page: Element) -> None:
 
 def _break() -> Element:
     paragraph = etree.Element("p")
-    paragraph.text = " "
+    paragraph.text = "\n"
     return paragraph
 
 

@@ -101,8 +101,8 @@ def _rewrite_child(package: Package, child: Element, look: Look, comments: dict[
     elif name == "commentReference":
         text = f" {comments.get(attribute(child, 'id'), '')}"
         look = Look()
-    elif name in ("noBreakHyphen", "ptab"):
-        text = "-" if name == "noBreakHyphen" else " "
+    elif name == "noBreakHyphen":
+        text = "-"
     elif name == "fldChar":
         text = _form_value(child)
     if text:

@@ -29,7 +29,7 @@ def keep_libraries_to_ourselves() -> None:
 
 supply_streams()
 keep_libraries_to_ourselves()
-if os.environ.get("FITROOM_SELF_CHECK"):
+if os.environ.pop("FITROOM_SELF_CHECK", None):  # The processes that it starts must not check too.
     from self_check import main
 else:
     from fitroom.__main__ import main

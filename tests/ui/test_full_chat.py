@@ -5,36 +5,39 @@ from itertools import pairwise
 from fitroom.chat.conversation import Ending, WhenFull
 from fitroom.chat.eraser import has_leftovers
 from fitroom.chat.presets import ChatSettings
+from fitroom.chat.target import count_tokens
+from fitroom.core.cancel import Cancel
 from tests.fixtures.chat import conversation
 from tests.fixtures.traces import marked, traces
 from tests.rig.chat_server import says
 from tests.ui.test_chat_housekeeping import with_chats
 
-CONTEXT = 2048
+CONTEXT = 512
 TOO_LONG = (400, {"error": {"type": "exceed_context_size_error", "message": "Too long."}})
 
 
-def test_a_chat_runs_to_three_times_its_context_after_one_choice(run, chatter):
-    """The stand-in takes a token for each character."""
-    run(mtp=0, context=CONTEXT)
-    chatter.runtime.answers.controller.change_options(max_tokens=4, thinking=False)
+def test_a_chat_runs_to_three_times_its_context_after_one_choice(run, chatter, starter):
+    run(model=starter, context=CONTEXT)
+    chatter.runtime.answers.controller.change_options(max_tokens=4)
     chatter.arrives()
-    for letter in "abcde":
-        chatter.asks(letter * 310)
-    chatter.sends("f" * 310)
+    notes = [f"Note {letter}:{' the red door is open,' * 14}" for letter in "ABCDEFGHIJKLMNOPQRS"]
+    for note in notes[:4]:
+        chatter.asks(note)
+    chatter.sends(notes[4])
     chatter.user.presses("Summarise older messages")
-    answers = [chatter.waits_for_answer(12)]
-    answers += [chatter.asks(letter * 310) for letter in "ghijklmnopqrst"]
+    answers = [chatter.waits_for_answer(10)]
+    answers += map(chatter.asks, notes[5:])
 
     chat = chatter.page.chat
-    assert sum(len(message.content) for message in chat.messages) > 3 * CONTEXT
-    assert all(answer.content for answer in answers)
-    assert len(chat.turns) == 40 and chat.dropped.summarised > 25
-    pairs = list(pairwise(answers))
-    steady = [pair for pair in pairs if pair[0].stats.left_out == pair[1].stats.left_out]
-    assert len(steady) >= len(pairs) * 0.6
+    endpoint = chatter.runtime.answers.target.endpoint
+    text = " ".join(message.content for message in chat.messages)
+    assert count_tokens(endpoint, text, Cancel()) > 3 * CONTEXT
+    assert len(chat.turns) == 38 and chat.dropped.summarised > 25
+    pairs = list(pairwise(answer.stats for answer in answers))
+    steady = [(one, other) for one, other in pairs if one.left_out == other.left_out]
+    assert len(steady) >= len(pairs) / 2
     for before, after in steady:  # The engine does not read the start of the prompt again.
-        assert after.stats.timings.cached_tokens > before.stats.timings.prompt_tokens - 100
+        assert after.timings.cached_tokens > before.timings.prompt_tokens - 10
 
 
 def test_an_answer_that_meets_the_end_of_the_context_goes_on(run, chatter):

@@ -35,10 +35,9 @@ _LEAST_SPLIT_CHARS = 200
 _WORDS_PER_TOKEN = 0.45  # This leaves the model a margin.
 _STEP = "Summarising the older messages"
 _SUMMARISE = (
-    "Stop here, and summarise our whole conversation so far, with any earlier summary. You will "
-    "have only this summary to go on from. Start with the facts that I told you, and my goals and "
-    "instructions, with exact names and numbers. Then list what was discussed, decided or left "
-    "open. Use short points, at most {words} words in all, in the language that I have written in."
+    "Summarise our conversation from its very start, in one paragraph of at most {words} words, in "
+    "the language that I have written in. First repeat every name, number and fact that I gave "
+    "you, and what I want. Then name the topics, and what was decided or is still open."
 )
 
 

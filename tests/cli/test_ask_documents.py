@@ -70,6 +70,6 @@ def test_reading_whole_takes_a_longer_context(client, tiny, llama_server):
     told = []
     query = Query("Hi", max_tokens=2, attachments=files, reading=Reading.WHOLE)
     reply = ask(client, request, query, Task(tell=told.append))
-    assert reply.written.timings.prompt_tokens > 700
+    assert reply.timings.prompt_tokens > 700
     assert any("restarts with 1K" in notice for notice in told)
     assert len(client.status.value.loaded) == 1

@@ -50,9 +50,8 @@ class Query:
     reading: Reading | None = None  # of the long documents
 
 
-@dataclass(frozen=True)
-class Reply:
-    written: Written
+@dataclass
+class Reply(Written):
     material: Material | None = None  # what it was given of documents that were not sent whole
 
 
@@ -100,7 +99,7 @@ def ask(
         task.tell("Every token went on thinking. Allow more tokens, or add --no-think.")
     elif written.finish_reason in _ENDINGS:
         task.tell(_ENDINGS[written.finish_reason])
-    return Reply(written, material)
+    return Reply(**vars(written), material=material)
 
 
 def _with_counted_drafts(

@@ -108,7 +108,7 @@ def command(
             task.tell(_UNREAD)
         if reply.material:
             task.tell(sources_text(reply.material))
-        if reply.written.timings.decode_tps:
-            task.tell(figures(reply.written))
+        if reply.timings.decode_tps:
+            task.tell(figures(reply))
     if as_json:
-        print_json(answer_json(reply.written) | {"sources": sources_json(reply.material)})
+        print_json(answer_json(reply) | {"sources": sources_json(reply.material)})

@@ -105,7 +105,7 @@ class NoteTaker:
     def read(self, documents: Sequence[Attachment], room: int) -> Material:
         """Take notes on every part, and join them until they fit in `room` tokens."""
         passages = [passage for document in documents for passage in split(document)]
-        notes = self._notes_on_parts(passages)
+        notes = self._notes_on_parts(passages) if passages else []
         parts = len(notes)
         while len(notes) > 1 and self._count(_fenced(notes)) > room:
             notes = self._joined(notes)

@@ -133,19 +133,27 @@ class DocumentReader:
         queries = ranking.queries_for(branch)
         texts = [query.text for query in queries]
         results = [indexes.keywords.search(text, ranking.CANDIDATES) for text in texts]
-        if texts and passages and any(file.reading is Reading.MEANING for file in documents):
-            nearest = self._nearest(indexes, texts, task)
+        embedded = {file.digest for file in documents if file.reading is Reading.MEANING}
+        numbers = [at for at, each in enumerate(passages) if each.excerpt.digest in embedded]
+        if texts and numbers:
+            nearest = self._nearest(indexes, numbers, texts, task)
             results = list(map(ranking.fused, results, nearest))
         return [passages[number] for number in ranking.merged(queries, results, len(passages))]
 
-    def _nearest(self, indexes: _Indexes, queries: Sequence[str], task: Task) -> list[list[int]]:
+    def _nearest(
+        self, indexes: _Indexes, numbers: list[int], queries: Sequence[str], task: Task
+    ) -> list[list[int]]:
+        """Return for each query the nearest of the passages that have these numbers."""
         from fitroom.chat.long_documents.vectors import VectorIndex, model_key
 
         with holding_embedder(self._client, self._chat_model, task) as model:
-            if indexes.vectors is None or indexes.vectors.model_key != model_key(model):
-                passages = indexes.keywords.passages
-                indexes.vectors = VectorIndex(passages, model, self._database, task)
-            return indexes.vectors.search(model, queries, ranking.CANDIDATES, task.cancel)
+            passages = [indexes.keywords.passages[number] for number in numbers]
+            vectors = indexes.vectors
+            if not vectors or (vectors.model_key, vectors.passages) != (model_key(model), passages):
+                vectors = VectorIndex(passages, model, self._database, task)
+                indexes.vectors = vectors
+            results = vectors.search(model, queries, ranking.CANDIDATES, task.cancel)
+        return [[numbers[at] for at in result] for result in results]
 
     def _indexes_of(self, documents: Sequence[Attachment], task: Task) -> _Indexes:
         key = tuple((file.name, file.digest) for file in documents)

@@ -44,6 +44,7 @@ class VectorIndex:
         self, passages: Sequence[Passage], model: LoadedModel, database: Database | None, task: Task
     ) -> None:
         self.model_key = model_key(model)
+        self.passages = passages
         known = self._stored(database, passages) if database else {}
         missing = [passage for passage in passages if passage.excerpt not in known]
         total = sum(estimate_tokens(passage.text) for passage in missing)

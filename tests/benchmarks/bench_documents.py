@@ -15,6 +15,7 @@ import statistics
 import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from fitroom.chat.answering import write_answer
 from fitroom.chat.attachments import document_attachment, text_attachment
@@ -37,14 +38,21 @@ from tests.rig.display import virtual_display
 from tests.rig.long_texts import pages_of_prose, write_pdf
 
 CONTEXT = 4096
-SAMPLE = int(os.environ.get("BENCH_DOCUMENTS_SAMPLE", 30))  # of the questions that Granite answers
+SAMPLE = int(os.environ.get("BENCH_DOCUMENTS_SAMPLE", 10))  # of the questions that Granite answers
+THREADS = int(os.environ.get("BENCH_DOCUMENTS_THREADS", 0)) or None
 GREEDY = Options(preset="custom", sampling=replace(ENGINE_DEFAULTS, temperature=0), max_tokens=64)
 # Each has the language of the questions, that of the text, and how the text is searched.
-SAME_LANGUAGE = {"english": ("en", "en", Reading.SEARCH), "chinese": ("zh", "zh", Reading.SEARCH)}
-ACROSS = {
+SEARCHES = {
+    "english": ("en", "en", Reading.SEARCH),
+    "chinese": ("zh", "zh", Reading.SEARCH),
     "chinese_on_english": ("zh", "en", Reading.SEARCH),
     "chinese_on_english_by_meaning": ("zh", "en", Reading.MEANING),
     "english_by_meaning": ("en", "en", Reading.MEANING),
+}
+CASES = {
+    "passages": ("english", "chinese"),
+    "languages": ("chinese_on_english", "chinese_on_english_by_meaning", "english_by_meaning"),
+    "answers": ("english", "chinese", "chinese_on_english", "chinese_on_english_by_meaning"),
 }
 FACT = "The lighthouse keeper of Skerrow was called Ingrid Halvorsen."
 QUESTION = "Who was the keeper of the lighthouse?"
@@ -72,9 +80,8 @@ class Xquad:
 def granite(data):
     workspace = Workspace.default()
     workspace.prepare()
-    request = Request(
-        str(assets.granite()), {"engine": str(assets.recent_engine()), "context": CONTEXT}
-    )
+    options = {"engine": str(assets.recent_engine()), "context": CONTEXT, "threads": THREADS}
+    request = Request(str(assets.granite()), options)
     with closing(Client(workspace)) as client, client.hold(request, Task(), Purpose.ASK) as model:
         yield Bench(client, request, target_of(model.state), data)
 
@@ -192,8 +199,6 @@ def window(folder):
     """Attach 1,000 pages in the real window, search them, and open a passage."""
     path = manual(folder, 1000)
     with virtual_display(), ScriptedServer(context=CONTEXT) as server:
-        from functools import partial
-
         from PySide6.QtWidgets import QPushButton
 
         from fitroom.ui.chat.images import from_file
@@ -236,25 +241,19 @@ def window(folder):
 
 
 def measure(folder, only, data=None):
+    """`only` names a part, or one case of it as in answers:english."""
+    wanted, _, wanted_case = (only or "").partition(":")
     results = {}
-    parts = [only] if only else ["speed", "window", "passages", "languages", "answers"]
     for name, part in (("speed", speed), ("window", window)):
-        if name in parts:
-            parts.remove(name)
+        if wanted in ("", name):
             results[name] = part(folder)
+    parts = [name for name in CASES if wanted in ("", name)]
     if parts and data is None:
-        if only:
-            raise SystemExit("This part needs --data FOLDER, with XQuAD's files.")
         return results | {"not_run_without_data": parts}
     if parts:
         with granite(data) as bench:
-            answered = {
-                name: case
-                for name, case in (SAME_LANGUAGE | ACROSS).items()
-                if name != "english_by_meaning"
-            }
-            cases = {"passages": SAME_LANGUAGE, "languages": ACROSS, "answers": answered}
             for part in parts:
                 run = bench.answers if part == "answers" else bench.passages
-                results[part] = {name: run(*case) for name, case in cases[part].items()}
+                names = [name for name in CASES[part] if wanted_case in ("", name)]
+                results[part] = {name: run(*SEARCHES[name]) for name in names}
     return results

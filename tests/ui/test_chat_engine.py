@@ -16,6 +16,7 @@ from fitroom.core.server import Phase
 from fitroom.core.task import Answer, Task
 from fitroom.launch.profiles.profile import AUTOMATIC
 from fitroom.launch.request import Request, last_request, remember_run
+from tests.chat.test_documents import SAMPLES
 from tests.fixtures.serving import chat, small_options, until
 from tests.ui.test_chat_page import drops
 
@@ -162,6 +163,20 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     assert with_image.stats.timings.prompt_tokens - without.stats.timings.prompt_tokens >= 50
 
 
+def test_scans_are_named_for_a_model_that_cannot_see_and_sent_to_one_that_can(start, hub, tiny):
+    chatter = start(limit=2)
+    drops(chatter, SAMPLES / "cases/mixed.pdf")
+    chatter.user.reads("Left out, as scans that the model cannot see: pages 2–10.")
+    chatter.clicks("Remove mixed.pdf")
+    hub.add("maker/tiny-GGUF", tiny.name, tiny)
+    hub.add("maker/tiny-GGUF", "mmproj-F16.gguf", tiny.with_name("mmproj.gguf"))
+    start(limit=2, model="maker/tiny-GGUF:Q4_K_M", vision=True, context=4096)
+    drops(chatter, SAMPLES / "libreoffice/talk.pdf")
+    chatter.user.reads("Attached as images, for a model that sees: page 2.")
+    text, image = chatter.page.chat.draft_attachments
+    assert chatter.asks("Read it").stats.timings.prompt_tokens > text.tokens + image.tokens / 2
+
+
 def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
     chatter = start(limit=8, context=512)
     (tmp_path / "fits.txt").write_text("q" * 300)
@@ -175,7 +190,7 @@ def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
     chatter.sends("z" * 200)
     chatter.user.reads("and the context holds 512")
     assert not any(turn.left_out for turn in chatter.page.chat.turns)
-    chatter.user.presses("Leave out the oldest 2 messages")
+    chatter.user.presses("Leave out older messages")
     assert chatter.waits_for_answer(4).stats.timings.prompt_tokens < 250
     chatter.user.reads("no longer sees the 2 messages above")
 

@@ -36,6 +36,7 @@ _STATS = msgspec.json.Decoder(Stats)
 _OPTIONS = msgspec.json.Decoder(Options)
 _CALLS = msgspec.json.Decoder(tuple[ToolCall, ...])
 _SECTIONS = msgspec.json.Decoder(tuple[Section, ...])
+_NOTES = msgspec.json.Decoder(tuple[str, ...])
 _READINGS = {reading.value: reading for reading in Reading}
 _ROLES = {role.value: role for role in Role}
 _ENDINGS = {end.value: end for end in Ending}
@@ -215,6 +216,16 @@ class ChatStore:
     def set_left_out(self, chat_id: int, count: int) -> None:
         self._set(chat_id, "left_out", count)
 
+    def set_summary(self, chat_id: int, message_id: int, summary: str) -> None:
+        """Give a message the summary that stands for it and for those before it, or none."""
+        with self._database.transaction() as db:
+            message = "id = ? AND chat_id = ?"
+            had_one = f"SELECT 1 FROM messages WHERE {message} AND summary NOT NULL"
+            if db.execute(had_one, (message_id, chat_id)).fetchone():
+                erasures.note(db, Deleted.DETAIL, chat_id)
+            values = (summary or None, message_id, chat_id)
+            db.execute(f"UPDATE messages SET summary = ? WHERE {message}", values)
+
     def set_opened(self, chat_id: int) -> None:
         self._set(chat_id, "opened_at", time.time())
 
@@ -300,6 +311,7 @@ def _attachment(row: sqlite3.Row) -> Attachment:
         sections=_decoded(_SECTIONS, columns.get("sections")) or (),
         unit=columns.get("unit", ""),
         reading=_READINGS.get(columns.get("reading", ""), Reading.WHOLE),
+        notes=_decoded(_NOTES, columns.get("notes")) or (),
     )
 
 
@@ -307,6 +319,7 @@ def _attachment_values(file: Attachment) -> dict[str, object]:
     return vars(file) | {
         "sections": _encoded(file.sections) if file.sections else None,
         "reading": file.reading.value,
+        "notes": _encoded(file.notes) if file.notes else None,
         "digest": None if file.is_image else file.digest,
     }
 
@@ -325,6 +338,7 @@ def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Mess
         _decoded(_STATS, row["stats"]),
         attachments,
         calls,
+        dict(row).get("summary") or "",  # A full disk can prevent the migration that adds it.
     )
 
 
@@ -394,6 +408,7 @@ def _insert_message(db: sqlite3.Connection, chat_id: int, message: Message) -> i
         reasoning=message.reasoning,
         content=message.content,
         calls=_encoded_calls(message),
+        summary=message.summary or None,
     )
     _insert_attachments(db, chat_id, message_id, message.attachments)
     if message.ending is not Ending.WRITING:
@@ -415,8 +430,9 @@ def _insert_attachments(
     db.executemany(
         "INSERT INTO attachments "
         "(chat_id, message_id, name, media_type, tokens, counted, data, encoding, original, "
-        "sections, unit, reading, digest) "
+        "sections, unit, reading, digest, notes) "
         "VALUES (:chat, :message, :name, :media_type, :tokens, :counted, :data, :encoding, "
-        "CASE WHEN :message IS NULL THEN :original END, :sections, :unit, :reading, :digest)",
+        "CASE WHEN :message IS NULL THEN :original END, "
+        ":sections, :unit, :reading, :digest, :notes)",
         [{**_attachment_values(file), "chat": chat_id, "message": message_id} for file in files],
     )

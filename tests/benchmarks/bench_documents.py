@@ -12,6 +12,7 @@ import os
 import random
 import re
 import statistics
+import sys
 import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -132,11 +133,14 @@ class Bench:
     def answers(self, asked_in, written_in, reading):
         """An answer is right if it holds XQuAD's, in either language, but for case and marks."""
         right = 0
-        for key in random.Random(1).sample(sorted(self.sets["en"].questions), SAMPLE):
+        keys = sorted(self.sets["en"].questions)
+        random.Random(1).shuffle(keys)
+        for done, key in enumerate(keys[:SAMPLE], 1):
             chat, answer, material = self.prompt(key, asked_in, written_in, reading)
             *_, live = write_answer(chat, answer, self.target, Task().cancel, material=material)
             expected = (each.questions[key][1] for each in self.sets.values())
             right += any(plain(text) in plain(live.message.content) for text in expected)
+            print(f"{right} of {done} are right.", file=sys.stderr)
         return {"right": right, "of": SAMPLE, "percent_at_95_confidence": wilson(right, SAMPLE)}
 
 

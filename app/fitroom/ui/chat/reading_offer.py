@@ -12,6 +12,7 @@ from fitroom.chat.conversation import Attachment, Conversation, Reading, Role
 from fitroom.chat.long_documents.advice import offer_for, offer_for_draft
 from fitroom.chat.long_documents.ways import Offer, Way, whole_documents
 from fitroom.chat.target import ChatTarget
+from fitroom.chat.wording import counted
 from fitroom.core.task import Task
 from fitroom.ui.chat.offers import restart
 from fitroom.ui.chat.section_chooser import SectionChooser
@@ -98,11 +99,15 @@ class ReadingOffer(QFrame):
             self.hide()
             return
         self._text.setText(offer.text)
+        # Only a document's first question reads it in parts, and its answer needs all its pages.
+        unread = [file for file in offer.documents if not self._was_read(file)]
         for way in offer.ways:
-            self._add_way(way.title, way.price, partial(self._choose, offer, way))
-        divisible = [file for file in offer.documents if self._can_be_cut(file)]
+            if unread or way.reading is not Reading.PARTS:
+                self._add_way(way.title, way.price, partial(self._choose, offer, way))
+        divisible = [file for file in unread if len(file.sections) > 1]
         for file in divisible[:_MAX_CHOOSERS]:
-            words = f"Give the model only some of the {len(file.sections):,} in {file.name}."
+            every = counted(len(file.sections), file.unit)
+            words = f"Give the model only some of the {every} of {file.name}."
             self._add_way(f"Choose {file.unit}s…", words, partial(self._choose_sections, file))
         self.show()
 
@@ -113,13 +118,11 @@ class ReadingOffer(QFrame):
         self._ways.addWidget(choice, line, 0, Qt.AlignmentFlag.AlignVCenter)
         self._ways.addWidget(label(price, wrap=True), line, 1)
 
-    def _can_be_cut(self, document: Attachment) -> bool:
-        """Pages that an answer was written from must stay."""
+    def _was_read(self, document: Attachment) -> bool:
         last = self._chat.last
         unanswered = last.id if last and last.role is Role.USER else None
         others = (message for message in self._chat.messages if message.id != unanswered)
-        was_read = any(file.data == document.data for each in others for file in each.attachments)
-        return len(document.sections) > 1 and not was_read
+        return any(file.data == document.data for each in others for file in each.attachments)
 
     def _choose(self, offer: Offer, way: Way) -> None:
         chat_id = self._chat.id

@@ -16,7 +16,6 @@ from fitroom.chat.search import UNSPACED
 from fitroom.core.task import Progress, Task
 
 _MAX_QUERY_TERMS = 300
-_RAREST_TERMS = 24  # The others would cost time, and hardly change the order.
 _MANY_PASSAGES = 200
 _UNSPACED_RUN = re.compile(f"{UNSPACED.pattern}+")
 _CAMEL_CASE = re.compile(r"\b[A-Za-z][a-z\d]{1,40}(?:[A-Z][a-z\d]{1,40}){1,8}\b")
@@ -46,10 +45,13 @@ class KeywordIndex:
     def __del__(self) -> None:
         self._db.close()
 
-    def search(self, query: str, limit: int) -> list[int]:
-        """Return the numbers of the passages that match best, the best first."""
+    def search(self, query: str, limit: int, most_terms: int) -> list[int]:
+        """Return the numbers of the passages that match best, the best first.
+
+        Only the rarest terms are used. The others would cost time, and hardly change the order.
+        """
         with self._lock:
-            terms = self._telling_terms(query)
+            terms = self._telling_terms(query)[:most_terms]
             if not terms:
                 return []
             rows = self._db.execute(
@@ -67,7 +69,7 @@ class KeywordIndex:
                 yield len(self.passages) - 1, _searchable(f"{passage.place}\n{passage.text}")
 
     def _telling_terms(self, query: str) -> list[str]:
-        """Return the query's rarest terms, in quotes so that none is read as an operator."""
+        """Return the query's terms, the rarest first, quoted so that none is an operator."""
         letters = (c if unicodedata.category(c)[0] in "LNM" else " " for c in _searchable(query))
         words = list(dict.fromkeys("".join(letters).lower().split()))
         counts = {}
@@ -78,7 +80,7 @@ class KeywordIndex:
                 counts[term] = count
         # BM25 gives no weight to a term that is in half of the passages.
         too_common = max(len(self.passages) // 2, _MANY_PASSAGES)
-        rarest = sorted(counts, key=counts.__getitem__)[:_RAREST_TERMS]
+        rarest = sorted(counts, key=counts.__getitem__)
         return [term for term in rarest if counts[term] < too_common] or rarest[:1]
 
 

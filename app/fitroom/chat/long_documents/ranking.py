@@ -11,6 +11,8 @@ CANDIDATES = 40  # the results that are taken of each query
 _MAX_QUERY_CHARS = 2000
 _EARLIER_QUESTIONS = 3
 _MAX_ITEMS = 8
+_QUESTION_TERMS = 24
+_LESSER_TERMS = 6
 _FUSION_OFFSET = 2  # In reciprocal rank fusion, a small one lets each list's best come early.
 _LIST_ITEM = re.compile(r"^(?:\d{1,2}[.)、]|[-*•]|#+) ?(\S.*)", re.MULTILINE)
 _CLAUSE_END = re.compile(r"[.;:,!?]\s|[。；：，、！？\n]| and | or ")
@@ -22,6 +24,11 @@ class Query:
 
     text: str
     weight: float = 1
+
+    @property
+    def most_terms(self) -> int:
+        """A follow-up has many lesser queries, which must all be quick."""
+        return _QUESTION_TERMS if self.weight == 1 else _LESSER_TERMS
 
 
 def queries_for(branch: Sequence[Message]) -> list[Query]:

@@ -132,7 +132,8 @@ class DocumentReader:
         task.report(Progress("Searching"))
         queries = ranking.queries_for(branch)
         texts = [query.text for query in queries]
-        results = [indexes.keywords.search(text, ranking.CANDIDATES) for text in texts]
+        search = indexes.keywords.search
+        results = [search(query.text, ranking.CANDIDATES, query.most_terms) for query in queries]
         embedded = {file.digest for file in documents if file.reading is Reading.MEANING}
         numbers = [at for at, each in enumerate(passages) if each.excerpt.digest in embedded]
         if texts and numbers:

@@ -16,6 +16,7 @@ from fitroom.core.server import Phase
 from fitroom.core.task import Answer, Task
 from fitroom.launch.profiles.profile import AUTOMATIC
 from fitroom.launch.request import Request, last_request, remember_run
+from tests.chat.test_documents import SAMPLES
 from tests.fixtures.serving import chat, small_options, until
 from tests.ui.test_chat_page import drops
 
@@ -162,22 +163,33 @@ def test_a_pasted_image_brings_the_offer_of_the_projector_and_is_then_seen(start
     assert with_image.stats.timings.prompt_tokens - without.stats.timings.prompt_tokens >= 50
 
 
+def test_scans_are_named_for_a_model_that_cannot_see_and_sent_to_one_that_can(start, starter):
+    chatter = start(model=starter)
+    drops(chatter, SAMPLES / "cases/mixed.pdf")
+    chatter.user.reads("Left out, as scans that the model cannot see: pages 2–10.")
+    chatter.clicks("Remove mixed.pdf")
+    start(limit=2, vision=True, context=4096)
+    chatter.user.reads("4K")
+    drops(chatter, SAMPLES / "libreoffice/talk.pdf")
+    chatter.user.reads("Attached as images, for a model that sees: page 2.")
+    text, image = chatter.page.chat.draft_attachments
+    assert chatter.asks("Read it").stats.timings.prompt_tokens > text.tokens + image.tokens / 2
+
+
 def test_a_full_context_is_never_trimmed_silently(start, tmp_path):
     chatter = start(limit=8, context=512)
     (tmp_path / "fits.txt").write_text("q" * 300)
     (tmp_path / "long.txt").write_text("q" * 600)
     drops(chatter, tmp_path / "long.txt", tmp_path / "fits.txt")
-    chatter.user.reads(
-        "long.txt cannot be attached: it takes 600 tokens, and there is room for 384"
-    )
+    chatter.user.reads("2 documents take 900 tokens, which is too much for the context of 512.")
+    chatter.clicks("Remove long.txt")
     chatter.user.reads("300 of 512 tokens")
-    chatter.user.presses("Dismiss", chatter.page)
     chatter.asks("Read it")
 
     chatter.sends("z" * 200)
     chatter.user.reads("and the context holds 512")
     assert not any(turn.left_out for turn in chatter.page.chat.turns)
-    chatter.user.presses("Leave out the oldest 2 messages")
+    chatter.user.presses("Leave out older messages")
     assert chatter.waits_for_answer(4).stats.timings.prompt_tokens < 250
     chatter.user.reads("no longer sees the 2 messages above")
 

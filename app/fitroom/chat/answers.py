@@ -9,9 +9,19 @@ from functools import partial
 
 from fitroom.chat.answering import Live, write_answer
 from fitroom.chat.chats import ChatController, Opened
-from fitroom.chat.conversation import Conversation, Ending, Message, ModelChoice, Role
+from fitroom.chat.conversation import (
+    Attachment,
+    Conversation,
+    Ending,
+    Message,
+    ModelChoice,
+    Role,
+    WhenFull,
+)
+from fitroom.chat.long_documents.reader import DocumentReader
+from fitroom.chat.long_documents.ways import documents_to_blame
+from fitroom.chat.making_room import messages_to_drop, nearly_full, with_room
 from fitroom.chat.model_access import ModelAccess
-from fitroom.chat.prompt import turns_to_leave_out
 from fitroom.chat.target import ChatTarget
 from fitroom.chat.tools.chat_tools import ChatTools
 from fitroom.client.client import Client
@@ -36,13 +46,21 @@ class Problem:
 
     error: FitroomError
     message_id: int  # The question to answer again, or the answer to go on with.
-    leave_out: int | None = None  # Leaving out this many first messages would make room.
+    has_older: bool = False  # Summarising or leaving out older messages would make room.
+    documents: tuple[Attachment, ...] = ()  # These take most of a prompt that is too long.
+    in_parts: bool = False  # The answer was asked to read the documents in parts.
+
+    @property
+    def is_of_documents(self) -> bool:
+        """Whether only another way to read the documents can make room."""
+        return bool(self.documents) and not self.has_older
 
 
 class Answers:
     def __init__(self, client: Client) -> None:
         self.models = ModelAccess(client)
         self.tools = ChatTools(client.workspace)
+        self.documents = DocumentReader(client)
         self.controller = ChatController(client.workspace)
         # By chat. The inner feed changes with every token, so read it at your own pace.
         self.live: Feed[Mapping[int, Feed[Live]]] = Feed({})
@@ -89,7 +107,12 @@ class Answers:
                 earlier = chat.by_id[message_id]
                 calls = tuple(replace(call, content_at=0) for call in earlier.calls)
                 changed = replace(
-                    earlier, content=text, stats=None, ending=Ending.COMPLETE, calls=calls
+                    earlier,
+                    content=text,
+                    stats=None,
+                    ending=Ending.COMPLETE,
+                    calls=calls,
+                    summary="",
                 )
                 version = self._store.add_message(chat.id, changed)
             if version.role is Role.USER:
@@ -104,6 +127,10 @@ class Answers:
         """Give a question in the open chat a new answer, or continue an answer."""
         self.controller.do(lambda: self._begin(self._idle_chat().id, message_id, model))
 
+    def answer_in_parts(self, question_id: int) -> None:
+        """Give a question a new answer, for which every part of the documents is read."""
+        self.controller.do(lambda: self._begin(self._idle_chat().id, question_id, in_parts=True))
+
     def follow_model(self) -> None:
         """Give a chat that has not begun the default preset of the model that will answer it."""
         self.controller.do(self._apply_default_preset)
@@ -112,18 +139,17 @@ class Answers:
         def step() -> None:
             chat = self._idle_chat()
             self._store.delete_message(chat, message_id)
+            self.documents.forget()
             self._set_problem(chat.id, None)
             self.controller.refresh()
 
         self.controller.do(step)
 
-    def retry(self, chat_id: int, leave_out: bool = False) -> None:
+    def retry(self, chat_id: int) -> None:
         def step() -> None:
             problem = self.problems.value.get(chat_id)
             if problem:
-                if leave_out and problem.leave_out:
-                    self._store.set_left_out(chat_id, problem.leave_out)
-                self._begin(chat_id, problem.message_id)
+                self._begin(chat_id, problem.message_id, in_parts=problem.in_parts)
 
         self.controller.do(step)
 
@@ -145,6 +171,7 @@ class Answers:
             self.stop(chat_id)
             self.controller.do(partial(self._set_problem, chat_id, None))
         self.controller.delete(*chat_ids)
+        self.controller.do(self.documents.forget)
 
     def restore_backup(self) -> None:
         for chat_id in self.live.value:
@@ -191,15 +218,21 @@ class Answers:
         others = {key: value for key, value in self.problems.value.items() if key != chat_id}
         self.problems.publish(others | {chat_id: problem} if problem else others)
 
-    def _begin(self, chat_id: int, message_id: int, model: ModelChoice | None = None) -> None:
+    def _begin(
+        self,
+        chat_id: int,
+        message_id: int,
+        model: ModelChoice | None = None,
+        in_parts: bool = False,
+    ) -> None:
         try:
             chat = self._store.load(chat_id)
             options = replace(chat.options, model=model or self.models.wanted_by(chat))
-            self._start_writing(replace(chat, options=options), message_id)
+            self._start_writing(replace(chat, options=options), message_id, in_parts)
         finally:  # A question that was saved is shown, even if its answer could not begin.
             self.controller.refresh()
 
-    def _start_writing(self, chat: Conversation, message_id: int) -> None:
+    def _start_writing(self, chat: Conversation, message_id: int, in_parts: bool) -> None:
         chat_id = chat.id
         start = chat.by_id[message_id]
         if start.role is Role.USER:
@@ -213,16 +246,17 @@ class Answers:
         self._set_problem(chat_id, None)
         self.live.publish({**self.live.value, chat_id: feed})
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        self._threads.append(_started(partial(self._run, chat, feed, self._cancels[chat_id])))
+        run = partial(self._run, chat, feed, self._cancels[chat_id], in_parts)
+        self._threads.append(_started(run))
 
-    def _run(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+    def _run(self, chat: Conversation, feed: Feed[Live], cancel: Cancel, in_parts: bool) -> None:
         over = threading.Event()
         failure = None
         ending = Ending.STOPPED
         saver = _started(partial(self._keep_saving, chat.id, feed, over))
         try:
             with self._closing.calling(cancel.request):
-                self._stream(chat, feed, cancel)
+                self._stream(chat, feed, cancel, in_parts)
         except Cancelled:
             ending = Ending.INTERRUPTED if self._closing.requested else Ending.STOPPED
         except Exception as error:
@@ -235,18 +269,51 @@ class Answers:
         over.set()
         saver.join()
         self._safely(partial(self._store.save_answer, chat.id, answer))
-        self.controller.do(partial(self._finish, chat, answer, failure))
+        self.controller.do(partial(self._finish, chat, answer, failure, in_parts))
         if answer.content and not self._closing.requested:
             self._safely(partial(self._database.back_up, BACK_UP_EVERY_S))
 
-    def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel) -> None:
+    def _stream(self, chat: Conversation, feed: Feed[Live], cancel: Cancel, in_parts: bool) -> None:
         task = Task(cancel, lambda progress: feed.publish(Live(feed.value.message, progress)))
         tools = self.tools.of_chat(chat, task)
+        answer = feed.value.message
+        # The search comes first, since its embedding model may have to wait for the chat's model.
+        found = self.documents.find(chat, answer, task, in_parts)
         with self.models.using(chat.options.model, task) as (target, model):
             self.controller.remember_model(chat.id, model)
-            self._publish(
-                write_answer(chat, feed.value.message, target, cancel, tools), target, feed, cancel
-            )
+            full = nearly_full(chat, target.context)
+            if full:
+                chat = self._with_room(chat, answer, full, target, task) or chat
+            while True:  # Each round drops more messages, until none is left to drop.
+                if found:
+                    found = replace(found, chat=chat, branch=chat.branch_to(found.branch[-1].id))
+                material = self.documents.material(found, target, task, tools) if found else None
+                try:
+                    lives = write_answer(chat, answer, target, cancel, tools, material)
+                    self._publish(lives, target, feed, cancel)
+                    return
+                except ContextFull as error:
+                    answer = replace(feed.value.message, ending=Ending.WRITING)
+                    feed.publish(Live(answer))
+                    roomier = self._with_room(chat, answer, error, target, task)
+                    if roomier is None:
+                        raise
+                    chat = roomier
+
+    def _with_room(
+        self, chat: Conversation, answer: Message, full: ContextFull, target: ChatTarget, task: Task
+    ) -> Conversation | None:
+        """Make room in the way that the user has chosen, if any, and save that."""
+        way = chat.options.when_full or self.controller.settings.value.when_full
+        roomier = with_room(chat, _branch_of(chat, answer), full, way, target, task)
+        if roomier is not None:
+            dropped = roomier.dropped_from(_branch_of(roomier, answer))
+            if way is WhenFull.SUMMARISE:
+                self._store.set_summary(chat.id, dropped.summary_id, dropped.summary)
+            else:
+                self._store.set_left_out(chat.id, roomier.left_out)
+            self.controller.do(self.controller.refresh)
+        return roomier
 
     def _publish(
         self,
@@ -290,10 +357,16 @@ class Answers:
             return False
         return True
 
-    def _finish(self, chat: Conversation, answer: Message, error: FitroomError | None) -> None:
+    def _finish(
+        self, chat: Conversation, answer: Message, error: FitroomError | None, in_parts: bool
+    ) -> None:
         try:
             if error is not None:
-                self._set_problem(chat.id, _problem(chat, answer, error))
+                with suppress(FitroomError):  # It may have been given room, or have been deleted.
+                    chat = self._store.load(chat.id)
+                self._set_problem(
+                    chat.id, replace(_problem(chat, answer, error), in_parts=in_parts)
+                )
             self.controller.refresh()
         finally:
             del self._cancels[chat.id]
@@ -319,11 +392,16 @@ def _in_batches(lives: Iterator[Live], cancel: Cancel) -> Iterator[Live]:
         asked_at = time.perf_counter()
 
 
-def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:
+def _branch_of(chat: Conversation, answer: Message) -> list[Message]:
     branch = chat.branch_to(answer.parent_id)
-    if not answer.is_empty or not branch:
-        branch.append(answer)
+    return branch if answer.is_empty and branch else [*branch, answer]
+
+
+def _problem(chat: Conversation, answer: Message, error: FitroomError) -> Problem:
+    branch = _branch_of(chat, answer)
     if not isinstance(error, ContextFull):
-        return Problem(error, branch[-1].id)
-    leave_out = turns_to_leave_out(chat, branch, error.prompt_tokens, error.context)
-    return Problem(error, branch[-1].id, leave_out)
+        is_too_large = error.code == "too_large"  # The server limits the bytes of a request.
+        documents = documents_to_blame(chat.sent(branch)) if is_too_large else ()
+        return Problem(error, branch[-1].id, documents=documents)
+    has_older = messages_to_drop(chat, branch, error, WhenFull.LEAVE_OUT) is not None
+    return Problem(error, branch[-1].id, has_older, documents_to_blame(chat.sent(branch)))

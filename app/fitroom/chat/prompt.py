@@ -8,11 +8,16 @@ from dataclasses import replace
 from itertools import groupby
 
 from fitroom.chat.calling import round_messages
-from fitroom.chat.conversation import Attachment, Conversation, Message, Role, last_question
+from fitroom.chat.conversation import (
+    Attachment,
+    Conversation,
+    Message,
+    Reading,
+    Role,
+)
 from fitroom.net.chat_api.request import Json
 
 _TEMPLATE_TOKENS = 5  # the marks that a chat template puts around a message
-_SHARE_KEPT = 0.6  # leaving turns out cuts the prompt to this share of the context, to leave room
 
 
 def wire_messages(system_prompt: str, branch: Sequence[Message], sees: bool) -> list[Json]:
@@ -93,6 +98,8 @@ def _data_url(image: Attachment) -> str:
 def _quoted(file: Attachment) -> str:
     if file.is_image:
         return f"[An image, {file.name}, which you cannot see.]"
+    if file.reading is not Reading.WHOLE:
+        return f"[A document, {file.name}, which is too long to be shown in full.]"
     text = file.data.decode(errors="replace").rstrip("\n")
     fence = code_fence(text)
     return f"File: {file.name}\n{fence}\n{text}\n{fence}"
@@ -113,7 +120,7 @@ def estimate_tokens(text: str) -> int:
 
 def message_tokens(message: Message) -> int:
     """Estimate the tokens that a message takes in a prompt, without its reasoning."""
-    files = sum(file.tokens for file in message.attachments)
+    files = sum(file.prompt_tokens for file in message.attachments)
     results = sum(estimate_tokens(call.result) + _TEMPLATE_TOKENS for call in message.calls)
     if message.stats and message.stats.timings.tokens and message.content:
         share = len(message.content) / (len(message.content) + len(message.reasoning))
@@ -130,29 +137,12 @@ def context_used(chat: Conversation, tools_tokens: int = 0) -> int:
 
     This takes the engine's count for the last answer that has one, and estimates the rest.
     """
-    branch = [turn.message for turn in chat.turns if not turn.left_out]
+    branch = chat.sent([turn.message for turn in chat.turns])
+    left_out = chat.dropped.count
     for index in reversed(range(len(branch))):
         stats = branch[index].stats
-        if stats and stats.timings.prompt_tokens and stats.left_out == chat.left_out:
-            return stats.timings.prompt_tokens + prompt_tokens("", branch[index:])
+        if stats and stats.timings.prompt_tokens and stats.left_out == left_out:
+            passing = stats.coverage.tokens if stats.coverage else 0
+            kept = max(stats.timings.prompt_tokens - passing, 0)
+            return kept + prompt_tokens("", branch[index:])
     return prompt_tokens(chat.options.system_prompt, branch) + tools_tokens
-
-
-def turns_to_leave_out(
-    chat: Conversation, branch: Sequence[Message], counted: int | None, context: int | None
-) -> int | None:
-    """Return how many of the branch's first messages to leave out, or None if that cannot help.
-
-    `counted` is the engine's token count for what was sent. The estimates are scaled to match it.
-    """
-    sent = chat.sent(branch)
-    first = len(branch) - len(sent)
-    last = last_question(branch)
-    left = prompt_tokens(chat.options.system_prompt, sent)
-    context = context or counted or left  # if the server gave no size, assume that it is just full
-    scale = (counted or context) / max(left, 1)
-    for index in range(first + 1, last + 1):
-        left -= message_tokens(branch[index - 1])
-        if branch[index].role is Role.USER and left * scale <= context * _SHARE_KEPT:
-            return index
-    return last if last > first and left * scale < context else None

@@ -17,7 +17,9 @@ from fitroom.chat.conversation import (
     Ending,
     Message,
     Options,
+    Reading,
     Role,
+    Section,
     Stats,
     Summary,
     automatic_title,
@@ -33,6 +35,9 @@ T = TypeVar("T")
 _STATS = msgspec.json.Decoder(Stats)
 _OPTIONS = msgspec.json.Decoder(Options)
 _CALLS = msgspec.json.Decoder(tuple[ToolCall, ...])
+_SECTIONS = msgspec.json.Decoder(tuple[Section, ...])
+_NOTES = msgspec.json.Decoder(tuple[str, ...])
+_READINGS = {reading.value: reading for reading in Reading}
 _ROLES = {role.value: role for role in Role}
 _ENDINGS = {end.value: end for end in Ending}
 FORK_SUFFIX = " (fork)"
@@ -180,6 +185,23 @@ class ChatStore:
                 erasures.note(db, Deleted.DETAIL, chat_id)
             _replace_draft_attachments(db, chat_id, attachments)
 
+    def replace_attachment(self, chat_id: int, old: Attachment, new: Attachment) -> None:
+        """Change a document wherever the chat has it, in its draft or in its messages."""
+        with self._database.transaction() as db:
+            rows = db.execute(
+                "SELECT * FROM attachments WHERE chat_id = ? AND name = ?", (chat_id, old.name)
+            )
+            for row_id in [row["id"] for row in rows if row["data"] == old.data]:
+                db.execute(
+                    "UPDATE attachments SET name = :name, tokens = :tokens, counted = :counted, "
+                    "data = :data, sections = :sections, reading = :reading, digest = :digest "
+                    "WHERE id = :id",
+                    {**_attachment_values(new), "id": row_id},
+                )
+            if new.data != old.data:
+                erasures.remove_unused_vectors(db)
+                erasures.note(db, Deleted.DETAIL, chat_id)
+
     def set_draft(self, chat_id: int, text: str) -> None:
         with self._database.transaction() as db:
             _note_cut_draft(db, chat_id, text)
@@ -193,6 +215,16 @@ class ChatStore:
 
     def set_left_out(self, chat_id: int, count: int) -> None:
         self._set(chat_id, "left_out", count)
+
+    def set_summary(self, chat_id: int, message_id: int, summary: str) -> None:
+        """Give a message the summary that stands for it and for those before it, or none."""
+        with self._database.transaction() as db:
+            message = "id = ? AND chat_id = ?"
+            had_one = f"SELECT 1 FROM messages WHERE {message} AND summary NOT NULL"
+            if db.execute(had_one, (message_id, chat_id)).fetchone():
+                erasures.note(db, Deleted.DETAIL, chat_id)
+            values = (summary or None, message_id, chat_id)
+            db.execute(f"UPDATE messages SET summary = ? WHERE {message}", values)
 
     def set_opened(self, chat_id: int) -> None:
         self._set(chat_id, "opened_at", time.time())
@@ -266,7 +298,7 @@ def _decoded(decoder: msgspec.json.Decoder[T], text: str | None) -> T | None:
 
 
 def _attachment(row: sqlite3.Row) -> Attachment:
-    # A full disk can prevent a migration, so the last two columns may be missing.
+    # A full disk can prevent a migration, so the later columns may be missing.
     columns = dict(row)
     return Attachment(
         name=row["name"],
@@ -276,7 +308,20 @@ def _attachment(row: sqlite3.Row) -> Attachment:
         counted=bool(row["counted"]),
         encoding=columns.get("encoding"),
         original=columns.get("original"),
+        sections=_decoded(_SECTIONS, columns.get("sections")) or (),
+        unit=columns.get("unit", ""),
+        reading=_READINGS.get(columns.get("reading", ""), Reading.WHOLE),
+        notes=_decoded(_NOTES, columns.get("notes")) or (),
     )
+
+
+def _attachment_values(file: Attachment) -> dict[str, object]:
+    return vars(file) | {
+        "sections": _encoded(file.sections) if file.sections else None,
+        "reading": file.reading.value,
+        "notes": _encoded(file.notes) if file.notes else None,
+        "digest": None if file.is_image else file.digest,
+    }
 
 
 def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Message:
@@ -293,6 +338,7 @@ def _message(row: sqlite3.Row, attachments: tuple[Attachment, ...] = ()) -> Mess
         _decoded(_STATS, row["stats"]),
         attachments,
         calls,
+        dict(row).get("summary") or "",  # A full disk can prevent the migration that adds it.
     )
 
 
@@ -362,6 +408,7 @@ def _insert_message(db: sqlite3.Connection, chat_id: int, message: Message) -> i
         reasoning=message.reasoning,
         content=message.content,
         calls=_encoded_calls(message),
+        summary=message.summary or None,
     )
     _insert_attachments(db, chat_id, message_id, message.attachments)
     if message.ending is not Ending.WRITING:
@@ -382,8 +429,10 @@ def _insert_attachments(
 ) -> None:
     db.executemany(
         "INSERT INTO attachments "
-        "(chat_id, message_id, name, media_type, tokens, counted, data, encoding, original) "
+        "(chat_id, message_id, name, media_type, tokens, counted, data, encoding, original, "
+        "sections, unit, reading, digest, notes) "
         "VALUES (:chat, :message, :name, :media_type, :tokens, :counted, :data, :encoding, "
-        "CASE WHEN :message IS NULL THEN :original END)",
-        [{**vars(file), "chat": chat_id, "message": message_id} for file in files],
+        "CASE WHEN :message IS NULL THEN :original END, "
+        ":sections, :unit, :reading, :digest, :notes)",
+        [{**_attachment_values(file), "chat": chat_id, "message": message_id} for file in files],
     )

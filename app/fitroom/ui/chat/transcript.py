@@ -28,6 +28,7 @@ _FAR_FROM_END_PX = 48  # any nearer, the Latest button would cover the last mess
 
 class Transcript(QAbstractScrollArea):
     left = Signal()  # the keyboard is free
+    ways_wanted = Signal(object)  # to read this document
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
@@ -51,7 +52,7 @@ class Transcript(QAbstractScrollArea):
         self._hit: Hit | None = None
         self._seeking = False  # the current hit has yet to be brought into view
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
-        self._left_out = self._beyond = 0
+        self._beyond = 0
         self._busy = self._arranging = False
         self._latest = button("↓ Latest", self.follow, tip="Go to the end, and follow the answer")
         self._latest.setParent(self)
@@ -77,7 +78,6 @@ class Transcript(QAbstractScrollArea):
         self._turns = turns
         self._busy = busy
         self._live = self._live if busy else None
-        self._left_out = sum(turn.left_out for turn in turns)
         self._arranging = True
         for index, view in self._views.items():
             self._fill(index, view)
@@ -214,6 +214,7 @@ class Transcript(QAbstractScrollArea):
             view.changed.connect(lambda: self._check_height(view))
             view.body.grew.connect(lambda: self._mark(index, view) if self._pattern else None)
             view.left.connect(self.left)
+            view.ways_wanted.connect(self.ways_wanted)
             view.unfolding.connect(self._hold_still)
             view.acted.connect(self.follow)
             view.reached.connect(lambda rect: self.reveal(view, rect))
@@ -238,8 +239,7 @@ class Transcript(QAbstractScrollArea):
 
     def _fill(self, index: int, view: TurnView) -> None:
         turn = self._turns[index]
-        left_out_above = self._left_out if index == self._left_out else 0
-        view.show_turn(turn, left_out_above, index == len(self._turns) - 1, self._busy)
+        view.show_turn(turn, index == len(self._turns) - 1, self._busy)
         if self._live and self._is_live(turn):
             view.show_live(self._live, self.thrifty)
         if self._pattern:

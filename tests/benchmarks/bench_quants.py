@@ -66,11 +66,10 @@ def measure(folder, only):
         if only not in (None, name):
             continue
         reference = quant_of("Q8_0")
-        source = assets.granite_source() if name == "granite" else reference
         probabilities = folder / f"{name}.bin"
         perplexity(reference, probabilities)
         reference_sample = sample(reference)
-        results[name] = {"quants_made_from": source.name}
+        results[name] = {}
         for quant in QUANTS:
             results[name][quant] = compare(quant_of(quant), reference_sample, probabilities)
     return results

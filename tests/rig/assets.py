@@ -26,6 +26,7 @@ RELEASE_ENDING = {
     "darwin": f"macos-{_PROCESSOR}.tar.gz",
 }.get(sys.platform, "ubuntu-x64.tar.gz")
 _RELEASES = "https://github.com/ggml-org/llama.cpp/releases/download"
+_CONVERTED_QUANTS = ("Q8_0", "Q4_K_M")
 _GRANITE = "granite-3.1-1b-a400m-instruct-{}.gguf"
 # Read now, because each test is cut off from Fitroom's variables.
 _GIVEN_RELEASE, _GIVEN_STARTER = (
@@ -152,25 +153,13 @@ def quantise(source, target, quant):
 
 
 def granite(quant="Q4_K_M"):
-    """A trained mixture of experts. Any quant but Q4_K_M is made when it is first asked for."""
+    """A trained mixture of experts. Other quants are made from its Q8_0 when they are asked for."""
     name = _GRANITE.format(quant)
-    if quant == "Q4_K_M":
+    if quant in _CONVERTED_QUANTS:
         return _granite_folder() / name
-    source = granite_source()
-    if source.name == name:
-        return source
+    source = granite("Q8_0")
     folder = f"granite-{quant}-{digest(HERE / 'granite.py', source.name)}"
     return cached(folder, lambda to: quantise(source, to / name, quant)) / name
-
-
-def granite_source():
-    """The file that Granite's other quants are made from: the Q8_0 that granite.py wrote.
-
-    A rig that has not kept that file makes them from the Q4_K_M. Its "Q8_0" then has the format
-    of a Q8_0 and the quality of a Q4_K_M. Delete the rig's granite folders to convert again.
-    """
-    converted = _granite_folder() / _GRANITE.format("Q8_0")
-    return converted if converted.exists() else granite()
 
 
 def _granite_folder():
@@ -181,7 +170,7 @@ def _granite_folder():
         subprocess.run([sys.executable, script, converted], check=True)
         quantise(converted, folder / _GRANITE.format("Q4_K_M"), "Q4_K_M")
 
-    return cached(f"granite-{digest(script)}", build)
+    return cached(f"granite-{digest(script, _CONVERTED_QUANTS)}", build)
 
 
 def multilingual_encoder():

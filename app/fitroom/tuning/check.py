@@ -33,6 +33,7 @@ from fitroom.measuring.timing import Method, measure
 from fitroom.models.names import comparable_name
 from fitroom.storage.workspace import Workspace
 from fitroom.tuning.bench import prefixed, result_of
+from fitroom.tuning.engine_choice import first_contestant
 
 _LOADED_BYTES_PER_S = 1e9
 _START_S = 2
@@ -64,7 +65,11 @@ def check(client: Client, asked: CheckRequest, task: Task) -> list[Result]:
     """Run a check and store it. Return the model's result, and then the reference's."""
     workspace = client.workspace
     text = likeness.open_text(asked.file) if asked.reference else None
-    requests = [asked.request, asked.reference] if asked.reference else [asked.request]
+    requests = [asked.request]
+    if asked.reference:
+        if asked.reference.engine:
+            requests = [first_contestant(client, asked.request, [asked.reference], task)]
+        requests.append(asked.reference)
     fetched = [client.fetch(request, task) for request in requests]
     seconds = asked.minutes * 60 / len(requests)
     launches = [client.plan(each, Task(task.cancel, task.report)) for each in fetched]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from fitroom.core.machine import Cpu, Gpu, Machine
@@ -55,6 +57,22 @@ def test_each_machine_gets_its_builds_best_first(name):
     for package in ladder.packages:
         assert (package.system, package.architecture) == (host.system, host.architecture)
         assert (package.runtime is not None) == (package.backend == "cuda")
+
+
+@pytest.mark.parametrize("system", ["windows", "linux"])
+@pytest.mark.parametrize(
+    ("capability", "driver_cuda", "first"),
+    [(7.5, "13.0", 12), (7.5, None, 12), (8.0, "13.2", 12), (7.5, "13.4", 13), (8.6, "13.0", 13)],
+)
+def test_a_card_whose_code_the_driver_compiles_gets_a_toolkit_that_it_knows(
+    system, capability, driver_cuda, first
+):
+    card = Gpu("Card", "cuda", 1, 1, driver="591.2", driver_cuda=driver_cuda)
+    card = replace(card, compute_capability=capability)
+    host = describe_host(Machine(Cpu("", 4), 1, 1, gpus=(card,), system=system))
+    packages = choose_packages(replace(host, architecture="x64", glibc=NEW), FILES).packages
+    assert packages[0].toolkit[0] == first
+    assert [package.backend for package in packages] == ["cuda", "cuda", "vulkan", "cpu"]
 
 
 def test_cuda_comes_with_the_runtime_of_its_own_version_and_system():

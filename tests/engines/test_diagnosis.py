@@ -47,6 +47,7 @@ REPORTED = {
     "level_zero backend failed: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)": "out_of_gpu_memory",
     "failed to allocate buffer for kv cache": "out_of_gpu_memory",
     "failed to allocate the MoE cache buffers": "out_of_gpu_memory",
+    "failed to allocate buffer for MoE cache": "out_of_gpu_memory",
     "CUDA error: shared object initialization failed": "pinning_failed",
     "error loading model: unable to allocate CUDA_Host buffer": "pinning_failed",
     "CUDA error: the launch timed out and was terminated": "gpu_timeout",
@@ -114,6 +115,26 @@ def test_a_refusal_to_pin_is_blamed_only_for_the_drivers_next_failure():
     assert diagnose([refusal, "something new"], 1).code == "engine_crashed"
 
 
+@pytest.mark.parametrize(
+    ("weights", "code"),
+    [
+        ("CUDA_Host model buffer size = 19200.00", "pinning_failed"),
+        ("CUDA_Host model buffer size =  4096.00", "pinning_failed"),
+        ("CUDA_Host model buffer size =   515.31", "out_of_gpu_memory"),  # only the embeddings
+        ("CUDA_Host compute buffer size = 2100.00", "out_of_gpu_memory"),
+        ("CPU_Mapped model buffer size = 19200.00", "out_of_gpu_memory"),
+    ],
+)
+def test_much_pinned_ram_is_suspected_before_a_full_card(weights, code):
+    load = [f"{STAMP} I load_tensors:    {weights} MiB", "listening on http://x"]
+    error = f"{STAMP} E CUDA error: out of memory"
+    assert diagnose([*load, error], -6).code == code
+    assert diagnose([*load, "cudaMalloc failed: out of memory"], 1).code == "out_of_gpu_memory"
+    reader = LogReader()  # It sees the line before the engine has finished aborting.
+    reader.read([*load, error])
+    assert reader.failure.code == diagnose([*reader.weight_lines, error], -6).code == code
+
+
 def test_the_expert_cache_is_blamed_for_a_crash_with_no_other_cause():
     crash = ["ggml-backend.cpp:1568: GGML_ASSERT(tensor->buffer != NULL) failed"]
     failure = diagnose(crash, -6, expert_cache=True)
@@ -177,3 +198,42 @@ def test_a_tensor_split_is_on_the_cards_in_unknown_shares():
     sizes = [f"load_tensors: {name} model buffer size = 10.83 MiB" for name in ("CPU", "Meta()")]
     reader.read([*sizes, "listening on http://x"])
     assert (reader.activity.on_gpu, reader.held) == (True, ())
+
+
+PROJECTOR_SIZE = "load_hparams: model size:         857.60 MiB"
+
+
+@pytest.mark.parametrize(
+    ("projector", "used_mib"),
+    [
+        (["clip_ctx: CLIP using CUDA0 backend", PROJECTOR_SIZE], 2408),
+        ([PROJECTOR_SIZE, "mtmd_backends: using CUDA0 backend"], 2408),
+        ([PROJECTOR_SIZE, "mtmd_backends: using CPU backend"], 1550),
+    ],
+)
+def test_the_projector_counts_on_its_device_in_either_order(projector, used_mib):
+    model = [
+        "load_model: loading model 'm.gguf'",
+        "load_tensors:        CUDA0 model buffer size =  1000.00 MiB",
+        "sched_reserve:       CUDA0 compute buffer size =   300.00 MiB",
+    ]
+    its_buffer = "mtmd_context:      CUDA0 compute buffer size =   250.00 MiB"
+    reader = LogReader()
+    for _ in range(2):  # An engine that wakes loads everything again.
+        reader.read([*model, *projector, its_buffer, "all slots are idle"])
+        assert [(device.id, device.used_mib) for device in reader.held] == [("CUDA0", used_mib)]
+
+
+def test_only_an_answer_that_ran_alone_to_its_end_is_kept():
+    def line(slot, text):
+        return f"{STAMP} I slot print_timing: id  {slot} | task 7 | {text}"
+
+    def end(slot, tps):
+        timing = f"       eval time = 1.00 ms /   100 tokens (1.00 ms per token, {tps} tokens per"
+        return [line(slot, timing), line(slot, "stop processing: n_tokens = 150")]
+
+    reader = LogReader()
+    reader.read([line(0, "processing task"), *end(0, "40.00"), line(0, "processing task")])
+    reader.read([line(1, "processing task"), *end(1, "20.00"), *end(0, "25.00")])
+    reader.read([line(0, "processing task"), line(0, "stop processing: n_tokens = 9")])
+    assert (reader.activity.answered, reader.activity.last_answer.decode_tps) == (3, 40)

@@ -153,13 +153,17 @@ def test_amd_and_intel_are_found_before_any_engine(linux_files):
     assert (reading.used_mib, reading.load_percent, reading.celsius) == (560, 7, 61)
 
 
-@pytest.mark.parametrize(("generation", "width", "expected"), [(1, 2, 16), (4, 4, 4), (4, 16, 16)])
-def test_an_idle_card_does_not_narrow_its_link(cards, monkeypatch, generation, width, expected):
+@pytest.mark.parametrize(
+    ("generation", "width", "expected"),
+    [(1, 8, 8), (1, 4, 4), (1, 2, 16), (4, 1, 1), (4, 4, 4), (4, 16, 16)],
+)
+def test_the_link_is_as_wide_as_the_slot_though_the_card_is_idle(cards, monkeypatch, generation, width, expected):
     cards("3060")
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrPcieLinkGeneration", lambda card: generation)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrPcieLinkWidth", lambda card: width)
     (card,) = scan_hardware().gpus
     assert (card.pcie_generation, card.pcie_width, card.pcie_max_width) == (4, expected, 16)
+    assert card.driver_cuda == "13.0"
 
 
 def test_a_radeons_link_is_its_slots(linux_files, tmp_path):

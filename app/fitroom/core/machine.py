@@ -26,10 +26,11 @@ class Gpu:
     id: str = ""  # the engine's name for it, such as CUDA0
     uuid: str | None = None  # NVML's, for live readings
     driver: str | None = None
+    driver_cuda: str | None = None  # the newest CUDA toolkit that its driver knows, such as 13.0
     compute_capability: float | None = None
     # These describe the PCIe link at its best in this slot. An idle card slows and narrows it.
     pcie_generation: int | None = None
-    pcie_width: int | None = None  # below the maximum only if a busy card showed fewer lanes
+    pcie_width: int | None = None  # below the maximum where the slot has fewer lanes
     pcie_max_width: int | None = None
     rated_gbps: float | None = None  # looked up by name; above `gbps` when the memory clock is low
     set_aside_mib: int = 0  # of a unified GPU's memory, the part that is outside the RAM

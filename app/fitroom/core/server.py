@@ -104,6 +104,7 @@ class Activity:
     answered: int = 0  # since it started
     shared: bool = False  # the latest request ran beside another, and so more slowly
     latest: Timings = field(default_factory=Timings)  # of the current request, or the last one
+    last_answer: Timings | None = None  # The last one that ran alone, from its start to its end.
     context_tokens: int | None = None
     tokens: int = 0  # these three add up every finished answer
     draft_tokens: int = 0

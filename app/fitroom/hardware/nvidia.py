@@ -16,6 +16,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 8.0  # waking a laptop's sleeping card takes a few
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80  # heat and power brakes; the power cap is normal under load
+_POWER_SAVING_LANES = 2
 _turn = threading.Lock()
 
 
@@ -46,15 +47,34 @@ def cards() -> tuple[Gpu, ...]:
 
 def reading(gpu: Gpu) -> GpuReading | None:
     def read() -> GpuReading | None:
-        for handle in _handles():
-            if _optional(pynvml.nvmlDeviceGetUUID, handle) == gpu.uuid:
-                return _read(gpu, handle)
-        return None
+        handle = _handle_of(gpu)
+        return None if handle is None else _read(gpu, handle)
 
     try:
         return _patiently(read)
     except (pynvml.NVMLError, Unreadable):
         return None
+
+
+def memory_by_process(gpu: Gpu) -> dict[int, int]:
+    """Return the MiB that each process holds on a card, by its id. Windows does not tell."""
+
+    def read() -> dict[int, int]:
+        queries = (
+            pynvml.nvmlDeviceGetComputeRunningProcesses,
+            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        )
+        handle = _handle_of(gpu)
+        held = {}
+        for query in queries if handle is not None else ():
+            for process in _optional(query, handle) or ():
+                held[process.pid] = (process.usedGpuMemory or 0) // MIB
+        return held
+
+    try:
+        return _patiently(read)
+    except (pynvml.NVMLError, Unreadable):
+        return {}
 
 
 def _patiently(work: Callable[[], T]) -> T:
@@ -90,6 +110,10 @@ def _handles() -> list[Any]:
     return [handle for handle in found if handle is not None]
 
 
+def _handle_of(gpu: Gpu) -> Any:
+    return next((h for h in _handles() if _optional(pynvml.nvmlDeviceGetUUID, h) == gpu.uuid), None)
+
+
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return query(*arguments)
@@ -111,11 +135,7 @@ def _describe(index: int, handle: Any) -> Gpu:
     memory = _own_memory(handle)
     generation = _optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
     max_width = _optional(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
-    # At full speed the card is not idle, so fewer lanes are then the slot's or a riser's doing.
-    busy = generation and generation == _optional(
-        pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle
-    )
-    width = _optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle) if busy else None
+    cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)  # 13040 stands for 13.4.
     clock_mhz = _optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
     bus_bits = _optional(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
     capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
@@ -129,11 +149,24 @@ def _describe(index: int, handle: Any) -> Gpu:
         id=f"CUDA{index}",
         uuid=_optional(pynvml.nvmlDeviceGetUUID, handle),
         driver=_optional(pynvml.nvmlSystemGetDriverVersion),
+        driver_cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         compute_capability=capability[0] + capability[1] / 10 if capability else None,
         pcie_generation=generation,
-        pcie_width=width or max_width,
+        pcie_width=_slot_width(handle, generation) or max_width,
         pcie_max_width=max_width,
     )
+
+
+def _slot_width(handle: Any, max_generation: int | None) -> int | None:
+    """Return the lanes that the slot gives the card, or None if power saving may hide them.
+
+    The maximum that NVML reports is the card's own, whatever slot it is in. An idle card slows its
+    link, and mostly keeps its lanes. Some go down to one or two.
+    """
+    width: int | None = _optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    generation = _optional(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle)
+    is_busy = generation is not None and generation == max_generation
+    return width if is_busy or (width or 0) > _POWER_SAVING_LANES else None
 
 
 def _read(gpu: Gpu, handle: Any) -> GpuReading:

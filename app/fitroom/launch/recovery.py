@@ -16,6 +16,7 @@ from fitroom.engines.llama_cpp.calibration import (
     record_shortfall,
     refuse_cache,
     refuse_repack,
+    withdraw_pinning_failure,
 )
 from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags
 from fitroom.engines.snapshot import FreeMemory, Snapshot
@@ -53,6 +54,8 @@ def step_down(
     taken = _taken_by_others(launch, machine)
     if not taken and (safer := _safer_options(launch, failure)):
         return _without_what_failed(snapshot, launch, safer, failure, task)
+    if failure.code == "out_of_gpu_memory" and launch.calibration.pinning_fails:
+        withdraw_pinning_failure(workspace, launch)
     short_of = _SHORT_OF.get(failure.code) or ("gpu" if taken else None)
     # Anybody may kill an engine, so RAM is blamed only if the plan no longer fits in it.
     killed = failure.code == "engine_killed" and launch.plan.ram_used_mib > machine.ram_free_mib

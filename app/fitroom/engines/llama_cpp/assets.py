@@ -30,6 +30,8 @@ _NAME = re.compile(
 _NEWER_GLIBC = (2, 38)
 _CUDA_DRIVERS = {12: 525, 13: 580}
 _CUDA_OLDEST_CARDS = {12: 5.0, 13: 7.5}  # compute capability
+# For Turing, the A100 and the H100, builds carry only code that the driver must compile first.
+_COMPILED_BY_DRIVER = (7.5, 8.0, 9.0)
 _BLACKWELL = 10.0
 _CUDA_FOR_BLACKWELL = (12, 8)
 
@@ -42,6 +44,7 @@ class Host:
     graphics: Literal["none", "integrated", "card"] = "none"  # Apple silicon counts as a card
     nvidia_driver: int | None = None  # its major version
     compute_capabilities: tuple[float, ...] = ()  # of each NVIDIA card
+    driver_cuda: tuple[int, ...] = ()  # the newest toolkit that the driver knows
 
 
 def describe_host(machine: Machine) -> Host:
@@ -52,6 +55,7 @@ def describe_host(machine: Machine) -> Host:
     card = backends & {"cuda", "metal"} or any(not gpu.unified for gpu in machine.gpus)
     nvidia = [gpu for gpu in machine.gpus if gpu.backend == "cuda"]
     drivers = (re.match(r"\d+", gpu.driver or "") for gpu in nvidia)
+    driver_cuda = next((gpu.driver_cuda for gpu in nvidia if gpu.driver_cuda), "")
     graphics: Literal["none", "integrated", "card"]
     if card:
         graphics = "card"
@@ -66,6 +70,7 @@ def describe_host(machine: Machine) -> Host:
         graphics,
         next((int(major[0]) for major in drivers if major), None),
         tuple(gpu.compute_capability for gpu in nvidia if gpu.compute_capability),
+        tuple(int(part) for part in re.findall(r"\d+", driver_cuda)),
     )
 
 
@@ -153,11 +158,19 @@ def choose_packages(host: Host, files: Iterable[str], backend: str | None = None
     for wanted in [backend] if backend else _backends(host):
         obstacles = {p: _obstacle(host, p) for p in native if p.backend == wanted}
         usable = [package for package, obstacle in obstacles.items() if obstacle is None]
-        chosen += usable
+        chosen += _likeliest_first(host, usable)
         if obstacles and not usable:
             package, obstacle = obstacles.popitem()  # the oldest toolkit asks the least
             reasons.append(f"The {package.title} build {obstacle}.")
     return Ladder(tuple(chosen), tuple(reasons))
+
+
+def _likeliest_first(host: Host, newest_first: list[Package]) -> list[Package]:
+    """Move back the CUDA builds whose code for a card is newer than its driver can compile."""
+    if not any(card in _COMPILED_BY_DRIVER for card in host.compute_capabilities):
+        return newest_first
+    too_new = [p for p in newest_first if p.backend == "cuda" and p.toolkit > host.driver_cuda]
+    return [package for package in newest_first if package not in too_new] + too_new[::-1]
 
 
 def _backends(host: Host) -> list[str]:

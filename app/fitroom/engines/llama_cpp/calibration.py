@@ -35,6 +35,7 @@ _LIFETIME_S = {
 _MOST_OF_A_KIND = 100
 _MARGIN_STEP_MIB = 512
 _MOST_MARGIN_MIB = 3072
+_SUSPICION_S = 900  # Time enough to load a model again, and to fail at the same request.
 
 
 def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> Calibration:
@@ -81,6 +82,12 @@ def record_shortfall(workspace: Workspace, machine: Machine, launch: Launch) -> 
 
 def record_pinning_failure(workspace: Workspace, launch: Launch) -> None:
     _StoredRows(workspace, launch.machine, launch.engine).write("pinning_fails", "", True)
+
+
+def withdraw_pinning_failure(workspace: Workspace, launch: Launch) -> None:
+    """The card is full without pinned RAM too, so a failure a moment ago was wrongly blamed."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    rows.forget_since("pinning_fails", time.time() - _SUSPICION_S)
 
 
 def refuse_cache(workspace: Workspace, launch: Launch) -> None:
@@ -130,4 +137,12 @@ class _StoredRows:
             connection.execute(
                 "INSERT OR REPLACE INTO calibration VALUES (?, ?, ?, ?, ?, ?)",
                 (*self._owner, kind, subject, msgspec.json.encode(value).decode(), time.time()),
+            )
+
+    def forget_since(self, kind: str, since: float) -> None:
+        with unless_full(), self._database.transaction() as connection:
+            connection.execute(
+                "DELETE FROM calibration "
+                "WHERE machine = ? AND engine = ? AND kind = ? AND recorded_at > ?",
+                (*self._owner, kind, since),
             )

@@ -39,11 +39,17 @@ PORT_TAKEN = Cause(
     Fix.OTHER_PORT,
     ("couldn't bind HTTP server socket",),
 )
-_PINNING_FAILED = (
+PINNING_FAILED = Cause(
+    "pinning_failed",
     "The system could not pin (lock) enough RAM for fast transfers to the GPU. "
-    "A plan that maps the file needs none."
+    "A plan that maps the file needs none.",
+    Fix.REPLAN,
+    (
+        r"(unable|failed) to allocate \w+_Host buffer",
+        "shared object initialization failed",
+        "part or all of the requested memory range is already mapped",
+    ),
 )
-PINNING_FAILED = Cause("pinning_failed", _PINNING_FAILED, Fix.REPLAN)
 EXPERT_CACHE_FAILED = Cause(
     "expert_cache_failed",
     "The engine's expert cache failed. The model can run without it.",
@@ -192,24 +198,25 @@ CAUSES = (
         Fix.UPDATE_ENGINE,
         ("no backends are loaded", "no CPU backend found", "incompatible API version"),
     ),
-    Cause(
-        "pinning_failed",
-        _PINNING_FAILED,
-        Fix.REPLAN,
-        (
-            r"(unable|failed) to allocate \w+_Host buffer",
-            "shared object initialization failed",
-            "part or all of the requested memory range is already mapped",
-        ),
-    ),
+    PINNING_FAILED,
     # The engine survives a refusal to pin, but the driver may then fail at its next call.
     Cause(
         "pinning_failed",
-        _PINNING_FAILED,
+        "The GPU's driver ran out of memory, probably because too much RAM was pinned (locked) "
+        "for it. A plan that maps the file pins none.",
         Fix.REPLAN,
         ("(CUDA|ROCm) error: (out of memory|resource already mapped)",),
-        # At our log level the only sign is weights that were read into unpinned RAM.
-        after=r"failed to (allocate|register) [\d.]+ MiB of pinned memory| CPU model buffer size",
+        survives=True,
+        after="|".join(
+            (
+                r"failed to (allocate|register) [\d.]+ MiB of pinned memory",
+                # At our log level, b11669's only sign is weights that went into unpinned RAM.
+                " CPU model buffer size",
+                # Later builds pin in parts, and log them all as pinned. So any request for
+                # 2,000 MiB or more is suspect, which is the smallest budget that was reported.
+                r"_Host model buffer size = +([2-9]\d{3}|\d{5,})\.",
+            )
+        ),
     ),
     Cause(
         "out_of_gpu_memory",
@@ -227,7 +234,7 @@ CAUSES = (
             "CUBLAS_STATUS_NOT_INITIALIZED|the library was not initialized",
             "RESULT_ERROR_OUT_OF_(DEVICE_MEMORY|RESOURCES)",
             "Requested preallocation size is too large",
-            "failed to allocate the MoE cache buffers",
+            "failed to allocate (the MoE cache buffers|buffer for MoE cache)",
         ),
         survives=True,
     ),

@@ -34,6 +34,10 @@ def _shown_by(cause: Cause, lines: Sequence[str]) -> list[str]:
     return [line for line in lines if pattern and re.search(pattern, line)]
 
 
+def _can_follow(cause: Cause, lines: Sequence[str]) -> bool:
+    return not cause.after or any(re.search(cause.after, line) for line in lines)
+
+
 def failure_of(cause: Cause, evidence: Sequence[str] = ()) -> FitroomError:
     kind = NoBuildCanRun if cause.every_build else FitroomError
     return kind(cause.code, cause.message, cause.fix, "\n".join(evidence))
@@ -54,10 +58,8 @@ def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> F
         if _level(line) in (None, "W", "E") and not _NO_EVIDENCE.search(line)
     ]
     for cause in CAUSES:
-        if cause.after and not any(re.search(cause.after, line) for line in lines):
-            continue
         evidence = _shown_by(cause, suspects)
-        if evidence:
+        if evidence and _can_follow(cause, lines):
             return failure_of(cause, list(dict.fromkeys(evidence))[-_EVIDENCE_LINES:])
     if expert_cache and status in CRASH_STATUSES:
         return failure_of(EXPERT_CACHE_FAILED, tail)
@@ -71,11 +73,14 @@ def diagnose(lines: Sequence[str], status: int, expert_cache: bool = False) -> F
     return FitroomError("engine_crashed", message, Fix.RETRY, "\n".join(tail))
 
 
-def diagnose_survivor(line: str) -> FitroomError | None:
-    """Return the failure if this line says that a running engine can no longer answer."""
+def diagnose_survivor(line: str, earlier: Sequence[str] = ()) -> FitroomError | None:
+    """Return the failure if this line says that a running engine can no longer answer.
+
+    `earlier` has the lines that said where the weights went.
+    """
     if _level(line) == "E" and not _NO_EVIDENCE.search(line):
         for cause in CAUSES:
-            if cause.survives and _shown_by(cause, [line]):
+            if cause.survives and _shown_by(cause, [line]) and _can_follow(cause, earlier):
                 return failure_of(cause, [line])
     return None
 

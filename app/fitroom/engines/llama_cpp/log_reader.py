@@ -33,12 +33,16 @@ class LogReader:
         self.held: tuple[DeviceHeld, ...] = ()
         self.listening = False
         self.failure: FitroomError | None = None
+        # Where the weights went. A diagnosis needs these lines after the log has dropped them.
+        self.weight_lines: tuple[str, ...] = ()
         self._slots: set[str] = set()
         self._buffers: dict[tuple[str, str, int], float] = {}  # by device, kind and context
         self._context = 0
         self._loading = True
         self._most_in_ram_mib = 0.0
         self._projector_on = ""
+        self._projector_mib = 0.0  # This much has been logged without a device.
+        self._is_timed = False  # The engine has logged the speed of the current answer.
 
     def read(self, lines: list[str]) -> None:
         text = "\n".join(lines)
@@ -60,11 +64,19 @@ class LogReader:
         self._change(latest=replace(self.activity.latest, **changes))
 
     def _load_starts(self) -> None:
+        self.weight_lines = ()
         self._buffers = {}
         self._loading = True
+        self._projector_on = ""
+        self._projector_mib = 0.0
 
     def _context_starts(self) -> None:
         self._context += 1
+
+    def _weights(self, line: str, device: str, mib: str) -> None:
+        if self._loading:
+            self.weight_lines = (*self.weight_lines, line)
+        self._buffer(device, "model", mib)
 
     def _buffer(self, device: str, kind: str, mib: str) -> None:
         if not self._loading:
@@ -82,9 +94,17 @@ class LogReader:
     def _projector_starts(self, device: str) -> None:
         self._context += 1
         self._projector_on = device
+        self._count_projector()
 
     def _projector_size(self, mib: str) -> None:
-        self._buffer(self._projector_on, "projector", mib)
+        self._projector_mib += float(mib)
+        self._count_projector()
+
+    def _count_projector(self) -> None:
+        """Builds up to b11669 log the projector's device first, and later ones its size."""
+        if self._projector_on and self._projector_mib:
+            self._buffer(self._projector_on, "projector", str(self._projector_mib))
+            self._projector_mib = 0.0
 
     def _load_ends(self) -> None:
         if not self._loading:
@@ -109,6 +129,7 @@ class LogReader:
     def _request_starts(self, slot: str) -> None:
         self._load_ends()
         self._slots.add(slot)
+        self._is_timed = False
         self._change(requests=len(self._slots), shared=len(self._slots) > 1, latest=Timings())
 
     def _prompt(self, tokens: str) -> None:
@@ -129,6 +150,7 @@ class LogReader:
         self._time(prefill_tps=float(tps), cached_tokens=cached)
 
     def _answer_timed(self, tokens: str, tps: str) -> None:
+        self._is_timed = True
         # The first token comes with the prompt, so one token alone has no speed.
         self._time(tokens=int(tokens), decode_tps=float(tps) if int(tokens) > 1 else None)
         self._change(answered=self.activity.answered + 1, tokens=self.activity.tokens + int(tokens))
@@ -142,6 +164,8 @@ class LogReader:
 
     def _request_ends(self, slot: str, tokens: str) -> None:
         self._slots.discard(slot)
+        if self._is_timed and not self.activity.shared:
+            self._change(last_answer=self.activity.latest)
         self._change(requests=len(self._slots), context_tokens=int(tokens))
 
     def _idles(self) -> None:
@@ -151,7 +175,7 @@ class LogReader:
 
     def _error(self, line: str) -> None:
         if not self._loading:  # a load that cannot go on exits, and one that retries may succeed
-            self.failure = self.failure or diagnose_survivor(line)
+            self.failure = self.failure or diagnose_survivor(line, self.weight_lines)
 
 
 # Each rule is a substring, a pattern, and the method that is called with the pattern's groups.
@@ -160,9 +184,11 @@ _TABLE: tuple[tuple[str, str, Callable[..., None]], ...] = (
     ("loading model '", r"load_model: loading model '", LogReader._load_starts),
     ("fitting params to free", r"fitting params to free memory took", LogReader._load_starts),
     ("constructing", r"constructing llama_context", LogReader._context_starts),
+    ("model buffer", rf"^(.*: +(\S+) +model buffer size = +{_FIGURE} MiB)", LogReader._weights),
     ("buffer size", rf": +(\S+) +(\w[\w ]*) buffer size = +{_FIGURE} MiB", LogReader._buffer),
     ("MoE cache size", rf": +(\S+) (MoE cache) size = +{_FIGURE} MiB", LogReader._buffer),
     ("CLIP using", r"CLIP using (\S+) backend", LogReader._projector_starts),
+    ("mtmd_backends", r"mtmd_backends: using (\S+) backend", LogReader._projector_starts),
     ("model size:", rf"load_hparams: model size: +{_FIGURE} MiB", LogReader._projector_size),
     ("listening on", r"listening on http", LogReader._listens),
     ("sleeping state", r"server is (entering|exiting) sleeping state", LogReader._sleeps),

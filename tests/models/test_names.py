@@ -133,7 +133,13 @@ def test_the_catalogue_can_be_planned_offline_where_a_geometry_is_known():
     assert (usual.size_bytes, usual.kl_mean, usual.mtp_expected) == (22663387424, 0.013818, True)
     assert dict(usual.sampling)["thinking"].presence_penalty == 1.5
     unread = {each.title for each in catalogue() if not all(map(approximate_shape, each.models))}
-    assert unread == {"Flint", "Inkling-2-Mini", "Qwen3-Embedding-0.6B"}
+    assert unread == {
+        "Flint",
+        "Inkling-2-Mini",
+        "Qwen3.8-Flash-Next",
+        "Qwen3-Embedding-0.6B",
+        "Qwen3-Reranker-0.6B",
+    }
 
 
 def test_the_plain_repository_points_to_the_one_with_a_head():

@@ -8,7 +8,7 @@ from fitroom.core.options import Aim, LaunchOptions
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan
-from fitroom.planning.recommend import recommend
+from fitroom.planning.recommend import choose_quant, recommend
 from tests.benchmarks import (
     cache_loads,
     catalogue_loads,
@@ -32,7 +32,8 @@ def replan():
     def milliseconds(computer, options):
         started = time.perf_counter()
         plans = [plan(computer, shape, options) for shape in shapes]
-        recommend(list(zip(models, shapes, plans, strict=True)))
+        rows = list(zip(models, shapes, plans, strict=True))
+        recommend(rows, choose_quant(rows))
         return 1000 * (time.perf_counter() - started)
 
     results = {

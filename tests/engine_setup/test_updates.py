@@ -15,6 +15,7 @@ from fitroom.engine_setup.update_settings import UpdateSettings
 from fitroom.engines.llama_cpp import updates
 from fitroom.engines.llama_cpp.builds import CHECKED_BUILD
 from fitroom.engines.llama_cpp.newer_build import faster_if_updated
+from fitroom.engines.snapshot import Snapshot
 from fitroom.fitting.preview import PlanPreview
 from fitroom.hardware.machine import load_machine
 from fitroom.launch.resolve import plan_launch
@@ -34,12 +35,17 @@ def on_build(workspace, **capabilities):
 
 
 def test_a_plan_says_when_a_newer_engine_would_be_faster(workspace):
-    shown = PlanPreview.of(on_build(workspace, build=8646, mtp=False, expert_cache=False))
+    shown = PlanPreview.of(
+        Snapshot(workspace), on_build(workspace, build=8646, mtp=False, expert_cache=False)
+    )
     assert "A newer engine should write about" in shown.update_advice
     assert shown.update_advice in shown.bottlenecks
-    assert PlanPreview.of(on_build(workspace, build=NEWER_BUILD)).update_advice is None
+    assert (
+        PlanPreview.of(Snapshot(workspace), on_build(workspace, build=NEWER_BUILD)).update_advice
+        is None
+    )
     without_engine = planned(workspace, HEADLINE, {}, load_machine("rtx-3060"))
-    assert PlanPreview.of(without_engine).update_advice is None
+    assert PlanPreview.of(Snapshot(workspace), without_engine).update_advice is None
 
 
 def test_any_flag_that_the_planner_gains_from_counts(workspace):

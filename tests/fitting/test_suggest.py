@@ -1,7 +1,11 @@
+import math
 from dataclasses import replace
 
 import pytest
 
+from fitroom.chat.conversation import Options
+from fitroom.chat.sampling import sampling_for
+from fitroom.core.model import Sampling
 from fitroom.core.options import Aim
 from fitroom.core.plan import Verdict
 from fitroom.core.task import Task
@@ -12,6 +16,7 @@ from fitroom.hardware.machine import load_machine
 from fitroom.hardware.machine_file import machine_from
 from fitroom.models.catalogue import catalogue_models, family_named
 from fitroom.models.library.collection import add_paths
+from tests.fixtures.serving import planned
 from tests.rig.small_models import model_file
 
 HEADLINE = "Qwen3.6 35B-A3B"
@@ -84,6 +89,40 @@ def test_the_headline_model_is_first_on_a_3060_and_each_role_is_true(workspace, 
         }[pick.role]
 
 
+@pytest.mark.parametrize("ram_gib", [16, 32])
+def test_without_a_gpu_an_agent_gets_a_model_that_reads_quickly_and_is_told(workspace, ram_gib):
+    machine = computer(ram_gib, 77)
+    found = suggested(workspace, machine, Aim.AGENT)
+    first = found.picks[0]
+    dense = planned(workspace, "unsloth/Qwen3.5-9B-MTP-GGUF:Q4_K_M", {"aim": Aim.AGENT}, machine)
+    assert dense.plan.decode_tps > WELL_TPS  # By its answers alone it would do.
+    assert first.row.plan.prompt_wait_s < 0.6 * dense.plan.prompt_wait_s
+    assert found.score(first) and "slow with an agent's long prompts" in first.why
+    waits = [pick.row.plan.prompt_wait_s for pick in found.picks]
+    assert max(waits) <= 1.25 * waits[0]
+
+
+def test_every_chat_model_of_the_catalogue_has_its_publishers_sampling():
+    advice = {family.title: sources[0].models[0].sampling for family, sources in catalogue_models()}
+    without = {title for title, given in advice.items() if not given}
+    assert without == {"Qwen3 Embedding 0.6B", "Qwen3 Reranker 0.6B"}
+    thinking, direct = (Options(thinking=thinks) for thinks in (True, False))
+    gemma = advice["Gemma 4 12B"]
+    assert (
+        sampling_for(thinking, gemma) == sampling_for(direct, gemma) == Sampling(1, 0.95, 64, 0, 0)
+    )
+    assert sampling_for(direct, advice["Qwen3.8 27B"]) == Sampling(0.7, 0.8, 20, 0, 1.5)
+
+
+def test_groot_has_the_weights_that_its_card_gives_and_fits_16_gib(workspace):
+    ref = "GrootTeam/Groot-19B-A3B-261023-GGUF:Q4_K_M"
+    launch = planned(workspace, ref, {}, MACHINES["RTX 4060 laptop"])
+    weights = sum(math.prod(tensor.dims) for tensor in launch.shape.tensors)
+    projector_bytes = launch.model.projector.size_bytes
+    assert 2 * weights + projector_bytes == pytest.approx(38.9e9, rel=0.005)  # Its BF16 files.
+    assert launch.plan.verdict.in_memory
+
+
 def test_what_is_on_disk_comes_first(workspace, tmp_path):
     path = model_file(tmp_path / "Pebble-Q4_0.gguf")
     add_paths(workspace, [path], Task())
@@ -105,7 +144,7 @@ def test_the_first_pick_does_not_fill_a_mac_for_a_slightly_finer_quant(workspace
 
 
 def test_a_machine_that_nothing_fits_gets_no_pick(workspace):
-    assert not suggested(workspace, replace(MACHINES["8 GiB laptop"], ram_free_mib=300)).picks
+    assert not suggested(workspace, computer(1, 10)).picks
 
 
 def test_every_score_names_its_source():

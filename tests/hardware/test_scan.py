@@ -157,7 +157,9 @@ def test_amd_and_intel_are_found_before_any_engine(linux_files):
     ("generation", "width", "expected"),
     [(1, 8, 8), (1, 4, 4), (1, 2, 16), (4, 1, 1), (4, 4, 4), (4, 16, 16)],
 )
-def test_the_link_is_as_wide_as_the_slot_though_the_card_is_idle(cards, monkeypatch, generation, width, expected):
+def test_the_link_is_as_wide_as_the_slot_though_the_card_is_idle(
+    cards, monkeypatch, generation, width, expected
+):
     cards("3060")
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrPcieLinkGeneration", lambda card: generation)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrPcieLinkWidth", lambda card: width)

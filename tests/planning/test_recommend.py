@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from fitroom.core.options import LaunchOptions
+from fitroom.core.options import Aim, LaunchOptions
+from fitroom.launch.usual_memory import usual_machine
 from fitroom.models.catalogue import catalogue
 from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan
-from fitroom.planning.recommend import Picks, bottlenecks, quality, recommend
+from fitroom.planning.recommend import Picks, bottlenecks, choose_quant, quality, recommend
 from tests.planning.test_cases import Q4_K_M
 from tests.rig.planning import card, machine
 
@@ -15,20 +16,22 @@ MODELS = {model.quant: model for model in catalogue()[0].models}
 SHAPES = {quant: approximate_shape(model) for quant, model in MODELS.items()}
 
 
+def rows_on(computer):
+    return [(MODELS[q], each, plan(computer, each, LaunchOptions())) for q, each in SHAPES.items()]
+
+
 def picks_on(computer):
-    rows = [
-        (MODELS[q], shape, plan(computer, shape, LaunchOptions())) for q, shape in SHAPES.items()
-    ]
-    picks = recommend(rows)
+    rows = rows_on(computer)
+    picks = recommend(rows, choose_quant(rows))
     quants = (ref and ref.split(":")[1] for ref in (picks.best, picks.fastest, picks.finest))
     return Picks(*quants, picks.reason)
 
 
 def test_a_3060_is_offered_a_four_bit_quant_between_the_fastest_and_the_finest():
-    picks = picks_on(machine(card(), ram_gib=32))
+    picks = picks_on(usual_machine(machine(card(), ram_gib=32), {}))
     assert picks.best.startswith("UD-Q4_K")
     assert MODELS[picks.fastest].size_bytes < 12e9
-    assert picks.finest == "UD-Q8_K_XL"
+    assert MODELS[picks.finest].size_bytes > 30e9
 
 
 def test_the_expert_cache_makes_a_finer_quant_cheap_where_ram_is_ample():
@@ -37,16 +40,48 @@ def test_the_expert_cache_makes_a_finer_quant_cheap_where_ram_is_ample():
 
 
 def test_the_star_is_set_against_its_neighbours_in_a_short_list():
-    computer = machine(card())
-    picks = recommend(
-        [(MODELS[q], shape, plan(computer, shape, LaunchOptions())) for q, shape in SHAPES.items()]
-    )
+    rows = rows_on(machine(card()))
+    picks = recommend(rows, choose_quant(rows))
     assert 3 <= len(picks.shortlist) <= 4
     assert picks.fastest not in picks.shortlist  # it has under three bits
     place = picks.shortlist.index(picks.best)
     smaller, larger = (picks.shortlist[place + step].split(":")[1] for step in (-1, 1))
     assert re.search(rf"{smaller} is [\d.]+ GB smaller and .*, with [\d.]+ bits", picks.reason)
     assert re.search(rf"{larger} is [\d.]+ GB larger and \d+% slower", picks.reason)
+
+
+def test_the_reason_claims_nothing_that_its_figures_deny():
+    (small, small_shape, small_plan), (large, large_shape, large_plan) = (
+        row
+        for row in rows_on(machine(card(), ram_gib=64))
+        if row[0].quant in ("UD-IQ4_XS", "UD-Q6_K")
+    )
+    rows = [
+        (small, small_shape, replace(small_plan, decode_tps=126)),
+        (large, large_shape, replace(large_plan, decode_tps=100)),
+    ]
+    picks = recommend(rows, choose_quant(rows))
+    claim, figures = picks.reason.split(". ", 1)
+    assert picks.best == large.ref and "26% faster" in figures
+    assert "highest quality" in claim and "speed" not in claim
+
+
+def test_an_agents_quant_is_chosen_by_the_time_of_its_prompts_too():
+    quick_writer, quick_reader = (
+        row
+        for row in rows_on(machine(card(), ram_gib=64))
+        if row[0].quant in ("UD-Q4_K_M", "UD-Q4_K_XL")
+    )
+
+    def best_for(aim):
+        def timed(row, decode_tps, prompt_wait_s):
+            options = replace(row[2].options, aim=aim)
+            speeds = {"decode_tps": decode_tps, "prompt_wait_s": prompt_wait_s}
+            return *row[:2], replace(row[2], options=options, **speeds)
+
+        return choose_quant([timed(quick_writer, 50, 90), timed(quick_reader, 40, 15)]).ref
+
+    assert (best_for(Aim.CHAT), best_for(Aim.AGENT)) == (quick_writer[0].ref, quick_reader[0].ref)
 
 
 def test_a_larger_machine_is_offered_a_finer_quant():
@@ -72,7 +107,7 @@ def test_where_nothing_fits_the_reason_says_what_is_missing():
     picks = picks_on(machine(ram_gib=6))
     assert picks.best is None
     assert "GiB more RAM" in picks.reason
-    assert recommend([]) == Picks()
+    assert recommend([], None) == Picks()
 
 
 @pytest.mark.parametrize(

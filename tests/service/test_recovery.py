@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,8 @@ from fitroom.core.errors import FitroomError
 from fitroom.core.server import Phase
 from fitroom.core.task import Task
 from fitroom.engines.llama_cpp.calibration import load_calibration
+from fitroom.engines.llama_cpp.diagnosis import diagnose
+from fitroom.launch.recovery import step_down
 from tests.fixtures.serving import SMALL_CARD, prepare_launch, small_options
 
 CACHE = {"n_cpu_moe": 999, "moe_cache_mib": 32, "load_mode": "none"}
@@ -55,6 +58,17 @@ def test_a_load_mode_of_the_user_s_is_kept_though_pinning_fails(supervised, cach
     launch = cached("load_mode")
     assert supervised.start(launch).launch is launch
     assert supervised.engine.activity().page_locked is False
+
+
+def test_pinning_is_blamed_first_and_cleared_if_the_card_is_full_without_it(workspace, cached):
+    launch = cached()
+    pinned = "load_tensors: CUDA_Host model buffer size = 19200.00 MiB"
+    error = "CUDA error: out of memory"
+    mapped, _ = step_down(workspace, launch, diagnose([pinned, error], -6), Task())
+    assert mapped.plan.options.load_mode == "mmap" and remembered(workspace, launch)[0]
+    with suppress(FitroomError):  # So small a model may have no smaller plan.
+        step_down(workspace, mapped, diagnose([error], -6), Task())
+    assert not remembered(workspace, launch)[0]
 
 
 def test_after_a_crash_it_runs_without_the_cache_and_remembers(supervised, workspace, cached):

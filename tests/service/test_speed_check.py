@@ -35,11 +35,12 @@ class Answers:
         self._client = client
         self._safe_tps = plan_launch(launch, moe_cache_mib=0).plan.decode_tps
 
-    def come(self, *shares_of_safe, tokens=300, **more):
+    def come(self, *shares_of_safe, tokens=300, shared=False):
         for share in shares_of_safe:
             latest = Timings(tokens, prompt_tokens=50, decode_tps=share * self._safe_tps)
+            last = self.now.last_answer if shared else latest
             counts = {"answered": self.now.answered + 1, "tokens": self.now.tokens + tokens}
-            self.now = Activity(latest=latest, **counts, **more)
+            self.now = Activity(latest=latest, last_answer=last, shared=shared, **counts)
             until(lambda: self._client.shown.figures.activity == self.now)
         return self._client.shown.figures.speed_notice
 

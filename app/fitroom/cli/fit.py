@@ -93,6 +93,7 @@ def _size_bytes(row: "FitRow") -> int | None:
 
 
 def _print_table(fitting: "FitInputs", table: "FitTable") -> None:
+    from fitroom.launch.closing import closing_advice
     from fitroom.planning.recommend import bottlenecks
 
     machine = fitting.machine
@@ -109,7 +110,8 @@ def _print_table(fitting: "FitInputs", table: "FitTable") -> None:
     best = next((row for row in table.rows if row.model.ref == table.picks.best), None)
     if best and best.launch and best.plan:
         lines.append(f"Recommended: {best.model.ref}")
-        held_back = bottlenecks(best.launch.machine, best.plan)
+        closing = closing_advice(fitting.snapshot, best.launch)
+        held_back = (closing, *bottlenecks(best.launch.machine, best.plan))
         said = (table.picks.reason, prompt_wait_words(best.plan), *best.plan.warnings)
         lines += [f"  {line}" for line in (*said, *held_back) if line]
     elif table.picks.reason:

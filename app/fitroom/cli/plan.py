@@ -42,6 +42,7 @@ def plan_json(plan: Plan, argv: Sequence[str]) -> dict[str, object]:
     fields |= {key: getattr(plan.options, key) or unset for key, unset in _PUBLIC_OPTIONS.items()}
     speculation = [{**vars(each), "method": each.method.name} for each in plan.speculation]
     more = {"options": chosen(plan.options), "speculation": speculation}
+    fields["in_use"] = plan.in_use and vars(plan.in_use)
     return fields | more | {"devices": devices, "argv": list(argv)}
 
 

@@ -9,7 +9,7 @@ from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import json_option, machine_option
 from fitroom.cli.plan import plan_json
 from fitroom.core.options import OPTIONS, Aim
-from fitroom.core.plan import speed_words, verdict_words
+from fitroom.core.plan import prompt_wait_words, speed_words, verdict_words
 from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.resolve import command_of
 from fitroom.storage.workspace import Workspace
@@ -59,6 +59,7 @@ def _pick_json(found: "Suggestions", pick: "Pick") -> dict[str, object]:
         "title": pick.family.title,
         "role": pick.role,
         "why": pick.why,
+        "notes": pick.notes,
         "bytes": model.size_bytes,
         "downloaded": model.path is not None,
         "score": found.score(pick),
@@ -70,7 +71,9 @@ def _pick_json(found: "Suggestions", pick: "Pick") -> dict[str, object]:
 def _pick_text(found: "Suggestions", pick: "Pick") -> str:
     plan = pick.row.plan
     score = found.score(pick)
-    facts = [speed_words(plan), verdict_words(plan)] if plan else []
+    facts = [speed_words(plan), verdict_words(plan)] if plan else [pick.row.problem]
     facts += [found.download_words(pick), f"Score {score:.0f}%" if score else ""]
-    lines = (pick.row.model.ref, pick.family.good_at, pick.why, " · ".join(filter(None, facts)))
+    wait = prompt_wait_words(plan) if plan and found.aim is Aim.AGENT else ""
+    lines = (pick.row.model.ref, pick.family.good_at, pick.why, *pick.notes)
+    lines += (" · ".join(filter(None, facts)), wait)
     return "\n  ".join((f"{pick.heading}: {pick.family.title}", *filter(None, lines)))

@@ -4,6 +4,29 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class AnswerSpeed:
+    """The speeds of one real answer, and what the uncorrected speed model gives at its depth."""
+
+    depth: int
+    decode_tps: float
+    expected_decode_tps: float
+    prefill_tps: float | None = None  # only of a prompt that was long enough to tell
+    expected_prefill_tps: float | None = None
+
+
+@dataclass(frozen=True)
+class Use:
+    """The latest answers of one model in launches that were alike."""
+
+    kind: str  # the same for launches that work in the same way
+    planned_tps: float  # the uncorrected estimate for an empty context, which tells them apart
+    is_modelled: (
+        bool  # The speed model covers such a launch, so its error says something of others.
+    )
+    answers: tuple[AnswerSpeed, ...]  # the oldest first
+
+
+@dataclass(frozen=True)
 class Observation:
     """A measured speed, beside what the uncorrected speed model gives for the same launch."""
 
@@ -22,6 +45,7 @@ class Observation:
     speed_model: int = 1  # the version that gave the expected speeds
     design: str = ""  # the same for every quant of a model
     title: str = ""  # the model's name, as shown to the user
+    use: Use | None = None  # where the speeds are the medians of answers, and not from a test
 
 
 @dataclass(frozen=True)

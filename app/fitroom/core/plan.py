@@ -41,6 +41,15 @@ class DeviceUse:
     parts_mib: tuple[tuple[str, int], ...] = ()  # what makes up used_mib, in the user's words
 
 
+@dataclass(frozen=True)
+class SpeedInUse:
+    """The medians of a model's latest undisturbed answers."""
+
+    answers: int
+    decode_tps: float
+    depth: int  # the tokens that were in the context
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """A back end's prediction for a launch. Figures that it cannot know keep their defaults."""
@@ -61,6 +70,7 @@ class Plan:
     prefill_tps: float | None = None
     prompt_wait_s: float | None = None  # to read LONG_PROMPT_TOKENS
     measured: bool = False  # the speeds were measured on this machine with these settings
+    in_use: SpeedInUse | None = None  # the answers that `decode_tps` comes from, if it does
     # The planner chose the expert cache, and no measurement on this machine backs that.
     rests_on_guess: bool = False
     # The predicted speed counts on filling the expert cache from page-locked RAM.
@@ -133,6 +143,12 @@ def range_words(plan: Plan) -> str:
 
 def basis_words(plan: Plan) -> str:
     """Say whether the speed is measured or estimated, even if the model does not fit."""
+    if plan.in_use:
+        answers = f"{plan.in_use.answers} recent answers"
+        speed = units.speed(plan.in_use.decode_tps)
+        if plan.measured:
+            return f"measured in {answers}"
+        return f"{answers} came at {speed}, with about {plan.in_use.depth:,} tokens of context"
     if plan.measured:
         return "measured here"
     if plan.decode_tps_range is None:

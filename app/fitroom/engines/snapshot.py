@@ -10,6 +10,7 @@ from fitroom.core.model import Model
 from fitroom.core.shape import Shape
 from fitroom.core.task import Task
 from fitroom.hardware.machine import scan
+from fitroom.hardware.programs import Program, running_programs
 from fitroom.models.shapes import read_shape
 from fitroom.storage.workspace import Workspace
 
@@ -57,6 +58,11 @@ class Snapshot:
             ("machine", engine.capabilities.gpus),
             lambda: self._free_memory(scan(self.workspace, task, engine)),
         )
+
+    def programs(self, machine: Machine) -> tuple[Program, ...]:
+        """Return the user's other programs, with what each holds of this machine's memory."""
+        key = ("programs", tuple(gpu.id for gpu in machine.gpus))
+        return self.remember(key, lambda: running_programs(machine.gpus))
 
     def shape(self, model: Model, task: Task) -> Shape:
         return self.remember(("shape", model), lambda: read_shape(self.workspace, model, task))

@@ -17,11 +17,11 @@ from fitroom.fitting.fit import (
     FitInputs,
     FitRow,
     FitTable,
-    best_row,
     fit_table,
     open_fitting,
     plan_row,
 )
+from fitroom.fitting.pick import pick_quant
 from fitroom.fitting.preview import PlanPreview
 from fitroom.hardware.machine_file import presets
 from fitroom.launch.request import last_request
@@ -117,7 +117,7 @@ def view_of(fitting: FitInputs, given: GivenOptions, picked: str, task: Task) ->
     if row is None:
         return View(fitting, table, tags, None, None, "")
     why = _WHY.get(_tag(table.picks, row.model.ref), "").format(table.picks.reason)
-    return View(fitting, table, tags, row, _details(row), why)
+    return View(fitting, table, tags, row, _details(fitting.snapshot, row), why)
 
 
 def _tag(picks: Picks, ref: str) -> str:
@@ -125,10 +125,10 @@ def _tag(picks: Picks, ref: str) -> str:
     return next((tag for tag, pick in named.items() if pick == ref), "")
 
 
-def _details(row: FitRow) -> RowDetails | None:
+def _details(snapshot: Snapshot, row: FitRow) -> RowDetails | None:
     if row.launch is None:
         return None
-    shown = PlanPreview.of(row.launch)
+    shown = PlanPreview.of(snapshot, row.launch)
     advice = (
         row.quality.warning if row.quality else None,
         None if row.shape and row.shape.mtp_layers else mtp_advice(row.model),
@@ -140,14 +140,16 @@ def _details(row: FitRow) -> RowDetails | None:
 
 def glance(snapshot: Snapshot, source: str, given: GivenOptions, task: Task) -> str:
     """Summarise a repository's best quant in one line, from the header of only one quant."""
-    models = list_quants(snapshot.workspace, source, task).models
+    repository = list_quants(snapshot.workspace, source, task)
+    models = repository.models
     read = models[len(models) // 2]
     shape = read_shape(snapshot.workspace, read, task)
     if shape.purpose != "chat":
         return "Embedding model" if shape.purpose == "embedding" else "Draft model"
-    shapes = (shape if m is read else resized(shape, m.size_bytes) for m in models)
-    rows = [plan_row(snapshot, m, s, given, task) for m, s in zip(models, shapes, strict=True)]
-    best = best_row(rows) or rows[0]
+    shapes = {m.ref: shape if m is read else resized(shape, m.size_bytes) for m in models}
+    pick = pick_quant(snapshot, repository, lambda m: shapes[m.ref], given, task, is_complete=False)
+    model = pick.launch.model if pick else models[0]
+    best = plan_row(snapshot, model, shapes[model.ref], given, task)
     if best.plan is None:
         return ""
     size = units.file_size(best.model.size_bytes)

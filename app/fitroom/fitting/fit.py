@@ -18,15 +18,15 @@ from fitroom.core.shape import Shape
 from fitroom.core.task import Progress, Task
 from fitroom.engines.registry import backend_for
 from fitroom.engines.snapshot import Snapshot
+from fitroom.fitting.pick import catalogue_pick, pick_quant
 from fitroom.launch.profiles.profile import AUTOMATIC
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import engine_for, plan_launch, resolve
 from fitroom.measuring.hollow_folder import sweep
 from fitroom.models.catalogue import catalogue_models
 from fitroom.models.find import list_quants
-from fitroom.models.geometry import approximate_bits, approximate_shape
 from fitroom.models.shapes import UNREACHABLE, can_be_read, exact_shape, known_shape
-from fitroom.planning.recommend import FLOOR_BITS, Picks, Quality, quality, recommend
+from fitroom.planning.recommend import Choice, Picks, Quality, quality, recommend
 from fitroom.storage.workspace import Workspace
 
 _READERS = 4
@@ -47,6 +47,12 @@ class FitInputs:
         causes = [error.message for ref, error in self.problems.items() if ref in self.shapes]
         why = [f"{cause} Rows whose header was not read are approximate." for cause in causes[:1]]
         return (*self.repository.notes, *why)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every quant has a shape, or a fault of its own that rules it out."""
+        faulty = {ref for ref, error in self.problems.items() if error.code not in UNREACHABLE}
+        return all(m.ref in self.shapes or m.ref in faulty for m in self.repository.models)
 
     def require_a_plan(self) -> None:
         """Raise the first quant's problem if no quant could be read."""
@@ -136,9 +142,25 @@ def fit_table(fitting: FitInputs, given: GivenOptions, task: Task) -> FitTable:
     planned = [(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan]
     if planned and all(shape.purpose == "embedding" for _, shape, _ in planned):
         return FitTable(rows, Picks(reason=EMBEDDING_MODEL))
-    nothing_fits = planned and not any(plan.verdict.in_memory for _, _, plan in planned)
+    shapes = {model.ref: shape for model, shape, _ in planned}
+    pick = pick_quant(
+        fitting.snapshot,
+        fitting.repository,
+        lambda model: shapes.get(model.ref),
+        given,
+        quiet,
+        fitting.is_complete,
+    )
+    choice = None
+    plans = [plan for _, _, plan in planned]
+    if pick:
+        ref = pick.launch.model.ref
+        now = next(row.launch for row in rows if row.model.ref == ref)
+        choice = Choice(ref, pick.reason, pick.notes(now))
+        plans.append(pick.launch.plan)
+    nothing_fits = plans and not any(plan.verdict.in_memory for plan in plans)
     smaller = _smaller(fitting, given, quiet) if nothing_fits else None
-    return FitTable(rows, recommend(planned), smaller)
+    return FitTable(rows, recommend(planned, choice), smaller)
 
 
 def _row(
@@ -168,23 +190,16 @@ def plan_row(
     return FitRow(model, launch, quality(model, shape))
 
 
-def best_row(rows: Sequence[FitRow]) -> FitRow | None:
-    """Return the row that would be recommended, which the table marks with ★."""
-    best = recommend([(row.model, row.shape, row.plan) for row in rows if row.shape and row.plan])
-    return next((row for row in rows if row.model.ref == best.best), None)
-
-
 def _smaller(fitting: FitInputs, given: GivenOptions, task: Task) -> Smaller | None:
-    """Find the highest-scored model that fits, in its smallest quant that needs no warning."""
+    """Find the highest-scored model whose pick fits, and needs no warning."""
+    snapshot = fitting.snapshot
     suggested = [pair for pair in catalogue_models() if pair[0].good_at]
-    for _, (repository, *_) in sorted(suggested, key=lambda pair: -sum(pair[0].scores.values())):
-        sound = (m for m in repository.models if (approximate_bits(m) or 0) >= FLOOR_BITS)
-        model = next(sound, None)
-        shape = approximate_shape(model) if model else None
-        if model and shape:
-            row = plan_row(fitting.snapshot, model, shape, given, task)
+    for _, (source, *_) in sorted(suggested, key=lambda pair: -sum(pair[0].scores.values())):
+        pick = catalogue_pick(snapshot, source.ref, given, task)
+        if pick and pick.is_sound:
+            row = plan_row(snapshot, pick.launch.model, pick.launch.known_shape, given, task)
             if row.plan and row.plan.verdict.in_memory:
-                return Smaller(repository, row)
+                return Smaller(source, row)
     return None
 
 

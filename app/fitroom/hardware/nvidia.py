@@ -60,9 +60,10 @@ def memory_by_process(gpu: Gpu) -> dict[int, int]:
     """Return the MiB that each process holds on a card, by its id. Windows does not tell."""
 
     def read() -> dict[int, int]:
+        # With an older driver, the names without a version raise an error of another kind.
         queries = (
-            pynvml.nvmlDeviceGetComputeRunningProcesses,
-            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+            pynvml.nvmlDeviceGetComputeRunningProcesses_v3,
+            pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
         )
         handle = _handle_of(gpu)
         held = {}

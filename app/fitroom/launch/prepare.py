@@ -12,6 +12,7 @@ from fitroom.core.task import Progress, Task
 from fitroom.engines.base import Download
 from fitroom.engines.registry import backend_of
 from fitroom.engines.snapshot import FreeMemory, Snapshot
+from fitroom.launch.closing import closing_advice
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import confirmed_launch, plan_launch, resolve, resolve_choices
 from fitroom.models.library.pull import pull
@@ -54,7 +55,7 @@ def fetch_missing(
     usual = None if context.options.engine else engine.name
     if backend.must_download(context.model):  # before gigabytes are fetched in vain
         snapshot = Snapshot(workspace, free_memory, usual_engine=usual)
-        require_fit(plan_launch(resolve(snapshot, request, quiet, context.model)))
+        require_fit(snapshot, plan_launch(resolve(snapshot, request, quiet, context.model)))
     model = backend.fetch(workspace, context, task, download)
     return Fetched(request, model, usual, engine.traits, (engine.name, context.options))
 
@@ -69,16 +70,17 @@ def plan_fetched(
     snapshot = Snapshot(workspace, free_memory, usual_engine=fetched.usual_engine)
     context = resolve(snapshot, fetched.request, task, fetched.model)
     launch = confirmed_launch(workspace, context, task)
-    require_fit(launch)
+    require_fit(snapshot, launch)
     launch = replace(launch, update_advice=backend_of(launch.engine).update_advice(launch))
-    for warning in dict.fromkeys(filter(None, (*launch.plan.warnings, launch.update_advice))):
+    advice = (launch.update_advice, closing_advice(snapshot, launch))
+    for warning in dict.fromkeys(filter(None, (*launch.plan.warnings, *advice))):
         task.tell(warning)
     if launch.plan.mtp_draft and launch.engine.traits.tunable:
         return replace(launch, plan_without_mtp=plan_launch(launch, mtp=0).plan)
     return launch
 
 
-def require_fit(launch: Launch) -> None:
+def require_fit(snapshot: Snapshot, launch: Launch) -> None:
     """What the user has set by hand is tried all the same: they may know better."""
     plan = launch.plan
     model = launch.model
@@ -87,4 +89,5 @@ def require_fit(launch: Launch) -> None:
     if plan.verdict is Verdict.NO and not insists:
         why = " ".join(plan.warnings or plan.reasons[:1])
         message = f"{model.name} ({model.quant}) does not fit this computer. {why}".strip()
-        raise FitroomError("does_not_fit", f"{message} {_ELSEWHERE}")
+        remedy = closing_advice(snapshot, launch) or _ELSEWHERE
+        raise FitroomError("does_not_fit", f"{message} {remedy}")

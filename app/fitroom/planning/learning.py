@@ -63,15 +63,24 @@ class Experience:
         rated = [
             (math.exp(-(math.log(max(seen.read_bytes, 1) / read_bytes) ** 2) / 2), seen)
             for seen in inputs.calibration.observations
+            if seen.use is None or seen.use.is_modelled
         ]
         rated.sort(key=lambda pair: -pair[0])
-        # With the expert cache and without it, the model errs for different reasons.
+        # With the expert cache and without it, the model errs for different reasons. But the user's
+        # texts slow both alike, so answers speak for both until each has a measurement of its own.
+        measured = {(seen.model_key, seen.expert_cache) for _, seen in rated}
+        measured |= {(key, False) for key in inputs.calibration.cache_refused}
+
+        def speaks_for(seen: Observation, cached: bool) -> bool:
+            stands_in = seen.use is not None and (seen.model_key, cached) not in measured
+            return seen.expert_cache == cached or stands_in
+
         self._rated = {
-            cached: [pair for pair in rated if pair[1].expert_cache == cached][:_MOST_CONSULTED]
+            cached: [pair for pair in rated if speaks_for(pair[1], cached)][:_MOST_CONSULTED]
             for cached in (False, True)
         }
         self.own = [seen for _, seen in rated if seen.model_key == inputs.sums.key]
-        self.of_the_cache = [seen for seen in self.own if seen.expert_cache]
+        self.of_the_cache = [s for s in self.own if s.expert_cache and not speaks_for(s, False)]
 
     def exact(
         self, settings: BufferSettings, layout: Layout, cpu_share: float

@@ -1,17 +1,20 @@
 """Which quant to take, how good each is, and what holds a machine back."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fitroom.core import units
 from fitroom.core.machine import Gpu, Machine, gpu_label
 from fitroom.core.model import Model
-from fitroom.core.plan import Plan, Verdict
+from fitroom.core.options import Aim
+from fitroom.core.plan import LONG_PROMPT_TOKENS, Plan, Verdict
 from fitroom.core.shape import Shape
 from fitroom.planning.devices import with_ids
 from fitroom.planning.sums import sums_of
+
+QuantPlan = tuple[Model, Shape, Plan]
 
 FLOOR_BITS = 4.0
 _LEVELS = (  # the least bits for each weight, and what that means
@@ -23,10 +26,12 @@ _LEVELS = (  # the least bits for each weight, and what that means
 _DRIFT = "Below four bits for each weight, answers can lose the topic or repeat themselves."
 _SPEED_PER_DIVERGENCE = 25  # 0.004 of KL divergence is worth a tenth of the speed
 _AMPLE_TPS = 60  # beyond this, speed counts for half
-_SPARE_BESIDE_CACHE_MIB = 7168  # what the planner asks for, and 4 GiB for other programs
-_CACHE_AT_RISK = 0.15  # of the speed: with less, some launches will have to do without the cache
-_SPARE_MIB = 4096  # for other programs
-_RAM_AT_RISK = 0.15  # of the speed: with less, a plan that keeps weights in RAM may start to swap
+_AMPLE_BITS = 6.5  # more add nothing that can be noticed
+_SPEED_PER_SIZE = 0.1  # a file that is twice as large must be worth 7% of the speed
+_AGENT_READS_PER_TOKEN = 10  # tokens of prompt for each one that it writes
+_BRIMFUL = 0.3  # of the speed
+_CLEARLY_BETTER = 0.08  # of the speed, or its worth in quality
+_USUAL = "this computer's usual free memory"
 _CLEAR_STEP = 1.1  # quants that are closer in size are not worth telling apart
 _SWAPPING_MIB = 1024
 _DESKTOP_MIB = 1536  # of VRAM: more than this is another program's
@@ -39,6 +44,15 @@ class Quality:
     warning: str | None = None
     label: str = ""
     kl_mean: float | None = None  # published; lower is closer to the original
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The quant to recommend."""
+
+    ref: str
+    reason: str
+    notes: tuple[str, ...] = ()  # such as why it has taken another's place
 
 
 @dataclass(frozen=True)
@@ -67,36 +81,92 @@ def quality(model: Model, shape: Shape) -> Quality:
     return Quality(bits, level, warning, _LEVELS[level - 1][1], model.kl_mean)
 
 
-def recommend(rows: Sequence[tuple[Model, Shape, Plan]]) -> Picks:
-    rated = [
+def is_sound(row: QuantPlan) -> bool:
+    """Return whether a quant fits in memory, and has enough bits to need no warning."""
+    model, shape, plan = row
+    return plan.verdict.in_memory and not quality(model, shape).warning
+
+
+def working_tps(plan: Plan) -> float:
+    """Return the speed to compare plans by. An agent's counts the time to read its prompts."""
+    if not plan.decode_tps or not plan.prompt_wait_s or plan.options.aim is not Aim.AGENT:
+        return plan.decode_tps or 0
+    reading_s = _AGENT_READS_PER_TOKEN * plan.prompt_wait_s / LONG_PROMPT_TOKENS
+    return 1 / (1 / plan.decode_tps + reading_s)
+
+
+def choose_quant(
+    rows: Sequence[QuantPlan], earlier: str = "", downloads: Collection[str] = ()
+) -> Choice | None:
+    """Choose among plans for the usual free memory. Return None if no quant can run.
+
+    One of the `downloads`, or else the `earlier` pick, wins unless another is clearly better.
+    """
+    running = _running(_rated(rows))
+    fitting = [row for row in running if row.plan.verdict.in_memory]
+    if not running:
+        return None
+    if not fitting:
+        nearest = min(running, key=lambda row: row.plan.missing_mib)
+        reason = f"No quant fits in {_USUAL}. This one {_need(nearest.plan)}, and will be slow."
+        return Choice(nearest.ref, reason)
+    sound = [row for row in fitting if not row.quality.warning]
+
+    def merit(row: _RatedPlan) -> float:
+        # One that fills RAM to the brim would swap as soon as another program was opened.
+        is_brimful = row.plan.verdict is not Verdict.GPU and not row.plan.options.cache_ram_mib
+        return _merit(row) - (_BRIMFUL if is_brimful else 0)
+
+    candidates = sound or fitting
+    top = max(candidates, key=merit)
+    close = [row for row in candidates if merit(row) >= merit(top) - _CLEARLY_BETTER]
+    best = max(close, key=lambda row: (row.quant in downloads, row.quant == earlier, merit(row)))
+    if not sound:
+        reason = f"Nothing of four bits or more fits in {_USUAL}, and this is the best that does."
+        reason += f" {_DRIFT}"
+    elif len(fitting) == 1:
+        reason = f"The only quant here that fits in {_USUAL}."
+    elif best is not top and best.quant in downloads:
+        reason = "It is on this computer already, and no other quant is clearly better."
+    elif top is not max(sound, key=_merit):
+        reason = "The best of those that usually leave some RAM for other programs."
+    elif best is max(fitting, key=lambda row: row.quality.bits_per_weight):
+        reason = f"The highest quality that fits in {_USUAL}."
+    else:
+        reason = f"The best balance of speed and quality for {_USUAL}."
+    return Choice(best.ref, reason)
+
+
+def recommend(rows: Sequence[QuantPlan], choice: Choice | None) -> Picks:
+    """Set the choice against the other rows of a table, by the figures that the table shows."""
+    rated = _rated(rows)
+    fitting = [row for row in _running(rated) if row.plan.verdict.in_memory]
+    best = next((row for row in rated if choice and row.ref == choice.ref), None)
+    if choice is None or best is None:
+        return Picks(reason=_why_none(rated))
+    sentences = [choice.reason, *choice.notes]
+    if not fitting:
+        return Picks(best.ref, reason=" ".join(sentences))
+    fastest = max(fitting, key=lambda row: (row.tps, row.quality.bits_per_weight))
+    finest = max(fitting, key=lambda row: (row.quality.bits_per_weight, row.tps))
+    smaller, larger = _neighbours(best, fitting)
+    if best.plan.verdict.in_memory:
+        sentences += [_compared(row, best) for row in (smaller, larger) if row]
+    sound = [row for row in fitting if not row.quality.warning]
+    quickest = max(sound or fitting, key=lambda row: row.tps)  # The fastest of all may be unsound.
+    shortlist = dict.fromkeys(row.ref for row in (quickest, smaller, best, larger) if row)
+    return Picks(best.ref, fastest.ref, finest.ref, " ".join(sentences), tuple(shortlist))
+
+
+def _rated(rows: Sequence[QuantPlan]) -> list[_RatedPlan]:
+    return [
         _RatedPlan(m.ref, plan, quality(m, shape), plan.decode_tps or 0, m.quant, m.size_bytes)
         for m, shape, plan in rows
     ]
-    running = [row for row in rated if row.plan.verdict is not Verdict.NO and row.tps]
-    fitting = [row for row in running if row.plan.verdict.in_memory]
-    if not fitting:
-        return _least_bad(rated, running)
-    sound = [row for row in fitting if not row.quality.warning]
-    # One that fills RAM to the brim would start to swap as soon as a browser was opened.
-    roomy = [row for row in sound if row.plan.options.cache_ram_mib]
-    best = max(roomy or sound or fitting, key=lambda row: _merit(row) - _ram_risk(row.plan))
-    fastest = max(fitting, key=lambda row: (row.tps, row.quality.bits_per_weight))
-    finest = max(fitting, key=lambda row: (row.quality.bits_per_weight, row.tps))
-    if not sound:
-        reason = f"Nothing of four bits or more fits, and this is the best that does. {_DRIFT}"
-    elif len(fitting) == 1:
-        reason = "The only quant here that fits."
-    elif best is not max(sound, key=_merit):
-        reason = "The best of those that leave some RAM for other programs."
-    elif best is finest:
-        reason = "The highest quality that fits, and smaller quants gain little speed."
-    else:
-        reason = "The best balance of speed and quality."
-    smaller, larger = _neighbours(best, fitting)
-    against = [_compared(row, best) for row in (smaller, larger) if row]
-    quickest = max(sound or fitting, key=lambda row: row.tps)  # the fastest of all may be unsound
-    shortlist = dict.fromkeys(row.ref for row in (quickest, smaller, best, larger) if row)
-    return Picks(best.ref, fastest.ref, finest.ref, " ".join((reason, *against)), tuple(shortlist))
+
+
+def _running(rated: list[_RatedPlan]) -> list[_RatedPlan]:
+    return [row for row in rated if row.plan.verdict is not Verdict.NO and row.tps]
 
 
 def _neighbours(
@@ -122,41 +192,45 @@ def _beats(one: _RatedPlan, other: _RatedPlan) -> bool:
 
 
 def _compared(row: _RatedPlan, best: _RatedPlan) -> str:
-    gain = row.tps / best.tps - 1
-    speed = (
-        f"{abs(gain):.0%} {'faster' if gain > 0 else 'slower'}" if abs(gain) >= 0.01 else "as fast"
-    )
     size = units.file_size(abs(row.size_bytes - best.size_bytes))
     size += " larger" if row.size_bytes > best.size_bytes else " smaller"
+    speed = _difference(row.tps, best.tps)
+    if best.plan.options.aim is Aim.AGENT and row.plan.prompt_wait_s and best.plan.prompt_wait_s:
+        speed += f" ({_difference(best.plan.prompt_wait_s, row.plan.prompt_wait_s)} at prompts)"
     bits = f"{row.quality.bits_per_weight:.1f} bits instead of {best.quality.bits_per_weight:.1f}"
     return f"{row.quant} is {size} and {speed}, with {bits}."
 
 
-def _least_bad(rated: list[_RatedPlan], running: list[_RatedPlan]) -> Picks:
+def _difference(speed: float, other: float) -> str:
+    gain = speed / other - 1
+    if abs(gain) < 0.01:
+        return "as fast"
+    return f"{abs(gain):.0%} {'faster' if gain > 0 else 'slower'}"
+
+
+def _why_none(rated: list[_RatedPlan]) -> str:
     if not rated:
-        return Picks()
-    nearest = min(running or rated, key=lambda row: row.plan.missing_mib)
-    where = "RAM" if nearest.plan.short_of == "RAM" else f"on the {nearest.plan.short_of}"
-    need = f"needs {units.memory(nearest.plan.missing_mib)} more {where}"
-    if not running:
-        return Picks(reason=f"No quant fits: the smallest {need}.")
-    return Picks(nearest.ref, reason=f"No quant fits in memory. This one {need}, and will be slow.")
+        return ""
+    if _running(rated):
+        return f"No quant fits in {_USUAL}, so none is recommended."
+    nearest = min(rated, key=lambda row: row.plan.missing_mib)
+    return f"No quant fits: the smallest {_need(nearest.plan)}."
+
+
+def _need(plan: Plan) -> str:
+    where = "RAM" if plan.short_of == "RAM" else f"on the {plan.short_of}"
+    return f"needs {units.memory(plan.missing_mib)} more {where}"
 
 
 def _merit(row: _RatedPlan) -> float:
-    speed = math.log(row.tps) - math.log(max(row.tps / _AMPLE_TPS, 1)) / 2
-    if row.plan.options.moe_cache_mib and row.plan.ram_spare_mib < _SPARE_BESIDE_CACHE_MIB:
-        speed -= _CACHE_AT_RISK
+    speed = math.log(working_tps(row.plan)) - math.log(max(row.tps / _AMPLE_TPS, 1)) / 2
     # Every row goes by this curve, drawn through Qwen3.6-35B-A3B's published divergences, so that
     # a row with a figure of its own is not set against one with a guess.
-    divergence = 0.04 * 2 ** (-1.75 * (row.quality.bits_per_weight - 3.85))
-    return speed - _SPEED_PER_DIVERGENCE * divergence
-
-
-def _ram_risk(plan: Plan) -> float:
-    """The merit of a plan with the expert cache has counted this already."""
-    is_exempt = plan.verdict is Verdict.GPU or plan.options.moe_cache_mib
-    return 0 if is_exempt or plan.ram_spare_mib >= _SPARE_MIB else _RAM_AT_RISK
+    bits = min(row.quality.bits_per_weight, _AMPLE_BITS)
+    divergence = 0.04 * 2 ** (-1.75 * (bits - 3.85))
+    return (
+        speed - _SPEED_PER_DIVERGENCE * divergence - _SPEED_PER_SIZE * math.log(row.size_bytes or 1)
+    )
 
 
 def bottlenecks(machine: Machine, plan: Plan) -> tuple[str, ...]:

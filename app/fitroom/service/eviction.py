@@ -12,6 +12,7 @@ from fitroom.core.server import Launch
 from fitroom.core.task import Progress, Task
 from fitroom.engines.registry import backend_of
 from fitroom.engines.snapshot import Snapshot
+from fitroom.launch.closing import closing_advice
 from fitroom.launch.free_memory import MemoryUse, least_free, machine_after
 from fitroom.launch.prepare import Fetched, plan_fetched, require_fit
 from fitroom.launch.resolve import plan_launch, resolve
@@ -45,6 +46,9 @@ def plan_load(
         launch, leaving = _plan_beside(workspace, fetched, job, machine_without)
         if leaving:
             backend_of(launch.engine).check_can_load(launch)
+            advice = closing_advice(Snapshot(workspace), launch)
+            if advice:
+                task.tell(advice)
             return launch, [neighbour.key for neighbour in leaving]
     launch = plan_fetched(workspace, fetched, task, partial(machine_without, ()))
     _require_engine(launch)
@@ -98,7 +102,7 @@ def _plan_beside(
             "that on the Server page, or unload it with `fitroom stop MODEL`."
         )
         raise FitroomError("pinned", message)
-    require_fit(alone)
+    require_fit(snapshot, alone)
     # A profile may have had the machine scanned by another engine too, which names cards its way.
     now = next((scan for scan in scans if _cards(scan) == _cards(alone.machine)), alone.machine)
 

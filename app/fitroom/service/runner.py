@@ -145,7 +145,7 @@ class EngineRunner:
 
     def ready(self, launch: Launch, engine: StartedEngine) -> None:
         self._alerts = AlertWatch(launch)
-        self._speed_check.follow(launch, load_s=time.monotonic() - self._started_at)
+        self._speed_check.follow(launch, engine.pid, load_s=time.monotonic() - self._started_at)
         self._post(self._note_ready, launch, engine, self._read_figures(engine))
 
     def watch(self, engine: StartedEngine) -> None:
@@ -202,9 +202,18 @@ class EngineRunner:
     def _read_figures(self, engine: StartedEngine) -> Figures:
         assert self._alerts is not None
         activity = engine.activity()
-        self._speed_check.look(activity)
+        self._speed_check.look(activity, self._has_rival())
         alerts = tuple(replace(each, model_key=self._key) for each in self._alerts.look(activity))
         return Figures(activity, engine.held(), alerts, self._speed_check.notice)
+
+    def _has_rival(self) -> bool:
+        """Return whether another model on this computer is loading or answering."""
+        return any(
+            model.holds_memory
+            and (model.stage is Stage.LOADING or model.runner.figures.activity.requests)
+            for model in tuple(self._scheduler.models.values())
+            if model.runner is not self
+        )
 
     def _plan_without_cache(self, slow: Launch) -> None:
         starts = self._scheduler.starts

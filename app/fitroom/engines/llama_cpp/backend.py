@@ -13,7 +13,7 @@ from fitroom.core.server import Launch, PlanContext
 from fitroom.core.shape import Shape
 from fitroom.core.task import Progress, Task
 from fitroom.engines.base import Backend, Download, KnownEngine
-from fitroom.engines.flags import group_flags, words_of
+from fitroom.engines.flags import group_flags
 from fitroom.engines.interface import ServeOptions, StartedEngine
 from fitroom.engines.llama_cpp import identity, raw_flags
 from fitroom.engines.llama_cpp.accounting import counted_mib
@@ -21,7 +21,7 @@ from fitroom.engines.llama_cpp.builds import known_builds
 from fitroom.engines.llama_cpp.calibration import load_calibration, record_corrections
 from fitroom.engines.llama_cpp.command import model_arguments
 from fitroom.engines.llama_cpp.companions import for_embedding, with_shape
-from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags
+from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags, uncounted_words
 from fitroom.engines.llama_cpp.newer_build import faster_if_updated, too_old
 from fitroom.engines.llama_cpp.selection import current_engine, ensure_engine
 from fitroom.engines.llama_cpp.server import start_server
@@ -29,6 +29,7 @@ from fitroom.engines.snapshot import Snapshot
 from fitroom.models.find import find_model
 from fitroom.models.shapes import read_shape
 from fitroom.planning import planner
+from fitroom.planning.in_use import with_speed_in_use
 from fitroom.planning.replay import corrections
 from fitroom.storage.workspace import Workspace
 
@@ -96,6 +97,7 @@ class LlamaCpp(Backend):
 
     def plan(self, context: PlanContext) -> Plan:
         plan = planner.plan(*_planner_inputs(context))
+        plan = with_speed_in_use(context, uncounted_words(context.options.raw_flags), plan)
         obstacle = too_old(context.engine.capabilities, context.known_shape.architecture)
         if obstacle:
             plan = replace(plan, warnings=(obstacle, *plan.warnings))
@@ -156,7 +158,7 @@ def _correction_scope(context: PlanContext) -> tuple[str, ...]:
     """A correction found with these flags and options says nothing of a launch with others."""
     given = chosen(context.options).items()
     shaping = (f"{key}={value}" for key, value in given if key in _SHAPE_BUFFERS)
-    return (*words_of(uncounted_flags(context.options.raw_flags)), *shaping)
+    return (*uncounted_words(context.options.raw_flags), *shaping)
 
 
 def _planner_inputs(

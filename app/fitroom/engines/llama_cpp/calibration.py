@@ -11,9 +11,11 @@ import msgspec
 from fitroom.core.calibration import Calibration, Correction, Observation
 from fitroom.core.engine import Engine
 from fitroom.core.machine import Machine
-from fitroom.core.measurement import Measurement
+from fitroom.core.measurement import Measurement, Timings
 from fitroom.core.server import Launch
+from fitroom.engines.llama_cpp.flag_kinds import uncounted_words
 from fitroom.planning.identity import digest, machine_key
+from fitroom.planning.in_use import counts, with_answer
 from fitroom.planning.replay import observe
 from fitroom.planning.sums import sums_of
 from fitroom.storage.database import unless_full
@@ -43,7 +45,7 @@ def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> 
         return Calibration()
     rows = _StoredRows(workspace, machine, engine)
     return Calibration(
-        observations=tuple(rows.read("observation", Observation)),
+        observations=tuple(filter(counts, rows.read("observation", Observation))),
         corrections=sum(rows.read("corrections", tuple[Correction, ...]), ()),
         margin_mib=max(rows.read("shortfall", int), default=0),
         pinning_fails=any(rows.read("pinning_fails", bool)),
@@ -62,6 +64,16 @@ def record_measurement(workspace: Workspace, launch: Launch, measurement: Measur
         seen = replace(seen, title=f"{launch.model.name} {launch.model.quant}")
         subject = f"{seen.model_key} {seen.settings_key}"
         _StoredRows(workspace, machine, engine).write("observation", subject, seen)
+
+
+def record_answer(workspace: Workspace, launch: Launch, answer: Timings) -> None:
+    """Add an undisturbed answer's speeds to those of its model. Only figures are stored."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    flags = uncounted_words(launch.options.raw_flags)
+    seen = with_answer(launch, flags, list(rows.read("observation", Observation)), answer)
+    if seen:
+        seen = replace(seen, title=f"{launch.model.name} {launch.model.quant}")
+        rows.write("observation", f"{seen.model_key} {seen.settings_key}", seen)
 
 
 def record_corrections(

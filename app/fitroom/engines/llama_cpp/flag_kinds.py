@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from fitroom.core.options import OPTIONS, Option
 from fitroom.core.speculation import METHODS
-from fitroom.engines.flags import SERVER_FLAGS, Flag, group_flags
+from fitroom.engines.flags import SERVER_FLAGS, Flag, group_flags, words_of
 
 # Other forms of the launch options.
 _OPTION_FORMS = """
@@ -184,6 +184,11 @@ def uncounted_flags(words: Iterable[str]) -> list[Flag]:
     `words` are those that are left once the launch options among them have been read.
     """
     return [flag for flag in group_flags(words) if flag.key not in PASSED_ON]
+
+
+def uncounted_words(words: Iterable[str]) -> tuple[str, ...]:
+    """Return `uncounted_flags` as the words of a command."""
+    return tuple(words_of(uncounted_flags(words)))
 
 
 def each_once(flags: Iterable[Flag]) -> list[Flag]:

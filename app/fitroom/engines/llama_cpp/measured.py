@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from fitroom.core.calibration import Observation
+from fitroom.planning.in_use import counts
 from fitroom.storage.workspace import Workspace
 
 
@@ -25,7 +26,8 @@ def measured_speeds(workspace: Workspace) -> list[MeasuredSpeed]:
     ):
         with suppress(msgspec.DecodeError):  # another version's, which planning ignores too
             seen = msgspec.json.decode(row["value"], type=Observation)
-            speeds.append(MeasuredSpeed(row["rowid"], row["recorded_at"], seen))
+            if counts(seen):
+                speeds.append(MeasuredSpeed(row["rowid"], row["recorded_at"], seen))
     return speeds
 
 

@@ -144,7 +144,9 @@ class LlamaServer:
         if status is None:
             return None
         expert_cache = bool(self._launch.plan.options.moe_cache_mib)
-        failure = diagnose([*self._reader.weight_lines, *self._process.lines()], status, expert_cache)
+        failure = diagnose(
+            [*self._reader.weight_lines, *self._process.lines()], status, expert_cache
+        )
         # On Windows the engine can exit before it has written why.
         unexplained = failure.code == "engine_crashed" and status == 1
         if unexplained and not self._reader.listening and not self._port_is_free():

@@ -15,7 +15,7 @@ from fitroom.ui.kit.widgets import STRETCH, button, column, label, row
 from fitroom.ui.shell import Shell
 
 _ABOUT = "Fitroom corrects its estimates with these speeds. If one looks wrong, forget it."
-_NONE = "Nothing has been measured yet. Try on, a benchmark or the tuner measures a model."
+_NONE = "Nothing has been measured yet. Use a model, try it on, or run a benchmark or the tuner."
 
 
 class MeasuredDialog(QDialog):
@@ -31,7 +31,7 @@ class MeasuredDialog(QDialog):
         self.list = QTreeWidget()
         self.list.setRootIsDecorated(False)
         self.list.setAccessibleName("Measured speeds")
-        self.list.setHeaderLabels(["Model", "Measured", "Expected", "Date"])
+        self.list.setHeaderLabels(["Model", "Measured", "Expected", "From", "Date"])
         self.list.header().setStretchLastSection(False)
         self.list.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
         self._buttons = (
@@ -40,7 +40,7 @@ class MeasuredDialog(QDialog):
         )
         buttons = row(*self._buttons, STRETCH, button("Close", self.accept))
         self.setLayout(column(self._about, self.list, buttons, margin=MARGIN))
-        self.resize(px(640), px(380))
+        self.resize(px(720), px(380))
         self._read([])
 
     def _forget_selected(self) -> None:
@@ -65,7 +65,10 @@ class MeasuredDialog(QDialog):
         for speed in speeds:
             figures = map(units.speed, (speed.seen.decode_tps, speed.seen.expected_decode_tps))
             day = time.strftime("%Y-%m-%d", time.localtime(speed.recorded_at))
-            QTreeWidgetItem(self.list, [speed.seen.title or "Name not recorded", *figures, day])
+            use = speed.seen.use
+            source = units.count(len(use.answers), "answer") if use else "A test"
+            title = speed.seen.title or "Name not recorded"
+            QTreeWidgetItem(self.list, [title, *figures, source, day])
         self.list.setCurrentIndex(self.list.model().index(0, 0))
         for action in self._buttons:
             action.setEnabled(bool(speeds))

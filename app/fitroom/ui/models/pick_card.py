@@ -40,6 +40,7 @@ class PickCard(QFrame):
         self.title = label(role="name", wrap=True)
         self._good_at = label(wrap=True)
         self._why = label(role="muted", wrap=True)
+        self._notes = label(role="warning", wrap=True)
         names = ("Speed", "Download", "Memory", "Test score")
         self._facts = {name: (label(name, "caption"), label("", "strong", True)) for name in names}
         self._wait = label(role="caption", wrap=True)
@@ -53,7 +54,7 @@ class PickCard(QFrame):
         self.setLayout(
             column(
                 column(self._heading, self.title, spacing=0),
-                *(self._good_at, self._why, STRETCH, rule(), *facts, self._wait),
+                *(self._good_at, self._why, self._notes, STRETCH, rule(), *facts, self._wait),
                 row(self._quant, STRETCH, self.state),
                 buttons,
                 margin=WIDE,
@@ -64,7 +65,6 @@ class PickCard(QFrame):
         plan = pick.row.plan
         model = pick.row.model
         score = found.score(pick)
-        assert plan is not None
         self.ref = model.ref
         set_role(self, "chosen-card" if is_first else "card")
         set_role(self.run, "primary" if is_first else "")
@@ -72,14 +72,19 @@ class PickCard(QFrame):
         self.title.setText(pick.family.title)
         show_text(self._good_at, pick.family.good_at)
         self._why.setText(pick.why)
-        show_text(self._wait, prompt_wait_words(plan) * (found.aim is Aim.AGENT))
+        show_text(self._notes, "\n".join(filter(None, (*pick.notes, pick.row.problem))))
+        show_text(self._wait, prompt_wait_words(plan) if plan and found.aim is Aim.AGENT else "")
+        speed = speed_words(plan) if plan else ""
+        if plan and plan.verdict.in_memory:  # Otherwise the verdict says how it will feel.
+            speed = f"{pace_words(pick.row.tps)}: {speed}"
         values = (
-            f"{pace_words(pick.row.tps)}: {speed_words(plan)}",
+            speed or "Cannot run now",
             found.download_words(pick),
-            verdict_words(plan),
+            verdict_words(plan) if plan else "Not known",
             f"{score:.0f}%" if score else "Not known",
         )
-        tips = (f"{range_words(plan)}\n{terms.SPEED}", "", terms.VRAM, pick.family.scores_source)
+        basis = range_words(plan) if plan else ""
+        tips = (f"{basis}\n{terms.SPEED}", "", terms.VRAM, pick.family.scores_source)
         for (_, value), text, tip in zip(self._facts.values(), values, tips, strict=True):
             value.setText(text)
             value.setToolTip(tooltip(tip))

@@ -13,11 +13,13 @@ from fitroom.core.calibration import Calibration, Correction, GivenUp, Observati
 from fitroom.core.caller import Caller, variables
 from fitroom.core.engine import Engine
 from fitroom.core.machine import Machine
-from fitroom.core.measurement import Measurement
+from fitroom.core.measurement import Measurement, Timings
 from fitroom.core.plan import Verdict
 from fitroom.core.server import Launch
+from fitroom.engines.llama_cpp.flag_kinds import uncounted_words
 from fitroom.engines.llama_cpp.plain_settings import SETTINGS, model_key
 from fitroom.planning.identity import digest, machine_key
+from fitroom.planning.in_use import counts, with_answer
 from fitroom.planning.replay import observe
 from fitroom.planning.sums import sums_of
 from fitroom.storage.database import unless_full
@@ -44,6 +46,7 @@ _MOST_OF_A_KIND = 100
 _VARYING = ("load mode", "repacking")  # The planner chooses these by the RAM that is free.
 _MARGIN_STEP_MIB = 512
 _MOST_MARGIN_MIB = 3072
+_SUSPICION_S = 900  # Time enough to load a model again, and to fail at the same request.
 
 
 def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> Calibration:
@@ -51,7 +54,7 @@ def load_calibration(workspace: Workspace, machine: Machine, engine: Engine) -> 
         return Calibration()
     rows = _StoredRows(workspace, machine, engine)
     return Calibration(
-        observations=tuple(rows.read("observation", Observation)),
+        observations=tuple(filter(counts, rows.read("observation", Observation))),
         corrections=sum(rows.read("corrections", tuple[Correction, ...]), ()),
         margin_mib=max(rows.read("shortfall", int), default=0),
         pinning_fails=any(rows.read("pinning_fails", bool)),
@@ -73,6 +76,16 @@ def record_measurement(workspace: Workspace, launch: Launch, measurement: Measur
         _StoredRows(workspace, machine, engine).write("observation", subject, seen)
 
 
+def record_answer(workspace: Workspace, launch: Launch, answer: Timings) -> None:
+    """Add an undisturbed answer's speeds to those of its model. Only figures are stored."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    flags = uncounted_words(launch.options.raw_flags)
+    seen = with_answer(launch, flags, list(rows.read("observation", Observation)), answer)
+    if seen:
+        seen = replace(seen, title=f"{launch.model.name} {launch.model.quant}")
+        rows.write("observation", f"{seen.model_key} {seen.settings_key}", seen)
+
+
 def record_corrections(
     workspace: Workspace, launch: Launch, flags: tuple[str, ...], found: Sequence[Correction]
 ) -> None:
@@ -91,6 +104,12 @@ def record_shortfall(workspace: Workspace, machine: Machine, launch: Launch) -> 
 
 def record_pinning_failure(workspace: Workspace, launch: Launch) -> None:
     _StoredRows(workspace, launch.machine, launch.engine).write("pinning_fails", "", True)
+
+
+def withdraw_pinning_failure(workspace: Workspace, launch: Launch) -> None:
+    """The card is full without pinned RAM too, so a failure a moment ago was wrongly blamed."""
+    rows = _StoredRows(workspace, launch.machine, launch.engine)
+    rows.forget_since("pinning_fails", time.time() - _SUSPICION_S)
 
 
 def refuse_cache(workspace: Workspace, launch: Launch) -> None:
@@ -203,4 +222,12 @@ class _StoredRows:
             connection.execute(
                 "INSERT OR REPLACE INTO calibration VALUES (?, ?, ?, ?, ?, ?)",
                 (*self._owner, kind, subject, msgspec.json.encode(value).decode(), time.time()),
+            )
+
+    def forget_since(self, kind: str, since: float) -> None:
+        with unless_full(), self._database.transaction() as connection:
+            connection.execute(
+                "DELETE FROM calibration "
+                "WHERE machine = ? AND engine = ? AND kind = ? AND recorded_at > ?",
+                (*self._owner, kind, since),
             )

@@ -45,7 +45,7 @@ def test_the_summary_is_asked_for_after_the_start_of_the_prompt_that_was_just_re
     after = summarised(scripted, chat)
     [request] = scripted.requests
     *start, asking = request["messages"]
-    assert start == sent(chat)[: len(start)] and "summarise" in asking["content"]
+    assert start == sent(chat)[: len(start)] and "Summarise" in asking["content"]
     system, question = sent(after)
     assert system["content"] == "Be brief."
     assert "Later." in question["content"] and question["content"].endswith("\n\n" + "i" * 200)

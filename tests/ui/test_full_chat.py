@@ -2,14 +2,14 @@
 
 from itertools import pairwise
 
-from fitroom.chat.conversation import Ending, WhenFull
+from fitroom.chat.conversation import Ending, Options, WhenFull
 from fitroom.chat.eraser import has_leftovers
 from fitroom.chat.presets import ChatSettings
 from fitroom.chat.target import count_tokens
 from fitroom.core.cancel import Cancel
 from tests.fixtures.chat import conversation
 from tests.fixtures.traces import marked, traces
-from tests.rig.chat_server import says
+from tests.rig.chat_server import event, says
 from tests.ui.test_chat_housekeeping import with_chats
 
 CONTEXT = 512
@@ -40,16 +40,16 @@ def test_a_chat_runs_to_three_times_its_context_after_one_choice(run, chatter, s
         assert after.timings.cached_tokens > before.timings.prompt_tokens - 10
 
 
-def test_an_answer_that_meets_the_end_of_the_context_goes_on(run, chatter):
-    run(mtp=0, context=512, raw_flags=("--ignore-eos",))
-    controller = chatter.runtime.answers.controller
-    controller.change_options(max_tokens=4, thinking=False, when_full=WhenFull.LEAVE_OUT)
-    chatter.arrives().asks("a" * 300)
-    controller.change_options(max_tokens=None)
-    chatter.sends("Go on")
-    chatter.user.reads("Restart with")  # The answer alone has now filled the context.
-    assert chatter.page.chat.dropped.count == 2
-    assert chatter.last.ending is Ending.LENGTH and chatter.last.stats.timings.tokens > 150
+def test_an_answer_that_meets_the_end_of_the_context_goes_on(scripted_chatter, scripted, chats):
+    chatter = scripted_chatter
+    options = Options(when_full=WhenFull.LEAVE_OUT)
+    with_chats(chatter, chats, conversation("a" * 900, "Yes.", options=options))
+    usage = event(choices=[], usage={"prompt_tokens": scripted.context - 1, "completion_tokens": 1})
+    *cut, done = says("One,", reason="length")
+    scripted.replies += [[*cut, usage, done], says(" two.")]
+    answer = chatter.asks("Count")
+    assert (answer.content, answer.ending) == ("One, two.", Ending.COMPLETE)
+    assert scripted.requests[-1]["messages"][0]["content"] == "Count"
 
 
 def test_a_summary_is_read_edited_and_erased_with_a_message(

@@ -15,7 +15,6 @@ from fitroom.core import units
 from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.task import Choice, Question, Task
 from fitroom.net.chat_api.refusals import ContextFull
-from fitroom.net.chat_api.request import Json
 from fitroom.net.chat_api.stream import ChatRequest, Written, stream_chat
 from fitroom.service.protocol import LoadedModel, Purpose
 
@@ -86,7 +85,7 @@ class TerminalChat:
 
     def _request(self, target: ChatTarget) -> ChatRequest:
         options = self.chat.options
-        wire: list[Json] = []
+        wire: list[dict[str, str]] = []
         if options.system_prompt:
             wire.append({"role": "system", "content": options.system_prompt})
         for message in self.chat.sent(self.chat.messages):
@@ -96,7 +95,7 @@ class TerminalChat:
             wire.append({"role": message.role.value, "content": message.content})
             if message.role is Role.ASSISTANT and target.endpoint.dialect == "llama.cpp":
                 wire[-1]["reasoning_content"] = message.reasoning
-        return ChatRequest(wire, thinking=self._thinking, max_tokens=options.max_tokens)
+        return ChatRequest(list(wire), thinking=self._thinking, max_tokens=options.max_tokens)
 
     def _make_room(self, full: ContextFull, target: ChatTarget, task: Task) -> bool:
         way = self.chat.options.when_full or WhenFull.ASK

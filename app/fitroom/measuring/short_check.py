@@ -80,8 +80,11 @@ class CheckResult:
     def passed(self) -> bool:
         # A model that is unsure of the passage, as a two-bit quant is, can leave it by chance.
         least_writing = _SOUND_WRITING if self.reading >= _SURE_READING else _SOUND_WRITING / 2
-        copies = self.reading >= _SOUND_READING and self.writing >= least_writing
-        return copies and self.is_consistent
+        return self.knows_the_passage and self.writing >= least_writing and self.is_consistent
+
+    @property
+    def knows_the_passage(self) -> bool:
+        return self.reading >= _SOUND_READING
 
     @property
     def is_consistent(self) -> bool:

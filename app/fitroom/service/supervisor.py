@@ -202,7 +202,7 @@ class Supervisor:
         # Whatever runs now is the best to be had, so it is not checked again.
         self._settled = self._launch
         record_check(self._workspace, self._launch, passed=has_moved and results[0].passed)
-        if not results:
+        if not results and not doubtful.knows_the_passage:
             self._observer.task().tell(
                 f"{launch.model.name} could not repeat a short passage, with plainer settings "
                 "either. It may be a weak or unusual model. If it writes nonsense, download it "

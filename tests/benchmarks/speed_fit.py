@@ -4,7 +4,7 @@
 """
 
 from dataclasses import asdict, astuple
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 
@@ -20,6 +20,7 @@ PRIOR = Constants(
     kv_efficiency=0.55,
     layer_us=50,
     metal_layer_us=120,
+    rocm_layer_us=60,
     expert_layer_factor=1.5,
     old_build_factor=1.5,
     handover_us=100,
@@ -31,8 +32,9 @@ PRIOR = Constants(
     kv_unpack_flops=24,
     link_efficiency=0.8,
     copy_efficiency=0.25,
-    hit_exponent=0.155,  # 77% of requests hit with a fifth cached, and 86.5% with three eighths
-    cpu_share_lag=1.2,  # and 58% in place of that 77%, at a CPU share of 0.95
+    miss_halving_tokens=2.8,  # 77% of requests hit with a fifth cached, and 86.5% with 37.5%
+    draft_crowding=1,  # a drafted token takes the room of one
+    cpu_share_lag=1.8,  # 58% hit in place of that 77%, at a CPU share of 0.95
     experts_in_use=0.85,
     tile_tokens=48,
     activation_passes=12,
@@ -45,8 +47,9 @@ PRIOR_SPREADS = {
     "ram_efficiency": 0.15,
     "link_efficiency": 0.05,
     "experts_in_use": 0.08,
-    "hit_exponent": 0.05,  # these two were measured directly
-    "cpu_share_lag": 0.1,
+    "miss_halving_tokens": 0.1,  # these two were measured directly
+    "cpu_share_lag": 0.15,
+    "draft_crowding": 0.7,
 }
 # How far a row is from its series, and a series from the model, as logarithms.
 ROW_SPREAD, SERIES_SPREAD, ROUGH_SERIES_SPREAD = 0.07, 0.1, 0.3
@@ -137,6 +140,25 @@ def is_its_control(cached, static):
     return alike(cached) == alike(static)
 
 
+def lost_caches(table, constants_for):
+    """Each cache that was slower than a run without one, with the ratio that is predicted."""
+    found = []
+    for series in in_series(table):
+        known = constants_for[series[0].machine]
+        for cached, static in product(series, repeat=2):
+            is_pair = cached.layout.cache_mib and not static.layout.cache_mib
+            if is_pair and is_its_control(cached, static) and cached.decode_tps < static.decode_tps:
+                row = {
+                    "machine": cached.machine,
+                    "cache_mib": cached.layout.cache_mib,
+                    "mtp": cached.settings.draft_tokens,
+                    "measured": round(cached.decode_tps / static.decode_tps, 2),
+                    "predicted": round(cached.decode(known) / static.decode(known), 2),
+                }
+                found.append(row)
+    return found
+
+
 def measure():
     table = rows()
     machines = dict.fromkeys(row.machine for row in table)
@@ -149,6 +171,7 @@ def measure():
     return {
         "leaving_out_one_machine": {kind: judged(own, left_out) for kind, own in kinds.items()},
         "fitted_to_every_machine": {kind: judged(own, fitted) for kind, own in kinds.items()},
+        "caches_that_lost_speed": {k: lost_caches(own, left_out) for k, own in kinds.items()},
         "median_error_percent_of_each_machine_left_out": [
             {"machine": name}
             | {key: part["median_error_percent"] for key, part in own.items() if type(part) is dict}

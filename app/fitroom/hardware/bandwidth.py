@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fitroom.core.units import MIB
 from fitroom.hardware.other_load import is_on_battery
 
-_READ_SHARE_OF_PEAK = 0.8  # published speeds come with rated peaks, which no read reaches
+READ_SHARE_OF_PEAK = 0.8  # published speeds come with rated peaks, which no read reaches
 _MAX_THREADS = 16
 _TOTAL_MIB = 1024  # several times the largest desktop cache
 _ROUNDS = 4
@@ -47,11 +47,11 @@ def measure_ram_gbps(cores: int, free_mib: int) -> tuple[float, bool]:
     share = (time.process_time() - worked) / (time.perf_counter() - began) / threads
     seconds = min(max(end for _, end in spans) - min(spans)[0] for spans in rounds)
     read_gbps = threads * block_bytes / seconds / 1e9
-    gbps = read_gbps / _READ_SHARE_OF_PEAK
+    gbps = read_gbps / READ_SHARE_OF_PEAK
     had_the_cores = share > _UNDISTURBED
     if not had_the_cores and (mean_s := sum(worked_s) / threads / _ROUNDS):
         # Time spent waiting for a core says nothing of the RAM. Threads that took turns did not
         # compete for it either, so this can be too high.
-        without_waiting = threads * block_bytes / mean_s / 1e9 / _READ_SHARE_OF_PEAK
+        without_waiting = threads * block_bytes / mean_s / 1e9 / READ_SHARE_OF_PEAK
         gbps = max(gbps, min(without_waiting, _MOST_WHEN_DISTURBED_GBPS))
     return round(gbps, 1), had_the_cores and not is_on_battery()

@@ -16,15 +16,16 @@ from fitroom.planning.sums import CPU, Share, Sums
 # from half of all drafts on prose to four fifths on code.
 DRAFT_CHANCE = 0.8
 DISK_BYTES_PER_S = 1e9  # page faults on an NVMe drive
+CPU_SHARES = (0.0, 0.5, 0.8, 0.95)  # A share of 1 would freeze the cache.
 _CORE_WEIGHTS_PER_S = {True: 16e9, False: 6e9}  # with and without vector kernels
 _OVERLAP = 3
-_FRESH_EXPERTS = 0.75  # neighbouring tokens choose some of the same ones
+_FRESH_EXPERTS = 0.75  # Neighbouring tokens choose some of the same ones.
 _CPU_LAYER_S = 50e-6
 _WORKER_ROUND_TRIP_S = 4e-3
 _CARDS_IN_STEP_S = 70e-6  # for each layer, when they share its matrices
-_REUSE = 0.5  # popular experts stay in RAM, so the missing share is asked for less than its due
-_CPU_SHARES = (0.0, 0.5, 0.8, 0.95)  # 1 would freeze the cache
+_REUSE = 0.5  # Popular experts stay in RAM, so the missing share is asked for less than its due.
 _F16 = 2
+_BYTE_OF_EXPERTS = Share(expert_bytes=1)
 
 
 class Decode(NamedTuple):
@@ -39,7 +40,7 @@ class _Device(NamedTuple):
     layer_s: float
     weight_s: float  # to unpack a weight and multiply it with one token
     verify_share: float
-    verify_rereads: bool = False  # a processor's kernels for a few tokens lose their streaming
+    verify_rereads: bool = False  # A processor's kernels for a few tokens lose their streaming.
     unpack_kv_s: float = 0  # for each value of a quantised KV cache and each query head
 
 
@@ -50,6 +51,7 @@ def decode_time(
     residence: Residence,
     known: Constants = FITTED,
 ) -> Decode:
+    """Estimate the time of one written token. A step checks one token and its drafts at once."""
     sums = inputs.sums
     drafts = settings.draft_tokens
     tokens = 1 + drafts
@@ -68,94 +70,127 @@ def decode_time(
         whole = sums.running[-1]
         shares = [share._replace(full_values=0, window_values=0) for share in shares]
         in_ram = in_ram._replace(full_values=whole.full_values, window_values=whole.window_values)
-    on_gpus = sum(map(seconds, gpus, shares))
-    per_depth = sum(
-        _attention_seconds(inputs, settings, known, gpu, share)
-        for gpu, share in zip(gpus, shares, strict=True)
-    )
+    on_gpus = 0.0
+    per_depth = 0.0
+    for gpu, share in zip(gpus, shares, strict=True):
+        on_gpus += seconds(gpu, share)
+        per_depth += _attention_seconds(inputs, settings, known, gpu, share)
     if len(gpus) > 1 and inputs.options.split_mode == "tensor":
         on_gpus = on_gpus / len(gpus) + sums.layers * _CARDS_IN_STEP_S
         per_depth /= len(gpus)
     on_gpus += _WORKER_ROUND_TRIP_S * sum(map(is_worker, layout.gpus))
 
     on_cpu = _paging_seconds(sums, in_ram, tokens, residence.paged_mib)
+    handed_over = _layers_handed_over(sums, layout)
     cpu_share = 0.0
     if gpus and layout.cache_mib and in_ram.expert_bytes:
-        cached_s, cpu_share = _cached_seconds(inputs, known, layout, residence, in_ram, tokens)
-        on_cpu = on_cpu + cached_s
+        experts = ExpertTimes(inputs, layout.gpus[0], drafts, residence.page_locked, known)
+        cached_s, cpu_share = experts.cached(in_ram.expert_bytes, handed_over, layout.cache_mib)
+        on_cpu += cached_s
         in_ram = in_ram._replace(expert_bytes=0)
     elif gpus:
-        on_cpu += _handover_seconds(sums, known, layout)
+        on_cpu += handed_over * known.handover_us * 1e-6
     cpu_per_depth = _attention_seconds(inputs, settings, known, cpu, in_ram)
     on_cpu += seconds(cpu, in_ram) + cpu_per_depth * depth
 
     last = gpus[-1] if gpus else cpu
     tail = seconds(last, sums.output)
-    if drafts:  # each runs the MTP block and the output matrix
+    if drafts:  # Each draft runs the MTP block and the output matrix.
         own_output = sums.draft_output_bytes / max(sums.output.dense_bytes, 1) or 1
         tail += drafts * (seconds(last, sums.draft, 1) + own_output * seconds(last, sums.output, 1))
         per_depth += drafts * sums.draft.full_values * _F16 / known.kv_efficiency / last.bytes_per_s
     step = on_gpus + per_depth * depth + on_cpu + tail
-    written = sum(DRAFT_CHANCE**position for position in range(tokens))
+    written = written_per_step(drafts)
     return Decode(
-        max(step, 1e-4) / written,
-        on_cpu / step if gpus and step else 1.0,
-        (per_depth + cpu_per_depth) / written,
-        cpu_share,
+        seconds=max(step, 1e-4) / written,
+        processor_share=on_cpu / step if gpus and step else 1.0,
+        seconds_per_depth=(per_depth + cpu_per_depth) / written,
+        cache_cpu_share=cpu_share,
     )
 
 
-def hit_rate(sums: Sums, cached: float, cpu_share: float, tokens: int, known: Constants) -> float:
-    """With the share `cached` of the experts on the card. A few experts take most of the work."""
-    # A miss that the processor computes never enters the cache, which then lags behind the text.
-    exponent = known.hit_exponent * (1 + known.cpu_share_lag * cpu_share**2)
-    # One step evicts its own experts from a cache that cannot hold them.
-    return float(cached**exponent * min(cached / _experts_touched(sums, tokens), 1))
+def written_per_step(drafts: int) -> float:
+    """Return how many tokens a step writes on average, with this many drafted ones."""
+    return (1 - DRAFT_CHANCE ** (1 + drafts)) / (1 - DRAFT_CHANCE)
 
 
-def _cached_seconds(
-    inputs: PlanInputs,
-    known: Constants,
-    layout: Layout,
-    residence: Residence,
-    in_ram: Share,
-    tokens: int,
-) -> tuple[float, float]:
-    """One step's work on the experts behind the cache, and the CPU share that makes it least."""
-    sums = inputs.sums
-    size = in_ram.expert_bytes
-    asked = inputs.options.moe_cache_cpu_share
-    cpu = _processor(inputs, known)
-    gpu = _gpu(inputs, layout.gpus[0], known)
-    experts = Share(expert_bytes=size)
-    touched = _experts_touched(sums, tokens)
-    all_on_gpu, all_on_cpu = (_pass_seconds(sums, known, d, experts, tokens) for d in (gpu, cpu))
-    upload = upload_bytes_per_s(inputs, layout.gpus[0], residence.page_locked, known)
-    cached = min(layout.cache_mib * MIB / size, 1)
-    handover_s = _handover_seconds(sums, known, layout)
-
-    def seconds(cpu_share: float) -> float:
-        # What neighbouring tokens share is a hit already, so each drafted one adds its own misses.
-        misses = (1 - hit_rate(sums, cached, cpu_share, tokens, known)) * sums.expert_share * tokens
-        missed = min(misses / touched, 1)
-        computed = missed * cpu_share
-        sent = missed - missed * cpu_share
-        card_s = sent * touched * size / upload + (1 - computed) * all_on_gpu
-        # Without a share, the processor only learns which experts were chosen, and answers nothing.
-        return _overlapped(card_s, computed * all_on_cpu) + handover_s / (1 if cpu_share else 2)
-
-    offered = _CPU_SHARES if inputs.capabilities.offers("--moe-cache-cpu-share") else (0.0,)
-    return min((seconds(share), share) for share in (offered if asked is None else (asked,)))
-
-
-def _handover_seconds(sums: Sums, known: Constants, layout: Layout) -> float:
-    moved_layers = sums.layers * layout.experts_in_ram / max(len(sums.expert_names), 1)
-    moved_layers = min(moved_layers + sums.overridden_layers(CPU), sums.layers)
-    return max(moved_layers - layout.ram_layers, 0) * known.handover_us * 1e-6
-
-
-def _experts_touched(sums: Sums, tokens: int) -> float:
+def experts_touched(sums: Sums, tokens: int) -> float:
+    """Return the share of the experts that a step of this many tokens uses."""
     return float(1 - (1 - sums.expert_share) ** (1 + (tokens - 1) * _FRESH_EXPERTS))
+
+
+def hit_rate(sums: Sums, cached: float, cpu_share: float, drafts: int, known: Constants) -> float:
+    """Return the share of requests that hit, with the share `cached` of the experts on the card.
+
+    What counts is how many tokens' experts the cache holds. With few, it evicts an expert before
+    the text comes back to it, so the rate falls steeply.
+    """
+    tokens_held = cached / sums.expert_share
+    if drafts and tokens_held:  # Drafted tokens crowd a small cache, and hardly touch a large one.
+        tokens_held *= tokens_held / (tokens_held + known.draft_crowding * drafts)
+    # A miss that the processor computes never enters the cache, which then lags behind the text.
+    halving = known.miss_halving_tokens * (1 + known.cpu_share_lag * cpu_share**2)
+    return 1 - (1 - cached) / (1 + tokens_held / halving)
+
+
+class ExpertTimes:
+    """The time that one step spends on experts: on a card, or in RAM behind that card's cache."""
+
+    def __init__(
+        self,
+        inputs: PlanInputs,
+        gpu: Gpu,
+        drafts: int,
+        page_locked: bool,
+        known: Constants = FITTED,
+    ) -> None:
+        sums = inputs.sums
+        tokens = 1 + drafts
+        self._sums = sums
+        self._known = known
+        self._drafts = drafts
+        card = _gpu(inputs, gpu, known)
+        processor = _processor(inputs, known)
+        touched = experts_touched(sums, tokens)
+        # These three are for each byte of all the experts, used or not.
+        self._card_s = _pass_seconds(sums, known, card, _BYTE_OF_EXPERTS, tokens)
+        self._processor_s = _pass_seconds(sums, known, processor, _BYTE_OF_EXPERTS, tokens)
+        self._upload_s = touched / upload_bytes_per_s(inputs, gpu, page_locked, known)
+        # What neighbouring tokens share is a hit already, so each drafted one adds its own misses.
+        self._requests_per_expert = sums.expert_share * tokens / touched
+        self._cpu_shares: tuple[float, ...] = (0.0,)
+        if inputs.options.moe_cache_cpu_share is not None:
+            self._cpu_shares = (inputs.options.moe_cache_cpu_share,)
+        elif inputs.capabilities.offers("--moe-cache-cpu-share"):
+            self._cpu_shares = CPU_SHARES
+
+    def on_card(self, size_bytes: int) -> float:
+        """Return the seconds for experts that are placed on the card."""
+        return size_bytes * self._card_s
+
+    def cached(self, size_bytes: int, layers: float, cache_mib: float) -> tuple[float, float]:
+        """Return the seconds for experts behind the cache, and the CPU share that is quickest."""
+        cached = min(cache_mib * MIB / size_bytes, 1)
+        handover_s = layers * self._known.handover_us * 1e-6
+        times = []
+        for cpu_share in self._cpu_shares:
+            hits = hit_rate(self._sums, cached, cpu_share, self._drafts, self._known)
+            missed = min((1 - hits) * self._requests_per_expert, 1)
+            computed = missed * cpu_share
+            card_s = (missed - computed) * self._upload_s + (1 - computed) * self._card_s
+            working_s = size_bytes * _overlapped(card_s, computed * self._processor_s)
+            # Without a share, the processor learns which experts were chosen and answers nothing.
+            waiting_s = handover_s if cpu_share else handover_s / 2
+            times.append((working_s + waiting_s, cpu_share))
+        return min(times)
+
+
+def _layers_handed_over(sums: Sums, layout: Layout) -> float:
+    """Return how many layers run on a GPU while some of their weights are in RAM."""
+    moved_layers = sums.layers * layout.experts_in_ram / max(len(sums.expert_names), 1)
+    if sums.overridden:
+        moved_layers = min(moved_layers + sums.overridden_layers(CPU), sums.layers)
+    return max(moved_layers - layout.ram_layers, 0)
 
 
 def _overlapped(first_s: float, second_s: float) -> float:
@@ -168,10 +203,11 @@ def _pass_seconds(
 ) -> float:
     passes = 1 + (tokens - 1) * device.verify_share
     read = share.dense_bytes * (passes if device.verify_rereads else 1)
-    read += share.expert_bytes * _experts_touched(sums, tokens)
-    read += share.state_bytes * (1 + tokens)  # read once, and written after each token
-    experts = share.expert_bytes * sums.expert_weights_per_byte * sums.expert_share
-    products = share.dense_weights * passes + experts * tokens
+    read += share.state_bytes * (1 + tokens)  # It is read once, and written after each token.
+    products = share.dense_weights * passes
+    if share.expert_bytes:
+        read += share.expert_bytes * experts_touched(sums, tokens)
+        products += share.expert_bytes * sums.expert_weights_per_byte * sums.expert_share * tokens
     weights_s = _overlapped(read / device.bytes_per_s, products * device.weight_s)
     # A mixture's many small kernels are fused for one token only.
     launches = share.layers * (known.expert_layer_factor * passes if sums.expert_names else 1)
@@ -186,7 +222,7 @@ def _attention_seconds(
     if not (byte_s and device.unpack_kv_s and is_quantised(settings.kv)):
         return byte_s * _F16
     read_s = byte_s * main_cache(inputs, settings).bytes_per_value
-    if settings.draft_tokens:  # CUDA's kernel for several tokens makes an f16 copy, and reads that
+    if settings.draft_tokens:  # CUDA's kernel for several tokens makes an f16 copy, and reads that.
         return read_s + 2 * _F16 * share.full_values / device.bytes_per_s
     # Its kernel for one token unpacks each value again for every query head that shares it.
     unpacked = 2 * share.attention_layers * inputs.shape.head_count * inputs.shape.head_length
@@ -199,7 +235,7 @@ def _paging_seconds(sums: Sums, in_ram: Share, tokens: int, missing_mib: int) ->
     missing = missing_mib * MIB
     from_experts = min(missing, in_ram.expert_bytes)
     from_dense = min(missing - from_experts, in_ram.dense_bytes)
-    return (from_experts * _experts_touched(sums, tokens) * _REUSE + from_dense) / DISK_BYTES_PER_S
+    return (from_experts * experts_touched(sums, tokens) * _REUSE + from_dense) / DISK_BYTES_PER_S
 
 
 def _processor(inputs: PlanInputs, known: Constants) -> _Device:
@@ -213,13 +249,26 @@ def _processor(inputs: PlanInputs, known: Constants) -> _Device:
 
 def _gpu(inputs: PlanInputs, gpu: Gpu, known: Constants) -> _Device:
     rated = gpu_gbps(gpu, inputs.machine) * 1e9
-    cuda = gpu.backend == "cuda"
-    metal = gpu.backend == "metal"
-    rate = rated * (known.cuda_efficiency if cuda else known.other_efficiency)
-    layer_s = (known.metal_layer_us if metal else known.layer_us) * 1e-6
-    layer_s *= 1 if inputs.capabilities.mtp else known.old_build_factor
     flop_s = 1 / (rated * flops_per_byte(gpu.name))
-    weight_s = flop_s * (known.cuda_weight_flops if cuda else known.other_weight_flops)
-    verify_share = known.metal_verify_share if metal else known.gpu_verify_share
-    unpack_kv_s = flop_s * known.kv_unpack_flops * (gpu.backend in CUDA_KERNELS)
-    return _Device(rate, layer_s, weight_s, verify_share, unpack_kv_s=unpack_kv_s)
+    efficiency = known.other_efficiency
+    weight_flops = known.other_weight_flops
+    layer_us = known.layer_us
+    verify_share = known.gpu_verify_share
+    if gpu.backend == "cuda":
+        efficiency = known.cuda_efficiency
+        weight_flops = known.cuda_weight_flops
+    elif gpu.backend == "rocm":
+        layer_us = known.rocm_layer_us
+    elif gpu.backend == "metal":
+        layer_us = known.metal_layer_us
+        verify_share = known.metal_verify_share
+    if not inputs.capabilities.mtp:
+        layer_us *= known.old_build_factor
+    unpack_kv_s = flop_s * known.kv_unpack_flops if gpu.backend in CUDA_KERNELS else 0
+    return _Device(
+        bytes_per_s=rated * efficiency,
+        layer_s=layer_us * 1e-6,
+        weight_s=flop_s * weight_flops,
+        verify_share=verify_share,
+        unpack_kv_s=unpack_kv_s,
+    )

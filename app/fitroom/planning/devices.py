@@ -17,7 +17,8 @@ _LARGE_CARD_GBPS = 900.0
 # Rated FP32 operations for each byte of bandwidth, which is much the same across a generation.
 _FLOPS_PER_BYTE = (
     (r"GB10|Spark", 110.0),
-    (r"RTX 40\d\d|\bAda\b|\bL40?S?\b", 75.0),
+    (r"Apple M5\b", 100.0),  # with the matrix units that each of its cores has
+    (r"RTX 40\d\d|\bAda\b|\bL40?S?\b|\bRX 90\d0|\bR9700\b", 75.0),
     (r"RTX 50[5-9]0|RTX PRO|Blackwell", 57.0),
     (r"Radeon.* (80\d0S|\d{3}M)\b|Strix", 58.0),
     (r"RTX 20\d\d|GTX|Tesla|Quadro|\bMI\d0\b|Apple M1\b|\bRX ([45]\d0|5\d00)\b|Vega", 26.0),

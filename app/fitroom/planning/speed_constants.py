@@ -15,6 +15,7 @@ class Constants:
     kv_efficiency: float  # of that again, when reading the KV cache
     layer_us: float  # launching one layer's kernels on a GPU
     metal_layer_us: float
+    rocm_layer_us: float
     expert_layer_factor: float  # a mixture's layer has more of them
     old_build_factor: float  # so has every layer in a build from before MTP
     handover_us: float  # from the GPU to the processor and back, for one layer's experts
@@ -26,8 +27,9 @@ class Constants:
     kv_unpack_flops: float  # the same for each value of a quantised KV cache, under CUDA
     link_efficiency: float  # of PCIe's rated speed
     copy_efficiency: float  # of RAM's rated bandwidth, for uploads that are not page-locked
-    hit_exponent: float  # the expert cache's hit rate is its share of the experts to this power
-    cpu_share_lag: float  # how much that exponent grows when the processor takes every miss
+    miss_halving_tokens: float  # a cache that holds the experts of so many tokens halves misses
+    draft_crowding: float  # the tokens' worth of a small cache that each drafted token wastes
+    cpu_share_lag: float  # how much more the cache needs when the processor takes every miss
     experts_in_use: float  # the share that a long prompt needs at all
     tile_tokens: float  # idle places in an expert's last tile of a micro-batch
     activation_passes: float  # over a mixture's widest activations, in each layer
@@ -35,28 +37,30 @@ class Constants:
 
 
 FITTED = Constants(
-    cuda_efficiency=0.9,
-    other_efficiency=0.842,
-    ram_efficiency=0.635,
-    laptop_factor=0.752,
-    kv_efficiency=0.667,
-    layer_us=48.2,
-    metal_layer_us=140,
-    expert_layer_factor=1.63,
-    old_build_factor=1.64,
-    handover_us=112,
-    cuda_weight_flops=18.8,
-    other_weight_flops=25.4,
-    gpu_verify_share=0.357,
-    metal_verify_share=0.746,
-    cpu_verify_share=0.391,
-    kv_unpack_flops=28.3,
-    link_efficiency=0.79,
-    copy_efficiency=0.215,
-    hit_exponent=0.16,
-    cpu_share_lag=1.25,
-    experts_in_use=0.862,
-    tile_tokens=51.3,
-    activation_passes=11.4,
-    without_matrix_units=0.384,
+    cuda_efficiency=0.904,
+    other_efficiency=0.848,
+    ram_efficiency=0.614,
+    laptop_factor=0.708,
+    kv_efficiency=0.664,
+    layer_us=47.1,
+    metal_layer_us=112,
+    rocm_layer_us=77.1,
+    expert_layer_factor=1.65,
+    old_build_factor=1.66,
+    handover_us=81.8,
+    cuda_weight_flops=19.1,
+    other_weight_flops=26.4,
+    gpu_verify_share=0.34,
+    metal_verify_share=0.754,
+    cpu_verify_share=0.382,
+    kv_unpack_flops=26.4,
+    link_efficiency=0.826,
+    copy_efficiency=0.241,
+    miss_halving_tokens=2.72,
+    draft_crowding=0.848,
+    cpu_share_lag=1.85,
+    experts_in_use=0.872,
+    tile_tokens=47.1,
+    activation_passes=10.9,
+    without_matrix_units=0.392,
 )

@@ -13,7 +13,7 @@ from fitroom.core.machine import Cpu, Gpu, Machine
 from fitroom.core.options import LaunchOptions
 from fitroom.core.shape import Layer, Shape, Tensor
 from fitroom.hardware.bandwidth import READ_SHARE_OF_PEAK
-from fitroom.planning.decode import decode_time
+from fitroom.planning.decode import DecodeModel
 from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs
 from fitroom.planning.loading import READ_MODES, Residence
 from fitroom.planning.planner import inputs_for, plan
@@ -110,7 +110,7 @@ class Row:
     prompt_tokens: int
 
     def decode(self, constants):
-        found = decode_time(self.inputs, self.settings, self.layout, self.residence, constants)
+        found = DecodeModel(self.inputs, constants).time(self.settings, self.layout, self.residence)
         return 1 / found.seconds
 
     def prefill(self, constants):

@@ -22,7 +22,7 @@ _PUBLIC_FIELDS = (
     *("verdict", "context", "slots", "mtp_draft", "vision"),
     *("ram_used_mib", "ram_growth_mib", "missing_mib"),
     *("decode_tps", "decode_tps_range", "prefill_tps", "prompt_wait_s", "measured", "approximate"),
-    *("reasons", "warnings"),
+    *("memory_modelled", "reasons", "warnings"),
 )
 # Options with a key of their own, and what stands there when the engine is left to decide.
 _PUBLIC_OPTIONS = {

@@ -65,6 +65,9 @@ class Plan:
     rests_on_guess: bool = False
     # The predicted speed counts on filling the expert cache from page-locked RAM.
     needs_pinning: bool = False
+    # The size of the fastest expert cache that has room with these settings, chosen or not.
+    best_cache_mib: int = field(default=0, compare=False)
+    memory_modelled: bool = True  # False where the verdict counts little more than the weights.
     approximate: bool = False  # planned without the file's header
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -94,6 +97,8 @@ EMBEDDING_MODEL = (
 
 def verdict_words(plan: Plan) -> str:
     """Return the plan's verdict as a short phrase for the user."""
+    if plan.verdict.in_memory and not plan.memory_modelled:
+        return "May fit: memory use unknown"
     kind = "RAM" if plan.short_of == "RAM" else "VRAM"
     missing = f"{units.memory(plan.missing_mib)} more {kind}"
     return {

@@ -20,6 +20,7 @@ from fitroom.engines.llama_cpp.calibration import (
 from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags
 from fitroom.engines.snapshot import FreeMemory, Snapshot
 from fitroom.launch.resolve import confirmed_launch, engine_for, plan_launch, resolve_again
+from fitroom.planning.expert_cache import left_free_mib
 from fitroom.storage.workspace import Workspace
 
 _SHORT_OF = {"out_of_gpu_memory": "gpu", "mtp_failed": "gpu", "out_of_ram": "ram"}
@@ -30,7 +31,7 @@ _NOISE_MIB = 128  # what a desktop's use of a card moves by
 _STEP = 0.9  # after an error of our own, plan for this share of what did not fit
 _LEAST_CONTEXT = 4096
 _COSTING_MEMORY = STEP_DOWN["speed"] + STEP_DOWN["room"]
-_TOO_FINE_TO_TELL = ("override_tensor", "tensor_split", "flash_attention")
+_TOO_FINE_TO_TELL = ("override_tensor", "tensor_split", "flash_attention", "draft_ubatch")
 
 
 def step_down(
@@ -209,6 +210,10 @@ def _taken_by_others(launch: Launch, machine: Machine) -> str:
 def _squeezed(machine: Machine, plan: Plan, short_of: str) -> Machine:
     if short_of == "ram":
         free_mib = int(min(machine.ram_free_mib, plan.ram_used_mib) * _STEP)
+        if plan.options.moe_cache_mib:
+            # A split leaves RAM free beside what it uses. Without that, it would lose its whole
+            # cache, where a step towards the static placement is enough.
+            free_mib = min(free_mib + left_free_mib(plan.options.aim), machine.ram_free_mib)
         return replace(machine, ram_free_mib=free_mib)
     used = {device.id: int(device.used_mib * _STEP) for device in plan.devices}
     gpus = (

@@ -11,6 +11,7 @@ from fitroom.planning.inputs import (
     Layout,
     PlanInputs,
     is_recent,
+    mtp_ubatch,
     slices,
     splits_tensors,
 )
@@ -66,8 +67,7 @@ class Accountant:
         self._mtp: Buffers | None = None
         if mtp:
             cache = caches.mtp_cache(inputs, settings)
-            ubatch = options.draft_ubatch
-            self._mtp = Buffers(inputs, cache, ubatch or settings.ubatch, settings.slots)
+            self._mtp = Buffers(inputs, cache, mtp_ubatch(options, settings), settings.slots)
             self._mtp_kv = cache.size_bytes(inputs.sums.draft)
         self.caches_on_gpu = options.kv_offload is not False
         self._fixed: dict[object, Parts] = {}  # the search and then the ledger both ask

@@ -18,6 +18,7 @@ DRAFT_CHANCE = 0.8
 DISK_BYTES_PER_S = 1e9  # page faults on an NVMe drive
 CPU_SHARES = (0.0, 0.5, 0.8, 0.95)  # A share of 1 would freeze the cache.
 _CORE_WEIGHTS_PER_S = {True: 16e9, False: 6e9}  # with and without vector kernels
+_MOST_OF_RAM_PEAK = 0.8  # what even a plain read reaches
 _OVERLAP = 3
 _FRESH_EXPERTS = 0.75  # Neighbouring tokens choose some of the same ones.
 _CPU_LAYER_S = 50e-6
@@ -44,69 +45,104 @@ class _Device(NamedTuple):
     unpack_kv_s: float = 0  # for each value of a quantised KV cache and each query head
 
 
-def decode_time(
-    inputs: PlanInputs,
-    settings: BufferSettings,
-    layout: Layout,
-    residence: Residence,
-    known: Constants = FITTED,
-) -> Decode:
-    """Estimate the time of one written token. A step checks one token and its drafts at once."""
-    sums = inputs.sums
-    drafts = settings.draft_tokens
-    tokens = 1 + drafts
-    depth = min(inputs.options.depth, settings.context)
-    cpu = _processor(inputs, known)
-    gpus = [_gpu(inputs, gpu, known) for gpu in layout.gpus]
+class DecodeModel:
+    """Estimates one model's speed on one machine. It keeps what every layout has in common."""
 
-    def seconds(device: _Device, share: Share, tokens: int = tokens) -> float:
-        window = share.window_values * min(depth, sums.window) * _F16
-        window_s = window / known.kv_efficiency / device.bytes_per_s
-        return _pass_seconds(sums, known, device, share, tokens) + window_s
+    def __init__(self, inputs: PlanInputs, known: Constants = FITTED) -> None:
+        self._inputs = inputs
+        self._known = known
+        self._cpu = _processor(inputs, known)
+        self._gpus: dict[str, _Device] = {}
+        self._experts: dict[tuple[str, int, bool], ExpertTimes] = {}
+        self._tails: dict[tuple[_Device, int, int], float] = {}
 
-    shares = gpu_shares(sums, layout)
-    in_ram = ram_share(sums, layout)
-    if inputs.options.kv_offload is False or attends_in_ram(inputs, settings, layout):
-        whole = sums.running[-1]
-        shares = [share._replace(full_values=0, window_values=0) for share in shares]
-        in_ram = in_ram._replace(full_values=whole.full_values, window_values=whole.window_values)
-    on_gpus = 0.0
-    per_depth = 0.0
-    for gpu, share in zip(gpus, shares, strict=True):
-        on_gpus += seconds(gpu, share)
-        per_depth += _attention_seconds(inputs, settings, known, gpu, share)
-    if len(gpus) > 1 and inputs.options.split_mode == "tensor":
-        on_gpus = on_gpus / len(gpus) + sums.layers * _CARDS_IN_STEP_S
-        per_depth /= len(gpus)
-    on_gpus += _WORKER_ROUND_TRIP_S * sum(map(is_worker, layout.gpus))
+    def time(self, settings: BufferSettings, layout: Layout, residence: Residence) -> Decode:
+        """Estimate the time of a written token. A step checks one token and its drafts at once."""
+        inputs = self._inputs
+        known = self._known
+        sums = inputs.sums
+        drafts = settings.draft_tokens
+        tokens = 1 + drafts
+        depth = min(inputs.options.depth, settings.context)
+        gpus = [self._device(gpu) for gpu in layout.gpus]
+        shares = gpu_shares(sums, layout)
+        in_ram = ram_share(sums, layout)
+        if inputs.options.kv_offload is False or attends_in_ram(inputs, settings, layout):
+            kv = sums.running[-1]
+            shares = [share._replace(full_values=0, window_values=0) for share in shares]
+            in_ram = in_ram._replace(full_values=kv.full_values, window_values=kv.window_values)
 
-    on_cpu = _paging_seconds(sums, in_ram, tokens, residence.paged_mib)
-    handed_over = _layers_handed_over(sums, layout)
-    cpu_share = 0.0
-    if gpus and layout.cache_mib and in_ram.expert_bytes:
-        experts = ExpertTimes(inputs, layout.gpus[0], drafts, residence.page_locked, known)
-        cached_s, cpu_share = experts.cached(in_ram.expert_bytes, handed_over, layout.cache_mib)
-        on_cpu += cached_s
-        in_ram = in_ram._replace(expert_bytes=0)
-    elif gpus:
-        on_cpu += handed_over * known.handover_us * 1e-6
-    cpu_per_depth = _attention_seconds(inputs, settings, known, cpu, in_ram)
-    on_cpu += seconds(cpu, in_ram) + cpu_per_depth * depth
+        on_gpus = 0.0
+        per_depth = 0.0
+        for gpu, share in zip(gpus, shares, strict=True):
+            on_gpus += self._seconds(gpu, share, tokens, depth)
+            per_depth += _attention_seconds(inputs, settings, known, gpu, share)
+        if len(gpus) > 1 and inputs.options.split_mode == "tensor":
+            on_gpus = on_gpus / len(gpus) + sums.layers * _CARDS_IN_STEP_S
+            per_depth /= len(gpus)
+        if inputs.options.rpc:
+            on_gpus += _WORKER_ROUND_TRIP_S * sum(map(is_worker, layout.gpus))
 
-    last = gpus[-1] if gpus else cpu
-    tail = seconds(last, sums.output)
-    if drafts:  # Each draft runs the MTP block and the output matrix.
-        own_output = sums.draft_output_bytes / max(sums.output.dense_bytes, 1) or 1
-        tail += drafts * (seconds(last, sums.draft, 1) + own_output * seconds(last, sums.output, 1))
+        on_cpu = _paging_seconds(sums, in_ram, tokens, residence.paged_mib)
+        handed_over = _layers_handed_over(sums, layout)
+        cpu_share = 0.0
+        if gpus and layout.cache_mib and in_ram.expert_bytes:
+            experts = self.experts(layout.gpus[0], drafts, residence.page_locked)
+            cached_s, cpu_share = experts.cached(in_ram.expert_bytes, handed_over, layout.cache_mib)
+            on_cpu += cached_s
+            in_ram = in_ram._replace(expert_bytes=0)
+        elif gpus:
+            on_cpu += handed_over * known.handover_us * 1e-6
+        cpu_per_depth = 0.0
+        if any(in_ram):
+            cpu_per_depth = _attention_seconds(inputs, settings, known, self._cpu, in_ram)
+            on_cpu += self._seconds(self._cpu, in_ram, tokens, depth) + cpu_per_depth * depth
+
+        last = gpus[-1] if gpus else self._cpu
         per_depth += drafts * sums.draft.full_values * _F16 / known.kv_efficiency / last.bytes_per_s
-    step = on_gpus + per_depth * depth + on_cpu + tail
-    written = written_per_step(drafts)
-    return Decode(
-        seconds=max(step, 1e-4) / written,
-        processor_share=on_cpu / step if gpus and step else 1.0,
-        seconds_per_depth=(per_depth + cpu_per_depth) / written,
-        cache_cpu_share=cpu_share,
-    )
+        step = on_gpus + per_depth * depth + on_cpu + self._tail_seconds(last, drafts, depth)
+        written = written_per_step(drafts)
+        return Decode(
+            seconds=max(step, 1e-4) / written,
+            processor_share=on_cpu / step if gpus and step else 1.0,
+            seconds_per_depth=(per_depth + cpu_per_depth) / written,
+            cache_cpu_share=cpu_share,
+        )
+
+    def experts(self, gpu: Gpu, drafts: int, page_locked: bool) -> "ExpertTimes":
+        """Return the times of experts on this card, or behind its cache."""
+        key = (gpu.id, drafts, page_locked)
+        if key not in self._experts:
+            upload = upload_bytes_per_s(self._inputs, gpu, page_locked, self._known)
+            card = self._device(gpu)
+            times = ExpertTimes(self._inputs, self._known, card, self._cpu, upload, drafts)
+            self._experts[key] = times
+        return self._experts[key]
+
+    def _device(self, gpu: Gpu) -> _Device:
+        if gpu.id not in self._gpus:
+            self._gpus[gpu.id] = _gpu(self._inputs, gpu, self._known)
+        return self._gpus[gpu.id]
+
+    def _seconds(self, device: _Device, share: Share, tokens: int, depth: int) -> float:
+        sums = self._inputs.sums
+        seconds = _pass_seconds(sums, self._known, device, share, tokens)
+        if share.window_values:
+            window_bytes = share.window_values * min(depth, sums.window) * _F16
+            seconds += window_bytes / self._known.kv_efficiency / device.bytes_per_s
+        return seconds
+
+    def _tail_seconds(self, device: _Device, drafts: int, depth: int) -> float:
+        """The output matrix ends a step, and each draft runs it again after MTP's block."""
+        key = (device, drafts, depth)
+        if key not in self._tails:
+            sums = self._inputs.sums
+            own_output = sums.draft_output_bytes / max(sums.output.dense_bytes, 1) or 1
+            draft_s = self._seconds(device, sums.draft, 1, depth)
+            draft_s += own_output * self._seconds(device, sums.output, 1, depth)
+            output_s = self._seconds(device, sums.output, 1 + drafts, depth)
+            self._tails[key] = output_s + drafts * draft_s
+        return self._tails[key]
 
 
 def written_per_step(drafts: int) -> float:
@@ -129,7 +165,7 @@ def hit_rate(sums: Sums, cached: float, cpu_share: float, drafts: int, known: Co
     if drafts and tokens_held:  # Drafted tokens crowd a small cache, and hardly touch a large one.
         tokens_held *= tokens_held / (tokens_held + known.draft_crowding * drafts)
     # A miss that the processor computes never enters the cache, which then lags behind the text.
-    halving = known.miss_halving_tokens * (1 + known.cpu_share_lag * cpu_share**2)
+    halving = known.miss_halving_tokens * (1 + known.cpu_share_lag * cpu_share * cpu_share)
     return 1 - (1 - cached) / (1 + tokens_held / halving)
 
 
@@ -139,23 +175,23 @@ class ExpertTimes:
     def __init__(
         self,
         inputs: PlanInputs,
-        gpu: Gpu,
+        known: Constants,
+        card: _Device,
+        processor: _Device,
+        upload_bytes_per_s: float,
         drafts: int,
-        page_locked: bool,
-        known: Constants = FITTED,
     ) -> None:
         sums = inputs.sums
         tokens = 1 + drafts
         self._sums = sums
         self._known = known
         self._drafts = drafts
-        card = _gpu(inputs, gpu, known)
-        processor = _processor(inputs, known)
         touched = experts_touched(sums, tokens)
-        # These three are for each byte of all the experts, used or not.
+        # These four are for each byte of all the experts, used or not.
         self._card_s = _pass_seconds(sums, known, card, _BYTE_OF_EXPERTS, tokens)
         self._processor_s = _pass_seconds(sums, known, processor, _BYTE_OF_EXPERTS, tokens)
-        self._upload_s = touched / upload_bytes_per_s(inputs, gpu, page_locked, known)
+        self._upload_s = touched / upload_bytes_per_s
+        self._ram_s = touched / (ram_gbps(inputs.machine) * 1e9 * _MOST_OF_RAM_PEAK)
         # What neighbouring tokens share is a hit already, so each drafted one adds its own misses.
         self._requests_per_expert = sums.expert_share * tokens / touched
         self._cpu_shares: tuple[float, ...] = (0.0,)
@@ -164,11 +200,11 @@ class ExpertTimes:
         elif inputs.capabilities.offers("--moe-cache-cpu-share"):
             self._cpu_shares = CPU_SHARES
 
-    def on_card(self, size_bytes: int) -> float:
+    def on_card(self, size_bytes: float) -> float:
         """Return the seconds for experts that are placed on the card."""
         return size_bytes * self._card_s
 
-    def cached(self, size_bytes: int, layers: float, cache_mib: float) -> tuple[float, float]:
+    def cached(self, size_bytes: float, layers: float, cache_mib: float) -> tuple[float, float]:
         """Return the seconds for experts behind the cache, and the CPU share that is quickest."""
         cached = min(cache_mib * MIB / size_bytes, 1)
         handover_s = layers * self._known.handover_us * 1e-6
@@ -178,10 +214,12 @@ class ExpertTimes:
             missed = min((1 - hits) * self._requests_per_expert, 1)
             computed = missed * cpu_share
             card_s = (missed - computed) * self._upload_s + (1 - computed) * self._card_s
-            working_s = size_bytes * _overlapped(card_s, computed * self._processor_s)
+            working_s = _overlapped(card_s, computed * self._processor_s)
+            # Uploads and the processor work at once, but they read the same RAM.
+            working_s = max(working_s, missed * self._ram_s)
             # Without a share, the processor learns which experts were chosen and answers nothing.
             waiting_s = handover_s if cpu_share else handover_s / 2
-            times.append((working_s + waiting_s, cpu_share))
+            times.append((size_bytes * working_s + waiting_s, cpu_share))
         return min(times)
 
 

@@ -6,18 +6,23 @@ from fitroom.core import units
 from fitroom.core.machine import Gpu, gpu_names
 from fitroom.core.options import Aim
 from fitroom.core.plan import Plan, Verdict
+from fitroom.planning.accountant import Accountant
 from fitroom.planning.caches import kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, usable_gpus
 from fitroom.planning.drafting import draft_gpu
-from fitroom.planning.expert_cache import is_proven_on, is_ruled_out_by_placement, ram_obstacle
-from fitroom.planning.inputs import PlanInputs
+from fitroom.planning.expert_cache import Splits, is_proven_on, is_ruled_out_by_placement
+from fitroom.planning.inputs import UBATCH, PlanInputs, mtp_ubatch
 from fitroom.planning.link import link_of
-from fitroom.planning.loading import residence_of
-from fitroom.planning.prefill import prefill_seconds
+from fitroom.planning.loading import (
+    READ_MODES,
+    is_too_large_to_lock,
+    page_lock_limit_mib,
+)
 from fitroom.planning.ram_use import RamUse
-from fitroom.planning.search import DRAFT_TOKENS, UBATCH, Candidate, PlanSearch
+from fitroom.planning.search import DRAFT_TOKENS, PlanSearch
 from fitroom.planning.sums import CPU
 from fitroom.planning.supported import kv_obstacle, mtp_obstacle
+from fitroom.planning.turn import Candidate
 
 _AS_MEASURED = "as it was measured here: nothing else is known to be clearly faster"
 
@@ -33,6 +38,7 @@ def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> t
         _context(search, plan),
         _kv(search, chosen),
         _ubatch(search, chosen),
+        *_mtp_ubatch(inputs, chosen),
         *_threads(inputs, chosen),
         _load_mode(inputs, chosen, ram),
         *_repack(inputs),
@@ -58,6 +64,7 @@ def _placement(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> str:
     moved = [_in_ram(inputs, chosen, plan)] if layout.ram_layers or layout.experts_in_ram else []
     held = " and ".join(asked + moved)
     if chosen.settings.expert_cache:
+        held += "" if options.n_cpu_moe is None else ", as asked"
         return f"RAM holds {held}, and {where} holds the rest and a cache of the most used ones."
     if moved and options.n_cpu_moe is None and not inputs.sums.ram_layers(options.gpu_layers):
         return f"RAM holds {held}, so that the rest fits on {where}."
@@ -126,18 +133,17 @@ def _mtp(search: PlanSearch, chosen: Candidate) -> str:
     choice = f"MTP drafts {units.count(drafts, 'token')} ahead" if drafts else "MTP is off"
     if inputs.options.mtp is not None:
         return f"{choice}, as asked."
-    if drafts and not chosen.seen:
-        return _should_gain(choice, search.gains["draft_tokens"], 1)
     other = search.evaluate(chosen.settings._replace(draft_tokens=0 if drafts else DRAFT_TOKENS))
     if chosen.seen and other.seen:
-        return f"{choice}: {_both_measured(*((chosen, other) if drafts else (other, chosen)))}."
+        both = _both_measured(chosen, other) if drafts else _both_measured(other, chosen)
+        return f"{choice}: {both}."
     if drafts != search.best_by_estimates.settings.draft_tokens:
         return f"{choice}, {_AS_MEASURED}."
     if drafts:
         return _should_gain(choice, chosen.decode_tps, other.decode_tps)
     if other.ledger.verdict is Verdict.SPLIT and chosen.ledger.verdict is Verdict.GPU:
         return "MTP is off: the memory that it takes would push part of the model off the GPU."
-    if not other.ledger.verdict.in_memory or search.crowds(other):
+    if not other.ledger.verdict.in_memory or search.cost(other).crowds_card:
         return "MTP is off: there is no memory to spare for it."
     return "MTP is off: here it would gain very little speed, or lose some."
 
@@ -155,14 +161,14 @@ def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
     elif search.cache_card and layout.gpus and layout.experts_in_ram:
         yield f"The expert cache is off: {_why_no_cache(search, chosen, search.cache_card)}."
     elif layout.gpus and layout.experts_in_ram and is_ruled_out_by_placement(search.inputs):
-        yield "The expert cache is off: it is tried only if you leave the placement automatic."
+        yield "The expert cache is off: it is not tried beside GPU layers or shares that you set."
 
 
 def _why_cache(search: PlanSearch, chosen: Candidate) -> str:
+    static = search.static(chosen.settings)
     if chosen.seen:
-        static = search.evaluate(chosen.settings._replace(expert_cache=False))
         return f": {_both_measured(chosen, static)}" if static.seen else f", {_AS_MEASURED}"
-    gain = _gain(search.gains.get("expert_cache", 1), 1)
+    gain = _gain(chosen.decode_tps, static.decode_tps)
     return f", which should make answers about {gain} faster once it has warmed up"
 
 
@@ -170,12 +176,15 @@ def _why_no_cache(search: PlanSearch, chosen: Candidate, gpu: Gpu) -> str:
     inputs = search.inputs
     if inputs.sums.key in inputs.calibration.cache_refused:
         return "it failed or was slower with this model on this computer"
-    cached = search.with_cache(chosen.settings)
+    cached = search.cached(chosen.settings)
     if not cached:
-        return "the card has too little room for one"
-    obstacle = ram_obstacle(inputs, cached.ledger)
-    if obstacle:
-        return obstacle
+        missing_mib = Splits(Accountant(inputs, chosen.settings), gpu).missing_ram_mib()
+        if missing_mib:
+            missing = units.memory(missing_mib)
+            return f"it keeps more experts in RAM, and the smallest needs {missing} more to be free"
+        if inputs.options.load_mode in READ_MODES and inputs.machine.system == "windows":
+            return "it has too little room on the card, or in the RAM that Windows can pin"
+        return "the card has too little room for one, and a small one loses speed"
     if cached.seen:
         return _both_measured(cached, chosen) if chosen.seen else "it was measured to gain nothing"
     if not is_proven_on(gpu):
@@ -239,7 +248,7 @@ def _kv(search: PlanSearch, chosen: Candidate) -> str:
             "The KV cache keeps full precision (f16), because less would gain little or be slower."
         )
     full = search.evaluate(chosen.settings._replace(kv="f16"))
-    fits = full.ledger.verdict.in_memory and not search.crowds(full)
+    fits = full.ledger.verdict.in_memory and not search.cost(full).crowds_card
     if not fits or full.ledger.verdict is not chosen.ledger.verdict:
         effect = "leaves room for the model"
     else:
@@ -257,12 +266,19 @@ def _ubatch(search: PlanSearch, chosen: Candidate) -> str:
         return f"{start}, because the batch is no larger."
     if chosen.settings.ubatch == UBATCH:
         return f"{start}, which keeps the compute buffer small."
-    inputs = search.inputs
-    small = chosen.settings._replace(ubatch=UBATCH)
-    residence = residence_of(inputs, chosen.layout, chosen.ledger)
-    small_s = prefill_seconds(inputs, small, chosen.layout, residence, inputs.options.depth)
-    gain = _gain(chosen.prefill_tps, chosen.factors.prefill / small_s)
-    return f"{start}, about {gain} faster, because weights in RAM travel to the GPU less often."
+    small = search.turns.with_ubatch(chosen, UBATCH)
+    gain = _gain(chosen.prefill_tps, small.prefill_tps)
+    cause = "each expert gets more tokens at once"
+    if chosen.layout.uses_ram:
+        cause = "weights in RAM travel to the GPU less often"
+    return f"{start}, about {gain} faster, because {cause}."
+
+
+def _mtp_ubatch(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
+    ubatch = mtp_ubatch(inputs.options, chosen.settings)
+    is_ours = chosen.settings.draft_tokens and not inputs.options.draft_ubatch
+    if is_ours and ubatch < chosen.settings.ubatch:
+        yield f"MTP reads them {ubatch} at a time, which leaves more room on the GPU."
 
 
 def _threads(inputs: PlanInputs, chosen: Candidate) -> Iterator[str]:
@@ -278,6 +294,9 @@ def _load_mode(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> str:
         return "The file is read and not mapped, so RAM holds only the weights that run from it."
     if inputs.calibration.pinning_fails and chosen.layout.gpus and chosen.layout.uses_ram:
         return "The file is mapped, because this computer has failed to pin that much RAM."
+    if is_too_large_to_lock(inputs, chosen.layout, chosen.ledger):
+        limit = units.memory(round(page_lock_limit_mib(inputs.machine)))
+        return f"The file is mapped, because Windows may refuse to pin more than {limit} of RAM."
     if chosen.layout.uses_ram and not ram.roomy and inputs.options.repack is None:
         return "RAM is tight, so the file is mapped: its pages can be dropped instead of swapped."
     return "The file is mapped, which is the quickest way to load it."

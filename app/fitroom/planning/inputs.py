@@ -12,6 +12,7 @@ from fitroom.core.options import LaunchOptions
 from fitroom.core.shape import Shape
 from fitroom.planning.sums import CPU, Share, Sums
 
+UBATCH = 512  # the engine's own, and the plainest
 RESERVE_MIB = 512
 WINDOWS_RESERVE_MIB = 1024  # an overfull card gives no error there, and just runs slowly
 
@@ -45,7 +46,9 @@ class PlanInputs:
     @cached_property
     def experts_user_placed(self) -> bool:
         """To ask for every layer on the GPU, as `-ngl 99` does, still leaves the experts to us."""
-        return places_experts(self.options, self.sums) or bool(self.required_gpus)
+        if self.options.n_cpu_moe is not None:
+            return True
+        return places_layers(self.options, self.sums) or bool(self.required_gpus)
 
     @cached_property
     def required_gpus(self) -> set[str]:
@@ -67,6 +70,7 @@ class BufferSettings(NamedTuple):
     draft_tokens: int
     outputs: int = 0  # tokens that get logits at once, where that is not the server's own number
     expert_cache: bool = False  # the planner's own: in all the room that a card has to spare
+    most_draft_ubatch: int = 0  # the planner's limit on MTP's own micro-batch, if it sets one
 
 
 class Layout(NamedTuple):
@@ -100,9 +104,15 @@ class Placement(NamedTuple):
     layout: Layout
 
 
-def places_experts(options: LaunchOptions, sums: Sums) -> bool:
-    given = (options.n_cpu_moe, options.tensor_split)
-    return given != (None, None) or sums.ram_layers(options.gpu_layers) > 0
+def places_layers(options: LaunchOptions, sums: Sums) -> bool:
+    """Return whether the options put whole layers in RAM, or deal them out to the GPUs."""
+    return options.tensor_split is not None or sums.ram_layers(options.gpu_layers) > 0
+
+
+def mtp_ubatch(options: LaunchOptions, settings: BufferSettings) -> int:
+    """Return the micro-batch of MTP's block, whose compute buffer grows with it."""
+    limit = settings.most_draft_ubatch or settings.ubatch
+    return options.draft_ubatch or min(settings.ubatch, limit)
 
 
 def processor_only(sums: Sums) -> Layout:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from fitroom.core.calibration import Observation
@@ -32,20 +33,24 @@ def design_of(shape: Shape) -> str:
 
 
 def settings_key(
-    inputs: PlanInputs, settings: BufferSettings, layout: Layout, cpu_share: float, drift: int = 0
+    inputs: PlanInputs,
+    settings: BufferSettings,
+    layout: Layout,
+    cpu_share: float,
+    more_layers: int = 0,
+    more_cache: int = 0,
 ) -> str:
-    """`drift` names the launch that has so many steps less on the card: of experts, or of cache."""
+    """Name a launch, or its neighbour with more layers of experts in RAM or more steps of cache."""
     options = inputs.options
     sums = inputs.sums
-    cache_steps = math.ceil(layout.cache_mib / _CACHE_STEP_MIB)
-    if settings.expert_cache:
-        cache_steps = cache_steps - drift
-        drift = 0
-    moved_layers = layout.experts_in_ram * sums.layers // max(len(sums.expert_names), 1) + drift
+    cache_steps = math.ceil(layout.cache_mib / _CACHE_STEP_MIB) + more_cache
+    moved_layers = layout.experts_in_ram * sums.layers // max(len(sums.expert_names), 1)
+    moved_layers += more_layers
     advanced = [(key, v) for key in _ADVANCED if (v := getattr(options, key)) not in (None, ())]
     advanced += [(_CPU_SHARE, cpu_share)] if cpu_share else []
     return digest(
-        settings[:-1],  # whether we or the user chose the cache, it is the same launch
+        # Whoever chose the cache, and whatever MTP's micro-batch is, it is the same launch.
+        settings[:6],
         [gpu.id for gpu in layout.gpus],
         (layout.ram_layers, moved_layers, inputs.threads, options.depth // _DEPTH_STEP),
         (cache_steps * _CACHE_STEP_MIB, options.split_mode or "layer", options.mtp_p_min or 0.0),
@@ -81,8 +86,12 @@ class Experience:
             return None
         # Free memory drifts between a measurement and the next look at it, and experts with it.
         may_drift = layout.gpus and layout.experts_in_ram and not self._inputs.experts_user_placed
-        drifts = (0, -1, 1) if may_drift else (0,)
-        keys = (settings_key(self._inputs, settings, layout, cpu_share, drift) for drift in drifts)
+        layers = (0, -1, 1) if may_drift else (0,)
+        steps = (0, -1, 1) if settings.expert_cache else (0,)
+        keys = (
+            settings_key(self._inputs, settings, layout, cpu_share, more_layers, more_cache)
+            for more_layers, more_cache in product(layers, steps)
+        )
         return next((seen for key in keys for seen in self.own if seen.settings_key == key), None)
 
     def factors(self, processor_share: float, mtp: bool, expert_cache: bool) -> Factors:

@@ -1,15 +1,20 @@
 """How the weights get into RAM: mapped from the file, or read into memory that is page-locked."""
 
+import math
 from typing import NamedTuple
 
+from fitroom.core.machine import Machine
 from fitroom.core.units import MIB
-from fitroom.planning.devices import keeps_upload_buffer
+from fitroom.planning.devices import is_worker, keeps_upload_buffer
 from fitroom.planning.inputs import Layout, PlanInputs
-from fitroom.planning.ledger import WEIGHTS, Ledger
+from fitroom.planning.ledger import COMPUTE, MTP, WEIGHTS, Ledger
 
 READ_MODES = ("none", "mlock", "dio")
-_HEADROOM_MIB = 1024  # for whatever else the user opens
-_PAGE_LOCKED_SHARE_ON_WINDOWS = 0.5  # of the RAM. Past that, the engine falls back to plain memory.
+HEADROOM_MIB = 1024  # for whatever else the user opens
+# Windows lets all programs together page-lock half of the RAM. Of 32 GiB, one report got about 15,
+# and another sometimes failed at 14.6. Current engines do not say that a part was refused, and a
+# refusal can make later allocations fail, so a plan stays well below: at 14 GiB of 32.
+_PAGE_LOCKED_SHARE_ON_WINDOWS = 7 / 16
 
 
 class Residence(NamedTuple):
@@ -20,11 +25,34 @@ class Residence(NamedTuple):
 
 
 def ram_left_mib(inputs: PlanInputs, ledger: Ledger) -> int:
-    return ledger.spare_ram_mib - _HEADROOM_MIB - inputs.calibration.margin_mib
+    """Return the RAM that a launch leaves for its own growth. It is negative if RAM is tight."""
+    return ledger.spare_ram_mib - HEADROOM_MIB - inputs.calibration.margin_mib
+
+
+def page_lock_limit_mib(machine: Machine) -> float:
+    """Return the most RAM that a plan may page-lock."""
+    if machine.system != "windows":
+        return math.inf
+    return machine.ram_mib * _PAGE_LOCKED_SHARE_ON_WINDOWS
+
+
+def page_locked_mib(layout: Layout, ledger: Ledger) -> float:
+    """Return the RAM that the engine page-locks for its GPUs if it reads the file."""
+    if all(map(is_worker, layout.gpus)):
+        return 0
+    return (ledger.ram[WEIGHTS] + ledger.ram[COMPUTE] + ledger.ram.get(MTP, 0)) / MIB
+
+
+def is_too_large_to_lock(inputs: PlanInputs, layout: Layout, ledger: Ledger) -> bool:
+    """Return whether reading the file would page-lock more RAM than is safe."""
+    return page_locked_mib(layout, ledger) > page_lock_limit_mib(inputs.machine)
 
 
 def load_mode(inputs: PlanInputs, layout: Layout, ledger: Ledger) -> str:
-    """Mapping drags the whole file through RAM, but its pages can be dropped and not swapped."""
+    """Return the user's load mode, or choose one.
+
+    Mapping drags the whole file through RAM, but its pages can be dropped and not swapped.
+    """
     if inputs.options.load_mode:
         return inputs.options.load_mode
     if layout.pins_mapping and ledger.verdict.in_memory:
@@ -32,6 +60,8 @@ def load_mode(inputs: PlanInputs, layout: Layout, ledger: Ledger) -> str:
     if ram_left_mib(inputs, ledger) < 0 or not inputs.shape.modelled:
         return "mmap"
     if inputs.calibration.pinning_fails and layout.gpus and layout.uses_ram:
+        return "mmap"
+    if is_too_large_to_lock(inputs, layout, ledger):
         return "mmap"
     if any(map(keeps_upload_buffer, layout.gpus)):
         return "none"
@@ -41,9 +71,7 @@ def load_mode(inputs: PlanInputs, layout: Layout, ledger: Ledger) -> str:
 
 
 def residence_of(inputs: PlanInputs, layout: Layout, ledger: Ledger) -> Residence:
-    machine = inputs.machine
-    most_mib = machine.ram_mib * (
-        _PAGE_LOCKED_SHARE_ON_WINDOWS if machine.system == "windows" else 1
-    )
-    read = load_mode(inputs, layout, ledger) in READ_MODES
-    return Residence(read and ledger.ram[WEIGHTS] <= most_mib * MIB, max(-ledger.spare_ram_mib, 0))
+    """Return whether the weights in RAM are page-locked, and how much of them is on the disk."""
+    is_read = load_mode(inputs, layout, ledger) in READ_MODES
+    page_locked = is_read and not is_too_large_to_lock(inputs, layout, ledger)
+    return Residence(page_locked, paged_mib=max(-ledger.spare_ram_mib, 0))

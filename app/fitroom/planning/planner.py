@@ -17,15 +17,15 @@ from fitroom.planning import explain
 from fitroom.planning.caches import is_quantised, kv_types
 from fitroom.planning.devices import NO_GPU, is_worker, known_gbps, with_ids
 from fitroom.planning.drafting import draft_gpu, speculation_of
-from fitroom.planning.inputs import Placement, PlanInputs, slices, splits_tensors
+from fitroom.planning.inputs import Placement, PlanInputs, mtp_ubatch, slices, splits_tensors
 from fitroom.planning.ledger import COMPUTE, WEIGHTS, Parts, total_mib
-from fitroom.planning.loading import residence_of
 from fitroom.planning.overrides import sums_with_overrides
 from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.ram_use import RamUse, ram_use
-from fitroom.planning.search import CONTEXTS, Candidate, PlanSearch
+from fitroom.planning.search import CONTEXTS, PlanSearch
 from fitroom.planning.sums import sums_of
 from fitroom.planning.supported import supported_options
+from fitroom.planning.turn import Candidate
 from fitroom.planning.warnings import warnings_of
 
 OFFICIAL_BUILD = Capabilities()
@@ -68,13 +68,16 @@ def plan(
     capabilities: Capabilities = OFFICIAL_BUILD,
     calibration: Calibration = UNCALIBRATED,
 ) -> Plan:
+    """Choose every setting that the options leave open, and predict the memory and the speeds."""
     inputs, dropped = inputs_for(machine, shape, options, capabilities, calibration)
     search = PlanSearch(inputs)
     chosen = search.best()
     ram = ram_use(inputs, chosen)
     made = _with_speeds(_memory_plan(inputs, chosen, ram), inputs, chosen.as_measured())
+    split = search.cached(chosen.settings) if chosen.layout.uses_ram else None
     return replace(
         made,
+        best_cache_mib=split.layout.cache_mib if split else 0,
         rests_on_guess=chosen.settings.expert_cache and not search.experience.of_the_cache,
         reasons=explain.reasons(search, chosen, made, ram),
         warnings=dropped + warnings_of(inputs, chosen, made, ram),
@@ -88,7 +91,9 @@ def longest_context(
     capabilities: Capabilities = OFFICIAL_BUILD,
     calibration: Calibration = UNCALIBRATED,
 ) -> int:
-    """The longest context that stays in memory, GPUs and RAM together; 0 if none does."""
+    """Return the longest context that stays in memory, or 0 if none does or we cannot tell."""
+    if not shape.modelled:
+        return 0
     inputs, _ = inputs_for(
         machine, shape, replace(options, context=None), capabilities, calibration
     )
@@ -106,6 +111,7 @@ def _memory_plan(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> Plan:
     # Our own ignorance is no reason to refuse a model.
     guessed_no = ledger.verdict is Verdict.NO and _guessing(inputs)
     options = _decided(inputs, chosen, ram)
+    draft = inputs.shape.draft if options.draft_model else None
     return Plan(
         verdict=Verdict.DISK if guessed_no else ledger.verdict,
         options=options,
@@ -118,6 +124,7 @@ def _memory_plan(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> Plan:
         missing_mib=ledger.missing_mib,
         short_of=gpu_label(ledger.overfull, inputs.machine) if ledger.overfull else "RAM",
         approximate=inputs.shape.approximate,
+        memory_modelled=inputs.shape.modelled and (draft is None or draft.modelled),
         detail=Placement(chosen.settings, chosen.layout),
     )
 
@@ -142,6 +149,9 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
     shares_misses = layout.cache_mib and inputs.capabilities.offers("--moe-cache-cpu-share")
     drafts_on = draft_gpu(inputs, layout)
     no_local_gpu = all(map(is_worker, layout.gpus))
+    draft_ubatch = options.draft_ubatch
+    if settings.draft_tokens and mtp_ubatch(options, settings) < settings.ubatch:
+        draft_ubatch = mtp_ubatch(options, settings)
     return replace(
         options,
         context=settings.context,
@@ -168,6 +178,7 @@ def _decided(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> LaunchOption
         repack=ram.repack,
         cache_ram_mib=ram.cache_mib,
         checkpoints=ram.checkpoints,
+        draft_ubatch=draft_ubatch,
         draft_devices=(drafts_on.id if drafts_on else NO_GPU,) if options.draft_model else (),
         draft_gpu_layers=(options.draft_gpu_layers or ALL_LAYERS) if drafts_on else None,
         projector_offload=False if options.vision and no_local_gpu else options.projector_offload,
@@ -230,11 +241,10 @@ def _with_speeds(made: Plan, inputs: PlanInputs, chosen: Candidate) -> Plan:
         low = min(low, seen.decode_tps_range[0])
         high = max(high, seen.decode_tps_range[1])
     # Attention makes the later part of a long prompt slower than its start.
-    residence = residence_of(inputs, layout, chosen.ledger)
-    start, midway = (
-        prefill_seconds(inputs, settings, layout, residence, depth)
-        for depth in (inputs.options.depth, inputs.options.depth + LONG_PROMPT_TOKENS // 2)
-    )
+    residence = chosen.residence
+    depth = inputs.options.depth
+    start = prefill_seconds(inputs, settings, layout, residence, depth)
+    midway = prefill_seconds(inputs, settings, layout, residence, depth + LONG_PROMPT_TOKENS // 2)
     cache_page_locked = layout.cache_mib > 0 and residence.page_locked
     return replace(
         made,

@@ -5,11 +5,18 @@ from fitroom.core.units import MIB
 from fitroom.planning.caches import attends_in_ram
 from fitroom.planning.decode import DISK_BYTES_PER_S
 from fitroom.planning.devices import flops_per_byte, gpu_gbps, has_matrix_units, is_worker
-from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, gpu_shares, ram_share
+from fitroom.planning.inputs import (
+    BufferSettings,
+    Layout,
+    PlanInputs,
+    gpu_shares,
+    mtp_ubatch,
+    ram_share,
+)
 from fitroom.planning.link import upload_bytes_per_s
 from fitroom.planning.loading import Residence
 from fitroom.planning.speed_constants import FITTED, Constants
-from fitroom.planning.sums import Share
+from fitroom.planning.sums import Share, Sums
 
 # Useful operations for each rated FP32 one. CUDA's matrix units do better than their rating.
 _YIELD = {"cuda": 2.0, "metal": 0.7, "rpc": 0.15}
@@ -28,30 +35,44 @@ def prefill_seconds(
     depth: int,
     known: Constants = FITTED,
 ) -> float:
-    """For each token of a prompt, `depth` tokens into the context."""
+    """Estimate the time for each token of a prompt, `depth` tokens into the context."""
     sums = inputs.sums
-    in_ram = ram_share(inputs.sums, layout)
+    in_ram = ram_share(sums, layout)
     ubatch = settings.ubatch
-    seconds = sum(
-        _on_gpu(inputs, known, gpu, share, ubatch, depth)
-        for gpu, share in zip(layout.gpus, gpu_shares(sums, layout), strict=True)
-    )
+    seconds = 0.0
+    for gpu, share in zip(layout.gpus, gpu_shares(sums, layout), strict=True):
+        seconds += _on_gpu(inputs, known, gpu, share, ubatch, depth)
     cores = min(inputs.threads, max(inputs.machine.cpu.cores, 1))
     cpu_flops = cores * _CORE_FLOPS[inputs.capabilities.vectorised]
     if attends_in_ram(inputs, settings, layout):
         attention = Share(attention_layers=sums.running[-1].attention_layers)
         seconds += _operations(inputs, attention, depth) / cpu_flops
-    touched = 1 - (1 - sums.expert_share) ** (ubatch / _ALIKE_TOKENS)
-    needed_bytes = in_ram.dense_bytes + in_ram.expert_bytes * touched * known.experts_in_use
+    needed_bytes = in_ram.dense_bytes + in_ram.expert_bytes * _experts_needed(sums, ubatch, known)
     helper = next((gpu for gpu in layout.gpus if not is_worker(gpu)), None)
-    if helper and inputs.options.op_offload is not False:  # it fetches them for each micro-batch
+    if helper and inputs.options.op_offload is not False:  # It fetches them for each micro-batch.
         seconds += _on_gpu(inputs, known, helper, in_ram, ubatch, depth)
         upload = upload_bytes_per_s(inputs, helper, residence.page_locked, known)
         seconds += needed_bytes / upload / ubatch
+        if settings.draft_tokens and layout.draft_experts_in_ram:
+            own_ubatch = mtp_ubatch(inputs.options, settings)
+            head_bytes = sums.draft.expert_bytes * _experts_needed(sums, own_ubatch, known)
+            seconds += head_bytes / upload / own_ubatch
     else:
         seconds += _operations(inputs, in_ram, depth) / cpu_flops
     seconds += min(residence.paged_mib * MIB, needed_bytes) / DISK_BYTES_PER_S / ubatch
-    return float(max(seconds, 1e-6) * (_MTP_FACTOR if settings.draft_tokens else 1))
+    return max(seconds, 1e-6) * (_MTP_FACTOR if settings.draft_tokens else 1)
+
+
+def expert_upload_seconds(inputs: PlanInputs, gpu: Gpu, ubatch: int, page_locked: bool) -> float:
+    """Return what each byte of experts in RAM adds to each token of a prompt."""
+    needed = _experts_needed(inputs.sums, ubatch, FITTED)
+    return needed / upload_bytes_per_s(inputs, gpu, page_locked, FITTED) / ubatch
+
+
+def _experts_needed(sums: Sums, ubatch: int, known: Constants) -> float:
+    """Return the share of the experts that one micro-batch uses."""
+    touched = 1 - (1 - sums.expert_share) ** (ubatch / _ALIKE_TOKENS)
+    return float(touched * known.experts_in_use)
 
 
 def _on_gpu(

@@ -8,7 +8,7 @@ from fitroom.core.units import MIB
 from fitroom.planning import caches
 from fitroom.planning.inputs import PlanInputs
 from fitroom.planning.loading import READ_MODES, load_mode, ram_left_mib
-from fitroom.planning.search import Candidate
+from fitroom.planning.turn import Candidate
 
 _MOST_CHECKPOINTS = {Aim.CHAT: 8, Aim.AGENT: 32}
 _LEAST_CHECKPOINTS = 2  # without any, a recurrent model reads the whole chat again at each turn

@@ -12,7 +12,7 @@ from fitroom.core.plan import Plan
 from fitroom.core.shape import Shape
 from fitroom.core.units import MIB
 from fitroom.planning.accountant import Accountant
-from fitroom.planning.decode import decode_time
+from fitroom.planning.decode import DecodeModel
 from fitroom.planning.inputs import (
     BufferSettings,
     Layout,
@@ -61,7 +61,7 @@ def observe(
         return None
     residence = residence_of(inputs, layout, Accountant(inputs, settings).ledger(layout))
     residence = residence._replace(paged_mib=plan.missing_mib if plan.short_of == "RAM" else 0)
-    decode = decode_time(inputs, settings, layout, residence)
+    decode = DecodeModel(inputs).time(settings, layout, residence)
     return Observation(
         model_key=inputs.sums.key,
         design=design_of(shape),

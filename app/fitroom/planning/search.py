@@ -1,168 +1,236 @@
-"""Tries the settings that the options leave open, each in its best layout, and picks one."""
+"""Chooses the settings that the options leave open, each in its best layout.
 
-from collections.abc import Iterator
+Static placements and splits with an expert cache are searched apart, since they favour different
+settings. Each search changes one setting at a time for as long as that lowers the cost of a turn.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain
-from typing import Any, NamedTuple
+from itertools import chain, product
+from typing import Any
 
-from fitroom.core.calibration import Observation
 from fitroom.core.options import Aim
 from fitroom.core.plan import Verdict
+from fitroom.core.units import MIB
 from fitroom.planning import caches
 from fitroom.planning.accountant import Accountant
-from fitroom.planning.decode import Decode, decode_time
 from fitroom.planning.devices import gpu_groups
-from fitroom.planning.expert_cache import cache_card, is_proven_on, place_with_cache, ram_obstacle
-from fitroom.planning.inputs import BufferSettings, Layout, PlanInputs, processor_only
-from fitroom.planning.learning import Experience, Factors
-from fitroom.planning.ledger import Ledger, total_mib
-from fitroom.planning.loading import ram_left_mib, residence_of
+from fitroom.planning.expert_cache import Splits, cache_card, is_proven_on
+from fitroom.planning.inputs import UBATCH, BufferSettings, PlanInputs, processor_only
+from fitroom.planning.loading import is_too_large_to_lock, ram_left_mib
 from fitroom.planning.placement import place_regardless, place_whole, place_with_overflow
-from fitroom.planning.prefill import prefill_seconds
 from fitroom.planning.supported import kv_obstacle, mtp_obstacle
+from fitroom.planning.turn import LARGE_UBATCH, Candidate, TurnModel
 
 CONTEXTS = {Aim.CHAT: 32_768, Aim.AGENT: 131_072}
 LEAST_AGENT_CONTEXT = 65_536
-UBATCH = 512
 DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
+UBATCHES = (UBATCH, 1024, LARGE_UBATCH, 4096)
 _SHORTER_AGENT_CONTEXTS = (98_304, LEAST_AGENT_CONTEXT, 49_152, 32_768)
-_LARGE_UBATCH = 2048
-_LARGEST_UBATCH = 4096
-_MIDDLE_UBATCH = 1024
-# The mean turn: tokens read, and tokens written. Now and then a chat's has a pasted file.
-_TURNS = {Aim.CHAT: (1500, 500), Aim.AGENT: (4000, 400)}
-_LONG_WAIT = 0.2  # for its prompt, over the time of its answer
-_USUAL_FILL = 0.25  # of the context, at that turn
-_WORTHWHILE = 1.02  # what a departure from the plainest settings must gain
-_WORTHWHILE_MTP = 1.06  # more, because prose accepts fewer drafts than we assume
-_WORTHWHILE_CACHE = 1.12  # in the speed of answers, until it has been measured
-_CLEARLY_BETTER = 1.15  # what an estimate must gain besides, to displace a measurement
+_CLEARLY_BETTER = 1.15  # what an estimate must gain, to displace a measurement
+_OUT_OF_REACH = 1.15  # Other settings cannot make up this much of a static placement's time.
 _ANSWER_TOKENS = 1024
 
-
-class Candidate(NamedTuple):
-    settings: BufferSettings
-    layout: Layout
-    ledger: Ledger
-    decode: Decode  # before correction
-    factors: Factors
-    decode_tps: float  # corrected estimates, which compare fairly with another candidate's
-    prefill_tps: float
-    seen: Observation | None  # its own measurement
-
-    def as_measured(self) -> "Candidate":
-        """With its measured speeds, where it has any."""
-        if self.seen is None:
-            return self
-        prefill_tps = self.seen.prefill_tps or self.prefill_tps
-        return self._replace(decode_tps=self.seen.decode_tps, prefill_tps=prefill_tps)
+_Evaluate = Callable[[BufferSettings], Candidate | None]
 
 
 class PlanSearch:
+    """The search for one plan. It keeps every candidate, so asking again costs nothing."""
+
     def __init__(self, inputs: PlanInputs) -> None:
         self.inputs = inputs
-        self.experience = Experience(inputs)
+        self.turns = TurnModel(inputs)
+        self.experience = self.turns.experience
+        self.cost = self.turns.cost
+        self.cache_card = cache_card(inputs)
         groups = gpu_groups(inputs.machine, inputs.options)
         required = inputs.required_gpus
         self._gpu_groups = [group for group in groups if required <= {gpu.id for gpu in group}]
         self._largest_first = sorted(
-            self._gpu_groups, key=lambda t: -sum(gpu.free_mib for gpu in t)
+            self._gpu_groups, key=lambda group: -sum(gpu.free_mib for gpu in group)
         )
-        self.cache_card = cache_card(inputs)
-        self.gains: dict[str, float] = {}  # in the speed of answers, by the step that was tried
-        self._tried: dict[BufferSettings, Candidate] = {}
+        self._static: dict[BufferSettings, Candidate] = {}
+        self._cached: dict[BufferSettings, Candidate | None] = {}
+        self._kvs = self._kv_choices()
+        self._drafts = self._draft_choices()
+        self._ubatches = self._ubatch_choices()
+        room_mib = sum(gpu.free_mib for group in self._largest_first[:1] for gpu in group)
+        weights_bytes = inputs.sums.total_bytes - inputs.sums.lookup_bytes
+        self._may_fit_on_gpus = weights_bytes <= room_mib * MIB
 
     def best(self) -> Candidate:
         """What has been measured stays, unless something else is known to be clearly better."""
         estimated = self.best_by_estimates
         if not self.experience.own:
             return estimated
-        measured = [c for c in map(self.evaluate, self._open_settings()) if c.seen]
+        measured = [candidate for candidate in (estimated, *self._all()) if candidate.seen]
         if not estimated.seen and not any(map(self._was_our_choice, measured)):
             return estimated
-        winner = min(measured, key=lambda candidate: self._badness(candidate.as_measured()))
+        winner = min(measured, key=lambda candidate: self.cost(candidate.as_measured()))
+        if estimated.seen:
+            return winner
         # The cache is the one that has to prove itself.
         falls_back = winner.settings.expert_cache and not estimated.settings.expert_cache
         handicap = 1 if falls_back else _CLEARLY_BETTER
-        outdone = self._badness(estimated, handicap) < self._badness(winner)
-        return estimated if outdone and not estimated.seen else winner
+        return estimated if self.cost(estimated).times(handicap) < self.cost(winner) else winner
 
     @cached_property
     def best_by_estimates(self) -> Candidate:
-        """Start from the smallest settings, and take each step up that pays for its memory.
-
-        No step may cost a verdict, so more memory can never make the verdict worse.
-        """
-        best = self._start
-        for step in self._steps_up():
-            if self._is_promising(step, best):
-                tried = self.evaluate(best.settings._replace(**step))
-                self.gains |= dict.fromkeys(step, tried.decode_tps / best.decode_tps)
-                best = min(best, tried, key=self._badness)
-        return best
+        """The candidate with the lowest cost, whatever has been measured of this very launch."""
+        if not (self._may_cache and self.cache_card and is_proven_on(self.cache_card)):
+            return self._best_static(self._likely)
+        if self._may_fit_on_gpus:
+            static = self.static(self._likely)
+            if static.ledger.verdict is Verdict.GPU:
+                return self._best_static(self._likely)
+        split = self._best_split()
+        if split is None:
+            return self._best_static(self._likely)
+        static = self.static(split.settings)
+        is_outdone = self.cost(split).times(_OUT_OF_REACH) < self.cost(static)
+        if is_outdone and not self._is_at_a_limit(static):
+            return split
+        return min(self._best_static(split.settings), split, key=self.cost)
 
     def evaluate(self, settings: BufferSettings) -> Candidate:
-        if settings not in self._tried:
-            if not settings.expert_cache:
-                first, *others = self._layouts(settings)
-                found = min(first, *others, key=self._badness) if others else first
-            elif not (cached := self.with_cache(settings)) or ram_obstacle(
-                self.inputs, cached.ledger
-            ):
-                found = self.evaluate(settings._replace(expert_cache=False))
-            else:
-                found = cached
-            self._tried[settings] = found
-        return self._tried[settings]
+        """Return the split if the settings ask for one and it has room, or else the static one."""
+        split = self.cached(settings) if settings.expert_cache else None
+        return split or self.static(settings)
 
-    def with_cache(self, settings: BufferSettings) -> Candidate | None:
-        """Whatever it asks of RAM. None where the card has no room for one."""
-        accountant = Accountant(self.inputs, settings._replace(expert_cache=True))
-        layout = self.cache_card and place_with_cache(accountant, self.cache_card)
-        return self._candidate(accountant, layout) if layout else None
+    def static(self, settings: BufferSettings) -> Candidate:
+        """Return the best layout without a cache of the planner's."""
+        if settings.expert_cache:
+            settings = settings._replace(expert_cache=False)
+        if settings not in self._static:
+            first, *others = self._layouts(Accountant(self.inputs, settings))
+            self._static[settings] = min(first, *others, key=self.cost) if others else first
+        return self._static[settings]
+
+    def cached(self, settings: BufferSettings) -> Candidate | None:
+        """Return the best split, or None where the card or RAM has no room for one."""
+        if not settings.expert_cache:
+            settings = settings._replace(expert_cache=True)
+        if self.cache_card and settings not in self._cached:
+            accountant = Accountant(self.inputs, settings)
+            layout = Splits(accountant, self.cache_card).fastest(self.turns.decode)
+            self._cached[settings] = self.turns.weigh(accountant, layout) if layout else None
+        return self._cached.get(settings)
 
     def verdict_at(self, context: int) -> Verdict:
-        """The best that any open settings give, which is that of the smallest."""
-        return self.evaluate(self._smallest(context)).ledger.verdict
-
-    def crowds(self, candidate: Candidate) -> bool:
-        """The user's placement may eat into the reserve, but our own choices may not add to it."""
-        return self.inputs.user_placed and any(
-            total_mib(parts) > gpu.free_mib - self.inputs.reserve_mib
-            for gpu, parts in zip(candidate.ledger.devices, candidate.ledger.gpus, strict=True)
-        )
+        """Return the best verdict that any open settings give, which is that of the leanest."""
+        return self.static(self._leanest_at(context)).ledger.verdict
 
     def wanted_context(self) -> int:
+        """Return the context that the plan has if memory allows."""
         options = self.inputs.options
         longest = self.inputs.shape.context_length
         wanted = max(CONTEXTS[options.aim], caches.cells(options.depth + _ANSWER_TOKENS))
         return options.context or min(wanted, longest or wanted, options.kv_pool or wanted)
 
-    @cached_property
-    def _start(self) -> Candidate:
-        return self.evaluate(self._smallest(self._context()))
+    def _best_static(self, start: BufferSettings) -> Candidate:
+        best = self._descend(self.static(start), self.static)
+        if self._is_at_a_limit(best):
+            lean = self._descend(self.static(self._leanest), self.static)
+            best = min(best, lean, key=self.cost)
+        return best
 
-    def _open_settings(self) -> list[BufferSettings]:
-        found = [self._start.settings]
-        for step in self._steps_up():
-            found += [settings._replace(**step) for settings in found]
-        return list(dict.fromkeys(found))
+    def _best_split(self) -> Candidate | None:
+        likely = self.cached(self._likely)
+        best = self._descend(likely, self.cached) if likely else None
+        if best and not self._is_at_a_limit(best):
+            return best
+        # The leanest settings leave the most room, so if they have no split, none has.
+        leanest = self.cached(self._leanest)
+        if not leanest:
+            return best
+        lean = self._descend(leanest, self.cached)
+        return min(best, lean, key=self.cost) if best else lean
 
-    def _is_promising(self, step: dict[str, Any], so_far: Candidate) -> bool:
-        if "expert_cache" in step:
-            return self.cache_card is not None and is_proven_on(self.cache_card)
-        # Which other size is worth a try depends on how the large one did.
-        if step.get("ubatch") == _LARGEST_UBATCH:
-            read, written = _TURNS[self.inputs.options.aim]
-            waits = read / so_far.prefill_tps > _LONG_WAIT * written / so_far.decode_tps
-            return waits and so_far.settings.ubatch == _LARGE_UBATCH
-        return step.get("ubatch") != _MIDDLE_UBATCH or so_far.settings.ubatch == UBATCH
+    def _descend(self, start: Candidate, evaluate: _Evaluate) -> Candidate:
+        """Take each step that lowers the cost, until none does.
+
+        Steps up compete for the same room. So a step down makes only the steps up worth another
+        try, and a step up makes only the steps down worth one.
+        """
+        best = start
+        lowest = self.cost(start)
+        steps_up = (self._with_mtp, self._larger_ubatch, self._full_kv, self._larger_draft_ubatch)
+        steps_down = (self._quantised_kv, self._without_mtp, self._smaller_ubatch)
+        waiting = [*steps_up, *steps_down]
+        while waiting:
+            step = waiting.pop(0)
+            settings = step(best)
+            candidate = evaluate(settings) if settings else None
+            cost = self.cost(candidate) if candidate else lowest
+            if candidate and cost < lowest:
+                best = candidate
+                lowest = cost
+                opposite = steps_down if step in steps_up else steps_up
+                waiting = list(dict.fromkeys((step, *waiting, *opposite)))
+        return best
+
+    def _larger_ubatch(self, candidate: Candidate) -> BufferSettings | None:
+        """It is worth weighing only if it would pay without taking any memory."""
+        larger = [size for size in self._ubatches if size > candidate.settings.ubatch]
+        for ubatch in larger[:2]:
+            hoped_for = self.turns.with_ubatch(candidate, ubatch)
+            if self.cost(hoped_for) < self.cost(candidate):
+                return hoped_for.settings
+        return None
+
+    def _smaller_ubatch(self, candidate: Candidate) -> BufferSettings | None:
+        smaller = [size for size in self._ubatches if size < candidate.settings.ubatch]
+        return candidate.settings._replace(ubatch=smaller[-1]) if smaller else None
+
+    def _with_mtp(self, candidate: Candidate) -> BufferSettings | None:
+        return _changed(candidate.settings, draft_tokens=self._drafts[-1])
+
+    def _without_mtp(self, candidate: Candidate) -> BufferSettings | None:
+        return _changed(candidate.settings, draft_tokens=self._drafts[0])
+
+    def _full_kv(self, candidate: Candidate) -> BufferSettings | None:
+        return _changed(candidate.settings, kv=self._kvs[-1])
+
+    def _quantised_kv(self, candidate: Candidate) -> BufferSettings | None:
+        return _changed(candidate.settings, kv=self._kvs[0])
+
+    def _larger_draft_ubatch(self, candidate: Candidate) -> BufferSettings | None:
+        """A small one costs MTP's block time only if its experts travel for each micro-batch."""
+        if candidate.layout.draft_experts_in_ram and candidate.settings.draft_tokens:
+            return _changed(candidate.settings, most_draft_ubatch=0)
+        return None
+
+    def _is_at_a_limit(self, candidate: Candidate) -> bool:
+        """Return whether much leaner settings might cross a limit that no single change does."""
+        inputs = self.inputs
+        layout = candidate.layout
+        ledger = candidate.ledger
+        if not ledger.verdict.in_memory or ram_left_mib(inputs, ledger) < 0:
+            return True
+        if not layout.gpus or layout.ram_layers:
+            return True
+        if not is_too_large_to_lock(inputs, layout, ledger):
+            return False
+        leanest = self.static(self._leanest)
+        return not is_too_large_to_lock(inputs, leanest.layout, leanest.ledger)
+
+    def _all(self) -> Iterator[Candidate]:
+        for kv, drafts, ubatch in product(self._kvs, self._drafts, self._ubatches):
+            settings = self._leanest._replace(kv=kv, draft_tokens=drafts, ubatch=ubatch)
+            yield self.static(settings)
+            split = self.cached(settings) if self._may_cache else None
+            if split:
+                yield split
 
     def _was_our_choice(self, measured: Candidate) -> bool:
         """A user who measures settings of their own has not chosen them for every other plan."""
         then = measured.seen.set_by_user if measured.seen else ()
         tried_the_cache = {"moe_cache_mib"} if measured.settings.expert_cache else set()
         return set(then) <= {*self.inputs.set_by_user, *tried_the_cache}
+
+    @property
+    def _may_cache(self) -> bool:
+        return self.inputs.sums.key not in self.inputs.calibration.cache_refused
 
     def _context(self) -> int:
         inputs = self.inputs
@@ -171,87 +239,79 @@ class PlanSearch:
             return wanted
         shorter = [n for n in _SHORTER_AGENT_CONTEXTS if inputs.options.depth < n < wanted]
         # Layers in RAM slow a dense model severalfold, which costs an agent more than context.
-        if not inputs.sums.expert_names and self._gpu_groups:
+        if not inputs.sums.is_mixture and self._gpu_groups:
             for context in (wanted, *(n for n in shorter if n >= LEAST_AGENT_CONTEXT)):
                 if self.verdict_at(context) is Verdict.GPU:
                     return context
         return next((n for n in (wanted, *shorter) if self.verdict_at(n).in_memory), wanted)
 
-    def _smallest(self, context: int) -> BufferSettings:
+    @cached_property
+    def _leanest(self) -> BufferSettings:
+        return self._leanest_at(self._context())
+
+    def _leanest_at(self, context: int) -> BufferSettings:
+        return BufferSettings(
+            context=context,
+            slots=self.inputs.options.slots or 1,
+            kv=self._kvs[0],
+            ubatch=self._ubatches[0],
+            draft_tokens=self._drafts[0],
+            most_draft_ubatch=self._most_draft_ubatch,
+        )
+
+    @cached_property
+    def _likely(self) -> BufferSettings:
+        """The settings that win most often, where the search starts."""
+        ubatch = self._ubatches[0]
+        if not self._may_fit_on_gpus and LARGE_UBATCH in self._ubatches:
+            ubatch = LARGE_UBATCH
+        return self._leanest._replace(
+            kv=self._kvs[-1], draft_tokens=self._drafts[-1], ubatch=ubatch
+        )
+
+    @cached_property
+    def _most_draft_ubatch(self) -> int:
+        return UBATCH if self.inputs.capabilities.offers("--spec-draft-n-ubatch") else 0
+
+    def _kv_choices(self) -> tuple[str, ...]:
+        """Each list of choices starts with the one that takes the least memory."""
         inputs = self.inputs
+        if inputs.options.kv:
+            return (inputs.options.kv,)
+        return ("q8_0", "f16") if inputs.shape.modelled and not kv_obstacle(inputs) else ("f16",)
+
+    def _draft_choices(self) -> tuple[int, ...]:
+        if self.inputs.options.mtp is not None:
+            return (self.inputs.options.mtp,)
+        return (0,) if mtp_obstacle(self.inputs) else (0, DRAFT_TOKENS)
+
+    def _ubatch_choices(self) -> tuple[int, ...]:
         options = self.inputs.options
-        kv = options.kv or ("q8_0" if inputs.shape.modelled and not kv_obstacle(inputs) else "f16")
-        ubatch = options.ubatch or self._within_batch(UBATCH)
-        return BufferSettings(context, options.slots or 1, kv, ubatch, options.mtp or 0)
+        if options.ubatch:
+            return (options.ubatch,)
+        # A buffer that we cannot model grows with the micro-batch, by gigabytes in one report.
+        may_grow = self._gpu_groups and self.inputs.shape.modelled
+        sizes = UBATCHES if may_grow else (UBATCH,)
+        return tuple(dict.fromkeys(min(size, options.batch or size) for size in sizes))
 
-    def _within_batch(self, ubatch: int) -> int:
-        return min(ubatch, self.inputs.options.batch or ubatch)
-
-    def _steps_up(self) -> Iterator[dict[str, Any]]:
-        inputs = self.inputs
-        options = self.inputs.options
-        layout = self._start.layout
-        # A larger buffer pushes weights into RAM, which a chat's prompts are not worth filling.
-        affords = options.aim is Aim.AGENT or ram_left_mib(inputs, self._start.ledger) > 0
-        sends_weights = not options.ubatch and layout.gpus and layout.uses_ram and affords
-        if sends_weights:
-            yield {"ubatch": self._within_batch(_LARGE_UBATCH)}
-        if options.mtp is None and not mtp_obstacle(self.inputs):
-            yield {"draft_tokens": DRAFT_TOKENS}
-        refused = inputs.sums.key in inputs.calibration.cache_refused
-        if self.cache_card and layout.gpus and layout.experts_in_ram and not refused:
-            yield {"expert_cache": True}
-        for ubatch in (_LARGEST_UBATCH, _MIDDLE_UBATCH) if sends_weights else ():
-            yield {"ubatch": self._within_batch(ubatch)}
-        if not options.kv:
-            yield {"kv": "f16"}
-
-    def _layouts(self, settings: BufferSettings) -> Iterator[Candidate]:
+    def _layouts(self, accountant: Accountant) -> Iterator[Candidate]:
         """The fewest GPUs that hold everything; or else as many as can help, and RAM."""
-        accountant = Accountant(self.inputs, settings)
         whole = (place_whole(accountant, group) for group in self._gpu_groups)
         overflowing = (place_with_overflow(accountant, group) for group in self._largest_first)
         layout = next(filter(None, chain(whole, overflowing)), None)
         if not layout and self._gpu_groups and self.inputs.user_placed:
             layout = place_regardless(accountant, self._largest_first[0])
         if layout:
-            candidate = self._candidate(accountant, layout)
+            candidate = self.turns.weigh(accountant, layout)
             settled = candidate.ledger.verdict.in_memory or self.inputs.user_placed
             if settled or not layout.pins_mapping:
                 yield candidate
             if settled:
                 return
-        yield self._candidate(accountant, processor_only(self.inputs.sums))
+        yield self.turns.weigh(accountant, processor_only(self.inputs.sums))
 
-    def _candidate(self, accountant: Accountant, layout: Layout) -> Candidate:
-        inputs = self.inputs
-        settings = accountant.settings
-        ledger = accountant.ledger(layout)
-        residence = residence_of(inputs, layout, ledger)
-        decode = decode_time(inputs, settings, layout, residence)
-        prefill = prefill_seconds(inputs, settings, layout, residence, inputs.options.depth)
-        drafts = settings.draft_tokens > 0
-        caches_experts = layout.cache_mib > 0
-        factors = self.experience.factors(decode.processor_share, drafts, caches_experts)
-        speeds = factors.decode / decode.seconds, factors.prefill / prefill
-        seen = self.experience.exact(settings, layout, decode.cache_cpu_share)
-        return Candidate(settings, layout, ledger, decode, factors, *speeds, seen)
 
-    def _badness(self, candidate: Candidate, handicap: float = 1) -> tuple[int, bool, float]:
-        settings = candidate.settings
-        ledger = candidate.ledger
-        if ledger.verdict is Verdict.NO:
-            return ledger.verdict.rank, False, ledger.missing_mib
-        if self.crowds(candidate):
-            return ledger.verdict.rank, True, sum(map(total_mib, ledger.gpus))
-        read, written = _TURNS[self.inputs.options.aim]
-        deeper = max(settings.context * _USUAL_FILL - self.inputs.options.depth, 0)
-        slowing = 1 + deeper * candidate.decode.seconds_per_depth / candidate.decode.seconds
-        token_seconds = slowing / candidate.decode_tps
-        if settings.expert_cache and not self.experience.of_the_cache:
-            token_seconds *= _WORTHWHILE_CACHE
-        turn_seconds = read / candidate.prefill_tps + written * token_seconds
-        departures = (settings.kv != "f16") + (settings.ubatch != UBATCH)
-        departures += settings.ubatch > _LARGE_UBATCH
-        doubt = handicap * (_WORTHWHILE_MTP if settings.draft_tokens else 1)
-        return ledger.verdict.rank, False, turn_seconds * _WORTHWHILE**departures * doubt
+def _changed(settings: BufferSettings, **change: Any) -> BufferSettings | None:
+    """Return the settings with this change, or None if they have it already."""
+    changed = settings._replace(**change)
+    return None if changed == settings else changed

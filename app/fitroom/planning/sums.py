@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from fitroom.core.shape import Layer, Shape, Tensor
+from fitroom.core.units import MIB
 from fitroom.planning.activations import Activations, activations_of
 from fitroom.planning.identity import digest
 
@@ -83,6 +84,11 @@ class Sums:
     @property
     def is_mixture(self) -> bool:
         return bool(self.expert_names)
+
+    @functools.cached_property
+    def expert_mib_by_layer(self) -> tuple[float, ...]:
+        """The size of the experts of the layers before each index."""
+        return tuple(self.expert_bytes[first] / MIB for first in self.first_expert)
 
     def ram_layers(self, gpu_layers: int | None) -> int:
         """The engine counts the output as a layer."""

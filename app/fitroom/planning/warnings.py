@@ -9,8 +9,15 @@ from fitroom.core.plan import Plan, Verdict
 from fitroom.planning import caches
 from fitroom.planning.devices import known_gbps
 from fitroom.planning.inputs import PlanInputs, slices, splits_tensors
+from fitroom.planning.loading import (
+    READ_MODES,
+    is_too_large_to_lock,
+    page_lock_limit_mib,
+    page_locked_mib,
+)
 from fitroom.planning.ram_use import RamUse
-from fitroom.planning.search import LEAST_AGENT_CONTEXT, Candidate
+from fitroom.planning.search import LEAST_AGENT_CONTEXT
+from fitroom.planning.turn import Candidate
 
 _SLOW_ON_CUDA = ("q4_1", "q5_0", "q5_1")
 
@@ -37,6 +44,15 @@ def _costly_settings(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Itera
         yield (
             f"This GPU may have to convert a KV cache of {' and '.join(dict.fromkeys(types))} for "
             "each token, which slows long chats. Use f16, q8_0 or q4_0 for both keys and values."
+        )
+    if options.load_mode in READ_MODES and is_too_large_to_lock(
+        inputs, chosen.layout, chosen.ledger
+    ):
+        wanted = units.memory(round(page_locked_mib(chosen.layout, chosen.ledger)))
+        limit = units.memory(round(page_lock_limit_mib(inputs.machine)))
+        yield (
+            f"The load mode {options.load_mode} pins {wanted} of RAM, and Windows may refuse more "
+            f"than {limit}. The engine can then run out of memory. The load mode mmap avoids that."
         )
     spare_mib = max(chosen.ledger.spare_ram_mib, 0)
     if (options.cache_ram_mib or options.checkpoints) and plan.ram_growth_mib > spare_mib:
@@ -85,7 +101,7 @@ def _doubts(inputs: PlanInputs, chosen: Candidate, plan: Plan) -> Iterator[str]:
     if not inputs.shape.modelled:
         yield (
             f"Fitroom cannot model the memory of the {inputs.shape.architecture} architecture, "
-            "so these figures are rough."
+            "so it may not fit. Such a model can need several GiB more than these figures say."
         )
     if inputs.options.draft_model and (draft := inputs.shape.draft) and not draft.modelled:
         yield f"Fitroom cannot model the draft's {draft.architecture}, so its figures are rough."

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fitroom.core.engine import Engine
-from fitroom.core.options import OPTIONS, Aim, LaunchOptions, chosen, settings_words
+from fitroom.core.options import OPTIONS, Aim, GivenOptions, LaunchOptions, chosen, settings_words
 from fitroom.core.plan import Plan, Verdict
 from fitroom.core.server import Launch, PlanContext
 from fitroom.core.speculation import DFLASH, NGRAM
@@ -23,7 +23,7 @@ from fitroom.launch.resolve import (
     resolve_choices,
     usual_reserve_mib,
 )
-from fitroom.measuring.duel_plans import cache_room_mib, largest_cache
+from fitroom.measuring.duel_plans import cache_size_mib, largest_cache
 from fitroom.measuring.timing import Method
 from fitroom.measuring.trial import score
 from fitroom.storage.workspace import Workspace
@@ -32,7 +32,8 @@ from fitroom.tuning.tuner.space import NAMES, Space, axes_for
 
 # Expert layers to keep in RAM beyond the planner's choice, for a card that spills without an error.
 _SPARE_LAYERS = (0, 2, 5)
-# The expert cache's size as a share of the room for it, which depends on every other setting.
+# The expert cache's size as a share of the planner's fastest, which depends on every other setting.
+# A smaller cache is a split that keeps more layers' experts on the card.
 _CACHE_SHARES = (0.0, 0.6, 1.0)
 _CPU_SHARE = "moe_cache_cpu_share"
 # The options whose values depend on the other settings.
@@ -74,7 +75,7 @@ class Candidates:
         self._start["n_cpu_moe"] = 0
         choices = {k: v for k, v in self._choices(method, fixed).items() if k not in fixed}
         if "moe_cache_mib" in choices:
-            self._start |= self._cache_at_start()
+            self._start |= self._cache_at_start(given)
         self._start[_CPU_SHARE] = self._start[_CPU_SHARE] or 0.0
         if "n_cpu_moe" in choices and launch.options.n_cpu_moe is not None:
             automatic = self._plan({key: self._start[key] for key in choices})
@@ -189,14 +190,14 @@ class Candidates:
             if matters.get(key, True)
         }
 
-    def _cache_at_start(self) -> dict[str, Any]:
+    def _cache_at_start(self, given: GivenOptions) -> dict[str, Any]:
         """Return the starting cache's share of its room, and the CPU share it has or would get."""
-        first = self._first
         decided = self._first.plan.options
+        first = plan_launch(self._first, n_cpu_moe=given.get("n_cpu_moe"))
         if decided.moe_cache_mib:
-            share = decided.moe_cache_mib / max(cache_room_mib(first), decided.moe_cache_mib)
+            share = decided.moe_cache_mib / max(cache_size_mib(first), decided.moe_cache_mib)
             return {"moe_cache_mib": round(share, 2) if first.options.moe_cache_mib else 1.0}
-        cached = plan_launch(first, n_cpu_moe=None, moe_cache_mib=largest_cache(first)).plan
+        cached = plan_launch(first, moe_cache_mib=largest_cache(first)).plan
         return {"moe_cache_mib": 0.0, _CPU_SHARE: cached.options.moe_cache_cpu_share}
 
     def _thread_counts(self) -> tuple[int, ...]:
@@ -239,6 +240,8 @@ class Candidates:
     def _options_before_placement(self, values: dict[str, Any]) -> LaunchOptions:
         """Return the values as options, with the cache in MiB. The caller sets `n_cpu_moe`."""
         options = replace(self._base, **values, draft_model=self._draft_model(values))
+        if "n_cpu_moe" in values:
+            options = replace(options, n_cpu_moe=None)
         context = self._context(values)
         if not context.engine.capabilities.offers(OPTIONS[_CPU_SHARE].flags[0]):
             options = replace(options, moe_cache_cpu_share=None)
@@ -249,14 +252,12 @@ class Candidates:
             return replace(options, moe_cache_mib=0, moe_cache_cpu_share=None)
         context = replace(context, options=options)
         is_left_to_planner = share == 1 and not values.get("n_cpu_moe")
-        size = largest_cache(context) if is_left_to_planner else cache_room_mib(context, share)
+        size = largest_cache(context) if is_left_to_planner else cache_size_mib(context, share)
         return replace(options, moe_cache_mib=size)
 
     def _plan(self, values: dict[str, Any]) -> Plan:
         """Return the plan for these values when the planner places the experts."""
-        return self._plan_of(
-            replace(self._options_before_placement(values), n_cpu_moe=None), values
-        )
+        return self._plan_of(self._options_before_placement(values), values)
 
     def _plan_of(self, options: LaunchOptions, values: dict[str, Any]) -> Plan:
         return plan_launch(replace(self._context(values), options=options)).plan

@@ -13,12 +13,13 @@ from tests.benchmarks import (
     cache_loads,
     catalogue_loads,
     cuda_loads,
+    plan_grid,
     published_memory,
     real_loads,
     speed_fit,
     try_on_accuracy,
 )
-from tests.rig.planning import card, machine
+from tests.rig.planning import card, machine, usual_pc
 
 ROWS = 25
 
@@ -27,7 +28,11 @@ def replan():
     """A slider's sweep over the catalogue's first 25 quants."""
     models = [model for repository in catalogue() for model in repository.models][:ROWS]
     shapes = [approximate_shape(model) for model in models]
-    machines = {"one card": machine(card()), "two cards": machine(card(), card(8188, 272, 0))}
+    machines = {
+        "one card": machine(card()),
+        "the usual PC": usual_pc(),
+        "two cards": machine(card(), card(8188, 272, 0)),
+    }
 
     def milliseconds(computer, options):
         started = time.perf_counter()
@@ -61,6 +66,7 @@ def measure(folder, only=None):
         "headline": real_loads.measure_headline,
         "memory": published_memory.measure,
         "speed": speed_fit.measure,
+        "search": plan_grid.measure,
         "replan": replan,
         "try-on": lambda: try_on_accuracy.measure(folder),
     }

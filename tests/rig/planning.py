@@ -71,6 +71,12 @@ def machine(*gpus, ram_gib=48, taken_gib=4, **more):
     return replace(Machine(Cpu("Core i5-12400F", 6), ram_mib, free_mib, 51.2, gpus), **more)
 
 
+def usual_pc(free_mib=20_000):
+    """Windows, an RTX 3060 on PCIe 4 x16 and 32 GiB, of which a browser and the rest hold 12."""
+    pc = machine(card(pcie_generation=4, pcie_width=16), ram_gib=32, system="windows")
+    return replace(pc, ram_free_mib=free_mib)
+
+
 def mac(ram_gib, gbps=400):
     chip = card(round(ram_gib * 768), gbps, 0, "Apple M1 Max", "metal", unified=True)
     return machine(chip, ram_gib=ram_gib, ram_gbps=gbps, system="macos")

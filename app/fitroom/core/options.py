@@ -135,7 +135,8 @@ class LaunchOptions:
         tuner_values=(0.0, 0.5, 0.75), suggestions=("0", "0.5", "0.75"))
     n_cpu_moe: int | None = option(
         "Expert layers in RAM", _LAYERS,
-        "Layers whose experts stay in RAM. More frees GPU memory, and answers more slowly.",
+        "Layers whose experts stay in RAM. More frees GPU memory. An expert cache takes that room "
+        "where it is clearly faster, unless you turn the cache off.",
         flags=("--n-cpu-moe", "-ncmoe"), depends_on="free memory", step_down="speed",
         suggestions=("0", "all"))
     gpu_layers: int | None = option(
@@ -145,8 +146,8 @@ class LaunchOptions:
         step_down="speed", suggestions=("0", "all"))
     moe_cache_mib: int | None = option(
         "Expert cache (MiB)", Count(0, UNLIMITED_MIB, {"off": 0}),
-        "GPU memory for the most used of the experts in RAM. More is faster, if RAM holds every "
-        "expert and the card's link is fast.",
+        "GPU memory for the most used of the experts in RAM. A larger cache moves more experts to "
+        "RAM, and is usually faster. A small one can be slower than none.",
         flags=("--moe-cache-mib",), depends_on="free memory", step_down="speed",
         suggestions=("off", "1024", "2048", "4096"))
     ubatch: int | None = option(
@@ -217,6 +218,17 @@ class LaunchOptions:
         "Engine's own fit", OnOff(),
         "Leaves the placement to llama.cpp, which makes the plan's figures a guess.",
         flags=("--fit", "-fit"), advanced=True)
+    backend_sampling: bool | None = option(
+        "Sampling on the GPU", Switch(),
+        "Chooses each token on the GPU, which can be a few percent faster. The engine calls this "
+        "experimental, and a grammar or a thinking budget turns it off.",
+        flags=("--backend-sampling", "-bs"), depends_on="computer", step_down="speed",
+        tuner_values=(None, True), advanced=True)
+    cuda_graph_opt: bool | None = option(
+        "Parallel CUDA kernels", Switch(),
+        "Sets GGML_CUDA_GRAPH_OPT, which runs independent kernels at once. It made gpt-oss 10% "
+        "faster, and a hybrid model slower.",
+        depends_on="computer", tuner_values=(None, True), advanced=True)
     kv_k: str | None = option(
         "K cache type", OneOf(KV_TYPES), "The KV cache type of the keys alone.",
         flags=("--cache-type-k", "-ctk"), step_down="room", advanced=True)
@@ -289,8 +301,13 @@ class LaunchOptions:
         flags=("--spec-draft-type-v", "--cache-type-v-draft", "-ctvd"), advanced=True)
     draft_ubatch: int | None = option(
         "Draft's micro-batch", Count(1, 65_536, engine_words={"0": None}),
-        "The draft's own micro-batch. Smaller frees GPU memory.",
+        "The draft's own micro-batch. Smaller frees GPU memory. MTP's is usually 512 at most.",
         flags=("--spec-draft-n-ubatch",), step_down="speed", advanced=True)
+    draft_sampling: str | None = option(
+        "Draft's sampling", OneOf(("greedy", "probabilistic")),
+        "How drafted tokens are chosen. With probabilistic, more may be accepted when the "
+        "temperature is high. Reports run from 5% slower to 12% faster.",
+        flags=("--spec-draft-sampling",), tuner_values=(None, "probabilistic"), advanced=True)
     draft_gpu_layers: int | None = option(
         "Draft's GPU layers", _GPU_LAYERS, "Layers of a draft model that run on the GPU.",
         flags=("--spec-draft-ngl", "--n-gpu-layers-draft", "--gpu-layers-draft", "-ngld"),

@@ -24,6 +24,7 @@ from fitroom.planning.loading import (
     ram_left_mib,
 )
 from fitroom.planning.prefill import expert_upload_seconds
+from fitroom.planning.sums import Sums
 from fitroom.planning.turn import CACHE_DISCOUNT, TURNS
 
 # Beside the headroom for other programs, a split leaves this much RAM for earlier prompts.
@@ -66,6 +67,11 @@ def is_ruled_out_by_placement(inputs: PlanInputs) -> bool:
 def is_proven_on(gpu: Gpu) -> bool:
     """Every published gain is under CUDA, and under Vulkan it has crashed."""
     return gpu.backend == "cuda"
+
+
+def least_cache_share(sums: Sums, drafts: int) -> float:
+    """Return the share of the experts in RAM that a cache of the planner's must hold."""
+    return min(_LEAST_STEPS * experts_touched(sums, 1 + drafts), _LARGE_SHARE)
 
 
 def left_free_mib(aim: Aim) -> int:
@@ -168,9 +174,7 @@ class Splits:
 
     def _least_layers(self) -> int:
         """Return the fewest layers that give a useful cache, or more than all if none do."""
-        tokens = 1 + self._accountant.settings.draft_tokens
-        touched = experts_touched(self._inputs.sums, tokens)
-        least_share = min(_LEAST_STEPS * touched, _LARGE_SHARE)
+        least_share = least_cache_share(self._inputs.sums, self._accountant.settings.draft_tokens)
         # The experts that fit on the card in neither way are the same amount in every split.
         uncached_mib = self._in_ram_mib[self._top] - self._room_mib
         return bisect_left(self._in_ram_mib, uncached_mib / (1 - least_share))

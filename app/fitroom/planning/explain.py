@@ -42,6 +42,7 @@ def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> t
         *_threads(inputs, chosen),
         _load_mode(inputs, chosen, ram),
         *_repack(inputs),
+        *_variables(inputs),
         _prompt_cache(inputs, ram),
     )
 
@@ -305,6 +306,11 @@ def _load_mode(inputs: PlanInputs, chosen: Candidate, ram: RamUse) -> str:
 def _repack(inputs: PlanInputs) -> Iterator[str]:
     if inputs.sums.key in inputs.calibration.repack_refused and inputs.options.repack is None:
         yield "The weights are not repacked, because that crashed this engine with this model."
+
+
+def _variables(inputs: PlanInputs) -> Iterator[str]:
+    if inputs.options.cuda_graph_opt:
+        yield "The engine gets the variable GGML_CUDA_GRAPH_OPT=1, which its command does not show."
 
 
 def _prompt_cache(inputs: PlanInputs, ram: RamUse) -> str:

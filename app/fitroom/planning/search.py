@@ -143,8 +143,10 @@ class PlanSearch:
         leanest = self.cached(self._leanest)
         if not leanest:
             return best
-        lean = self._descend(leanest, self.cached)
-        return min(best, lean, key=self.cost) if best else lean
+        # MTP and a large micro-batch may not both have room, and the first one taken would stay.
+        without_mtp = self.cached(self._likely._replace(draft_tokens=self._drafts[0]))
+        found = [self._descend(start, self.cached) for start in (leanest, without_mtp) if start]
+        return min(filter(None, (best, *found)), key=self.cost)
 
     def _descend(self, start: Candidate, evaluate: _Evaluate) -> Candidate:
         """Take each step that lowers the cost, until none does.

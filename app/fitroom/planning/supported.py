@@ -40,6 +40,11 @@ _NEEDS: tuple[tuple[tuple[str, ...], Callable[[PlanInputs], object], str], ...] 
         lambda i: i.sums.is_mixture and i.options.moe_cache_mib != 0,
         "there is no expert cache",
     ),
+    (
+        ("cuda_graph_opt",),
+        lambda i: any(gpu.backend == "cuda" for gpu in usable_gpus(i.machine, i.options)),
+        "no GPU uses CUDA",
+    ),
     (("n_cpu_ffn",), lambda i: i.sums.has_dense_ffn, "this model has experts instead"),
     (("swa_full",), lambda i: i.sums.window, "this model has no sliding window"),
     (("main_gpu",), lambda i: i.options.split_mode == "none", "only the split mode none uses it"),

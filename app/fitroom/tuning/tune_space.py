@@ -80,7 +80,7 @@ class Candidates:
         if "n_cpu_moe" in choices and launch.options.n_cpu_moe is not None:
             automatic = self._plan({key: self._start[key] for key in choices})
             self._start["n_cpu_moe"] = _expert_layers(launch.plan) - _expert_layers(automatic)
-        values = {key: sorted({*offered, self._start[key]}) for key, offered in choices.items()}
+        values = {key: _in_order({*offered, self._start[key]}) for key, offered in choices.items()}
         axes = axes_for(values, launch.options.aim, bool(self._dflash))
 
         def point(**changes: Any) -> Point:
@@ -161,12 +161,20 @@ class Candidates:
         longest = method.prompt_tokens if self._base.aim is Aim.AGENT else 0
         caches = experts_in_ram and any(engine.expert_cache for engine in engines)
         may_cache = caches and ("moe_cache_mib" not in fixed or planned.options.moe_cache_mib)
+        on_cuda = any(device.id.startswith("CUDA") for device in planned.devices)
+
+        def is_offered(key: str) -> bool:
+            return any(engine.offers(OPTIONS[key].flags[0]) for engine in engines)
+
         matters = {
             "mtp": drafts,
             "mtp_p_min": drafts,
             "n_cpu_moe": experts_in_ram,
             "moe_cache_mib": caches,
-            _CPU_SHARE: may_cache and any(e.offers(OPTIONS[_CPU_SHARE].flags[0]) for e in engines),
+            _CPU_SHARE: may_cache and is_offered(_CPU_SHARE),
+            "backend_sampling": planned.devices and is_offered("backend_sampling"),
+            "draft_sampling": drafts and is_offered("draft_sampling"),
+            "cuda_graph_opt": on_cuda,
             "speculation": any(engine.offers("--spec-type") for engine in engines),
             "ubatch": longest,
             "threads": works_on_cpu,
@@ -278,7 +286,7 @@ class Candidates:
         got = vars(planned.options)
         asked = {key: getattr(options, key) for key in values.keys() - {"engine"}}
         if not planned.mtp_draft:
-            if "mtp_p_min" in self.changed(point):
+            if {"mtp_p_min", "draft_sampling"} & set(self.changed(point)):
                 return None
             asked.pop("mtp_p_min", None)
         is_honoured = all(value in (None, got[key]) for key, value in asked.items())
@@ -291,6 +299,11 @@ class Candidates:
 def launch_values(launch: Launch) -> dict[str, Any]:
     """Return the value of every option in a launch's plan, with the engine's name."""
     return vars(launch.plan.options) | {"engine": launch.engine.name}
+
+
+def _in_order(values: Collection[Any]) -> list[Any]:
+    """Sort an option's values. None, which leaves it to the engine, comes first."""
+    return sorted(values, key=lambda value: (value is not None, value))
 
 
 def _expert_layers(plan: Plan) -> int:

@@ -145,6 +145,12 @@ def server_command(launch: Launch, serving: ServeOptions, template: Path | None)
     return (*launch.engine.server, *model_arguments(launch, before))
 
 
+def planned_variables(launch: Launch) -> dict[str, str]:
+    """Return the environment variables for those of the plan's options that have no flag."""
+    graph_opt = launch.plan.options.cuda_graph_opt
+    return {} if graph_opt is None else {"GGML_CUDA_GRAPH_OPT": str(int(graph_opt))}
+
+
 def with_openable_paths(argv: Sequence[str]) -> list[str]:
     """Return the command with, on Windows, short folder names in paths that are not ASCII."""
     return [*argv[:1], *map(_openable, argv[1:])]

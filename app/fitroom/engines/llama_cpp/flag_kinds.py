@@ -52,7 +52,7 @@ _PASSED_ON = """
     --spec-draft-cpu-range,-Crd,--cpu-range-draft=TEXT --spec-draft-cpu-strict,--cpu-strict-draft=N
     --spec-draft-prio,--prio-draft=N --spec-draft-poll,--poll-draft=N
     --spec-draft-cpu-mask-batch,-Cbd,--cpu-mask-batch-draft=TEXT
-    --spec-draft-cpu-strict-batch,--cpu-strict-batch-draft=N --spec-draft-sampling=TEXT
+    --spec-draft-cpu-strict-batch,--cpu-strict-batch-draft=N
     --spec-replace=TEXT=TEXT --spec-draft-prio-batch,--prio-batch-draft=N
     --spec-draft-poll-batch,--poll-batch-draft=N --spec-draft-n-min,--draft-min,--draft-n-min=N
     --spec-draft-p-split,--draft-p-split=N --spec-synth-len=N --spec-synth-rates=TEXT
@@ -88,7 +88,7 @@ _PASSED_ON = """
 # A flag that is in no list is treated in the same way.
 _UNCOUNTED = """
     --no-host -lzm,--lazy-mode=TEXT --override-kv=TEXT
-    -bs,--backend-sampling --lora=PATH --lora-scaled=PATH --control-vector=PATH
+    --lora=PATH --lora-scaled=PATH --control-vector=PATH
     --control-vector-scaled=PATH --embedding,--embeddings --rerank,--reranking --pooling=TEXT
     -mmu,--mmproj-url=TEXT -mmdev,--mmproj-device=TEXT --image-min-tokens=N --image-max-tokens=N
     --mtmd-batch-max-tokens=N --spec-default --spec-draft-hf,-hfd,-hfrd,--hf-repo-draft=TEXT

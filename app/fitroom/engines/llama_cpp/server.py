@@ -15,7 +15,12 @@ from fitroom.core.server import Activity, Endpoint, Launch
 from fitroom.core.task import Choice, Progress, Question, Task
 from fitroom.engines.interface import ServeOptions, StartedEngine
 from fitroom.engines.llama_cpp.causes import PINNING_FAILED, PORT_TAKEN
-from fitroom.engines.llama_cpp.command import can_open, server_command, with_openable_paths
+from fitroom.engines.llama_cpp.command import (
+    can_open,
+    planned_variables,
+    server_command,
+    with_openable_paths,
+)
 from fitroom.engines.llama_cpp.diagnosis import diagnose, failure_of
 from fitroom.engines.llama_cpp.log_reader import LogReader
 from fitroom.engines.llama_cpp.saved_prompts import SavedPrompts, usable_folder
@@ -53,7 +58,7 @@ class LlamaServer:
         self._process = SupervisedProcess(
             with_openable_paths(self.argv),
             self.log,
-            {"LLAMA_API_KEY": serving.api_key},
+            {**planned_variables(launch), "LLAMA_API_KEY": serving.api_key},
             self._read_log,
         )
         self.pid = self._process.pid

@@ -24,6 +24,9 @@ _AXES: tuple[Axis, ...] = (
     Axis("kv", (), 0.025),
     Axis("threads", (), 0.05, ordered=True),
     Axis("load_mode", (), 0.02),
+    Axis("backend_sampling", (), 0.03),
+    Axis("draft_sampling", (), 0.03, needs="mtp"),
+    Axis("cuda_graph_opt", (), 0.03),
     Axis("split_mode", (), 0.25),
     Axis("engine", (), 0.15),
 )

@@ -70,7 +70,7 @@ class Accountant:
             self._mtp = Buffers(inputs, cache, mtp_ubatch(options, settings), settings.slots)
             self._mtp_kv = cache.size_bytes(inputs.sums.draft)
         self.caches_on_gpu = options.kv_offload is not False
-        self._fixed: dict[object, Parts] = {}  # the search and then the ledger both ask
+        self._fixed: dict[object, Parts] = {}  # The search and then the ledger both ask.
         built_in = inputs.sums.blocks > inputs.sums.layers
         self._holds_head = mtp > 0 or (built_in and not is_recent(inputs.capabilities))
         self._corrections = {
@@ -97,18 +97,20 @@ class Accountant:
     ) -> float:
         """Each GPU caches the experts of its own layers, and gets its share by their size."""
         sums = self.inputs.sums
-        start, upto, end = (
-            sums.ram_expert_bytes_before(n, experts_in_ram)
-            for n in (ram_layers, max(layer, ram_layers), sums.layers)
-        )
-        heads = (part.draft.expert_bytes for part in (sums, *sums.overridden.values()))
-        most = end - start + (sum(heads) if self._mtp else 0)  # it takes no more than there is
+        if layer <= ram_layers:
+            return 0
+        start = sums.ram_expert_bytes_before(ram_layers, experts_in_ram)
+        upto = sums.ram_expert_bytes_before(layer, experts_in_ram)
+        end = sums.ram_expert_bytes_before(sums.layers, experts_in_ram)
+        most = end - start  # It takes no more than there is.
+        if self._mtp:
+            most += sum(part.draft.expert_bytes for part in (sums, *sums.overridden.values()))
         return min(mib * MIB, most) * (upto - start) / max(end - start, 1)
 
     def fixed_parts(self, layout: Layout, index: int) -> Parts:
         """What a GPU holds however many layers it gets."""
-        group = (tuple(gpu.id for gpu in layout.gpus), index)
-        key = (group, staging(self.inputs, layout.experts_in_ram, layout.ram_layers))
+        staged = staging(self.inputs, layout.experts_in_ram, layout.ram_layers)
+        key = (index, staged, *[gpu.id for gpu in layout.gpus])
         if key not in self._fixed:
             self._fixed[key] = self._fixed_parts(layout, index)
         return dict(self._fixed[key])
@@ -159,7 +161,8 @@ class Accountant:
         share = self.inputs.sums.share(start, stop, layout.experts_in_ram)
         parts: Parts = {WEIGHTS: share.dense_bytes + share.expert_bytes}
         if self.caches_on_gpu:
-            parts[KV], parts[STATE] = self.cache.size_bytes(share), self.state_bytes(share)
+            parts[KV] = self.cache.size_bytes(share)
+            parts[STATE] = self.state_bytes(share)
         if layout.cache_mib:
             in_ram = layout.cache_mib, layout.experts_in_ram, layout.ram_layers
             earlier = self.expert_cache_before(start, *in_ram)

@@ -131,8 +131,11 @@ def slices(inputs: PlanInputs, layout: Layout) -> tuple[float, ...]:
 
 
 def ram_share(sums: Sums, layout: Layout) -> Share:
-    share = sums.running[layout.ram_layers]
-    share = share._replace(expert_bytes=sums.expert_bytes[layout.experts_in_ram])
+    expert_bytes = sums.expert_bytes[layout.experts_in_ram]
+    if layout.ram_layers:
+        share = sums.running[layout.ram_layers]._replace(expert_bytes=expert_bytes)
+    else:
+        share = Share(expert_bytes=expert_bytes)
     return sums.with_overridden(share, CPU)
 
 

@@ -25,8 +25,13 @@ def place_whole(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:
     """With no more in RAM than the user asked for; None if the rest does not fit."""
     inputs = accountant.inputs
     whole = inputs.sums.running[-1]
-    too_small = sum(gpu.free_mib for gpu in gpus) * MIB < whole.dense_bytes + whole.expert_bytes
-    return None if too_small and not inputs.user_placed else _Packer(accountant, gpus).first_step()
+    least_bytes: float = whole.dense_bytes + whole.expert_bytes + inputs.sums.output.dense_bytes
+    if accountant.caches_on_gpu:
+        least_bytes += accountant.cache.size_bytes(whole)
+    room_mib = sum(gpu.free_mib - inputs.reserve_mib for gpu in gpus)
+    if room_mib * MIB < least_bytes and not inputs.user_placed:
+        return None
+    return _Packer(accountant, gpus).first_step()
 
 
 def place_with_overflow(accountant: Accountant, gpus: tuple[Gpu, ...]) -> Layout | None:

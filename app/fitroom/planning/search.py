@@ -7,7 +7,6 @@ settings. Each search changes one setting at a time for as long as that lowers t
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain, product
-from typing import Any
 
 from fitroom.core.options import Aim
 from fitroom.core.plan import Verdict
@@ -28,7 +27,7 @@ DRAFT_TOKENS = 2  # usually the best number; the tuner tries others
 UBATCHES = (UBATCH, 1024, LARGE_UBATCH, 4096)
 _SHORTER_AGENT_CONTEXTS = (98_304, LEAST_AGENT_CONTEXT, 49_152, 32_768)
 _CLEARLY_BETTER = 1.15  # what an estimate must gain, to displace a measurement
-_OUT_OF_REACH = 1.15  # Other settings cannot make up this much of a static placement's time.
+_OUT_OF_REACH = 1.08  # Away from a limit of memory, other settings gain less than this.
 _ANSWER_TOKENS = 1024
 
 _Evaluate = Callable[[BufferSettings], Candidate | None]
@@ -54,9 +53,6 @@ class PlanSearch:
         self._kvs = self._kv_choices()
         self._drafts = self._draft_choices()
         self._ubatches = self._ubatch_choices()
-        room_mib = sum(gpu.free_mib for group in self._largest_first[:1] for gpu in group)
-        weights_bytes = inputs.sums.total_bytes - inputs.sums.lookup_bytes
-        self._may_fit_on_gpus = weights_bytes <= room_mib * MIB
 
     def best(self) -> Candidate:
         """What has been measured stays, unless something else is known to be clearly better."""
@@ -79,16 +75,13 @@ class PlanSearch:
         """The candidate with the lowest cost, whatever has been measured of this very launch."""
         if not (self._may_cache and self.cache_card and is_proven_on(self.cache_card)):
             return self._best_static(self._likely)
-        if self._may_fit_on_gpus:
-            static = self.static(self._likely)
-            if static.ledger.verdict is Verdict.GPU:
-                return self._best_static(self._likely)
+        if self._may_fit_on_gpus and self.static(self._likely).ledger.verdict is Verdict.GPU:
+            return self._best_static(self._likely)
         split = self._best_split()
         if split is None:
             return self._best_static(self._likely)
         static = self.static(split.settings)
-        is_outdone = self.cost(split).times(_OUT_OF_REACH) < self.cost(static)
-        if is_outdone and not self._is_at_a_limit(static):
+        if not self._is_within_reach(static, split):
             return split
         return min(self._best_static(split.settings), split, key=self.cost)
 
@@ -128,47 +121,75 @@ class PlanSearch:
         return options.context or min(wanted, longest or wanted, options.kv_pool or wanted)
 
     def _best_static(self, start: BufferSettings) -> Candidate:
-        best = self._descend(self.static(start), self.static)
+        best = self.static(start)
+        if best.ledger.verdict is Verdict.NO:
+            leanest = self.static(self._leanest)
+            if leanest.ledger.verdict is Verdict.NO and not self.inputs.user_placed:
+                return leanest
+        best = self._descend(best, self.static)
         if self._is_at_a_limit(best):
             lean = self._descend(self.static(self._leanest), self.static)
             best = min(best, lean, key=self.cost)
         return best
 
     def _best_split(self) -> Candidate | None:
-        likely = self.cached(self._likely)
-        best = self._descend(likely, self.cached) if likely else None
+        likely = self._likely
+        starts = [self.cached(likely)]
+        if not any(starts):
+            # Either change may make room, and a descent from one seldom reaches the other.
+            without_mtp = likely._replace(draft_tokens=self._drafts[0])
+            starts = [self.cached(likely._replace(kv=self._kvs[0])), self.cached(without_mtp)]
+        found = [self._descend(start, self.cached) for start in starts if start]
+        best = min(found, key=self.cost, default=None)
         if best and not self._is_at_a_limit(best):
             return best
         # The leanest settings leave the most room, so if they have no split, none has.
         leanest = self.cached(self._leanest)
-        if not leanest:
-            return best
-        # MTP and a large micro-batch may not both have room, and the first one taken would stay.
-        without_mtp = self.cached(self._likely._replace(draft_tokens=self._drafts[0]))
-        found = [self._descend(start, self.cached) for start in (leanest, without_mtp) if start]
-        return min(filter(None, (best, *found)), key=self.cost)
+        if leanest:
+            found.append(self._descend(leanest, self.cached))
+        return min(found, key=self.cost, default=None)
 
     def _descend(self, start: Candidate, evaluate: _Evaluate) -> Candidate:
-        """Take each step that lowers the cost, until none does.
+        """Find the best settings near `start`, with MTP and without.
 
-        Steps up compete for the same room. So a step down makes only the steps up worth another
-        try, and a step up makes only the steps down worth one.
+        MTP competes with the other settings for room, so each side is improved on its own.
         """
+        best = self._improve(start, evaluate)
+        for drafts in self._drafts:
+            if drafts != start.settings.draft_tokens:
+                other = evaluate(best.settings._replace(draft_tokens=drafts))
+                if other is None and drafts:
+                    other = evaluate(self._leanest._replace(draft_tokens=drafts))
+                if other and self._is_within_reach(other, best):
+                    best = min(best, self._improve(other, evaluate), key=self.cost)
+        return best
+
+    def _is_within_reach(self, candidate: Candidate, best: Candidate) -> bool:
+        """Return whether other settings might make `candidate` better than `best`."""
+        reach = self.cost(best).times(_OUT_OF_REACH)
+        if self.cost(candidate) < reach or self._is_at_a_limit(candidate):
+            return True
+        # A larger micro-batch is the one change that can gain more.
+        largest = self._ubatches[-1]
+        is_small = candidate.settings.ubatch < min(largest, LARGE_UBATCH)
+        return is_small and self.cost(self.turns.with_ubatch(candidate, largest)) < reach
+
+    def _improve(self, start: Candidate, evaluate: _Evaluate) -> Candidate:
+        """Take each step that lowers the cost, until none does."""
         best = start
         lowest = self.cost(start)
-        steps_up = (self._with_mtp, self._larger_ubatch, self._full_kv, self._larger_draft_ubatch)
-        steps_down = (self._quantised_kv, self._without_mtp, self._smaller_ubatch)
-        waiting = [*steps_up, *steps_down]
+        steps = (self._larger_ubatch, self._other_kv, self._smaller_ubatch, self._draft_ubatch)
+        waiting = list(steps)
         while waiting:
-            step = waiting.pop(0)
-            settings = step(best)
+            settings = waiting.pop(0)(best)
             candidate = evaluate(settings) if settings else None
-            cost = self.cost(candidate) if candidate else lowest
-            if candidate and cost < lowest:
+            if candidate is None:
+                continue
+            cost = self.cost(candidate)
+            if cost < lowest:
                 best = candidate
                 lowest = cost
-                opposite = steps_down if step in steps_up else steps_up
-                waiting = list(dict.fromkeys((step, *waiting, *opposite)))
+                waiting = list(steps)
         return best
 
     def _larger_ubatch(self, candidate: Candidate) -> BufferSettings | None:
@@ -184,23 +205,17 @@ class PlanSearch:
         smaller = [size for size in self._ubatches if size < candidate.settings.ubatch]
         return candidate.settings._replace(ubatch=smaller[-1]) if smaller else None
 
-    def _with_mtp(self, candidate: Candidate) -> BufferSettings | None:
-        return _changed(candidate.settings, draft_tokens=self._drafts[-1])
+    def _other_kv(self, candidate: Candidate) -> BufferSettings | None:
+        others = [kv for kv in self._kvs if kv != candidate.settings.kv]
+        return candidate.settings._replace(kv=others[0]) if others else None
 
-    def _without_mtp(self, candidate: Candidate) -> BufferSettings | None:
-        return _changed(candidate.settings, draft_tokens=self._drafts[0])
-
-    def _full_kv(self, candidate: Candidate) -> BufferSettings | None:
-        return _changed(candidate.settings, kv=self._kvs[-1])
-
-    def _quantised_kv(self, candidate: Candidate) -> BufferSettings | None:
-        return _changed(candidate.settings, kv=self._kvs[0])
-
-    def _larger_draft_ubatch(self, candidate: Candidate) -> BufferSettings | None:
+    def _draft_ubatch(self, candidate: Candidate) -> BufferSettings | None:
         """A small one costs MTP's block time only if its experts travel for each micro-batch."""
-        if candidate.layout.draft_experts_in_ram and candidate.settings.draft_tokens:
-            return _changed(candidate.settings, most_draft_ubatch=0)
-        return None
+        settings = candidate.settings
+        if not (candidate.layout.draft_experts_in_ram and settings.draft_tokens):
+            return None
+        other = 0 if settings.most_draft_ubatch else self._most_draft_ubatch
+        return settings._replace(most_draft_ubatch=other)
 
     def _is_at_a_limit(self, candidate: Candidate) -> bool:
         """Return whether much leaner settings might cross a limit that no single change does."""
@@ -272,6 +287,15 @@ class PlanSearch:
         )
 
     @cached_property
+    def _may_fit_on_gpus(self) -> bool:
+        """Whether the weights and the smallest KV cache have room. The buffers are not counted."""
+        inputs = self.inputs
+        largest = self._largest_first[0] if self._largest_first else ()
+        room_mib = sum(gpu.free_mib - inputs.reserve_mib for gpu in largest)
+        kv_bytes = caches.main_cache(inputs, self._leanest).size_bytes(inputs.sums.running[-1])
+        return inputs.sums.total_bytes - inputs.sums.lookup_bytes + kv_bytes <= room_mib * MIB
+
+    @cached_property
     def _most_draft_ubatch(self) -> int:
         return UBATCH if self.inputs.capabilities.offers("--spec-draft-n-ubatch") else 0
 
@@ -311,9 +335,3 @@ class PlanSearch:
             if settled:
                 return
         yield self.turns.weigh(accountant, processor_only(self.inputs.sums))
-
-
-def _changed(settings: BufferSettings, **change: Any) -> BufferSettings | None:
-    """Return the settings with this change, or None if they have it already."""
-    changed = settings._replace(**change)
-    return None if changed == settings else changed

@@ -60,6 +60,7 @@ def measure(folder, only=None):
     parts = {
         "loads": real_loads.measure_loads,
         "cuda": cuda_loads.measure,
+        "cuda-splits": lambda: cuda_loads.measure(cuda_loads.SPLITS),
         "cuda-held-out": lambda: cuda_loads.measure(cuda_loads.HELD_OUT),
         "catalogue": lambda: catalogue_loads.measure(folder),
         "cache": cache_loads.measure,

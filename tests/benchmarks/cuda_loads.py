@@ -4,6 +4,7 @@ import random
 import re
 import shlex
 import sys
+from dataclasses import replace
 
 import psutil
 import requests
@@ -11,11 +12,13 @@ import requests
 from fitroom.core.errors import FitroomError
 from fitroom.core.task import Task
 from fitroom.core.units import MIB
+from fitroom.launch.resolve import confirmed_launch
 from fitroom.measuring.private_engine import temporary_server
 from fitroom.planning.ledger import PROGRAM
 from fitroom.storage.workspace import Workspace
 from tests.benchmarks.real_loads import CARD_2, CARD_3, CARD_6, FAST_3, MODELS, card_mib, launched
 from tests.rig import assets
+from tests.rig.planning import usual_pc
 
 _PROMPT_SHARE = 0.95  # of the context
 _PROMPT_TIMEOUT_S = 900
@@ -46,6 +49,16 @@ LOADS = (
     (("3060", CARD_3), "mid", "-dev CUDA0 -md {mid} -devd CUDA1 -ncmoed 12 -ctkd q8_0"),
     (("3060", "3060"), "dense", f"-sm tensor {MTP} 2"),
     ((CARD_3,), "mid", "-c 4096 -ctk iq4_nl --no-op-offload --spec-type none"),
+)
+LONG_MID = f"-c 131072 -ub 4096 -ctkd q8_0 {MTP} 2"
+# Splits, which keep some layers' experts on the card beside a cache. A fourth item is the free RAM
+# of the usual PC, which is then planned for in place of this computer.
+SPLITS = (
+    (("3060",), "35b", "", 20_000),
+    (("3060",), "35b", f"{MTP} 2", 20_000),
+    ((CARD_6,), "mid", f"{LONG_MID} -ncmoe 12"),
+    ((CARD_6,), "mid", f"{LONG_MID} --moe-cache-mib 300 --spec-draft-n-ubatch 4096"),
+    ((CARD_2,), "mid", f"-c 16384 -ncmoe 17 {MTP} 2 -bs --spec-draft-sampling probabilistic"),
 )
 # These were first run after the planner's factors were settled.
 HELD_OUT = (
@@ -82,18 +95,32 @@ def host_buffers_mib(log):
     return round(total)
 
 
-def load(cards, model, flags):
+def on_the_usual_pc(launch, free_mib):
+    """Its plan, with the file mapped so that it runs without 14 GiB of real RAM."""
+    pc = usual_pc(free_mib)
+    gpus = tuple(replace(gpu, pcie_generation=4, pcie_width=16) for gpu in launch.machine.gpus)
+    described = replace(launch, machine=replace(pc, gpus=gpus))
+    launch = confirmed_launch(Workspace.default(), described, Task())
+    options = replace(launch.plan.options, load_mode="mmap")
+    return replace(launch, plan=replace(launch.plan, options=options))
+
+
+def load(cards, model, flags, free_mib=None):
     words = [
         str(assets.standin(*MODELS[word[1:-1]])) if word.startswith("{") else word
         for word in shlex.split(flags)
     ]
     with launched("cuda", cards, model, {"raw_flags": tuple(words)}) as launch:
+        if free_mib:
+            launch = on_the_usual_pc(launch, free_mib)
         plan = launch.plan
         row = {
             "cards": " + ".join(card.split(":")[0] for card in cards),
             "model": model,
             "flags": flags,
             "verdict": str(plan.verdict),
+            "n_cpu_moe": plan.options.n_cpu_moe,
+            "cache_mib": plan.options.moe_cache_mib,
             "prompt_tokens": round(_PROMPT_SHARE * plan.context),
             "corrected_mib": [each.mib for each in launch.calibration.corrections],
             "planned_mib": [device.used_mib for device in plan.devices],
@@ -130,5 +157,5 @@ def summary(rows):
     }
 
 
-def measure(cases=LOADS):
+def measure(cases=LOADS + SPLITS):
     return summary([load(*case) for case in cases])

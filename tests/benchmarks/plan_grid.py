@@ -8,9 +8,10 @@ from fitroom.core.engine import Capabilities
 from fitroom.core.options import OPTIONS, Aim, LaunchOptions
 from fitroom.core.units import MIB
 from fitroom.planning.accountant import Accountant
-from fitroom.planning.expert_cache import least_cache_share, left_free_mib
+from fitroom.planning.expert_cache import least_cache_share
 from fitroom.planning.inputs import BufferSettings, Layout
 from fitroom.planning.ledger import total_mib
+from fitroom.planning.loading import ram_left_mib
 from fitroom.planning.planner import inputs_for
 from fitroom.planning.search import PlanSearch
 from fitroom.planning.turn import TURNS, TurnModel
@@ -45,7 +46,7 @@ def case(seed):
 
 
 def splits(search, settings):
-    """Every split that keeps the stated room in RAM and has a cache of the stated least size."""
+    """Every split that leaves the headroom in RAM and has a cache of the stated least size."""
     inputs = search.inputs
     sums = inputs.sums
     (gpu,) = inputs.machine.gpus
@@ -57,7 +58,7 @@ def splits(search, settings):
         share = cache_mib * MIB / sums.expert_bytes[layout.experts_in_ram]
         if share < least_cache_share(sums, settings.draft_tokens):
             return
-        if share < 1 and ledger.spare_ram_mib >= left_free_mib(inputs.options.aim):
+        if share < 1 and ram_left_mib(inputs, ledger) >= 0:
             yield search.turns.weigh(accountant, layout._replace(cache_mib=cache_mib))
 
 

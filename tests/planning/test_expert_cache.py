@@ -4,11 +4,12 @@ import pytest
 
 from fitroom.core.calibration import Calibration
 from fitroom.core.engine import Capabilities
-from fitroom.core.options import ALL_LAYERS, OPTIONS, LaunchOptions
+from fitroom.core.options import ALL_LAYERS, LaunchOptions
 from fitroom.planning.decode import hit_rate
 from fitroom.planning.planner import plan
 from fitroom.planning.speed_constants import FITTED
 from fitroom.planning.sums import sums_of
+from tests.benchmarks.plan_grid import NO_SHARE
 from tests.planning.test_cases import DENSE, Q4_K_M, part_mib
 from tests.planning.test_speed import having_measured
 from tests.rig.planning import LIKE_B9222, card, mac, machine
@@ -17,8 +18,6 @@ RTX_3060 = machine(card(pcie_generation=4, pcie_width=16), ram_gib=32)
 NARROW = machine(card(pcie_generation=3, pcie_width=4), ram_gib=32)
 VULKAN = machine(card(backend="vulkan"))
 AUTOMATIC, OFF = LaunchOptions(), LaunchOptions(moe_cache_mib=0)
-EVERY_FLAG = frozenset(flag for option in OPTIONS.values() for flag in option.flags)
-NO_SHARE = Capabilities(flags=EVERY_FLAG - {"--moe-cache-cpu-share"})
 CURRENT = Capabilities()
 
 
@@ -61,8 +60,7 @@ def test_the_decided_options_give_the_same_plan_as_the_users_own():
 @pytest.mark.parametrize(
     ("computer", "engine", "cause"),
     [
-        (machine(card(), ram_gib=16), CURRENT, "every expert in RAM"),
-        (machine(card(), ram_gib=32, taken_gib=10), CURRENT, "every expert in RAM"),
+        (machine(card(), ram_gib=17), CURRENT, "more to be free"),
         (NARROW, NO_SHARE, "PCIe 3 x4"),
         (VULKAN, CURRENT, "only a measurement"),
         (machine(card(4600)), CURRENT, "too little room"),
@@ -92,11 +90,10 @@ def test_where_the_cache_is_no_question(computer, model, options, engine):
     assert not any("expert cache" in reason for reason in made.reasons)
 
 
-@pytest.mark.parametrize("given", [{"n_cpu_moe": ALL_LAYERS}, {"gpu_layers": 30}])
-def test_a_placement_of_the_user_s_says_that_it_rules_out_the_cache(given):
-    made = plan(RTX_3060, Q4_K_M, LaunchOptions(**given))
+def test_whole_layers_in_ram_say_that_they_rule_out_the_cache():
+    made = plan(RTX_3060, Q4_K_M, LaunchOptions(gpu_layers=30))
     assert made.options.moe_cache_mib == 0
-    assert "leave the placement automatic" in about_the_cache(made)
+    assert "beside GPU layers or shares that you set" in about_the_cache(made)
 
 
 def test_the_processor_takes_the_misses_that_a_narrow_link_cannot_carry():
@@ -113,7 +110,7 @@ def test_a_cpu_share_is_dropped_where_the_engine_has_none():
 
 def test_the_hit_rate_is_as_published():
     rates = (
-        hit_rate(sums_of(Q4_K_M), cached, cpu_share, 1, FITTED)
+        hit_rate(sums_of(Q4_K_M), cached, cpu_share, 0, FITTED)
         for cached, cpu_share in ((0.2, 0), (0.375, 0), (0.2, 0.95), (1, 0))
     )
     assert tuple(rates) == pytest.approx((0.77, 0.865, 0.58, 1), abs=0.03)
@@ -176,7 +173,7 @@ def test_under_vulkan_a_measurement_turns_the_cache_on(factor, cached):
 
 def test_a_quantised_kv_cache_costs_speed_at_depth():
     def speed(kv, depth):
-        options = LaunchOptions(n_cpu_moe=36, context=131_072, kv=kv, depth=depth, ubatch=512)
+        options = replace(OFF, n_cpu_moe=36, context=131_072, kv=kv, depth=depth, ubatch=512)
         return plan(RTX_3060, Q4_K_M, replace(options, mtp=0)).decode_tps
 
     assert speed("q8_0", 0) == speed("f16", 0)

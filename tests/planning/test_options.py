@@ -260,7 +260,7 @@ def test_the_engines_fit_yields_to_the_users_overrides():
 
 def test_stored_measurements_keep_their_keys_and_advanced_options_get_others():
     def keys(**more):
-        options = LaunchOptions(n_cpu_moe=30, mtp=2, kv="q8_0", ubatch=512, **more)
+        options = LaunchOptions(n_cpu_moe=30, moe_cache_mib=0, mtp=2, kv="q8_0", ubatch=512, **more)
         made, measured = plan(RTX_3060, Q4_K_M, options), Measurement(40, 400, None)
         seen = observe(RTX_3060, Q4_K_M, options, Capabilities(), made, measured)
         return seen.model_key, seen.settings_key

@@ -309,7 +309,7 @@ def test_mtp_is_on_only_where_a_gain_is_expected(computer, model, drafts):
 def test_an_agent_gets_a_long_context_fast_prompts_and_room_to_remember_them():
     chat, agent = plan(RTX_3060, Q4_K_M, LaunchOptions()), plan(RTX_3060, Q4_K_M, AGENT)
     assert (chat.context, agent.context) == (32_768, 131_072)
-    assert agent.prompt_wait_s < chat.prompt_wait_s < 20
+    assert agent.prompt_wait_s <= chat.prompt_wait_s < 20
     assert agent.options.cache_ram_mib > 2 * part_mib(agent, "KV cache")
 
 

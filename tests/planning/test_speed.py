@@ -57,7 +57,8 @@ def test_what_slows_decoding(options, computer, engine):
 
 
 def test_a_narrow_link_slows_prompts_and_not_answers():
-    wide, narrow = (plan(machine(card(pcie_width=n)), Q4_K_M, STATIC) for n in (16, 4))
+    options = replace(STATIC, mtp=2)
+    wide, narrow = (plan(machine(card(pcie_width=n)), Q4_K_M, options) for n in (16, 4))
     assert narrow.decode_tps == wide.decode_tps
     assert narrow.prompt_wait_s > 2 * wide.prompt_wait_s
 

@@ -49,8 +49,8 @@ def test_a_turn_slows_in_small_steps_as_free_ram_shrinks(system, aim):
     computers = (replace(usual_pc(mib), system=system) for mib in range(28_000, 15_999, -250))
     seconds = [turn_seconds(plan(each, Q4_K_M, LaunchOptions(aim=aim))) for each in computers]
     steps = [less / more for more, less in pairwise(seconds)]
-    # The discounts for risk let the speed as shown move a little either way.
-    assert min(steps) > 0.95
+    # These are the speeds as shown, so the discounts for MTP and q8_0 can move them either way.
+    assert min(steps) > 1 / (1.06 * 1.02)
     assert max(steps) < 1.16
 
 
@@ -86,8 +86,13 @@ def test_a_load_mode_of_the_user_s_keeps_a_split_under_the_limit_or_is_warned_of
 @pytest.mark.parametrize("gb", [17.1, 22.66])
 def test_a_3080_with_mtp_and_a_long_context_gets_no_small_cache(gb, engine):
     made = plan(RTX_3080, shape("35b-a3b", gb), LaunchOptions(context=204_800, mtp=2), engine)
-    assert made.options.moe_cache_mib == 0
-    assert any("a small one loses speed" in reason for reason in made.reasons)
+    if gb < 20 and engine is not plan_grid.NO_SHARE:
+        # A fifth of these smaller experts has room, and the processor takes most misses.
+        assert made.options.moe_cache_mib > 2500
+        assert made.options.moe_cache_cpu_share >= 0.5
+    else:
+        assert made.options.moe_cache_mib == 0
+        assert any("a small one loses speed" in reason for reason in made.reasons)
 
 
 @pytest.mark.parametrize("cache_mib", [1024, 1536, 1792])
@@ -146,7 +151,7 @@ def test_a_model_whose_memory_is_not_modelled_is_not_promised_to_fit(aim):
     made = plan(usual_pc(), inkling, LaunchOptions(aim=aim, context=32_768))
     assert made.verdict is Verdict.SPLIT
     assert verdict_words(made) == "May fit: memory use unknown"
-    assert "may not fit" in made.warnings[0]
+    assert "may not fit" in made.warnings[-1]
     assert (made.options.ubatch, made.options.engine_fit) == (512, True)
     assert longest_context(usual_pc(), inkling, AUTOMATIC) == 0
 

@@ -10,9 +10,11 @@ from fitroom.core.errors import Cancelled, FitroomError
 from fitroom.core.machine import Cpu, Gpu, Machine
 from fitroom.core.options import Aim
 from fitroom.core.task import Answer, Task
+from fitroom.engines.llama_cpp.command import planned_variables
 from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.request import Request
 from fitroom.launch.resolve import command_of, plan_launch, resolve
+from fitroom.measuring.duel_plans import duel_settings
 from fitroom.measuring.results import Study, stored_results
 from fitroom.measuring.timing import Method
 from fitroom.tuning import tune as tuning
@@ -25,6 +27,8 @@ from tests.rig.small_models import drafter_file
 
 CARD = Gpu("RTX 3060", "cuda", 12288, 11688, 360, id="CUDA0")
 DESKTOP = Machine(Cpu("Ryzen 5", 6), 49152, 41000, 51.2, (CARD,))
+BUSY_PC = Machine(Cpu("Ryzen 5", 6), 32768, 20000, 51.2, (CARD,), "windows")
+LEVERS = ("backend_sampling", "draft_sampling", "cuda_graph_opt")
 
 
 def drafts(argv):
@@ -147,6 +151,7 @@ def test_it_varies_only_what_matters_for_the_placement_and_the_engine(workspace)
     assert set(axes) == {
         *("mtp", "mtp_p_min", "speculation", "n_cpu_moe", "kv", "threads", "load_mode"),
         *("moe_cache_mib", "moe_cache_cpu_share"),
+        *LEVERS,
     }
     assert axes["mtp"] == (0, 1, 2, 3, 4, 5, 6) and axes["speculation"] == ((), ("ngram-mod",))
     assert 2048 in axes_of(workspace, DESKTOP, {"aim": Aim.AGENT})["ubatch"]
@@ -155,7 +160,8 @@ def test_it_varies_only_what_matters_for_the_placement_and_the_engine(workspace)
     cards = tuple(replace(CARD, vram_mib=24576, free_mib=24000, id=f"CUDA{n}") for n in (0, 1))
     roomy = {"context": 262144}
     assert set(axes_of(workspace, replace(DESKTOP, gpus=cards), roomy)) == {
-        *("mtp", "mtp_p_min", "speculation", "kv", "split_mode")
+        *("mtp", "mtp_p_min", "speculation", "kv", "split_mode"),
+        *LEVERS,
     }
 
 
@@ -172,9 +178,11 @@ def test_vector_kernels_are_tried_first_and_alone_even_where_memory_seems_the_li
     assert candidates.describe(second, candidates.launch(second, Task())) == "engine vectors"
 
 
-@pytest.mark.parametrize("aim", Aim)
-def test_every_candidate_fits_keeps_the_context_and_is_saved_as_it_ran(workspace, aim):
-    candidates, first = candidates_for(workspace, DESKTOP, {"aim": aim})
+@pytest.mark.parametrize(
+    ("computer", "aim"), [(DESKTOP, Aim.CHAT), (DESKTOP, Aim.AGENT), (BUSY_PC, Aim.CHAT)]
+)
+def test_every_candidate_fits_keeps_the_context_and_is_saved_as_it_ran(workspace, computer, aim):
+    candidates, first = candidates_for(workspace, computer, {"aim": aim})
     space, runnable = candidates.space, 0
     for place, axis in enumerate(space.axes):
         for value in range(len(axis.values)):
@@ -206,6 +214,35 @@ def test_the_cache_takes_the_room_that_longer_drafts_leave(workspace):
         for changes in ({"mtp": 0}, {"mtp": 3}, {"mtp": 3, "moe_cache_mib": 0.6})
     ]
     assert sizes[0] > first.plan.options.moe_cache_mib > sizes[1] > sizes[2] > 0
+
+
+def test_smaller_caches_lead_from_the_planner_s_split_to_the_static_placement(workspace):
+    candidates, first = candidates_for(workspace, replace(BUSY_PC, system="linux"), {})
+    points = (moved(candidates.space, moe_cache_mib=share) for share in (0.6, 0))
+    plans = [first.plan, *(candidates.launch(point, Task()).plan for point in points)]
+    split, smaller, static = (plan.options for plan in plans)
+    assert 40 > split.n_cpu_moe > smaller.n_cpu_moe > static.n_cpu_moe
+    assert split.moe_cache_mib > smaller.moe_cache_mib > static.moe_cache_mib == 0
+
+
+def test_a_duel_keeps_the_user_s_placement_and_toggles_the_cache_beside_it(workspace):
+    candidates, first = candidates_for(workspace, BUSY_PC, {"n_cpu_moe": 34})
+    assert "moe_cache_mib" in duel_settings(first)
+    static = candidates.launch(moved(candidates.space, moe_cache_mib=0), Task()).plan.options
+    assert first.plan.options.moe_cache_mib
+    assert (first.plan.options.n_cpu_moe, static.n_cpu_moe, static.moe_cache_mib) == (34, 34, 0)
+
+
+def test_the_levers_are_off_until_the_tuner_tries_them(workspace):
+    candidates, first = candidates_for(workspace, DESKTOP, {})
+    assert "sampling" not in " ".join(command_of(first))
+    assert planned_variables(first) == {}
+    on = {"backend_sampling": True, "draft_sampling": "probabilistic", "cuda_graph_opt": True}
+    launch = candidates.launch(moved(candidates.space, **on), Task())
+    command = " ".join(command_of(launch))
+    assert "--backend-sampling" in command
+    assert "--spec-draft-sampling probabilistic" in command
+    assert planned_variables(launch) == {"GGML_CUDA_GRAPH_OPT": "1"}
 
 
 def test_n_grams_run_alone_or_chained_and_a_dflash_file_instead_of_mtp(workspace, tmp_path):

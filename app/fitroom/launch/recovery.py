@@ -20,7 +20,7 @@ from fitroom.engines.llama_cpp.calibration import (
 from fitroom.engines.llama_cpp.flag_kinds import uncounted_flags
 from fitroom.engines.snapshot import FreeMemory, Snapshot
 from fitroom.launch.resolve import confirmed_launch, engine_for, plan_launch, resolve_again
-from fitroom.planning.expert_cache import left_free_mib
+from fitroom.planning.loading import HEADROOM_MIB
 from fitroom.storage.workspace import Workspace
 
 _SHORT_OF = {"out_of_gpu_memory": "gpu", "mtp_failed": "gpu", "out_of_ram": "ram"}
@@ -211,9 +211,8 @@ def _squeezed(machine: Machine, plan: Plan, short_of: str) -> Machine:
     if short_of == "ram":
         free_mib = int(min(machine.ram_free_mib, plan.ram_used_mib) * _STEP)
         if plan.options.moe_cache_mib:
-            # A split leaves RAM free beside what it uses. Without that, it would lose its whole
-            # cache, where a step towards the static placement is enough.
-            free_mib = min(free_mib + left_free_mib(plan.options.aim), machine.ram_free_mib)
+            # A split needs headroom beside what it uses, which is no part of the step.
+            free_mib = min(free_mib + HEADROOM_MIB, machine.ram_free_mib)
         return replace(machine, ram_free_mib=free_mib)
     used = {device.id: int(device.used_mib * _STEP) for device in plan.devices}
     gpus = (

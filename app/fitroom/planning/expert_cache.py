@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import replace
 
 from fitroom.core.machine import Gpu
-from fitroom.core.options import Aim, without
+from fitroom.core.options import without
 from fitroom.core.units import MIB
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.decode import DecodeModel, experts_touched, written_per_step
@@ -17,7 +17,6 @@ from fitroom.planning.devices import is_worker, usable_gpus
 from fitroom.planning.inputs import Layout, PlanInputs, places_layers
 from fitroom.planning.ledger import total_mib
 from fitroom.planning.loading import (
-    HEADROOM_MIB,
     READ_MODES,
     page_lock_limit_mib,
     page_locked_mib,
@@ -25,10 +24,13 @@ from fitroom.planning.loading import (
 )
 from fitroom.planning.prefill import expert_upload_seconds
 from fitroom.planning.sums import Sums
-from fitroom.planning.turn import CACHE_DISCOUNT, TURNS
+from fitroom.planning.turn import (
+    CACHE_DISCOUNT,
+    TURNS,
+    WANTED_FOR_PROMPTS_MIB,
+    prompt_room_discount,
+)
 
-# Beside the headroom for other programs, a split leaves this much RAM for earlier prompts.
-_KEPT_FOR_PROMPTS_MIB = {Aim.CHAT: 1536, Aim.AGENT: 4096}
 _SIZE_STEP_MIB = 32
 # A cache must hold the experts of so many steps: 8% of the 35B's, or 19% with MTP. With MTP, caches
 # of up to 13% have lost speed, and the smallest with a clear gain had 19%.
@@ -74,11 +76,6 @@ def least_cache_share(sums: Sums, drafts: int) -> float:
     return min(_LEAST_STEPS * experts_touched(sums, 1 + drafts), _LARGE_SHARE)
 
 
-def left_free_mib(aim: Aim) -> int:
-    """Return the RAM that a split leaves free, for other programs and for earlier prompts."""
-    return HEADROOM_MIB + _KEPT_FOR_PROMPTS_MIB[aim]
-
-
 class Splits:
     """The splits of one model on one card, by the number of layers whose experts are in RAM."""
 
@@ -95,9 +92,7 @@ class Splits:
         layout = self._layout(self._top)
         ledger = accountant.ledger(layout)
         self._room_mib = gpu.free_mib - inputs.reserve_mib - total_mib(ledger.gpus[0])
-        self._ram_room_mib = (
-            ram_left_mib(inputs, ledger) - _KEPT_FOR_PROMPTS_MIB[inputs.options.aim]
-        )
+        self._ram_room_mib = ram_left_mib(inputs, ledger)
         self._lock_room_mib = page_lock_limit_mib(inputs.machine) - page_locked_mib(layout, ledger)
         self._least = self._least_layers()
 
@@ -140,7 +135,8 @@ class Splits:
         """
         inputs = self._inputs
         settings = self._accountant.settings
-        turn = TURNS[inputs.options.aim]
+        aim = inputs.options.aim
+        turn = TURNS[aim]
         steps = turn.written / written_per_step(settings.draft_tokens)
         experts = decode.experts(self._gpu, settings.draft_tokens, page_locked)
         upload_s = expert_upload_seconds(inputs, self._gpu, settings.ubatch, page_locked)
@@ -148,17 +144,25 @@ class Splits:
         def seconds(layers: int) -> float:
             in_ram = self._in_ram_mib[layers] * MIB
             cached_s, _ = experts.cached(in_ram, layers, self._cache_mib(layers))
-            on_card_s = experts.on_card(self._moved_to_card_mib(layers) * MIB)
-            return steps * (CACHE_DISCOUNT * cached_s + on_card_s) + turn.read * in_ram * upload_s
+            moved_mib = self._moved_to_card_mib(layers)
+            discount = CACHE_DISCOUNT + prompt_room_discount(aim, self._ram_room_mib + moved_mib)
+            step_s = discount * cached_s + experts.on_card(moved_mib * MIB)
+            return steps * step_s + turn.read * in_ram * upload_s
 
-        best = (seconds(most), most)
-        # The rungs do not depend on `most`, so a little more RAM does not move a peak below it.
-        for layers in range(self._top, least - 1, -max(self._top // _RUNGS, 1)):
-            if layers < most:
-                lower = (seconds(layers), layers)
-                if lower > best:
+        # The peak is usually the largest split that leaves the room for prompts.
+        roomy = self._most_layers(self._ram_room_mib - WANTED_FOR_PROMPTS_MIB[aim])
+        start = min(max(roomy, least), most)
+        best = (seconds(start), start)
+        larger = range(start + 1, most + 1)
+        # The rungs do not depend on the start, so a little more RAM does not move a peak below it.
+        rungs = range(self._top, least - 1, -max(self._top // _RUNGS, 1))
+        smaller = [layers for layers in rungs if layers < start]
+        for direction in (larger, smaller):
+            for layers in direction:
+                tried = (seconds(layers), layers)
+                if tried > best:
                     break
-                best = lower
+                best = tried
         return best
 
     def _most_layers(self, room_mib: float) -> int:

@@ -22,9 +22,12 @@ class Turn(NamedTuple):
 TURNS = {Aim.CHAT: Turn(1500, 500), Aim.AGENT: Turn(4000, 400)}  # Some chats have a pasted file.
 LARGE_UBATCH = 2048
 _USUAL_FILL = 0.25  # of the context, at that turn
+# Beside the headroom for other programs, a plan should leave this much RAM for earlier prompts.
+WANTED_FOR_PROMPTS_MIB = {Aim.CHAT: 1536, Aim.AGENT: 4096}
 
 # Each discount multiplies a time.
 CACHE_DISCOUNT = 1.2  # on the time spent behind the planner's own cache, until it is measured
+_DISCOUNT_PER_MISSING_GIB = 0.2  # added to that, and on other weights in RAM, as prompts lack room
 _MTP_DISCOUNT = 1.06  # Prose accepts fewer drafts than we assume.
 _RAM_DISCOUNT = 1.05  # Weights in RAM make the speed depend on what else the computer does.
 _DEPARTURE_DISCOUNT = 1.02  # for each departure from the plainest settings
@@ -62,6 +65,15 @@ class Candidate(NamedTuple):
             return self
         prefill_tps = self.seen.prefill_tps or self.prefill_tps
         return self._replace(decode_tps=self.seen.decode_tps, prefill_tps=prefill_tps)
+
+
+def prompt_room_discount(aim: Aim, left_mib: float) -> float:
+    """Return the share to add to the time spent on weights in RAM, with so much RAM left.
+
+    Without room to keep earlier prompts, the engine has to read them again.
+    """
+    missing_mib = max(WANTED_FOR_PROMPTS_MIB[aim] - max(left_mib, 0), 0)
+    return _DISCOUNT_PER_MISSING_GIB * missing_mib / 1024
 
 
 class TurnModel:
@@ -129,6 +141,8 @@ class TurnModel:
         slowing = 1 + deeper * decode.seconds_per_depth / decode.seconds
         if settings.expert_cache and not self.experience.of_the_cache:
             slowing += (CACHE_DISCOUNT - 1) * decode.processor_share
+        left_mib = ram_left_mib(self._inputs, candidate.ledger)
+        slowing += prompt_room_discount(options.aim, left_mib) * decode.processor_share
         turn = TURNS[options.aim]
         seconds = turn.read / candidate.prefill_tps + turn.written * slowing / candidate.decode_tps
         if settings.kv != "f16":

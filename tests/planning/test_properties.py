@@ -93,14 +93,15 @@ def test_an_automatic_plan_never_exceeds_a_device(machine, model, options, engin
 
 @MANY
 @given(machines, shapes, automatic, engines, mib, st.lists(mib, min_size=4, max_size=4))
-def test_more_memory_never_makes_the_verdict_worse(machine, model, options, engine, ram, vram):
+def test_more_memory_never_makes_a_shortage_worse(machine, model, options, engine, ram, vram):
     grown = (replace(g, free_mib=g.free_mib + n) for g, n in zip(machine.gpus, vram, strict=False))
     larger = replace(machine, ram_free_mib=machine.ram_free_mib + ram, gpus=tuple(grown))
     before, after = plan(machine, model, options, engine), plan(larger, model, options, engine)
     if after.context > before.context:  # an agent spends the memory on context first
         assert after.verdict.in_memory or not before.verdict.in_memory
         after = plan(larger, model, replace(options, context=before.context), engine)
-    assert after.verdict.rank <= before.verdict.rank
+    # In memory the faster plan wins, even if it moves a few weights off the GPU to make room.
+    assert after.verdict.in_memory or after.verdict.rank <= before.verdict.rank
 
 
 @MANY

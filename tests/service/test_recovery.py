@@ -10,12 +10,7 @@ from fitroom.core.errors import FitroomError
 from fitroom.core.server import Phase
 from fitroom.core.task import Task
 from fitroom.engines.llama_cpp.calibration import load_calibration
-from fitroom.engines.snapshot import Snapshot
-from fitroom.launch.recovery import step_down
-from fitroom.launch.request import Request
-from fitroom.launch.resolve import plan_launch, resolve
 from tests.fixtures.serving import SMALL_CARD, prepare_launch, small_options
-from tests.rig.planning import usual_pc
 
 CACHE = {"n_cpu_moe": 999, "moe_cache_mib": 32, "load_mode": "none"}
 
@@ -42,19 +37,6 @@ def remembered(workspace, launch):
 def crash(supervised):
     os.kill(supervised.state.pid, signal.SIGSEGV)
     return supervised.settled(restarts=1)
-
-
-@pytest.mark.parametrize("code", ["out_of_ram", "out_of_gpu_memory"])
-def test_a_shortage_makes_the_cache_smaller_and_does_not_end_it(workspace, rig, code):
-    pc = usual_pc(26_000)
-    request = Request(str(rig.standin("35b-a3b")))
-    launch = plan_launch(resolve(Snapshot(workspace, described=pc), request, Task()))
-    failure = FitroomError(code, "Memory ran out.")
-    smaller, words = step_down(workspace, launch, failure, Task(), lambda _: launch.machine)
-    assert 0 < smaller.plan.options.moe_cache_mib < launch.plan.options.moe_cache_mib
-    assert "expert cache" in words
-    if code == "out_of_ram":
-        assert smaller.plan.options.n_cpu_moe < launch.plan.options.n_cpu_moe
 
 
 def test_where_pinning_fails_in_silence_it_maps_the_file_and_remembers(

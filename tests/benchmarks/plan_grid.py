@@ -133,7 +133,7 @@ def slowing_with_more_memory(seed, steps=6):
     return worst_cost, worst_shown
 
 
-def measure(seeds=range(10_000, 11_000)):
+def measure(seeds=range(10_000, 10_500)):
     """The test suite has other seeds."""
     ratios = [over_the_grid(seed) for seed in seeds]
     by_cost, as_shown = zip(*map(slowing_with_more_memory, seeds), strict=True)

@@ -33,7 +33,7 @@ def test_a_3060_is_offered_a_four_bit_quant_between_the_fastest_and_the_finest()
 
 def test_the_expert_cache_makes_a_finer_quant_cheap_where_ram_is_ample():
     assert picks_on(machine(card(), ram_gib=64)).best.startswith(("UD-Q5", "UD-Q6"))
-    assert picks_on(machine(card(), ram_gib=32, taken_gib=8)).best.startswith("UD-Q4")
+    assert picks_on(machine(card(), ram_gib=32, taken_gib=12)).best.startswith("UD-Q4")
 
 
 def test_the_star_is_set_against_its_neighbours_in_a_short_list():

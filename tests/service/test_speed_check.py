@@ -124,7 +124,8 @@ def test_one_duel_is_offered_and_its_winner_serves(serving, runtime, trials_run_
     assert notice.code == "duel_offered" and "takes about 1 min" in offer_words(notice)
     assert not claim_duel_offer(runtime.workspace, answers.launch)
 
-    trials_run_at(lambda has_cache, drafts: (40 if has_cache else 50) - 5 * drafts)
+    with_mtp = bool(answers.launch.plan.mtp_draft)
+    trials_run_at(lambda has_cache, drafts: (40 if has_cache else 50) - 5 * (drafts != with_mtp))
     asked, told = [], []
     task = Task(tell=told.append, ask=lambda question: asked.append(question) or Answer("duel"))
     offer_duel(runtime.client, runtime.client.shown, notice, task)
@@ -135,7 +136,8 @@ def test_one_duel_is_offered_and_its_winner_serves(serving, runtime, trials_run_
 def test_a_cache_that_wins_its_duel_stays_though_it_is_slower_than_planned(
     runtime, engine, mid, trials_run_at
 ):
-    trials_run_at(lambda has_cache, drafts: (12 if has_cache else 10) - drafts)
+    with_mtp = bool(next_plan(runtime, engine, mid).mtp_draft)
+    trials_run_at(lambda has_cache, drafts: (12 if has_cache else 10) - (drafts != with_mtp))
     tuned = tune(
         runtime.client, Request(str(mid), small_options(engine, **MAPPED)), Task(), duel=True
     )

@@ -209,11 +209,16 @@ def moved(space, **changes):
 
 def test_the_cache_takes_the_room_that_longer_drafts_leave(workspace):
     candidates, first = candidates_for(workspace, DESKTOP, {})
-    sizes = [
-        candidates.launch(moved(candidates.space, **changes), Task()).plan.options.moe_cache_mib
-        for changes in ({"mtp": 0}, {"mtp": 3}, {"mtp": 3, "moe_cache_mib": 0.6})
-    ]
-    assert sizes[0] > first.plan.options.moe_cache_mib > sizes[1] > sizes[2] > 0
+    changes = ({"mtp": 1}, {"mtp": 3}, {"mtp": 3, "moe_cache_mib": 0.6})
+    shorter, longer, smaller = (
+        candidates.launch(moved(candidates.space, **each), Task()).plan for each in changes
+    )
+
+    def for_experts_mib(plan):
+        return plan.devices[0].weights_mib + plan.options.moe_cache_mib
+
+    assert for_experts_mib(shorter) > for_experts_mib(first.plan) > for_experts_mib(longer)
+    assert longer.options.moe_cache_mib > smaller.options.moe_cache_mib > 0
 
 
 def test_smaller_caches_lead_from_the_planner_s_split_to_the_static_placement(workspace):

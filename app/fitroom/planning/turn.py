@@ -10,7 +10,7 @@ from fitroom.planning.decode import Decode, DecodeModel
 from fitroom.planning.inputs import UBATCH, BufferSettings, Layout, PlanInputs
 from fitroom.planning.learning import Experience, Factors
 from fitroom.planning.ledger import Ledger, total_mib
-from fitroom.planning.loading import Residence, ram_left_mib, residence_of
+from fitroom.planning.loading import HEADROOM_MIB, Residence, ram_left_mib, residence_of
 from fitroom.planning.prefill import prefill_seconds
 
 
@@ -72,7 +72,7 @@ def prompt_room_discount(aim: Aim, left_mib: float) -> float:
 
     Without room to keep earlier prompts, the engine has to read them again.
     """
-    missing_mib = max(WANTED_FOR_PROMPTS_MIB[aim] - max(left_mib, 0), 0)
+    missing_mib = max(WANTED_FOR_PROMPTS_MIB[aim] - max(left_mib, -HEADROOM_MIB), 0)
     return _DISCOUNT_PER_MISSING_GIB * missing_mib / 1024
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fitroom.core.engine import Engine
-from fitroom.core.options import OPTIONS, Aim, LaunchOptions, chosen, settings_words
+from fitroom.core.options import OPTIONS, Aim, GivenOptions, LaunchOptions, chosen, settings_words
 from fitroom.core.plan import Plan, Verdict
 from fitroom.core.server import Launch, PlanContext
 from fitroom.core.speculation import DFLASH, NGRAM
@@ -23,7 +23,7 @@ from fitroom.launch.resolve import (
     resolve_choices,
     usual_reserve_mib,
 )
-from fitroom.measuring.duel_plans import cache_room_mib, largest_cache
+from fitroom.measuring.duel_plans import cache_size_mib, largest_cache
 from fitroom.measuring.timing import Method
 from fitroom.measuring.trial import score
 from fitroom.storage.workspace import Workspace
@@ -32,7 +32,8 @@ from fitroom.tuning.tuner.space import NAMES, Space, axes_for
 
 # Expert layers to keep in RAM beyond the planner's choice, for a card that spills without an error.
 _SPARE_LAYERS = (0, 2, 5)
-# The expert cache's size as a share of the room for it, which depends on every other setting.
+# The expert cache's size as a share of the planner's fastest, which depends on every other setting.
+# A smaller cache is a split that keeps more layers' experts on the card.
 _CACHE_SHARES = (0.0, 0.6, 1.0)
 _CPU_SHARE = "moe_cache_cpu_share"
 # The options whose values depend on the other settings.
@@ -74,12 +75,12 @@ class Candidates:
         self._start["n_cpu_moe"] = 0
         choices = {k: v for k, v in self._choices(method, fixed).items() if k not in fixed}
         if "moe_cache_mib" in choices:
-            self._start |= self._cache_at_start()
+            self._start |= self._cache_at_start(given)
         self._start[_CPU_SHARE] = self._start[_CPU_SHARE] or 0.0
         if "n_cpu_moe" in choices and launch.options.n_cpu_moe is not None:
             automatic = self._plan({key: self._start[key] for key in choices})
             self._start["n_cpu_moe"] = _expert_layers(launch.plan) - _expert_layers(automatic)
-        values = {key: sorted({*offered, self._start[key]}) for key, offered in choices.items()}
+        values = {key: _in_order({*offered, self._start[key]}) for key, offered in choices.items()}
         axes = axes_for(values, launch.options.aim, bool(self._dflash))
 
         def point(**changes: Any) -> Point:
@@ -160,12 +161,20 @@ class Candidates:
         longest = method.prompt_tokens if self._base.aim is Aim.AGENT else 0
         caches = experts_in_ram and any(engine.expert_cache for engine in engines)
         may_cache = caches and ("moe_cache_mib" not in fixed or planned.options.moe_cache_mib)
+        on_cuda = any(device.id.startswith("CUDA") for device in planned.devices)
+
+        def is_offered(key: str) -> bool:
+            return any(engine.offers(OPTIONS[key].flags[0]) for engine in engines)
+
         matters = {
             "mtp": drafts,
             "mtp_p_min": drafts,
             "n_cpu_moe": experts_in_ram,
             "moe_cache_mib": caches,
-            _CPU_SHARE: may_cache and any(e.offers(OPTIONS[_CPU_SHARE].flags[0]) for e in engines),
+            _CPU_SHARE: may_cache and is_offered(_CPU_SHARE),
+            "backend_sampling": planned.devices and is_offered("backend_sampling"),
+            "draft_sampling": drafts and is_offered("draft_sampling"),
+            "cuda_graph_opt": on_cuda,
             "speculation": any(engine.offers("--spec-type") for engine in engines),
             "ubatch": longest,
             "threads": works_on_cpu,
@@ -189,14 +198,14 @@ class Candidates:
             if matters.get(key, True)
         }
 
-    def _cache_at_start(self) -> dict[str, Any]:
+    def _cache_at_start(self, given: GivenOptions) -> dict[str, Any]:
         """Return the starting cache's share of its room, and the CPU share it has or would get."""
-        first = self._first
         decided = self._first.plan.options
+        first = plan_launch(self._first, n_cpu_moe=given.get("n_cpu_moe"))
         if decided.moe_cache_mib:
-            share = decided.moe_cache_mib / max(cache_room_mib(first), decided.moe_cache_mib)
+            share = decided.moe_cache_mib / max(cache_size_mib(first), decided.moe_cache_mib)
             return {"moe_cache_mib": round(share, 2) if first.options.moe_cache_mib else 1.0}
-        cached = plan_launch(first, n_cpu_moe=None, moe_cache_mib=largest_cache(first)).plan
+        cached = plan_launch(first, moe_cache_mib=largest_cache(first)).plan
         return {"moe_cache_mib": 0.0, _CPU_SHARE: cached.options.moe_cache_cpu_share}
 
     def _thread_counts(self) -> tuple[int, ...]:
@@ -239,6 +248,8 @@ class Candidates:
     def _options_before_placement(self, values: dict[str, Any]) -> LaunchOptions:
         """Return the values as options, with the cache in MiB. The caller sets `n_cpu_moe`."""
         options = replace(self._base, **values, draft_model=self._draft_model(values))
+        if "n_cpu_moe" in values:
+            options = replace(options, n_cpu_moe=None)
         context = self._context(values)
         if not context.engine.capabilities.offers(OPTIONS[_CPU_SHARE].flags[0]):
             options = replace(options, moe_cache_cpu_share=None)
@@ -249,14 +260,12 @@ class Candidates:
             return replace(options, moe_cache_mib=0, moe_cache_cpu_share=None)
         context = replace(context, options=options)
         is_left_to_planner = share == 1 and not values.get("n_cpu_moe")
-        size = largest_cache(context) if is_left_to_planner else cache_room_mib(context, share)
+        size = largest_cache(context) if is_left_to_planner else cache_size_mib(context, share)
         return replace(options, moe_cache_mib=size)
 
     def _plan(self, values: dict[str, Any]) -> Plan:
         """Return the plan for these values when the planner places the experts."""
-        return self._plan_of(
-            replace(self._options_before_placement(values), n_cpu_moe=None), values
-        )
+        return self._plan_of(self._options_before_placement(values), values)
 
     def _plan_of(self, options: LaunchOptions, values: dict[str, Any]) -> Plan:
         return plan_launch(replace(self._context(values), options=options)).plan
@@ -277,7 +286,7 @@ class Candidates:
         got = vars(planned.options)
         asked = {key: getattr(options, key) for key in values.keys() - {"engine"}}
         if not planned.mtp_draft:
-            if "mtp_p_min" in self.changed(point):
+            if {"mtp_p_min", "draft_sampling"} & set(self.changed(point)):
                 return None
             asked.pop("mtp_p_min", None)
         is_honoured = all(value in (None, got[key]) for key, value in asked.items())
@@ -290,6 +299,11 @@ class Candidates:
 def launch_values(launch: Launch) -> dict[str, Any]:
     """Return the value of every option in a launch's plan, with the engine's name."""
     return vars(launch.plan.options) | {"engine": launch.engine.name}
+
+
+def _in_order(values: Collection[Any]) -> list[Any]:
+    """Sort an option's values. None, which leaves it to the engine, comes first."""
+    return sorted(values, key=lambda value: (value is not None, value))
 
 
 def _expert_layers(plan: Plan) -> int:

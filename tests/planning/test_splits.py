@@ -168,3 +168,24 @@ def test_more_memory_never_gives_a_slower_plan():
     """A cache's size and a split's layers move in steps, which is worth up to a percent."""
     ratios = {seed: plan_grid.slowing_with_more_memory(seed)[0] for seed in range(60)}
     assert {seed: ratio for seed, ratio in ratios.items() if ratio > 1.01} == {}
+
+
+def with_a_second_card(pc, vram_mib=12_288, gbps=360, **more):
+    second = card(vram_mib, gbps, taken_mib=0, pcie_generation=3, pcie_width=4, **more)
+    return replace(pc, gpus=(*pc.gpus, second))
+
+
+@pytest.mark.parametrize("gb", [22.66, 30, 37.8])
+@pytest.mark.parametrize("second", [{}, {"vram_mib": 8192, "gbps": 448}, {"backend": "vulkan"}])
+def test_a_second_card_in_a_narrow_slot_slows_no_turn(gb, second):
+    pc = machine(card(pcie_generation=4, pcie_width=16), ram_gib=64)
+    alone = plan(pc, shape("35b-a3b", gb), AUTOMATIC)
+    both = plan(with_a_second_card(pc, **second), shape("35b-a3b", gb), AUTOMATIC)
+    assert both.options.devices[0] == "CUDA0"
+    assert turn_seconds(both) < 1.05 * turn_seconds(alone)
+
+
+def test_cards_that_the_user_orders_stay_in_that_order():
+    options = LaunchOptions(devices=("CUDA1", "CUDA0"))
+    made = plan(with_a_second_card(usual_pc()), shape("35b-a3b", 30), options)
+    assert (made.verdict, made.options.devices) == (Verdict.SPLIT, ("CUDA1", "CUDA0"))

@@ -8,14 +8,15 @@ to the cache. That is usually faster, until RAM runs out or can no longer be pag
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 
-from fitroom.core.machine import Gpu
+from fitroom.core.machine import Gpu, Machine
 from fitroom.core.options import without
 from fitroom.core.units import MIB
 from fitroom.planning.accountant import Accountant
 from fitroom.planning.decode import DecodeModel, experts_touched, written_per_step
-from fitroom.planning.devices import is_worker, usable_gpus
+from fitroom.planning.devices import gpu_gbps, is_worker, usable_gpus
 from fitroom.planning.inputs import Layout, PlanInputs, places_layers
 from fitroom.planning.ledger import total_mib
+from fitroom.planning.link import link_bytes_per_s
 from fitroom.planning.loading import (
     READ_MODES,
     page_lock_limit_mib,
@@ -39,22 +40,35 @@ _LARGE_SHARE = 0.5  # This much is enough even where a step uses most of a few l
 _RUNGS = 10  # The speed changes slowly around its peak, so a tenth of the layers is a fine step.
 
 
-def cache_card(inputs: PlanInputs) -> Gpu | None:
-    """Return the card for a cache, where the choice of one is open and left to the planner."""
+def cache_cards(inputs: PlanInputs) -> list[Gpu]:
+    """Return the cards worth trying for a cache, if that is left to the planner, the freest first.
+
+    The freest is often the one in the narrow slot, since the other draws the desktop.
+    """
     options = inputs.options
     if options.moe_cache_mib is not None or options.n_cpu_moe == 0:
-        return None
+        return []
     if places_layers(options, inputs.sums) or inputs.sums.overridden:
-        return None
+        return []
     if options.engine_fit or options.split_mode or len(options.devices) > 1:
-        return None
+        return []
     offered = inputs.capabilities.expert_cache and inputs.capabilities.offers("--moe-cache-mib")
     if not (offered and inputs.sums.is_mixture and inputs.shape.modelled):
-        return None
+        return []
     gpus = usable_gpus(inputs.machine, options)
     if any(gpu.unified or is_worker(gpu) for gpu in gpus):
-        return None
-    return max(gpus, key=lambda gpu: gpu.free_mib, default=None)
+        return []
+    proven = [gpu for gpu in gpus if is_proven_on(gpu)]
+    cards: list[Gpu] = []
+    for gpu in sorted(proven or gpus, key=lambda gpu: -gpu.free_mib):
+        if not any(_is_as_fast(freer, gpu, inputs.machine) for freer in cards):
+            cards.append(gpu)
+    return cards
+
+
+def _is_as_fast(one: Gpu, other: Gpu, machine: Machine) -> bool:
+    has_the_link = link_bytes_per_s(one) >= link_bytes_per_s(other)
+    return has_the_link and gpu_gbps(one, machine) >= gpu_gbps(other, machine)
 
 
 def is_ruled_out_by_placement(inputs: PlanInputs) -> bool:
@@ -62,8 +76,7 @@ def is_ruled_out_by_placement(inputs: PlanInputs) -> bool:
     if not places_layers(inputs.options, inputs.sums):
         return False
     options = without(inputs.options, ("gpu_layers", "tensor_split"))
-    gpu = cache_card(replace(inputs, options=options))
-    return gpu is not None and is_proven_on(gpu)
+    return any(map(is_proven_on, cache_cards(replace(inputs, options=options))))
 
 
 def is_proven_on(gpu: Gpu) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fitroom.core import units
-from fitroom.core.machine import Gpu, gpu_names
+from fitroom.core.machine import gpu_names
 from fitroom.core.options import Aim
 from fitroom.core.plan import Plan, Verdict
 from fitroom.planning.accountant import Accountant
@@ -159,8 +159,8 @@ def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
             asked = search.inputs.options.moe_cache_cpu_share is not None
             cause = "as asked" if asked else "which is quicker than sending them all to the card"
             yield f"The processor computes {share:.0%} of the cache's misses, {cause}."
-    elif search.cache_card and layout.gpus and layout.experts_in_ram:
-        yield f"The expert cache is off: {_why_no_cache(search, chosen, search.cache_card)}."
+    elif search.cache_cards and layout.gpus and layout.experts_in_ram:
+        yield f"The expert cache is off: {_why_no_cache(search, chosen)}."
     elif layout.gpus and layout.experts_in_ram and is_ruled_out_by_placement(search.inputs):
         yield "The expert cache is off: it is not tried beside GPU layers or shares that you set."
 
@@ -173,13 +173,14 @@ def _why_cache(search: PlanSearch, chosen: Candidate) -> str:
     return f", which should make answers about {gain} faster once it has warmed up"
 
 
-def _why_no_cache(search: PlanSearch, chosen: Candidate, gpu: Gpu) -> str:
+def _why_no_cache(search: PlanSearch, chosen: Candidate) -> str:
     inputs = search.inputs
     if inputs.sums.key in inputs.calibration.cache_refused:
         return "it failed or was slower with this model on this computer"
     cached = search.cached(chosen.settings)
     if not cached:
-        missing_mib = Splits(Accountant(inputs, chosen.settings), gpu).missing_ram_mib()
+        freest = search.cache_cards[0]
+        missing_mib = Splits(Accountant(inputs, chosen.settings), freest).missing_ram_mib()
         if missing_mib:
             missing = units.memory(missing_mib)
             return f"it keeps more experts in RAM, and the smallest needs {missing} more to be free"
@@ -188,6 +189,7 @@ def _why_no_cache(search: PlanSearch, chosen: Candidate, gpu: Gpu) -> str:
         return "the card has too little room for one, and a small one loses speed"
     if cached.seen:
         return _both_measured(cached, chosen) if chosen.seen else "it was measured to gain nothing"
+    (gpu,) = cached.layout.gpus
     if not is_proven_on(gpu):
         return "only a measurement turns it on, on a card that does not use CUDA"
     if cached.decode_tps < chosen.decode_tps and not cached.decode.cache_cpu_share:

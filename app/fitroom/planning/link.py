@@ -23,6 +23,12 @@ def link_of(gpu: Gpu) -> tuple[int, int]:
     return gpu.pcie_generation or generation, gpu.pcie_width or gpu.pcie_max_width or lanes
 
 
+def link_bytes_per_s(gpu: Gpu) -> float:
+    """Return the rated speed of its link."""
+    generation, lanes = link_of(gpu)
+    return _LANE_BYTES_PER_S * 2.0 ** (min(generation, 7) - 3) * lanes
+
+
 @functools.lru_cache(maxsize=256)
 def _usual_link(name: str) -> tuple[int, int]:
     narrow = (lanes for pattern, lanes in _NARROW_CARDS if re.search(pattern, name, re.I))
@@ -36,8 +42,7 @@ def upload_bytes_per_s(inputs: PlanInputs, gpu: Gpu, page_locked: bool, known: C
 
     From RAM that is not page-locked, one thread of the driver first copies them to RAM that is.
     """
-    generation, lanes = link_of(gpu)
-    link = _LANE_BYTES_PER_S * 2.0 ** (min(generation, 7) - 3) * lanes * known.link_efficiency
+    link = link_bytes_per_s(gpu) * known.link_efficiency
     efficiency = known.ram_efficiency if page_locked else known.copy_efficiency
     from_ram = ram_gbps(inputs.machine) * 1e9 * efficiency
     return from_ram if gpu.unified else min(link, from_ram)

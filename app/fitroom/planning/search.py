@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain, product
 
+from fitroom.core.machine import Gpu
 from fitroom.core.options import Aim
 from fitroom.core.plan import Verdict
 from fitroom.core.units import MIB
 from fitroom.planning import caches
 from fitroom.planning.accountant import Accountant
-from fitroom.planning.devices import gpu_groups
-from fitroom.planning.expert_cache import Splits, cache_card, is_proven_on
+from fitroom.planning.devices import gpu_groups, is_worker
+from fitroom.planning.expert_cache import Splits, cache_cards, is_proven_on
 from fitroom.planning.inputs import UBATCH, BufferSettings, PlanInputs, processor_only
+from fitroom.planning.link import link_bytes_per_s
 from fitroom.planning.loading import is_too_large_to_lock, ram_left_mib
 from fitroom.planning.placement import place_regardless, place_whole, place_with_overflow
 from fitroom.planning.supported import kv_obstacle, mtp_obstacle
@@ -41,12 +43,13 @@ class PlanSearch:
         self.turns = TurnModel(inputs)
         self.experience = self.turns.experience
         self.cost = self.turns.cost
-        self.cache_card = cache_card(inputs)
+        self.cache_cards = cache_cards(inputs)
         groups = gpu_groups(inputs.machine, inputs.options)
         required = inputs.required_gpus
         self._gpu_groups = [group for group in groups if required <= {gpu.id for gpu in group}]
         self._largest_first = sorted(
-            self._gpu_groups, key=lambda group: -sum(gpu.free_mib for gpu in group)
+            map(self._for_overflow, self._gpu_groups),
+            key=lambda group: -sum(gpu.free_mib for gpu in group),
         )
         self._static: dict[BufferSettings, Candidate] = {}
         self._cached: dict[BufferSettings, Candidate | None] = {}
@@ -73,7 +76,7 @@ class PlanSearch:
     @cached_property
     def best_by_estimates(self) -> Candidate:
         """The candidate with the lowest cost, whatever has been measured of this very launch."""
-        if not (self._may_cache and self.cache_card and is_proven_on(self.cache_card)):
+        if not (self._may_cache and any(map(is_proven_on, self.cache_cards))):
             return self._best_static(self._likely)
         if self._may_fit_on_gpus and self.static(self._likely).ledger.verdict is Verdict.GPU:
             return self._best_static(self._likely)
@@ -95,18 +98,20 @@ class PlanSearch:
         if settings.expert_cache:
             settings = settings._replace(expert_cache=False)
         if settings not in self._static:
-            first, *others = self._layouts(Accountant(self.inputs, settings))
-            self._static[settings] = min(first, *others, key=self.cost) if others else first
+            found = list(self._layouts(Accountant(self.inputs, settings)))
+            self._static[settings] = self._cheapest(found)
         return self._static[settings]
 
     def cached(self, settings: BufferSettings) -> Candidate | None:
         """Return the best split, or None where the card or RAM has no room for one."""
         if not settings.expert_cache:
             settings = settings._replace(expert_cache=True)
-        if self.cache_card and settings not in self._cached:
+        if self.cache_cards and settings not in self._cached:
             accountant = Accountant(self.inputs, settings)
-            layout = Splits(accountant, self.cache_card).fastest(self.turns.decode)
-            self._cached[settings] = self.turns.weigh(accountant, layout) if layout else None
+            splits = (Splits(accountant, card) for card in self.cache_cards)
+            layouts = (each.fastest(self.turns.decode) for each in splits)
+            found = [self.turns.weigh(accountant, layout) for layout in layouts if layout]
+            self._cached[settings] = self._cheapest(found) if found else None
         return self._cached.get(settings)
 
     def verdict_at(self, context: int) -> Verdict:
@@ -119,6 +124,10 @@ class PlanSearch:
         longest = self.inputs.shape.context_length
         wanted = max(CONTEXTS[options.aim], caches.cells(options.depth + _ANSWER_TOKENS))
         return options.context or min(wanted, longest or wanted, options.kv_pool or wanted)
+
+    def _cheapest(self, found: list[Candidate]) -> Candidate:
+        """There is usually only one, whose cost is then not worked out."""
+        return min(found, key=self.cost) if len(found) > 1 else found[0]
 
     def _best_static(self, start: BufferSettings) -> Candidate:
         best = self.static(start)
@@ -319,6 +328,15 @@ class PlanSearch:
         may_grow = self._gpu_groups and self.inputs.shape.modelled
         sizes = UBATCHES if may_grow else (UBATCH,)
         return tuple(dict.fromkeys(min(size, options.batch or size) for size in sizes))
+
+    def _for_overflow(self, group: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+        """Weights in RAM travel to the first card for each prompt, so it needs the best link."""
+        options = self.inputs.options
+        if options.devices or options.tensor_split:
+            return group
+        workers = [gpu for gpu in group if is_worker(gpu)]
+        cards = [gpu for gpu in group if not is_worker(gpu)]
+        return (*workers, *sorted(cards, key=lambda gpu: -link_bytes_per_s(gpu)))
 
     def _layouts(self, accountant: Accountant) -> Iterator[Candidate]:
         """The fewest GPUs that hold everything; or else as many as can help, and RAM."""

@@ -179,13 +179,32 @@ def with_a_second_card(pc, vram_mib=12_288, gbps=360, **more):
 @pytest.mark.parametrize("second", [{}, {"vram_mib": 8192, "gbps": 448}, {"backend": "vulkan"}])
 def test_a_second_card_in_a_narrow_slot_slows_no_turn(gb, second):
     pc = machine(card(pcie_generation=4, pcie_width=16), ram_gib=64)
-    alone = plan(pc, shape("35b-a3b", gb), AUTOMATIC)
-    both = plan(with_a_second_card(pc, **second), shape("35b-a3b", gb), AUTOMATIC)
-    assert both.options.devices[0] == "CUDA0"
-    assert turn_seconds(both) < 1.05 * turn_seconds(alone)
+    question = (shape("35b-a3b", gb), AUTOMATIC, Capabilities())
+    _, cost_alone = plan_grid.chosen(pc, *question)
+    both, cost = plan_grid.chosen(with_a_second_card(pc, **second), *question)
+    assert both.layout.gpus[0].id == "CUDA0"
+    assert plan_grid.ratio(cost, cost_alone) <= 1
 
 
 def test_cards_that_the_user_orders_stay_in_that_order():
     options = LaunchOptions(devices=("CUDA1", "CUDA0"))
     made = plan(with_a_second_card(usual_pc()), shape("35b-a3b", 30), options)
     assert (made.verdict, made.options.devices) == (Verdict.SPLIT, ("CUDA1", "CUDA0"))
+
+
+def test_mtp_that_would_write_clearly_faster_is_not_said_to_gain_little():
+    made = plan(usual_pc(), Q4_K_M, AUTOMATIC)
+    with_mtp = plan(usual_pc(), Q4_K_M, LaunchOptions(mtp=2))
+    (reason,) = [each for each in made.reasons if each.startswith("MTP is off")]
+    assert f"{with_mtp.decode_tps / made.decode_tps - 1:.0%} faster" in reason
+    assert "prompts would take" in reason
+
+
+def test_a_kv_cache_that_only_saves_memory_claims_no_speed():
+    pc = replace(usual_pc(), gpus=(card(8192, 272, name="RTX 4060", pcie_width=8),))
+    plans = [
+        plan(replace(pc, ram_free_mib=n), Q4_K_M, AUTOMATIC) for n in range(18_500, 21_000, 250)
+    ]
+    reasons = [reason for made in plans for reason in made.reasons if "KV cache is q8_0" in reason]
+    assert any("leaves more memory" in reason for reason in reasons)
+    assert not any(" 0%" in reason or "about -" in reason for reason in reasons)

@@ -17,14 +17,17 @@ from fitroom.planning.loading import (
     READ_MODES,
     is_too_large_to_lock,
     page_lock_limit_mib,
+    ram_left_mib,
 )
 from fitroom.planning.ram_use import RamUse
 from fitroom.planning.search import DRAFT_TOKENS, PlanSearch
 from fitroom.planning.sums import CPU
 from fitroom.planning.supported import kv_obstacle, mtp_obstacle
-from fitroom.planning.turn import Candidate
+from fitroom.planning.turn import Candidate, prompt_room_discount
 
 _AS_MEASURED = "as it was measured here: nothing else is known to be clearly faster"
+_LEAST_GAIN = 1.01
+_WORTH_TELLING = 1.1  # A smaller gain in speed is called very little.
 
 
 def reasons(search: PlanSearch, chosen: Candidate, plan: Plan, ram: RamUse) -> tuple[str, ...]:
@@ -146,7 +149,23 @@ def _mtp(search: PlanSearch, chosen: Candidate) -> str:
         return "MTP is off: the memory that it takes would push part of the model off the GPU."
     if not other.ledger.verdict.in_memory or search.cost(other).crowds_card:
         return "MTP is off: there is no memory to spare for it."
-    return "MTP is off: here it would gain very little speed, or lose some."
+    return f"MTP is off: {_why_not_worth_it(search, chosen, other)}."
+
+
+def _why_not_worth_it(search: PlanSearch, chosen: Candidate, other: Candidate) -> str:
+    """Say what outweighs the faster answers of a candidate that lost, if it has them."""
+    if other.decode_tps < chosen.decode_tps * _WORTH_TELLING:
+        return "here it would gain very little speed, or lose some"
+    gain = f"answers might be about {_gain(other.decode_tps, chosen.decode_tps)} faster with it"
+    if chosen.prefill_tps > other.prefill_tps * _WORTH_TELLING:
+        return (
+            f"{gain}, but prompts would take {_gain(chosen.prefill_tps, other.prefill_tps)} longer"
+        )
+    left_mib = ram_left_mib(search.inputs, other.ledger)
+    takes_ram = left_mib < ram_left_mib(search.inputs, chosen.ledger)
+    if takes_ram and prompt_room_discount(search.inputs.options.aim, left_mib):
+        return f"{gain}, but too little RAM would be left for earlier prompts"
+    return f"{gain}, but that is no sure gain once the time to read prompts is counted"
 
 
 def _expert_cache(search: PlanSearch, chosen: Candidate) -> Iterator[str]:
@@ -195,7 +214,7 @@ def _why_no_cache(search: PlanSearch, chosen: Candidate) -> str:
     if cached.decode_tps < chosen.decode_tps and not cached.decode.cache_cpu_share:
         generation, lanes = link_of(gpu)
         return f"its misses would travel too slowly over the card's PCIe {generation} x{lanes} link"
-    return "here it would gain very little speed, or lose some"
+    return _why_not_worth_it(search, chosen, cached)
 
 
 def _both_measured(with_it: Candidate, without: Candidate) -> str:
@@ -254,6 +273,8 @@ def _kv(search: PlanSearch, chosen: Candidate) -> str:
     fits = full.ledger.verdict.in_memory and not search.cost(full).crowds_card
     if not fits or full.ledger.verdict is not chosen.ledger.verdict:
         effect = "leaves room for the model"
+    elif chosen.decode_tps < full.decode_tps * _LEAST_GAIN:
+        effect = "leaves more memory for the rest"
     else:
         effect = f"makes answers about {_gain(chosen.decode_tps, full.decode_tps)} faster"
     return f"The KV cache is {kv}: half the size with almost no loss, which {effect}."

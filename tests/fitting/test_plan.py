@@ -163,6 +163,18 @@ def test_plan_prints_the_promised_keys_for_a_described_machine(fitroom, mid, tmp
     assert planned["argv"][-2:] == ["--seed", "7"]
 
 
+def test_another_terminal_plans_with_the_memory_that_the_loaded_model_would_give_back(
+    serve, fitroom, cards, mid, cuda_server
+):
+    cards("Card of 3 GiB:3072:128:7000", used_mib=200)
+    options = ("--engine", cuda_server, "--ctx", 4096, "--load-mode", "mmap")
+    loaded = serve(mid, *options, "--port", 0, "--", "--no-warmup").next("ready")["plan"]
+    planned = fitroom("plan", mid, *options, "--json").json
+    assert planned["verdict"] == loaded["verdict"] == "split"
+    assert planned["devices"][0]["used_mib"] > 0.9 * loaded["devices"][0]["used_mib"]
+    assert not any("Other programs hold" in note for note in planned["bottlenecks"])
+
+
 def test_an_engine_from_before_mtp_plans_without_it_and_says_why(fitroom, tiny, b8646):
     text = fitroom("plan", tiny, "--engine", b8646, "--mtp", 2).stdout
     assert "MTP is off, though it was asked for: this engine is too old" in text

@@ -8,11 +8,11 @@ import click
 from fitroom.cli.console import print_json, print_table, printable, terminal_task
 from fitroom.cli.options import depth_option, json_option, launch_options, machine_option
 from fitroom.cli.plan import plan_json
+from fitroom.cli.planning import planning_snapshot
 from fitroom.core import units
 from fitroom.core.machine import short_name
 from fitroom.core.options import GivenOptions
 from fitroom.core.plan import prompt_wait_words, range_words, speed_words, verdict_words
-from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.resolve import command_of
 from fitroom.storage.workspace import Workspace
 
@@ -41,11 +41,8 @@ def command(
     Reads only the files' headers: nothing is downloaded.
     """
     from fitroom.fitting.fit import fit_table, for_the_table, open_fitting
-    from fitroom.hardware.machine import load_machine
 
-    with terminal_task() as task:
-        machine = load_machine(machine_file) if machine_file else None
-        snapshot = Snapshot(workspace, described=machine)
+    with terminal_task() as task, planning_snapshot(workspace, machine_file, task) as snapshot:
         given = for_the_table(snapshot, given, task)
         fitting = open_fitting(snapshot, source, given, task)
         fitting.require_a_plan()

@@ -7,12 +7,11 @@ import click
 
 from fitroom.cli import options
 from fitroom.cli.console import print_json, printable, terminal_task
+from fitroom.cli.planning import planning_snapshot
 from fitroom.core import units
 from fitroom.core.options import GivenOptions, chosen
 from fitroom.core.plan import Plan, Verdict, basis_words, prompt_wait_words, verdict_words
-from fitroom.engines.snapshot import Snapshot
 from fitroom.fitting.preview import PlanPreview, preview
-from fitroom.hardware.machine import load_machine
 from fitroom.launch.request import Request
 from fitroom.launch.shell import OWN_SHELL, write_command
 from fitroom.storage.workspace import Workspace
@@ -63,10 +62,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Plan one launch, without downloading or starting anything."""
-    with terminal_task() as task:
-        snapshot = Snapshot(
-            workspace, described=load_machine(machine_file) if machine_file else None
-        )
+    with terminal_task() as task, planning_snapshot(workspace, machine_file, task) as snapshot:
         found = preview(snapshot, Request(model, given, profile), task)
     if as_json:
         extras: dict[str, object] = {

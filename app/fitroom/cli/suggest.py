@@ -8,9 +8,9 @@ import click
 from fitroom.cli.console import print_json, printable, terminal_task
 from fitroom.cli.options import json_option, machine_option
 from fitroom.cli.plan import plan_json
+from fitroom.cli.planning import planning_snapshot
 from fitroom.core.options import OPTIONS, Aim
 from fitroom.core.plan import prompt_wait_words, speed_words, verdict_words
-from fitroom.engines.snapshot import Snapshot
 from fitroom.launch.resolve import command_of
 from fitroom.storage.workspace import Workspace
 
@@ -35,12 +35,10 @@ def command(
     It needs no network, and downloads nothing.
     """
     from fitroom.fitting.suggest import NOTHING_FITS, TESTS, suggest
-    from fitroom.hardware.machine import load_machine
 
-    with terminal_task() as task:
-        machine = load_machine(machine_file) if machine_file else None
+    with terminal_task() as task, planning_snapshot(workspace, machine_file, task) as snapshot:
         given = {"aim": Aim(aim)} if aim else {}
-        found = suggest(Snapshot(workspace, described=machine), given, task)
+        found = suggest(snapshot, given, task)
     if as_json:
         picks = [_pick_json(found, pick) for pick in found.picks]
         print_json({"aim": found.aim, "ranked_by": TESTS[found.aim][0], "picks": picks})

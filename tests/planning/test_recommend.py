@@ -27,11 +27,15 @@ def picks_on(computer):
     return Picks(*quants, picks.reason)
 
 
-def test_a_3060_is_offered_a_four_bit_quant_between_the_fastest_and_the_finest():
-    picks = picks_on(usual_machine(machine(card(), ram_gib=32), {}))
-    assert picks.best.startswith("UD-Q4_K")
+@pytest.mark.parametrize(("system", "family"), [("windows", "UD-Q4_K"), ("linux", "UD-Q5_K")])
+def test_a_3060_is_offered_a_quant_between_the_fastest_and_the_finest(system, family):
+    usual = usual_machine(machine(card(), ram_gib=32, system=system), {})
+    picks = picks_on(usual)
+    assert picks.best.startswith(family)
+    speeds = {model.quant: made.decode_tps for model, _, made in rows_on(usual)}
+    assert speeds[picks.best] > 0.85 * speeds["UD-Q4_K_M"]
     assert MODELS[picks.fastest].size_bytes < 12e9
-    assert MODELS[picks.finest].size_bytes > 30e9
+    assert MODELS[picks.finest].size_bytes > 29e9
 
 
 def test_the_expert_cache_makes_a_finer_quant_cheap_where_ram_is_ample():

@@ -10,7 +10,7 @@ from fitroom.models.geometry import approximate_shape
 from fitroom.planning.planner import plan
 from fitroom.planning.recommend import Picks, bottlenecks, choose_quant, quality, recommend
 from tests.planning.test_cases import Q4_K_M
-from tests.rig.planning import card, machine
+from tests.rig.planning import card, mac, machine
 
 MODELS = {model.quant: model for model in catalogue()[0].models}
 SHAPES = {quant: approximate_shape(model) for quant, model in MODELS.items()}
@@ -36,6 +36,12 @@ def test_a_3060_is_offered_a_quant_between_the_fastest_and_the_finest(system, fa
     assert speeds[picks.best] > 0.85 * speeds["UD-Q4_K_M"]
     assert MODELS[picks.fastest].size_bytes < 12e9
     assert MODELS[picks.finest].size_bytes > 29e9
+
+
+def test_a_quant_that_fits_a_mac_s_gpu_does_not_take_the_last_of_its_ram():
+    usual = usual_machine(mac(32), {})
+    plans = {model.quant: made for model, _, made in rows_on(usual)}
+    assert plans[picks_on(usual).best].ram_spare_mib > 1024
 
 
 def test_the_expert_cache_makes_a_finer_quant_cheap_where_ram_is_ample():

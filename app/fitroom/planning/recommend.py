@@ -30,6 +30,7 @@ _AMPLE_BITS = 6.5  # more add nothing that can be noticed
 _SPEED_PER_SIZE = 0.1  # a file that is twice as large must be worth 7% of the speed
 _AGENT_READS_PER_TOKEN = 10  # tokens of prompt for each one that it writes
 _BRIMFUL = 0.3  # of the speed
+_OFF_THE_GPU = 0.05  # of the speed, which then depends on what else the computer does
 _CLEARLY_BETTER = 0.08  # of the speed, or its worth in quality
 _USUAL = "this computer's usual free memory"
 _CLEAR_STEP = 1.1  # quants that are closer in size are not worth telling apart
@@ -113,9 +114,9 @@ def choose_quant(
     sound = [row for row in fitting if not row.quality.warning]
 
     def merit(row: _RatedPlan) -> float:
-        # One that fills RAM to the brim would swap as soon as another program was opened.
-        is_brimful = row.plan.verdict is not Verdict.GPU and not row.plan.options.cache_ram_mib
-        return _merit(row) - (_BRIMFUL if is_brimful else 0)
+        # One that fills RAM to the brim would swap as soon as another program was opened. On a Mac,
+        # a model that is wholly on the GPU can do that too.
+        return _merit(row) - (0 if row.plan.options.cache_ram_mib else _BRIMFUL)
 
     candidates = sound or fitting
     top = max(candidates, key=merit)
@@ -224,6 +225,8 @@ def _need(plan: Plan) -> str:
 
 def _merit(row: _RatedPlan) -> float:
     speed = math.log(working_tps(row.plan)) - math.log(max(row.tps / _AMPLE_TPS, 1)) / 2
+    if row.plan.verdict is not Verdict.GPU:
+        speed -= _OFF_THE_GPU
     # Every row goes by this curve, drawn through Qwen3.6-35B-A3B's published divergences, so that
     # a row with a figure of its own is not set against one with a guess.
     bits = min(row.quality.bits_per_weight, _AMPLE_BITS)

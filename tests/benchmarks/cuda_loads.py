@@ -56,9 +56,9 @@ LONG_MID = f"-c 131072 -ub 4096 -ctkd q8_0 {MTP} 2"
 SPLITS = (
     (("3060",), "35b", "", 20_000),
     (("3060",), "35b", f"{MTP} 2", 20_000),
-    ((CARD_6,), "mid", f"{LONG_MID} -ncmoe 12"),
+    ((CARD_6,), "mid", f"{LONG_MID} {Q8} -ncmoe 12"),
     ((CARD_6,), "mid", f"{LONG_MID} --moe-cache-mib 300 --spec-draft-n-ubatch 4096"),
-    ((CARD_2,), "mid", f"-c 16384 -ncmoe 17 {MTP} 2 -bs --spec-draft-sampling probabilistic"),
+    ((CARD_2,), "mid", f"-c 16384 -ncmoe 19 {MTP} 2 -bs --spec-draft-sampling probabilistic"),
 )
 # These were first run after the planner's factors were settled.
 HELD_OUT = (

@@ -168,3 +168,21 @@ def test_more_memory_never_gives_a_slower_plan():
     """A cache's size and a split's layers move in steps, which is worth up to a percent."""
     ratios = {seed: plan_grid.slowing_with_more_memory(seed)[0] for seed in range(60)}
     assert {seed: ratio for seed, ratio in ratios.items() if ratio > 1.01} == {}
+
+
+@pytest.mark.parametrize(
+    ("model", "context", "ubatch", "logged_mib"),
+    [
+        (shape("mid"), 131_072, 2048, 869),
+        (shape("mid"), 131_072, 4096, 1517),
+        (shape("35b-a3b", 21.3), 131_072, 2048, 1040),
+        (shape("35b-a3b", 21.3), 262_144, 4096, 3088),
+    ],
+    ids=["mid-2048", "mid-4096", "35b-2048", "35b-4096"],
+)
+def test_the_buffer_beside_a_quantised_kv_cache_is_as_b11669_logged_it(
+    model, context, ubatch, logged_mib
+):
+    options = replace(OFF, context=context, ubatch=ubatch, kv="q8_0", n_cpu_moe=ALL_LAYERS, mtp=0)
+    made = plan(machine(card(24_576)), model, options)
+    assert dict(made.devices[0].parts_mib)["Compute buffers"] == pytest.approx(logged_mib, abs=32)

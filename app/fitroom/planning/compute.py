@@ -27,6 +27,7 @@ _RESIDUALS_WITH_LOGITS = 3
 _RESIDUALS_WITH_MTP_EXPERTS = 3
 _RESIDUALS_IN_RAM = 4
 _RESIDUALS_IN_RAM_PIPELINED = 10
+_RESIDUALS_BESIDE_COPIES = {"in holes": 7, "outgrown": 12}
 _RESIDUALS_PIPELINED = {"first card": 11.5, "later card": 2.5, "mtp": 6, "old build": 9}
 
 # Weights in RAM are staged: copied to the GPU in turn, for each micro-batch of a prompt.
@@ -66,7 +67,8 @@ class Buffers:
         self._floats = sums.activations
         self._recent = is_recent(inputs.capabilities)
         self._flash = inputs.options.flash_attention is not False
-        self._tokens, self._float = tokens, _F32 * tokens  # the bytes of a float for each token
+        self._tokens = tokens
+        self._float = _F32 * tokens  # the bytes of a float for each token
         mask_values = tokens * (cache.cells + cache.window_cells)
         self._mask = mask_values * (_F16 if self._flash else _F32)
         self._scores = 0 if self._flash else tokens * cache.cells * shape.head_count
@@ -89,7 +91,7 @@ class Buffers:
                 _STAGED_AT_ONCE * tensor + self._float * floats.before_experts * sums.is_mixture,
                 _STAGED_BESIDE_PEAK * tensor + activations,
                 sums.largest_expert_bytes + _ALIVE_BESIDE_LARGEST * activations,
-                copies and copies + tensor + self._float * 4 * floats.queries,
+                copies and copies + tensor + self._beside_copies(tensor),
             ]
         if role.stages_layers:
             dense = _DENSE_BESIDE_PEAK * sums.largest_dense_bytes
@@ -138,6 +140,15 @@ class Buffers:
             residuals = _RESIDUALS_IN_RAM_PIPELINED * self._residual
             return _PIPELINE_COPIES * self._mask + residuals + fetched
         return self._mask + _RESIDUALS_IN_RAM * self._residual + fetched
+
+    def _beside_copies(self, staged_bytes: int) -> int:
+        """What is alive beside a staged tensor and the f16 copies of a quantised KV cache."""
+        queries = 4 * self._float * self._floats.queries
+        if not self._inputs.sums.is_mixture:
+            return queries
+        # Activations use the hole that a staged tensor leaves, until they outgrow it.
+        residuals = _RESIDUALS_BESIDE_COPIES["outgrown" if queries > staged_bytes else "in holes"]
+        return max(queries, residuals * self._residual)
 
     def _activations_on(self, gpu: Gpu) -> int:
         fuses = gpu.backend in CUDA_KERNELS and self._recent

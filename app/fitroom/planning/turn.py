@@ -30,6 +30,7 @@ CACHE_DISCOUNT = 1.2  # on the time spent behind the planner's own cache, until 
 _DISCOUNT_PER_MISSING_GIB = 0.2  # added to that, and on other weights in RAM, as prompts lack room
 _MTP_DISCOUNT = 1.06  # Prose accepts fewer drafts than we assume.
 _RAM_DISCOUNT = 1.05  # Weights in RAM make the speed depend on what else the computer does.
+_METAL_RAM_DISCOUNT = 1.15  # No published speed is of a Mac whose processor ran some weights.
 _DEPARTURE_DISCOUNT = 1.02  # for each departure from the plainest settings
 
 
@@ -154,5 +155,5 @@ class TurnModel:
         if settings.draft_tokens:
             seconds *= _MTP_DISCOUNT
         if candidate.layout.uses_ram:
-            seconds *= _RAM_DISCOUNT
+            seconds *= _METAL_RAM_DISCOUNT if candidate.layout.pins_mapping else _RAM_DISCOUNT
         return seconds

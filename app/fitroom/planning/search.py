@@ -226,6 +226,8 @@ class PlanSearch:
             return True
         if not layout.gpus or layout.ram_layers:
             return True
+        if layout.uses_ram and self._may_fit_on_gpus:
+            return self.static(self._leanest).ledger.verdict is Verdict.GPU
         if not is_too_large_to_lock(inputs, layout, ledger):
             return False
         leanest = self.static(self._leanest)

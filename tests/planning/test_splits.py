@@ -208,3 +208,21 @@ def test_a_kv_cache_that_only_saves_memory_claims_no_speed():
     reasons = [reason for made in plans for reason in made.reasons if "KV cache is q8_0" in reason]
     assert any("leaves more memory" in reason for reason in reasons)
     assert not any(" 0%" in reason or "about -" in reason for reason in reasons)
+
+
+@pytest.mark.parametrize(
+    ("model", "context", "ubatch", "logged_mib"),
+    [
+        (shape("mid"), 131_072, 2048, 869),
+        (shape("mid"), 131_072, 4096, 1517),
+        (shape("35b-a3b", 21.3), 131_072, 2048, 1040),
+        (shape("35b-a3b", 21.3), 262_144, 4096, 3088),
+    ],
+    ids=["mid-2048", "mid-4096", "35b-2048", "35b-4096"],
+)
+def test_the_buffer_beside_a_quantised_kv_cache_is_as_b11669_logged_it(
+    model, context, ubatch, logged_mib
+):
+    options = replace(OFF, context=context, ubatch=ubatch, kv="q8_0", n_cpu_moe=ALL_LAYERS, mtp=0)
+    made = plan(machine(card(24_576)), model, options)
+    assert dict(made.devices[0].parts_mib)["Compute buffers"] == pytest.approx(logged_mib, abs=32)

@@ -49,7 +49,8 @@ def test(arguments: Sequence[str]) -> int:
         print("$", name, *options, flush=True)
         if status := subprocess.call([program(name), *options]):
             return status
-    return run_in_rig("pytest", arguments or ("-n2", "--dist=worksteal"))
+    # Three workers keep two cores busy, because tests also wait for engines and timers.
+    return run_in_rig("pytest", arguments or ("-n3", "--dist=worksteal"))
 
 
 def benchmarks(arguments: Sequence[str]) -> int:

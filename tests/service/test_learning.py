@@ -111,13 +111,14 @@ def test_deep_answers_are_not_taken_for_a_slow_computer(workspace, launch_of):
 
 
 def test_only_long_prompts_correct_the_wait(workspace, launch_of):
-    launch = launch_of()
+    # The micro-batch is given, or the corrected speed of writing could favour another.
+    launch = launch_of(ubatch=512)
     slow_tps = launch.plan.prefill_tps / 2
     for _ in range(3):
         record_answer(workspace, launch, answer(90, 5000, cached_tokens=4980, prefill_tps=10))
-    assert launch_of().plan.prefill_tps == launch.plan.prefill_tps
+    assert launch_of(ubatch=512).plan.prefill_tps == launch.plan.prefill_tps
     record_answer(workspace, launch, answer(90, 1000, cached_tokens=0, prefill_tps=slow_tps))
-    assert launch_of().plan.prefill_tps == pytest.approx(slow_tps, rel=0.05)
+    assert launch_of(ubatch=512).plan.prefill_tps == pytest.approx(slow_tps, rel=0.05)
 
 
 def test_drafts_from_repeated_text_say_nothing_of_other_launches(workspace, launch_of):

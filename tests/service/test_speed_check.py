@@ -23,6 +23,7 @@ from fitroom.tuning.tune import tune
 from tests.fixtures.serving import prepare_launch, resumed, small_options, until
 from tests.rig.newer_engine import recorded_calls
 
+pytestmark = pytest.mark.first_start  # These tests give the speed of the RAM themselves.
 MAPPED = {"load_mode": "mmap", "ubatch": 256, "raw_flags": ("--no-warmup",)}  # for quick loads
 
 

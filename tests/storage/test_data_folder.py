@@ -44,6 +44,11 @@ def as_first_released(home):
                 )
         store.execute("UPDATE known_files SET facts = json_remove(facts, '$.version', '$.embeds')")
         store.execute("ATTACH ? AS old", [str(shutil.copy(RELEASED_STORE, home.parent))])
+        listing = "SELECT type, name FROM {}.sqlite_master"
+        added = f"{listing.format('main')} EXCEPT {listing.format('old')}"
+        for kind, name in store.execute(added).fetchall():
+            if kind in ("index", "trigger") and not name.startswith("sqlite_"):
+                store.execute(f"DROP {kind} main.{name}")
         for (table,) in store.execute(
             "SELECT name FROM sqlite_master WHERE type = 'table'"
         ).fetchall():

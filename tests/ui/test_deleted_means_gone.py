@@ -47,7 +47,7 @@ def test_words_from_a_chat_its_attachment_and_its_tools_are_gone(
     long_file = tmp_path / "long.txt"
     long_file.write_text(f"{marked('passage')} {marked('question')}\n" * 4000)
     drops(chatter, long_file)
-    chatter.user.presses("Search them")
+    chatter.user.presses("Search it")
     scripted.replies += [
         calls(("get_weather", json.dumps({"city": marked("argument")}))),
         [token(marked("thought"), "reasoning_content"), *says(marked("answer"))],

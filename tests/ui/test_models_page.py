@@ -22,6 +22,8 @@ from fitroom.ui.models.hardware_bar import MachineDialog
 from fitroom.ui.models.quant_table import FIT, QUALITY, QUANT, SPEED
 from tests.rig.hub import Fault
 
+UNMODELLED = "May fit: memory use unknown"  # The small files have no attention layers.
+
 
 @pytest.fixture
 def page(window, user):
@@ -60,7 +62,7 @@ def test_the_catalogue_fills_the_page_offline(page, user):
     user.presses("Show all 22 quants")
     assert not any(map(page.table.isRowHidden, range(22)))
     cell = page.table.item(page.table.currentRow(), QUALITY)
-    assert cell.data(Qt.ItemDataRole.AccessibleTextRole) == "Quality: good"
+    assert cell.data(Qt.ItemDataRole.AccessibleTextRole) == "Quality: near the original"
     user.presses("▸ What these words mean")
     for meaning in (terms.MTP, terms.KV_CACHE, terms.EXPERTS):
         user.reads(meaning)
@@ -182,7 +184,7 @@ def test_try_on_replaces_the_estimate_only_if_undisturbed_and_until_it_is_forgot
 def test_a_list_from_memory_says_so_until_the_hub_answers(hub, publish, page, user, qtbot, hurried):
     publish("someone/Pebble-GGUF", "Pebble-Q4_0.gguf")
     look_up(page, qtbot, "someone/Pebble-GGUF")
-    user.waits(lambda: cells(page, FIT) == ["Fits in RAM"] and not page.reader.job.busy)
+    user.waits(lambda: cells(page, FIT) == [UNMODELLED] and not page.reader.job.busy)
     hub.api_faults.extend([Fault("status")] * 1000)
     look_up(page, qtbot, "someone/Pebble-GGUF")
     user.reads("This list is from memory")
@@ -209,7 +211,7 @@ def test_the_page_recovers_from_bad_settings_and_a_lost_file(window, user, works
 def test_download_queues_a_quant_without_running_it(hub, publish, page, user, qtbot, runtime):
     publish("someone/Pebble-GGUF", "Pebble-Q4_0.gguf")
     look_up(page, qtbot, "someone/Pebble-GGUF")
-    user.waits(lambda: cells(page, FIT) == ["Fits in RAM"])
+    user.waits(lambda: cells(page, FIT) == [UNMODELLED])
     user.presses("Download", page.details)
     user.reads("It goes to")
     user.presses("Download")

@@ -204,7 +204,8 @@ def test_a_child_s_memory_counts_and_it_ends_with_the_engine(
             assert not until(lambda: engine.failure(Task())).detail  # It might quote a prompt.
     assert is_gone(child)
     seen = plan(context=2048)
-    assert 200 < seen.ram_used_mib < 280 and "seen to take" in seen.reasons[0]
+    # Python itself takes a part, and more on Windows. Counting the child twice would give 400.
+    assert 200 < seen.ram_used_mib < 400 and "seen to take" in seen.reasons[0]
     assert seen.decode_tps is None
     assert plan(context=1024).ram_used_mib == seen.ram_used_mib
     assert "guessed" in plan(context=4096).reasons[0]

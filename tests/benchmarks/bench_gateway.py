@@ -18,7 +18,7 @@ from tests.fixtures.gateway import HELLO, call, send
 from tests.fixtures.serving import Serve
 from tests.rig import assets
 
-SIZES = {"speed": 10, "first-token": 200, "memory": 10}
+SIZES = {"speed": 30, "first-token": 200, "memory": 10}
 TOKENS, CLIENTS, LARGE_BYTES = 256, 50, 30_000_000
 
 

@@ -98,3 +98,9 @@ def test_quitting_during_a_download_loses_nothing(hub, publish, runtime, qtbot):
             app.terminate()
     assert next(folder.rglob("*.gguf")).read_bytes() == published.read_bytes()
     assert hub.bytes_served - before == published.stat().st_size
+
+
+def test_the_first_page_needs_no_heavy_module_before_it_paints():
+    script = "import sys, fitroom.ui.application, fitroom.ui.models.page; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"requests", "numpy", "fitroom.engines", "fitroom.service"} & set(loaded)

@@ -23,7 +23,7 @@ from fitroom.core.feed import Feed
 from fitroom.storage.app_log import start_log
 from fitroom.storage.workspace import Workspace
 from fitroom.ui.kit.dialogs import bring_forward
-from fitroom.ui.kit.job import Job, finish_jobs
+from fitroom.ui.kit.job import finish_jobs
 from fitroom.ui.kit.theme import application, apply_text_size, apply_theme, px
 from fitroom.ui.kit.watch import watch
 from fitroom.ui.preferences import WindowSettings
@@ -78,17 +78,7 @@ def open_main_window(runtime: Runtime) -> MainWindow:
         window.show_page(PAGES[0])
         window.show_error(explain(error))
     window.show()
-    Job(window, window.show_error).start(lambda _: _resume_erasing(runtime), lambda _: None)
     return window
-
-
-def _resume_erasing(runtime: Runtime) -> None:
-    """Erase what a killed or an earlier Fitroom left, even if the Chat page is never opened."""
-    from fitroom.chat.eraser import has_leftovers
-
-    with suppress(FitroomError, OSError):  # The first page to use the store says what is wrong.
-        if has_leftovers(runtime.workspace):
-            runtime.answers.controller.start()
 
 
 def remember_window(window: MainWindow) -> None:

@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
+from fitroom.core.errors import FitroomError
 from fitroom.storage.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -58,6 +60,15 @@ class Runtime:
         from fitroom.chat.answers import Answers
 
         return self._part("answers", lambda: Answers(self.client))
+
+    def resume_erasing(self) -> None:
+        """Erase what a killed or an earlier Fitroom left, even if the Chat page is never opened."""
+        from fitroom.chat.eraser import has_leftovers
+
+        # The first page to use the store says what is wrong with it.
+        with suppress(FitroomError, OSError):
+            if has_leftovers(self.workspace):
+                self.answers.controller.start()
 
     def _part(self, name: str, make: Callable[[], S]) -> S:
         with self._lock:

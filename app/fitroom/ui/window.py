@@ -306,6 +306,7 @@ class MainWindow(QWidget):
         def work(_: Task) -> None:
             runtime.gauges.start()
             runtime.downloads.resume_saved()
+            runtime.resume_erasing()
 
         def done(_: None) -> None:
             from fitroom.ui.server.serving import Serving

@@ -71,6 +71,7 @@ class Client:
         self._lost_at: list[float] = []
         self._closing = Cancel()
         self._pending_lock = threading.Lock()
+        self._is_restoring_port = False
 
     def connect(self, task: Task, start: bool = True) -> bool:
         """Return whether a service runs. With `start`, one is started if need be."""
@@ -201,6 +202,8 @@ class Client:
         self, task: Task, overrides: Overrides | None = None, options: GivenOptions | None = None
     ) -> Endpoint:
         """Keep a port open, whose requests load models. A second call applies changed settings."""
+        while self._is_restoring_port:  # Opening it first could give it another number.
+            task.cancel.sleep(0.02)
         earlier = self._listen
         if overrides is None:
             overrides = earlier.overrides if earlier else Overrides()
@@ -440,14 +443,18 @@ class Client:
         own = last.model(self._own_key)
         if last.was_stopped or not (last.is_listening or (own and not own.phase.is_down)):
             return
+        self._is_restoring_port = True
         self.losses.publish(self.losses.value + 1)
         now = time.monotonic()
         self._lost_at = [*(at for at in self._lost_at if now - at < _LOSSES_S), now]
         try:
-            if len(self._lost_at) >= _MAX_LOSSES:
-                message = f"Fitroom's service has ended {_MAX_LOSSES} times in a row. See its log."
-                raise FitroomError("service_lost", message, Fix.RETRY)
-            self._restore_port(last, Task(self._closing))
+            try:
+                if len(self._lost_at) >= _MAX_LOSSES:
+                    message = f"Fitroom's service has ended {_MAX_LOSSES} times in a row."
+                    raise FitroomError("service_lost", f"{message} See its log.", Fix.RETRY)
+                self._restore_port(last, Task(self._closing))
+            finally:
+                self._is_restoring_port = False
             self._restore_models(last, Task(self._closing))
         except Exception as error:
             # If that service is killed too, its own session starts the next one.

@@ -23,6 +23,7 @@ from fitroom.chat.conversation import (
     Turn,
     automatic_title,
 )
+from fitroom.chat.documents.files import display_name
 from fitroom.chat.foreign import chat_records, foreign_chat, without_half_characters
 from fitroom.chat.prompt import code_fence
 from fitroom.chat.wording import call_title, coverage_note, stats_line
@@ -303,7 +304,7 @@ def _checked(chat: Conversation) -> Conversation:
         raise ValueError("a chat's left_out is out of range")
     first = chat.messages[0]
     title = " ".join(chat.title.split()) or automatic_title(first.content, first.attachments)
-    folder = " ".join(chat.folder.encode(errors="replace").decode().split())[:MAX_TITLE_CHARS]
+    folder = display_name(chat.folder)[:MAX_TITLE_CHARS]
     messages = tuple(
         replace(message, attachments=tuple(map(_without_embedding, message.attachments)))
         for message in chat.messages

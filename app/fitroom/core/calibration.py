@@ -20,9 +20,8 @@ class Use:
 
     kind: str  # the same for launches that work in the same way
     planned_tps: float  # the uncorrected estimate for an empty context, which tells them apart
-    is_modelled: (
-        bool  # The speed model covers such a launch, so its error says something of others.
-    )
+    # The speed model covers such a launch, so its error says something of others.
+    is_modelled: bool
     answers: tuple[AnswerSpeed, ...]  # the oldest first
 
 

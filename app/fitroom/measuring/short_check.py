@@ -25,6 +25,7 @@ from fitroom.core.server import Endpoint, Launch
 from fitroom.core.task import Progress, Task
 from fitroom.measuring import prompts
 from fitroom.measuring.agreement import Record, compare, record, tokenize, write_greedily
+from fitroom.planning.inputs import UBATCH
 
 SWITCH = "FITROOM_CHECK_ANSWERS"
 MAX_SECONDS = 10.0
@@ -39,7 +40,6 @@ _PASSAGE_TOKENS = 64  # This is about its length, for sizing before there is an 
 _CUE_TOKENS = 8
 _PAST_MICRO_BATCH = 64
 _LEAST_LONG_PROMPT = 576  # Faults that grow with the context need some length in any case.
-_DEFAULT_MICRO_BATCH = 512
 _SHORTEST_PROMPT = 32
 _ANSWER_TOKENS = (4, 48)
 _READ_SHARE = 1 / 3  # The share of those tokens that is predicted one by one, and not written.
@@ -122,7 +122,7 @@ def size_for(launch: Launch, seconds: float = MAX_SECONDS) -> CheckSize | None:
         return None
     if not (plan.decode_tps and plan.prefill_tps):
         return None
-    micro_batch = plan.options.ubatch or _DEFAULT_MICRO_BATCH
+    micro_batch = plan.options.ubatch or UBATCH
     fewest, most = _ANSWER_TOKENS
     # Half of the tokens are predicted one by one, and those gain nothing from drafting.
     token_s = (1 + plan.mtp_draft / 2) / plan.decode_tps

@@ -25,9 +25,8 @@ from fitroom.storage.migrations import latest_version, migrate, version_of
 from fitroom.storage.salvage import Row, salvaged_rows
 
 SINCE = "since.db"  # The store that was begun after the damage, while a restore reads it.
-_SINCE_OF_EARLIER_RELEASES = (
-    "before-restoring.db"  # They left it in each folder that they restored.
-)
+# Earlier releases left this in each folder that they restored.
+_SINCE_OF_EARLIER_RELEASES = "before-restoring.db"
 _RESCUED = "rescued.db"
 _ERASED = "erased"  # Marks a folder that was not restored, once nothing deleted is left in it.
 _CHAT_DELETED_AT = 10  # The place of that column.

@@ -18,9 +18,8 @@ from fitroom.core.task import Task
 from fitroom.service.protocol import LoadedModel
 
 SLOW_S = 30  # A document that fits is offered the other ways too if it takes longer than this.
-_SHORT_SHARE = (
-    0.25  # Beside a long document, short ones stay whole up to this share of the context.
-)
+# Beside a long document, short ones stay whole up to this share of the context.
+_SHORT_SHARE = 0.25
 _LEAST_ANSWER_TOKENS = 128
 _MOST_ANSWER_TOKENS = 1024
 

@@ -85,9 +85,8 @@ class MemoryRecords:
         )
         records = []
         for row in rows:
-            with suppress(
-                msgspec.DecodeError
-            ):  # It is another version's, and the next run mends it.
+            # A record that cannot be read is another version's, and the next run mends it.
+            with suppress(msgspec.DecodeError):
                 records.append(msgspec.json.decode(row["value"], type=SeenMemory))
         return tuple(sorted(records, key=lambda seen: seen.context))
 

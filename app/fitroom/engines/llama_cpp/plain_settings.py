@@ -16,8 +16,8 @@ from fitroom.core.plan import Plan, Verdict
 from fitroom.core.server import PlanContext
 from fitroom.planning.devices import NO_GPU
 from fitroom.planning.identity import digest
+from fitroom.planning.inputs import UBATCH
 
-_USUAL_MICRO_BATCH = 512
 _SMALL_MICRO_BATCH = 16  # Below 32 tokens, the engine reads a prompt much as it writes an answer.
 
 
@@ -45,7 +45,7 @@ def _drafting(plan: Plan) -> str:
 
 
 def _micro_batch(plan: Plan, unless: int) -> str:
-    size = plan.options.ubatch or _USUAL_MICRO_BATCH
+    size = plan.options.ubatch or UBATCH
     return "" if size == unless else f"a micro-batch of {size:,}"
 
 
@@ -62,9 +62,9 @@ PLAIN = (
     ),
     PlainSetting(
         "micro-batch",
-        {"ubatch": _USUAL_MICRO_BATCH},
-        lambda plan: _micro_batch(plan, unless=_USUAL_MICRO_BATCH),
-        f"with a micro-batch of {_USUAL_MICRO_BATCH}",
+        {"ubatch": UBATCH},
+        lambda plan: _micro_batch(plan, unless=UBATCH),
+        f"with a micro-batch of {UBATCH}",
     ),
     PlainSetting(
         "speculation",
